@@ -1,0 +1,1 @@
+//! Observes one node, runs its planners and performs their effects.

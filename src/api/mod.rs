@@ -1,0 +1,1 @@
+//! Kinds, typed ids and validation. No I/O.

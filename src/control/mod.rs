@@ -1,0 +1,1 @@
+//! The leader: runs the cluster's planners.

@@ -1,0 +1,1 @@
+//! The live view of the store, and the work queue.

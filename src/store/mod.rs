@@ -1,0 +1,1 @@
+//! Revisioned bytes with guarded transactions and watches.

@@ -1,0 +1,1 @@
+//! An indexed snapshot of the records at one revision. No I/O, locks or decisions.
