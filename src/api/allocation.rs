@@ -1,0 +1,158 @@
+//! Allocation: one copy of a job on one node.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::*;
+
+/// One copy of a Job on one node. Made by Berth; deleting one replaces it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct AllocationSpec {
+    pub job: Name,
+    pub index: u32,
+    pub node: Name,
+    pub r#type: JobType,
+    /// The job's version that `tasks` came from.
+    pub version: Name,
+    /// Batch only: the run that it belongs to.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub run: u64,
+    /// A copy, so that the allocation can restart and wind down without its Job.
+    pub tasks: Tasks,
+    /// Every volume that the tasks mount, once.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<VolumeUse>,
+}
+
+impl AllocationSpec {
+    pub fn plugin(&self) -> Option<&CsiPlugin> {
+        plugin_of(&self.tasks)
+    }
+
+    pub fn volume(&self, name: &str) -> Option<&VolumeUse> {
+        self.volumes.iter().find(|used| used.name == name)
+    }
+
+    /// The volume behind one of the tasks' mounts.
+    pub fn volume_of(&self, mount: &Mount) -> Option<&VolumeUse> {
+        match &mount.volume {
+            Some(name) => self.volume(name),
+            None => self.volumes.iter().find(|used| used.template == mount.template),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct VolumeUse {
+    pub name: Name,
+    pub plugin: Name,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub template: Option<Name>,
+    /// No task of the allocation writes to it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub read_only: bool,
+    /// It is made for this allocation, and goes with it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ephemeral: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct AllocationStatus {
+    pub observed_generation: u64,
+    pub phase: AllocationPhase,
+    /// The node's address.
+    #[serde(skip_serializing_if = "is_default")]
+    pub address: Name,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<Port>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tasks: Vec<TaskStatus>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub plugin: Option<Box<PluginHealth>>,
+    /// Its images are pulled, so it can take over from the instance that it replaces.
+    #[serde(skip_serializing_if = "is_default")]
+    pub prepared: bool,
+    /// A retiring plugin instance that nothing depends on any more, and that may exit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub dismissed: bool,
+    pub conditions: Conditions,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum AllocationPhase {
+    #[default]
+    Pending,
+    Starting,
+    Running,
+    Stopping,
+    Succeeded,
+    Failed,
+    Lost,
+}
+
+impl AllocationPhase {
+    /// Its tasks have exited for good and its volumes are unpublished. `Lost` promises neither.
+    pub fn is_finished(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct TaskStatus {
+    pub name: Name,
+    pub state: TaskState,
+    pub ready: bool,
+    pub restarts: u32,
+    /// Starts that failed or ended early since it last ran steadily.
+    #[serde(skip_serializing_if = "is_default")]
+    pub failures: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub started_at: Option<Timestamp>,
+    /// When it last exited.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub finished_at: Option<Timestamp>,
+    /// Of its last exit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+    /// The signal that last ended it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signal: Option<i32>,
+    /// Its last exit was for lack of memory.
+    #[serde(skip_serializing_if = "is_default")]
+    pub oom_killed: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum TaskState {
+    #[default]
+    Waiting,
+    Running,
+    Exited,
+}
+
+shown_by_name!(AllocationPhase, TaskState);
+
+impl Allocation {
+    /// Neither told to stop nor finished.
+    pub fn is_wanted(&self) -> bool {
+        !self.is_deleting() && !self.status.phase.is_finished()
+    }
+
+    /// A plugin instance that answers its probes, retiring or not.
+    pub fn is_healthy_plugin(&self) -> bool {
+        self.status.plugin.as_ref().is_some_and(|plugin| plugin.healthy)
+    }
+
+    pub fn fingerprint(&self) -> Option<&Fingerprint> {
+        self.status.plugin.as_ref()?.fingerprint.as_ref()
+    }
+
+    /// Whether its tasks should be stopped. A plugin instance first retires.
+    pub fn must_stop(&self) -> bool {
+        self.status.phase.is_finished() || self.is_deleting() && (self.spec.plugin().is_none() || self.status.dismissed)
+    }
+}

@@ -1,0 +1,46 @@
+//! Records about the cluster itself: its tokens and its epoch.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::*;
+
+/// A bearer token. Deleting the record revokes it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct TokenSpec {
+    pub role: Role,
+    /// The SHA-256 of the token, in hex. The token itself is stored nowhere.
+    pub hash: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Role {
+    Admin,
+    ReadOnly,
+    /// Lets an agent join, and nothing else.
+    Join,
+}
+
+shown_by_name!(Role);
+
+/// Written by a restore. A cluster that was never restored has no such record, and is in epoch 0.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct EpochSpec {
+    /// Higher than any that an agent has seen.
+    pub number: u64,
+    /// The records may be older than the world. Nothing is granted, detached or deleted until the nodes have reported.
+    pub recovering: bool,
+}
+
+impl EpochSpec {
+    pub const NAME: &str = "current";
+}
+
+/// Orders leaders in time. An agent refuses one that is older than the newest it has seen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Term {
+    pub epoch: u64,
+    pub leadership: u64,
+}

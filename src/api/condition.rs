@@ -1,0 +1,247 @@
+//! Conditions: what is true of a record, and if it is not, what it waits for.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Ref, Timestamp};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub enum ConditionType {
+    /// The record is as its `spec` asks. Every kind has it.
+    Ready,
+    /// Node: it is draining, and nothing is left on it.
+    Drained,
+    /// Job: every copy runs the current version.
+    Updated,
+    /// Batch Job: the latest run has succeeded.
+    Complete,
+    /// Volume: it has the size asked for. Present only while it does not.
+    Resized,
+    /// Volume: the storage has it attached only where Berth does. Present only while it does not.
+    InSync,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ConditionStatus {
+    True,
+    False,
+}
+
+macro_rules! reasons {
+    ($($(#[doc = $doc:literal])+ $reason:ident,)+) => {
+        /// Why a condition is what it is.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        pub enum Reason {
+            $($(#[doc = $doc])+ $reason),+
+        }
+
+        impl Reason {
+            pub const ALL: &[Reason] = &[$(Reason::$reason),+];
+
+            /// The variant's documentation, for the manual.
+            pub fn meaning(self) -> &'static str {
+                match self { $(Self::$reason => concat!($($doc),+).trim_ascii()),+ }
+            }
+        }
+    };
+}
+
+reasons! {
+    /// Nothing is waited for.
+    AsWanted,
+    /// A backup was restored, and some node has neither reported nor been fenced.
+    Recovering,
+    /// Deletion waits for records that still need this one.
+    StillNeeded,
+    /// No node can take a copy of the job.
+    Unplaceable,
+    /// A copy of the job is not ready.
+    AllocationNotReady,
+    /// Copies of an older version are being replaced.
+    RollingOut,
+    /// A copy of the new version is failing, so the older ones are left running.
+    RolloutStalled,
+    /// A volume template would use a name that another job's template has.
+    VolumeNameTaken,
+    /// A plugin's job mounts one of that plugin's own volumes.
+    OwnPluginVolume,
+    /// A run of a Batch job is under way.
+    RunInProgress,
+    /// A run of a Batch job has used up its retries.
+    RunFailed,
+    /// A Batch job waits for its schedule.
+    NotRunYet,
+    /// The node's agent has not reported on this yet.
+    WaitingForAgent,
+    /// A Volume that is named does not exist.
+    VolumeMissing,
+    /// A Volume that is needed is not ready.
+    VolumeNotReady,
+    /// The volume's access mode admits no further user.
+    VolumeInUse,
+    /// The volume is not yet attached to the node.
+    WaitingForAttachment,
+    /// The node's plugin is mounting or unmounting a volume.
+    Mounting,
+    /// The node's plugin failed to mount or unmount a volume.
+    MountFailed,
+    /// The node has no healthy instance of the volume's plugin.
+    NodePluginUnavailable,
+    /// The copy or plugin instance that this one replaces has not exited.
+    WaitingForPredecessor,
+    /// An image is being pulled.
+    PullingImage,
+    /// An image could not be pulled.
+    ImagePullFailed,
+    /// A Secret, or a key in it, does not exist.
+    SecretMissing,
+    /// Tasks are starting, or an init task is still running.
+    Starting,
+    /// A task could not be started.
+    StartFailed,
+    /// A task has exited, and starts again after a back-off.
+    CrashLoop,
+    /// A task's readiness check does not pass.
+    CheckFailing,
+    /// The allocation has run to its end.
+    Finished,
+    /// The allocation's tasks have been told to stop.
+    Stopping,
+    /// A plugin instance that was told to stop stays to undo what depends on it.
+    Retiring,
+    /// No Job runs the plugin.
+    PluginMissing,
+    /// A plugin instance has not answered yet.
+    PluginStarting,
+    /// A plugin instance does not answer, or says that it is unhealthy.
+    PluginUnhealthy,
+    /// The plugin has no healthy controller instance that can make the call.
+    NoController,
+    /// The disk is made when its first user is placed.
+    WaitingForFirstUse,
+    /// The snapshot or volume to copy from is missing or not ready.
+    SourceNotReady,
+    /// Another record already holds this disk or snapshot.
+    DiskTaken,
+    /// A call to the plugin is under way.
+    CallInProgress,
+    /// A call to the plugin failed, and is repeated after a back-off.
+    CallFailed,
+    /// The plugin refused the request as it stands, or lacks the capability.
+    Refused,
+    /// An earlier call got no answer and may still land, so its opposite waits.
+    Settling,
+    /// The node has not confirmed that the volume is unmounted.
+    WaitingForUnmount,
+    /// The plugin grows a volume only while it is attached nowhere.
+    GrowsOffline,
+    /// The disk has grown, and its file system follows where it is next mounted.
+    GrowsOnNode,
+    /// The snapshot is taken, but the storage is still processing it.
+    SnapshotPending,
+    /// The storage has the disk attached to a node that Berth did not attach it to.
+    UnknownAttachment,
+    /// No agent has joined under this name.
+    NeverJoined,
+    /// The node has been silent for longer than the node timeout.
+    NodeLost,
+    /// Most nodes fell silent at once, so Berth suspects its own network and holds still.
+    MassSilence,
+    /// An operator has declared that the machine is off.
+    Fenced,
+    /// Allocations or volumes are still on the draining node.
+    Draining,
+}
+
+super::shown_by_name!(Reason, ConditionType, ConditionStatus);
+
+/// Something that is not yet so, and why.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Wait {
+    pub reason: Reason,
+    pub message: String,
+    /// The record whose own conditions say more.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waiting_for: Option<Box<Ref>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retry_at: Option<Timestamp>,
+}
+
+impl Wait {
+    pub fn new(reason: Reason, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into(), waiting_for: None, retry_at: None }
+    }
+
+    pub fn on(self, record: Ref) -> Self {
+        Self { waiting_for: Some(Box::new(record)), ..self }
+    }
+
+    pub fn until(self, retry_at: Timestamp) -> Self {
+        Self { retry_at: Some(retry_at), ..self }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Condition {
+    pub r#type: ConditionType,
+    pub status: ConditionStatus,
+    /// One word for the cause. The manual's troubleshooting page lists them.
+    #[schemars(with = "String")]
+    pub reason: Reason,
+    #[serde(default)]
+    pub message: String,
+    /// When `status` last changed.
+    pub last_transition_time: Timestamp,
+    /// The record that is waited for. `berth why` follows these.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waiting_for: Option<Box<Ref>>,
+    /// When Berth next tries by itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retry_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct Conditions(Vec<Condition>);
+
+impl Conditions {
+    pub fn iter(&self) -> impl Iterator<Item = &Condition> {
+        self.0.iter()
+    }
+
+    pub fn get(&self, r#type: ConditionType) -> Option<&Condition> {
+        self.0.iter().find(|condition| condition.r#type == r#type)
+    }
+
+    pub fn is_true(&self, r#type: ConditionType) -> bool {
+        self.get(r#type).is_some_and(|condition| condition.status == ConditionStatus::True)
+    }
+
+    /// The reason of the `Ready` condition.
+    pub fn reason(&self) -> Option<Reason> {
+        self.get(ConditionType::Ready).map(|condition| condition.reason)
+    }
+
+    /// True for `Ok`, false with its reason for a wait. The time moves only when that flips.
+    pub fn set(&mut self, r#type: ConditionType, verdict: Result<(), Wait>, now: Timestamp) {
+        let status = if verdict.is_ok() { ConditionStatus::True } else { ConditionStatus::False };
+        let Wait { reason, message, waiting_for, retry_at } = verdict.err().unwrap_or(Wait::new(Reason::AsWanted, ""));
+        let last_transition_time =
+            self.get(r#type).filter(|old| old.status == status).map_or(now, |old| old.last_transition_time);
+        self.remove(r#type);
+        self.0.reserve_exact(1);
+        self.0.push(Condition { r#type, status, reason, message, last_transition_time, waiting_for, retry_at });
+        self.0.sort_by_key(|condition| condition.r#type);
+    }
+
+    /// For conditions that are shown only while something is amiss.
+    pub fn set_if_waiting(&mut self, r#type: ConditionType, verdict: Result<(), Wait>, now: Timestamp) {
+        if verdict.is_ok() { self.remove(r#type) } else { self.set(r#type, verdict, now) }
+    }
+
+    pub fn remove(&mut self, r#type: ConditionType) {
+        self.0.retain(|condition| condition.r#type != r#type);
+    }
+}

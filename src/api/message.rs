@@ -1,0 +1,204 @@
+//! What the leader and an agent say to each other.
+//!
+//! Both directions are level-triggered. A link opens with the whole state and goes on with the parts that change, so
+//! nothing depends on a message that an earlier link may have lost.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::*;
+
+/// The agent's first message.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    pub node: Name,
+    /// The random key in the agent's data folder. The Node stores its hash.
+    pub key: Sensitive,
+    pub machine: Machine,
+    /// Every attachment in the journal. After a restore, the records may not know them.
+    pub held: Vec<HeldVolume>,
+    /// Every allocation in the journal.
+    pub allocations: Vec<Uid>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HeldVolume {
+    pub uid: Uid,
+    pub key: Key,
+    pub spec: AttachmentSpec,
+}
+
+/// From the agent to the leader.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Up {
+    Heartbeat,
+    /// The machine has changed since the hello, as when a container engine comes up.
+    Machine(Machine),
+    /// The reports that have changed. After a link's first orders, all of them.
+    Reports {
+        allocations: Vec<AllocationReport>,
+        volumes: Vec<VolumeReport>,
+    },
+    /// Becomes an Event on the allocation.
+    Event {
+        allocation: Key,
+        r#type: EventType,
+        reason: Name,
+        message: String,
+    },
+    Answer {
+        id: u64,
+        result: Result<Reply, CallError>,
+    },
+    /// Asks for this job's endpoints, now and whenever they change, for as long as the link lasts.
+    Follow(Key),
+}
+
+/// From the leader to the agent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Down {
+    /// The answer to a hello. The agent hangs up if it has seen a newer term, and stores this one before it obeys.
+    Welcome {
+        term: Term,
+        heartbeat: Span,
+    },
+    /// The other answer to a hello. The link closes after it.
+    Refused(String),
+    /// Answers each heartbeat, so that the agent notices a leader that has hung.
+    Heartbeat,
+    /// Where the controllers are, as `host:port`, the leader first.
+    Controllers(Vec<String>),
+    Orders(Orders),
+    Call {
+        id: u64,
+        call: Box<ControllerCall>,
+    },
+    /// Asks the agent to open a stream of its own under this id, so that output cannot hold up orders.
+    Tunnel {
+        id: Uid,
+        request: TunnelRequest,
+    },
+}
+
+/// What should be on the node, as of one revision. An entry without a value withdraws the order.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Orders {
+    /// These are all the allocations and volumes: whatever else the node holds is to be stopped and unmounted. Until a
+    /// link has brought this once, the node starts no task with a volume. While a restore is recovering, it never comes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub complete: bool,
+    /// The node's labels, when they have changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub labels: Option<Labels>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub allocations: Vec<(Uid, Option<AllocationOrder>)>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<(Uid, Option<VolumeOrder>)>,
+    /// By job. A small cluster sends every job's; a large one only those that the agent follows.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub endpoints: Vec<(Key, Vec<Endpoint>)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AllocationOrder {
+    pub key: Key,
+    pub spec: AllocationSpec,
+    /// Stop the tasks, unpublish the volumes, and then report a finished phase. It is never taken back.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stop: bool,
+    /// A plugin instance that serves only undo calls.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retiring: bool,
+    /// For a plugin instance: its Plugin's settings.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub plugin: Option<Box<PluginSpec>>,
+    /// Those of the tasks' Secrets that exist. Never written to the journal.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub secrets: BTreeMap<Name, SecretData>,
+}
+
+/// An Attachment, as its node needs it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct VolumeOrder {
+    pub key: Key,
+    pub spec: AttachmentSpec,
+    /// Mount only when `Attached`. When `Detaching`, unstage once nothing is published, and report `unmounted`.
+    pub phase: AttachmentPhase,
+    /// The allocations that may have it published.
+    pub claims: Vec<Claim>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub context: Strings,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub publish_context: Strings,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Name>,
+    /// Call NodeExpandVolume once it is mounted, and report `grown_to`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grow_to: Option<Size>,
+    /// Never written to the journal.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mount_flags: MountFlags,
+    /// Absent if `spec.secret` names a Secret that does not exist. Never written to the journal.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret: Option<SecretData>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub index: u32,
+    pub address: Name,
+    pub ready: bool,
+}
+
+/// Sent for ordered allocations only. A finished phase is a promise, and is in the journal before it is sent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AllocationReport {
+    pub uid: Uid,
+    pub key: Key,
+    pub phase: AllocationPhase,
+    /// Why it is not ready; absent when it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waiting: Option<Box<Wait>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tasks: Vec<TaskStatus>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub plugin: Option<Box<PluginHealth>>,
+    /// A plugin instance whose images are pulled and whose secrets exist.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub prepared: bool,
+}
+
+/// Sent for ordered volumes only, and only when there is something to say.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct VolumeReport {
+    pub uid: Uid,
+    /// The Attachment's.
+    pub key: Key,
+    /// The order says `Detaching`, nothing is mounted, and no call that would mount it can still land.
+    #[serde(skip_serializing_if = "is_default")]
+    pub unmounted: bool,
+    /// Why a `Detaching` volume is not yet unmounted, or why `grow_to` has failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waiting: Option<Box<Wait>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grown_to: Option<Size>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
+}
+
+/// A stream to or from one task.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TunnelRequest {
+    pub allocation: Uid,
+    pub task: Name,
+    pub purpose: TunnelPurpose,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum TunnelPurpose {
+    Logs { follow: bool, tail: Option<u64>, previous: bool },
+    Exec { command: Vec<String>, tty: bool, stdin: bool },
+}

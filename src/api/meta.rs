@@ -1,0 +1,230 @@
+//! What identifies a record.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{API_VERSION, Kind, Strings, Timestamp, is_default};
+
+/// A short string that is cheap to clone.
+pub type Name = smol_str::SmolStr;
+pub type Labels = BTreeMap<Name, Name>;
+/// The store's revision: it rises with every transaction.
+pub type Revision = u64;
+
+/// Keeps a record until Berth has undone what it stands for. Only Berth adds or removes it.
+pub const FINALIZER: &str = "berth.dev/cleanup";
+/// On Allocations and template Volumes: the job's name.
+pub const JOB_LABEL: &str = "berth.dev/job";
+/// On template Volumes: the template's name.
+pub const TEMPLATE_LABEL: &str = "berth.dev/template";
+/// On scheduled Snapshots: the uid of the Volume whose schedule took them.
+pub const SCHEDULE_LABEL: &str = "berth.dev/schedule";
+
+/// Tells a record from every other that had or will have its name. Spelled as a UUID.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Uid([u8; 16]);
+
+impl Uid {
+    pub fn from_random(bits: u128) -> Self {
+        const VERSION_AND_VARIANT: u128 = 0xf << 76 | 0x3 << 62;
+        Self((bits & !VERSION_AND_VARIANT | 0x4 << 76 | 0x2 << 62).to_be_bytes())
+    }
+
+    pub fn bits(self) -> u128 {
+        u128::from_be_bytes(self.0)
+    }
+}
+
+impl fmt::Display for Uid {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let bits = self.bits();
+        let (a, b, c, d) = ((bits >> 96) as u32, (bits >> 80) as u16, (bits >> 64) as u16, (bits >> 48) as u16);
+        write!(f, "{a:08x}-{b:04x}-{c:04x}-{d:04x}-{:012x}", bits as u64 & 0xffff_ffff_ffff)
+    }
+}
+
+impl fmt::Debug for Uid {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for Uid {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut digits = text.chars().filter(|c| *c != '-');
+        let bits = (0..32).try_fold(0u128, |bits, _| Some(bits << 4 | u128::from(digits.next()?.to_digit(16)?)));
+        match (bits, digits.next()) {
+            (Some(bits), None) => Ok(Self(bits.to_be_bytes())),
+            _ => Err(format!("{text:?} is not a uid")),
+        }
+    }
+}
+
+super::spelled_as_text!(Uid, "a uid");
+
+/// A record's name within its kind. The namespace is empty for cluster-wide kinds.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key {
+    pub namespace: Name,
+    pub name: Name,
+}
+
+impl Key {
+    pub fn new(namespace: impl Into<Name>, name: impl Into<Name>) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+
+    /// The key of a cluster-wide record.
+    pub fn global(name: impl Into<Name>) -> Self {
+        Self { namespace: Name::default(), name: name.into() }
+    }
+
+    /// The record called `name` in the same namespace.
+    pub fn sibling(&self, name: &Name) -> Self {
+        Self { namespace: self.namespace.clone(), name: name.clone() }
+    }
+
+    /// Reads `name`, in this key's namespace, or `namespace/name`.
+    pub fn resolve(&self, reference: &Name) -> Self {
+        reference
+            .split_once('/')
+            .map_or_else(|| self.sibling(reference), |(namespace, name)| Self::new(namespace, name))
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.namespace.is_empty() { f.write_str(&self.name) } else { write!(f, "{}/{}", self.namespace, self.name) }
+    }
+}
+
+impl FromStr for Key {
+    type Err = std::convert::Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Ok(Self::default().resolve(&text.into()))
+    }
+}
+
+super::spelled_as_text!(Key, "a name, or namespace/name");
+
+/// Names a record of any kind.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Ref {
+    pub kind: Kind,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub namespace: Name,
+    pub name: Name,
+}
+
+impl Ref {
+    pub fn new(kind: Kind, key: &Key) -> Self {
+        Self { kind, namespace: key.namespace.clone(), name: key.name.clone() }
+    }
+
+    pub fn key(&self) -> Key {
+        Key { namespace: self.namespace.clone(), name: self.name.clone() }
+    }
+}
+
+/// As commands spell it: `volume/data`.
+impl fmt::Display for Ref {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}/{}", self.kind.singular(), self.name)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct Metadata {
+    /// Unique among the records of this kind in the namespace.
+    pub name: Name,
+    /// `default` if none is given. Nodes and Plugins have none.
+    #[serde(skip_serializing_if = "is_default")]
+    pub namespace: Name,
+    /// Set by Berth. A record that is deleted and made again gets another.
+    #[serde(skip_serializing_if = "is_default")]
+    pub uid: Uid,
+    /// Set by Berth. A write that carries it fails if the record has changed since.
+    #[serde(skip_serializing_if = "is_default", with = "revision_as_text")]
+    #[schemars(with = "String")]
+    pub resource_version: Revision,
+    /// Set by Berth. It rises with each change to `spec`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub generation: u64,
+    /// Set by Berth.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub creation_timestamp: Option<Timestamp>,
+    /// Set by Berth when deletion is asked for. The record goes once it has no finalizers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deletion_timestamp: Option<Timestamp>,
+    /// For selectors.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: Labels,
+    /// Free-form notes.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: Strings,
+    /// Each holds up deletion until it is removed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub finalizers: Vec<Name>,
+    /// The record is deleted once all of these are gone.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub owner_references: Vec<OwnerReference>,
+}
+
+impl Metadata {
+    pub fn key(&self) -> Key {
+        Key { namespace: self.namespace.clone(), name: self.name.clone() }
+    }
+
+    pub fn is_deleting(&self) -> bool {
+        self.deletion_timestamp.is_some()
+    }
+
+    pub fn is_owned_by(&self, uid: Uid) -> bool {
+        self.owner_references.iter().any(|owner| owner.uid == uid)
+    }
+}
+
+/// A record in the same namespace, or a cluster-wide one, that this record goes with.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct OwnerReference {
+    pub api_version: Name,
+    pub kind: Kind,
+    pub name: Name,
+    pub uid: Uid,
+}
+
+impl OwnerReference {
+    pub fn new(kind: Kind, owner: &Metadata) -> Self {
+        Self { api_version: Name::new_static(API_VERSION), kind, name: owner.name.clone(), uid: owner.uid }
+    }
+
+    /// Where the owner of a record in `namespace` is found.
+    pub fn target(&self, namespace: &Name) -> Ref {
+        let namespace = if self.kind.is_namespaced() { namespace.clone() } else { Name::default() };
+        Ref { kind: self.kind, namespace, name: self.name.clone() }
+    }
+}
+
+mod revision_as_text {
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    pub fn serialize<S: Serializer>(revision: &u64, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(revision)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+        match super::Name::deserialize(deserializer)?.as_str() {
+            "" => Ok(0),
+            text => text.parse().map_err(|_| D::Error::custom(format!("{text:?} is not a resource version"))),
+        }
+    }
+}

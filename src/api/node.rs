@@ -1,0 +1,83 @@
+//! Node: a machine with an agent.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::*;
+
+/// A machine. It appears when its agent joins.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct NodeSpec {
+    /// Place nothing new here. What runs stays, and System jobs still come.
+    pub unschedulable: bool,
+    /// Move everything away, plugins last.
+    pub drain: bool,
+    /// The machine is off: its volumes may be taken without its word, and another machine may take its name.
+    pub fenced: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct NodeStatus {
+    pub observed_generation: u64,
+    /// A hash of the key in the agent's data folder. The name belongs to it until the node is fenced.
+    #[serde(skip_serializing_if = "is_default")]
+    pub identity: Name,
+    #[serde(flatten)]
+    pub machine: Machine,
+    /// Whether the node's agent is being heard, fenced or not.
+    pub heartbeating: bool,
+    /// Since when it has not been.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub silent_since: Option<Timestamp>,
+    /// The node plugins that have answered here.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub plugins: Vec<NodePlugin>,
+    pub conditions: Conditions,
+}
+
+/// What an agent says of its machine.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Machine {
+    pub address: Name,
+    pub capacity: Resources,
+    pub drivers: Vec<Driver>,
+    /// What tasks cannot have here, such as memory limits without cgroups.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub limitations: Vec<String>,
+    /// From the agent's `--label` flags. They are copied to `metadata.labels`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub agent_labels: Labels,
+    pub agent_version: Name,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct NodePlugin {
+    pub name: Name,
+    pub healthy: bool,
+    #[serde(flatten)]
+    pub storage: StorageNode,
+}
+
+impl Node {
+    pub fn plugin(&self, name: &str) -> Option<&NodePlugin> {
+        self.status.plugins.iter().find(|plugin| plugin.name == name)
+    }
+
+    /// Deleting a Node drains it first.
+    pub fn is_draining(&self) -> bool {
+        self.spec.drain || self.is_deleting()
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.status.conditions.reason() == Some(Reason::NodeLost)
+    }
+
+    /// Whether a System job that selects the node should have a copy on it.
+    pub fn expects_system_jobs(&self) -> bool {
+        !self.is_draining() && !self.spec.fenced && !self.status.identity.is_empty()
+    }
+}

@@ -1,0 +1,207 @@
+//! Plugin: a CSI driver, as the sum of the jobs that run it.
+
+use std::collections::BTreeSet;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::*;
+
+/// A CSI driver. It appears when a Job names it; apply one only to tune it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct PluginSpec {
+    /// The deadlines of calls to the plugin.
+    pub timeouts: Timeouts,
+    /// How often each instance is probed. Its start and its death are noticed at once, whatever this is.
+    pub probe_interval: Span,
+    /// How many calls may be under way to the controller instances together, and to each node instance.
+    pub max_concurrent_calls: u32,
+    /// `Wait` leaves a lost node its volumes until it is fenced. Use `Detach` only if a detach really cuts a node off.
+    pub on_node_loss: OnNodeLoss,
+    /// Under `Detach`: how long the node must have been silent.
+    pub detach_after: Span,
+    /// Remount volumes and restart their tasks when an instance restarts. For FUSE mounts, which die with the plugin.
+    pub restart_consumers: bool,
+    /// How often attachments are compared with the storage's own list, where the driver offers one.
+    pub drift_interval: Span,
+    /// Set it to false for a driver that is deployed without its controller.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attach_required: Option<bool>,
+    /// Copied into each new Volume's `status.defaults`, and used where its `spec` is silent.
+    #[serde(skip_serializing_if = "is_default")]
+    pub volume_defaults: VolumeDefaults,
+}
+
+impl Default for PluginSpec {
+    fn default() -> Self {
+        Self {
+            timeouts: Timeouts::default(),
+            probe_interval: Span::seconds(5),
+            max_concurrent_calls: 32,
+            on_node_loss: OnNodeLoss::Wait,
+            detach_after: Span::seconds(30),
+            restart_consumers: false,
+            drift_interval: Span::seconds(60),
+            attach_required: None,
+            volume_defaults: VolumeDefaults::default(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Timeouts {
+    /// Every call not named below.
+    pub default: Span,
+    /// ControllerPublishVolume.
+    pub attach: Span,
+    /// ControllerUnpublishVolume.
+    pub detach: Span,
+    /// Probe, and each call of the fingerprint.
+    pub probe: Span,
+    /// How long an instance may fail to answer before it is restarted.
+    pub start: Span,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        let call = Span::seconds(120);
+        Self { default: call, attach: call, detach: call, probe: Span::seconds(5), start: Span::seconds(60) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum OnNodeLoss {
+    Wait,
+    Detach,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct VolumeDefaults {
+    /// A Volume's own `parameters` win, key by key.
+    #[serde(skip_serializing_if = "is_default")]
+    pub parameters: Strings,
+    /// `namespace/name`, or `name` in each Volume's own namespace.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret: Option<Name>,
+    /// As a Volume's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fs_type: Option<Name>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct PluginStatus {
+    pub observed_generation: u64,
+    /// Nobody has applied this record, so it goes when nothing refers to it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub implicit: bool,
+    /// The name that the driver gives itself.
+    #[serde(skip_serializing_if = "is_default")]
+    pub provider: Name,
+    #[serde(skip_serializing_if = "is_default")]
+    pub version: Name,
+    /// The plugin has a controller service. Absent until that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub controller_required: Option<bool>,
+    /// Its volumes are attached before they are mounted. Absent until that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attach_required: Option<bool>,
+    /// What its instances last advertised, remembered while none is running.
+    #[serde(skip_serializing_if = "is_default")]
+    pub capabilities: BTreeSet<Capability>,
+    pub controllers_expected: u32,
+    pub controllers_healthy: u32,
+    pub nodes_expected: u32,
+    pub nodes_healthy: u32,
+    pub conditions: Conditions,
+}
+
+impl Plugin {
+    pub fn can(&self, capability: Capability) -> bool {
+        self.status.capabilities.contains(&capability)
+    }
+}
+
+/// What a CSI plugin may advertise, of the things that Berth uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub enum Capability {
+    ControllerService,
+    Topology,
+    GrowOnline,
+    GrowOffline,
+    CreateDelete,
+    Attach,
+    AttachReadOnly,
+    Snapshot,
+    ListSnapshots,
+    Clone,
+    ControllerGrow,
+    ListPublishedNodes,
+    ControllerMultiWriter,
+    Stage,
+    Usage,
+    NodeGrow,
+    NodeMultiWriter,
+}
+
+impl Capability {
+    /// Whether only an instance with a controller service can report it.
+    pub fn is_of_controller(self) -> bool {
+        (Self::CreateDelete..=Self::ControllerMultiWriter).contains(&self)
+    }
+
+    /// Whether only an instance with a node service can report it.
+    pub fn is_of_node(self) -> bool {
+        self >= Self::Stage
+    }
+}
+
+/// One instance's health, on its Allocation.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct PluginHealth {
+    pub healthy: bool,
+    /// Why it is not.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub message: String,
+    /// What it said when it last answered. A healthy instance always has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fingerprint: Option<Fingerprint>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Fingerprint {
+    pub provider: Name,
+    pub version: Name,
+    pub capabilities: BTreeSet<Capability>,
+    /// Present for an instance with a node service.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<StorageNode>,
+}
+
+/// A node as the storage knows it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct StorageNode {
+    pub id: Name,
+    #[serde(skip_serializing_if = "is_default")]
+    pub topology: Topology,
+    /// How many of the plugin's volumes the node can hold; 0 is no limit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_volumes: u64,
+}
+
+/// CSI's topology segments, such as `{zone: a}`.
+pub type Topology = Strings;
+
+/// Whether a node in `node` can reach a volume that is accessible from any of `volume`; none means anywhere.
+pub fn reaches(node: &Topology, volume: &[Topology]) -> bool {
+    let has = |(key, value): (&String, &String)| node.iter().any(|(k, v)| k.eq_ignore_ascii_case(key) && v == value);
+    volume.is_empty() || volume.iter().any(|segments| segments.iter().all(has))
+}
+
+shown_by_name!(OnNodeLoss, Capability);

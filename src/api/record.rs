@@ -1,0 +1,274 @@
+//! The shape that all kinds share, and the list of kinds.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde::ser::SerializeStruct;
+use serde::{Deserialize, Serialize};
+
+use super::*;
+
+/// A kind's `spec`, which stands for the kind in generic code.
+pub trait Spec: Clone + Debug + PartialEq + Serialize + DeserializeOwned + Send + Sync + 'static {
+    const KIND: Kind;
+    type Status: Status;
+
+    fn wrap(record: Arc<Record<Self>>) -> Object;
+    fn find_in(object: &Object) -> Option<&Arc<Record<Self>>>;
+}
+
+/// What every `status` has.
+pub trait Status: Clone + Debug + Default + PartialEq + Serialize + DeserializeOwned + Send + Sync {
+    fn conditions(&self) -> &Conditions;
+    fn conditions_mut(&mut self) -> &mut Conditions;
+    fn observed_generation(&self) -> u64;
+    fn observe(&mut self, generation: u64);
+}
+
+/// Users write `spec`, and only Berth writes `status`.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(bound = "")]
+pub struct Record<S: Spec> {
+    pub metadata: Metadata,
+    pub spec: S,
+    #[serde(default)]
+    pub status: S::Status,
+}
+
+impl<S: Spec> Record<S> {
+    /// A record that has not been stored yet.
+    pub fn new(key: &Key, spec: S) -> Self {
+        let metadata = Metadata { name: key.name.clone(), namespace: key.namespace.clone(), ..Metadata::default() };
+        Self { metadata, spec, status: S::Status::default() }
+    }
+
+    pub fn key(&self) -> Key {
+        self.metadata.key()
+    }
+
+    pub fn name(&self) -> &Name {
+        &self.metadata.name
+    }
+
+    pub fn uid(&self) -> Uid {
+        self.metadata.uid
+    }
+
+    pub fn reference(&self) -> Ref {
+        Ref::new(S::KIND, &self.key())
+    }
+
+    pub fn is_deleting(&self) -> bool {
+        self.metadata.is_deleting()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.status.conditions().is_true(ConditionType::Ready)
+    }
+}
+
+impl<S: Spec> Serialize for Record<S> {
+    fn serialize<T: serde::Serializer>(&self, serializer: T) -> Result<T::Ok, T::Error> {
+        let mut record = serializer.serialize_struct("Record", 5)?;
+        record.serialize_field("apiVersion", API_VERSION)?;
+        record.serialize_field("kind", &S::KIND)?;
+        record.serialize_field("metadata", &self.metadata)?;
+        record.serialize_field("spec", &self.spec)?;
+        record.serialize_field("status", &self.status)?;
+        record.end()
+    }
+}
+
+impl<S: Spec> From<Record<S>> for Object {
+    fn from(record: Record<S>) -> Self {
+        S::wrap(Arc::new(record))
+    }
+}
+
+/// The status of a kind that has nothing of its own to report.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct PlainStatus {
+    #[serde(skip_serializing_if = "is_default")]
+    pub observed_generation: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub conditions: Conditions,
+}
+
+macro_rules! statuses {
+    ($($status:ty),+) => {$(
+        impl Status for $status {
+            fn conditions(&self) -> &Conditions {
+                &self.conditions
+            }
+
+            fn conditions_mut(&mut self) -> &mut Conditions {
+                &mut self.conditions
+            }
+
+            fn observed_generation(&self) -> u64 {
+                self.observed_generation
+            }
+
+            fn observe(&mut self, generation: u64) {
+                self.observed_generation = generation;
+            }
+        }
+    )+};
+}
+
+statuses!(
+    PlainStatus,
+    JobStatus,
+    AllocationStatus,
+    PluginStatus,
+    VolumeStatus,
+    AttachmentStatus,
+    SnapshotStatus,
+    NodeStatus
+);
+
+macro_rules! kinds {
+    ($($kind:ident($spec:ty, $status:ty) $singular:literal $plural:literal namespaced: $namespaced:literal;)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+        pub enum Kind {
+            $($kind),+
+        }
+
+        impl Kind {
+            pub const ALL: &[Kind] = &[$(Kind::$kind),+];
+
+            pub const fn singular(self) -> &'static str {
+                match self { $(Self::$kind => $singular),+ }
+            }
+
+            pub const fn plural(self) -> &'static str {
+                match self { $(Self::$kind => $plural),+ }
+            }
+
+            pub const fn is_namespaced(self) -> bool {
+                match self { $(Self::$kind => $namespaced),+ }
+            }
+        }
+
+        /// A record of any kind. Cloning it is cheap.
+        #[derive(Clone, Debug, PartialEq, Serialize)]
+        #[serde(untagged)]
+        pub enum Object {
+            $($kind(Arc<$kind>)),+
+        }
+
+        impl Object {
+            /// Reads a record of a known kind. It checks types, not rules.
+            pub fn deserialize_as<'de, D: serde::Deserializer<'de>>(kind: Kind, from: D) -> Result<Self, D::Error> {
+                match kind { $(Kind::$kind => $kind::deserialize(from).map(Self::from)),+ }
+            }
+
+            pub fn kind(&self) -> Kind {
+                match self { $(Self::$kind(_) => Kind::$kind),+ }
+            }
+
+            pub fn metadata(&self) -> &Metadata {
+                match self { $(Self::$kind(record) => &record.metadata),+ }
+            }
+
+            /// Copies the record first if it is shared.
+            pub fn metadata_mut(&mut self) -> &mut Metadata {
+                match self { $(Self::$kind(record) => &mut Arc::make_mut(record).metadata),+ }
+            }
+
+            pub fn conditions(&self) -> &Conditions {
+                match self { $(Self::$kind(record) => record.status.conditions()),+ }
+            }
+
+            pub fn observed_generation(&self) -> u64 {
+                match self { $(Self::$kind(record) => record.status.observed_generation()),+ }
+            }
+
+            pub fn has_spec_of(&self, other: &Self) -> bool {
+                match (self, other) {
+                    $((Self::$kind(this), Self::$kind(other)) => this.spec == other.spec,)+
+                    _ => false,
+                }
+            }
+
+            /// Takes the status of `other`, which is of the same kind, or an empty one.
+            pub fn take_status_of(&mut self, other: Option<&Self>) {
+                match self {$(
+                    Self::$kind(record) => {
+                        let status = other.and_then(<$spec>::find_in).map(|other| other.status.clone());
+                        Arc::make_mut(record).status = status.unwrap_or_default();
+                    }
+                )+}
+            }
+        }
+
+        $(
+            pub type $kind = Record<$spec>;
+
+            impl Spec for $spec {
+                const KIND: Kind = Kind::$kind;
+                type Status = $status;
+
+                fn wrap(record: Arc<$kind>) -> Object {
+                    Object::$kind(record)
+                }
+
+                fn find_in(object: &Object) -> Option<&Arc<$kind>> {
+                    if let Object::$kind(record) = object { Some(record) } else { None }
+                }
+            }
+        )+
+    };
+}
+
+kinds! {
+    Job(JobSpec, JobStatus) "job" "jobs" namespaced: true;
+    JobVersion(JobVersionSpec, PlainStatus) "jobversion" "jobversions" namespaced: true;
+    Allocation(AllocationSpec, AllocationStatus) "allocation" "allocations" namespaced: true;
+    Plugin(PluginSpec, PluginStatus) "plugin" "plugins" namespaced: false;
+    Volume(VolumeSpec, VolumeStatus) "volume" "volumes" namespaced: true;
+    Attachment(AttachmentSpec, AttachmentStatus) "attachment" "attachments" namespaced: true;
+    Snapshot(SnapshotSpec, SnapshotStatus) "snapshot" "snapshots" namespaced: true;
+    Secret(SecretSpec, PlainStatus) "secret" "secrets" namespaced: true;
+    Node(NodeSpec, NodeStatus) "node" "nodes" namespaced: false;
+    Event(EventSpec, PlainStatus) "event" "events" namespaced: true;
+    Token(TokenSpec, PlainStatus) "token" "tokens" namespaced: false;
+    Epoch(EpochSpec, PlainStatus) "epoch" "epochs" namespaced: false;
+}
+
+shown_by_name!(Kind);
+
+impl Kind {
+    pub fn from_plural(plural: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|kind| kind.plural() == plural)
+    }
+
+    /// Whether records of this kind carry [`FINALIZER`] from their creation. A Job does not: it goes at once, so that
+    /// its name is free again, and its Allocations wind down without it.
+    pub fn needs_cleanup(self) -> bool {
+        use Kind::*;
+        matches!(self, Allocation | Plugin | Volume | Attachment | Snapshot | Secret | Node)
+    }
+}
+
+impl Object {
+    pub fn reference(&self) -> Ref {
+        Ref::new(self.kind(), &self.metadata().key())
+    }
+
+    /// Fills in what a record gets when it is first stored.
+    pub fn stamp(&mut self, uid: Uid, now: Timestamp) {
+        let needs_cleanup = self.kind().needs_cleanup();
+        let metadata = self.metadata_mut();
+        (metadata.uid, metadata.generation, metadata.resource_version) = (uid, 1, 0);
+        (metadata.creation_timestamp, metadata.deletion_timestamp) = (Some(now), None);
+        metadata.finalizers.retain(|finalizer| finalizer != FINALIZER);
+        if needs_cleanup {
+            metadata.finalizers.reserve_exact(1);
+            metadata.finalizers.push(Name::new_static(FINALIZER));
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Secret, and the types that keep sensitive text out of logs.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use schemars::JsonSchema;
+use secrecy::{ExposeSecret, SecretString};
+use serde::{Deserialize, Serialize};
+
+/// What reads show in a value's place. Writing it back keeps the value.
+pub const REDACTED: &str = "<redacted>";
+
+/// Credentials for plugins, registries and tasks.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct SecretSpec {
+    /// Plain strings, not base64. Reads show `<redacted>` for each, and writing `<redacted>` keeps the value.
+    pub data: SecretData,
+}
+
+pub type SecretData = BTreeMap<String, Sensitive>;
+/// They may hold passwords, so they are kept as secrets are.
+pub type MountFlags = Vec<Sensitive>;
+
+/// Text that cannot be printed, and is wiped when dropped. Serialising it does write it out.
+#[derive(Clone, Default, JsonSchema)]
+#[schemars(with = "String", inline)]
+pub struct Sensitive(SecretString);
+
+impl Sensitive {
+    pub fn new(text: impl Into<String>) -> Self {
+        Self(text.into().into())
+    }
+
+    pub fn expose(&self) -> &str {
+        self.0.expose_secret()
+    }
+}
+
+impl PartialEq for Sensitive {
+    fn eq(&self, other: &Self) -> bool {
+        self.expose() == other.expose()
+    }
+}
+
+impl fmt::Debug for Sensitive {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(REDACTED)
+    }
+}
+
+impl Serialize for Sensitive {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.expose())
+    }
+}
+
+impl<'de> Deserialize<'de> for Sensitive {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // serde's own message would quote the value.
+        String::deserialize(deserializer).map(Self::new).map_err(|_| serde::de::Error::custom("expected a string"))
+    }
+}

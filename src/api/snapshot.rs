@@ -1,0 +1,71 @@
+//! Snapshot: a copy of a volume at one moment.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::*;
+
+/// A copy of a Volume at one moment. It outlives the Volume.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct SnapshotSpec {
+    /// The Volume to copy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub volume: Option<Name>,
+    /// With `externalId`: adopt a snapshot of this plugin.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub plugin: Option<Name>,
+    /// The snapshot to adopt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub external_id: Option<Name>,
+    /// Passed to the plugin.
+    #[serde(skip_serializing_if = "is_default")]
+    pub parameters: Strings,
+    /// `Delete` removes the snapshot from the storage with the record.
+    pub reclaim: Reclaim,
+    /// `name` or `namespace/name`. The default is the Volume's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret: Option<Name>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct SnapshotStatus {
+    pub observed_generation: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub external_id: Option<Name>,
+    /// The least capacity that a Volume restored from it needs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<Size>,
+    pub ready_to_use: bool,
+    /// What is needed of the Volume, remembered since it may go first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub origin: Option<SnapshotOrigin>,
+    #[serde(flatten)]
+    pub call: Attempts,
+    pub conditions: Conditions,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SnapshotOrigin {
+    pub plugin: Name,
+    /// The disk that was copied; unknown for an adopted snapshot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub disk: Option<Name>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret: Option<Key>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub topology: Vec<Topology>,
+}
+
+impl Snapshot {
+    pub fn plugin(&self) -> Option<&Name> {
+        self.status.origin.as_ref().map(|origin| &origin.plugin).or(self.spec.plugin.as_ref())
+    }
+
+    pub fn secret(&self) -> Option<Key> {
+        let own = self.spec.secret.as_ref().map(|secret| self.key().resolve(secret));
+        own.or_else(|| self.status.origin.as_ref()?.secret.clone())
+    }
+}

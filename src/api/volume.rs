@@ -1,0 +1,213 @@
+//! Volume: a disk of a plugin.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::*;
+
+/// A disk, which Berth creates or adopts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct VolumeSpec {
+    /// The Plugin that provides it.
+    pub plugin: Name,
+    /// Adopt this disk. Without it, Berth creates one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub external_id: Option<Name>,
+    /// Raise it to grow the volume.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub capacity: Option<Size>,
+    /// Who may use it at once. The default admits one allocation at a time.
+    #[serde(default)]
+    pub access_mode: AccessMode,
+    /// `Block` hands tasks the raw device.
+    #[serde(default)]
+    pub mode: VolumeMode,
+    /// `Delete` removes the disk with the record.
+    #[serde(default)]
+    pub reclaim: Reclaim,
+    /// `Apply`, the default, creates the disk at once; `FirstUse` where its first user is placed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub create_on: Option<CreateOn>,
+    /// The Secret sent with calls to the plugin: `name`, or `namespace/name`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret: Option<Name>,
+    /// What the new disk is a copy of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<VolumeSource>,
+    /// Take snapshots on a schedule.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshots: Option<Box<SnapshotSchedule>>,
+    /// The file system, such as `ext4`. The default is the plugin's choice.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fs_type: Option<Name>,
+    /// A change takes effect at the next mount.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mount_flags: MountFlags,
+    /// Passed to the plugin when it creates the disk.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub parameters: Strings,
+    /// CSI's volume context, for an adopted disk.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub context: Strings,
+    /// Where the disk is, or may be made: a list of alternatives such as `{zone: a}`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "one_or_several")]
+    pub topology: Vec<Topology>,
+    /// `uid:gid`, given to the volume's root folder when it is mounted. Never recursive.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Name>,
+}
+
+fn one_or_several<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<Topology>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected topology segments such as {zone: a}, or a list of them")]
+    enum Written {
+        One(Topology),
+        Several(Vec<Topology>),
+    }
+    Ok(match Written::deserialize(deserializer)? {
+        Written::One(segments) => vec![segments],
+        Written::Several(alternatives) => alternatives,
+    })
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum VolumeMode {
+    #[default]
+    Filesystem,
+    Block,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Reclaim {
+    #[default]
+    Retain,
+    Delete,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum CreateOn {
+    Apply,
+    FirstUse,
+}
+
+shown_by_name!(VolumeMode, Reclaim, CreateOn);
+
+/// Either `snapshot` or `volume`, in the same namespace and of the same plugin.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct VolumeSource {
+    /// Restore this Snapshot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<Name>,
+    /// Clone this Volume.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub volume: Option<Name>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct SnapshotSchedule {
+    /// Five cron fields, such as `0 2 * * *`, or six with seconds first.
+    pub cron: String,
+    /// An IANA name such as `Europe/Berlin`. The default is UTC.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time_zone: Option<String>,
+    /// How many ready snapshots to keep; at least 1. An old one goes only once a newer one is ready.
+    pub keep: u32,
+    /// Passed to the plugin for each snapshot.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub parameters: Strings,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct VolumeStatus {
+    pub observed_generation: u64,
+    /// The disk's id, once it is created or adopted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub external_id: Option<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capacity: Option<Size>,
+    /// What the plugin returned, and is sent back with each attach and mount.
+    #[serde(skip_serializing_if = "is_default")]
+    pub context: Strings,
+    /// From where the disk can be reached; none means anywhere.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub topology: Vec<Topology>,
+    /// The Plugin's `volumeDefaults` when the disk was created or adopted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub defaults: Option<Box<VolumeDefaults>>,
+    /// A creation that may have taken effect. It is repeated exactly until the plugin answers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub creation: Option<Box<Creation>>,
+    /// The disk has this size, and its file system has yet to follow.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub growing_to: Option<Size>,
+    /// The nodes that have an Attachment. Long lists here are cut short.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub nodes: Vec<Name>,
+    /// The allocations that hold it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub allocations: Vec<Name>,
+    /// Rewritten only when it has changed noticeably.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
+    /// Nodes from which a detach that got no answer may still land.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub late_detaches: Vec<LateDetach>,
+    /// When the snapshot schedule last took one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_snapshot_time: Option<Timestamp>,
+    #[serde(flatten)]
+    pub call: Attempts,
+    pub conditions: Conditions,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Usage {
+    pub used_bytes: u64,
+    pub total_bytes: u64,
+    pub used_inodes: u64,
+    pub total_inodes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct LateDetach {
+    pub node: Name,
+    pub until: Timestamp,
+}
+
+impl Volume {
+    fn defaults(&self) -> Option<&VolumeDefaults> {
+        self.status.defaults.as_deref()
+    }
+
+    pub fn secret(&self) -> Option<Key> {
+        Some(self.key().resolve(self.spec.secret.as_ref().or_else(|| self.defaults()?.secret.as_ref())?))
+    }
+
+    pub fn fs_type(&self) -> Option<Name> {
+        self.spec.fs_type.clone().or_else(|| self.defaults()?.fs_type.clone())
+    }
+
+    pub fn parameters(&self) -> Strings {
+        let defaults = self.defaults().into_iter().flat_map(|defaults| defaults.parameters.clone());
+        defaults.chain(self.spec.parameters.clone()).collect()
+    }
+
+    /// The disk that it holds, or asks to adopt.
+    pub fn disk(&self) -> Option<&Name> {
+        self.status.external_id.as_ref().or(self.spec.external_id.as_ref())
+    }
+
+    /// From where the disk can be reached, or may be made.
+    pub fn topology(&self) -> &[Topology] {
+        match &self.status.creation {
+            _ if self.status.external_id.is_some() => &self.status.topology,
+            Some(creation) if !creation.requisite.is_empty() => &creation.requisite,
+            _ => &self.spec.topology,
+        }
+    }
+}
