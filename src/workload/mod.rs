@@ -1,1 +1,121 @@
-//! Runs tasks as processes or containers.
+//! Runs one task as a process or a container.
+//!
+//! Holds the [`Runtime`] trait and its real adapter. May touch processes, mounts, cgroups and the container engine.
+//! Stays away from cluster state and from retry or restart policy: the agent decides, and this folder acts once.
+
+mod launch;
+mod streams;
+
+use std::net::{IpAddr, SocketAddr};
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+
+pub use launch::*;
+pub use streams::*;
+
+/// Runs the tasks of one node. All that it knows is on disk or in the engine, so a new one adopts what the last left.
+///
+/// Calls for different tasks may overlap, as may `wait`, `logs` and `exec` with anything. The caller keeps `start`,
+/// `stop` and `remove` of one task from overlapping each other.
+#[async_trait]
+pub trait Runtime: Send + Sync {
+    /// What this node can run now. Quick when no engine is there.
+    async fn drivers(&self) -> Drivers;
+
+    /// Fetches the image, as the pull policy says. Does nothing for a process. Dropping the future abandons the pull.
+    async fn prepare(&self, launch: &Launch, progress: &(dyn Fn(PullProgress) + Send + Sync)) -> Result<()>;
+
+    /// Starts a run, after `prepare`, and returns when it began. A task that is already running is left alone.
+    /// Starting an exited task keeps its working folder, and its log becomes the previous one. After an error nothing
+    /// runs, unless the error is [`Error::Engine`], where only `inspect` can tell.
+    async fn start(&self, launch: &Launch) -> Result<Timestamp>;
+
+    /// Never reports a task as exited or absent while a process of it is alive. An error means "unknown".
+    async fn inspect(&self, id: &TaskId) -> Result<State>;
+
+    /// Sleeps until the task is not running, and returns that state. Safe to cancel.
+    async fn wait(&self, id: &TaskId) -> Result<State>;
+
+    /// Sends the stop signal, and SIGKILL after `grace`. Returns once no process of the task is left. Safe to repeat
+    /// and to cancel; a second call with a shorter grace hastens the first.
+    async fn stop(&self, id: &TaskId, grace: std::time::Duration) -> Result<State>;
+
+    /// Deletes the task's working folder, logs, exit record and container. Refuses while it runs. Safe to repeat.
+    async fn remove(&self, id: &TaskId) -> Result<()>;
+
+    /// Every task that has been started and not removed, so that the caller can find the ones it no longer wants.
+    async fn list(&self) -> Result<Vec<TaskId>>;
+
+    /// Standard output and error, interleaved. A followed stream ends when the run does.
+    async fn logs(&self, id: &TaskId, options: LogOptions) -> Result<LogStream>;
+
+    /// Runs a command beside a running task, with its user, environment, mounts and limits.
+    async fn exec(&self, id: &TaskId, request: ExecRequest) -> Result<Exec>;
+
+    /// Where a TCP or HTTP check reaches `port`, as the task itself numbers it.
+    async fn check_address(&self, id: &TaskId, port: u16) -> Result<SocketAddr>;
+
+    /// This machine's address on the engine's bridge. Containers on the bridge and on the host's network both reach
+    /// it, so a DNS server on its port 53 can go first in [`Dns::servers`]. `None` if the engine has no bridge.
+    async fn container_gateway(&self) -> Result<Option<IpAddr>>;
+}
+
+/// The process driver is always there; this says what else is.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Drivers {
+    /// The container engine's name and version, if one answers.
+    pub container_engine: Option<String>,
+    /// Whether processes can have another user, and absolute or read-only mounts.
+    pub root: bool,
+    /// Why processes' CPU limits are not enforced, as a sentence. Such tasks still start.
+    pub cpu_unenforced: Option<String>,
+    /// Likewise for memory limits.
+    pub memory_unenforced: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// Never started, or removed.
+    Absent,
+    Running {
+        since: Timestamp,
+    },
+    Exited(Exit),
+}
+
+/// How a run ended. With neither `code` nor `signal`, nobody saw it end: the machine restarted, say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Exit {
+    /// 128 plus the signal's number if a signal ended it, as in a shell.
+    pub code: Option<i32>,
+    pub signal: Option<i32>,
+    pub out_of_memory: bool,
+    pub started: Timestamp,
+    pub finished: Timestamp,
+}
+
+/// Sums over the image's layers seen so far. Reported at most once a second, and only when a pull takes place.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PullProgress {
+    pub bytes_done: u64,
+    pub bytes_total: u64,
+    pub layers_done: usize,
+    pub layers_total: usize,
+}
+
+/// Each message names its cause and holds no secret, so it can go in a condition as it is.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// The container engine is absent or did not answer. The call may have taken effect.
+    #[error("{0}")]
+    Engine(String),
+    /// The image is absent, or could not be pulled.
+    #[error("{0}")]
+    Image(String),
+    /// Anything else: a missing binary or user, a taken port, a mount that needs root, a full disk.
+    #[error("{0}")]
+    Failed(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;

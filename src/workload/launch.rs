@@ -1,0 +1,210 @@
+//! A task with every reference resolved: all that a driver needs to start it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use secrecy::SecretString;
+use serde::{Deserialize, Serialize};
+
+/// Where a plugin in a container finds [`PluginPaths::socket_dir`].
+pub const CONTAINER_SOCKET_DIR: &str = "/csi";
+
+/// Names one task of one allocation. Safe as a file name and as part of a container's name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TaskId(String);
+
+impl TaskId {
+    pub fn new(allocation_uid: &str, task: &str) -> Self {
+        Self(format!("{}.{}", escape(allocation_uid), escape(task)))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn belongs_to(&self, allocation_uid: &str) -> bool {
+        self.0.split_once('.').is_some_and(|(uid, _)| uid == escape(allocation_uid))
+    }
+}
+
+fn escape(text: &str) -> String {
+    if text.is_empty() {
+        return "_".into();
+    }
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-';
+    text.bytes().map(|byte| if plain(byte) { char::from(byte).to_string() } else { format!("_{byte:02x}") }).collect()
+}
+
+impl fmt::Display for TaskId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// Not `Debug`: the environment, arguments and files may hold secrets. Fill it in over [`Launch::new`].
+#[derive(Clone)]
+pub struct Launch {
+    pub id: TaskId,
+    /// With an image the task is a container; without, a process.
+    pub image: Option<Image>,
+    /// Replaces the image's entrypoint and its default arguments. `$(NAME)` is already expanded, here and below.
+    pub command: Vec<String>,
+    pub args: Vec<String>,
+    /// A process gets these, and `PATH` and `HOME` unless they are among them; nothing of the agent's own.
+    pub env: BTreeMap<String, String>,
+    /// `user` or `user:group`, each a name or a number.
+    pub user: Option<String>,
+    pub limits: Limits,
+    pub mounts: Vec<Mount>,
+    pub files: Vec<ConfigFile>,
+    pub plugin: Option<PluginPaths>,
+    pub host_mounts: Vec<HostMount>,
+    pub tmpfs: Vec<Tmpfs>,
+    /// The node's address, on which ports are published.
+    pub address: IpAddr,
+    /// `SIGINT` or `INT`. The default is the image's, else SIGTERM.
+    pub stop_signal: Option<String>,
+    /// A process ignores these: it has the host's network, devices and namespaces anyway.
+    pub container: ContainerOptions,
+}
+
+impl Launch {
+    pub fn new(id: TaskId) -> Self {
+        Self {
+            id,
+            image: None,
+            command: Vec::new(),
+            args: Vec::new(),
+            env: BTreeMap::new(),
+            user: None,
+            limits: Limits::default(),
+            mounts: Vec::new(),
+            files: Vec::new(),
+            plugin: None,
+            host_mounts: Vec::new(),
+            tmpfs: Vec::new(),
+            address: std::net::Ipv4Addr::LOCALHOST.into(),
+            stop_signal: None,
+            container: ContainerOptions::default(),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Image {
+    pub reference: String,
+    pub pull: PullPolicy,
+    pub credentials: Option<Credentials>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PullPolicy {
+    Always,
+    #[default]
+    IfAbsent,
+    Never,
+}
+
+/// For the registry that the image's reference names.
+#[derive(Clone, Debug)]
+pub struct Credentials {
+    pub username: String,
+    pub password: SecretString,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    pub cpu_millis: Option<u64>,
+    pub memory_bytes: Option<u64>,
+}
+
+/// A published volume.
+#[derive(Clone, Debug)]
+pub struct Mount {
+    /// The CSI target path: a folder, a device file in Block mode, or a symlink to either. It must exist.
+    pub source: PathBuf,
+    /// A relative path appears in the task's working folder. For a process, an absolute one needs root.
+    pub target: PathBuf,
+    /// For a process this needs root, unless the source is mounted read-only already.
+    pub read_only: bool,
+    /// A path inside the volume, made as a folder if it is missing. It cannot lead out of the volume.
+    pub sub_path: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+pub struct ConfigFile {
+    /// Relative or absolute, as in [`Mount::target`].
+    pub path: PathBuf,
+    pub content: Vec<u8>,
+    pub mode: u32,
+    /// A secret file is deleted when the run ends.
+    pub secret: bool,
+}
+
+/// Marks the task as a CSI plugin. As a process it stays in the agent's mount namespace, where its mounts must land.
+/// The caller sets `CSI_ENDPOINT`.
+#[derive(Clone, Debug)]
+pub struct PluginPaths {
+    /// Made if missing, and handed to the task's user.
+    pub socket_dir: PathBuf,
+    /// For a node plugin, the folder that holds its staging and target paths. A container sees it at the same path,
+    /// with shared propagation, gets the host's `/dev`, and is privileged.
+    pub staging_tree: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug)]
+pub struct HostMount {
+    pub source: PathBuf,
+    pub target: PathBuf,
+    pub read_only: bool,
+    pub propagation: Propagation,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Propagation {
+    #[default]
+    None,
+    HostToTask,
+    Bidirectional,
+}
+
+#[derive(Clone, Debug)]
+pub struct Tmpfs {
+    pub target: PathBuf,
+    pub size_bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ContainerOptions {
+    pub host_network: bool,
+    /// Published on [`Launch::address`], unless the container is on the host's network.
+    pub ports: Vec<Port>,
+    pub dns: Dns,
+    pub hostname: Option<String>,
+    /// Shown by the engine's own tools.
+    pub labels: BTreeMap<String, String>,
+    pub privileged: bool,
+    /// Added to the engine's default set.
+    pub capabilities: Vec<String>,
+    pub host_pid: bool,
+    pub host_ipc: bool,
+    /// Host devices, each shown at its own path.
+    pub devices: Vec<PathBuf>,
+    pub shm_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Port {
+    pub task: u16,
+    pub host: u16,
+    pub udp: bool,
+}
+
+/// Empty lists leave the engine's defaults.
+#[derive(Clone, Debug, Default)]
+pub struct Dns {
+    pub servers: Vec<IpAddr>,
+    pub search: Vec<String>,
+}
