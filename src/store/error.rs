@@ -1,0 +1,27 @@
+//! What can go wrong, sorted by what the caller should do next.
+
+pub type Result<T, E = StoreError> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum StoreError {
+    /// The write may have landed, or may yet. Guards make it safe to repeat.
+    #[error("the write may or may not have been stored: {0}")]
+    Unknown(String),
+    /// Nothing was written; try again later.
+    #[error("{0}")]
+    Unavailable(String),
+    /// Out of space. The write that first meets the limit may still have landed.
+    #[error("{0}")]
+    Full(String),
+    #[error("{0}")]
+    TooLarge(String),
+    /// The request or the configuration is wrong, so trying again will not help.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("the store no longer has that revision; list again")]
+    Compacted,
+    #[error("{0}")]
+    Corrupt(String),
+    #[error("{0}")]
+    NewerFormat(String),
+}
