@@ -1,1 +1,51 @@
-//! Both ends of the agent's link.
+//! Both ends of the link between an agent and the leader, and the tunnels that carry a task's streams.
+//!
+//! To its users a link is a pair of channels, so a simulation needs no network. This folder touches `api`, TLS, HTTP/2
+//! and the agent's note of where the controllers are. It stays away from the store and from every decision.
+
+mod hub;
+mod tunnel;
+
+use async_trait::async_trait;
+use tokio::sync::mpsc;
+
+pub use hub::Hub;
+pub use tunnel::{Frame, Tunnel};
+
+use crate::api::{Down, Hello, Uid, Up};
+
+/// A new link, as the leader sees it. The leader answers `Welcome` or `Refused`, and ends it by dropping both ends.
+pub struct Arrival {
+    pub hello: Hello,
+    /// It showed a valid join token. A node that is already known needs none.
+    pub invited: bool,
+    pub up: mpsc::Receiver<Up>,
+    pub down: mpsc::Sender<Down>,
+}
+
+/// A link, as the agent sees it. `down` opens with `Welcome` or `Refused`, and closes when the link breaks.
+pub struct Link {
+    pub up: mpsc::Sender<Up>,
+    pub down: mpsc::Receiver<Down>,
+}
+
+/// How an agent reaches the leader.
+#[async_trait]
+pub trait Dialer: Send + Sync {
+    /// Makes one bounded round of the known controllers. The caller paces the rounds.
+    async fn dial(&self, hello: Hello) -> Result<Link, DialError>;
+
+    /// Opens the stream that `Down::Tunnel` asked for, to the controller of the latest link.
+    async fn tunnel(&self, id: Uid) -> Result<Tunnel, DialError>;
+}
+
+/// Every kind is worth another try: controllers come back, and token files get written or mended.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DialError {
+    /// No controller answered, or none leads.
+    #[error("{0}")]
+    Unreachable(String),
+    /// It lasts until someone acts: a missing or malformed token, another cluster's controller, another protocol.
+    #[error("{0}")]
+    Misconfigured(String),
+}
