@@ -1,1 +1,3 @@
-fn main() {}
+fn main() {
+    berth::workload::run_helper_if_asked();
+}

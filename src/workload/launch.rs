@@ -20,6 +20,12 @@ impl TaskId {
         Self(format!("{}.{}", escape(allocation_uid), escape(task)))
     }
 
+    /// Reads back what [`as_str`](Self::as_str) gave.
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        let is_escaped = |part: &str| !part.is_empty() && part.bytes().all(|byte| is_plain(byte) || byte == b'_');
+        text.split_once('.').filter(|(uid, task)| is_escaped(uid) && is_escaped(task)).map(|_| Self(text.into()))
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -29,12 +35,15 @@ impl TaskId {
     }
 }
 
+fn is_plain(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || byte == b'-'
+}
+
 fn escape(text: &str) -> String {
     if text.is_empty() {
         return "_".into();
     }
-    let plain = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-';
-    text.bytes().map(|byte| if plain(byte) { char::from(byte).to_string() } else { format!("_{byte:02x}") }).collect()
+    text.bytes().map(|byte| if is_plain(byte) { char::from(byte).to_string() } else { format!("_{byte:02x}") }).collect()
 }
 
 impl fmt::Display for TaskId {
@@ -52,7 +61,7 @@ pub struct Launch {
     /// Replaces the image's entrypoint and its default arguments. `$(NAME)` is already expanded, here and below.
     pub command: Vec<String>,
     pub args: Vec<String>,
-    /// A process gets these, and `PATH` and `HOME` unless they are among them; nothing of the agent's own.
+    /// A process gets these, `BERTH_RUN`, and defaults for `PATH` and `HOME`; nothing of the agent's own.
     pub env: BTreeMap<String, String>,
     /// `user` or `user:group`, each a name or a number.
     pub user: Option<String>,

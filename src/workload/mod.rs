@@ -3,21 +3,30 @@
 //! Holds the [`Runtime`] trait and its real adapter. May touch processes, mounts, cgroups and the container engine.
 //! Stays away from cluster state and from retry or restart policy: the agent decides, and this folder acts once.
 
+mod folder;
+mod host;
 mod launch;
+mod mount_table;
+mod process;
+mod signal;
 mod streams;
+mod tree;
 
 use std::net::{IpAddr, SocketAddr};
 
 use async_trait::async_trait;
 use jiff::Timestamp;
 
+pub use host::HostRuntime;
 pub use launch::*;
+pub use process::run_helper_if_asked;
 pub use streams::*;
+pub use tree::remove_tree;
 
 /// Runs the tasks of one node. All that it knows is on disk or in the engine, so a new one adopts what the last left.
 ///
 /// Calls for different tasks may overlap, as may `wait`, `logs` and `exec` with anything. The caller keeps `start`,
-/// `stop` and `remove` of one task from overlapping each other.
+/// `stop` and `remove` of one task from overlapping each other, and lets a `start` run to its end.
 #[async_trait]
 pub trait Runtime: Send + Sync {
     /// What this node can run now. Quick when no engine is there.
@@ -119,3 +128,31 @@ pub enum Error {
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
+
+trait Context<T> {
+    /// Turns an error into [`Error::Failed`], led by what was being attempted.
+    fn context(self, attempt: impl FnOnce() -> String) -> Result<T>;
+}
+
+impl<T, E: std::fmt::Display> Context<T> for std::result::Result<T, E> {
+    fn context(self, attempt: impl FnOnce() -> String) -> Result<T> {
+        self.map_err(|cause| Error::Failed(format!("{}: {cause}", attempt())))
+    }
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.context(|| "the agent is shutting down".into())?
+}
+
+fn not_running() -> Error {
+    Error::Failed("the task is not running".into())
+}
+
+/// The number of the run whose log is asked for.
+fn run_to_read(latest: Option<u64>, options: LogOptions) -> Result<u64> {
+    match latest {
+        None => Err(Error::Failed("the task has not started, so it has no log".into())),
+        Some(..=1) if options.previous => Err(Error::Failed("the task has not restarted, so it has no previous log".into())),
+        Some(run) => Ok(run - u64::from(options.previous)),
+    }
+}

@@ -1,0 +1,137 @@
+//! The folder that holds all that the node keeps about one task.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use super::tree::remove_tree;
+use super::{ConfigFile, Context, Error, Result};
+
+/// Of the records in a task's folder, and of what an agent and a supervisor say to each other.
+pub const FORMAT: u32 = 1;
+
+/// A run's log is kept in this many pieces of this size; the oldest makes way.
+pub const LOG_SEGMENTS: u64 = 4;
+pub const LOG_SEGMENT_BYTES: u64 = 4 << 20;
+
+/// A user id and a group id.
+pub type Owner = (u32, u32);
+
+#[derive(Clone, Debug)]
+pub struct TaskFolder(pub PathBuf);
+
+impl TaskFolder {
+    pub fn process_record(&self) -> PathBuf {
+        self.0.join("process")
+    }
+
+    pub fn work(&self) -> PathBuf {
+        self.0.join("work")
+    }
+
+    /// Goes first on a process's `PATH`.
+    pub fn bin(&self) -> PathBuf {
+        self.0.join("bin")
+    }
+
+    pub fn exec_socket(&self) -> PathBuf {
+        self.0.join("exec.sock")
+    }
+
+    pub fn log_segment(&self, run: u64, segment: u64) -> PathBuf {
+        self.0.join(format!("log.{run}.{segment}"))
+    }
+
+    /// The run and number of every log segment, in order.
+    pub fn log_segments(&self) -> io::Result<Vec<(u64, u64)>> {
+        let parse = |name: &str| {
+            let (run, segment) = name.strip_prefix("log.")?.split_once('.')?;
+            Some((run.parse().ok()?, segment.parse().ok()?))
+        };
+        let mut segments = Vec::new();
+        for entry in fs::read_dir(&self.0)? {
+            segments.extend(entry?.file_name().to_str().and_then(parse));
+        }
+        segments.sort_unstable();
+        Ok(segments)
+    }
+
+    pub fn create(&self) -> Result<()> {
+        make_folder(&self.0, 0o711, None)
+    }
+
+    /// Writes the config files where only `owner` and root reach them, and returns the path of each.
+    pub fn write_files(&self, files: &[ConfigFile], owner: Option<Owner>) -> Result<Vec<PathBuf>> {
+        self.remove_part("files")?;
+        self.remove_secrets()?;
+        let write = |(index, file): (usize, &ConfigFile)| {
+            let folder = self.0.join(if file.secret { "secrets" } else { "files" });
+            make_folder(&folder, 0o700, owner)?;
+            let path = folder.join(index.to_string());
+            write_file(&path, file, owner).context(|| format!("cannot write the file for {:?}", file.path))?;
+            Ok(path)
+        };
+        files.iter().enumerate().map(write).collect()
+    }
+
+    pub fn remove_secrets(&self) -> Result<()> {
+        self.remove_part("secrets")
+    }
+
+    fn remove_part(&self, name: &str) -> Result<()> {
+        let path = self.0.join(name);
+        remove_tree(&path).context(|| format!("cannot delete {path:?}"))
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        remove_tree(&self.0).context(|| format!("cannot delete {:?}", self.0))
+    }
+}
+
+fn write_file(path: &Path, file: &ConfigFile, owner: Option<Owner>) -> io::Result<()> {
+    let mut new = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
+    new.write_all(&file.content)?;
+    if let Some((uid, gid)) = owner {
+        std::os::unix::fs::fchown(&new, Some(uid), Some(gid))?;
+    }
+    new.set_permissions(Permissions::from_mode(file.mode & 0o777))
+}
+
+/// Makes the folder if it is missing, with `mode` whatever the umask, and hands it to `owner`.
+pub fn make_folder(path: &Path, mode: u32, owner: Option<Owner>) -> Result<()> {
+    let make = || {
+        if !path.is_dir() {
+            DirBuilder::new().recursive(true).create(path.parent().unwrap_or(path))?;
+            DirBuilder::new().recursive(true).mode(mode).create(path)?;
+            fs::set_permissions(path, Permissions::from_mode(mode))?;
+        }
+        owner.map_or(Ok(()), |(uid, gid)| std::os::unix::fs::lchown(path, Some(uid), Some(gid)))
+    };
+    make().context(|| format!("cannot make the folder {path:?}"))
+}
+
+/// Readers see the old content or the new, never a mix. Returns the new file.
+pub fn replace_file(path: &Path, content: &[u8]) -> Result<File> {
+    let draft = path.with_extension("new");
+    let replace = || {
+        let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        file.write_all(content)?;
+        fs::rename(&draft, path).map(|()| file)
+    };
+    replace().context(|| format!("cannot write {path:?}"))
+}
+
+/// Refuses a record that a newer Berth wrote. One too damaged to tell passes, for its reader to deal with.
+pub fn check_format(path: &Path, record: &[u8]) -> Result<()> {
+    #[derive(serde::Deserialize)]
+    struct Stamp {
+        format: u32,
+    }
+    match serde_json::from_slice(record) {
+        Ok(Stamp { format }) if format > FORMAT => Err(Error::Failed(format!(
+            "{path:?} has format {format}, and this Berth reads up to {FORMAT}; run the newer Berth that wrote it"
+        ))),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,151 @@
+//! Runs tasks as processes on the host, each under a small supervisor that outlives the agent.
+//!
+//! The supervisor is this binary, started again. It holds the task's output and is the parent of last resort for all
+//! its processes, so "the supervisor has exited" means "nothing is left". The agent signals the task directly.
+
+mod cgroup;
+mod exec;
+mod layout;
+mod logs;
+mod orders;
+pub(super) mod pids;
+mod record;
+mod start;
+mod supervisor;
+mod user;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use rustix::process::Signal;
+use tokio::time::timeout;
+
+pub use self::supervisor::{mark_volumes_folder, run_helper_if_asked};
+pub(super) use self::{exec::exec, logs::logs};
+use self::{cgroup::Controller, record::Record, record::Remains};
+use super::folder::TaskFolder;
+use super::{Context, Drivers, Launch, Result, State, blocking, not_running};
+
+/// How long a supervisor gets to clear up after a killed task, before it is taken to be stuck and is killed too.
+const SUPERVISOR_GRACE: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct ProcessDriver {
+    pub binary: PathBuf,
+    pub volumes: PathBuf,
+}
+
+impl ProcessDriver {
+    pub async fn start(&self, folder: TaskFolder, launch: &Launch) -> Result<Timestamp> {
+        let (driver, launch) = (self.clone(), launch.clone());
+        blocking(move || driver.start_blocking(&folder, &launch)).await
+    }
+}
+
+pub fn abilities() -> Drivers {
+    Drivers {
+        container_engine: None,
+        root: rustix::process::geteuid().is_root(),
+        cpu_unenforced: Controller::Cpu.obstacle(),
+        memory_unenforced: Controller::Memory.obstacle(),
+    }
+}
+
+/// Runs `look` on the task's record, off the async threads. `None` if there is no record.
+async fn with_record<T: Send + 'static>(
+    folder: &TaskFolder,
+    look: impl FnOnce(&mut Record) -> Result<T> + Send + 'static,
+) -> Result<Option<T>> {
+    let folder = folder.clone();
+    blocking(move || Record::load(&folder)?.as_mut().map(look).transpose()).await
+}
+
+pub async fn inspect(folder: &TaskFolder) -> Result<State> {
+    Ok(with_record(folder, Record::state).await?.unwrap_or(State::Absent))
+}
+
+pub async fn wait(folder: &TaskFolder) -> Result<State> {
+    let folder = folder.clone();
+    match blocking(move || Record::load(&folder)).await? {
+        Some(record) => wait_for_run(record).await,
+        None => Ok(State::Absent),
+    }
+}
+
+async fn wait_for_run(mut record: Record) -> Result<State> {
+    loop {
+        let remains;
+        (record, remains) = blocking(move || {
+            let remains = record.remains()?;
+            // The supervisor would have done this when the main process ended.
+            if let Remains::Stray(_) = remains {
+                kill_members(&record)?;
+            }
+            Ok((record, remains))
+        })
+        .await?;
+        match remains {
+            Remains::Nothing(exit) => return Ok(State::Exited(exit)),
+            Remains::Leader(process) | Remains::Stray(process) => {
+                process.exited().await.context(|| "cannot watch the task's process".into())?;
+            }
+        }
+    }
+}
+
+pub async fn stop(folder: &TaskFolder, grace: Duration) -> Result<State> {
+    let state = end(folder, grace).await?;
+    // A supervisor that was killed, or lost in a reboot, left these behind.
+    let folder = folder.clone();
+    blocking(move || {
+        Record::load(&folder)?.inspect(|record| record.header.cgroups.remove());
+        folder.remove_secrets()
+    })
+    .await?;
+    Ok(state)
+}
+
+async fn end(folder: &TaskFolder, grace: Duration) -> Result<State> {
+    with_record(folder, |record| {
+        let signal = Signal::from_named_raw(record.header.stop_signal).unwrap_or(Signal::TERM);
+        // A process that has been paused acts on no signal until it is continued.
+        signal_main(record, &[signal, Signal::CONT])
+    })
+    .await?;
+    if let Ok(state) = timeout(grace, wait(folder)).await {
+        return state;
+    }
+    with_record(folder, |record| signal_main(record, &[Signal::KILL])).await?;
+    loop {
+        if let Ok(state) = timeout(SUPERVISOR_GRACE, wait(folder)).await {
+            return state;
+        }
+        with_record(folder, |record| kill_members(record)).await?;
+    }
+}
+
+fn signal_main(record: &mut Record, signals: &[Signal]) -> Result<()> {
+    let send = |main: pids::Process| signals.iter().try_for_each(|signal| main.signal(*signal));
+    record.main().and_then(|main| main.map_or(Ok(()), send)).context(|| "cannot signal the task".into())
+}
+
+fn kill_members(record: &Record) -> Result<()> {
+    let kill = |member: pids::Identity| member.open()?.map_or(Ok(()), |process| process.signal(Signal::KILL));
+    record.members().and_then(|all| all.into_iter().try_for_each(kill)).context(|| "cannot kill the task".into())
+}
+
+/// Clears what a finished run holds outside its folder.
+pub async fn release(folder: &TaskFolder) -> Result<()> {
+    with_record(folder, |record| {
+        record.header.cgroups.remove();
+        Ok(())
+    })
+    .await
+    .map(drop)
+}
+
+pub async fn check_address(folder: &TaskFolder, port: u16) -> Result<SocketAddr> {
+    with_record(folder, move |record| Ok(SocketAddr::new(record.header.address, port))).await?.ok_or_else(not_running)
+}
