@@ -84,7 +84,8 @@ impl Runtime for HostRuntime {
         blocking(move || {
             let entries = std::fs::read_dir(&tasks).and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
             let entries = entries.context(|| format!("cannot list {tasks:?}"))?;
-            let mut ids: Vec<_> = entries.iter().filter_map(|entry| TaskId::parse(entry.file_name().to_str()?)).collect();
+            let mut ids: Vec<_> =
+                entries.iter().filter_map(|entry| TaskId::parse(entry.file_name().to_str()?)).collect();
             ids.sort();
             Ok(ids)
         })

@@ -43,7 +43,9 @@ fn escape(text: &str) -> String {
     if text.is_empty() {
         return "_".into();
     }
-    text.bytes().map(|byte| if is_plain(byte) { char::from(byte).to_string() } else { format!("_{byte:02x}") }).collect()
+    text.bytes()
+        .map(|byte| if is_plain(byte) { char::from(byte).to_string() } else { format!("_{byte:02x}") })
+        .collect()
 }
 
 impl fmt::Display for TaskId {

@@ -152,7 +152,9 @@ fn not_running() -> Error {
 fn run_to_read(latest: Option<u64>, options: LogOptions) -> Result<u64> {
     match latest {
         None => Err(Error::Failed("the task has not started, so it has no log".into())),
-        Some(..=1) if options.previous => Err(Error::Failed("the task has not restarted, so it has no previous log".into())),
+        Some(..=1) if options.previous => {
+            Err(Error::Failed("the task has not restarted, so it has no previous log".into()))
+        }
         Some(run) => Ok(run - u64::from(options.previous)),
     }
 }

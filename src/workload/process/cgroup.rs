@@ -56,7 +56,8 @@ impl Controller {
         // In v2 a group that holds processes cannot hand controllers down, so tasks cannot go below the agent's own.
         let mount = mounts.iter().rfind(|mount| mount.kind == "cgroup2")?;
         let own = own(mount, true)?;
-        let top = own.ancestors().take_while(|folder| folder.starts_with(&mount.point)).filter(|f| writable(f)).last()?;
+        let top =
+            own.ancestors().take_while(|folder| folder.starts_with(&mount.point)).filter(|f| writable(f)).last()?;
         let read = |file| fs::read_to_string(top.join(file)).unwrap_or_default();
         let is_root = !top.join("cgroup.type").exists();
         let usable = listed(&read("cgroup.controllers")) && (is_root || read("cgroup.procs").is_empty());

@@ -20,7 +20,9 @@ pub fn choose(launch: &Launch, circumstances: Circumstances) -> Result<Layout> {
     let placements = placements(launch, circumstances.files)?;
     let shared = launch.host_mounts.iter().find(|mount| mount.propagation == Propagation::Bidirectional);
     let forbidden = match (&launch.plugin, shared) {
-        (Some(_), _) => Some("a plugin that runs as a process shares the host's mounts; use a relative path or an image"),
+        (Some(_), _) => {
+            Some("a plugin that runs as a process shares the host's mounts; use a relative path or an image")
+        }
         (_, Some(_)) => Some("a Bidirectional host mount rules that out; give the task an image"),
         _ if !circumstances.root => Some("the agent is not root; run it as root, or give the task an image"),
         _ => None,
@@ -82,7 +84,8 @@ mod tests {
     fn outcome(targets: &[&str], root: bool, change: impl Fn(&mut Launch)) -> String {
         let mut launch = Launch::new(TaskId::new("a", "b"));
         let source = std::env::temp_dir();
-        let mount = |target: &&str| Mount { source: source.clone(), target: target.into(), read_only: false, sub_path: None };
+        let mount =
+            |target: &&str| Mount { source: source.clone(), target: target.into(), read_only: false, sub_path: None };
         launch.mounts = targets.iter().map(mount).collect();
         change(&mut launch);
         match choose(&launch, Circumstances { root, other_user: false, files: vec![], volumes: "/v".as_ref() }) {

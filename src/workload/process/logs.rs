@@ -24,7 +24,8 @@ pub async fn logs(folder: TaskFolder, options: LogOptions) -> Result<LogStream> 
         let run = run_to_read(record.as_ref().map(|record| record.header.run), options)?;
         let followed = record.filter(|_| options.follow && !options.previous);
         let follower = followed.map(|record| Follower::new(&folder, record)).transpose();
-        let follower = follower.context(|| "cannot follow the log (is fs.inotify.max_user_instances used up?)".into())?;
+        let follower =
+            follower.context(|| "cannot follow the log (is fs.inotify.max_user_instances used up?)".into())?;
         Ok((Reader::open(folder, run, options.tail).context(unreadable)?, follower))
     })
     .await?;
@@ -67,7 +68,7 @@ impl Follower {
     fn new(folder: &TaskFolder, record: Record) -> io::Result<Self> {
         let changes = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
         inotify::add_watch(&changes, &folder.0, WatchFlags::MODIFY)?;
-        Ok(Self { changes: AsyncFd::new(changes)?, ended: super::wait_for_run(record).boxed() })
+        Ok(Self { changes: super::pids::watch(changes)?, ended: super::wait_for_run(record).boxed() })
     }
 }
 

@@ -23,8 +23,8 @@ use rustix::process::Signal;
 use tokio::time::timeout;
 
 pub use self::supervisor::{mark_volumes_folder, run_helper_if_asked};
-pub(super) use self::{exec::exec, logs::logs};
 use self::{cgroup::Controller, record::Record, record::Remains};
+pub(super) use self::{exec::exec, logs::logs};
 use super::folder::TaskFolder;
 use super::{Context, Drivers, Launch, Result, State, blocking, not_running};
 

@@ -57,8 +57,13 @@ impl Process {
     }
 
     pub async fn exited(self) -> io::Result<()> {
-        AsyncFd::with_interest(self.0, Interest::READABLE)?.readable().await.map(drop)
+        watch(self.0)?.readable().await.map(drop)
     }
+}
+
+pub fn watch(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open, on the same file, until it is dropped.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
 }
 
 pub struct Stat {
@@ -69,7 +74,9 @@ pub struct Stat {
 fn stat(pid: u32) -> io::Result<Option<Stat>> {
     match fs::read(format!("/proc/{pid}/stat")) {
         Ok(line) => Ok(parse_stat(pid, &String::from_utf8_lossy(&line))),
-        Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::SRCH | Errno::PERM)) => Ok(None),
+        Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::SRCH | Errno::PERM)) => {
+            Ok(None)
+        }
         Err(error) => Err(error),
     }
 }

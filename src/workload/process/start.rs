@@ -53,7 +53,8 @@ impl ProcessDriver {
         // Should this process die or return early, the supervisor reads no orders and exits.
         let (socket, supervisor) = self.spawn_supervisor(&marker).context(|| "cannot start a supervisor".into())?;
         let (address, cgroups) = (launch.address, orders.cgroups.clone());
-        let header = Header { format: FORMAT, run, boot, marker, supervisor, started_micros, stop_signal, address, cgroups };
+        let header =
+            Header { format: FORMAT, run, boot, marker, supervisor, started_micros, stop_signal, address, cgroups };
         let line = serde_json::to_vec(&header).context(|| "cannot record the task".into())?;
         replace_file(&folder.process_record(), &line)?;
 
@@ -97,7 +98,10 @@ impl ProcessDriver {
             let needed = launch.plugin.iter().map(|plugin| plugin.socket_dir.clone()).chain([folder.work()]);
             for path in needed {
                 if let Some(blocked) = user.blocked_at(&path) {
-                    return Err(Error::Failed(format!("user {} cannot reach {path:?}; run chmod o+x {blocked:?}", user.uid)));
+                    return Err(Error::Failed(format!(
+                        "user {} cannot reach {path:?}; run chmod o+x {blocked:?}",
+                        user.uid
+                    )));
                 }
             }
         }

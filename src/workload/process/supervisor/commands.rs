@@ -41,7 +41,8 @@ impl Commands {
 
     /// Kills the commands whose caller has gone, and starts a new one if one is asked for.
     pub fn serve(&mut self, spawner: &Spawner) {
-        let is_open = |socket: &mut UnixStream| socket.read(&mut [0]).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock);
+        let is_open =
+            |socket: &mut UnixStream| socket.read(&mut [0]).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock);
         for (pid, _) in self.running.extract_if(.., |(_, socket)| !is_open(socket)) {
             let _ = rustix::process::kill_process_group(pid, Signal::KILL);
         }

@@ -64,7 +64,8 @@ fn supervise() -> io::Result<()> {
     // The agent tries again when it stops or removes the task.
     let _ = folder.remove_secrets();
     let at_micros = jiff::Timestamp::now().as_microsecond();
-    Entry::Ended(Ended { code: Some(code), signal: status.terminating_signal(), out_of_memory, at_micros }).append_to(&record)
+    Entry::Ended(Ended { code: Some(code), signal: status.terminating_signal(), out_of_memory, at_micros })
+        .append_to(&record)
 }
 
 fn exit_code(status: WaitStatus) -> i32 {
@@ -100,7 +101,11 @@ impl Supervisor {
             let (output, writer) = io::pipe()?;
             rustix::io::ioctl_fionbio(&output, true)?;
             let inode = rustix::fs::fstat(&output)?.st_ino;
-            io::Result::Ok((output, inode, [File::open("/dev/null")?.into(), writer.try_clone()?.into(), writer.into()]))
+            io::Result::Ok((
+                output,
+                inode,
+                [File::open("/dev/null")?.into(), writer.try_clone()?.into(), writer.into()],
+            ))
         };
         let (output, pipe, stdio) = open_output().context(|| "cannot make a pipe for the task's output".into())?;
         let main = spawner.spawn(&command, stdio, false)?;

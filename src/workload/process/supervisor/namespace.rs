@@ -43,7 +43,8 @@ pub fn enter(
     unshare().context(|| "cannot make a private mount namespace".into())?;
     // Mounted on their own paths, so that they stay in view whatever comes to cover the folders above them.
     for path in [folder.work(), folder.bin()].into_iter().chain(binary) {
-        placements.push(Placement { target: path.clone(), source: Source::Path { path, sub_path: None, read_only: false } });
+        placements
+            .push(Placement { target: path.clone(), source: Source::Path { path, sub_path: None, read_only: false } });
     }
     let mut mounts = BTreeMap::new();
     for Placement { source, target } in placements {
