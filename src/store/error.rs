@@ -25,3 +25,11 @@ pub enum StoreError {
     #[error("{0}")]
     NewerFormat(String),
 }
+
+impl StoreError {
+    pub(super) fn newer_format(what: impl std::fmt::Display, found: u64, known: u64) -> Self {
+        Self::NewerFormat(format!(
+            "{what} has format {found}, but this berth reads only up to {known}; use a newer berth"
+        ))
+    }
+}

@@ -3,8 +3,19 @@
 //! Holds the [`Store`] trait, its back ends, backups and encryption at rest. It touches bytes,
 //! revisions, its own file and etcd, and stays away from the meaning of any record.
 
+pub mod backup;
+#[cfg(test)]
+mod contract;
+mod embedded;
 mod error;
+#[cfg(feature = "etcd")]
+mod etcd;
+mod history;
 mod leadership;
+mod location;
+mod memory;
+mod sealed;
+mod seats;
 mod txn;
 
 use async_trait::async_trait;
@@ -13,6 +24,9 @@ use futures::stream::BoxStream;
 
 pub use error::{Result, StoreError};
 pub use leadership::{Fence, Leadership};
+pub use location::{EtcdOptions, Location};
+pub use memory::{Expired, Memory};
+pub use sealed::{Key, Sealed};
 pub use txn::{Guard, Outcome, Txn, Write};
 
 /// Rises with every transaction that changes something, though not always by one. Never 0.

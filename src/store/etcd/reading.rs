@@ -1,0 +1,190 @@
+//! Listings and watches of the keys under a root, which is cut from the keys returned.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use etcd_client::{EventType, GetOptions, KeyValue, WatchOptions, WatchResponse, WatchStream};
+use futures::StreamExt;
+use futures::stream::{self, BoxStream};
+use tokio_util::sync::CancellationToken;
+
+use super::connection::{Connection, Patience};
+use super::fault::Fault;
+use super::revision_of;
+use crate::store::{Batch, Entry, Event, Page, Result, Revision, StoreError};
+
+/// Large, because etcd walks the index of all remaining keys for each page.
+const PAGE_ENTRIES: i64 = 2000;
+
+pub fn entry(root: &str, stored: KeyValue) -> Result<Entry> {
+    let revision = stored.mod_revision().unsigned_abs();
+    let (path, value) = stored.into_key_value();
+    let key = path.strip_prefix(root.as_bytes()).and_then(|key| str::from_utf8(key).ok());
+    let key = key.ok_or_else(|| {
+        let path = path.escape_ascii();
+        StoreError::Corrupt(format!("etcd's {path} was not written by Berth; delete it"))
+    })?;
+    Ok(Entry { key: key.to_owned(), value: value.into(), revision })
+}
+
+pub fn list(connection: Arc<Connection>, root: &str, prefix: &str) -> BoxStream<'static, Result<Page>> {
+    let next = format!("{root}{prefix}");
+    // No text contains the byte 0xff, so this follows every key that has the prefix.
+    let end = [next.as_bytes(), &[0xff]].concat();
+    let listing = Listing { connection, root: root.to_owned(), next, end, revision: 0, limit: PAGE_ENTRIES };
+    stream::try_unfold(Some(listing), |listing| async move {
+        let Some(mut listing) = listing else { return Ok(None) };
+        let page = listing.page().await?;
+        let rest = page.more.then_some(listing);
+        Ok(Some((page, rest)))
+    })
+    .boxed()
+}
+
+struct Listing {
+    connection: Arc<Connection>,
+    root: String,
+    next: String,
+    end: Vec<u8>,
+    /// 0, which means the latest, until the first page has fixed it.
+    revision: Revision,
+    limit: i64,
+}
+
+impl Listing {
+    async fn page(&mut self) -> Result<Page> {
+        let mut reply = loop {
+            let options = GetOptions::new()
+                .with_range(self.end.clone())
+                .with_revision(self.revision.cast_signed())
+                .with_limit(self.limit);
+            match self.connection.range(&self.next, Some(options)).await {
+                // etcd limits a page by count alone, so large values need a shorter one.
+                Err(StoreError::TooLarge(_)) if self.limit > 1 => self.limit = (self.limit / 8).max(1),
+                reply => break reply?,
+            }
+        };
+        self.limit = PAGE_ENTRIES.min(self.limit * 2);
+        if self.revision == 0 {
+            self.revision = revision_of(reply.header());
+        }
+        let entries = reply.take_kvs().into_iter().map(|stored| entry(&self.root, stored));
+        let entries = entries.collect::<Result<Vec<_>>>()?;
+        if let Some(last) = entries.last() {
+            self.next = format!("{}{}\0", self.root, last.key);
+        }
+        Ok(Page { entries, revision: self.revision, more: reply.more() })
+    }
+}
+
+pub fn watch(
+    connection: Arc<Connection>,
+    root: &str,
+    prefix: &str,
+    after: Revision,
+) -> BoxStream<'static, Result<Batch>> {
+    let watcher = Watcher {
+        connection,
+        root: root.to_owned(),
+        path: format!("{root}{prefix}"),
+        after,
+        ready: VecDeque::new(),
+        stream: None,
+        patience: Patience::new("watching etcd"),
+    };
+    stream::try_unfold(watcher, |mut watcher| async move {
+        loop {
+            if let Some(batch) = watcher.ready.pop_front() {
+                return Ok(Some((batch, watcher)));
+            }
+            match watcher.receive().await {
+                Err(trouble @ StoreError::Unavailable(_)) => watcher.patience.pause(&trouble).await,
+                other => other?,
+            }
+        }
+    })
+    .boxed()
+}
+
+struct Watcher {
+    connection: Arc<Connection>,
+    root: String,
+    path: String,
+    /// Everything up to here has been delivered or is in `ready`.
+    after: Revision,
+    ready: VecDeque<Batch>,
+    stream: Option<(WatchStream, CancellationToken)>,
+    patience: Patience,
+}
+
+impl Watcher {
+    /// Takes in one message. After an error the next call connects afresh.
+    async fn receive(&mut self) -> Result<()> {
+        let (mut stream, abandoned) = match self.stream.take() {
+            Some(open) => open,
+            None => self.connect().await?,
+        };
+        let Some(message) = abandoned.run_until_cancelled(stream.message()).await else {
+            return Ok(());
+        };
+        let why = match message.map_err(Fault::from) {
+            Ok(Some(reply)) if reply.compact_revision() > 0 => return Err(StoreError::Compacted),
+            Ok(Some(reply)) if reply.canceled() => reply.cancel_reason().to_owned(),
+            Ok(Some(reply)) => {
+                self.stream = Some((stream, abandoned));
+                return self.accept(&reply);
+            }
+            Ok(None) => "the member ended the watch".to_owned(),
+            // So far behind that listing again is the cheaper way.
+            Err(Fault::Final(StoreError::TooLarge(_))) => return Err(StoreError::Compacted),
+            Err(Fault::Final(error)) => return Err(error),
+            Err(Fault::Undelivered(why) | Fault::Unanswered(why)) => why,
+        };
+        abandoned.cancel();
+        Err(StoreError::Unavailable(why))
+    }
+
+    async fn connect(&self) -> Result<(WatchStream, CancellationToken)> {
+        // A revision that etcd has yet to reach was seen before etcd itself was rolled back.
+        if self.connection.revision().await? < self.after {
+            return Err(StoreError::Compacted);
+        }
+        // Starting one revision early avoids a fault of older etcds, which omit the deletions of a
+        // watch's first revision when it is also the one compacted.
+        let start = self.after.max(1).cast_signed();
+        let path = self.path.as_str();
+        self.connection
+            .repeatable(|mut member| async move {
+                let options = WatchOptions::new().with_prefix().with_progress_notify();
+                let stream = member.watch.watch(path, Some(options.with_start_revision(start))).await?;
+                Ok((stream, member.abandoned))
+            })
+            .await
+    }
+
+    fn accept(&mut self, reply: &WatchResponse) -> Result<()> {
+        if reply.events().is_empty() && !reply.created() {
+            // A periodic progress mark, which keeps a quiet watch ahead of compaction.
+            self.after = self.after.max(revision_of(reply.header()));
+        }
+        let seen = self.after;
+        for event in reply.events() {
+            let Some(stored) = event.kv() else { continue };
+            let entry = entry(&self.root, stored.clone())?;
+            let revision = entry.revision;
+            if revision <= seen {
+                continue;
+            }
+            let event = match event.event_type() {
+                EventType::Put => Event::Put(entry),
+                EventType::Delete => Event::Delete { key: entry.key },
+            };
+            match self.ready.back_mut() {
+                Some(batch) if batch.revision == revision => batch.events.push(event),
+                _ => self.ready.push_back(Batch { revision, events: vec![event] }),
+            }
+            self.after = revision;
+        }
+        Ok(())
+    }
+}
