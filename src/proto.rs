@@ -34,6 +34,11 @@ pub mod csi {
     }
 }
 
+/// The link between agents and controllers.
+pub mod link {
+    tonic::include_proto!("berth.link.v1");
+}
+
 #[cfg(test)]
 mod tests {
     use super::csi::volume_capability::{AccessType, MountVolume};

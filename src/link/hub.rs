@@ -1,20 +1,245 @@
 //! The controller's end of every link.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use http::{HeaderValue, Request, Response};
+use hyper::body::Incoming;
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::time::timeout;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
 
-use super::Arrival;
+use super::wire::{LEADER_HEADER, TICKET_HEADER, enclose};
+use super::{Arrival, Digest, Frame, Outgoing, Reader, Tunnel, WireError, random};
+use crate::api::{Down, Hello, Name, Sensitive, TunnelRequest, Uid, Up};
 
-#[derive(Default)]
+const ARRIVAL_QUEUE: usize = 256;
+const DOWN_QUEUE: usize = 256;
+const UP_QUEUE: usize = 16;
+const MAX_UP_BYTES: usize = 16 << 20;
+/// Anyone may send a hello, so only a few large ones are held at a time.
+const MAX_HELLO_BYTES: usize = 4 << 20;
+const SMALL_HELLO_BYTES: usize = 8 << 10;
+const LARGE_HELLOS: usize = 16;
+const WELCOME_TIMEOUT: Duration = Duration::from_secs(10);
+const TUNNEL_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a caller is kept waiting for an election that is under way.
+const ELECTION_TIMEOUT: Duration = Duration::from_secs(1);
+
+#[derive(Debug, thiserror::Error)]
+pub enum TunnelError {
+    #[error("node/{0} has no link to the leader; check that its agent runs")]
+    NoLink(Name),
+    #[error("the agent of node/{0} did not open the stream in time; try again")]
+    NoAnswer(Name),
+    #[error(transparent)]
+    Random(#[from] std::io::Error),
+}
+
+/// A link that the leader has welcomed.
+struct Welcomed {
+    key: Sensitive,
+    /// Weak, so that the link ends when the leader lets go.
+    down: mpsc::WeakSender<Down>,
+}
+
 pub struct Hub {
-    leader: Mutex<Option<mpsc::Sender<Arrival>>>,
+    address: String,
+    controllers: watch::Receiver<Vec<String>>,
+    door: watch::Sender<Option<mpsc::Sender<Arrival>>>,
+    links: Mutex<HashMap<Name, Arc<Welcomed>>>,
+    /// By ticket.
+    awaited: Mutex<HashMap<Digest, oneshot::Sender<Tunnel>>>,
+    large_hellos: Semaphore,
+}
+
+/// Only the node that was asked knows both parts.
+pub(super) fn ticket(id: Uid, node_key: &Sensitive) -> Digest {
+    Digest::of(format!("{id}{}", node_key.expose()))
 }
 
 impl Hub {
+    /// `address` is this controller's entry in `controllers`, which lists the leader first.
+    pub fn new(address: String, controllers: watch::Receiver<Vec<String>>) -> Self {
+        let (links, awaited) = Default::default();
+        let large_hellos = Semaphore::new(LARGE_HELLOS);
+        Self { address, controllers, door: watch::Sender::new(None), links, awaited, large_hellos }
+    }
+
     /// While the receiver lives, this controller takes links. Otherwise it points agents to the leader.
     pub fn open(&self) -> mpsc::Receiver<Arrival> {
-        let (sender, arrivals) = mpsc::channel(256);
-        *self.leader.lock() = Some(sender);
+        let (sender, arrivals) = mpsc::channel(ARRIVAL_QUEUE);
+        self.door.send_replace(Some(sender));
         arrivals
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.door.borrow().as_ref().is_some_and(|door| !door.is_closed())
+    }
+
+    /// The controller that leads instead of this one. If none is known to lead, it waits a little for one.
+    pub async fn leader_elsewhere(&self) -> Option<String> {
+        let (mut door, mut controllers) = (self.door.subscribe(), self.controllers.clone());
+        let elected = async {
+            while !self.is_open() {
+                let first = controllers.borrow_and_update().first().cloned();
+                if let Some(leader) = first.filter(|first| *first != self.address) {
+                    return Some(leader);
+                }
+                tokio::select! {
+                    changed = door.changed() => changed.ok()?,
+                    changed = controllers.changed() => changed.ok()?,
+                }
+            }
+            None
+        };
+        timeout(ELECTION_TIMEOUT, elected).await.ok().flatten()
+    }
+
+    /// Tells the agents whenever the controllers change, for as long as it is polled.
+    pub async fn announce(&self) {
+        let mut controllers = self.controllers.clone();
+        while controllers.changed().await.is_ok() {
+            self.links.lock().values().for_each(|link| self.introduce(link));
+        }
+        std::future::pending().await
+    }
+
+    /// A link whose queue is full is about to end, and the next one is told.
+    fn introduce(&self, link: &Welcomed) {
+        if let Some(down) = link.down.upgrade() {
+            let _ = down.try_send(Down::Controllers(self.controllers.borrow().clone()));
+        }
+    }
+
+    /// Serves the `Open` call. `on_welcome` runs if the leader accepts the node.
+    pub async fn serve_link(
+        self: &Arc<Self>,
+        body: Incoming,
+        invited: bool,
+        on_welcome: impl FnOnce() + Send + 'static,
+    ) -> Response<Outgoing> {
+        let leader = self.leader_elsewhere().await;
+        let Some(door) = self.door.borrow().clone().filter(|door| !door.is_closed()) else {
+            let mut response = Outgoing::refusal(Status::unavailable("no controller leads yet"));
+            if let Some(leader) = leader.and_then(|leader| HeaderValue::try_from(leader).ok()) {
+                response.headers_mut().insert(LEADER_HEADER, leader);
+            }
+            return response;
+        };
+
+        let (down, orders) = mpsc::channel(DOWN_QUEUE);
+        let (verdict, welcome) = oneshot::channel();
+        let (hub, mut reader) = (self.clone(), Reader::new(body));
+        tokio::spawn(async move {
+            // Boxed, so that the task does not keep room for a hello all its life.
+            let admission = Box::pin(timeout(WELCOME_TIMEOUT, hub.admit(&mut reader, invited, door, down, welcome)));
+            if let Ok(Some((node, link, up))) = admission.await {
+                on_welcome();
+                hub.carry(node, link, reader, up).await;
+            }
+        });
+
+        let mut verdict = Some(verdict);
+        let orders = ReceiverStream::new(orders).map(move |order| {
+            if let Some(verdict) = verdict.take().filter(|_| matches!(order, Down::Welcome { .. })) {
+                let _ = verdict.send(());
+            }
+            enclose(&order)
+        });
+        Outgoing::new(orders).into_response()
+    }
+
+    /// Hands the hello to the leader, and returns if the leader's first word is a welcome.
+    async fn admit(
+        &self,
+        reader: &mut Reader<Incoming>,
+        invited: bool,
+        door: mpsc::Sender<Arrival>,
+        down: mpsc::Sender<Down>,
+        welcome: oneshot::Receiver<()>,
+    ) -> Option<(Name, Arc<Welcomed>, mpsc::Sender<Up>)> {
+        let large = reader.next_size().await.ok()?? > SMALL_HELLO_BYTES;
+        let _turn = if large { Some(self.large_hellos.acquire().await.ok()?) } else { None };
+        let hello: Hello = match reader.message(MAX_HELLO_BYTES).await {
+            Ok(hello) => hello?,
+            Err(error) => {
+                let _ = down.try_send(Down::Refused(format!("the leader cannot take this hello: {error}")));
+                return None;
+            }
+        };
+        let (up, reports) = mpsc::channel(UP_QUEUE);
+        let (node, link) = (hello.node.clone(), Welcomed { key: hello.key.clone(), down: down.downgrade() });
+        door.send(Arrival { hello, invited, up: reports, down }).await.ok()?;
+        welcome.await.ok()?;
+        Some((node, Arc::new(link), up))
+    }
+
+    async fn carry(&self, node: Name, link: Arc<Welcomed>, mut reader: Reader<Incoming>, up: mpsc::Sender<Up>) {
+        self.links.lock().insert(node.clone(), link.clone());
+        self.introduce(&link);
+        let pump = async {
+            while let Ok(slot) = up.reserve().await {
+                match reader.message(MAX_UP_BYTES).await {
+                    Ok(Some(report)) => slot.send(report),
+                    Ok(None) | Err(WireError::Broken(_)) => return,
+                    Err(error) => return tracing::warn!("hanging up on node/{node}: {error}"),
+                }
+            }
+        };
+        tokio::select! {
+            () = pump => {}
+            () = up.closed() => {}
+        }
+        let mut links = self.links.lock();
+        if links.get(&node).is_some_and(|current| Arc::ptr_eq(current, &link)) {
+            links.remove(&node);
+        }
+    }
+
+    /// Asks a node for a stream to one of its tasks.
+    pub async fn tunnel(&self, node: &Name, request: TunnelRequest) -> Result<Tunnel, TunnelError> {
+        let no_link = || TunnelError::NoLink(node.clone());
+        let link = self.links.lock().get(node).cloned().ok_or_else(no_link)?;
+        let id = Uid::from_random(u128::from_ne_bytes(random()?));
+        let (sender, tunnel) = oneshot::channel();
+        {
+            let mut awaited = self.awaited.lock();
+            awaited.retain(|_, caller| !caller.is_closed());
+            awaited.insert(ticket(id, &link.key), sender);
+        }
+        let opened = async {
+            link.down.upgrade()?.send(Down::Tunnel { id, request }).await.ok()?;
+            tunnel.await.ok()
+        };
+        timeout(TUNNEL_TIMEOUT, opened).await.map_err(|_| TunnelError::NoAnswer(node.clone()))?.ok_or_else(no_link)
+    }
+
+    /// Serves the `Tunnel` call. `on_welcome` runs if this is a tunnel that was asked for.
+    pub fn serve_tunnel(&self, request: Request<Incoming>, on_welcome: impl FnOnce()) -> Response<Outgoing> {
+        let ticket = request.headers().get(TICKET_HEADER).and_then(|ticket| Digest::parse(ticket.to_str().ok()?));
+        let caller = ticket.and_then(|ticket| self.awaited.lock().remove(&ticket));
+        let (theirs, Tunnel { outgoing, incoming }) = Tunnel::pair();
+        if caller.is_none_or(|caller| caller.send(theirs).is_err()) {
+            return Outgoing::refusal(Status::permission_denied("nobody waits for this tunnel from this node"));
+        }
+        on_welcome();
+        let mut reader = Reader::new(request.into_body());
+        tokio::spawn(async move {
+            let pump = async {
+                while let Ok(Some(frame)) = reader.frame().await {
+                    let _ = outgoing.send(frame).await;
+                }
+            };
+            tokio::select! {
+                () = outgoing.closed() => {}
+                () = pump => {}
+            }
+        });
+        Frame::body_from(incoming).into_response()
     }
 }

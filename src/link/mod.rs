@@ -3,14 +3,25 @@
 //! To its users a link is a pair of channels, so a simulation needs no network. This folder touches `api`, TLS, HTTP/2
 //! and the agent's note of where the controllers are. It stays away from the store and from every decision.
 
+mod dialer;
+mod file;
 mod hub;
+mod round;
+mod tls;
+mod token;
 mod tunnel;
+mod wire;
 
 use async_trait::async_trait;
 use tokio::sync::mpsc;
 
-pub use hub::Hub;
+pub use dialer::TlsDialer;
+pub use file::{PrivateFile, write_private};
+pub use hub::{Hub, TunnelError};
+pub use tls::{Connector, SERVER_NAME, tune_socket};
+pub use token::{Bearer, Digest, JoinToken, random};
 pub use tunnel::{Frame, Tunnel};
+pub use wire::{OPEN_PATH, Outgoing, Reader, TUNNEL_PATH, WireError};
 
 use crate::api::{Down, Hello, Uid, Up};
 

@@ -1,7 +1,12 @@
 //! The streams of one task, as frames.
 
 use bytes::Bytes;
+use futures::StreamExt;
 use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+
+use super::wire::{self, Outgoing, WireError};
+use crate::proto::link as proto;
 
 /// Few, so that a reader that stalls soon holds up the writer.
 const QUEUE: usize = 4;
@@ -22,6 +27,47 @@ pub enum Frame {
 impl Frame {
     /// The most bytes that one frame may carry.
     pub const MAX_DATA: usize = 1 << 20;
+
+    /// An HTTP body, and the way to put frames in it.
+    pub fn body() -> (mpsc::Sender<Frame>, Outgoing) {
+        let (sender, frames) = mpsc::channel(QUEUE);
+        (sender, Self::body_from(frames))
+    }
+
+    pub(super) fn body_from(frames: mpsc::Receiver<Frame>) -> Outgoing {
+        Outgoing::new(ReceiverStream::new(frames).map(Self::encode))
+    }
+
+    pub fn encode(self) -> Bytes {
+        use proto::frame::{Kind, Signal, Size};
+        let kind = match self {
+            Self::Opened => Kind::Opened(Signal {}),
+            Self::Stdout(data) => Kind::Stdout(data.into()),
+            Self::Stderr(data) => Kind::Stderr(data.into()),
+            Self::Stdin(data) => Kind::Stdin(data.into()),
+            Self::StdinClosed => Kind::StdinClosed(Signal {}),
+            Self::Resize { rows, columns } => Kind::Resize(Size { rows: rows.into(), columns: columns.into() }),
+            Self::Exit(code) => Kind::Exit(code),
+            Self::Error(message) => Kind::Error(message),
+        };
+        wire::delimit(&proto::Frame { kind: Some(kind) })
+    }
+
+    pub(super) fn decode(message: Bytes) -> Result<Self, WireError> {
+        use proto::frame::{Kind, Size};
+        let clamp = |cells| u16::try_from(cells).unwrap_or(u16::MAX);
+        let frame: proto::Frame = prost::Message::decode(message).map_err(WireError::malformed)?;
+        Ok(match frame.kind.ok_or_else(|| WireError::malformed("a frame of an unknown kind"))? {
+            Kind::Opened(_) => Self::Opened,
+            Kind::Stdout(data) => Self::Stdout(data.into()),
+            Kind::Stderr(data) => Self::Stderr(data.into()),
+            Kind::Stdin(data) => Self::Stdin(data.into()),
+            Kind::StdinClosed(_) => Self::StdinClosed,
+            Kind::Resize(Size { rows, columns }) => Self::Resize { rows: clamp(rows), columns: clamp(columns) },
+            Kind::Exit(code) => Self::Exit(code),
+            Kind::Error(message) => Self::Error(message),
+        })
+    }
 }
 
 /// One end of a tunnel. `incoming` closes, and `outgoing` fails, once the other end has gone.

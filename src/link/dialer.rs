@@ -1,0 +1,276 @@
+//! The agent's end of the link.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::{StreamExt, stream};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, TE};
+use http::{Request, Response, Uri};
+use hyper::body::Incoming;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use super::DialError::{Misconfigured, Unreachable};
+use super::round::{Answer, find_leader};
+use super::wire::{GRPC, LEADER_HEADER, TICKET_HEADER, enclose};
+use super::{
+    Connector, DialError, Dialer, Digest, Frame, JoinToken, Link, OPEN_PATH, Outgoing, Reader, SERVER_NAME,
+    TUNNEL_PATH, Tunnel, WireError, hub, write_private,
+};
+use crate::api::{Down, Hello, Sensitive, Uid, Up};
+
+const NOTE_FILE: &str = "cluster.json";
+const NOTE_FORMAT: u32 = 1;
+const DEFAULT_PORT: u16 = 7443;
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+/// A link's first orders hold every allocation on the node.
+const MAX_DOWN_BYTES: usize = 64 << 20;
+const QUEUE: usize = 64;
+
+/// What a node that has joined keeps of its cluster.
+#[derive(Clone, Serialize, Deserialize)]
+struct Note {
+    format: u32,
+    pin: String,
+    controllers: Vec<String>,
+}
+
+struct Memory {
+    path: PathBuf,
+    known: Mutex<Option<(Digest, Vec<String>)>>,
+}
+
+impl Memory {
+    fn read(path: PathBuf) -> Result<Self, String> {
+        let bytes = match std::fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Self { path, known: Mutex::default() }),
+            read => read.map_err(|error| error.to_string())?,
+        };
+        let damaged = "it is damaged; delete it, and the join token will replace it";
+        let json: serde_json::Value = serde_json::from_slice(&bytes).map_err(|_| damaged)?;
+        if let Some(format) = json["format"].as_u64().filter(|format| *format > NOTE_FORMAT.into()) {
+            return Err(format!("it has format {format}, and this berth reads {NOTE_FORMAT}; use a newer berth"));
+        }
+        let note: Note = serde_json::from_value(json).map_err(|_| damaged)?;
+        let known = (Digest::parse(&note.pin).ok_or(damaged)?, note.controllers);
+        Ok(Self { path, known: Mutex::new(Some(known)) })
+    }
+
+    async fn learn(&self, pin: Digest, controllers: Vec<String>) {
+        let note = Note { format: NOTE_FORMAT, pin: pin.to_string(), controllers: controllers.clone() };
+        *self.known.lock() = Some((pin, controllers));
+        if let Err(error) = write_private(&self.path, serde_json::to_string(&note).unwrap_or_default()).await {
+            tracing::warn!("cannot note the controllers in {}: {error}", self.path.display());
+        }
+    }
+}
+
+#[derive(Clone)]
+struct Leader {
+    address: String,
+    connector: Connector,
+    node_key: Sensitive,
+}
+
+pub struct TlsDialer {
+    servers: Vec<String>,
+    token_file: PathBuf,
+    memory: Arc<Memory>,
+    leader: Mutex<Option<Leader>>,
+}
+
+impl TlsDialer {
+    /// Each server is `https://HOST:PORT`; the scheme and the port may be left out.
+    pub fn new(servers: &[String], token_file: PathBuf, data_dir: &Path) -> Result<Self, DialError> {
+        let servers = servers.iter().map(|server| address_of(server)).collect::<Result<_, _>>()?;
+        let path = data_dir.join(NOTE_FILE);
+        let memory = Memory::read(path.clone()).map_err(|why| Misconfigured(format!("{}: {why}", path.display())))?;
+        Ok(Self { servers, token_file, memory: Arc::new(memory), leader: Mutex::default() })
+    }
+
+    /// A controller that starts beside the agent writes the file within moments, so `patience` covers its absence.
+    async fn join_token(&self, patience: Duration) -> Result<JoinToken, DialError> {
+        let give_up = Instant::now() + patience;
+        let token = loop {
+            match tokio::fs::read_to_string(&self.token_file).await {
+                Ok(text) => break text.parse().map_err(str::to_owned),
+                Err(error) if error.kind() != ErrorKind::NotFound => break Err(error.to_string()),
+                Err(_) if Instant::now() >= give_up => break Err("waiting for it to appear".into()),
+                Err(_) => sleep(Duration::from_millis(20)).await,
+            }
+        };
+        token.map_err(|why| Misconfigured(format!("the token file {}: {why}", self.token_file.display())))
+    }
+}
+
+#[async_trait]
+impl Dialer for TlsDialer {
+    async fn dial(&self, hello: Hello) -> Result<Link, DialError> {
+        let known = self.memory.known.lock().clone();
+        // A node stays with its cluster whatever the token says: another one would order all its tasks stopped.
+        let (pin, token, mut addresses) = match known {
+            Some((pin, controllers)) => (pin, self.join_token(Duration::ZERO).await.ok(), controllers),
+            None => self.join_token(Duration::from_secs(1)).await.map(|token| (token.pin, Some(token), Vec::new()))?,
+        };
+        addresses.extend(self.servers.iter().cloned());
+        let foreign = token.as_ref().is_some_and(|token| token.pin != pin);
+        let bearer = token.filter(|_| !foreign).map(|token| format!("Bearer {}", token.bearer.expose()));
+        let connector = Connector::new(pin)?;
+
+        let found = find_leader(addresses, |address| knock(&connector, address, bearer.as_deref())).await;
+        let (address, Door { greeting, up, mut reader }) = found.map_err(|error| match error {
+            Misconfigured(why) if foreign => Misconfigured(format!(
+                "{why}; the token is not of the cluster that this node joined. To move the node, which stops its \
+                 tasks, delete {} and restart the agent",
+                self.memory.path.display()
+            )),
+            error => error,
+        })?;
+
+        let node_key = hello.key.clone();
+        let _ = greeting.send(hello);
+        let answer = match timeout(ANSWER_TIMEOUT, reader.message::<Down>(MAX_DOWN_BYTES)).await {
+            Ok(Ok(Some(answer))) => answer,
+            Ok(Err(error @ WireError::Protocol(_))) => return Err(Misconfigured(format!("{address}: {error}"))),
+            Ok(Err(error)) => return Err(Unreachable(format!("{address}: {error}"))),
+            Ok(Ok(None)) | Err(_) => return Err(Unreachable(format!("{address} did not answer the hello"))),
+        };
+        *self.leader.lock() = Some(Leader { address, connector, node_key });
+        let (sender, down) = mpsc::channel(QUEUE);
+        tokio::spawn(receive(answer, reader, sender, self.memory.clone(), pin));
+        Ok(Link { up, down })
+    }
+
+    async fn tunnel(&self, id: Uid) -> Result<Tunnel, DialError> {
+        let Leader { address, connector, node_key } =
+            self.leader.lock().clone().ok_or_else(|| Unreachable("there is no link".into()))?;
+        let (ours, Tunnel { outgoing, incoming }) = Tunnel::pair();
+        let ticket = hub::ticket(id, &node_key).to_string();
+        // On the link's own connection, a few stalled readers would use up the window that orders need.
+        let call = call(&connector, &address, TUNNEL_PATH, Some((TICKET_HEADER, &ticket)), Frame::body_from(incoming));
+        let late = |_| Unreachable(format!("{address} does not answer"));
+        let mut reader = accepted(&address, timeout(ANSWER_TIMEOUT, call).await.map_err(late)??)?;
+        tokio::spawn(async move {
+            // Reading to the end keeps the connection open until the last frames sent have arrived.
+            while let Ok(Some(frame)) = reader.frame().await {
+                let _ = outgoing.send(frame).await;
+            }
+        });
+        Ok(ours)
+    }
+}
+
+/// A call that a leader has taken, and that waits for the hello.
+struct Door {
+    greeting: oneshot::Sender<Hello>,
+    up: mpsc::Sender<Up>,
+    reader: Reader<Incoming>,
+}
+
+/// Holds back the hello. Two addresses may reach one leader, and a second hello would end the first one's link.
+async fn knock(connector: &Connector, address: String, bearer: Option<&str>) -> Result<Answer<Door>, DialError> {
+    let (greeting, hello) = oneshot::channel::<Hello>();
+    let (up, reports) = mpsc::channel(QUEUE);
+    let hello = stream::once(hello).flat_map(|hello| stream::iter(hello.ok().as_ref().map(enclose)));
+    let body = Outgoing::new(hello.chain(ReceiverStream::new(reports).map(|report: Up| enclose(&report))));
+    let authorization = AUTHORIZATION;
+    let header = bearer.map(|bearer| (authorization.as_str(), bearer));
+    let response = call(connector, &address, OPEN_PATH, header, body).await?;
+    if let Some(leader) = response.headers().get(LEADER_HEADER).and_then(|leader| leader.to_str().ok()) {
+        return Ok(Answer::Follows(leader.to_owned()));
+    }
+    Ok(Answer::Leads(Door { greeting, up, reader: accepted(&address, response)? }))
+}
+
+async fn call(
+    connector: &Connector,
+    address: &str,
+    path: &str,
+    header: Option<(&str, &str)>,
+    body: Outgoing,
+) -> Result<Response<Incoming>, DialError> {
+    let request = Request::post(format!("https://{SERVER_NAME}{path}")).header(CONTENT_TYPE, GRPC);
+    let request = header.into_iter().fold(request, |request, (name, value)| request.header(name, value));
+    let request = request.header(TE, "trailers").body(body).map_err(|error| Misconfigured(error.to_string()))?;
+    let response = connector.connect(address).await?.send_request(request).await;
+    response.map_err(|error| Unreachable(format!("{address}: {error}")))
+}
+
+fn accepted(address: &str, response: Response<Incoming>) -> Result<Reader<Incoming>, DialError> {
+    match Status::from_header_map(response.headers()) {
+        Some(status) => Err(Unreachable(format!("{address}: {}", status.message()))),
+        None if response.status().is_success() => Ok(Reader::new(response.into_body())),
+        None => Err(Unreachable(format!("{address} answered {}", response.status()))),
+    }
+}
+
+async fn receive(
+    first: Down,
+    mut reader: Reader<Incoming>,
+    down: mpsc::Sender<Down>,
+    memory: Arc<Memory>,
+    pin: Digest,
+) {
+    let mut message = first;
+    loop {
+        match message {
+            Down::Controllers(controllers) => memory.learn(pin, controllers).await,
+            message => drop(down.send(message).await),
+        }
+        let next = tokio::select! {
+            biased;
+            () = down.closed() => return,
+            next = reader.message(MAX_DOWN_BYTES) => next,
+        };
+        message = match next {
+            Ok(Some(message)) => message,
+            Ok(None) | Err(WireError::Broken(_)) => return,
+            Err(error) => return tracing::warn!("hanging up on the leader: {error}"),
+        };
+    }
+}
+
+fn address_of(server: &str) -> Result<String, DialError> {
+    let plain = |uri: &Uri| matches!(uri.scheme_str(), None | Some("https")) && matches!(uri.path(), "" | "/");
+    let uri = server.parse().ok().filter(plain);
+    let address = uri.as_ref().and_then(Uri::authority).and_then(|authority| match authority.port_u16() {
+        _ if authority.host().is_empty() || authority.as_str().contains('@') => None,
+        Some(_) => Some(authority.to_string()),
+        None => (authority.as_str() == authority.host()).then(|| format!("{authority}:{DEFAULT_PORT}")),
+    });
+    address.ok_or_else(|| Misconfigured(format!("{server:?} is not a controller's address; write https://HOST:PORT")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn servers_may_leave_out_the_scheme_and_the_port() {
+        for (server, address) in
+            [("https://a:1/", "a:1"), ("a:1", "a:1"), ("a", "a:7443"), ("https://[::1]", "[::1]:7443")]
+        {
+            assert_eq!(address_of(server).as_deref(), Ok(address));
+        }
+        for bad in ["", "http://a:1", "https://a:1/path", "a:port", "a:99999", "https://me@a:1", "a b"] {
+            assert!(address_of(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_newer_or_damaged_note_is_refused_by_name() {
+        let folder = tempfile::tempdir().unwrap();
+        for (content, why) in [(r#"{"format": 2}"#, "use a newer berth"), ("{", "damaged")] {
+            std::fs::write(folder.path().join(NOTE_FILE), content).unwrap();
+            let error = TlsDialer::new(&[], PathBuf::new(), folder.path()).err().unwrap().to_string();
+            assert!(error.contains(NOTE_FILE) && error.contains(why), "{error}");
+        }
+    }
+}
