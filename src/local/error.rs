@@ -1,0 +1,37 @@
+//! Turns failures of the machine into CSI errors.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind};
+
+use tonic::{Code, Status};
+
+pub type Result<T, E = Status> = std::result::Result<T, E>;
+
+pub trait Doing<T> {
+    /// Words the error as "cannot `action`: cause".
+    fn doing(self, action: impl Display) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, action: impl Display) -> Result<T> {
+        self.map_err(|error| {
+            let error = error.into();
+            let code = match error.kind() {
+                ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Code::ResourceExhausted,
+                ErrorKind::FileTooLarge => Code::OutOfRange,
+                ErrorKind::ResourceBusy => Code::FailedPrecondition,
+                _ => Code::Internal,
+            };
+            Status::new(code, format!("cannot {action}: {error}"))
+        })
+    }
+}
+
+/// `None` where the file is not there.
+pub fn if_present<T>(result: Result<T, impl Into<io::Error>>) -> io::Result<Option<T>> {
+    match result.map_err(Into::into) {
+        Ok(value) => Ok(Some(value)),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error),
+    }
+}

@@ -1,0 +1,275 @@
+//! The pool on disk, and the locks that let several instances share it. It knows nothing of mounts.
+//!
+//! ```text
+//! pool.json                  the format's version, and the node that owns a per-node pool
+//! locks                      see `lock`
+//! nodes/<hash>               a node that has opened this pool
+//! frozen/<hash>/<id>         a link to a file system that this node froze and has yet to thaw
+//! volumes/<id>/record.json   likewise under snapshots/
+//! volumes/<id>/data/         or disk.img
+//! ```
+//!
+//! A volume exists exactly while its record does. The record is written after the data and removed before it, so a
+//! crash leaves at worst a folder without a record, which the repeated call clears.
+
+mod id;
+mod lock;
+mod record;
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use serde::{Deserialize, Serialize};
+use tonic::Status;
+
+use super::error::{Doing, Result, if_present};
+use super::host::tree;
+pub use id::{Id, Kind};
+pub use lock::patiently;
+use lock::{Lock, Sharing};
+pub use record::{Attachment, Backing, Record, Snapshot, Target, Volume};
+
+const FORMAT: u32 = 1;
+const RECORD: &str = "record.json";
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    format: u32,
+    #[serde(default)]
+    node: Option<String>,
+}
+
+pub struct Pool {
+    root: PathBuf,
+    node: u64,
+    per_node: bool,
+    _presence: Lock,
+}
+
+/// The sole right to change one volume or snapshot, whether or not it exists.
+pub struct Held {
+    pub id: Id,
+    pub dir: PathBuf,
+    _lock: Lock,
+}
+
+impl Pool {
+    pub fn open(root: &Path, node: &str, per_node: bool) -> anyhow::Result<Pool> {
+        make_dir(root)?;
+        let root = root.canonicalize()?;
+        let locks = root.join("locks");
+        let take = |key: &str, sharing| {
+            patiently(|| Lock::attempt(&locks, key, sharing))?.context("another instance is keeping it locked")
+        };
+        let header = root.join("pool.json");
+        let owner = per_node.then(|| node.to_owned());
+        if !header.try_exists()? {
+            create_header(&header, &Header { format: FORMAT, node: owner.clone() }, node)?;
+        }
+        let found: Header = serde_json::from_slice(&fs::read(&header)?).context("pool.json is damaged")?;
+        if found.format > FORMAT {
+            bail!("it has format {}, and this version reads up to {FORMAT}; run a newer berth", found.format);
+        }
+        match found.node {
+            same if same == owner => {}
+            Some(other) => bail!("it is the --per-node pool of node {other:?}; give this instance another --pool"),
+            None => bail!("it is shared by all nodes; drop --per-node, or give this instance another --pool"),
+        }
+
+        let presence = take(&presence_key(node), Sharing::Shared)?;
+        let pool = Pool { root, node: id::hash(node), per_node, _presence: presence };
+        for dir in [pool.shelf(Kind::Volume), pool.shelf(Kind::Snapshot), pool.root.join("nodes"), pool.frozen()] {
+            make_dir(&dir)?;
+        }
+        fs::write(pool.node_file(node), node)?;
+        Ok(pool)
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn is_per_node(&self) -> bool {
+        self.per_node
+    }
+
+    /// Where this node notes the file systems that it has frozen.
+    pub fn frozen(&self) -> PathBuf {
+        self.root.join(format!("frozen/{:016x}", self.node))
+    }
+
+    pub fn was_opened_by(&self, node: &str) -> Result<bool> {
+        self.node_file(node).try_exists().doing("read the pool's list of nodes")
+    }
+
+    /// Whether an instance on `node` is running right now.
+    pub fn is_open_on(&self, node: &str) -> Result<bool> {
+        let free = Lock::attempt(&self.root.join("locks"), &presence_key(node), Sharing::Exclusive);
+        Ok(free.doing("test a lock in the pool")?.is_none())
+    }
+
+    pub fn id_for(&self, kind: Kind, name: &str) -> Id {
+        Id { kind, name: id::hash(name), home: self.per_node.then_some(self.node) }
+    }
+
+    /// `None` if no pool could hold such an id. One from another node's pool is an error, because answering "already
+    /// gone" for it would leak the volume.
+    pub fn parse(&self, kind: Kind, text: &str) -> Result<Option<Id>> {
+        match Id::parse(kind, text) {
+            Some(id) if id.home.is_some_and(|home| !self.per_node || home != self.node) => {
+                Err(Status::failed_precondition(format!("{kind} {id} is in the pool of another node")))
+            }
+            id => Ok(id),
+        }
+    }
+
+    pub fn hold(&self, id: Id) -> Result<Held> {
+        let lock = patiently(|| Lock::attempt(&self.root.join("locks"), &id.to_string(), Sharing::Exclusive))
+            .doing(format_args!("lock {id}"))?
+            .ok_or_else(|| Status::aborted(format!("another call is still working on {id}")))?;
+        Ok(Held { id, dir: self.dir(id), _lock: lock })
+    }
+
+    /// Locks and reads what must exist.
+    pub fn hold_existing<R: Record>(&self, text: &str) -> Result<(Held, R)> {
+        let held = self.hold(self.parse(R::KIND, text)?.ok_or_else(|| not_found(R::KIND, text))?)?;
+        let record = held.read()?.ok_or_else(|| not_found(R::KIND, text))?;
+        Ok((held, record))
+    }
+
+    /// Reads what must exist. Records are replaced whole, so reading needs no lock.
+    pub fn get<R: Record>(&self, text: &str) -> Result<(Id, R)> {
+        let id = self.parse(R::KIND, text)?.ok_or_else(|| not_found(R::KIND, text))?;
+        Ok((id, read_record(&self.dir(id))?.ok_or_else(|| not_found(R::KIND, text))?))
+    }
+
+    /// Up to `limit` records (0 for all) that `wanted` accepts, from the id `token` on, and the next page's token.
+    pub fn page<R: Record>(
+        &self,
+        token: &str,
+        limit: i32,
+        wanted: impl Fn(Id, &R) -> bool,
+    ) -> Result<(Vec<(Id, R)>, String)> {
+        let limit = usize::try_from(limit).map_err(|_| Status::invalid_argument("max_entries is negative"))?;
+        let start = Id::parse(R::KIND, token);
+        if start.is_none() && !token.is_empty() {
+            return Err(Status::aborted("starting_token is not one that this plugin gave out"));
+        }
+        let mut ids = Vec::new();
+        for entry in fs::read_dir(self.shelf(R::KIND)).doing("list the pool")? {
+            ids.extend(Id::parse(R::KIND, &entry.doing("list the pool")?.file_name().to_string_lossy()));
+        }
+        ids.sort();
+        let mut page = Vec::new();
+        for id in ids.into_iter().filter(|id| Some(*id) >= start) {
+            let Some(record) = read_record(&self.dir(id))?.filter(|record| wanted(id, record)) else { continue };
+            if limit > 0 && page.len() == limit {
+                return Ok((page, id.to_string()));
+            }
+            page.push((id, record));
+        }
+        Ok((page, String::new()))
+    }
+
+    pub fn dir(&self, id: Id) -> PathBuf {
+        self.shelf(id.kind).join(id.to_string())
+    }
+
+    fn shelf(&self, kind: Kind) -> PathBuf {
+        self.root.join(format!("{kind}s"))
+    }
+
+    fn node_file(&self, node: &str) -> PathBuf {
+        self.root.join(format!("nodes/{:016x}", id::hash(node)))
+    }
+}
+
+impl Backing {
+    /// The folder or image within the folder of a volume or snapshot.
+    pub fn data_in(self, dir: &Path) -> PathBuf {
+        dir.join(if self == Backing::Folder { "data" } else { "disk.img" })
+    }
+}
+
+impl Held {
+    pub fn read<R: Record>(&self) -> Result<Option<R>> {
+        read_record(&self.dir)
+    }
+
+    pub fn write(&self, record: &impl Record) -> Result<()> {
+        let draft = self.dir.join("record.new");
+        write_synced(&draft, record)
+            .and_then(|()| fs::rename(&draft, self.dir.join(RECORD)))
+            .and_then(|()| sync(&self.dir))
+            .doing(format_args!("write the record of {}", self.id))
+    }
+
+    /// Has `fill` put durable data in an empty folder, then writes the record. Call it only when there is no record.
+    pub fn create<R: Record>(&self, fill: impl FnOnce() -> Result<R>) -> Result<R> {
+        self.clear()?;
+        make_dir(&self.dir).doing(format_args!("create {}", self.dir.display()))?;
+        let record = fill().inspect_err(|_| {
+            // Gives the space back at once; if this fails too, the repeated call reports it.
+            let _ = self.clear();
+        })?;
+        self.write(&record)?;
+        self.dir.parent().map_or(Ok(()), sync).doing("sync the pool")?;
+        Ok(record)
+    }
+
+    pub fn delete(&self) -> Result<()> {
+        let action = format_args!("delete {}", self.id);
+        if if_present(fs::remove_file(self.dir.join(RECORD))).doing(action)?.is_some() {
+            sync(&self.dir).doing(action)?;
+        }
+        self.clear()
+    }
+
+    fn clear(&self) -> Result<()> {
+        tree::remove(&self.dir).doing(format_args!("remove {}", self.dir.display()))
+    }
+}
+
+fn not_found(kind: Kind, text: &str) -> Status {
+    Status::not_found(format!("the pool has no {kind} {text:?}"))
+}
+
+fn presence_key(node: &str) -> String {
+    format!("node {node}")
+}
+
+/// Others may pass through, as a task under another user must to follow a link to its volume, but may not list.
+fn make_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o711).create(path)
+}
+
+/// Of instances that start together, the first to link its draft wins.
+fn create_header(path: &Path, header: &Header, node: &str) -> io::Result<()> {
+    let draft = path.with_extension(format!("{:016x}-{}", id::hash(node), std::process::id()));
+    write_synced(&draft, header)?;
+    let linked = fs::hard_link(&draft, path);
+    fs::remove_file(&draft)?;
+    match linked {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        other => other,
+    }
+}
+
+fn read_record<R: Record>(dir: &Path) -> Result<Option<R>> {
+    let path = dir.join(RECORD);
+    let action = format_args!("read {}", path.display());
+    if_present(fs::read(&path)).doing(action)?.map(|bytes| serde_json::from_slice(&bytes).doing(action)).transpose()
+}
+
+fn write_synced(path: &Path, value: &impl Serialize) -> io::Result<()> {
+    let mut file = File::create(path)?;
+    file.write_all(&serde_json::to_vec_pretty(value)?)?;
+    file.sync_all()
+}
+
+pub fn sync(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
