@@ -1,0 +1,45 @@
+//! The limits on what users send. `docs/limits.md` prints them.
+
+use std::time::Duration;
+
+/// A record's metadata and spec, as JSON.
+pub const RECORD_BYTES: usize = 512 << 10;
+/// A request's body. It leaves room for a full record with its status, however it is indented.
+pub const REQUEST_BYTES: usize = 2 << 20;
+/// How long a client may take to send a body.
+pub const REQUEST_TIME: Duration = Duration::from_secs(30);
+/// Requests that one controller serves at once, watches aside.
+pub const CONCURRENT_REQUESTS: usize = 1024;
+/// The bodies that one controller holds at once.
+pub const CONCURRENT_BODY_BYTES: usize = 64 << 20;
+/// Operations in one JSON Patch.
+pub const PATCH_OPERATIONS: usize = 1000;
+/// Faults reported for one record.
+pub const FIELD_ERRORS: usize = 50;
+/// Requirements in one selector.
+pub const SELECTOR_TERMS: usize = 100;
+
+/// Watches that one controller keeps open.
+pub const OPEN_WATCHES: usize = 2048;
+/// Changes kept for watches to resume from, and how far a watcher may fall behind.
+pub const WATCH_HISTORY: usize = 16_384;
+
+pub const COUNT: u32 = 10_000;
+pub const RETRIES: u32 = 1000;
+pub const TASKS: usize = 32;
+pub const VOLUME_TEMPLATES: usize = 16;
+/// The distinct volumes of one copy of a job, which are granted in one transaction.
+pub const VOLUMES_PER_JOB: usize = 32;
+pub const LABELS: usize = 128;
+/// Finalizers, and owner references.
+pub const REFERENCES: usize = 32;
+pub const SNAPSHOTS_KEPT: u32 = 1000;
+pub const CONCURRENT_CALLS: u32 = 1024;
+
+/// CSI's limit on a string.
+pub const CSI_STRING_BYTES: usize = 128;
+/// CSI's limit on a map, and on all mount flags together.
+pub const CSI_MAP_BYTES: usize = 4096;
+/// Well above CSI's limit on a string, since real drivers put paths and URLs in their ids.
+pub const EXTERNAL_ID_BYTES: usize = 1024;
+pub const PATH_BYTES: usize = 1024;

@@ -1,0 +1,123 @@
+//! What may change once a record is stored.
+
+use super::*;
+
+/// Checks a change from `old`, whose status says how much of it is already real. It does not repeat [`validate`].
+pub fn validate_update(old: &Object, new: &Object) -> Result<(), Vec<FieldError>> {
+    let mut faults = Faults::default();
+    match (old, new) {
+        (Object::Job(old), Object::Job(new)) => faults.unless(
+            old.spec.r#type == new.spec.r#type,
+            "spec.type",
+            format_args!("cannot be changed from {}; delete the job and apply it again", old.spec.r#type),
+        ),
+        (Object::Volume(old), Object::Volume(new)) if may_have_disk(old) => volume(&mut faults, old, &new.spec),
+        (Object::Snapshot(old), Object::Snapshot(new)) if may_be_taken(old) => snapshot(&mut faults, old, &new.spec),
+        (Object::Token(old), Object::Token(new)) => {
+            faults.unless(old.spec == new.spec, "spec", "cannot be changed; revoke the token and make another");
+        }
+        _ => {}
+    }
+    faults.finish()
+}
+
+/// Checks a change to a job's template number `index` against a Volume that was made from it. What only steers where
+/// and from what later disks are made may change.
+pub fn validate_template_update(
+    index: usize,
+    old: &VolumeTemplate,
+    new: &VolumeTemplate,
+    made: &Volume,
+) -> Result<(), Vec<FieldError>> {
+    let mut faults = Faults::default();
+    if !old.ephemeral && may_have_disk(made) {
+        let at = format!("spec.volumeTemplates[{index}].spec");
+        // A template may always be brought in line with its volume.
+        let differing: Vec<_> = fixed_changes(&made.spec, &new.spec).collect();
+        for field in fixed_changes(&old.spec, &new.spec).filter(|field| differing.contains(field)) {
+            faults
+                .add(format_args!("{at}.{field}"), format_args!("cannot be changed: {} has a disk", made.reference()));
+        }
+        if new.spec.capacity < old.spec.capacity && new.spec.capacity < made.spec.capacity {
+            faults.check(format_args!("{at}.capacity"), lowered(made, new.spec.capacity));
+        }
+    }
+    faults.finish()
+}
+
+/// Until then, a mistake can be corrected freely.
+fn may_have_disk(volume: &Volume) -> bool {
+    let status = &volume.status;
+    status.external_id.is_some() || status.creation.is_some() || status.call.may_land_until.is_some()
+}
+
+fn may_be_taken(snapshot: &Snapshot) -> bool {
+    snapshot.status.external_id.is_some() || may_have_landed(&snapshot.status.call, Method::CreateSnapshot)
+}
+
+/// Only a refusal says that a call had no effect.
+fn may_have_landed(call: &Attempts, method: Method) -> bool {
+    call.method == Some(method) && (!call.refused || call.may_land_until.is_some())
+}
+
+fn changed<const N: usize>(fields: [(&'static str, bool); N]) -> impl Iterator<Item = &'static str> {
+    fields.into_iter().filter(|(_, differs)| *differs).map(|(field, _)| field)
+}
+
+fn fixed_changes(old: &VolumeSpec, new: &VolumeSpec) -> impl Iterator<Item = &'static str> + use<> {
+    changed([
+        ("plugin", old.plugin != new.plugin),
+        ("accessMode", old.access_mode != new.access_mode),
+        ("mode", old.mode != new.mode),
+        ("fsType", old.fs_type != new.fs_type),
+        ("parameters", old.parameters != new.parameters),
+        ("context", old.context != new.context),
+    ])
+}
+
+fn volume(faults: &mut Faults, volume: &Volume, new: &VolumeSpec) {
+    let old = &volume.spec;
+    // Writing down the id of the disk that Berth made turns the manifest into one that adopts it.
+    let pins_disk = new.external_id.is_some() && new.external_id == volume.status.external_id;
+    let origin = changed([
+        ("externalId", old.external_id != new.external_id && !pins_disk),
+        ("source", old.source != new.source && !(pins_disk && new.source.is_none())),
+        ("topology", old.topology != new.topology),
+    ]);
+    let message = match volume.status.external_id {
+        Some(_) => "cannot be changed once the volume has a disk",
+        None => "cannot be changed while a call that may make the disk is unanswered",
+    };
+    for field in fixed_changes(old, new).chain(origin) {
+        faults.add(format_args!("spec.{field}"), message);
+    }
+    if new.capacity < old.capacity {
+        faults.check("spec.capacity", lowered(volume, new.capacity));
+    }
+}
+
+/// A growth can be taken back only while it is known not to have happened.
+fn lowered(volume: &Volume, capacity: Option<Size>) -> Verdict {
+    let (status, name) = (&volume.status, volume.reference());
+    let Some(capacity) = capacity else { return Err(format!("cannot be unset once {name} has a disk")) };
+    let is_held_up = status.call.refused || status.conditions.get(ConditionType::Resized).is_some();
+    let can_take_back = is_held_up && !may_have_landed(&status.call, Method::ControllerExpandVolume);
+    let real = status.capacity.max(status.growing_to).filter(|_| can_take_back);
+    match real.or(volume.spec.capacity) {
+        Some(least) if capacity < least => Err(format!("{name} cannot shrink from {least} to {capacity}")),
+        _ => Ok(()),
+    }
+}
+
+fn snapshot(faults: &mut Faults, snapshot: &Snapshot, new: &SnapshotSpec) {
+    let old = &snapshot.spec;
+    let fields = changed([
+        ("volume", old.volume != new.volume),
+        ("plugin", old.plugin != new.plugin),
+        ("externalId", old.external_id != new.external_id),
+        ("parameters", old.parameters != new.parameters),
+    ]);
+    for field in fields {
+        faults.add(format_args!("spec.{field}"), "cannot be changed once the snapshot may have been taken");
+    }
+}
