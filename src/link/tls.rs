@@ -11,7 +11,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustix::net::sockopt;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
@@ -27,6 +27,11 @@ pub const SERVER_NAME: &str = "controller.berth.internal";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const PING_AFTER: Duration = Duration::from_secs(20);
 
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds quickly and is linked already")]
+pub fn crypto_provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
 /// Sends small messages at once, and has the kernel notice a peer that vanished from a quiet connection.
 pub fn tune_socket(socket: &TcpStream) -> io::Result<()> {
     socket.set_nodelay(true)?;
@@ -41,7 +46,7 @@ pub struct Connector(TlsConnector);
 impl Connector {
     /// Trusts only the CA whose certificate has this digest.
     pub fn new(pin: Digest) -> Result<Self, DialError> {
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = crypto_provider();
         let verifier = Arc::new(Pinned { pin, algorithms: provider.signature_verification_algorithms });
         let mut config = ClientConfig::builder_with_provider(provider)
             .with_protocol_versions(&[&rustls::version::TLS13])
