@@ -1,0 +1,79 @@
+//! A live local copy of some records, for commands that wait or show progress.
+
+use std::collections::BTreeMap;
+
+use futures::stream::{BoxStream, SelectAll};
+use futures::{FutureExt, StreamExt};
+
+use super::{Client, Error, Query, Result, Update, decode, items};
+use crate::api::{Key, Kind, Object, Record, Ref, Spec};
+
+/// Each query has a watch of its own, so one kind may be a moment ahead of another.
+pub struct Mirror {
+    parts: Vec<(Kind, BTreeMap<Key, Object>)>,
+    updates: SelectAll<BoxStream<'static, (usize, Result<Update>)>>,
+}
+
+impl Mirror {
+    /// Returns once every query has been listed. They must not overlap.
+    pub async fn open(client: &Client, queries: &[Query]) -> Result<Self> {
+        let parts = queries.iter().map(|query| (query.kind, BTreeMap::new())).collect();
+        let mut mirror = Self { parts, updates: SelectAll::new() };
+        let watches = queries.iter().map(|query| client.watch(query.call()).into_future());
+        for (part, (list, rest)) in futures::future::join_all(watches).await.into_iter().enumerate() {
+            mirror.take(list.map(|list| (part, list)))?;
+            mirror.updates.push(rest.map(move |update| (part, update)).boxed());
+        }
+        Ok(mirror)
+    }
+
+    /// Waits for a change, and takes in those that have come with it. Safe to cancel.
+    pub async fn changed(&mut self) -> Result<()> {
+        const MAX_BATCH: usize = 1000;
+        let update = self.updates.next().await;
+        self.take(update)?;
+        for _ in 0..MAX_BATCH {
+            let Some(update) = self.updates.next().now_or_never() else { break };
+            self.take(update)?;
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, update: Option<(usize, Result<Update>)>) -> Result<()> {
+        let (part, update) = update.ok_or_else(|| Error::Interrupted("every watch has ended".into()))?;
+        let (kind, records) = &mut self.parts[part];
+        let changed = match update? {
+            Update::Listed(list) => {
+                records.clear();
+                items(list)
+            }
+            Update::Changed(record) => vec![record],
+            Update::Deleted(record) => {
+                records.remove(&decode(*kind, record)?.metadata().key());
+                Vec::new()
+            }
+        };
+        for record in changed {
+            let object = decode(*kind, record)?;
+            records.insert(object.metadata().key(), object);
+        }
+        Ok(())
+    }
+
+    fn parts_of(&self, kind: Kind) -> impl Iterator<Item = &BTreeMap<Key, Object>> {
+        self.parts.iter().filter(move |part| part.0 == kind).map(|part| &part.1)
+    }
+
+    pub fn object(&self, record: &Ref) -> Option<&Object> {
+        let key = record.key();
+        self.parts_of(record.kind).find_map(|records| records.get(&key))
+    }
+
+    pub fn get<S: Spec>(&self, key: &Key) -> Option<&Record<S>> {
+        Some(S::find_in(self.object(&Ref::new(S::KIND, key))?)?)
+    }
+
+    pub fn all<S: Spec>(&self) -> impl Iterator<Item = &Record<S>> {
+        self.parts_of(S::KIND).flat_map(BTreeMap::values).filter_map(S::find_in).map(|record| &**record)
+    }
+}

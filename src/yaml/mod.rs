@@ -1,0 +1,34 @@
+//! YAML and JSON text: a reader that remembers where each value stood, and a writer.
+//!
+//! It is the only user of `saphyr-parser` and `serde_yaml`, and stays away from files and from what records mean.
+
+mod read;
+mod text;
+mod tree;
+
+pub use read::read;
+pub use text::decode;
+pub use tree::{Content, Entry, Node, Place};
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("{place}: {message}")]
+pub struct Error {
+    pub place: Place,
+    pub message: String,
+}
+
+impl Error {
+    pub fn new(place: Place, message: impl Into<String>) -> Self {
+        Self { place, message: message.into() }
+    }
+}
+
+/// The first document of `bytes`, for a reader that has no schema.
+pub fn to_json(bytes: &[u8]) -> Result<serde_json::Value, Error> {
+    Ok(read(&decode(bytes)?)?.first().map(Node::to_json).unwrap_or_default())
+}
+
+pub fn write(value: &serde_json::Value) -> String {
+    // JSON has only string keys and finite numbers, which is all that the writer could object to.
+    serde_yaml::to_string(value).unwrap_or_default()
+}
