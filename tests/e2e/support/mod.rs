@@ -1,0 +1,6 @@
+//! What the end-to-end tests share.
+
+#[allow(dead_code, reason = "the test plugin uses the other half")]
+pub mod cloud;
+pub mod lone_plugin;
+mod test_plugin;

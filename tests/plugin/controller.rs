@@ -1,0 +1,259 @@
+//! The controller service. Calls that change something run with the cloud locked.
+
+use std::fs;
+use std::process::Command;
+use std::time::SystemTime;
+
+use berth::proto::csi::volume_content_source::Type as Source;
+use berth::proto::csi::*;
+use tonic::{Code, Status};
+
+use crate::calls::{is_multi_node, mode_of};
+use crate::cloud::{self, Disk, ZONE_KEY};
+use crate::node::{NODE_ID_PREFIX, device_context, topology};
+use crate::{Plugin, Result};
+
+pub fn disk_id(name: &str) -> String {
+    if name.is_empty() { String::new() } else { format!("disk-{name}") }
+}
+
+pub fn snapshot_id(name: &str) -> String {
+    if name.is_empty() { String::new() } else { format!("snap-{name}") }
+}
+
+impl Plugin {
+    pub fn controller_get_capabilities(
+        &self,
+        _: ControllerGetCapabilitiesRequest,
+    ) -> Result<ControllerGetCapabilitiesResponse> {
+        use controller_service_capability::{Rpc, Type, rpc::Type::*};
+        let options = &self.options;
+        let table = [
+            (true, &[CreateDeleteVolume][..]),
+            (!options.no_attach, &[PublishUnpublishVolume]),
+            (options.list_published, &[ListVolumes, ListVolumesPublishedNodes]),
+            (!options.no_snapshots, &[CreateDeleteSnapshot, ListSnapshots, CloneVolume]),
+            (!options.no_growth, &[ExpandVolume]),
+            (!options.no_single_node_modes, &[SingleNodeMultiWriter]),
+        ];
+        let offered = table.into_iter().filter(|(offered, _)| *offered).flat_map(|(_, kinds)| kinds);
+        let wrap = |kind: &_| ControllerServiceCapability { r#type: Some(Type::Rpc(Rpc { r#type: i32::from(*kind) })) };
+        Ok(ControllerGetCapabilitiesResponse { capabilities: offered.map(wrap).collect() })
+    }
+
+    pub fn create_volume(&self, request: CreateVolumeRequest) -> Result<CreateVolumeResponse> {
+        let id = disk_id(&request.name);
+        let wanted = request.capacity_range.unwrap_or_default().required_bytes;
+        let source = request.volume_content_source.clone().and_then(|source| source.r#type);
+        let source_id = source.as_ref().map(|source| match source {
+            Source::Snapshot(snapshot) => snapshot.snapshot_id.clone(),
+            Source::Volume(volume) => volume.volume_id.clone(),
+        });
+        let disk = match self.cloud.disk(&id) {
+            Some(disk) if disk.bytes >= wanted && disk.source == source_id && disk.parameters == request.parameters => {
+                disk
+            }
+            Some(_) => return Err(self.foul(Code::AlreadyExists, format!("{id} was asked for again, differently"))),
+            None => {
+                let zone = self.zone_for(&id, request.accessibility_requirements)?;
+                let least = source.map(|source| self.size_of(&source)).transpose()?;
+                let bytes = if wanted > 0 { wanted } else { least.unwrap_or(1 << 30) };
+                if Some(bytes) < least {
+                    return Err(Status::out_of_range(format!("{id} would be smaller than its source")));
+                }
+                self.fill(&id, source_id.as_deref())?;
+                let context = [("disk".into(), id.clone())].into();
+                let (source, parameters) = (source_id, request.parameters);
+                let disk =
+                    Disk { id, bytes, usable_bytes: bytes, zone, source, parameters, context, ..Disk::default() };
+                self.save(&disk);
+                disk
+            }
+        };
+        Ok(CreateVolumeResponse {
+            volume: Some(Volume { content_source: request.volume_content_source, ..volume(disk) }),
+        })
+    }
+
+    fn zone_for(&self, id: &str, wishes: Option<TopologyRequirement>) -> Result<Option<String>> {
+        let Some(TopologyRequirement { requisite, preferred }) = wishes else { return Ok(self.options.zone.clone()) };
+        let invalid = Code::InvalidArgument;
+        self.demand(self.options.zone.is_some(), invalid, format_args!("{id} has a topology, which is not offered"))?;
+        let within = requisite.is_empty() || preferred.iter().all(|topology| requisite.contains(topology));
+        self.demand(within, invalid, format_args!("{id} prefers a topology that it does not allow"))?;
+        let mut zones = preferred.iter().chain(&requisite).filter_map(|topology| topology.segments.get(ZONE_KEY));
+        let zone = zones.find(|zone| !self.options.local_disks || Some(*zone) == self.options.zone.as_ref());
+        let unusable = || self.foul(Code::ResourceExhausted, format!("{id} names no zone that this instance serves"));
+        zone.cloned().map(Some).ok_or_else(unusable)
+    }
+
+    fn size_of(&self, source: &Source) -> Result<i64> {
+        self.demand(!self.options.no_snapshots, Code::InvalidArgument, "a content source is not offered")?;
+        let id = match source {
+            Source::Volume(volume) => return Ok(self.disk(&volume.volume_id)?.bytes),
+            Source::Snapshot(snapshot) => &snapshot.snapshot_id,
+        };
+        let snapshot =
+            self.cloud.snapshot(id).ok_or_else(|| Status::not_found(format!("there is no snapshot {id}")))?;
+        self.demand(snapshot.ready, Code::Unavailable, format_args!("{id} was restored before it was ready"))?;
+        Ok(snapshot.bytes)
+    }
+
+    fn fill(&self, id: &str, source: Option<&str>) -> Result<()> {
+        let Some(source) = source else { return Ok(fs::create_dir_all(self.cloud.data(id))?) };
+        let copied = Command::new("cp").arg("-aT").arg(self.cloud.data(source)).arg(self.cloud.data(id)).status()?;
+        if copied.success() { Ok(()) } else { Err(Status::internal(format!("copying {source} failed"))) }
+    }
+
+    fn erase(&self, shelf: &str, id: &str) -> Result<()> {
+        let record = self.cloud.dir().join(shelf).join(id);
+        if record.exists() {
+            fs::remove_file(record)?;
+            fs::remove_dir_all(self.cloud.data(id))?;
+        }
+        Ok(())
+    }
+
+    /// The nodes that have `disk` staged or published, other than dead ones.
+    fn users_of(&self, disk: &Disk) -> Vec<String> {
+        let dead = self.cloud.script().dead_nodes;
+        let nodes = disk.staged.keys().chain(disk.published.iter().map(|mount| &mount.node));
+        nodes.filter(|node| !dead.contains(*node)).cloned().collect()
+    }
+
+    pub fn delete_volume(&self, request: DeleteVolumeRequest) -> Result<DeleteVolumeResponse> {
+        let id = &request.volume_id;
+        let idle = self.cloud.disk(id).is_none_or(|disk| disk.attached.is_empty() && self.users_of(&disk).is_empty());
+        self.demand(idle, Code::FailedPrecondition, format_args!("{id} was deleted while in use"))?;
+        self.erase("disks", id).map(|()| DeleteVolumeResponse {})
+    }
+
+    pub fn controller_publish_volume(
+        &self,
+        request: ControllerPublishVolumeRequest,
+    ) -> Result<ControllerPublishVolumeResponse> {
+        let (id, node) = (&request.volume_id, request.node_id.trim_start_matches(NODE_ID_PREFIX));
+        let mut disk = self.disk(id)?;
+        self.expect_context(&disk, &request.volume_context)?;
+        self.demand(!request.readonly, Code::InvalidArgument, "a read-only attach is not offered")?;
+        if !disk.attached.contains(node) {
+            let free = disk.attached.is_empty() || is_multi_node(mode_of(&request.volume_capability));
+            let others = &disk.attached;
+            self.demand(free, Code::FailedPrecondition, format_args!("{id} was attached to {node} beside {others:?}"))?;
+            let limit = usize::from(self.options.max_volumes);
+            let room = limit == 0 || self.cloud.disks().iter().filter(|it| it.attached.contains(node)).count() < limit;
+            self.demand(room, Code::ResourceExhausted, format_args!("{id} was attached to {node}, which is full"))?;
+            disk.attached.insert(node.into());
+            self.save(&disk);
+        }
+        Ok(ControllerPublishVolumeResponse { publish_context: device_context(id, node) })
+    }
+
+    pub fn controller_unpublish_volume(
+        &self,
+        request: ControllerUnpublishVolumeRequest,
+    ) -> Result<ControllerUnpublishVolumeResponse> {
+        let node = request.node_id.trim_start_matches(NODE_ID_PREFIX);
+        if let Some(mut disk) = self.cloud.disk(&request.volume_id) {
+            // Like a real cloud, it pulls the disk all the same.
+            if disk.attached.remove(node) && self.users_of(&disk).iter().any(|user| user == node) {
+                self.foul(Code::FailedPrecondition, format!("{} was detached from {node} while mounted", disk.id));
+            }
+            self.save(&disk);
+        }
+        Ok(ControllerUnpublishVolumeResponse {})
+    }
+
+    pub fn validate_volume_capabilities(
+        &self,
+        request: ValidateVolumeCapabilitiesRequest,
+    ) -> Result<ValidateVolumeCapabilitiesResponse> {
+        self.disk(&request.volume_id)?;
+        let confirmed = validate_volume_capabilities_response::Confirmed {
+            volume_context: request.volume_context,
+            volume_capabilities: request.volume_capabilities,
+            parameters: request.parameters,
+        };
+        Ok(ValidateVolumeCapabilitiesResponse { confirmed: Some(confirmed), message: String::new() })
+    }
+
+    /// Pages are short, so that a caller who ignores `next_token` is found out.
+    pub fn list_volumes(&self, request: ListVolumesRequest) -> Result<ListVolumesResponse> {
+        use list_volumes_response::{Entry, VolumeStatus};
+        let mut rest = self.cloud.disks().into_iter().filter(|disk| disk.id >= request.starting_token);
+        let entries = rest.by_ref().take(if request.max_entries == 1 { 1 } else { 2 }).map(|disk| {
+            let published_node_ids = disk.attached.iter().map(|node| format!("{NODE_ID_PREFIX}{node}")).collect();
+            Entry { volume: Some(volume(disk)), status: Some(VolumeStatus { published_node_ids }) }
+        });
+        Ok(ListVolumesResponse { entries: entries.collect(), next_token: rest.next().unwrap_or_default().id })
+    }
+
+    pub fn get_capacity(&self, _: GetCapacityRequest) -> Result<GetCapacityResponse> {
+        Err(Status::unimplemented("GetCapacity is not offered"))
+    }
+
+    pub fn create_snapshot(&self, request: CreateSnapshotRequest) -> Result<CreateSnapshotResponse> {
+        let (id, disk) = (snapshot_id(&request.name), request.source_volume_id);
+        let taken = match self.cloud.snapshot(&id) {
+            Some(taken) if taken.disk == disk => taken,
+            Some(_) => return Err(self.foul(Code::AlreadyExists, format!("{id} was asked for again, of {disk}"))),
+            None => {
+                let (bytes, ready) = (self.disk(&disk)?.bytes, !self.options.slow_snapshots);
+                self.fill(&id, Some(&disk))?;
+                let taken = cloud::Snapshot { id, disk, bytes, taken: SystemTime::now(), ready };
+                self.cloud.put("snapshots", &taken.id, &taken);
+                taken
+            }
+        };
+        Ok(CreateSnapshotResponse { snapshot: Some(snapshot(taken)) })
+    }
+
+    pub fn delete_snapshot(&self, request: DeleteSnapshotRequest) -> Result<DeleteSnapshotResponse> {
+        self.erase("snapshots", &request.snapshot_id).map(|()| DeleteSnapshotResponse {})
+    }
+
+    pub fn list_snapshots(&self, request: ListSnapshotsRequest) -> Result<ListSnapshotsResponse> {
+        let mut all = self.cloud.snapshots();
+        all.retain(|it| request.snapshot_id.is_empty() || it.id == request.snapshot_id);
+        all.retain(|it| request.source_volume_id.is_empty() || it.disk == request.source_volume_id);
+        let entries = all.into_iter().map(|it| list_snapshots_response::Entry { snapshot: Some(snapshot(it)) });
+        Ok(ListSnapshotsResponse { entries: entries.collect(), next_token: String::new() })
+    }
+
+    pub fn controller_expand_volume(
+        &self,
+        request: ControllerExpandVolumeRequest,
+    ) -> Result<ControllerExpandVolumeResponse> {
+        let id = &request.volume_id;
+        let wanted = request.capacity_range.unwrap_or_default().required_bytes;
+        self.demand(wanted > 0, Code::InvalidArgument, format_args!("{id} was grown to no size"))?;
+        let mut disk = self.disk(id)?;
+        if wanted > disk.bytes {
+            let allowed = !self.options.offline_growth || (disk.attached.is_empty() && self.users_of(&disk).is_empty());
+            self.demand(allowed, Code::FailedPrecondition, format_args!("{id} was grown while in use"))?;
+            disk.bytes = wanted;
+            self.save(&disk);
+        }
+        Ok(ControllerExpandVolumeResponse { capacity_bytes: disk.bytes, node_expansion_required: true })
+    }
+}
+
+fn volume(disk: Disk) -> Volume {
+    Volume {
+        volume_id: disk.id,
+        capacity_bytes: disk.bytes,
+        volume_context: disk.context,
+        accessible_topology: topology(disk.zone).into_iter().collect(),
+        content_source: None,
+    }
+}
+
+fn snapshot(taken: cloud::Snapshot) -> Snapshot {
+    Snapshot {
+        snapshot_id: taken.id,
+        source_volume_id: taken.disk,
+        size_bytes: taken.bytes,
+        creation_time: Some(taken.taken.into()),
+        ready_to_use: taken.ready,
+    }
+}
