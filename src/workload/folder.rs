@@ -1,6 +1,6 @@
 //! The folder that holds all that the node keeps about one task.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::fs::{self, DirBuilder, OpenOptions, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -24,6 +24,10 @@ pub struct TaskFolder(pub PathBuf);
 impl TaskFolder {
     pub fn process_record(&self) -> PathBuf {
         self.0.join("process")
+    }
+
+    pub fn container_record(&self) -> PathBuf {
+        self.0.join("container")
     }
 
     pub fn work(&self) -> PathBuf {
@@ -111,13 +115,16 @@ pub fn make_folder(path: &Path, mode: u32, owner: Option<Owner>) -> Result<()> {
     make().context(|| format!("cannot make the folder {path:?}"))
 }
 
-/// Readers see the old content or the new, never a mix. Returns the new file.
-pub fn replace_file(path: &Path, content: &[u8]) -> Result<File> {
+/// Readers see the old content or the new, never a mix. With `sync`, that holds after a loss of power too.
+pub fn replace_file(path: &Path, content: &[u8], sync: bool) -> Result<()> {
     let draft = path.with_extension("new");
     let replace = || {
         let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
         file.write_all(content)?;
-        fs::rename(&draft, path).map(|()| file)
+        if sync {
+            file.sync_data()?;
+        }
+        fs::rename(&draft, path)
     };
     replace().context(|| format!("cannot write {path:?}"))
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use jiff::Timestamp;
 
+use super::container::ContainerDriver;
 use super::folder::{TaskFolder, make_folder};
 use super::process::{self, ProcessDriver};
 use super::{
@@ -17,6 +18,13 @@ use super::{
 pub struct HostRuntime {
     tasks: PathBuf,
     processes: ProcessDriver,
+    containers: ContainerDriver,
+}
+
+/// A task that has never started counts as a process, and that driver finds it absent.
+enum Task {
+    Process(TaskFolder),
+    Container(TaskFolder),
 }
 
 impl HostRuntime {
@@ -29,13 +37,27 @@ impl HostRuntime {
         let (tasks, volumes) = (real(tasks.as_ref())?, real(volumes.as_ref())?);
         process::mark_volumes_folder(&volumes);
         // This path leads to the running binary even after an upgrade has replaced the file.
-        Ok(Self { tasks, processes: ProcessDriver { binary: "/proc/self/exe".into(), volumes } })
+        let processes = ProcessDriver { binary: "/proc/self/exe".into(), volumes };
+        Ok(Self { containers: ContainerDriver::new(&tasks), processes, tasks })
     }
 
     /// Names the `berth` binary, for a program that is not it.
     pub fn with_binary(mut self, binary: impl Into<PathBuf>) -> Self {
         self.processes.binary = binary.into();
         self
+    }
+
+    /// Names the container engine, in place of `DOCKER_HOST` and the usual sockets.
+    pub fn with_engine(mut self, host: impl Into<String>) -> Self {
+        self.containers.engine.host = Some(host.into());
+        self
+    }
+
+    async fn find(&self, id: &TaskId) -> Result<Task> {
+        let folder = self.folder(id);
+        let record = folder.container_record();
+        let is_container = tokio::fs::try_exists(&record).await.context(|| format!("cannot read {record:?}"))?;
+        Ok(if is_container { Task::Container(folder) } else { Task::Process(folder) })
     }
 
     fn folder(&self, id: &TaskId) -> TaskFolder {
@@ -46,36 +68,62 @@ impl HostRuntime {
 #[async_trait]
 impl Runtime for HostRuntime {
     async fn drivers(&self) -> Drivers {
-        blocking(|| Ok(process::abilities())).await.unwrap_or_default()
+        let processes = blocking(|| Ok(process::abilities())).await.unwrap_or_default();
+        Drivers { container_engine: self.containers.engine.describe().await, ..processes }
     }
 
-    async fn prepare(&self, launch: &Launch, _: &(dyn Fn(PullProgress) + Send + Sync)) -> Result<()> {
-        launch.image.as_ref().map_or(Ok(()), |_| Err(Error::Engine("this node has no container driver".into())))
+    async fn prepare(&self, launch: &Launch, progress: &(dyn Fn(PullProgress) + Send + Sync)) -> Result<()> {
+        match &launch.image {
+            Some(image) => self.containers.prepare(image, progress).await,
+            None => Ok(()),
+        }
     }
 
     async fn start(&self, launch: &Launch) -> Result<Timestamp> {
-        self.prepare(launch, &|_| ()).await?;
-        self.processes.start(self.folder(&launch.id), launch).await
+        let id = &launch.id;
+        // Neither driver would see a run that the other began.
+        if matches!(self.find(id).await?, Task::Container(_)) != launch.image.is_some() {
+            match self.inspect(id).await? {
+                State::Running { since } => return Ok(since),
+                _ => self.remove(id).await?,
+            }
+        }
+        match &launch.image {
+            Some(image) => self.containers.start(&self.folder(id), launch, image).await,
+            None => self.processes.start(self.folder(id), launch).await,
+        }
     }
 
     async fn inspect(&self, id: &TaskId) -> Result<State> {
-        process::inspect(&self.folder(id)).await
+        match self.find(id).await? {
+            Task::Process(folder) => process::inspect(&folder).await,
+            Task::Container(folder) => self.containers.inspect(&folder).await,
+        }
     }
 
     async fn wait(&self, id: &TaskId) -> Result<State> {
-        process::wait(&self.folder(id)).await
+        match self.find(id).await? {
+            Task::Process(folder) => process::wait(&folder).await,
+            Task::Container(folder) => self.containers.wait(&folder).await,
+        }
     }
 
     async fn stop(&self, id: &TaskId, grace: Duration) -> Result<State> {
-        process::stop(&self.folder(id), grace).await
+        match self.find(id).await? {
+            Task::Process(folder) => process::stop(&folder, grace).await,
+            Task::Container(folder) => self.containers.stop(&folder, grace).await,
+        }
     }
 
     async fn remove(&self, id: &TaskId) -> Result<()> {
         if let State::Running { .. } = self.inspect(id).await? {
             return Err(Error::Failed(format!("task {id} is still running; stop it first")));
         }
+        match self.find(id).await? {
+            Task::Process(folder) => process::release(&folder).await?,
+            Task::Container(folder) => self.containers.release(&folder).await?,
+        }
         let folder = self.folder(id);
-        process::release(&folder).await?;
         blocking(move || folder.remove()).await
     }
 
@@ -93,18 +141,27 @@ impl Runtime for HostRuntime {
     }
 
     async fn logs(&self, id: &TaskId, options: LogOptions) -> Result<LogStream> {
-        process::logs(self.folder(id), options).await
+        match self.find(id).await? {
+            Task::Process(folder) => process::logs(folder, options).await,
+            Task::Container(folder) => self.containers.logs(&folder, options).await,
+        }
     }
 
     async fn exec(&self, id: &TaskId, request: ExecRequest) -> Result<Exec> {
-        process::exec(self.folder(id), request).await
+        match self.find(id).await? {
+            Task::Process(folder) => process::exec(folder, request).await,
+            Task::Container(folder) => self.containers.exec(&folder, request).await,
+        }
     }
 
     async fn check_address(&self, id: &TaskId, port: u16) -> Result<SocketAddr> {
-        process::check_address(&self.folder(id), port).await
+        match self.find(id).await? {
+            Task::Process(folder) => process::check_address(&folder, port).await,
+            Task::Container(folder) => self.containers.check_address(&folder, port).await,
+        }
     }
 
     async fn container_gateway(&self) -> Result<Option<IpAddr>> {
-        Ok(None)
+        self.containers.gateway().await
     }
 }

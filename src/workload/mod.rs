@@ -3,6 +3,7 @@
 //! Holds the [`Runtime`] trait and its real adapter. May touch processes, mounts, cgroups and the container engine.
 //! Stays away from cluster state and from retry or restart policy: the agent decides, and this folder acts once.
 
+mod container;
 mod folder;
 mod host;
 mod launch;
@@ -128,6 +129,13 @@ pub enum Error {
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
+
+const CPU_PERIOD_MICROS: u64 = 100_000;
+
+/// The CPU time allowed in each period. The kernel takes no less than a millisecond.
+fn cpu_quota_micros(cpu_millis: u64) -> u64 {
+    cpu_millis.saturating_mul(CPU_PERIOD_MICROS / 1000).max(1000)
+}
 
 trait Context<T> {
     /// Turns an error into [`Error::Failed`], led by what was being attempted.

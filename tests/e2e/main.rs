@@ -4,3 +4,7 @@
 
 mod support;
 mod test_plugin;
+mod workload_bench;
+mod workload_container;
+mod workload_contract;
+mod workload_process;

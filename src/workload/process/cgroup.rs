@@ -8,10 +8,7 @@ use rustix::fs::Access;
 use serde::{Deserialize, Serialize};
 
 use crate::workload::mount_table::{self, MountEntry};
-use crate::workload::{Context, Limits, Result};
-
-const PERIOD_MICROS: u64 = 100_000;
-const SMALLEST_QUOTA_MICROS: u64 = 1_000;
+use crate::workload::{CPU_PERIOD_MICROS, Context, Limits, Result, cpu_quota_micros};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Controller {
@@ -89,11 +86,11 @@ impl Group {
                 set(folder, "cgroup.subtree_control", format!("+{}", self.controller.name()))?;
             }
         }
-        let quota = self.limit.saturating_mul(PERIOD_MICROS / 1000).max(SMALLEST_QUOTA_MICROS);
+        let quota = cpu_quota_micros(self.limit);
         match (self.controller, self.unified) {
-            (Controller::Cpu, true) => set(&self.path, "cpu.max", format!("{quota} {PERIOD_MICROS}"))?,
+            (Controller::Cpu, true) => set(&self.path, "cpu.max", format!("{quota} {CPU_PERIOD_MICROS}"))?,
             (Controller::Cpu, false) => {
-                set(&self.path, "cpu.cfs_period_us", PERIOD_MICROS)?;
+                set(&self.path, "cpu.cfs_period_us", CPU_PERIOD_MICROS)?;
                 set(&self.path, "cpu.cfs_quota_us", quota)?;
             }
             // Swap would stretch the limit. Its files are missing where the kernel does not account for it.

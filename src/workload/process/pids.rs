@@ -20,7 +20,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn of_child(pid: u32) -> io::Result<Self> {
+    pub fn of(pid: u32) -> io::Result<Self> {
         Ok(stat(pid)?.ok_or(Errno::SRCH)?.identity)
     }
 
@@ -121,7 +121,7 @@ mod tests {
 
     #[test]
     fn a_recycled_pid_is_not_the_same_process() {
-        let this = Identity::of_child(std::process::id()).unwrap();
+        let this = Identity::of(std::process::id()).unwrap();
         assert!(this.open().unwrap().is_some());
         assert!(Identity { ticks: this.ticks + 1, ..this }.open().unwrap().is_none());
     }

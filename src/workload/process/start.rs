@@ -56,7 +56,7 @@ impl ProcessDriver {
         let header =
             Header { format: FORMAT, run, boot, marker, supervisor, started_micros, stop_signal, address, cgroups };
         let line = serde_json::to_vec(&header).context(|| "cannot record the task".into())?;
-        replace_file(&folder.process_record(), &line)?;
+        replace_file(&folder.process_record(), &line, false)?;
 
         match orders::send(&socket, &orders).and_then(|()| orders::receive::<Reply>(&socket)) {
             Ok(Ok(())) => {
@@ -66,7 +66,7 @@ impl ProcessDriver {
             // Nothing ran, so the last run's exit and log are still the latest.
             Ok(Err(cause)) => {
                 match last {
-                    Some(last) => drop(replace_file(&folder.process_record(), &last.text)?),
+                    Some(last) => replace_file(&folder.process_record(), &last.text, false)?,
                     None => fs::remove_file(folder.process_record()).context(|| cause.clone())?,
                 }
                 Err(Error::Failed(cause))
@@ -116,7 +116,7 @@ impl ProcessDriver {
         let mut command = Command::new(&self.binary);
         command.arg0(PROCESS_NAME).arg(marker).env_clear().env(MARKER_VARIABLE, marker).current_dir("/");
         let child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        let identity = Identity::of_child(child.id())?;
+        let identity = Identity::of(child.id())?;
         tokio::spawn(reap(child, identity));
         Ok((ours, identity))
     }

@@ -109,7 +109,7 @@ impl Supervisor {
         };
         let (output, pipe, stdio) = open_output().context(|| "cannot make a pipe for the task's output".into())?;
         let main = spawner.spawn(&command, stdio, false)?;
-        let identity = Identity::of_child(main.as_raw_pid().unsigned_abs());
+        let identity = Identity::of(main.as_raw_pid().unsigned_abs());
         let recorded = identity.and_then(|main| Entry::Started(Started { main, pipe }).append_to(record));
         recorded.context(|| "cannot record the task's start".into())?;
         Ok(Self { main, child_signals, output: Some(output), log: Log::new(folder.clone(), run), commands, spawner })
@@ -159,7 +159,7 @@ impl Supervisor {
 
     /// Collects the children that have ended, up to the main process.
     fn reap(&mut self) -> Option<WaitStatus> {
-        self.child_signals.read(&mut [0; size_of::<libc::signalfd_siginfo>()]).ok()?;
+        self.child_signals.read_exact(&mut [0; size_of::<libc::signalfd_siginfo>()]).ok()?;
         while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
             if pid == self.main {
                 return Some(status);

@@ -1,0 +1,108 @@
+//! The connection to Docker or Podman, made when first needed.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bollard::errors::Error as ApiError;
+use bollard::{API_DEFAULT_VERSION, Docker};
+use tokio::sync::OnceCell;
+
+use crate::workload::{Error, Result};
+
+/// For calls that only read.
+pub const QUICK: Duration = Duration::from_secs(20);
+/// For calls that make, start, kill or delete, which wait on the engine's disk.
+pub const SLOW: Duration = Duration::from_secs(120);
+const GREETING: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct Engine {
+    /// Overrides `DOCKER_HOST`.
+    pub host: Option<String>,
+    client: OnceCell<Docker>,
+}
+
+impl Engine {
+    pub async fn client(&self) -> Result<&Docker> {
+        self.client.get_or_try_init(|| self.connect()).await
+    }
+
+    async fn connect(&self) -> Result<Docker> {
+        let host = self.host.clone().or_else(|| std::env::var("DOCKER_HOST").ok().filter(|host| !host.is_empty()));
+        let host = host.unwrap_or_else(usual_socket);
+        let absent = |cause: String| {
+            Error::Engine(format!(
+                "no container engine answers at {host}: {cause}; start Docker or Podman, or set DOCKER_HOST"
+            ))
+        };
+        let client = match host.split_once("://") {
+            Some(("unix", _)) => Docker::connect_with_unix(&host, SLOW.as_secs(), API_DEFAULT_VERSION),
+            Some(("tcp", _)) if std::env::var_os("DOCKER_TLS_VERIFY").is_none() => {
+                Docker::connect_with_http(&host, SLOW.as_secs(), API_DEFAULT_VERSION)
+            }
+            _ => return Err(absent("only unix:// and tcp:// without TLS are supported".into())),
+        };
+        let client = client.map_err(|error| absent(causes(&error)))?;
+        call(GREETING, client.negotiate_version()).await.map_err(|failure| absent(failure.message))
+    }
+
+    /// The engine's name and version, if it answers now.
+    pub async fn describe(&self) -> Option<String> {
+        let about = call(GREETING, self.client().await.ok()?.version()).await.ok()?;
+        let is_podman = about.components.iter().flatten().any(|component| component.name.contains("Podman"));
+        Some(format!("{} {}", if is_podman { "Podman" } else { "Docker" }, about.version.unwrap_or_default()))
+    }
+}
+
+fn usual_socket() -> String {
+    let docker = PathBuf::from("/var/run/docker.sock");
+    let own = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
+    let rootless = own.iter().flat_map(|folder| [folder.join("docker.sock"), folder.join("podman/podman.sock")]);
+    let mut sockets = rootless.chain([docker.clone(), "/run/podman/podman.sock".into()]);
+    let usable = sockets.find(|socket| rustix::fs::access(socket, rustix::fs::Access::WRITE_OK).is_ok());
+    format!("unix://{}", usable.unwrap_or(docker).display())
+}
+
+pub struct Failure {
+    /// The engine's HTTP status. Without one it gave no answer, and the call may have taken effect.
+    pub status: Option<u16>,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn during(self, attempt: &str) -> Error {
+        match self.status {
+            Some(_) => Error::Failed(format!("cannot {attempt}: {}", self.message)),
+            None => Error::Engine(format!("cannot {attempt}: the container engine did not answer: {}", self.message)),
+        }
+    }
+}
+
+impl From<ApiError> for Failure {
+    fn from(error: ApiError) -> Self {
+        match error {
+            ApiError::DockerResponseServerError { status_code, message } => Self { status: Some(status_code), message },
+            ApiError::DockerStreamError { error } => Self { status: Some(200), message: error },
+            other => Self { status: None, message: causes(&other) },
+        }
+    }
+}
+
+fn causes(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+}
+
+pub type Answer<T> = std::result::Result<T, Failure>;
+
+pub async fn call<T>(limit: Duration, request: impl Future<Output = std::result::Result<T, ApiError>>) -> Answer<T> {
+    let late = |_| Failure { status: None, message: format!("{} passed", humantime::format_duration(limit)) };
+    Ok(tokio::time::timeout(limit, request).await.map_err(late)??)
+}
+
+/// Reads "no such thing" as `None`.
+pub fn found<T>(answer: Answer<T>) -> Answer<Option<T>> {
+    match answer {
+        Err(Failure { status: Some(404), .. }) => Ok(None),
+        other => other.map(Some),
+    }
+}

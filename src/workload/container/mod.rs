@@ -1,0 +1,195 @@
+//! Runs tasks as containers, through the Docker Engine API, which Podman also serves.
+//!
+//! The engine keeps the state, exit codes and logs. The task's folder keeps only which containers are its own.
+
+mod binds;
+mod engine;
+mod exec;
+mod image;
+mod request;
+mod runs;
+mod start;
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::pin::pin;
+use std::time::Duration;
+
+use bollard::Docker;
+use bollard::errors::Error as ApiError;
+use bollard::models::IpamConfig;
+use bollard::query_parameters::{KillContainerOptions, ListContainersOptions, LogsOptions, RemoveContainerOptions};
+use futures::StreamExt;
+use parking_lot::Mutex;
+
+use self::engine::{Engine, Failure, QUICK, SLOW, call, found};
+use self::runs::{Record, Run};
+use super::folder::TaskFolder;
+use super::{
+    Exec, ExecRequest, Image, LogOptions, LogStream, PullProgress, Result, State, blocking, not_running, run_to_read,
+};
+
+/// Keeps one who deletes an ended run's secret files from deleting those of the next.
+static SECRETS: Mutex<()> = Mutex::new(());
+
+/// Keeps an engine that ends every wait at once from being asked in a tight loop.
+const WAIT_AGAIN_AFTER: Duration = Duration::from_millis(100);
+
+pub struct ContainerDriver {
+    pub engine: Engine,
+    scope: String,
+}
+
+impl ContainerDriver {
+    /// The path of `tasks` tells this agent's containers from those of others on the same engine.
+    pub fn new(tasks: &Path) -> Self {
+        let digest = ring::digest::digest(&ring::digest::SHA256, tasks.as_os_str().as_encoded_bytes());
+        let hex: String = digest.as_ref().iter().take(4).map(|byte| format!("{byte:02x}")).collect();
+        Self { engine: Engine::default(), scope: format!("berth-{hex}") }
+    }
+
+    pub async fn prepare(&self, image: &Image, report: &(dyn Fn(PullProgress) + Send + Sync)) -> Result<()> {
+        image::prepare(self.engine.client().await?, image, report).await
+    }
+
+    async fn latest(&self, folder: &TaskFolder) -> Result<Option<(Record, Run)>> {
+        let Some(record) = load(folder).await? else { return Ok(None) };
+        Ok(record.latest(self.engine.client().await?).await?.map(|run| (record, run)))
+    }
+
+    async fn running(&self, folder: &TaskFolder) -> Result<(Record, Run)> {
+        self.latest(folder).await?.filter(|(_, run)| run.is_running()).ok_or_else(not_running)
+    }
+
+    pub async fn inspect(&self, folder: &TaskFolder) -> Result<State> {
+        Ok(self.latest(folder).await?.map_or(State::Absent, |(_, run)| run.state))
+    }
+
+    pub async fn wait(&self, folder: &TaskFolder) -> Result<State> {
+        let mut pause = Duration::ZERO;
+        loop {
+            let Some((record, run)) = self.latest(folder).await? else { return Ok(State::Absent) };
+            if !run.is_running() {
+                let folder = folder.clone();
+                // A stop or removal tries again, and reports a failure.
+                let _ = blocking(move || {
+                    let _turn = SECRETS.lock();
+                    let is_current = !record.starting && Record::load(&folder)? == Some(record);
+                    if is_current { folder.remove_secrets() } else { Ok(()) }
+                })
+                .await;
+                return Ok(run.state);
+            }
+            tokio::time::sleep(std::mem::replace(&mut pause, WAIT_AGAIN_AFTER)).await;
+            // However this ends, the next look tells whether the container or the engine has gone.
+            pin!(self.engine.client().await?.wait_container(&run.container, None)).next().await;
+        }
+    }
+
+    pub async fn stop(&self, folder: &TaskFolder, grace: Duration) -> Result<State> {
+        let Some(record) = load(folder).await? else { return Ok(State::Absent) };
+        let docker = self.engine.client().await?;
+        let latest = record.latest(docker).await?;
+        // A start that got no answer could otherwise still take effect.
+        if record.starting && latest.as_ref().is_none_or(|run| run.number == record.run) {
+            remove_containers(docker, &record, |run| run > record.run).await?;
+        }
+        if let Some(run) = latest.filter(Run::is_running) {
+            let signal = run.details.config.and_then(|config| config.stop_signal).filter(|signal| !signal.is_empty());
+            kill(docker, &run.container, signal.as_deref().unwrap_or("SIGTERM")).await?;
+            match tokio::time::timeout(grace, self.wait(folder)).await {
+                Ok(state) => drop(state?),
+                Err(_) => kill(docker, &run.container, "SIGKILL").await?,
+            }
+        }
+        let (state, folder) = (self.wait(folder).await?, folder.clone());
+        blocking(move || binds::release(&folder).and(folder.remove_secrets())).await?;
+        Ok(state)
+    }
+
+    /// Clears what the task's finished runs hold outside its folder.
+    pub async fn release(&self, folder: &TaskFolder) -> Result<()> {
+        if let Some(record) = load(folder).await? {
+            remove_containers(self.engine.client().await?, &record, |_| true).await?;
+        }
+        let folder = folder.clone();
+        blocking(move || binds::release(&folder)).await
+    }
+
+    pub async fn logs(&self, folder: &TaskFolder, options: LogOptions) -> Result<LogStream> {
+        let latest = self.latest(folder).await?;
+        let number = run_to_read(latest.as_ref().map(|(_, run)| run.number), options)?;
+        let container = latest.ok_or_else(not_running)?.0.container(number);
+        let tail = options.tail.map_or("all".into(), |lines| lines.min(i32::MAX as u64).to_string());
+        let query = LogsOptions { follow: options.follow, stdout: true, stderr: true, tail, ..LogsOptions::default() };
+        let chunks = self.engine.client().await?.logs(&container, Some(query));
+        let failed = |error: ApiError| Failure::from(error).during("read the log");
+        Ok(chunks.map(move |chunk| chunk.map(bollard::container::LogOutput::into_bytes).map_err(failed)).boxed())
+    }
+
+    pub async fn exec(&self, folder: &TaskFolder, request: ExecRequest) -> Result<Exec> {
+        let (_, run) = self.running(folder).await?;
+        exec::exec(self.engine.client().await?, &run.container, request).await
+    }
+
+    /// The container's own address if it has one: the engine accepts on a published port whether or not the task does.
+    pub async fn check_address(&self, folder: &TaskFolder, port: u16) -> Result<SocketAddr> {
+        let (record, run) = self.running(folder).await?;
+        let network = run.details.network_settings.unwrap_or_default();
+        let own = network.networks.iter().flatten().find_map(|(_, end)| end.ip_address.as_ref()?.parse().ok());
+        let published =
+            || network.ports.as_ref()?.get(&format!("{port}/tcp"))?.as_ref()?.first()?.host_port.as_ref()?.parse().ok();
+        Ok(match own {
+            Some(own) => SocketAddr::new(own, port),
+            None => SocketAddr::new(record.address, published().unwrap_or(port)),
+        })
+    }
+
+    pub async fn gateway(&self) -> Result<Option<IpAddr>> {
+        let bridge = found(call(QUICK, self.engine.client().await?.inspect_network("bridge", None)).await);
+        let bridge = bridge.map_err(|failure| failure.during("inspect the bridge network"))?;
+        let ranges = bridge.and_then(|bridge| bridge.ipam?.config).unwrap_or_default();
+        Ok(ranges.iter().find_map(gateway_of).map(IpAddr::from))
+    }
+}
+
+/// Docker leaves the gateway out until its first restart, and uses the subnet's first address.
+fn gateway_of(range: &IpamConfig) -> Option<Ipv4Addr> {
+    range.gateway.as_ref().and_then(|gateway| gateway.parse().ok()).or_else(|| {
+        let subnet: Ipv4Addr = range.subnet.as_ref()?.split_once('/')?.0.parse().ok()?;
+        Some(Ipv4Addr::from_bits(subnet.to_bits() | 1))
+    })
+}
+
+async fn load(folder: &TaskFolder) -> Result<Option<Record>> {
+    let folder = folder.clone();
+    blocking(move || Record::load(&folder)).await
+}
+
+async fn kill(docker: &Docker, container: &str, signal: &str) -> Result<()> {
+    match call(SLOW, docker.kill_container(container, Some(KillContainerOptions { signal: signal.into() }))).await {
+        Err(failure) if !matches!(failure.status, Some(404 | 409)) => {
+            // Engines word "it has just ended" in several ways.
+            let details = call(QUICK, docker.inspect_container(container, None)).await.ok();
+            let has_ended = details.and_then(|details| details.state?.running) == Some(false);
+            if has_ended { Ok(()) } else { Err(failure.during("signal the container")) }
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Deletes the containers of the runs that `unwanted` picks, with the anonymous volumes that their image declared.
+async fn remove_containers(docker: &Docker, record: &Record, unwanted: impl Fn(u64) -> bool) -> Result<()> {
+    let failed = |failure: Failure| failure.during("delete an old container");
+    let filters = [("label".to_string(), vec![format!("{}={}", request::TASK_LABEL, record.name)])].into();
+    let query = ListContainersOptions { all: true, filters: Some(filters), ..ListContainersOptions::default() };
+    let containers = call(QUICK, docker.list_containers(Some(query))).await.map_err(failed)?;
+    let number = |name: String| name.rsplit_once('-')?.1.parse().ok();
+    for run in containers.into_iter().filter_map(|container| container.names?.into_iter().find_map(number)) {
+        if unwanted(run) {
+            let options = RemoveContainerOptions { force: true, v: true, link: false };
+            found(call(SLOW, docker.remove_container(&record.container(run), Some(options))).await).map_err(failed)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,127 @@
+//! Spells a launch as the engine's request to create a container. Touches nothing.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use bollard::models::{
+    ContainerCreateBody, DeviceMapping, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountBindOptions,
+    MountBindOptionsPropagationEnum as Spread, MountType, PortBinding, PortMap,
+};
+
+use crate::workload::folder::{LOG_SEGMENT_BYTES, LOG_SEGMENTS};
+use crate::workload::{CPU_PERIOD_MICROS, Launch, Propagation, cpu_quota_micros};
+
+/// Carries the name that all of one task's containers begin with.
+pub const TASK_LABEL: &str = "berth.dev/runs-of";
+
+/// A host path that is ready to be mounted.
+pub struct Bind {
+    pub source: PathBuf,
+    pub target: PathBuf,
+    pub read_only: bool,
+    pub propagation: Propagation,
+    /// The major and minor numbers, if it is a block device that the container may open.
+    pub device: Option<(u32, u32)>,
+}
+
+/// Relative paths in the task start from `working_dir`.
+pub fn build(launch: &Launch, name: &str, image: String, working_dir: &Path, binds: &[Bind]) -> ContainerCreateBody {
+    let options = &launch.container;
+    let labels = options.labels.clone().into_iter().chain([(TASK_LABEL.into(), name.into())]);
+    let host_config = host_config(launch, working_dir, binds);
+    ContainerCreateBody {
+        image: Some(image),
+        entrypoint: unless_empty(launch.command.clone()),
+        cmd: unless_empty(launch.args.clone()),
+        env: Some(launch.env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
+        user: launch.user.clone(),
+        hostname: options.hostname.clone().filter(|_| !options.host_network),
+        labels: Some(labels.collect()),
+        stop_signal: launch.stop_signal.clone(),
+        exposed_ports: host_config.port_bindings.as_ref().map(|ports| ports.keys().cloned().collect()),
+        // The task's own checks take the place of the image's.
+        healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..HealthConfig::default() }),
+        host_config: Some(host_config),
+        ..ContainerCreateBody::default()
+    }
+}
+
+fn host_config(launch: &Launch, working_dir: &Path, binds: &[Bind]) -> HostConfig {
+    let options = &launch.container;
+    let host_if = |shared: bool| shared.then(|| "host".to_string());
+    let is_node_plugin = launch.plugin.as_ref().is_some_and(|plugin| plugin.staging_tree.is_some());
+    let device = |path: &PathBuf| DeviceMapping {
+        path_on_host: Some(text(path)),
+        path_in_container: Some(text(path)),
+        cgroup_permissions: Some("rwm".into()),
+    };
+    let device_rule = |bind: &Bind| {
+        bind.device.map(|(major, minor)| format!("b {major}:{minor} {}", if bind.read_only { "r" } else { "rw" }))
+    };
+    let tmpfs = launch.tmpfs.iter().map(|tmpfs| {
+        let size = tmpfs.size_bytes.map(|size| format!(",size={size}")).unwrap_or_default();
+        (text(&working_dir.join(&tmpfs.target)), format!("exec,mode=1777{size}"))
+    });
+    let rotation = [("max-size", LOG_SEGMENT_BYTES), ("max-file", LOG_SEGMENTS)];
+    let rotation = rotation.into_iter().map(|(name, value)| (name.to_string(), value.to_string()));
+    HostConfig {
+        memory: launch.limits.memory_bytes.map(signed),
+        memory_swap: launch.limits.memory_bytes.map(signed),
+        cpu_period: launch.limits.cpu_millis.map(|_| signed(CPU_PERIOD_MICROS)),
+        cpu_quota: launch.limits.cpu_millis.map(cpu_quota_micros).map(signed),
+        mounts: Some(binds.iter().map(|bind| mount(bind, working_dir)).collect()),
+        tmpfs: Some(tmpfs.collect()),
+        shm_size: options.shm_bytes.map(signed),
+        devices: Some(options.devices.iter().map(device).collect()),
+        device_cgroup_rules: unless_empty(binds.iter().filter_map(device_rule).collect()),
+        network_mode: Some(if options.host_network { "host" } else { "bridge" }.into()),
+        port_bindings: (!options.host_network).then(|| ports(launch)),
+        dns: unless_empty(options.dns.servers.iter().map(ToString::to_string).collect()),
+        dns_search: unless_empty(options.dns.search.clone()),
+        privileged: Some(options.privileged || is_node_plugin),
+        cap_add: unless_empty(options.capabilities.clone()),
+        pid_mode: host_if(options.host_pid),
+        ipc_mode: host_if(options.host_ipc),
+        log_config: Some(HostConfigLogConfig { typ: Some("json-file".into()), config: Some(rotation.collect()) }),
+        ..HostConfig::default()
+    }
+}
+
+fn mount(bind: &Bind, working_dir: &Path) -> Mount {
+    let propagation = match bind.propagation {
+        // The engine's default is private, except for a source that holds its own data, where it must not be.
+        Propagation::None => None,
+        Propagation::HostToTask => Some(Spread::RSLAVE),
+        Propagation::Bidirectional => Some(Spread::RSHARED),
+    };
+    Mount {
+        typ: Some(MountType::BIND),
+        source: Some(text(&bind.source)),
+        target: Some(text(&working_dir.join(&bind.target))),
+        read_only: Some(bind.read_only),
+        bind_options: Some(MountBindOptions { propagation, ..MountBindOptions::default() }),
+        ..Mount::default()
+    }
+}
+
+fn ports(launch: &Launch) -> PortMap {
+    let mut ports: PortMap = HashMap::new();
+    for port in &launch.container.ports {
+        let binding = PortBinding { host_ip: Some(launch.address.to_string()), host_port: Some(port.host.to_string()) };
+        let key = format!("{}/{}", port.task, if port.udp { "udp" } else { "tcp" });
+        ports.entry(key).or_default().get_or_insert_default().push(binding);
+    }
+    ports
+}
+
+fn unless_empty(list: Vec<String>) -> Option<Vec<String>> {
+    (!list.is_empty()).then_some(list)
+}
+
+fn signed(number: u64) -> i64 {
+    number.try_into().unwrap_or(i64::MAX)
+}
+
+fn text(path: &Path) -> String {
+    path.to_string_lossy().into()
+}

@@ -1,0 +1,110 @@
+//! Which container is a task's latest run. Each run has its own, so that the one before keeps its log.
+
+use std::net::IpAddr;
+use std::{fs, io};
+
+use bollard::Docker;
+use bollard::models::{ContainerInspectResponse, ContainerState};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::engine::{QUICK, call, found};
+use crate::workload::folder::{TaskFolder, check_format, replace_file};
+use crate::workload::{Context, Exit, Result, State};
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub format: u32,
+    /// Begins the name of each container. Differs between agents that share an engine.
+    pub name: String,
+    /// The last run known to have begun, counted from 1.
+    pub run: u64,
+    pub started_micros: i64,
+    /// Set before the engine is asked for the next run, and until its answer is known.
+    pub starting: bool,
+    pub address: IpAddr,
+}
+
+impl Record {
+    pub fn load(folder: &TaskFolder) -> Result<Option<Self>> {
+        let path = folder.container_record();
+        let text = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            other => other.context(|| format!("cannot read {path:?}"))?,
+        };
+        check_format(&path, &text)?;
+        serde_json::from_slice(&text).context(|| format!("cannot read {path:?}"))
+    }
+
+    /// Synced, unlike a process's record, because containers are still there after a loss of power.
+    pub fn store(&self, folder: &TaskFolder) -> Result<()> {
+        let text = serde_json::to_vec(self).context(|| "cannot record the task".into())?;
+        replace_file(&folder.container_record(), &text, true)
+    }
+
+    pub fn container(&self, run: u64) -> String {
+        format!("{}-{run}", self.name)
+    }
+
+    pub async fn latest(&self, docker: &Docker) -> Result<Option<Run>> {
+        if self.starting
+            && let Some(run) = self.look_up(docker, self.run + 1).await?
+        {
+            return Ok(Some(run));
+        }
+        if self.run == 0 {
+            return Ok(None);
+        }
+        Ok(Some(self.look_up(docker, self.run).await?.unwrap_or_else(|| {
+            // Someone deleted the container, which the engine allows only once it is dead.
+            let started = Timestamp::from_microsecond(self.started_micros).unwrap_or_default();
+            let exit = Exit { code: None, signal: None, out_of_memory: false, started, finished: started };
+            let (number, container) = (self.run, self.container(self.run));
+            Run { number, container, state: State::Exited(exit), details: Box::default() }
+        })))
+    }
+
+    async fn look_up(&self, docker: &Docker, number: u64) -> Result<Option<Run>> {
+        let container = self.container(number);
+        let details = found(call(QUICK, docker.inspect_container(&container, None)).await);
+        let Some(details) = details.map_err(|failure| failure.during("inspect the container"))? else {
+            return Ok(None);
+        };
+        let state = details.state.as_ref().and_then(read_state);
+        Ok(state.map(|state| Run { number, container, state, details: Box::new(details) }))
+    }
+}
+
+pub struct Run {
+    pub number: u64,
+    pub container: String,
+    pub state: State,
+    pub details: Box<ContainerInspectResponse>,
+}
+
+impl Run {
+    pub fn is_running(&self) -> bool {
+        matches!(self.state, State::Running { .. })
+    }
+}
+
+/// `None` for a container that was created but never ran.
+fn read_state(state: &ContainerState) -> Option<State> {
+    // "Never" is written as the year 1.
+    let time = |text: &Option<String>| text.as_ref()?.parse().ok().filter(|time| *time > Timestamp::UNIX_EPOCH);
+    let started = time(&state.started_at);
+    // Podman does not count a paused or stopping container as running.
+    let is_stopping = state.status == Some(bollard::models::ContainerStateStatusEnum::STOPPING);
+    if is_stopping || [state.running, state.paused].contains(&Some(true)) {
+        return Some(State::Running { since: started.unwrap_or_default() });
+    }
+    let code = state.exit_code.and_then(|code| i32::try_from(code).ok());
+    Some(State::Exited(Exit {
+        code,
+        // The engine reports only the code, so a program that exits with 137 reads as killed.
+        signal: code.filter(|code| (129..=192).contains(code)).map(|code| code - 128),
+        out_of_memory: state.oom_killed == Some(true) && code != Some(0),
+        started: started?,
+        finished: time(&state.finished_at).or(started)?,
+    }))
+}

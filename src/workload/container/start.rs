@@ -1,0 +1,157 @@
+//! Creates and starts a task's next container.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+
+use bollard::Docker;
+use bollard::query_parameters::{CreateContainerOptions, DownloadFromContainerOptions};
+use futures::TryStreamExt;
+use jiff::Timestamp;
+
+use super::engine::{QUICK, SLOW, call};
+use super::runs::{Record, Run};
+use super::{ContainerDriver, SECRETS, binds, image, load, remove_containers, request};
+use crate::workload::folder::{FORMAT, TaskFolder};
+use crate::workload::{Context, Error, Image, Launch, Result, State, blocking};
+
+const MAX_PASSWD_BYTES: usize = 1 << 20;
+
+impl ContainerDriver {
+    pub async fn start(&self, folder: &TaskFolder, launch: &Launch, image: &Image) -> Result<Timestamp> {
+        let docker = self.engine.client().await?;
+        let first = || {
+            let name = format!("{}-{}", self.scope, launch.id);
+            Record { format: FORMAT, name, run: 0, started_micros: 0, starting: false, address: launch.address }
+        };
+        let mut record = load(folder).await?.unwrap_or_else(first);
+        if let Some(run) = record.latest(docker).await? {
+            let since = record.advance(&run);
+            if run.is_running() {
+                if std::mem::take(&mut record.starting) {
+                    let folder = folder.clone();
+                    blocking(move || binds::release(&folder).and(record.store(&folder))).await?;
+                }
+                return Ok(since);
+            }
+        }
+        remove_containers(docker, &record, |run| run > record.run || run + 1 < record.run).await?;
+
+        (record.starting, record.address) = (true, launch.address);
+        let outcome = match create_and_start(docker, folder, launch, image, &record).await {
+            // The container may be running; the record, as it stands, lets the next look find it.
+            Err(unknown @ Error::Engine(_)) => return Err(unknown),
+            Err(refusal) => {
+                remove_containers(docker, &record, |run| run > record.run).await?;
+                Err(refusal)
+            }
+            Ok(()) => {
+                let run = record.latest(docker).await.map_err(|error| Error::Engine(error.to_string()))?;
+                Ok(run.map_or_else(Timestamp::now, |run| record.advance(&run)))
+            }
+        };
+        record.starting = false;
+        let (folder, stored, failed) = (folder.clone(), record.clone(), outcome.is_err());
+        let tidied = blocking(move || {
+            binds::release(&folder)?;
+            if failed {
+                folder.remove_secrets()?;
+            }
+            stored.store(&folder)
+        });
+        // The outcome stands either way, and the next stop, start or removal tidies again.
+        if let Err(error) = tidied.await.and(remove_containers(docker, &record, |run| run + 1 < record.run).await) {
+            tracing::warn!(task = %launch.id, "cannot tidy up after a start: {error}");
+        }
+        outcome
+    }
+}
+
+impl Record {
+    /// Notes that `run` has begun, and returns when.
+    fn advance(&mut self, run: &Run) -> Timestamp {
+        let started = match run.state {
+            State::Running { since } => since,
+            State::Exited(exit) => exit.started,
+            State::Absent => Timestamp::default(),
+        };
+        (self.run, self.started_micros) = (run.number, started.as_microsecond());
+        started
+    }
+}
+
+async fn create_and_start(
+    docker: &Docker,
+    folder: &TaskFolder,
+    launch: &Launch,
+    image: &Image,
+    record: &Record,
+) -> Result<()> {
+    let (own_folder, own_launch, own_record) = (folder.clone(), launch.clone(), record.clone());
+    let (files, binds) = blocking(move || {
+        let (folder, launch) = (own_folder, own_launch);
+        folder.create()?;
+        binds::release(&folder)?;
+        own_record.store(&folder)?;
+        let files = {
+            let _turn = SECRETS.lock();
+            folder.write_files(&launch.files, None)?
+        };
+        binds::prepare(&folder, &launch, &files).map(|binds| (files, binds))
+    })
+    .await?;
+
+    let defaults = image::inspect(docker, image).await?.ok_or_else(|| image::absent(image))?.config.unwrap_or_default();
+    let working_dir = Path::new("/").join(defaults.working_dir.unwrap_or_default());
+    let body = request::build(launch, &record.name, image.reference.clone(), &working_dir, &binds);
+    let container = record.container(record.run + 1);
+    let options = CreateContainerOptions { name: Some(container.clone()), ..CreateContainerOptions::default() };
+    let created = call(SLOW, docker.create_container(Some(options), body)).await;
+    created.map_err(|failure| failure.during("create the container"))?;
+
+    let user = launch.user.clone().or(defaults.user).filter(|_| !files.is_empty() || launch.plugin.is_some());
+    if let Some(user) = user.filter(|user| !user.is_empty())
+        && let Some(uid) = user_id(docker, &container, &user).await
+    {
+        let socket_dir = launch.plugin.as_ref().map(|plugin| plugin.socket_dir.clone());
+        blocking(move || hand_over(files, socket_dir, uid)).await?;
+    }
+    call(SLOW, docker.start_container(&container, None)).await.map_err(|failure| failure.during("start the container"))
+}
+
+/// `None` if the image has no such user, which the engine then reports.
+async fn user_id(docker: &Docker, container: &str, user: &str) -> Option<u32> {
+    let name = user.split(':').next()?;
+    if let Ok(uid) = name.parse() {
+        return Some(uid);
+    }
+    let options = DownloadFromContainerOptions { path: "/etc/passwd".into() };
+    let mut chunks = pin!(docker.download_from_container(container, Some(options)));
+    let mut archive = Vec::new();
+    while archive.len() < MAX_PASSWD_BYTES
+        && let Some(chunk) = call(QUICK, chunks.try_next()).await.ok()?
+    {
+        archive.extend(chunk);
+    }
+    // It is a tar archive of one file, whose text lies between runs of zeros.
+    let archive = String::from_utf8_lossy(&archive);
+    let entry = archive.split(['\n', '\0']).find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+    entry.split(':').nth(1)?.parse().ok()
+}
+
+/// Lets the container's user read its files and make its socket.
+fn hand_over(files: Vec<PathBuf>, socket_dir: Option<PathBuf>, uid: u32) -> Result<()> {
+    let agent = rustix::process::geteuid();
+    if uid == 0 || uid == agent.as_raw() {
+        return Ok(());
+    }
+    let failed = || format!("cannot hand the task's files to user {uid}");
+    if agent.is_root() {
+        return files.iter().chain(&socket_dir).try_for_each(|path| chown(path, Some(uid), None)).context(failed);
+    }
+    // Only root can give files away. On the host, the folder above them keeps others out.
+    let open_up =
+        |file| fs::set_permissions(file, Permissions::from_mode(fs::metadata(file)?.permissions().mode() | 0o004));
+    files.iter().try_for_each(open_up).context(failed)
+}
