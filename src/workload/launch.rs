@@ -161,7 +161,7 @@ pub struct PluginPaths {
     /// Made if missing, and handed to the task's user.
     pub socket_dir: PathBuf,
     /// For a node plugin, the folder that holds its staging and target paths. A container sees it at the same path,
-    /// with shared propagation, gets the host's `/dev`, and is privileged.
+    /// with shared propagation, and gets the host's `/dev`, the use of its disks, and `CAP_SYS_ADMIN`.
     pub staging_tree: Option<PathBuf>,
 }
 

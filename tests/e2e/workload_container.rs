@@ -185,7 +185,7 @@ mod needs_docker {
         let (earlier, target) = (bench.volume("earlier"), bench.volume("target"));
         rustix::mount::mount("test", &earlier, "tmpfs", MountFlags::empty(), None).unwrap();
         let script = format!(
-            "set -e; test -c /dev/loop-control; touch /csi/csi.sock; umount {0}; mount -t tmpfs test {1}; echo row > {1}/rows",
+            "set -e; true < /dev/loop-control; touch /csi/csi.sock; umount {0}; mount -t tmpfs test {1}; echo row > {1}/rows",
             earlier.display(),
             target.display()
         );

@@ -14,6 +14,9 @@ use crate::workload::{CPU_PERIOD_MICROS, Launch, Propagation, cpu_quota_micros};
 /// Carries the name that all of one task's containers begin with.
 pub const TASK_LABEL: &str = "berth.dev/runs-of";
 
+/// What a node plugin may open: disks, and the devices that control FUSE, the device mapper and loop devices.
+const NODE_PLUGIN_DEVICES: [&str; 4] = ["b *:* rwm", "c 10:229 rwm", "c 10:236 rwm", "c 10:237 rwm"];
+
 /// A host path that is ready to be mounted.
 pub struct Bind {
     pub source: PathBuf,
@@ -50,6 +53,8 @@ fn host_config(launch: &Launch, working_dir: &Path, binds: &[Bind]) -> HostConfi
     let options = &launch.container;
     let host_if = |shared: bool| shared.then(|| "host".to_string());
     let is_node_plugin = launch.plugin.as_ref().is_some_and(|plugin| plugin.staging_tree.is_some());
+    let for_node_plugin =
+        |grants: &[&str]| grants.iter().filter(|_| is_node_plugin).map(ToString::to_string).collect::<Vec<_>>();
     let device = |path: &PathBuf| DeviceMapping {
         path_on_host: Some(text(path)),
         path_in_container: Some(text(path)),
@@ -73,13 +78,17 @@ fn host_config(launch: &Launch, working_dir: &Path, binds: &[Bind]) -> HostConfi
         tmpfs: Some(tmpfs.collect()),
         shm_size: options.shm_bytes.map(signed),
         devices: Some(options.devices.iter().map(device).collect()),
-        device_cgroup_rules: unless_empty(binds.iter().filter_map(device_rule).collect()),
+        device_cgroup_rules: unless_empty(
+            binds.iter().filter_map(device_rule).chain(for_node_plugin(&NODE_PLUGIN_DEVICES)).collect(),
+        ),
         network_mode: Some(if options.host_network { "host" } else { "bridge" }.into()),
         port_bindings: (!options.host_network).then(|| ports(launch)),
         dns: unless_empty(options.dns.servers.iter().map(ToString::to_string).collect()),
         dns_search: unless_empty(options.dns.search.clone()),
-        privileged: Some(options.privileged || is_node_plugin),
-        cap_add: unless_empty(options.capabilities.clone()),
+        privileged: Some(options.privileged),
+        cap_add: unless_empty([options.capabilities.clone(), for_node_plugin(&["SYS_ADMIN"])].concat()),
+        // The engine's default AppArmor and SELinux policies forbid mounting, whatever the capabilities.
+        security_opt: unless_empty(for_node_plugin(&["apparmor=unconfined", "label=disable"])),
         pid_mode: host_if(options.host_pid),
         ipc_mode: host_if(options.host_ipc),
         log_config: Some(HostConfigLogConfig { typ: Some("json-file".into()), config: Some(rotation.collect()) }),
@@ -124,4 +133,25 @@ fn signed(number: u64) -> i64 {
 
 fn text(path: &Path) -> String {
     path.to_string_lossy().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::workload::{PluginPaths, TaskId};
+
+    #[test]
+    fn only_a_node_plugin_may_mount_unasked_and_nothing_is_privileged_unasked() {
+        let grants = |launch: &Launch| {
+            let config = host_config(launch, "/".as_ref(), &[]);
+            (config.privileged, config.cap_add, config.security_opt.is_some(), config.device_cgroup_rules.is_some())
+        };
+        let mut launch = Launch::new(TaskId::new("a", "b"));
+        launch.plugin = Some(PluginPaths { socket_dir: "/s".into(), staging_tree: None });
+        assert_eq!(grants(&launch), (Some(false), None, false, false));
+        launch.plugin = Some(PluginPaths { socket_dir: "/s".into(), staging_tree: Some("/v".into()) });
+        assert_eq!(grants(&launch), (Some(false), Some(vec!["SYS_ADMIN".into()]), true, true));
+        launch.container.privileged = true;
+        assert_eq!(grants(&launch).0, Some(true));
+    }
 }
