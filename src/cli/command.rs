@@ -19,6 +19,7 @@ pub struct Arguments {
 
 #[derive(clap::Subcommand)]
 enum Command {
+    CsiLocal(crate::local::Options),
     Version(about::Version),
     Completions(about::Completions),
     #[command(hide = true)]
@@ -28,6 +29,7 @@ enum Command {
 impl Command {
     async fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::CsiLocal(options) => crate::local::run(options).await,
             Self::Version(options) => about::version(options).await,
             Self::Completions(options) => about::completions(&options),
             Self::Man(options) => about::man(&options),

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod local;
 mod support;
 mod test_plugin;
 mod workload_bench;
