@@ -65,15 +65,13 @@ impl Driver {
         // A device that exists is reused: mounting one device twice is safe, two devices over one image are not.
         let device = match self.device_of(&image).doing("look for a loop device")? {
             Some(device) => device,
-            None => {
-                let device = attach_image(&id, &image, Release::WhenUnused)?;
-                if lags(volume) {
-                    ext4::check(&device.path).doing(format_args!("check {id} before growing it"))?;
-                    grow_file_system(held, volume, &device)?;
-                }
-                device
-            }
+            None => attach_image(&id, &image, Release::WhenUnused)?,
         };
+        if lags(volume) && !device.is_mounted() {
+            let checked = device.refresh_size().and_then(|()| ext4::check(&device.path));
+            checked.doing(format_args!("check {id} before growing it"))?;
+            grow_file_system(held, volume, &device)?;
+        }
         let action = format_args!("mount {id} at {}", staging.display());
         if !device.holds(staging) {
             mount::ext4(&device.path, staging, &access.flags).map_err(explain_flags).doing(action)?;

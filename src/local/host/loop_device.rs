@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use super::checked;
@@ -118,6 +118,11 @@ impl LoopDevice {
     /// Whether `path` is in the file system on this device.
     pub fn holds(&self, path: &Path) -> bool {
         matches!((fs::metadata(path), self.file.metadata()), (Ok(path), Ok(device)) if path.dev() == device.rdev())
+    }
+
+    /// In any mount namespace.
+    pub fn is_mounted(&self) -> bool {
+        File::options().read(true).custom_flags(libc::O_EXCL).open(&self.path).is_err()
     }
 
     /// Writes what the device has cached through to the image.
