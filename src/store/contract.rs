@@ -10,7 +10,7 @@ use super::{Entry, Event, Fence, Guard, Outcome, Page, Revision, Store, StoreErr
 
 /// Makes a test of each case. `$setup` gives something to keep alive, and an empty store.
 macro_rules! contract {
-    ($(#[$attribute:meta])? $setup:expr) => {
+    ($setup:expr $(, #[$attribute:meta])?) => {
         contract!(@each [$(#[$attribute])?] $setup;
             a_transaction_writes_all_its_keys_at_one_revision
             a_failed_guard_writes_nothing

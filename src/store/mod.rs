@@ -10,6 +10,8 @@ mod embedded;
 mod error;
 #[cfg(feature = "etcd")]
 mod etcd;
+#[cfg(test)]
+mod fixtures;
 mod history;
 mod leadership;
 mod location;

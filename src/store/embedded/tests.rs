@@ -4,12 +4,13 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use bytes::Bytes;
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use tempfile::TempDir;
+use tokio::task::unconstrained;
 
 use super::*;
-use crate::store::Event;
 use crate::store::contract::*;
+use crate::store::{Event, Guard};
 
 fn scratch() -> (TempDir, PathBuf) {
     let folder = tempfile::tempdir().unwrap();
@@ -67,6 +68,35 @@ async fn a_watcher_gets_the_very_bytes_that_were_committed() {
     put(&*store, "k", value.clone()).await;
     let events = watch.next().await.unwrap().unwrap().events;
     assert!(matches!(&events[..], [Event::Put(entry)] if entry.value.as_ptr() == value.as_ptr()));
+}
+
+#[tokio::test]
+async fn transactions_that_share_an_fsync_act_as_if_made_one_by_one() {
+    let (_folder, store) = fresh().await;
+    let model = crate::store::Memory::new();
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut txns = Vec::new();
+    let mut expected = Vec::new();
+    for n in 0..2000 {
+        let [guarded, key] = [(); 2].map(|()| random.u8(..4).to_string());
+        let guard = match random.bool() {
+            true => Guard::Absent { key: guarded },
+            false => Guard::Unchanged { key: guarded, revision: model.revision() },
+        };
+        let write = if random.bool() { set(&key, n.to_string()) } else { delete(&key) };
+        let txn = Txn { guards: vec![guard; random.usize(..2)], writes: vec![write] };
+        expected.push(model.commit(txn.clone()).await);
+        txns.push(txn);
+    }
+    // Unconstrained, each commit joins the queue at its first poll, and so in order.
+    let mut commits: Vec<_> = txns.into_iter().map(|txn| unconstrained(store.commit(txn))).collect();
+    for commit in &mut commits {
+        if let Some(outcome) = (&mut *commit).now_or_never() {
+            *commit = unconstrained(std::future::ready(outcome).boxed());
+        }
+    }
+    assert_eq!(futures::future::join_all(commits).await, expected);
+    assert_eq!(everything(&*store).await, everything(&model).await);
 }
 
 #[tokio::test]

@@ -1,10 +1,12 @@
 //! The one thread that writes. Whatever queued up during one fsync shares the next, so a crowd is
 //! cheap and a lone write waits for nobody.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use bytes::Bytes;
 use redb::{ReadableTable, Table, WriteTransaction};
 use tokio::sync::{mpsc, oneshot};
 
@@ -14,7 +16,7 @@ use crate::store::{Batch, Entry, Event, Outcome, Result, Revision, StoreError, T
 
 const QUEUE_LENGTH: usize = 4096;
 /// A group takes no more work once its [`Work::cost`] reaches this.
-const GROUP_COST: u64 = 64 << 20;
+const GROUP_COST: u64 = 40 << 20;
 /// Left free for deletions, terms and redb's own pages.
 const RESERVE_BYTES: u64 = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -163,9 +165,12 @@ fn commit(disk: &Disk, seats: &Seats, group: Vec<Work>) -> Result<Vec<Outcome>> 
     Ok(staged.outcomes)
 }
 
+#[derive(Default)]
 struct Staged {
     base: Revision,
     revision: Revision,
+    /// The last word on each key that the group changes; nothing for a deletion.
+    changes: BTreeMap<String, Option<(Revision, Bytes)>>,
     batches: Vec<Batch>,
     outcomes: Vec<Outcome>,
 }
@@ -176,10 +181,10 @@ fn stage(transaction: &WriteTransaction, seats: &Seats, group: Vec<Work>) -> Res
     let mut meta = transaction.open_table(META)?;
     let mut entries = transaction.open_table(ENTRIES)?;
     let base = disk::number(&meta, REVISION_KEY)?;
-    let mut staged = Staged { base, revision: base, batches: Vec::new(), outcomes: Vec::new() };
+    let mut staged = Staged { base, revision: base, ..Staged::default() };
     for work in group {
         let outcome = match work {
-            Work::Commit(txn) => staged.apply(&mut entries, seats, txn)?,
+            Work::Commit(txn) => staged.apply(&entries, seats, txn)?,
             Work::BeginTerm => {
                 staged.revision += 1;
                 Outcome::Committed(staged.revision)
@@ -187,14 +192,21 @@ fn stage(transaction: &WriteTransaction, seats: &Seats, group: Vec<Work>) -> Res
         };
         staged.outcomes.push(outcome);
     }
+    // In key order, neighbours find their pages in the cache, and a key is written only once.
+    for (key, change) in std::mem::take(&mut staged.changes) {
+        match change {
+            Some((revision, value)) => entries.insert(key.as_bytes(), (revision, &value[..]))?,
+            None => entries.remove(key.as_bytes())?,
+        };
+    }
     meta.insert(REVISION_KEY, staged.revision)?;
     Ok(staged)
 }
 
 impl Staged {
-    fn apply(&mut self, entries: &mut Entries, seats: &Seats, txn: Txn) -> redb::Result<Outcome> {
-        let revision_of = |key: &str| entries.get(key.as_bytes()).map(|stored| stored.map(|stored| stored.value().0));
-        if let Some(refusal) = txn.refusal(|fence| seats.leads(fence), revision_of)? {
+    fn apply(&mut self, entries: &Entries, seats: &Seats, txn: Txn) -> redb::Result<Outcome> {
+        let refusal = txn.refusal(|fence| seats.leads(fence), |key| self.revision_of(entries, key))?;
+        if let Some(refusal) = refusal {
             return Ok(refusal);
         }
         let revision = self.revision + 1;
@@ -202,11 +214,12 @@ impl Staged {
         for write in txn.writes {
             match write {
                 Write::Put { key, value } => {
-                    entries.insert(key.as_bytes(), (revision, &value[..]))?;
+                    self.changes.insert(key.clone(), Some((revision, value.clone())));
                     events.push(Event::Put(Entry { key, value, revision }));
                 }
                 Write::Delete { key } => {
-                    if entries.remove(key.as_bytes())?.is_some() {
+                    if self.revision_of(entries, &key)?.is_some() {
+                        self.changes.insert(key.clone(), None);
                         events.push(Event::Delete { key });
                     }
                 }
@@ -217,5 +230,12 @@ impl Staged {
             self.batches.push(Batch { revision, events });
         }
         Ok(Outcome::Committed(self.revision))
+    }
+
+    fn revision_of(&self, entries: &Entries, key: &str) -> redb::Result<Option<Revision>> {
+        Ok(match self.changes.get(key) {
+            Some(change) => change.as_ref().map(|(revision, _)| *revision),
+            None => entries.get(key.as_bytes())?.map(|stored| stored.value().0),
+        })
     }
 }

@@ -3,12 +3,14 @@
 //! Under the prefix, `format` holds the version of this layout, `entries/` the caller's keys, and
 //! `candidates/` one leased key for each controller.
 
+#[cfg(test)]
+mod cluster;
 mod connection;
 mod election;
 mod fault;
-mod reading;
 #[cfg(test)]
-mod tests;
+mod needs_etcd;
+mod reading;
 
 use std::sync::Arc;
 use std::time::Duration;
