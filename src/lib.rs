@@ -6,6 +6,8 @@ pub mod api;
 
 pub mod yaml;
 
+pub mod manifest;
+
 pub mod metrics;
 
 pub mod view;

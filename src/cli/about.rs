@@ -55,6 +55,19 @@ pub fn completions(options: &Completions) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Print the JSON Schema of manifests, for editors
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  berth schema > berth.schema.json
+  # Then begin each manifest with:
+  # yaml-language-server: $schema=berth.schema.json")]
+pub struct Schema;
+
+pub fn schema() -> anyhow::Result<()> {
+    out::Notation::Json.print(&crate::api::schema::for_editors());
+    Ok(())
+}
+
 /// Write a man page for each command
 #[derive(clap::Args)]
 pub struct Man {

@@ -19,7 +19,34 @@ pub struct Arguments {
 
 #[derive(clap::Subcommand)]
 enum Command {
+    Apply(apply::Options),
+    Diff(diff::Options),
+    Validate(apply::Validate),
+    Get(get::Options),
+    Describe(describe::Options),
+    Events(events::Options),
+    Logs(logs::Options),
+    Exec(exec::Options),
+    Wait(wait::Options),
+    Create(create::Options),
+    Delete(delete::Options),
+    Scale(jobs::Scale),
+    Run(jobs::RunJob),
+    Rollout(jobs::Rollout),
+    /// Place nothing new on a node; what runs there stays
+    #[command(after_help = "Examples:\n  berth cordon node-1 node-2")]
+    Cordon(nodes::Nodes),
+    Drain(drain::Options),
+    /// End a node's cordon and its drain
+    #[command(after_help = "Examples:\n  berth uncordon node-1")]
+    Uncordon(nodes::Nodes),
+    Fence(nodes::Fence),
+    /// Let a fenced node take work again
+    #[command(after_help = "Examples:\n  berth unfence node-2")]
+    Unfence(nodes::Nodes),
+    Abandon(nodes::Abandon),
     CsiLocal(crate::local::Options),
+    Schema(about::Schema),
     Version(about::Version),
     Completions(about::Completions),
     #[command(hide = true)]
@@ -29,7 +56,28 @@ enum Command {
 impl Command {
     async fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Apply(options) => apply::run(options).await,
+            Self::Diff(options) => diff::run(options).await,
+            Self::Get(options) => get::run(options).await,
+            Self::Describe(options) => describe::run(options).await,
+            Self::Events(options) => events::run(options).await,
+            Self::Logs(options) => logs::run(options).await,
+            Self::Exec(options) => exec::run(options).await,
+            Self::Wait(options) => wait::run(options).await,
+            Self::Create(options) => create::run(options).await,
+            Self::Delete(options) => delete::run(options).await,
+            Self::Drain(options) => drain::run(options).await,
+            Self::Validate(options) => apply::validate(options),
+            Self::Scale(options) => jobs::scale(options).await,
+            Self::Run(options) => jobs::run(options).await,
+            Self::Rollout(options) => jobs::rollout(options).await,
+            Self::Cordon(options) => nodes::cordon(options).await,
+            Self::Uncordon(options) => nodes::uncordon(options).await,
+            Self::Fence(options) => nodes::fence(options).await,
+            Self::Unfence(options) => nodes::unfence(options).await,
+            Self::Abandon(options) => nodes::abandon(options).await,
             Self::CsiLocal(options) => crate::local::run(options).await,
+            Self::Schema(about::Schema) => about::schema(),
             Self::Version(options) => about::version(options).await,
             Self::Completions(options) => about::completions(&options),
             Self::Man(options) => about::man(&options),

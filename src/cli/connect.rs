@@ -1,10 +1,15 @@
 //! The flags that say which cluster and namespace a command is about.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
-use crate::api::{DEFAULT_NAMESPACE, Name};
+use parking_lot::Mutex;
+
+use crate::api::Name;
 use crate::client::{self, Client, Config};
+use crate::manifest::Namespace;
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Cluster {
@@ -14,6 +19,8 @@ pub struct Cluster {
     /// The namespace [default: the kubeconfig's, else "default"]
     #[arg(short, long, global = true, help_heading = "Cluster")]
     pub namespace: Option<Name>,
+    #[arg(skip)]
+    loaded: OnceLock<Config>,
 }
 
 pub struct Session {
@@ -22,19 +29,33 @@ pub struct Session {
 }
 
 impl Cluster {
-    pub fn config(&self) -> client::Result<Config> {
-        Config::find(self.kubeconfig.as_deref())
+    /// It is read once, since it may be a pipe.
+    pub fn config(&self) -> client::Result<&Config> {
+        match self.loaded.get() {
+            Some(config) => Ok(config),
+            None => Config::find(self.kubeconfig.as_deref()).map(|config| self.loaded.get_or_init(|| config)),
+        }
     }
 
     pub fn client(&self) -> client::Result<Client> {
-        Client::new(&self.config()?)
+        Ok(Client::new(self.config()?)?.with_warnings(warn_once))
     }
 
     pub fn session(&self) -> client::Result<Session> {
-        let config = self.config()?;
-        let named =
-            [self.namespace.clone(), config.namespace.clone()].into_iter().flatten().find(|name| !name.is_empty());
-        Ok(Session { client: Client::new(&config)?, namespace: named.unwrap_or(Name::new_static(DEFAULT_NAMESPACE)) })
+        Ok(Session { client: self.client()?, namespace: self.for_manifests().name })
+    }
+
+    /// It needs no kubeconfig, so that a fault in a manifest is reported first.
+    pub fn for_manifests(&self) -> Namespace {
+        Namespace::new(self.namespace.clone(), self.config().ok().and_then(|config| config.namespace.clone()))
+    }
+}
+
+/// A dry run and the write after it get the same warnings.
+fn warn_once(warning: &str) {
+    static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if GIVEN.lock().insert(warning.into()) {
+        super::out::warn(warning);
     }
 }
 

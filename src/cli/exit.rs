@@ -45,6 +45,12 @@ pub fn complain(error: impl std::fmt::Display) {
     out::eprint(&Line::new(Tone::Bad, "error: ").and(Tone::Plain, format_args!("{error:#}")));
 }
 
+/// Reports the names that had no record, once the others have been dealt with.
+pub fn all_found(missing: Vec<client::Error>) -> anyhow::Result<()> {
+    missing.iter().for_each(complain);
+    if missing.is_empty() { Ok(()) } else { Err(Exit::Silent(1).into()) }
+}
+
 pub fn conclude(outcome: anyhow::Result<()>) -> ExitCode {
     let lost_output = || out::failure().map(|error| anyhow::anyhow!("cannot write the output: {error}"));
     let Some(error) = outcome.err().or_else(lost_output) else { return ExitCode::SUCCESS };

@@ -28,7 +28,7 @@ impl Options {
         let level = self.log_level.unwrap_or(default);
         // Below a warning, libraries log each frame, headers included.
         let filter = Targets::new().with_default(level.min(Level::WARN)).with_target("berth", level);
-        let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+        let lines = tracing_subscriber::fmt::layer().with_writer(|| out::Stderr).log_internal_errors(false);
         let log = tracing_subscriber::registry().with(filter);
         match self.log_format {
             Format::Text => log.with(lines.with_target(false).with_ansi(out::is_stderr_styled())).init(),

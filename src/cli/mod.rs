@@ -3,10 +3,29 @@
 //! It may use every other folder, and has no rules of its own.
 
 mod about;
+mod apply;
 mod command;
 pub mod connect;
+mod create;
+mod delete;
+mod describe;
+mod diff;
+mod drain;
+mod events;
+mod exec;
 pub mod exit;
+mod get;
+mod jobs;
+mod jsonpath;
 mod logging;
+mod logs;
+mod nodes;
 pub mod out;
+mod progress;
+mod screen;
+mod select;
+mod tail;
+mod wait;
+mod words;
 
 pub use command::main;

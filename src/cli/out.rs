@@ -2,7 +2,13 @@
 
 use std::fmt::{Display, Write as _};
 use std::io::{self, IsTerminal, Write};
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
+
+use super::screen;
 
 /// The first failure to write to standard output. Commands carry on, so that a closed pipe never halves a change.
 static FAILURE: OnceLock<io::Error> = OnceLock::new();
@@ -140,22 +146,65 @@ pub fn print(line: &Line) {
 }
 
 pub fn eprint(line: &Line) {
-    let _ = io::stderr().write_all((line.render(is_stderr_styled()) + "\n").as_bytes());
+    let _ = Stderr.write_all((line.render(is_stderr_styled()) + "\n").as_bytes());
+}
+
+/// Standard error, for whole lines that must not land among rows that are being redrawn.
+pub struct Stderr;
+
+impl Write for Stderr {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        screen::above(|| io::stderr().write_all(bytes)).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 pub fn warn(text: impl Display) {
     eprint(&Line::new(Tone::Waiting, "warning: ").and(Tone::Plain, text));
 }
 
-/// Prints JSON or YAML, whose writers have already escaped what would change their meaning here.
-pub fn document(text: &str) {
-    raw((escape(text.strip_suffix('\n').unwrap_or(text), is_control) + "\n").as_bytes());
+/// Prints text with no line end of its own.
+pub fn fragment(text: &str) {
+    raw(filtered(text.as_bytes()).as_bytes());
+}
+
+pub fn filtered(bytes: &[u8]) -> String {
+    escape(&String::from_utf8_lossy(bytes).replace("\r\n", "\n"), is_unsafe)
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Notation {
+    Yaml,
+    Json,
+}
+
+impl Notation {
+    pub fn print(self, value: &Value) {
+        let text = match self {
+            Self::Yaml => crate::yaml::write(value),
+            Self::Json => format!("{value:#}\n"),
+        };
+        // YAML's writer has escaped these already; any other escape could change what a value means.
+        raw(escape(&text, is_control).as_bytes());
+    }
+
+    pub fn print_list(self, records: Vec<Value>) {
+        self.print(&list(records));
+    }
+}
+
+pub fn list(records: Vec<Value>) -> Value {
+    let mut list = json!({"apiVersion": "v1", "kind": "List"});
+    list["items"] = records.into();
+    list
 }
 
 /// Writes bytes as they are: a task's own output on its way to a file, a pipe or a terminal that it was given.
 pub fn raw(bytes: &[u8]) {
-    let mut stdout = io::stdout().lock();
-    if let Err(error) = stdout.write_all(bytes).and_then(|()| stdout.flush()) {
+    if let Err(error) = screen::above(|| io::stdout().write_all(bytes).and_then(|()| io::stdout().flush())) {
         let _ = FAILURE.set(error);
     }
 }
@@ -163,6 +212,20 @@ pub fn raw(bytes: &[u8]) {
 /// Nobody reads any more, so a command that only prints should end.
 pub fn is_closed() -> bool {
     FAILURE.get().is_some()
+}
+
+/// Gives up on `work` once nobody reads, even while there is nothing to print, so that `| head` ends a watch.
+pub async fn unless_closed<T>(work: impl Future<Output = T>) -> Option<T> {
+    static HUNG_UP: LazyLock<CancellationToken> = LazyLock::new(|| {
+        // Asked for no event, `poll` returns only on an error or a hang-up.
+        let _ = std::thread::Builder::new().spawn(|| {
+            if rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&io::stdout(), PollFlags::empty())], None)).is_ok() {
+                HUNG_UP.cancel();
+            }
+        });
+        CancellationToken::new()
+    });
+    if is_closed() { None } else { HUNG_UP.run_until_cancelled(work).await }
 }
 
 /// Why output was lost, unless that was the reader's own choice.

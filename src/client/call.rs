@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::Method;
 use serde::Serialize;
 
-use crate::api::{API_VERSION, Kind, Name, Ref};
+use crate::api::{API_VERSION, Key, Kind, Name, Ref};
 
 const JSON: &str = "application/json";
 
@@ -86,6 +86,11 @@ impl Query {
         Self::all(record.kind).within(&record.namespace).field("metadata.name", &record.name)
     }
 
+    /// The allocations of a job.
+    pub fn copies_of(job: &Key) -> Self {
+        Self::all(Kind::Allocation).within(&job.namespace).field("spec.job", &job.name)
+    }
+
     /// The events of one record.
     pub fn events_of(record: &Ref) -> Self {
         let events = Self::all(Kind::Event).within(&record.namespace);
@@ -101,8 +106,12 @@ impl Query {
         Self { labels: selector.into(), ..self }
     }
 
-    pub fn field(mut self, field: &str, value: impl std::fmt::Display) -> Self {
-        self.fields.push(format!("{field}={value}"));
+    pub fn field(self, field: &str, value: impl std::fmt::Display) -> Self {
+        self.fields(format!("{field}={value}"))
+    }
+
+    pub fn fields(mut self, selector: String) -> Self {
+        self.fields.push(selector);
         self
     }
 
@@ -136,7 +145,6 @@ fn escape(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::Key;
 
     #[test]
     fn a_name_cannot_steer_the_path_or_the_query() {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderValue, USER_AGENT};
+use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderValue, USER_AGENT, WARNING};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
@@ -22,7 +22,7 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
 use super::{Call, Config, Error, Result, Status};
-use crate::link::{Frame, Reader};
+use crate::link::{Frame, Reader, crypto_provider};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long each controller is dialled alone before the next is tried as well.
@@ -37,7 +37,10 @@ type Body = UnsyncBoxBody<Bytes, Infallible>;
 
 /// Cheap to clone; the clones share a connection, which is made at the first call.
 #[derive(Clone)]
-pub struct Client(Arc<Shared>);
+pub struct Client {
+    shared: Arc<Shared>,
+    warn: fn(&str),
+}
 
 struct Shared {
     tls: TlsConnector,
@@ -58,13 +61,22 @@ impl Client {
         if roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&config.authority).flatten()).0 == 0 {
             return Err(unusable("certificate authority"));
         }
-        let mut tls = rustls::ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+        let mut tls = rustls::ClientConfig::builder_with_provider(crypto_provider())
+            .with_safe_default_protocol_versions()
+            .map_err(|error| Error::Config(format!("cannot set up TLS: {error}")))?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
         tls.alpn_protocols = vec![b"h2".to_vec()];
         let mut authorization =
             HeaderValue::from_str(&format!("Bearer {}", config.token.expose())).map_err(|_| unusable("token"))?;
         authorization.set_sensitive(true);
         let state = State { config: config.clone(), sender: None }.into();
-        Ok(Self(Arc::new(Shared { tls: Arc::new(tls).into(), authorization, state })))
+        Ok(Self { shared: Arc::new(Shared { tls: Arc::new(tls).into(), authorization, state }), warn: |_| {} })
+    }
+
+    /// Has `warn` told of each warning that comes with an answer.
+    pub fn with_warnings(self, warn: fn(&str)) -> Self {
+        Self { warn, ..self }
     }
 
     pub async fn json<T: DeserializeOwned>(&self, call: Call) -> Result<T> {
@@ -74,7 +86,7 @@ impl Client {
     /// Returns once a successful answer has begun. A read that one controller cannot serve goes to the next; a write
     /// is never sent twice.
     pub async fn stream(&self, call: Call) -> Result<Download> {
-        let mut retries = if call.method.is_safe() { self.0.state.lock().await.config.servers.len() } else { 0 };
+        let mut retries = if call.method.is_safe() { self.shared.state.lock().await.config.servers.len() } else { 0 };
         loop {
             match self.send(&call, Full::new(call.body.clone()).boxed_unsync()).await {
                 Err(error) if retries > 0 && error.is_transient() && !matches!(error, Error::Unreachable(_)) => {
@@ -96,7 +108,7 @@ impl Client {
         let request = http::Request::builder()
             .method(&call.method)
             .uri(format!("https://{server}{}", call.path))
-            .header(AUTHORIZATION, &self.0.authorization)
+            .header(AUTHORIZATION, &self.shared.authorization)
             .header(USER_AGENT, concat!("berth/", env!("CARGO_PKG_VERSION")))
             .header(ACCEPT, call.accept)
             .header(CONTENT_TYPE, call.content_type)
@@ -105,6 +117,11 @@ impl Client {
         let outcome = async {
             let (head, body) =
                 bounded(async { sender.send_request(request).await.map_err(broken) }).await?.into_parts();
+            for text in
+                head.headers.get_all(WARNING).iter().filter_map(|value| value.as_bytes().strip_prefix(b"299 - "))
+            {
+                (self.warn)(&serde_json::from_slice(text).unwrap_or_else(|_| String::from_utf8_lossy(text)));
+            }
             if head.status.is_success() {
                 return Ok(Download(body));
             }
@@ -118,7 +135,7 @@ impl Client {
     }
 
     async fn connection(&self) -> Result<(String, http2::SendRequest<Body>)> {
-        let mut state = self.0.state.lock().await;
+        let mut state = self.shared.state.lock().await;
         let sender = match state.sender.clone().filter(|sender| !sender.is_closed()) {
             Some(sender) => sender,
             None => {
@@ -131,7 +148,7 @@ impl Client {
     }
 
     async fn turn_from(&self, server: &String) {
-        let mut state = self.0.state.lock().await;
+        let mut state = self.shared.state.lock().await;
         if state.config.servers.first() == Some(server) && state.sender.take().is_some() {
             state.config.servers.rotate_left(1);
         }
@@ -166,7 +183,7 @@ impl Client {
             .timer(TokioTimer::new())
             .keep_alive_interval(KEEP_ALIVE)
             .keep_alive_timeout(2 * KEEP_ALIVE)
-            .handshake(TokioIo::new(self.0.tls.connect(name, socket).await?))
+            .handshake(TokioIo::new(self.shared.tls.connect(name, socket).await?))
             .await
             .map_err(std::io::Error::other)?;
         tokio::spawn(connection);

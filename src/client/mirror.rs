@@ -69,6 +69,10 @@ impl Mirror {
         self.parts_of(record.kind).find_map(|records| records.get(&key))
     }
 
+    pub fn objects(&self) -> impl Iterator<Item = &Object> {
+        self.parts.iter().flat_map(|part| part.1.values())
+    }
+
     pub fn get<S: Spec>(&self, key: &Key) -> Option<&Record<S>> {
         Some(S::find_in(self.object(&Ref::new(S::KIND, key))?)?)
     }

@@ -1,6 +1,5 @@
 //! Calls that take and give records.
 
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Call, Client, Query, Result, path_of};
@@ -55,16 +54,14 @@ pub fn items(mut list: Value) -> Vec<Value> {
 pub fn decode(kind: Kind, served: Value) -> Result<Object> {
     let record = if kind == Kind::Event {
         let about = &served["involvedObject"];
-        let last_seen = Some(&served["eventTime"]).filter(|time| time.is_string()).unwrap_or(&served["lastTimestamp"]);
-        let namespace = Option::<String>::deserialize(&about["namespace"])?.unwrap_or_default();
         json!({"metadata": served["metadata"], "spec": {
-            "about": {"kind": about["kind"], "namespace": namespace, "name": about["name"]},
+            "about": about,
             "aboutUid": about["uid"],
             "type": served["type"],
             "reason": served["reason"],
             "message": served["message"],
             "count": served["count"],
-            "lastSeen": last_seen,
+            "lastSeen": served["lastTimestamp"],
         }})
     } else {
         served

@@ -5,10 +5,12 @@
 mod read;
 mod text;
 mod tree;
+mod write;
 
 pub use read::read;
 pub use text::decode;
 pub use tree::{Content, Entry, Node, Place};
+pub use write::write;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("{place}: {message}")]
@@ -26,9 +28,4 @@ impl Error {
 /// The first document of `bytes`, for a reader that has no schema.
 pub fn to_json(bytes: &[u8]) -> Result<serde_json::Value, Error> {
     Ok(read(&decode(bytes)?)?.first().map(Node::to_json).unwrap_or_default())
-}
-
-pub fn write(value: &serde_json::Value) -> String {
-    // JSON has only string keys and finite numbers, which is all that the writer could object to.
-    serde_yaml::to_string(value).unwrap_or_default()
 }

@@ -1,0 +1,174 @@
+//! `berth drain`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, bail};
+use serde_json::json;
+
+use super::connect::{Cluster, Session};
+use super::out::{self, say};
+use super::progress::{self, Progress, Standing};
+use super::select;
+use crate::api::*;
+use crate::client::{Mirror, Query};
+
+/// Move everything off a node
+///
+/// It returns once the node's volumes are off and the jobs that ran there are ready elsewhere. At its deadline it fails
+/// and kills nothing; the drain goes on until `berth uncordon`.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  berth drain node-2 --timeout 30m
+  berth uncordon node-2")]
+pub struct Options {
+    #[arg(value_name = "NODE")]
+    name: String,
+    /// How long to wait; 0 is no limit
+    #[arg(long, default_value = "10m", value_name = "DURATION")]
+    timeout: Span,
+    /// Even where a volume has nowhere else to go. Its job is then down until the node is back
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    cluster: Cluster,
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let Session { client, namespace } = options.cluster.session()?;
+    let key = select::one(&[options.name], &[Kind::Node], &namespace)?.key();
+    let record = client.get::<NodeSpec>(&key).await?.reference();
+    let mut here: Vec<Allocation> = client.list(&Query::all(Kind::Allocation).field("spec.node", &key.name)).await?;
+    here.retain(|allocation| allocation.spec.r#type != JobType::Batch && !allocation.status.phase.is_finished());
+
+    let mut jobs: BTreeSet<_> = here.iter().map(|allocation| Ref::new(Kind::Job, &job_of(allocation))).collect();
+    let volumes = here.iter().flat_map(|allocation| movable(allocation).map(|(key, _)| Ref::new(Kind::Volume, &key)));
+    let mut queries = select::covering(&volumes.chain(jobs.iter().cloned()).collect::<BTreeSet<_>>());
+    queries.push(Query::all(Kind::Node));
+    let stranded = stranded(&Mirror::open(&client, &queries).await?, &here);
+    if !stranded.is_empty() && !options.force {
+        let reasons: String = stranded.values().flatten().map(|reason| format!("\n  {reason}")).collect();
+        bail!(
+            "{record} was not drained, as a volume has nowhere else to go:{reasons}\n--force stops these jobs until the node is back"
+        );
+    }
+    stranded.values().flatten().for_each(out::warn);
+    jobs.retain(|job| !stranded.contains_key(&job.key()));
+
+    let node: Object = client.patch::<NodeSpec>(&key, &json!({"spec": {"drain": true}})).await?.into();
+    say!("{record} draining");
+    let mut mirror = Mirror::open(&client, &select::covering(jobs.iter().chain([&record]))).await?;
+    let drained = |mirror: &Mirror| {
+        progress::after_write(mirror, &node, |node| match progress::unmet(node, ConditionType::Drained) {
+            _ if NodeSpec::find_in(node).is_some_and(|node| !node.is_draining()) => {
+                Standing::Failed("was uncordoned".into())
+            }
+            why => why.map_or(Standing::Done("is empty".into()), Standing::Waiting),
+        })
+    };
+    let still_draining = || format!("{record} is not drained yet, and nothing was killed");
+    let mut progress = Progress::new(options.timeout);
+    progress.follow(&mut mirror, |mirror| vec![drained(mirror)]).await.with_context(still_draining)?;
+    if !jobs.is_empty() {
+        // Listed afresh, so that a job is not found ready by what it said before its copy left.
+        let mut mirror = Mirror::open(&client, &select::covering(&jobs)).await?;
+        let standing =
+            |mirror: &Mirror, job| match mirror.object(job).map(|job| progress::unmet(job, ConditionType::Ready)) {
+                Some(why) => why.map_or(Standing::Done("is ready".into()), Standing::Waiting),
+                None => Standing::Done("is gone".into()),
+            };
+        let judge = |mirror: &Mirror| jobs.iter().map(|job| (job.clone(), standing(mirror, job))).collect();
+        progress
+            .follow(&mut mirror, judge)
+            .await
+            .with_context(|| format!("{record} is empty, but not every job is ready"))?;
+    }
+    say!("{record} drained");
+    Ok(())
+}
+
+fn job_of(allocation: &Allocation) -> Key {
+    allocation.key().sibling(&allocation.spec.job)
+}
+
+/// The volumes that the allocation's replacement will need. A System job's copy has no replacement.
+fn movable(allocation: &Allocation) -> impl Iterator<Item = (Key, &VolumeUse)> {
+    let volumes =
+        allocation.spec.volumes.iter().filter(|used| !used.ephemeral && allocation.spec.r#type == JobType::Service);
+    volumes.map(|used| (allocation.key().sibling(&used.name), used))
+}
+
+/// For each job that cannot leave, why not.
+fn stranded(mirror: &Mirror, here: &[Allocation]) -> BTreeMap<Key, BTreeSet<String>> {
+    let mut stranded = BTreeMap::<_, BTreeSet<_>>::new();
+    for allocation in here {
+        let Some(job) = mirror.get::<JobSpec>(&job_of(allocation)) else { continue };
+        let volumes = movable(allocation).filter_map(|(key, _)| mirror.get(&key));
+        let others = mirror.all::<NodeSpec>().filter(|node| *node.name() != allocation.spec.node);
+        if let Some((volume, why)) = obstacle(&job.spec, volumes, others.collect()) {
+            stranded.entry(job.key()).or_default().insert(format!(
+                "{} of job/{}: {why}",
+                volume.reference(),
+                job.key()
+            ));
+        }
+    }
+    stranded
+}
+
+/// The first of a copy's volumes that leaves it none of `nodes`.
+fn obstacle<'a>(
+    job: &JobSpec,
+    volumes: impl Iterator<Item = &'a Volume>,
+    mut nodes: Vec<&Node>,
+) -> Option<(&'a Volume, String)> {
+    nodes.retain(|node| node.is_ready() && !node.spec.unschedulable && !node.spec.fenced && !node.is_draining());
+    nodes.retain(|node| job.selects(&node.metadata.labels));
+    for volume in volumes {
+        if nodes.is_empty() {
+            return Some((volume, "no other node that the job selects is ready and schedulable".into()));
+        }
+        let plugin = &volume.spec.plugin;
+        nodes.retain(|node| node.plugin(plugin).is_some());
+        if nodes.is_empty() {
+            return Some((volume, format!("no other node that could take the job has plugin/{plugin}")));
+        }
+        nodes.retain(|node| {
+            node.plugin(plugin).is_some_and(|there| reaches(&there.storage.topology, volume.topology()))
+        });
+        if nodes.is_empty() {
+            return Some((volume, "no other node that could take the job can reach its disk".into()));
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn zone(name: &str) -> Topology {
+        [("zone".into(), name.into())].into()
+    }
+
+    fn why_not(change: impl Fn(&mut Node, &mut JobSpec)) -> Option<String> {
+        let spec = VolumeSpec { plugin: "disks".into(), topology: vec![zone("a")], ..VolumeSpec::default() };
+        let volume = Volume::new(&Key::new("default", "data"), spec);
+        let (mut node, mut job) = (Node::new(&Key::global("other"), NodeSpec::default()), JobSpec::default());
+        node.status.conditions.set(ConditionType::Ready, Ok(()), Timestamp::default());
+        let storage = StorageNode { topology: zone("a"), ..StorageNode::default() };
+        node.status.plugins.push(NodePlugin { name: "disks".into(), healthy: true, storage });
+        change(&mut node, &mut job);
+        obstacle(&job, [&volume].into_iter(), vec![&node]).map(|(_, why)| why)
+    }
+
+    #[test]
+    fn a_volume_needs_a_usable_node_that_has_its_plugin_and_reaches_it() {
+        assert_eq!(why_not(|_, _| {}), None);
+        assert!(why_not(|node, _| node.spec.unschedulable = true).unwrap().contains("schedulable"));
+        assert!(
+            why_not(|_, job| job.node_selector = [("rack".into(), "a".into())].into()).unwrap().contains("selects")
+        );
+        assert!(why_not(|node, _| node.status.plugins.clear()).unwrap().contains("plugin/disks"));
+        assert!(why_not(|node, _| node.status.plugins[0].storage.topology = zone("b")).unwrap().contains("reach"));
+    }
+}

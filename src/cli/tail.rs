@@ -1,0 +1,130 @@
+//! The logs of several tasks at once, line by line.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::{Bytes, BytesMut};
+use futures::stream::{BoxStream, SelectAll};
+use futures::{StreamExt, TryStreamExt};
+
+use crate::api::{Allocation, Name, Ref, TaskState, TaskStatus, Timestamp, Uid};
+use crate::client::{self, Call, Client, Download, path_of};
+
+/// A longer line is passed on in pieces.
+const MAX_LINE_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reading {
+    pub follow: bool,
+    pub tail: Option<u64>,
+    pub previous: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Source {
+    pub allocation: Ref,
+    uid: Uid,
+    pub task: Name,
+    /// The allocation's name, and the task's if there are several.
+    pub label: String,
+}
+
+impl Source {
+    pub fn new(allocation: &Allocation, task: &Name) -> Self {
+        let name = allocation.name();
+        let label = if allocation.spec.tasks.len() > 1 { format!("{name}/{task}") } else { name.to_string() };
+        Self { allocation: allocation.reference(), uid: allocation.uid(), task: task.clone(), label }
+    }
+
+    /// Pieces that end where a line does, but for the last.
+    pub fn read(&self, client: &Client, reading: Reading) -> BoxStream<'static, client::Result<Bytes>> {
+        let call = Call::get(path_of(&self.allocation) + "/log")
+            .with("task", &self.task)
+            .with_any("follow", reading.follow.then_some(true))
+            .with_any("previous", reading.previous.then_some(true))
+            .with_any("tail", reading.tail);
+        let client = client.clone();
+        let download = futures::stream::once(async move { client.stream(call).await });
+        download
+            .map_ok(|download| futures::stream::try_unfold((Some(download), BytesMut::new()), whole_lines))
+            .try_flatten()
+            .boxed()
+    }
+}
+
+type Unread = (Option<Download>, BytesMut);
+
+async fn whole_lines((download, mut unread): Unread) -> client::Result<Option<(Bytes, Unread)>> {
+    let Some(mut download) = download else { return Ok(None) };
+    while let Some(chunk) = download.chunk().await? {
+        let line_end = chunk.iter().rposition(|byte| *byte == b'\n').map(|at| unread.len() + at + 1);
+        unread.extend_from_slice(&chunk);
+        if let Some(end) = line_end.or((unread.len() >= MAX_LINE_BYTES).then_some(unread.len())) {
+            return Ok(Some((unread.split_to(end).freeze(), (Some(download), unread))));
+        }
+    }
+    Ok((!unread.is_empty()).then(|| (unread.freeze(), (None, BytesMut::new()))))
+}
+
+pub fn has_started(task: &TaskStatus) -> bool {
+    task.started_at.is_some() || task.state != TaskState::Waiting
+}
+
+/// Follows each run of the tasks that it is shown, once.
+pub struct Follower {
+    client: Client,
+    limit: usize,
+    /// `None` marks the end of a run.
+    streams: SelectAll<BoxStream<'static, (Source, Option<client::Result<Bytes>>)>>,
+    open: BTreeSet<Source>,
+    /// The start of the run that was opened last.
+    runs: BTreeMap<Source, Option<Timestamp>>,
+}
+
+impl Follower {
+    pub fn new(client: &Client, limit: usize) -> Self {
+        Self { client: client.clone(), limit, streams: SelectAll::new(), open: BTreeSet::new(), runs: BTreeMap::new() }
+    }
+
+    /// Takes the tasks that should be followed now. It is false if they are more than the limit.
+    pub fn cover<'a>(
+        &mut self,
+        tasks: impl Iterator<Item = (&'a Allocation, &'a TaskStatus)>,
+        tail: Option<u64>,
+    ) -> bool {
+        let (mut runs, mut has_room) = (BTreeMap::new(), true);
+        for (allocation, task) in tasks.filter(|(_, task)| has_started(task)) {
+            let source = Source::new(allocation, &task.name);
+            let mut run = self.runs.get(&source).copied();
+            if run != Some(task.started_at) && !self.open.contains(&source) {
+                has_room = self.open.len() < self.limit;
+                if has_room {
+                    self.start(source.clone(), tail);
+                    run = Some(task.started_at);
+                }
+            }
+            runs.extend(run.map(|run| (source, run)));
+        }
+        self.runs = runs;
+        has_room
+    }
+
+    fn start(&mut self, source: Source, tail: Option<u64>) {
+        self.open.insert(source.clone());
+        let pieces = source.read(&self.client, Reading { follow: true, tail, previous: false });
+        let ended = pieces.map(Some).chain(futures::stream::iter([None]));
+        self.streams.push(ended.map(move |piece| (source.clone(), piece)).boxed());
+    }
+
+    pub fn open_streams(&self) -> usize {
+        self.open.len()
+    }
+
+    /// The next lines, or `None` when a run has ended. It waits for ever while nothing is open. Safe to cancel.
+    pub async fn next(&mut self) -> Option<(Source, client::Result<Bytes>)> {
+        let Some((source, piece)) = self.streams.next().await else { return std::future::pending().await };
+        if piece.is_none() {
+            self.open.remove(&source);
+        }
+        Some((source, piece?))
+    }
+}

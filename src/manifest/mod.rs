@@ -1,0 +1,169 @@
+//! Manifests as people save them, read into checked records, and the merge that `apply` makes of them.
+//!
+//! It uses `api` and `yaml`, and reads files. It stays away from the network and from printing.
+
+mod document;
+mod merge;
+mod source;
+#[cfg(test)]
+mod tests;
+mod typing;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde_json::Value;
+
+pub use document::nearest_kind;
+pub use merge::LAST_APPLIED;
+
+use crate::api::{DEFAULT_NAMESPACE, Name, Object, Ref};
+use crate::yaml::{self, Content, Node, Place};
+
+/// One record of a file, which has passed every check that needs no cluster.
+#[derive(Debug)]
+pub struct Manifest {
+    pub object: Object,
+    /// The fields that were written, and no defaults.
+    written: Value,
+    origin: Origin,
+}
+
+#[derive(Debug)]
+struct Origin {
+    file: Arc<str>,
+    node: Node,
+}
+
+/// The namespace of records that name none.
+#[derive(Clone, Debug)]
+pub struct Namespace {
+    pub name: Name,
+    /// It was asked for, so a record that names another is a mistake.
+    is_required: bool,
+}
+
+impl Namespace {
+    pub fn new(asked: Option<Name>, usual: Option<Name>) -> Self {
+        let [asked, usual] = [asked, usual].map(|name| name.filter(|name| !name.is_empty()));
+        Self { is_required: asked.is_some(), name: asked.or(usual).unwrap_or(Name::new_static(DEFAULT_NAMESPACE)) }
+    }
+}
+
+/// Reads files, folders and `-` for standard input. It gives every record, or every fault.
+pub fn read(paths: &[PathBuf], is_recursive: bool, namespace: &Namespace) -> Result<Vec<Manifest>, Faults> {
+    let mut reader = Reader { namespace, manifests: Vec::new(), faults: Vec::new() };
+    for path in source::expand(paths, is_recursive, &mut reader.faults) {
+        match source::load(&path) {
+            Ok(bytes) => reader.file(source::name(&path), &bytes),
+            Err(fault) => reader.faults.push(fault),
+        }
+    }
+    if reader.manifests.is_empty() && reader.faults.is_empty() {
+        reader.faults.extend(paths.iter().map(|path| Fault::of_file(&source::name(path), "has no records")));
+    }
+    reader.finish()
+}
+
+struct Reader<'a> {
+    namespace: &'a Namespace,
+    manifests: Vec<Manifest>,
+    faults: Vec<Fault>,
+}
+
+impl Reader<'_> {
+    fn file(&mut self, file: Arc<str>, bytes: &[u8]) {
+        match yaml::decode(bytes).and_then(|text| yaml::read(&text)) {
+            Ok(documents) => {
+                for node in documents.into_iter().flat_map(document::records) {
+                    match document::read(Origin { file: file.clone(), node }, self.namespace) {
+                        Ok(manifest) => self.manifests.push(manifest),
+                        Err(faults) => self.faults.extend(faults),
+                    }
+                }
+            }
+            Err(yaml::Error { place, message }) => self.faults.push(Fault { file, place: Some(place), message }),
+        }
+    }
+
+    fn finish(mut self) -> Result<Vec<Manifest>, Faults> {
+        let mut seen = BTreeMap::new();
+        for manifest in &self.manifests {
+            if let Some(Origin { file, node }) = seen.insert(manifest.reference(), &manifest.origin) {
+                let message = format!("the record is given twice; the other is at {file}:{}", node.place.line);
+                self.faults.push(manifest.fault("metadata.name", &message));
+            }
+        }
+        if self.faults.is_empty() { Ok(self.manifests) } else { Err(Faults(self.faults)) }
+    }
+}
+
+impl Manifest {
+    pub fn reference(&self) -> Ref {
+        self.object.reference()
+    }
+
+    /// Places what the server has said about a field.
+    pub fn fault(&self, field: &str, message: &str) -> Fault {
+        self.origin.fault(field, message)
+    }
+}
+
+impl Origin {
+    fn fault(&self, field: &str, message: &str) -> Fault {
+        let kind = self.node.get("kind").and_then(Node::text);
+        let name = self.node.get("metadata").and_then(|metadata| metadata.get("name")?.text());
+        let record = kind.zip(name).map(|(kind, name)| format!("{:.64}/{name:.253}", kind.to_lowercase()));
+        let parts = [record.as_deref().unwrap_or_default(), field, message];
+        let message = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ");
+        Fault { file: self.file.clone(), place: Some(locate(&self.node, field).unwrap_or(self.node.place)), message }
+    }
+}
+
+/// Where a path such as `spec.tasks[0].env.A` was written, or else the nearest part of it that was.
+fn locate(node: &Node, path: &str) -> Option<Place> {
+    let path = path.strip_prefix('.').unwrap_or(path);
+    let (place, inner, rest) = match (&node.content, path.strip_prefix('[').and_then(|path| path.split_once(']'))) {
+        (Content::List(items), Some((index, rest))) => {
+            let item = items.get(index.parse::<usize>().ok()?)?;
+            (item.place, item, rest)
+        }
+        _ => {
+            // A key may have dots of its own, so the longest that fits is taken.
+            let fitting = node.entries().iter().filter_map(|entry| {
+                let rest = path.strip_prefix(&entry.key).filter(|rest| rest.is_empty() || rest.starts_with(['.', '[']));
+                Some((entry.place, &entry.value, rest?))
+            });
+            fitting.min_by_key(|(_, _, rest)| rest.len())?
+        }
+    };
+    locate(inner, rest).or(Some(place))
+}
+
+/// Printed as compilers print theirs, so that editors can jump to it.
+#[derive(Debug)]
+pub struct Fault {
+    file: Arc<str>,
+    place: Option<Place>,
+    message: String,
+}
+
+impl Fault {
+    fn of_file(file: &Arc<str>, message: impl fmt::Display) -> Self {
+        Self { file: file.clone(), place: None, message: message.to_string() }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.place {
+            Some(place) => write!(f, "{}:{place}: {}", self.file, self.message),
+            None => write!(f, "{}: {}", self.file, self.message),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Faults(pub Vec<Fault>);
