@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use super::tree::remove_tree;
 use super::{ConfigFile, Context, Error, Result};
 
-/// Of the records in a task's folder, and of what an agent and a supervisor say to each other.
+/// Of the records in a task's folder.
 pub const FORMAT: u32 = 1;
 
 /// A run's log is kept in this many pieces of this size; the oldest makes way.

@@ -44,11 +44,13 @@ pub trait Runtime: Send + Sync {
     /// Never reports a task as exited or absent while a process of it is alive. An error means "unknown".
     async fn inspect(&self, id: &TaskId) -> Result<State>;
 
-    /// Sleeps until the task is not running, and returns that state. Safe to cancel.
+    /// Sleeps until the task is not running, and returns that state. Safe to cancel. An error, as when the engine
+    /// restarts, means "unknown".
     async fn wait(&self, id: &TaskId) -> Result<State>;
 
     /// Sends the stop signal, and SIGKILL after `grace`. Returns once no process of the task is left. Safe to repeat
-    /// and to cancel; a second call with a shorter grace hastens the first.
+    /// and to cancel; a second call with a shorter grace hastens the first. Call it for a task that has exited too,
+    /// before unmounting its volumes: it clears what a crash may have left.
     async fn stop(&self, id: &TaskId, grace: std::time::Duration) -> Result<State>;
 
     /// Deletes the task's working folder, logs, exit record and container. Refuses while it runs. Safe to repeat.

@@ -8,6 +8,8 @@ use std::{fs, io};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
+use super::Context;
+
 const MAX_DEPTH: usize = 256;
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
@@ -47,7 +49,10 @@ fn remove_entry(parent: &OwnedFd, name: &OsStr, depth: usize) -> io::Result<()> 
         other => other?,
     };
     // Tasks leave read-only folders behind. If this fails and it matters, the next step says so.
-    let _ = rustix::fs::chmod(path_of(&folder), Mode::RWXU);
+    let mode = Mode::from_raw_mode(rustix::fs::fstat(&folder)?.st_mode);
+    if !mode.contains(Mode::RWXU) {
+        let _ = rustix::fs::chmod(path_of(&folder), mode | Mode::RWXU);
+    }
     for entry in fs::read_dir(path_of(&folder))? {
         ignore_missing(remove_entry(&folder, &entry?.file_name(), depth + 1))?;
     }
@@ -124,7 +129,6 @@ fn make_entry(parent: &OwnedFd, name: &OsStr, folder: bool) -> io::Result<()> {
 
 /// Opens what a mount shows to its task: the volume at `source`, or `sub_path` inside it.
 pub fn open_source(source: &Path, sub_path: Option<&Path>) -> super::Result<OwnedFd> {
-    use super::Context;
     let volume = handle(source).context(|| format!("cannot open {source:?} to mount it"))?;
     match sub_path {
         Some(path) => make_beneath(&volume, path, true).context(|| format!("cannot use subPath {path:?}")),

@@ -147,6 +147,13 @@ pub fn mount_points(pid: &str) -> Vec<PathBuf> {
     table.lines().map(|line| line.split(' ').nth(4).unwrap().into()).collect()
 }
 
+/// A volume that is a file system of its own, which takes root.
+pub fn mounted_volume(bench: &Bench, name: &str) -> PathBuf {
+    let path = bench.volume(name);
+    rustix::mount::mount("test", &path, "tmpfs", rustix::mount::MountFlags::empty(), None).unwrap();
+    path
+}
+
 pub fn mount(source: &Path, target: &str) -> Mount {
     Mount { source: source.into(), target: target.into(), read_only: false, sub_path: None }
 }

@@ -26,7 +26,6 @@ mod needs_docker {
     use std::time::Duration;
 
     use berth::workload::{Credentials, Dns, HostMount, Limits, PluginPaths, Port, Propagation, Tmpfs};
-    use rustix::mount::MountFlags;
     use tokio::io::AsyncReadExt;
     use tokio::net::TcpStream;
 
@@ -182,8 +181,7 @@ mod needs_docker {
     #[ignore = "needs docker"]
     async fn a_node_plugins_mounts_reach_other_containers() {
         let bench = Bench::for_containers();
-        let (earlier, target) = (bench.volume("earlier"), bench.volume("target"));
-        rustix::mount::mount("test", &earlier, "tmpfs", MountFlags::empty(), None).unwrap();
+        let (earlier, target) = (mounted_volume(&bench, "earlier"), bench.volume("target"));
         let script = format!(
             "set -e; true < /dev/loop-control; touch /csi/csi.sock; umount {0}; mount -t tmpfs test {1}; echo row > {1}/rows",
             earlier.display(),

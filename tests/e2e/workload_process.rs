@@ -117,15 +117,8 @@ mod needs_root {
     use std::path::Path;
 
     use berth::workload::{HostMount, Limits, PluginPaths, Propagation, Tmpfs, remove_tree};
-    use rustix::mount::MountFlags;
 
     use super::*;
-
-    fn mounted_volume(bench: &Bench, name: &str) -> std::path::PathBuf {
-        let path = bench.volume(name);
-        rustix::mount::mount("test", &path, "tmpfs", MountFlags::empty(), None).unwrap();
-        path
-    }
 
     #[tokio::test]
     #[ignore = "needs root"]
@@ -134,20 +127,20 @@ mod needs_root {
         let volume = mounted_volume(&bench, "disk");
         let mut launch = bench.script(
             "task",
-            "set -e; echo row > /berth-test/data/rows; cat /etc/berth-test.conf /berth-test/ro/rows /berth-host/rows
+            "set -e; echo row > /test-berth/data/rows; cat /etc/berth-test.conf /test-berth/ro/rows /var/berth-host/rows
              grep -c ^root: /etc/passwd; stat -fc %T scratch
-             for closed in /berth-test/ro /berth-test /etc; do touch $closed/berth-new 2>/dev/null && exit 1; done; true",
+             for closed in /test-berth/ro /test-berth /etc; do touch $closed/berth-new 2>/dev/null && exit 1; done; true",
         );
-        launch.mounts = vec![mount(&volume, "/berth-test/data"), mount(&volume, "/berth-test/ro")];
+        launch.mounts = vec![mount(&volume, "/test-berth/data"), mount(&volume, "/test-berth/ro")];
         launch.mounts[1].read_only = true;
         launch.files = vec![file("/etc/berth-test.conf", "conf\n", false)];
         launch.tmpfs = vec![Tmpfs { target: "scratch".into(), size_bytes: Some(1 << 20) }];
-        let (source, target) = (volume.clone(), "/berth-host".into());
+        let (source, target) = (volume.clone(), "/var/berth-host".into());
         launch.host_mounts = vec![HostMount { source, target, read_only: true, propagation: Propagation::None }];
 
         assert_eq!(bench.output(&launch).await, "conf\nrow\nrow\n1\ntmpfs\n");
         assert!(volume.join("rows").exists());
-        for litter in ["/berth-test", "/berth-host", "/etc/berth-test.conf"] {
+        for litter in ["/test-berth", "/var/berth-host", "/etc/berth-test.conf"] {
             assert!(!Path::new(litter).exists(), "{litter}");
         }
     }

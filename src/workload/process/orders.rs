@@ -1,6 +1,7 @@
 //! What the agent and a supervisor say to each other, as JSON lines over a UNIX socket.
 //!
-//! [`Orders`] go to a supervisor of the agent's own build. The rest may reach one from before an upgrade.
+//! [`Orders`] go to a supervisor of the agent's own build. The rest may reach one from before an upgrade, so a
+//! change to them must stay compatible.
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Write};
