@@ -1,1 +1,60 @@
-//! Prometheus metrics.
+//! The process's Prometheus metrics. What can be read off the records is computed when it is scraped, not kept here.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+type Timings<Labels> = Family<Labels, Histogram, fn() -> Histogram>;
+
+struct Metrics {
+    registry: Registry,
+    reconciles: Timings<[(&'static str, &'static str); 1]>,
+    commits: Timings<[(&'static str, &'static str); 1]>,
+    calls: Timings<[(&'static str, String); 3]>,
+    queue_depth: Gauge,
+    leader: Gauge,
+}
+
+static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
+    let quick: fn() -> Histogram = || Histogram::new(exponential_buckets(0.000_025, 4.0, 10));
+    let slow: fn() -> Histogram = || Histogram::new(exponential_buckets(0.001, 4.0, 10));
+    let (reconciles, commits) = (Family::new_with_constructor(quick), Family::new_with_constructor(quick));
+    let (calls, queue_depth, leader) = (Family::new_with_constructor(slow), Gauge::default(), Gauge::default());
+    let mut registry = Registry::with_prefix("berth");
+    registry.register("reconcile_duration_seconds", "Time spent planning one record", reconciles.clone());
+    registry.register("store_commit_duration_seconds", "Time until a transaction is on disk", commits.clone());
+    registry.register("csi_call_duration_seconds", "Calls to plugins, by method and gRPC code", calls.clone());
+    registry.register("queue_depth", "Records that wait to be planned", queue_depth.clone());
+    registry.register("leader", "1 on the controller that leads", leader.clone());
+    Metrics { registry, reconciles, commits, calls, queue_depth, leader }
+});
+
+pub fn reconcile(kind: &'static str, took: Duration) {
+    METRICS.reconciles.get_or_create(&[("kind", kind)]).observe(took.as_secs_f64());
+}
+
+pub fn store_commit(took: Duration, outcome: &'static str) {
+    METRICS.commits.get_or_create(&[("outcome", outcome)]).observe(took.as_secs_f64());
+}
+
+pub fn csi_call(plugin: &str, method: &str, code: &str, took: Duration) {
+    let labels = [("plugin", plugin.into()), ("method", method.into()), ("code", code.into())];
+    METRICS.calls.get_or_create(&labels).observe(took.as_secs_f64());
+}
+
+pub fn queue_depth(depth: usize) {
+    METRICS.queue_depth.set(i64::try_from(depth).unwrap_or(i64::MAX));
+}
+
+pub fn leading(leading: bool) {
+    METRICS.leader.set(leading.into());
+}
+
+/// Appends the metrics in OpenMetrics text, without the closing `# EOF`.
+pub fn render(text: &mut String) -> std::fmt::Result {
+    prometheus_client::encoding::text::encode_registry(text, &METRICS.registry)
+}

@@ -1,1 +1,14 @@
-//! The live view of the store, and the work queue.
+//! The machinery of level-triggered work: a live view of the store, guarded commits, a work queue and a clock.
+//!
+//! It uses `api`, `view`, `store` and tokio, and stays away from particular kinds and from transports.
+
+mod clock;
+mod cluster;
+mod codec;
+mod follow;
+mod queue;
+
+pub use clock::Clock;
+pub use cluster::{Cluster, Observation, Update};
+pub use codec::{RECORDS, encode, prefix_of};
+pub use queue::{Lane, Next, Queue};

@@ -1,1 +1,229 @@
-//! An indexed snapshot of the records at one revision. No I/O, locks or decisions.
+//! An indexed snapshot of the records at one revision.
+//!
+//! It uses `api`, and stays away from I/O, locks and decisions. Tables and indexes change in the same step, and every
+//! iteration is in key order, so what is decided from a view depends on its records alone.
+
+mod index;
+mod table;
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use index::Index;
+pub use table::Table;
+
+use crate::api::*;
+
+macro_rules! view {
+    ($($table:ident: $kind:ident($spec:ty) { $($index:ident: $keys:expr,)* })+) => {
+        #[derive(Default)]
+        pub struct View {
+            revision: Revision,
+            $(pub $table: Table<$spec>,)+
+            $($($index: Index<$spec>,)*)+
+            /// Records other than a Job's own, which the indexes by job already find.
+            dependents: HashMap<Uid, BTreeSet<Ref>>,
+            events_by_age: BTreeSet<(Timestamp, Key)>,
+        }
+
+        impl View {
+            pub fn object(&self, target: &Ref) -> Option<Object> {
+                match target.kind { $(Kind::$kind => self.$table.get(&target.key()).cloned().map(Object::$kind)),+ }
+            }
+
+            pub fn count(&self, kind: Kind) -> usize {
+                match kind { $(Kind::$kind => self.$table.len()),+ }
+            }
+
+            /// The records of a kind, in one namespace or all, whose keys come after `after`.
+            pub fn list<'a>(
+                &'a self,
+                kind: Kind,
+                namespace: Option<&str>,
+                after: Option<&Key>,
+            ) -> Box<dyn Iterator<Item = Object> + 'a> {
+                match kind { $(Kind::$kind => Box::new(self.$table.range(namespace, after).cloned().map(Object::$kind))),+ }
+            }
+
+            $($(
+                pub fn $index(&self, key: &Key) -> &[Arc<$kind>] {
+                    self.$index.get(key)
+                }
+            )*)+
+
+            fn replace(&mut self, target: &Ref, new: Option<&Object>) -> Option<Object> {
+                match target.kind {$(
+                    Kind::$kind => {
+                        let new = new.and_then(<$spec>::find_in);
+                        let old = self.$table.replace(target.key(), new.cloned());
+                        $(self.$index.replace(old.as_ref(), new, $keys);)*
+                        old.map(Object::$kind)
+                    }
+                )+}
+            }
+        }
+    };
+}
+
+// Each index is a method of the same name. Nodes and plugins are looked up by `Key::global`.
+view! {
+    jobs: Job(JobSpec) {
+        jobs_running_plugin: |job| plugin_of(&job.spec.tasks).map(|plugin| global(&plugin.name)),
+        system_jobs_by: |job| (job.spec.r#type == JobType::System).then(Key::default),
+    }
+    job_versions: JobVersion(JobVersionSpec) {
+        versions_of_job: |version| Some(version.key().sibling(&version.spec.job)),
+    }
+    allocations: Allocation(AllocationSpec) {
+        allocations_of_job: |allocation| Some(allocation.key().sibling(&allocation.spec.job)),
+        allocations_on_node: |allocation| Some(global(&allocation.spec.node)),
+        allocations_using_volume: |allocation| siblings(allocation, allocation.spec.volumes.iter().map(|used| &used.name)),
+        allocations_using_secret: |allocation| siblings(allocation, allocation.spec.tasks.iter().flat_map(Task::secrets)),
+        instances_of_plugin: |allocation| allocation.spec.plugin().map(|plugin| global(&plugin.name)),
+        controllers_of_plugin: |allocation| {
+            allocation.spec.plugin().filter(|plugin| plugin.r#type.serves_controller()).map(|plugin| global(&plugin.name))
+        },
+    }
+    plugins: Plugin(PluginSpec) {}
+    volumes: Volume(VolumeSpec) {
+        volumes_of_plugin: |volume| Some(global(&volume.spec.plugin)),
+        volumes_owing_deletion: |volume| {
+            let exists = volume.status.external_id.is_some() && volume.spec.reclaim == Reclaim::Delete;
+            (exists || volume.status.creation.is_some()).then(|| global(&volume.spec.plugin))
+        },
+        volumes_with_disk: |volume| volume.disk().map(|disk| disk_key(&volume.spec.plugin, disk)),
+        volumes_using_secret: |volume| volume.secret(),
+        volumes_of_job: |volume| volume.metadata.labels.get(JOB_LABEL).map(|job| volume.key().sibling(job)),
+        volumes_copying: |volume| {
+            let creation = volume.status.creation.as_ref()?;
+            Some(disk_key(&volume.spec.plugin, creation.from_snapshot.as_ref().or(creation.from_disk.as_ref())?))
+        },
+    }
+    attachments: Attachment(AttachmentSpec) {
+        attachments_of_volume: |attachment| Some(attachment.volume_key()),
+        attachments_on_node: |attachment| Some(global(&attachment.spec.node)),
+        attachments_of_plugin: |attachment| Some(global(&attachment.spec.plugin)),
+        attachments_using_secret: |attachment| attachment.spec.secret.clone(),
+    }
+    snapshots: Snapshot(SnapshotSpec) {
+        snapshots_of_volume: |snapshot| snapshot.spec.volume.as_ref().map(|volume| snapshot.key().sibling(volume)),
+        snapshots_of_plugin: |snapshot| snapshot.plugin().map(global),
+        snapshots_with_id: |snapshot| {
+            Some(disk_key(snapshot.plugin()?, snapshot.status.external_id.as_ref().or(snapshot.spec.external_id.as_ref())?))
+        },
+        snapshots_using_secret: |snapshot| snapshot.secret(),
+    }
+    secrets: Secret(SecretSpec) {}
+    nodes: Node(NodeSpec) {}
+    events: Event(EventSpec) {
+        events_about_name: |event| Some(event.spec.about.key()),
+    }
+    tokens: Token(TokenSpec) {
+        tokens_with_hash: |token| Some(Key::global(&token.spec.hash)),
+    }
+    epochs: Epoch(EpochSpec) {}
+}
+
+/// The index key of a Node or Plugin.
+pub fn global(name: &Name) -> Key {
+    Key::global(name.clone())
+}
+
+/// The index key of a plugin's disk or snapshot.
+pub fn disk_key(plugin: &Name, external_id: &Name) -> Key {
+    Key::new(plugin.clone(), external_id.clone())
+}
+
+fn siblings<'a>(allocation: &Allocation, names: impl Iterator<Item = &'a Name>) -> Vec<Key> {
+    names.map(|name| allocation.key().sibling(name)).collect()
+}
+
+impl View {
+    pub fn revision(&self) -> Revision {
+        self.revision
+    }
+
+    pub fn node(&self, name: &Name) -> Option<&Arc<Node>> {
+        self.nodes.get(&global(name))
+    }
+
+    pub fn plugin(&self, name: &Name) -> Option<&Arc<Plugin>> {
+        self.plugins.get(&global(name))
+    }
+
+    pub fn system_jobs(&self) -> &[Arc<Job>] {
+        self.system_jobs_by(&Key::default())
+    }
+
+    pub fn epoch(&self) -> Option<&Arc<Epoch>> {
+        self.epochs.get(&Key::global(EpochSpec::NAME))
+    }
+
+    pub fn is_recovering(&self) -> bool {
+        self.epoch().is_some_and(|epoch| epoch.spec.recovering)
+    }
+
+    /// The records that name `owner` as theirs, other than Allocations and JobVersions.
+    pub fn dependents(&self, owner: Uid) -> impl Iterator<Item = &Ref> {
+        self.dependents.get(&owner).into_iter().flatten()
+    }
+
+    pub fn events_oldest_first(&self) -> impl Iterator<Item = &Arc<Event>> {
+        self.events_by_age.iter().filter_map(|(_, key)| self.events.get(key))
+    }
+
+    pub fn advance_to(&mut self, revision: Revision) {
+        self.revision = revision;
+    }
+
+    /// Stores `new` under `target`, or removes what is there.
+    pub fn apply(&mut self, target: &Ref, mut new: Option<Object>) -> Change {
+        if let Some(Object::Allocation(allocation)) = &mut new {
+            self.share_tasks(allocation);
+        }
+        let old = self.replace(target, new.as_ref());
+        if let Some(old) = &old {
+            self.unlink(target, old);
+        }
+        if let Some(new) = &new {
+            self.link(target, new);
+        }
+        Change { old, new }
+    }
+
+    /// Each allocation is stored with its own copy of the tasks; in memory, those of one version share one.
+    fn share_tasks(&self, allocation: &mut Arc<Allocation>) {
+        let job = allocation.key().sibling(&allocation.spec.job);
+        let siblings = self.allocations_of_job(&job);
+        let known = self.jobs.get(&job).map(|job| &job.spec.tasks).into_iter();
+        let mut known = known.chain([siblings.first(), siblings.last()].into_iter().flatten().map(|a| &a.spec.tasks));
+        if let Some(tasks) = known.find(|tasks| **tasks == allocation.spec.tasks).cloned() {
+            Arc::make_mut(allocation).spec.tasks = tasks;
+        }
+    }
+
+    fn link(&mut self, target: &Ref, object: &Object) {
+        if let Object::Event(event) = object {
+            self.events_by_age.insert((event.spec.last_seen, event.key()));
+        }
+        for owner in owners(object) {
+            self.dependents.entry(owner).or_default().insert(target.clone());
+        }
+    }
+
+    fn unlink(&mut self, target: &Ref, object: &Object) {
+        if let Object::Event(event) = object {
+            self.events_by_age.remove(&(event.spec.last_seen, event.key()));
+        }
+        for owner in owners(object) {
+            if self.dependents.get_mut(&owner).is_some_and(|rest| rest.remove(target) && rest.is_empty()) {
+                self.dependents.remove(&owner);
+            }
+        }
+    }
+}
+
+fn owners(object: &Object) -> impl Iterator<Item = Uid> {
+    let indexed_by_job = matches!(object, Object::Allocation(_) | Object::JobVersion(_));
+    object.metadata().owner_references.iter().filter(move |_| !indexed_by_job).map(|owner| owner.uid)
+}

@@ -1,0 +1,50 @@
+//! Wall time and fresh uids: the two ambient things that a simulation must replace.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use ring::rand::{SecureRandom, SystemRandom};
+use tokio::time::Instant;
+
+use crate::api::{Timestamp, Uid, digest};
+
+#[derive(Clone)]
+pub struct Clock(Arc<Source>);
+
+struct Source {
+    /// Where wall time follows tokio's clock: the two readings at the start.
+    origin: Option<(Instant, Timestamp)>,
+    seed: u128,
+    drawn: AtomicU64,
+}
+
+impl Clock {
+    pub fn system() -> Self {
+        let mut bytes = [0; 16];
+        // Uids need to differ, not to be secret, so the time will do if the kernel has no randomness to give.
+        let _ = SystemRandom::new().fill(&mut bytes);
+        let seed = u128::from_le_bytes(bytes) ^ digest(&(std::time::SystemTime::now(), std::process::id()));
+        Self(Arc::new(Source { origin: None, seed, drawn: AtomicU64::new(0) }))
+    }
+
+    /// Starts at `start` and moves with tokio's clock, paused or not. The same seed gives the same uids.
+    pub fn simulated(start: Timestamp, seed: u64) -> Self {
+        Self(Arc::new(Source { origin: Some((Instant::now(), start)), seed: seed.into(), drawn: AtomicU64::new(0) }))
+    }
+
+    pub fn now(&self) -> Timestamp {
+        match self.0.origin {
+            Some((instant, start)) => start + instant.elapsed(),
+            None => std::time::SystemTime::now().into(),
+        }
+    }
+
+    /// When tokio's clock will read `time`.
+    pub fn instant_of(&self, time: Timestamp) -> Instant {
+        Instant::now() + time.since(self.now())
+    }
+
+    pub fn new_uid(&self) -> Uid {
+        Uid::from_random(digest(&(self.0.seed, self.0.drawn.fetch_add(1, Ordering::Relaxed))))
+    }
+}
