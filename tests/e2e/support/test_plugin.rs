@@ -5,7 +5,7 @@ use std::path::Path;
 use super::cloud::Cloud;
 
 impl Cloud {
-    /// The command line of an instance on this cloud. `tests/plugin/main.rs` lists the flags.
+    /// The command line of an instance on this cloud. `tests/plugin/root.rs` lists the flags.
     pub fn plugin_command(&self, flags: &[&str]) -> Vec<String> {
         let program = Path::new(env!("CARGO_BIN_EXE_berth")).with_file_name("examples/test-plugin");
         // Plain `cargo test` builds examples, but not when it is given `--test`.
