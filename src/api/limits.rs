@@ -23,6 +23,10 @@ pub const SELECTOR_TERMS: usize = 100;
 pub const OPEN_WATCHES: usize = 2048;
 /// Changes kept for watches to resume from, and how far a watcher may fall behind.
 pub const WATCH_HISTORY: usize = 16_384;
+/// The same history, by an estimate of the memory that its records take.
+pub const WATCH_HISTORY_BYTES: usize = 32 << 20;
+/// A watch then ends, and its client resumes it.
+pub const WATCH_TIME: Duration = Duration::from_secs(3600);
 
 pub const COUNT: u32 = 10_000;
 pub const RETRIES: u32 = 1000;

@@ -1,1 +1,22 @@
-//! Admission and the HTTP API.
+//! Admission, and the HTTP API that follows Kubernetes' conventions.
+//!
+//! It uses `api`, `view`, `reconcile`, `store` and `link`. It stays away from `plan`, and never changes one record as a
+//! side effect of a write to another. Every read is served from the view.
+
+pub mod admission;
+mod columns;
+mod discovery;
+mod error;
+mod filter;
+mod gauges;
+mod list;
+mod present;
+mod records;
+mod redact;
+mod request;
+mod routes;
+mod scale;
+mod watch;
+
+pub use error::ApiError;
+pub use routes::router;

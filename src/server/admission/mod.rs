@@ -1,0 +1,169 @@
+//! Users' writes: each is decided against the view, and stored under a guard on the revision that it rests on.
+//!
+//! It knows nothing of HTTP or of who is asking, so the simulation runs the same code as the API.
+
+mod apply;
+mod neighbours;
+mod patch;
+mod rules;
+
+pub use patch::Patch;
+pub use rules::place;
+
+use super::error::{ApiError, Result};
+use crate::api::*;
+use crate::reconcile::Cluster;
+use crate::store::{Outcome, StoreError};
+
+/// Each lost race means that another write to the record has landed, so this is reached only on a very busy one.
+const TRIES: usize = 256;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    /// Decide, and store nothing.
+    pub dry_run: bool,
+    pub half: Half,
+}
+
+/// The part of a record that a write may change. The other part is kept as it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Half {
+    /// With the metadata.
+    #[default]
+    Spec,
+    Status,
+}
+
+impl Half {
+    /// Parses a record. The status is ignored, faults and all, unless it is what is written.
+    pub fn read(self, target: &Ref, record: serde_json::Value) -> Result<Object> {
+        let read = if self == Self::Status { parse_with_status } else { parse };
+        read(target.kind, record).map_err(|faults| ApiError::invalid(target, faults))
+    }
+}
+
+/// What the stored record must be for a write to go ahead. A zero asks for nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Preconditions {
+    pub uid: Uid,
+    pub resource_version: Revision,
+}
+
+impl From<&Metadata> for Preconditions {
+    fn from(metadata: &Metadata) -> Self {
+        Self { uid: metadata.uid, resource_version: metadata.resource_version }
+    }
+}
+
+/// The record as the write left it, not yet redacted.
+#[derive(Clone, Debug)]
+pub struct Admitted {
+    pub object: Object,
+    pub created: bool,
+    pub warnings: Vec<String>,
+}
+
+pub async fn create(cluster: &Cluster, mut object: Object, options: Options) -> Result<Admitted> {
+    rules::default_namespace(&mut object);
+    let metadata = object.metadata_mut();
+    (metadata.uid, metadata.resource_version) = Default::default();
+    let target = object.reference();
+    let write = edit(cluster, &target, options, |old| match old {
+        None => Ok(object.clone()),
+        // It appeared because a Job names it, and which of the two was applied first must not matter.
+        Some(Object::Plugin(plugin)) if plugin.status.implicit && !plugin.is_deleting() => Ok(object.clone()),
+        Some(old) => Err(ApiError::already_exists(&target, old.metadata().is_deleting())),
+    });
+    Ok(Admitted { created: true, ..write.await? })
+}
+
+/// Replaces the record, whatever it is now unless `object` carries a resource version.
+pub async fn update(cluster: &Cluster, mut object: Object, options: Options) -> Result<Admitted> {
+    rules::default_namespace(&mut object);
+    let target = object.reference();
+    edit(cluster, &target, options, |old| existing(&target, old).map(|_| object.clone())).await
+}
+
+pub async fn patch(cluster: &Cluster, target: &Ref, patch: &Patch, options: Options) -> Result<Admitted> {
+    edit(cluster, target, options, |old| patch.on_record(target, old, options.half)).await
+}
+
+/// Marks the record, which goes at once unless it has finalizers.
+pub async fn delete(cluster: &Cluster, target: &Ref, expected: Preconditions, options: Options) -> Result<Admitted> {
+    store(cluster, target, options, |old| rules::deleted(existing(target, old)?, expected, cluster.clock().now())).await
+}
+
+/// Writes what `change` makes of the stored record. It is called again if the record changes meanwhile.
+pub async fn edit(
+    cluster: &Cluster,
+    target: &Ref,
+    options: Options,
+    change: impl Fn(Option<&Object>) -> Result<Object>,
+) -> Result<Admitted> {
+    store(cluster, target, options, |old| {
+        let mut new = change(old)?;
+        rules::place(&mut new, target)?;
+        let mut admitted = match (old, options.half) {
+            (_, Half::Status) => return rules::with_status(existing(target, old)?, &new),
+            (Some(old), Half::Spec) => rules::updated(old, new)?,
+            (None, Half::Spec) => rules::created(new, cluster.new_uid(), cluster.clock().now())?,
+        };
+        let warnings = neighbours::check(&cluster.view(), old, &admitted.object);
+        admitted.warnings.extend(warnings.map_err(|faults| ApiError::invalid(target, faults))?);
+        Ok(admitted)
+    })
+    .await
+}
+
+pub fn existing<'a>(target: &Ref, stored: Option<&'a Object>) -> Result<&'a Object> {
+    stored.ok_or_else(|| ApiError::not_found(target))
+}
+
+async fn store(
+    cluster: &Cluster,
+    target: &Ref,
+    options: Options,
+    decide: impl Fn(Option<&Object>) -> Result<Admitted>,
+) -> Result<Admitted> {
+    let mut is_current = false;
+    for _ in 0..TRIES {
+        let old = cluster.view().object(target);
+        match decide(old.as_ref()) {
+            Ok(mut admitted) if !options.dry_run && old.as_ref() != Some(&admitted.object) => {
+                if let Some(revision) = commit(cluster, &admitted.object, options.half).await? {
+                    admitted.object.metadata_mut().resource_version = revision;
+                    return Ok(admitted);
+                }
+            }
+            answer if is_current => return answer,
+            // No guard protects an answer that writes nothing, so it must not rest on a stale view.
+            _ => cluster.catch_up().await?,
+        }
+        is_current = true;
+    }
+    Err(ApiError::conflict(format_args!("{target} is changing too often; try again")))
+}
+
+/// The revision that holds `object`, or none if another write came first.
+async fn commit(cluster: &Cluster, object: &Object, half: Half) -> Result<Option<Revision>> {
+    let mut txn = Txn::default();
+    txn.put(object.clone());
+    let doubt = match cluster.commit(txn.clone(), None).await {
+        Ok(Outcome::Committed(revision)) => return Ok(Some(revision)),
+        Ok(Outcome::Conflict | Outcome::Deposed) => return Ok(None),
+        Err(doubt @ StoreError::Unknown(_)) => doubt,
+        Err(error) => return Err(error.into()),
+    };
+    // The guard lets at most one of the two land, so once the second is answered the first cannot arrive late.
+    let revision = match cluster.commit(txn, None).await {
+        Ok(Outcome::Committed(revision)) => Some(revision),
+        Ok(Outcome::Conflict) => {
+            let view = cluster.view();
+            let stored = view.object(&object.reference());
+            let revision = stored.as_ref().map_or(view.revision(), |stored| stored.metadata().resource_version);
+            rules::shows(stored.as_ref(), object, half).then_some(revision)
+        }
+        _ => None,
+    };
+    revision.map(Some).ok_or_else(|| doubt.into())
+}

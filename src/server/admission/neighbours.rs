@@ -1,0 +1,100 @@
+//! Checks against other records. They give an early answer only: two writes may race, and the reconcilers look again.
+
+use crate::api::*;
+use crate::view::{View, disk_key};
+
+/// Refuses what can never work, and returns warnings about what will wait.
+pub fn check(view: &View, old: Option<&Object>, new: &Object) -> Result<Vec<String>, Vec<FieldError>> {
+    let mut faults = Vec::new();
+    let mut warnings = Vec::new();
+    match new {
+        _ if old.is_some_and(|old| old.has_spec_of(new)) => {}
+        Object::Volume(volume) => {
+            let adoption = |volume: &Volume| Some(disk_key(&volume.spec.plugin, volume.spec.external_id.as_ref()?));
+            if let Some(disk) = newly_adopted(old, volume, adoption) {
+                faults.extend(held_by_another(volume, view.volumes_with_disk(&disk)));
+            }
+        }
+        Object::Snapshot(snapshot) => {
+            let adoption = |it: &Snapshot| Some(disk_key(it.spec.plugin.as_ref()?, it.spec.external_id.as_ref()?));
+            if let Some(id) = newly_adopted(old, snapshot, adoption) {
+                faults.extend(held_by_another(snapshot, view.snapshots_with_id(&id)));
+            }
+        }
+        Object::Job(job) => {
+            templates(view, old.and_then(JobSpec::find_in).map(|old| &old.spec), job, &mut faults);
+            mounts(view, job, &mut faults, &mut warnings);
+        }
+        _ => {}
+    }
+    if faults.is_empty() { Ok(warnings) } else { Err(faults) }
+}
+
+fn newly_adopted<S: Spec>(old: Option<&Object>, new: &Record<S>, id: impl Fn(&Record<S>) -> Option<Key>) -> Option<Key> {
+    id(new).filter(|new| old.and_then(S::find_in).and_then(|old| id(old)).as_ref() != Some(new))
+}
+
+/// A holder that is being deleted will let go, so the newcomer may wait for it.
+fn held_by_another<S: Spec>(record: &Record<S>, holders: &[std::sync::Arc<Record<S>>]) -> Option<FieldError> {
+    let holder = holders.iter().find(|holder| holder.uid() != record.uid() && !holder.is_deleting())?;
+    let (name, namespace) = (holder.reference(), &holder.metadata.namespace);
+    Some(FieldError::new("spec.externalId", format_args!("{name} in the namespace {namespace} already holds it")))
+}
+
+fn templates(view: &View, old: Option<&JobSpec>, job: &Job, faults: &mut Vec<FieldError>) {
+    for (index, template) in job.spec.volume_templates.iter().enumerate() {
+        match old.and_then(|old| old.template(&template.name)) {
+            Some(before) if before == template => {}
+            Some(before) => {
+                let volumes = view.volumes_of_job(&job.key()).iter();
+                let mut made = volumes.filter(|volume| volume.metadata.labels.get(TEMPLATE_LABEL) == Some(&template.name));
+                let refusal = made.find_map(|made| validate_template_update(index, before, template, made).err());
+                faults.extend(refusal.unwrap_or_default());
+            }
+            None => faults.extend(claimant(view, job, &template.name).map(|other| {
+                let message = format!("job/{other} already names its volumes {}-{}-…", job.name(), template.name);
+                FieldError::new(format_args!("spec.volumeTemplates[{index}].name"), message)
+            })),
+        }
+    }
+}
+
+/// The job `a` with the template `b-c` gives the same names as the job `a-b` with the template `c`.
+fn claimant(view: &View, job: &Job, template: &Name) -> Option<Name> {
+    let prefix = format!("{}-{template}", job.name());
+    prefix.match_indices('-').find_map(|(at, _)| {
+        let other = view.jobs.get(&job.key().sibling(&prefix[..at].into()))?;
+        (other.name() != job.name() && other.spec.template(&prefix[at + 1..]).is_some()).then(|| other.name().clone())
+    })
+}
+
+fn mounts(view: &View, job: &Job, faults: &mut Vec<FieldError>, warnings: &mut Vec<String>) {
+    let own_plugin = plugin_of(&job.spec.tasks).map(|plugin| &plugin.name);
+    for (index, task) in job.spec.tasks.iter().enumerate() {
+        for (nth, mount) in task.mounts.iter().enumerate() {
+            let Some(volume) = mount.volume.as_ref().and_then(|name| view.volumes.get(&job.key().sibling(name))) else {
+                continue;
+            };
+            let (at, name) = (format!("spec.tasks[{index}].mounts[{nth}]"), volume.reference());
+            if own_plugin == Some(&volume.spec.plugin) {
+                let message = format_args!("{name} is of the plugin that this job runs, so neither could start first");
+                faults.push(FieldError::new(format_args!("{at}.volume"), message));
+            }
+            if mount.sub_path.is_some() && volume.spec.mode == VolumeMode::Block {
+                faults.push(FieldError::new(format_args!("{at}.subPath"), format_args!("{name} is a Block volume")));
+            }
+            let mode = volume.spec.access_mode;
+            if !can_share(&job.spec, mode.access(), mount.read_only) {
+                let warning = format!("{name} is {mode}, so the other copies will wait; `volumeTemplates` gives each its own");
+                warnings.extend((!warnings.contains(&warning)).then_some(warning));
+            }
+        }
+    }
+    faults.truncate(limits::FIELD_ERRORS);
+}
+
+fn can_share(job: &JobSpec, access: Access, read_only: bool) -> bool {
+    let (copies, nodes) = if job.r#type == JobType::System { (2, 2) } else { (job.count as usize, 1) };
+    let writers = if read_only || access.writers == Limit::None { 0 } else { copies };
+    access.nodes.admits(nodes) && access.allocations.admits(copies) && access.writers.admits(writers)
+}

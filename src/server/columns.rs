@@ -1,0 +1,188 @@
+//! The tables that `kubectl get` and `berth get` print.
+
+use std::fmt::Display;
+
+use serde_json::{Value, json};
+
+use crate::api::*;
+
+const NONE: &str = "<none>";
+/// Names in one cell.
+const LISTED: usize = 3;
+
+/// The columns of every table, and those that `-o wide` adds. [`cells`] follows the same order.
+fn headings(kind: Kind) -> (&'static [&'static str], &'static [&'static str]) {
+    match kind {
+        Kind::Job => (&["Name", "Type", "Ready", "Updated", "Status", "Age"], &["Version", "Schedule", "Runs", "Message"]),
+        Kind::JobVersion => (&["Name", "Job", "Revision", "Version", "Age"], &["Runs"]),
+        Kind::Allocation => (
+            &["Name", "Job", "Node", "Phase", "Status", "Restarts", "Age"],
+            &["Address", "Ports", "Volumes", "Version", "Message"],
+        ),
+        Kind::Plugin => (&["Name", "Provider", "Controllers", "Nodes", "Status", "Age"], &["Version", "Attach", "Message"]),
+        Kind::Volume => (
+            &["Name", "Plugin", "Capacity", "Used", "Nodes", "Status", "Age"],
+            &["Access", "Mode", "Reclaim", "Inodes", "Disk", "Allocations", "Message"],
+        ),
+        Kind::Attachment => {
+            (&["Name", "Volume", "Node", "Phase", "Status", "Age"], &["Plugin", "Disk", "Attempts", "Message"])
+        }
+        Kind::Snapshot => (&["Name", "Volume", "Size", "Status", "Age"], &["Plugin", "Reclaim", "ID", "Message"]),
+        Kind::Secret => (&["Name", "Keys", "Age"], &[]),
+        Kind::Node => {
+            (&["Name", "Status", "Address", "Plugins", "Age"], &["CPU", "Memory", "Drivers", "Version", "Message"])
+        }
+        Kind::Event => (&["Last Seen", "Type", "Reason", "Object", "Message"], &["Count", "Name"]),
+        Kind::Token => (&["Name", "Role", "Age"], &[]),
+        Kind::Epoch => (&["Name", "Age"], &[]),
+    }
+}
+
+pub fn definitions(kind: Kind) -> Value {
+    let (always, wide) = headings(kind);
+    let prioritised = always.iter().map(|name| (name, 0)).chain(wide.iter().map(|name| (name, 1)));
+    let definition = |(name, priority): (&&str, u8)| {
+        let format = if *name == "Name" { "name" } else { "" };
+        json!({"name": name, "type": "string", "format": format, "description": "", "priority": priority})
+    };
+    prioritised.map(definition).collect()
+}
+
+macro_rules! row {
+    ($($cell:expr),+) => { vec![$(cell($cell)),+] };
+}
+
+pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
+    let name = &object.metadata().name;
+    let age = optional(object.metadata().creation_timestamp.map(|created| age(created, now)));
+    let (state, message) = state(object);
+    match object {
+        Object::Job(job) => {
+            let (spec, status) = (&job.spec, &job.status);
+            let ready = status.run.as_ref().map_or(status.ready, |run| status.ready.max(run.succeeded));
+            let (ready, cron) = (ratio(ready, status.desired), optional(spec.schedule.as_ref().map(|it| &it.cron)));
+            row![name, spec.r#type, ready, status.updated, state, age, &status.version, cron, runs(&spec.tasks), message]
+        }
+        Object::JobVersion(it) => row![name, &it.spec.job, it.spec.revision, &it.spec.version, age, runs(&it.spec.tasks)],
+        Object::Allocation(allocation) => {
+            let (spec, status) = (&allocation.spec, &allocation.status);
+            let restarts: u64 = status.tasks.iter().map(|task| u64::from(task.restarts)).sum();
+            let ports = list(status.ports.iter().map(Port::on_node));
+            let volumes = list(spec.volumes.iter().map(|used| &used.name));
+            let (job, node, address) = (&spec.job, &spec.node, &status.address);
+            row![name, job, node, status.phase, state, restarts, age, address, ports, volumes, &spec.version, message]
+        }
+        Object::Plugin(plugin) => {
+            let status = &plugin.status;
+            let controllers = ratio(status.controllers_healthy, status.controllers_expected);
+            let (nodes, attach) = (ratio(status.nodes_healthy, status.nodes_expected), optional(status.attach_required));
+            row![name, &status.provider, controllers, nodes, state, age, &status.version, attach, message]
+        }
+        Object::Volume(volume) => {
+            let (spec, status) = (&volume.spec, &volume.status);
+            let capacity = optional(status.capacity.or(spec.capacity).map(Size::rounded));
+            let used = status.usage.map(|it| share(Size::from_bytes(it.used_bytes).rounded(), it.used_bytes, it.total_bytes));
+            let inodes = status.usage.map(|it| share(it.used_inodes, it.used_inodes, it.total_inodes));
+            let mut cells = row![name, &spec.plugin, capacity, optional(used), list(&status.nodes), state, age];
+            let (disk, holders) = (optional(volume.disk()), list(&status.allocations));
+            cells.extend(row![spec.access_mode, spec.mode, spec.reclaim, optional(inodes), disk, holders, message]);
+            cells
+        }
+        Object::Attachment(attachment) => {
+            let AttachmentSpec { volume, node, plugin, external_id, .. } = &attachment.spec;
+            let status = &attachment.status;
+            row![name, volume, node, status.phase, state, age, plugin, external_id, status.call.attempts, message]
+        }
+        Object::Snapshot(it) => {
+            let (volume, size) = (optional(it.spec.volume.as_ref()), optional(it.status.size.map(Size::rounded)));
+            let id = optional(it.status.external_id.as_ref());
+            row![name, volume, size, state, age, optional(it.plugin()), it.spec.reclaim, id, message]
+        }
+        Object::Secret(secret) => row![name, list(secret.spec.data.keys()), age],
+        Object::Node(node) => {
+            let Machine { address, capacity, drivers, agent_version, .. } = &node.status.machine;
+            let healthy = list(node.status.plugins.iter().filter(|plugin| plugin.healthy).map(|plugin| &plugin.name));
+            let (cpu, memory) = (optional(capacity.cpu), optional(capacity.memory.map(Size::rounded)));
+            row![name, node_state(node, state), address, healthy, age, cpu, memory, list(drivers), agent_version, message]
+        }
+        Object::Event(event) => {
+            let it = &event.spec;
+            row![self::age(it.last_seen, now), it.r#type, &it.reason, &it.about, &it.message, it.count, name]
+        }
+        Object::Token(token) => row![name, token.spec.role, age],
+        Object::Epoch(_) => row![name, age],
+    }
+}
+
+/// `Ready`, or the reason of the first condition that does not hold, with its message.
+fn state(object: &Object) -> (String, &str) {
+    let conditions = object.conditions();
+    let waiting = conditions.iter().find(|it| it.status == ConditionStatus::False && it.r#type != ConditionType::Drained);
+    let word = match waiting {
+        Some(condition) => condition.reason.to_string(),
+        None if conditions.is_true(ConditionType::Complete) => "Complete".into(),
+        None if conditions.is_true(ConditionType::Ready) => "Ready".into(),
+        None => "Pending".into(),
+    };
+    let word = match waiting {
+        _ if !object.metadata().is_deleting() => word,
+        Some(_) => format!("Deleting,{word}"),
+        None => "Deleting".into(),
+    };
+    (word, waiting.map_or("", |condition| &condition.message))
+}
+
+fn node_state(node: &Node, state: String) -> String {
+    let mark = match &node.spec {
+        spec if spec.fenced => "Fenced",
+        _ if node.status.conditions.is_true(ConditionType::Drained) => "Drained",
+        spec if spec.drain => "Draining",
+        spec if spec.unschedulable => "Cordoned",
+        _ => return state,
+    };
+    if state.ends_with(mark) { state } else { format!("{state},{mark}") }
+}
+
+/// A plugin's or a user's text must neither break the row nor reach a terminal as a command.
+fn cell(value: impl Display) -> String {
+    let text = value.to_string();
+    if text.is_empty() { NONE.into() } else { text.replace(char::is_control, " ") }
+}
+
+fn optional(value: Option<impl Display>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+fn ratio(have: u32, want: u32) -> String {
+    format!("{have}/{want}")
+}
+
+fn share(shown: impl Display, used: u64, total: u64) -> String {
+    match (u128::from(used) * 100).checked_div(total.into()) {
+        Some(percent) => format!("{shown} ({percent}%)"),
+        None => shown.to_string(),
+    }
+}
+
+fn list(values: impl IntoIterator<Item: Display>) -> String {
+    let mut values = values.into_iter();
+    let shown = values.by_ref().take(LISTED).map(|value| value.to_string()).collect::<Vec<_>>().join(",");
+    match values.count() {
+        0 => shown,
+        more => format!("{shown},+{more}"),
+    }
+}
+
+/// Each task's image or program.
+fn runs(tasks: &[Task]) -> String {
+    list(tasks.iter().filter_map(|task| task.image.as_ref().or(task.command.first())))
+}
+
+fn age(then: Timestamp, now: Timestamp) -> String {
+    match now.since(then).as_secs() {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..10_800 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}

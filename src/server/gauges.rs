@@ -1,0 +1,126 @@
+//! `/metrics`. What the records say is read off the view at each scrape, so it cannot drift from them.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display, Write};
+use std::sync::Arc;
+
+use axum::response::{IntoResponse, Response};
+use http::header;
+
+use super::error::{ApiError, Result};
+use crate::api::*;
+use crate::reconcile::Cluster;
+use crate::view::View;
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const WITH_READINESS: [Kind; 7] =
+    [Kind::Job, Kind::Allocation, Kind::Plugin, Kind::Volume, Kind::Attachment, Kind::Snapshot, Kind::Node];
+
+pub fn serve(cluster: &Cluster) -> Result<Response> {
+    let (reading, mut text) = (Reading::of(&cluster.view()), String::new());
+    crate::metrics::render(&mut text).and_then(|()| reading.write(&mut text)).map_err(ApiError::internal)?;
+    text.push_str("# EOF\n");
+    Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], text).into_response())
+}
+
+/// What is needed of the view, so that it is not held while the text is written.
+struct Reading {
+    records: Vec<(Kind, usize)>,
+    not_ready: BTreeMap<(Kind, Reason), usize>,
+    plugins: Vec<Arc<Plugin>>,
+    volumes: Vec<Arc<Volume>>,
+    jobs: Vec<Arc<Job>>,
+    nodes: Vec<Arc<Node>>,
+}
+
+impl Reading {
+    fn of(view: &View) -> Self {
+        let mut not_ready = BTreeMap::new();
+        for object in WITH_READINESS.into_iter().flat_map(|kind| view.list(kind, None, None)) {
+            if let Some(ready) = object.conditions().get(ConditionType::Ready)
+                && ready.status == ConditionStatus::False
+            {
+                *not_ready.entry((object.kind(), ready.reason)).or_default() += 1;
+            }
+        }
+        Self {
+            records: Kind::ALL.iter().map(|kind| (*kind, view.count(*kind))).collect(),
+            not_ready,
+            plugins: view.plugins.iter().cloned().collect(),
+            volumes: view.volumes.iter().cloned().collect(),
+            jobs: view.jobs.iter().cloned().collect(),
+            nodes: view.nodes.iter().cloned().collect(),
+        }
+    }
+
+    // Names need no escaping, since none has a quote or a backslash.
+    fn write(&self, out: &mut String) -> fmt::Result {
+        let records = self.records.iter().map(|(kind, count)| (format!("kind=\"{kind}\""), count));
+        gauge(out, "records", "Stored records", records)?;
+        let waiting = self.not_ready.iter().map(|((kind, why), count)| (format!("kind=\"{kind}\",reason=\"{why}\""), count));
+        gauge(out, "records_not_ready", "Records whose Ready condition is false, by its reason", waiting)?;
+        self.write_plugins(out)?;
+        self.write_volumes(out)?;
+        self.write_jobs(out)?;
+        self.write_nodes(out)
+    }
+
+    fn write_plugins(&self, out: &mut String) -> fmt::Result {
+        let mut write = |name, help, counts: fn(&PluginStatus) -> [u32; 2]| {
+            let samples = self.plugins.iter().flat_map(|plugin| {
+                let labels = ["controller", "node"].map(|service| format!("{},service=\"{service}\"", labels(plugin)));
+                labels.into_iter().zip(counts(&plugin.status))
+            });
+            gauge(out, name, help, samples)
+        };
+        write("plugin_instances_expected", "Instances that should run", |it| [it.controllers_expected, it.nodes_expected])?;
+        write("plugin_instances_healthy", "Instances that answer", |it| [it.controllers_healthy, it.nodes_healthy])
+    }
+
+    fn write_volumes(&self, out: &mut String) -> fmt::Result {
+        let mut write = |name, help, value: fn(&VolumeStatus) -> Option<u64>| {
+            gauge(out, name, help, self.volumes.iter().filter_map(|it| Some((labels(it), value(&it.status)?))))
+        };
+        write("volume_capacity_bytes", "The disk's size", |it| Some(it.capacity?.bytes()))?;
+        write("volume_used_bytes", "Bytes in use, as last reported", |it| Some(it.usage?.used_bytes))?;
+        write("volume_size_bytes", "The file system's size, as last reported", |it| Some(it.usage?.total_bytes))?;
+        write("volume_used_inodes", "Inodes in use, as last reported", |it| Some(it.usage?.used_inodes))?;
+        write("volume_size_inodes", "The file system's inodes, as last reported", |it| Some(it.usage?.total_inodes))
+    }
+
+    fn write_jobs(&self, out: &mut String) -> fmt::Result {
+        let mut write = |name, help, value: fn(&Job) -> Option<i64>| {
+            let labelled = |job: &Job| format!("{},type=\"{}\"", labels(job), job.spec.r#type);
+            gauge(out, name, help, self.jobs.iter().filter_map(|job| Some((labelled(job), value(job)?))))
+        };
+        write("job_copies_desired", "Copies that should exist", |job| Some(job.status.desired.into()))?;
+        write("job_copies_ready", "Copies that pass their checks", |job| Some(job.status.ready.into()))?;
+        write("job_last_success_timestamp_seconds", "When a Batch job last succeeded", |job| {
+            Some(job.status.last_success_time?.millis() / 1000)
+        })
+    }
+
+    fn write_nodes(&self, out: &mut String) -> fmt::Result {
+        let count = |is: fn(&Node) -> bool| self.nodes.iter().filter(|node| is(node)).count();
+        let states = [
+            ("ready", count(Node::is_ready)),
+            ("lost", count(Node::is_lost)),
+            ("cordoned", count(|node| node.spec.unschedulable)),
+            ("draining", count(Node::is_draining)),
+            ("fenced", count(|node| node.spec.fenced)),
+        ];
+        let samples = states.into_iter().map(|(state, count)| (format!("state=\"{state}\""), count));
+        gauge(out, "nodes", "Nodes in each state; one may be in several", samples)
+    }
+}
+
+/// Prometheus keeps the label `job` for itself, so every kind's is `name`.
+fn labels<S: Spec>(record: &Record<S>) -> String {
+    let Metadata { name, namespace, .. } = &record.metadata;
+    if namespace.is_empty() { format!("name=\"{name}\"") } else { format!("namespace=\"{namespace}\",name=\"{name}\"") }
+}
+
+fn gauge(out: &mut String, name: &str, help: &str, samples: impl Iterator<Item = (String, impl Display)>) -> fmt::Result {
+    writeln!(out, "# HELP berth_{name} {help}.\n# TYPE berth_{name} gauge")?;
+    samples.into_iter().try_for_each(|(labels, value)| writeln!(out, "berth_{name}{{{labels}}} {value}"))
+}

@@ -1,0 +1,97 @@
+//! Keeps Secrets' values from every reader, and mount flags from read-only ones.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use crate::api::*;
+
+/// Where `apply` keeps a copy of the manifest.
+pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
+/// `object` as `role` may see it.
+pub fn shown_to(role: Role, object: &Object) -> Object {
+    let mut shown = object.clone();
+    match &mut shown {
+        Object::Secret(secret) => Arc::make_mut(secret).spec.data.values_mut().for_each(hide),
+        _ if role == Role::Admin => return shown,
+        Object::Volume(volume) => Arc::make_mut(volume).spec.mount_flags.iter_mut().for_each(hide),
+        Object::Job(job) => hide_flags(&mut Arc::make_mut(job).spec.volume_templates),
+        Object::JobVersion(version) => hide_flags(&mut Arc::make_mut(version).spec.volume_templates),
+        // A guess could be checked against it.
+        Object::Attachment(attachment) => Arc::make_mut(attachment).spec.mount_flags_digest = Name::default(),
+        _ => return shown,
+    }
+    hide_in_last_applied(&mut shown);
+    shown
+}
+
+/// Puts back the values that a writer was shown as `<redacted>`, and keeps a Secret's values out of its annotation.
+pub fn restore(new: &mut Object, old: Option<&Object>) -> Result<(), Vec<FieldError>> {
+    let unknown = |path| FieldError::new(path, format_args!("is {REDACTED}, and there is no value to keep; write it out"));
+    let flags = |at: String, spec: &VolumeSpec| {
+        spec.mount_flags.iter().any(is_hidden).then(|| unknown(format!("{at}.mountFlags")))
+    };
+    let mut faults = Vec::new();
+    match new {
+        Object::Secret(secret) => {
+            let stored = old.and_then(SecretSpec::find_in);
+            for (key, value) in Arc::make_mut(secret).spec.data.iter_mut().filter(|(_, value)| is_hidden(value)) {
+                match stored.and_then(|stored| stored.spec.data.get(key)) {
+                    Some(kept) => *value = kept.clone(),
+                    None => faults.push(unknown(format!("spec.data.{key}"))),
+                }
+            }
+            hide_in_last_applied(new);
+        }
+        Object::Volume(volume) => faults.extend(flags("spec".into(), &volume.spec)),
+        Object::Job(job) => {
+            for (index, template) in job.spec.volume_templates.iter().enumerate() {
+                faults.extend(flags(format!("spec.volumeTemplates[{index}].spec"), &template.spec));
+            }
+        }
+        _ => {}
+    }
+    faults.truncate(limits::FIELD_ERRORS);
+    if faults.is_empty() { Ok(()) } else { Err(faults) }
+}
+
+fn is_hidden(value: &Sensitive) -> bool {
+    value.expose() == REDACTED
+}
+
+fn hide(value: &mut Sensitive) {
+    *value = Sensitive::new(REDACTED);
+}
+
+fn hide_flags(templates: &mut [VolumeTemplate]) {
+    templates.iter_mut().flat_map(|template| &mut template.spec.mount_flags).for_each(hide);
+}
+
+/// An annotation that cannot be read cannot be searched for values, so it is dropped.
+fn hide_in_last_applied(object: &mut Object) {
+    let fields: &[&str] = if object.kind() == Kind::Secret { &["data", "stringData"] } else { &["mountFlags"] };
+    let annotations = &mut object.metadata_mut().annotations;
+    let Some(text) = annotations.remove(LAST_APPLIED) else { return };
+    let Ok(mut manifest @ Value::Object(_)) = serde_json::from_str(&text) else { return };
+    // A manifest that was saved with `get` holds an earlier copy of itself.
+    if let Some(Value::Object(inner)) = manifest.pointer_mut("/metadata/annotations") {
+        inner.remove(LAST_APPLIED);
+    }
+    hide_below(&mut manifest, fields, false);
+    annotations.insert(LAST_APPLIED.into(), format!("{manifest}\n"));
+}
+
+fn hide_below(value: &mut Value, fields: &[&str], is_sensitive: bool) {
+    match value {
+        Value::Object(map) => {
+            for (key, inner) in map.iter_mut().filter(|(key, _)| is_sensitive || *key != "metadata") {
+                hide_below(inner, fields, is_sensitive || fields.contains(&key.as_str()));
+            }
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| hide_below(item, fields, is_sensitive)),
+        Value::Null => {}
+        _ if is_sensitive => *value = REDACTED.into(),
+        _ => {}
+    }
+}

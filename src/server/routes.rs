@@ -1,0 +1,154 @@
+//! From a method and a path to what serves them, and who may ask.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{Request, State};
+use axum::response::{IntoResponse, Response};
+use axum::{Json, Router};
+use http::{Method, header};
+use tokio::sync::Semaphore;
+
+use super::admission::Half;
+use super::error::{ApiError, Result};
+use super::filter::Filter;
+use super::request::{Call, read_body};
+use super::watch::{self, Hub};
+use super::{discovery, gauges, list, records, scale};
+use crate::api::*;
+use crate::reconcile::Cluster;
+
+const READY_TIMEOUT: Duration = Duration::from_secs(3);
+
+struct Server {
+    cluster: Arc<Cluster>,
+    hub: Arc<Hub>,
+    requests: Arc<Semaphore>,
+    body_bytes: Semaphore,
+}
+
+/// The whole API, as the router's fallback. Apart from `/healthz` and `/readyz`, it refuses a request that has no
+/// [`Role`] among its extensions.
+pub fn router(cluster: Arc<Cluster>) -> Router {
+    let server = Server {
+        hub: Hub::following(&cluster),
+        cluster,
+        requests: Arc::new(Semaphore::new(limits::CONCURRENT_REQUESTS)),
+        body_bytes: Semaphore::new(limits::CONCURRENT_BODY_BYTES),
+    };
+    Router::new().fallback(serve).with_state(Arc::new(server))
+}
+
+/// A path below a group's version.
+struct Resource<'a> {
+    kind: Kind,
+    namespace: Option<&'a str>,
+    /// Empty for the collection; else a name, and perhaps a subresource.
+    rest: &'a [&'a str],
+}
+
+impl<'a> Resource<'a> {
+    fn at(path: &'a [&'a str]) -> Option<Self> {
+        let (is_core, path) = match path {
+            ["apis", GROUP, "v1", path @ ..] => (false, path),
+            ["api", "v1", path @ ..] => (true, path),
+            _ => return None,
+        };
+        let (namespace, plural, rest) = match path {
+            ["namespaces", namespace, plural, rest @ ..] => (Some(*namespace), plural, rest),
+            [plural, rest @ ..] => (None, plural, rest),
+            [] => return None,
+        };
+        let kind = Kind::from_plural(plural).filter(|kind| *kind != Kind::Epoch && is_core == (*kind == Kind::Event))?;
+        let fits = if kind.is_namespaced() { namespace.is_some() || rest.is_empty() } else { namespace.is_none() };
+        fits.then_some(Self { kind, namespace, rest })
+    }
+}
+
+async fn serve(State(server): State<Arc<Server>>, request: Request) -> Result<Response> {
+    let (parts, body) = request.into_parts();
+    let path: Vec<_> = parts.uri.path().split('/').filter(|segment| !segment.is_empty()).take(10).collect();
+    // These two need no token, so they must not use up the room of those who have one.
+    match path[..] {
+        ["healthz"] => return Ok("ok\n".into_response()),
+        ["readyz"] => return ready(&server.cluster).await,
+        _ => {}
+    }
+    let call = Call::read(&parts)?;
+    let permit = server.requests.clone().try_acquire_owned().map_err(|_| {
+        ApiError::too_many(format_args!("this controller already serves {} requests", limits::CONCURRENT_REQUESTS))
+    })?;
+    let (cluster, method) = (&*server.cluster, &parts.method);
+    let Some(Resource { kind, namespace, rest }) = Resource::at(&path) else { return fixed(cluster, method, &path) };
+    authorise(call.role, method, kind)?;
+    let (body, _room) = if method == Method::GET { Default::default() } else { read_body(body, &server.body_bytes).await? };
+    let Some((name, subresource)) = rest.split_first() else {
+        return match *method {
+            Method::GET if call.query.watch.0 => {
+                watch::serve(cluster, &server.hub, Filter::new(kind, namespace, &call.query)?, &call).await
+            }
+            Method::GET => list::serve(cluster, Filter::new(kind, namespace, &call.query)?, &call, permit).await,
+            Method::POST => records::create(cluster, kind, namespace, &call, &body).await,
+            _ => Err(not_allowed(method, kind)),
+        };
+    };
+    let target = Ref::new(kind, &Key::new(namespace.unwrap_or_default(), *name));
+    let half = match subresource {
+        [] => Half::Spec,
+        ["status"] if discovery::has_status(kind) && method != Method::DELETE => Half::Status,
+        ["scale"] if kind == Kind::Job => return scale::serve(cluster, method, &target, &call, &body).await,
+        _ => return Err(no_such_path()),
+    };
+    match *method {
+        Method::GET => records::get(cluster, &target, &call).await,
+        Method::PUT => records::replace(cluster, &target, half, &call, &body).await,
+        Method::PATCH => records::patch(cluster, &target, half, &call, &body).await,
+        Method::DELETE => records::delete(cluster, &target, &call, &body).await,
+        _ => Err(not_allowed(method, kind)),
+    }
+}
+
+fn authorise(role: Role, method: &Method, kind: Kind) -> Result<()> {
+    if role != Role::Admin && method != Method::GET {
+        return Err(ApiError::forbidden("this token is read-only"));
+    }
+    if role != Role::Admin && kind == Kind::Token {
+        return Err(ApiError::forbidden("only an admin token may see tokens"));
+    }
+    if matches!(kind, Kind::Token | Kind::Event) && !matches!(*method, Method::GET | Method::DELETE) {
+        return Err(not_allowed(method, kind));
+    }
+    Ok(())
+}
+
+/// The routes that are about no record.
+fn fixed(cluster: &Cluster, method: &Method, path: &[&str]) -> Result<Response> {
+    let document = match path {
+        ["api", "v1", "namespaces"] | ["api", "v1", "namespaces", _] if method != Method::GET => {
+            return Err(ApiError::not_allowed("namespaces need no creating or deleting; just name one in a record"));
+        }
+        _ if method != Method::GET => return Err(no_such_path()),
+        ["metrics"] => return gauges::serve(cluster),
+        // kubectl reads this one as protobuf, in which an empty body is an empty document.
+        ["openapi", "v2"] => return Ok([(header::CONTENT_TYPE, "application/octet-stream")].into_response()),
+        ["api", "v1", "namespaces"] => discovery::namespaces(&cluster.view()),
+        path => discovery::document(path).ok_or_else(no_such_path)?,
+    };
+    Ok(Json(document).into_response())
+}
+
+async fn ready(cluster: &Cluster) -> Result<Response> {
+    match tokio::time::timeout(READY_TIMEOUT, cluster.catch_up()).await {
+        Ok(Ok(())) => Ok("ok\n".into_response()),
+        // The cause may name hosts, and anyone may ask.
+        _ => Err(ApiError::unavailable("this controller cannot reach its store")),
+    }
+}
+
+fn no_such_path() -> ApiError {
+    ApiError::missing(format_args!("there is no such path; /apis/{API_VERSION} lists what Berth serves"))
+}
+
+fn not_allowed(method: &Method, kind: Kind) -> ApiError {
+    ApiError::not_allowed(format_args!("{method} is not allowed here on {}", kind.plural()))
+}
