@@ -16,6 +16,8 @@ mod redact;
 mod request;
 mod routes;
 mod scale;
+#[cfg(test)]
+mod tests;
 mod watch;
 
 pub use error::ApiError;
