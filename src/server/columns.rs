@@ -13,13 +13,17 @@ const LISTED: usize = 3;
 /// The columns of every table, and those that `-o wide` adds. [`cells`] follows the same order.
 fn headings(kind: Kind) -> (&'static [&'static str], &'static [&'static str]) {
     match kind {
-        Kind::Job => (&["Name", "Type", "Ready", "Updated", "Status", "Age"], &["Version", "Schedule", "Runs", "Message"]),
+        Kind::Job => {
+            (&["Name", "Type", "Ready", "Updated", "Status", "Age"], &["Version", "Schedule", "Runs", "Message"])
+        }
         Kind::JobVersion => (&["Name", "Job", "Revision", "Version", "Age"], &["Runs"]),
         Kind::Allocation => (
             &["Name", "Job", "Node", "Phase", "Status", "Restarts", "Age"],
             &["Address", "Ports", "Volumes", "Version", "Message"],
         ),
-        Kind::Plugin => (&["Name", "Provider", "Controllers", "Nodes", "Status", "Age"], &["Version", "Attach", "Message"]),
+        Kind::Plugin => {
+            (&["Name", "Provider", "Controllers", "Nodes", "Status", "Age"], &["Version", "Attach", "Message"])
+        }
         Kind::Volume => (
             &["Name", "Plugin", "Capacity", "Used", "Nodes", "Status", "Age"],
             &["Access", "Mode", "Reclaim", "Inodes", "Disk", "Allocations", "Message"],
@@ -61,9 +65,22 @@ pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
             let (spec, status) = (&job.spec, &job.status);
             let ready = status.run.as_ref().map_or(status.ready, |run| status.ready.max(run.succeeded));
             let (ready, cron) = (ratio(ready, status.desired), optional(spec.schedule.as_ref().map(|it| &it.cron)));
-            row![name, spec.r#type, ready, status.updated, state, age, &status.version, cron, runs(&spec.tasks), message]
+            row![
+                name,
+                spec.r#type,
+                ready,
+                status.updated,
+                state,
+                age,
+                &status.version,
+                cron,
+                runs(&spec.tasks),
+                message
+            ]
         }
-        Object::JobVersion(it) => row![name, &it.spec.job, it.spec.revision, &it.spec.version, age, runs(&it.spec.tasks)],
+        Object::JobVersion(it) => {
+            row![name, &it.spec.job, it.spec.revision, &it.spec.version, age, runs(&it.spec.tasks)]
+        }
         Object::Allocation(allocation) => {
             let (spec, status) = (&allocation.spec, &allocation.status);
             let restarts: u64 = status.tasks.iter().map(|task| u64::from(task.restarts)).sum();
@@ -75,13 +92,15 @@ pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
         Object::Plugin(plugin) => {
             let status = &plugin.status;
             let controllers = ratio(status.controllers_healthy, status.controllers_expected);
-            let (nodes, attach) = (ratio(status.nodes_healthy, status.nodes_expected), optional(status.attach_required));
+            let (nodes, attach) =
+                (ratio(status.nodes_healthy, status.nodes_expected), optional(status.attach_required));
             row![name, &status.provider, controllers, nodes, state, age, &status.version, attach, message]
         }
         Object::Volume(volume) => {
             let (spec, status) = (&volume.spec, &volume.status);
             let capacity = optional(status.capacity.or(spec.capacity).map(Size::rounded));
-            let used = status.usage.map(|it| share(Size::from_bytes(it.used_bytes).rounded(), it.used_bytes, it.total_bytes));
+            let used =
+                status.usage.map(|it| share(Size::from_bytes(it.used_bytes).rounded(), it.used_bytes, it.total_bytes));
             let inodes = status.usage.map(|it| share(it.used_inodes, it.used_inodes, it.total_inodes));
             let mut cells = row![name, &spec.plugin, capacity, optional(used), list(&status.nodes), state, age];
             let (disk, holders) = (optional(volume.disk()), list(&status.allocations));
@@ -103,7 +122,18 @@ pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
             let Machine { address, capacity, drivers, agent_version, .. } = &node.status.machine;
             let healthy = list(node.status.plugins.iter().filter(|plugin| plugin.healthy).map(|plugin| &plugin.name));
             let (cpu, memory) = (optional(capacity.cpu), optional(capacity.memory.map(Size::rounded)));
-            row![name, node_state(node, state), address, healthy, age, cpu, memory, list(drivers), agent_version, message]
+            row![
+                name,
+                node_state(node, state),
+                address,
+                healthy,
+                age,
+                cpu,
+                memory,
+                list(drivers),
+                agent_version,
+                message
+            ]
         }
         Object::Event(event) => {
             let it = &event.spec;
@@ -117,7 +147,8 @@ pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
 /// `Ready`, or the reason of the first condition that does not hold, with its message.
 fn state(object: &Object) -> (String, &str) {
     let conditions = object.conditions();
-    let waiting = conditions.iter().find(|it| it.status == ConditionStatus::False && it.r#type != ConditionType::Drained);
+    let waiting =
+        conditions.iter().find(|it| it.status == ConditionStatus::False && it.r#type != ConditionType::Drained);
     let word = match waiting {
         Some(condition) => condition.reason.to_string(),
         None if conditions.is_true(ConditionType::Complete) => "Complete".into(),

@@ -12,8 +12,7 @@ const KUBERNETES_MINOR: &str = "34";
 
 pub fn document(path: &[&str]) -> Option<Value> {
     let version = json!({"groupVersion": API_VERSION, "version": "v1"});
-    let group =
-        json!({"apiVersion": "v1", "kind": "APIGroup", "name": GROUP, "versions": [version], "preferredVersion": version});
+    let group = json!({"apiVersion": "v1", "kind": "APIGroup", "name": GROUP, "versions": [version], "preferredVersion": version});
     Some(match path {
         ["version"] => json!({
             "major": "1",

@@ -64,7 +64,8 @@ impl ApiError {
     /// kubectl prints only the causes, and other clients only the message, so both say everything.
     pub fn invalid(target: &Ref, faults: Vec<FieldError>) -> Self {
         let listed = faults.iter().map(FieldError::to_string).collect::<Vec<_>>().join("; ");
-        let cause = |fault: &FieldError| json!({"reason": "FieldValueInvalid", "field": fault.path, "message": fault.message});
+        let cause =
+            |fault: &FieldError| json!({"reason": "FieldValueInvalid", "field": fault.path, "message": fault.message});
         let causes: Vec<_> = faults.iter().map(cause).collect();
         let details = json!({"group": GROUP, "kind": target.kind, "name": target.name, "causes": causes});
         Self { details: Some(Box::new(details)), ..Self::unprocessable(format_args!("{target} is invalid: {listed}")) }

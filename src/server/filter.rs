@@ -64,7 +64,8 @@ type Records<'a> = Box<dyn Iterator<Item = Object> + 'a>;
 
 impl Filter {
     pub fn new(kind: Kind, namespace: Option<&str>, query: &Parameters) -> Result<Self> {
-        let read = |name, text: &str| text.parse().map_err(|error| ApiError::bad_request(format_args!("{name}: {error}")));
+        let read =
+            |name, text: &str| text.parse().map_err(|error| ApiError::bad_request(format_args!("{name}: {error}")));
         let labels = read("labelSelector", &query.label_selector)?;
         let fields: Selector = read("fieldSelector", &query.field_selector)?;
         if let Some(unknown) = fields.keys().find(|key| fields_of(kind).all(|(name, _)| name != key)) {
@@ -83,7 +84,11 @@ impl Filter {
 
     /// The key of the record called `name`, if the filter leaves only one namespace for it.
     fn key_of(&self, name: &Name) -> Option<Key> {
-        if self.kind.is_namespaced() { Some(Key::new(self.namespace.clone()?, name.clone())) } else { Some(global(name)) }
+        if self.kind.is_namespaced() {
+            Some(Key::new(self.namespace.clone()?, name.clone()))
+        } else {
+            Some(global(name))
+        }
     }
 
     pub fn is_of_one_record(&self) -> bool {

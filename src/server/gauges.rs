@@ -57,7 +57,8 @@ impl Reading {
     fn write(&self, out: &mut String) -> fmt::Result {
         let records = self.records.iter().map(|(kind, count)| (format!("kind=\"{kind}\""), count));
         gauge(out, "records", "Stored records", records)?;
-        let waiting = self.not_ready.iter().map(|((kind, why), count)| (format!("kind=\"{kind}\",reason=\"{why}\""), count));
+        let waiting =
+            self.not_ready.iter().map(|((kind, why), count)| (format!("kind=\"{kind}\",reason=\"{why}\""), count));
         gauge(out, "records_not_ready", "Records whose Ready condition is false, by its reason", waiting)?;
         self.write_plugins(out)?;
         self.write_volumes(out)?;
@@ -73,7 +74,9 @@ impl Reading {
             });
             gauge(out, name, help, samples)
         };
-        write("plugin_instances_expected", "Instances that should run", |it| [it.controllers_expected, it.nodes_expected])?;
+        write("plugin_instances_expected", "Instances that should run", |it| {
+            [it.controllers_expected, it.nodes_expected]
+        })?;
         write("plugin_instances_healthy", "Instances that answer", |it| [it.controllers_healthy, it.nodes_healthy])
     }
 
@@ -120,7 +123,12 @@ fn labels<S: Spec>(record: &Record<S>) -> String {
     if namespace.is_empty() { format!("name=\"{name}\"") } else { format!("namespace=\"{namespace}\",name=\"{name}\"") }
 }
 
-fn gauge(out: &mut String, name: &str, help: &str, samples: impl Iterator<Item = (String, impl Display)>) -> fmt::Result {
+fn gauge(
+    out: &mut String,
+    name: &str,
+    help: &str,
+    samples: impl Iterator<Item = (String, impl Display)>,
+) -> fmt::Result {
     writeln!(out, "# HELP berth_{name} {help}.\n# TYPE berth_{name} gauge")?;
     samples.into_iter().try_for_each(|(labels, value)| writeln!(out, "berth_{name}{{{labels}}} {value}"))
 }

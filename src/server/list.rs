@@ -23,7 +23,8 @@ pub const PIECE_BYTES: usize = 64 << 10;
 /// A later chunk shows its records as they are then, and carries the first chunk's version. A watch from that version
 /// therefore misses nothing, and a `continue` token never expires.
 pub async fn serve(cluster: &Cluster, filter: Filter, call: &Call, permit: OwnedSemaphorePermit) -> Result<Response> {
-    let resumed = Some(&call.query.r#continue).filter(|token| !token.is_empty()).map(|token| read_token(token)).transpose()?;
+    let resumed =
+        Some(&call.query.r#continue).filter(|token| !token.is_empty()).map(|token| read_token(token)).transpose()?;
     // As in Kubernetes, version 0 accepts a stale answer, so it works while the store is away.
     if call.query.resource_version != "0" {
         cluster.catch_up().await?;

@@ -57,7 +57,9 @@ impl Form {
                 r#"{{"apiVersion":"meta.k8s.io/v1","kind":"Table","metadata":{metadata},"columnDefinitions":{},"rows":["#,
                 columns::definitions(kind)
             ),
-            None => format!(r#"{{"apiVersion":"{}","kind":"{kind}List","metadata":{metadata},"items":["#, api_version(kind)),
+            None => {
+                format!(r#"{{"apiVersion":"{}","kind":"{kind}List","metadata":{metadata},"items":["#, api_version(kind))
+            }
         };
         out.extend(opening.as_bytes());
     }

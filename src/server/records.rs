@@ -22,7 +22,13 @@ pub async fn get(cluster: &Cluster, target: &Ref, call: &Call) -> Result<Respons
     Ok((JSON, Form::of(call).one(&fresh(cluster, target).await?, cluster.clock().now())).into_response())
 }
 
-pub async fn create(cluster: &Cluster, kind: Kind, namespace: Option<&str>, call: &Call, body: &[u8]) -> Result<Response> {
+pub async fn create(
+    cluster: &Cluster,
+    kind: Kind,
+    namespace: Option<&str>,
+    call: &Call,
+    body: &[u8],
+) -> Result<Response> {
     let body = call.json(body)?;
     let name = body["metadata"]["name"].as_str().unwrap_or_default();
     let target = Ref::new(kind, &Key::new(namespace.unwrap_or_default(), name));

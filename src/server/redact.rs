@@ -28,7 +28,8 @@ pub fn shown_to(role: Role, object: &Object) -> Object {
 
 /// Puts back the values that a writer was shown as `<redacted>`, and keeps a Secret's values out of its annotation.
 pub fn restore(new: &mut Object, old: Option<&Object>) -> Result<(), Vec<FieldError>> {
-    let unknown = |path| FieldError::new(path, format_args!("is {REDACTED}, and there is no value to keep; write it out"));
+    let unknown =
+        |path| FieldError::new(path, format_args!("is {REDACTED}, and there is no value to keep; write it out"));
     let flags = |at: String, spec: &VolumeSpec| {
         spec.mount_flags.iter().any(is_hidden).then(|| unknown(format!("{at}.mountFlags")))
     };

@@ -80,7 +80,8 @@ impl Call {
         if self.content_type.contains("protobuf") {
             return Err(ApiError::unsupported("Berth reads JSON, not protobuf"));
         }
-        serde_json::from_slice(body).map_err(|error| ApiError::bad_request(format_args!("the body is not JSON: {error}")))
+        serde_json::from_slice(body)
+            .map_err(|error| ApiError::bad_request(format_args!("the body is not JSON: {error}")))
     }
 
     pub fn patch(&self, body: Value) -> Result<Patch> {
@@ -88,14 +89,18 @@ impl Call {
         match self.content_type.as_str() {
             // serde's own message could quote a Secret's value.
             "application/json-patch+json" => serde_json::from_value(body).map(Patch::Json).map_err(|_| {
-                ApiError::bad_request("a JSON Patch is a list of operations, each with `op`, `path` and what `op` needs")
+                ApiError::bad_request(
+                    "a JSON Patch is a list of operations, each with `op`, `path` and what `op` needs",
+                )
             }),
             _ if !body.is_object() => Err(ApiError::bad_request("the patch must be a map")),
             "application/merge-patch+json" | STRATEGIC => Ok(Patch::Merge(body)),
             "application/apply-patch+yaml" if (1..=128).contains(&manager.len()) => {
                 Ok(Patch::Apply { manifest: body, manager: manager.clone(), force: self.query.force.0 })
             }
-            "application/apply-patch+yaml" => Err(ApiError::bad_request("apply needs a fieldManager of up to 128 bytes")),
+            "application/apply-patch+yaml" => {
+                Err(ApiError::bad_request("apply needs a fieldManager of up to 128 bytes"))
+            }
             other => Err(ApiError::unsupported(format_args!(
                 "{other:?} is not a kind of patch; use application/merge-patch+json or application/json-patch+json"
             ))),

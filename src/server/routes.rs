@@ -59,7 +59,8 @@ impl<'a> Resource<'a> {
             [plural, rest @ ..] => (None, plural, rest),
             [] => return None,
         };
-        let kind = Kind::from_plural(plural).filter(|kind| *kind != Kind::Epoch && is_core == (*kind == Kind::Event))?;
+        let kind =
+            Kind::from_plural(plural).filter(|kind| *kind != Kind::Epoch && is_core == (*kind == Kind::Event))?;
         let fits = if kind.is_namespaced() { namespace.is_some() || rest.is_empty() } else { namespace.is_none() };
         fits.then_some(Self { kind, namespace, rest })
     }
@@ -81,7 +82,8 @@ async fn serve(State(server): State<Arc<Server>>, request: Request) -> Result<Re
     let (cluster, method) = (&*server.cluster, &parts.method);
     let Some(Resource { kind, namespace, rest }) = Resource::at(&path) else { return fixed(cluster, method, &path) };
     authorise(call.role, method, kind)?;
-    let (body, _room) = if method == Method::GET { Default::default() } else { read_body(body, &server.body_bytes).await? };
+    let (body, _room) =
+        if method == Method::GET { Default::default() } else { read_body(body, &server.body_bytes).await? };
     let Some((name, subresource)) = rest.split_first() else {
         return match *method {
             Method::GET if call.query.watch.0 => {

@@ -17,7 +17,9 @@ use crate::reconcile::Cluster;
 pub async fn serve(cluster: &Cluster, method: &Method, target: &Ref, call: &Call, body: &[u8]) -> Result<Response> {
     let (body, options) = (call.json(body)?, records::options(call, Half::Spec)?);
     let admitted = match *method {
-        Method::GET => return Ok(Json(scale_of(job(target, Some(&records::fresh(cluster, target).await?))?)).into_response()),
+        Method::GET => {
+            return Ok(Json(scale_of(job(target, Some(&records::fresh(cluster, target).await?))?)).into_response());
+        }
         Method::PUT => admission::edit(cluster, target, options, |old| scaled(job(target, old)?, &body)).await?,
         Method::PATCH => {
             let patch = call.patch(body)?;

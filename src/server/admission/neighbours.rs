@@ -30,7 +30,11 @@ pub fn check(view: &View, old: Option<&Object>, new: &Object) -> Result<Vec<Stri
     if faults.is_empty() { Ok(warnings) } else { Err(faults) }
 }
 
-fn newly_adopted<S: Spec>(old: Option<&Object>, new: &Record<S>, id: impl Fn(&Record<S>) -> Option<Key>) -> Option<Key> {
+fn newly_adopted<S: Spec>(
+    old: Option<&Object>,
+    new: &Record<S>,
+    id: impl Fn(&Record<S>) -> Option<Key>,
+) -> Option<Key> {
     id(new).filter(|new| old.and_then(S::find_in).and_then(|old| id(old)).as_ref() != Some(new))
 }
 
@@ -47,7 +51,8 @@ fn templates(view: &View, old: Option<&JobSpec>, job: &Job, faults: &mut Vec<Fie
             Some(before) if before == template => {}
             Some(before) => {
                 let volumes = view.volumes_of_job(&job.key()).iter();
-                let mut made = volumes.filter(|volume| volume.metadata.labels.get(TEMPLATE_LABEL) == Some(&template.name));
+                let mut made =
+                    volumes.filter(|volume| volume.metadata.labels.get(TEMPLATE_LABEL) == Some(&template.name));
                 let refusal = made.find_map(|made| validate_template_update(index, before, template, made).err());
                 faults.extend(refusal.unwrap_or_default());
             }
@@ -85,7 +90,8 @@ fn mounts(view: &View, job: &Job, faults: &mut Vec<FieldError>, warnings: &mut V
             }
             let mode = volume.spec.access_mode;
             if !can_share(&job.spec, mode.access(), mount.read_only) {
-                let warning = format!("{name} is {mode}, so the other copies will wait; `volumeTemplates` gives each its own");
+                let warning =
+                    format!("{name} is {mode}, so the other copies will wait; `volumeTemplates` gives each its own");
                 warnings.extend((!warnings.contains(&warning)).then_some(warning));
             }
         }

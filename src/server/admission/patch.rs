@@ -63,7 +63,11 @@ fn run(document: &mut Value, operations: &[PatchOperation]) -> Result<()> {
             .filter(|_| operation.path().count() <= DEEPEST)
             .ok_or_else(|| ApiError::too_large(format_args!("operation {index} makes the record too large or deep")))?;
         json_patch::patch_unsafe(document, std::slice::from_ref(operation)).map_err(|error| {
-            ApiError::unprocessable(format_args!("operation {index} failed at {:?}: {}", error.path.as_str(), error.kind))
+            ApiError::unprocessable(format_args!(
+                "operation {index} failed at {:?}: {}",
+                error.path.as_str(),
+                error.kind
+            ))
         })?;
     }
     Ok(())

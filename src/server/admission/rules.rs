@@ -41,7 +41,9 @@ pub fn created(mut new: Object, uid: Uid, now: Timestamp) -> Result<Admitted> {
     }
     new.take_status_of(None);
     new.stamp(uid, now);
-    redact::restore(&mut new, None).and_then(|()| validate(&new)).map_err(|faults| ApiError::invalid(&target, faults))?;
+    redact::restore(&mut new, None)
+        .and_then(|()| validate(&new))
+        .map_err(|faults| ApiError::invalid(&target, faults))?;
     Ok(Admitted { created: true, ..plainly(new) })
 }
 
@@ -57,7 +59,8 @@ pub fn updated(old: &Object, mut new: Object) -> Result<Admitted> {
     let (stored, spec_changed) = (old.metadata(), !new.has_spec_of(old));
     let metadata = new.metadata_mut();
     if stored.is_deleting() && has_cleanup(stored) && !has_cleanup(metadata) {
-        warnings.push(format!("only Berth removes {FINALIZER}; `berth why {}` says what it waits for", old.reference()));
+        warnings
+            .push(format!("only Berth removes {FINALIZER}; `berth why {}` says what it waits for", old.reference()));
     }
     keep_berths_metadata(metadata, stored);
     metadata.generation += u64::from(spec_changed);

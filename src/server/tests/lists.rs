@@ -58,7 +58,8 @@ async fn a_volumes_row_and_metrics_show_its_usage_and_its_wait() {
     let api = Api::new().await;
     api.create("volumes", "data", json!({"plugin": "p"})).await.ok();
     let wait = json!({"type": "Ready", "status": "False", "reason": "NoController", "lastTransitionTime": "2026-01-01T00:00:00Z"});
-    let status = json!({"capacity": "4Gi", "usage": {"usedBytes": 1 << 30, "totalBytes": 4u64 << 30}, "conditions": [wait]});
+    let status =
+        json!({"capacity": "4Gi", "usage": {"usedBytes": 1 << 30, "totalBytes": 4u64 << 30}, "conditions": [wait]});
     api.merge("volumes/data/status", json!({"status": status})).await.ok();
     let cells = api.tables().get("volumes/data").await.ok()["rows"][0]["cells"].take();
     assert_eq!(cells.as_array().unwrap()[..6], ["data", "p", "4Gi", "1Gi (25%)", "<none>", "NoController"]);
@@ -87,11 +88,14 @@ async fn the_alert_rules_use_only_metrics_that_exist() {
 async fn events_are_found_by_the_record_that_they_are_about() {
     let api = Api::new().await;
     api.plant([sample(Kind::Event, "e")]).await;
-    for selector in ["involvedObject.kind=Node", "involvedObject.namespace=", "involvedObject.apiVersion=berth.dev/v1"] {
+    for selector in ["involvedObject.kind=Node", "involvedObject.namespace=", "involvedObject.apiVersion=berth.dev/v1"]
+    {
         let events = api.get(&format!("events?fieldSelector=involvedObject.name=n,{selector}")).await.ok();
         assert_eq!((names(&events), &events["items"][0]["apiVersion"]), (vec!["e"], &json!("v1")), "{selector}");
     }
-    assert!(names(&api.get("events?fieldSelector=involvedObject.kind=Job,involvedObject.name=n").await.ok()).is_empty());
+    assert!(
+        names(&api.get("events?fieldSelector=involvedObject.kind=Job,involvedObject.name=n").await.ok()).is_empty()
+    );
 }
 
 #[tokio::test]

@@ -81,7 +81,8 @@ impl Api {
             None => path.into(),
         };
         let request = Request::builder().method(method).uri(uri);
-        let mut request = request.header("content-type", content_type).header("accept", self.accept).body(body).unwrap();
+        let mut request =
+            request.header("content-type", content_type).header("accept", self.accept).body(body).unwrap();
         if let Some(role) = self.role {
             request.extensions_mut().insert(role);
         }
@@ -140,7 +141,9 @@ fn sample(kind: Kind, name: &str) -> Object {
     let spec = match kind {
         Kind::Job => job(),
         Kind::JobVersion => json!({"job": "db", "revision": 1, "version": "v", "tasks": []}),
-        Kind::Allocation => json!({"job": "db", "index": 0, "node": "n", "type": "Service", "version": "v", "tasks": []}),
+        Kind::Allocation => {
+            json!({"job": "db", "index": 0, "node": "n", "type": "Service", "version": "v", "tasks": []})
+        }
         Kind::Volume => json!({"plugin": "p"}),
         Kind::Snapshot => json!({"volume": "data"}),
         Kind::Attachment => json!({

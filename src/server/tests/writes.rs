@@ -136,8 +136,10 @@ async fn a_template_is_fixed_once_one_of_its_volumes_has_a_disk() {
     api.create("jobs", "db", job()).await.ok();
     api.merge("jobs/db", templates(spec("typo", "3Gi"))).await.ok();
     api.merge("jobs/db", templates(spec("p", "2Gi"))).await.ok();
-    let metadata = json!({"name": "db-data-0", "namespace": "default", "labels": {JOB_LABEL: "db", TEMPLATE_LABEL: "data"}});
-    let made = json!({"metadata": metadata, "spec": spec("p", "2Gi"), "status": {"externalId": "d", "capacity": "2Gi"}});
+    let metadata =
+        json!({"name": "db-data-0", "namespace": "default", "labels": {JOB_LABEL: "db", TEMPLATE_LABEL: "data"}});
+    let made =
+        json!({"metadata": metadata, "spec": spec("p", "2Gi"), "status": {"externalId": "d", "capacity": "2Gi"}});
     api.plant(parse_with_status(Kind::Volume, made)).await;
     api.merge("jobs/db", templates(spec("q", "2Gi"))).await.refused(422, "volumeTemplates[0].spec.plugin");
     api.merge("jobs/db", templates(spec("p", "1Gi"))).await.refused(422, "cannot shrink");
@@ -150,7 +152,8 @@ async fn apply_removes_only_what_its_own_manager_dropped() {
     let apply = async |manager: &str, manifest| {
         api.send("PATCH", &format!("volumes/v?fieldManager={manager}"), APPLY, manifest).await
     };
-    let first = json!({"spec": {"plugin": "p", "owner": "1:1", "source": {"snapshot": "s"}, "topology": {"zone": "a"}}});
+    let first =
+        json!({"spec": {"plugin": "p", "owner": "1:1", "source": {"snapshot": "s"}, "topology": {"zone": "a"}}});
     assert_eq!(apply("one", first).await.code, 201);
     apply("two", json!({"spec": {"owner": "1:1", "fsType": "xfs"}})).await.ok();
     apply("two", json!({"spec": {"plugin": "q"}})).await.refused(409, "spec.plugin is managed by \"one\"");
@@ -191,7 +194,7 @@ impl Store for Forgetful {
     async fn commit(&self, txn: store::Txn) -> store::Result<Outcome> {
         let Some(lands) = self.1.lock().take() else { return self.0.commit(txn).await };
         if lands {
-            self.0.commit(txn).await?;
+            assert!(matches!(self.0.commit(txn).await, Ok(Outcome::Committed(_))));
         }
         Err(StoreError::Unknown("timed out".into()))
     }

@@ -65,7 +65,12 @@ impl History {
     pub fn push(&mut self, revision: Revision, change: &Change) -> u64 {
         let weight = change.sides().map(weight).max().unwrap_or_default();
         self.weight += weight;
-        self.entries.push_back(Arc::new(Entry { revision, change: change.clone(), weight, rendered: Mutex::default() }));
+        self.entries.push_back(Arc::new(Entry {
+            revision,
+            change: change.clone(),
+            weight,
+            rendered: Mutex::default(),
+        }));
         while self.entries.len() > limits::WATCH_HISTORY || self.weight > limits::WATCH_HISTORY_BYTES {
             let Some(oldest) = self.entries.pop_front() else { break };
             (self.first, self.floor) = (self.first + 1, oldest.revision);
@@ -96,7 +101,8 @@ fn weight(object: &Object) -> usize {
         texts.map(|text| text.len() + ENTRY).sum()
     }
     let map = |map: &Strings| texts(map.keys().chain(map.values()));
-    let volume = |spec: &VolumeSpec| map(&spec.parameters) + map(&spec.context) + spec.topology.iter().map(map).sum::<usize>();
+    let volume =
+        |spec: &VolumeSpec| map(&spec.parameters) + map(&spec.context) + spec.topology.iter().map(map).sum::<usize>();
     let task = |task: &Task| {
         let files = task.files.iter().flat_map(|file| file.text.iter().chain([&file.path]));
         let paths = task.mounts.iter().map(|mount| &mount.path).chain(task.secret_env.keys());

@@ -72,7 +72,8 @@ impl Hub {
     pub fn following(cluster: &Arc<Cluster>) -> Arc<Self> {
         let view = cluster.view();
         let history = History::after(view.revision());
-        let state = Arc::new(Mutex::new(State { history, watchers: HashMap::new(), routes: HashMap::new(), next_id: 0 }));
+        let state =
+            Arc::new(Mutex::new(State { history, watchers: HashMap::new(), routes: HashMap::new(), next_id: 0 }));
         let shared = state.clone();
         Arc::new(Self { state, _observation: cluster.observe(move |update| shared.lock().publish(update)) })
     }
@@ -81,11 +82,15 @@ impl Hub {
     pub fn subscribe(self: &Arc<Self>, view: &View, filter: Arc<Filter>, start: Start) -> Result<Subscription> {
         let mut state = self.state.lock();
         if state.watchers.len() >= limits::OPEN_WATCHES {
-            return Err(ApiError::too_many(format_args!("this controller already has {} watches", limits::OPEN_WATCHES)));
+            return Err(ApiError::too_many(format_args!(
+                "this controller already has {} watches",
+                limits::OPEN_WATCHES
+            )));
         }
         state.next_id += 1;
         let subscription = Subscription { hub: self.clone(), id: state.next_id, wake: Arc::default() };
-        let mut watcher = Watcher { filter: filter.clone(), initial: None, unsent: None, wake: subscription.wake.clone() };
+        let mut watcher =
+            Watcher { filter: filter.clone(), initial: None, unsent: None, wake: subscription.wake.clone() };
         match start {
             Start::Records => {
                 watcher.initial = Some((view.revision(), filter.select(view, None).collect::<Vec<_>>().into_iter()));

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
+use futures::StreamExt;
 use history::Entry;
 pub use hub::Hub;
 use hub::{Next, Start, Subscription};
@@ -54,7 +55,8 @@ fn start_of(call: &Call) -> Result<Start> {
         (Some(Flag(true)), _) | (None, "" | "0") => Start::Records,
         (_, "" | "0") => Start::Now,
         (_, text) => {
-            let revision = text.parse().map_err(|_| ApiError::bad_request(format_args!("{text:?} is not a version")))?;
+            let revision =
+                text.parse().map_err(|_| ApiError::bad_request(format_args!("{text:?} is not a version")))?;
             Start::At(if text.starts_with('0') { Position::After(revision) } else { Position::Within(revision) })
         }
     })
@@ -80,7 +82,7 @@ pub async fn serve(cluster: &Cluster, hub: &Arc<Hub>, filter: Filter, call: &Cal
     let pieces = futures::stream::unfold(stream, |mut stream| async {
         Some((Ok::<_, Infallible>(stream.next_piece().await?), stream))
     });
-    Ok((JSON, Body::from_stream(pieces)).into_response())
+    Ok((JSON, Body::from_stream(pieces.fuse())).into_response())
 }
 
 enum Taken {
@@ -147,7 +149,8 @@ impl Stream {
             }
             // Clients list again only if this comes as an event; after an HTTP 410, some retry for ever.
             Next::Expired => {
-                let error = ApiError::expired("too old resource version: the changes since then are not kept; list again");
+                let error =
+                    ApiError::expired("too old resource version: the changes since then are not kept; list again");
                 line("ERROR", error.status().to_string().as_bytes(), piece);
                 self.is_over = true;
             }
@@ -156,7 +159,8 @@ impl Stream {
 
     fn bookmark(&self, revision: Revision, annotations: Value, piece: &mut Vec<u8>) {
         let metadata = json!({"resourceVersion": Position::After(revision).to_string(), "annotations": annotations});
-        let object = json!({"apiVersion": api_version(self.filter.kind), "kind": self.filter.kind, "metadata": metadata});
+        let object =
+            json!({"apiVersion": api_version(self.filter.kind), "kind": self.filter.kind, "metadata": metadata});
         line("BOOKMARK", object.to_string().as_bytes(), piece);
     }
 }
