@@ -6,6 +6,7 @@ mod about;
 mod apply;
 mod command;
 pub mod connect;
+pub mod controller;
 mod create;
 mod delete;
 mod describe;
@@ -24,7 +25,9 @@ pub mod out;
 mod progress;
 mod screen;
 mod select;
+mod store;
 mod tail;
+mod token;
 mod wait;
 mod words;
 

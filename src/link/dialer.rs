@@ -115,11 +115,12 @@ impl Dialer for TlsDialer {
     async fn dial(&self, hello: Hello) -> Result<Link, DialError> {
         let known = self.memory.known.lock().clone();
         // A node stays with its cluster whatever the token says: another one would order all its tasks stopped.
-        let (pin, token, mut addresses) = match known {
+        let (pin, token, learnt) = match known {
             Some((pin, controllers)) => (pin, self.join_token(Duration::ZERO).await.ok(), controllers),
             None => self.join_token(Duration::from_secs(1)).await.map(|token| (token.pin, Some(token), Vec::new()))?,
         };
-        addresses.extend(self.servers.iter().cloned());
+        let latest = self.leader.lock().as_ref().map(|leader| leader.address.clone());
+        let addresses = latest.into_iter().chain(self.servers.iter().cloned()).chain(learnt).collect();
         let foreign = token.as_ref().is_some_and(|token| token.pin != pin);
         let bearer = token.filter(|_| !foreign).map(|token| format!("Bearer {}", token.bearer.expose()));
         let connector = Connector::new(pin)?;

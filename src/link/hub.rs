@@ -25,6 +25,7 @@ const MAX_UP_BYTES: usize = 16 << 20;
 const MAX_HELLO_BYTES: usize = 4 << 20;
 const SMALL_HELLO_BYTES: usize = 8 << 10;
 const LARGE_HELLOS: usize = 16;
+const MAX_UNWELCOMED: usize = 2048;
 const WELCOME_TIMEOUT: Duration = Duration::from_secs(10);
 const TUNNEL_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a caller is kept waiting for an election that is under way.
@@ -54,6 +55,7 @@ pub struct Hub {
     links: Mutex<HashMap<Name, Arc<Welcomed>>>,
     /// By ticket.
     awaited: Mutex<HashMap<Digest, oneshot::Sender<Tunnel>>>,
+    unwelcomed: Arc<Semaphore>,
     large_hellos: Semaphore,
 }
 
@@ -66,8 +68,8 @@ impl Hub {
     /// `address` is this controller's entry in `controllers`, which lists the leader first.
     pub fn new(address: String, controllers: watch::Receiver<Vec<String>>) -> Self {
         let (links, awaited) = Default::default();
-        let large_hellos = Semaphore::new(LARGE_HELLOS);
-        Self { address, controllers, door: watch::Sender::new(None), links, awaited, large_hellos }
+        let (unwelcomed, large_hellos) = (Semaphore::new(MAX_UNWELCOMED).into(), Semaphore::new(LARGE_HELLOS));
+        Self { address, controllers, door: watch::Sender::new(None), links, awaited, unwelcomed, large_hellos }
     }
 
     /// While the receiver lives, this controller takes links. Otherwise it points agents to the leader.
@@ -131,6 +133,9 @@ impl Hub {
             }
             return response;
         };
+        let Ok(unwelcomed) = self.unwelcomed.clone().try_acquire_owned() else {
+            return Outgoing::refusal(Status::resource_exhausted("too many nodes are joining at once"));
+        };
 
         let (down, orders) = mpsc::channel(DOWN_QUEUE);
         let (verdict, welcome) = oneshot::channel();
@@ -139,6 +144,7 @@ impl Hub {
             // Boxed, so that the task does not keep room for a hello all its life.
             let admission = Box::pin(timeout(WELCOME_TIMEOUT, hub.admit(&mut reader, invited, door, down, welcome)));
             if let Ok(Some((node, link, up))) = admission.await {
+                drop(unwelcomed);
                 on_welcome();
                 hub.carry(node, link, reader, up).await;
             }

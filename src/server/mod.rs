@@ -3,6 +3,7 @@
 //! It uses `api`, `view`, `reconcile`, `store` and `link`. It stays away from `plan`, and never changes one record as a
 //! side effect of a write to another. Every read is served from the view.
 
+pub mod access;
 pub mod admission;
 mod columns;
 mod discovery;
@@ -16,6 +17,7 @@ mod redact;
 mod request;
 mod routes;
 mod scale;
+pub mod streams;
 #[cfg(test)]
 mod tests;
 mod watch;

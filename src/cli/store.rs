@@ -1,0 +1,191 @@
+//! `berth store`, and the flags that say where a store is.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use bytes::Bytes;
+use tokio::time::timeout;
+
+use super::connect::Cluster;
+use super::out::say;
+use crate::api::{Epoch, EpochSpec, Key, Object, Span};
+use crate::client::Call;
+use crate::link::PrivateFile;
+use crate::reconcile::{self, Clock};
+use crate::server::access::BACKUP_PATH;
+use crate::store::backup::{self, Backup};
+use crate::store::{EtcdOptions, Location};
+
+const STORE_FILE: &str = "store.redb";
+const LOCK_FILE: &str = "controller.lock";
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Back up or restore the cluster's records (not the volumes' data)
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Command {
+    /// Copy a running cluster's records, CA and tokens to a file
+    Backup {
+        /// Replaced only by a backup that is whole
+        file: PathBuf,
+        #[command(flatten)]
+        cluster: Cluster,
+    },
+    /// Load a backup into a new data folder or an empty etcd prefix, while no controller runs on it
+    #[command(mut_arg("data_dir", |arg| arg.required_unless_present("etcd")))]
+    Restore {
+        /// A file made by `berth store backup`
+        file: PathBuf,
+        #[command(flatten)]
+        backend: Box<Backend>,
+    },
+}
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct Backend {
+    /// The controller's folder: its kubeconfig, its join-token and, without --etcd, the store
+    #[arg(long, value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+    /// Keep the records in etcd, which several controllers can share
+    #[arg(long, value_name = "URL,...", value_delimiter = ',', help_heading = "etcd")]
+    etcd: Vec<String>,
+    /// The prefix of this cluster's keys [default: /berth]
+    #[arg(long, value_name = "PREFIX", requires = "etcd", help_heading = "etcd")]
+    etcd_prefix: Option<String>,
+    /// The CA of etcd's certificates, for https:// URLs
+    #[arg(long, value_name = "FILE", requires = "etcd", help_heading = "etcd")]
+    etcd_ca_file: Option<PathBuf>,
+    /// A client certificate
+    #[arg(long, value_name = "FILE", requires_all = ["etcd", "etcd_key_file"], help_heading = "etcd")]
+    etcd_cert_file: Option<PathBuf>,
+    /// The client certificate's key
+    #[arg(long, value_name = "FILE", requires = "etcd_cert_file", help_heading = "etcd")]
+    etcd_key_file: Option<PathBuf>,
+    /// A user to log in as
+    #[arg(long, value_name = "NAME", requires_all = ["etcd", "etcd_password_file"], help_heading = "etcd")]
+    etcd_user: Option<String>,
+    /// The user's password
+    #[arg(long, value_name = "FILE", requires = "etcd_user", help_heading = "etcd")]
+    etcd_password_file: Option<PathBuf>,
+    /// How often the leader compacts all of etcd's history; 0s leaves that to you [default: 1m]
+    #[arg(long, value_name = "DURATION", requires = "etcd", help_heading = "etcd")]
+    etcd_compact_every: Option<Span>,
+}
+
+impl Backend {
+    /// Makes the data folder, if there is to be one. It is this process's for as long as the file is held.
+    pub fn claim(self) -> anyhow::Result<(Location, Option<File>)> {
+        let lock = self.data_dir.as_deref().map(lock).transpose()?;
+        if self.etcd.is_empty() {
+            let folder = self.data_dir.context("give --data-dir or --etcd")?;
+            return Ok((Location::Embedded(folder.join(STORE_FILE)), lock));
+        }
+        let mut etcd = EtcdOptions::new(self.etcd);
+        (etcd.ca_file, etcd.cert_file, etcd.key_file) = (self.etcd_ca_file, self.etcd_cert_file, self.etcd_key_file);
+        etcd.prefix = self.etcd_prefix.unwrap_or(etcd.prefix);
+        if let Some(Span(interval)) = self.etcd_compact_every {
+            etcd.compact_every = (!interval.is_zero()).then_some(interval);
+        }
+        if let Some((user, file)) = self.etcd_user.zip(self.etcd_password_file) {
+            let password = std::fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()))?;
+            etcd.login = Some((user, password.trim_end_matches(['\r', '\n']).into()));
+        }
+        Ok((Location::Etcd(etcd), lock))
+    }
+}
+
+fn lock(folder: &Path) -> anyhow::Result<File> {
+    let unusable = || format!("cannot use the data folder {}", folder.display());
+    DirBuilder::new().recursive(true).mode(0o700).create(folder).with_context(unusable)?;
+    let file = File::options().create(true).append(true).open(folder.join(LOCK_FILE)).with_context(unusable)?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::Error(error)) => Err(error).with_context(unusable),
+        Err(TryLockError::WouldBlock) => {
+            bail!("the data folder {} is in use; stop the berth that has it, or choose another", folder.display())
+        }
+    }
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    match options.command {
+        Command::Backup { file, cluster } => take(&file, &cluster).await,
+        Command::Restore { file, backend } => restore(&file, *backend).await,
+    }
+}
+
+async fn take(path: &Path, cluster: &Cluster) -> anyhow::Result<()> {
+    let unwritable = || format!("cannot write {}", path.display());
+    // The rename at the end would replace a device or a pipe, not write to it.
+    ensure!(path != "-" && !path.metadata().is_ok_and(|old| !old.is_file()), "{}: give an ordinary file", unwritable());
+    let mut file = PrivateFile::create(path).with_context(unwritable)?;
+    let mut download = cluster.client()?.stream(Call::get(BACKUP_PATH)).await?;
+    let stalled = |_| anyhow!("the controller has stopped sending the backup; try again");
+    while let Some(chunk) = timeout(STALL_TIMEOUT, download.chunk()).await.map_err(stalled)?? {
+        file.append(&chunk).with_context(unwritable)?;
+    }
+    let backup = Backup::verify(file.draft())?;
+    file.commit().with_context(unwritable)?;
+    say!("Saved {} entries at revision {} to {}.", backup.count, backup.revision, path.display());
+    Ok(())
+}
+
+async fn restore(path: &Path, backend: Backend) -> anyhow::Result<()> {
+    let backup = Backup::verify(path)?;
+    let epoch = next_epoch(backup.entries()?, &Clock::system())?;
+    let (location, _lock) = backend.claim()?;
+    let silent = |_| anyhow!("the store does not answer; nothing was restored");
+    let store = timeout(STALL_TIMEOUT, location.open_for_restore()).await.map_err(silent)??;
+    backup::restore(&*store, backup.entries()?.chain([Ok(epoch)])).await?;
+    say!("Restored {} entries from {}.", backup.count, path.display());
+    say!("Start a controller. No volume is granted, detached or deleted until every node has reported or is fenced.");
+    Ok(())
+}
+
+/// The cluster may have been restored since this backup was taken, and only the clock is sure to be above that epoch.
+fn next_epoch(
+    entries: impl Iterator<Item = crate::store::Result<(String, Bytes)>>,
+    clock: &Clock,
+) -> anyhow::Result<(String, Bytes)> {
+    let record = |number| {
+        let mut epoch = Object::from(Epoch::new(&Key::global(EpochSpec::NAME), EpochSpec { number, recovering: true }));
+        epoch.stamp(clock.new_uid(), clock.now());
+        reconcile::encode(&epoch)
+    };
+    let (epoch_key, _) = record(0);
+    let mut highest = u64::try_from(clock.now().millis()).unwrap_or(0);
+    for entry in entries {
+        let (key, value) = entry?;
+        if key == epoch_key {
+            let old: Epoch =
+                serde_json::from_slice(&value).context("cannot read the backup's epoch; use a newer berth")?;
+            highest = highest.max(old.spec.number);
+        }
+    }
+    Ok(record(highest.saturating_add(1)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::Timestamp;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_restore_begins_an_epoch_above_both_the_backup_and_the_clock() {
+        let at = |millis| Clock::simulated(Timestamp::from_millis(millis), 0);
+        let spec = |entry: &(String, Bytes)| serde_json::from_slice::<Epoch>(&entry.1).unwrap().spec;
+        let first = next_epoch(std::iter::empty(), &at(500)).unwrap();
+        assert_eq!(spec(&first), EpochSpec { number: 501, recovering: true });
+        for (now, number) in [(100, 502), (900, 901)] {
+            assert_eq!(spec(&next_epoch([Ok(first.clone())].into_iter(), &at(now)).unwrap()).number, number);
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! The controller's own certificate. It lives only in memory, and a handshake that finds it old gets a new one.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use parking_lot::Mutex;
+use rcgen::{
+    CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair, KeyUsagePurpose,
+    date_time_ymd,
+};
+use rustls::ServerConfig;
+use rustls::pki_types::ServerName;
+use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
+
+use super::Authority;
+use crate::api::Timestamp;
+use crate::link::{SERVER_NAME, crypto_provider};
+use crate::reconcile::Clock;
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+const LIFETIME: Duration = DAY.saturating_mul(90);
+const RENEW_AFTER: Duration = DAY.saturating_mul(30);
+/// For clients whose clocks are behind.
+const BACKDATED: Duration = DAY.saturating_mul(7);
+
+/// `hosts` are the DNS names and IP addresses that the certificate has beside those of loopback.
+pub fn tls_config(authority: Arc<Authority>, hosts: Vec<String>, clock: Clock) -> anyhow::Result<Arc<ServerConfig>> {
+    let mut config = ServerConfig::builder_with_provider(crypto_provider())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_cert_resolver(Arc::new(Renewing::new(authority, hosts, clock)?));
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    // Clients keep their connections, or are commands that exit: none would resume a session.
+    (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+    Ok(Arc::new(config))
+}
+
+struct Renewing {
+    authority: Arc<Authority>,
+    hosts: Vec<String>,
+    clock: Clock,
+    issued: Mutex<(Timestamp, Arc<CertifiedKey>)>,
+}
+
+impl Renewing {
+    fn new(authority: Arc<Authority>, hosts: Vec<String>, clock: Clock) -> anyhow::Result<Self> {
+        for host in &hosts {
+            let valid = ServerName::try_from(host.strip_prefix("*.").unwrap_or(host)).is_ok();
+            ensure!(valid, "{host:?} cannot go in a certificate; give a DNS name or an IP address, without a port");
+        }
+        let always = [SERVER_NAME, "localhost", "127.0.0.1", "::1"].map(String::from);
+        let hosts = Vec::from_iter(hosts.into_iter().chain(always).collect::<BTreeSet<_>>());
+        let now = clock.now();
+        let first = issue(&authority, &hosts, now).context("cannot make the controller's certificate")?;
+        Ok(Self { authority, hosts, clock, issued: Mutex::new((now, first)) })
+    }
+
+    /// Looking at the wall clock each time also covers a clock that is set, or a machine that was suspended.
+    fn current(&self) -> Arc<CertifiedKey> {
+        let mut issued = self.issued.lock();
+        let now = self.clock.now();
+        if now < issued.0 || now.since(issued.0) > RENEW_AFTER {
+            match issue(&self.authority, &self.hosts, now) {
+                Ok(renewed) => *issued = (now, renewed),
+                Err(error) => tracing::error!("cannot renew the controller's certificate: {error}"),
+            }
+        }
+        issued.1.clone()
+    }
+}
+
+impl ResolvesServerCert for Renewing {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.current())
+    }
+}
+
+impl std::fmt::Debug for Renewing {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.hosts.fmt(f)
+    }
+}
+
+fn issue(authority: &Authority, hosts: &[String], now: Timestamp) -> anyhow::Result<Arc<CertifiedKey>> {
+    let mut params = CertificateParams::new(hosts)?;
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, "Berth controller");
+    params.is_ca = IsCa::ExplicitNoCa;
+    params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+    params.use_authority_key_identifier_extension = true;
+    let (epoch, elapsed) = (date_time_ymd(1970, 1, 1), now.since(Timestamp::default()));
+    (params.not_before, params.not_after) = (epoch + elapsed.saturating_sub(BACKDATED), epoch + elapsed + LIFETIME);
+    let key = KeyPair::generate()?;
+    // Agents know only the digest of the CA's certificate, so it goes along.
+    let chain = vec![params.signed_by(&key, &authority.issuer)?.into(), authority.certificate.clone()];
+    Ok(Arc::new(CertifiedKey::from_der(chain, key.into(), &crypto_provider())?))
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::client::WebPkiServerVerifier;
+    use rustls::client::danger::ServerCertVerifier;
+    use rustls::pki_types::UnixTime;
+
+    use super::*;
+    use crate::store::Memory;
+
+    async fn renewing(host: &str) -> anyhow::Result<Renewing> {
+        let clock = Clock::simulated("2030-01-01T00:00:00Z".parse().unwrap(), 0);
+        Renewing::new(Authority::open(&Memory::new()).await?.into(), vec![host.into()], clock)
+    }
+
+    fn is_valid(source: &Renewing, key: &CertifiedKey, host: &str) -> bool {
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add(source.authority.certificate.clone()).unwrap();
+        let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), crypto_provider()).build().unwrap();
+        let now = UnixTime::since_unix_epoch(source.clock.now().since(Timestamp::default()));
+        verifier.verify_server_cert(&key.cert[0], &key.cert[1..], &host.try_into().unwrap(), &[], now).is_ok()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_certificate_is_renewed_before_it_expires() {
+        let source = renewing("10.0.0.1").await.unwrap();
+        let first = source.current();
+        tokio::time::advance(DAY).await;
+        assert!(Arc::ptr_eq(&first, &source.current()));
+        tokio::time::advance(RENEW_AFTER).await;
+        assert!(is_valid(&source, &first, "10.0.0.1") && !Arc::ptr_eq(&first, &source.current()));
+        tokio::time::advance(DAY * 365 * 20).await;
+        assert!(!is_valid(&source, &first, "10.0.0.1") && is_valid(&source, &source.current(), "10.0.0.1"));
+    }
+
+    #[tokio::test]
+    async fn the_certificate_names_loopback_and_the_given_hosts_only() {
+        let source = renewing("berth.example").await.unwrap();
+        for host in ["berth.example", "localhost", "127.0.0.1", "::1", SERVER_NAME] {
+            assert!(is_valid(&source, &source.current(), host), "{host}");
+        }
+        assert!(!is_valid(&source, &source.current(), "other.example"));
+        assert!(renewing("berth.example:7443").await.is_err());
+    }
+}

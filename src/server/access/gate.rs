@@ -1,0 +1,100 @@
+//! What every request passes: it goes to the hub, or on to the API with the caller's role, or no further.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use axum::Router;
+use axum::body::Body;
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
+use http::{HeaderMap, HeaderValue, Request};
+use hyper::body::{Body as _, Frame, Incoming};
+use tower::ServiceExt;
+
+use super::Tokens;
+use crate::api::Role;
+use crate::link::{Bearer, Hub, OPEN_PATH, TUNNEL_PATH};
+use crate::server::ApiError;
+
+pub struct Gate {
+    pub api: Router,
+    pub hub: Arc<Hub>,
+    pub tokens: Arc<Tokens>,
+}
+
+impl Gate {
+    /// Calls `vouch` once the peer has shown that it belongs to the cluster.
+    pub(super) async fn pass(&self, mut request: Request<Incoming>, vouch: impl FnOnce() + Send + 'static) -> Response {
+        let caller = self.caller(request.headers()).await;
+        match (request.uri().path(), caller) {
+            (OPEN_PATH, caller) => {
+                let invited = matches!(caller, Some((_, Role::Join)));
+                self.hub.serve_link(request.into_body(), invited, vouch).await.map(Body::new)
+            }
+            (TUNNEL_PATH, _) => self.hub.serve_tunnel(request, vouch).map(Body::new),
+            (_, Some((bearer, role @ (Role::Admin | Role::ReadOnly)))) => {
+                vouch();
+                request.extensions_mut().insert(role);
+                let request = request.map(|body| self.until_revoked(Body::new(body), &bearer));
+                let Ok(response) = self.api.clone().oneshot(request).await;
+                response.map(|body| self.until_revoked(body, &bearer))
+            }
+            ("/healthz" | "/readyz", _) => self.api.clone().oneshot(request).await.into_response(),
+            (_, Some((_, Role::Join))) => {
+                ApiError::forbidden("a join token only lets an agent join; use a kubeconfig").into_response()
+            }
+            (_, None) => {
+                let refusal = ApiError::unauthorized(if request.headers().contains_key(AUTHORIZATION) {
+                    "this token is unknown or was revoked; a controller's data folder has a kubeconfig that works"
+                } else {
+                    "this needs a bearer token; a controller's data folder has a kubeconfig with one"
+                });
+                ([(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))], refusal).into_response()
+            }
+        }
+    }
+
+    async fn caller(&self, headers: &HeaderMap) -> Option<(Bearer, Role)> {
+        let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        let bearer = Bearer::parse(token.trim()).filter(|_| scheme.eq_ignore_ascii_case("bearer"))?;
+        self.tokens.role_of(&bearer).await.map(|role| (bearer, role))
+    }
+
+    /// Only a body of unknown length, such as a watch, a log or a command's input, can go on for ever.
+    fn until_revoked(&self, body: Body, bearer: &Bearer) -> Body {
+        if body.size_hint().exact().is_some() {
+            return body;
+        }
+        Body::new(Revocable { body, revoked: Some(self.tokens.clone().revoked(bearer.clone()).boxed()) })
+    }
+}
+
+struct Revocable {
+    body: Body,
+    /// `None` once it has happened.
+    revoked: Option<BoxFuture<'static, ()>>,
+}
+
+impl hyper::body::Body for Revocable {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        if self.revoked.as_mut().is_none_or(|revoked| revoked.poll_unpin(context).is_ready()) {
+            self.revoked = None;
+            return Poll::Ready(Some(Err(axum::Error::new("the token was revoked"))));
+        }
+        Pin::new(&mut self.body).poll_frame(context)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+}

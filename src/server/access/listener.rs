@@ -1,0 +1,129 @@
+//! The TLS port, and the bounds on the connections that it takes.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto::Builder;
+use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit, setrlimit};
+use rustls::ServerConfig;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::Gate;
+use crate::link::tune_socket;
+
+const MAX_CONNECTIONS: u64 = 32_768;
+/// For the store, the data folder and connections to other controllers.
+const SPARE_FILES: u64 = 256;
+/// Connections that have shown no credential yet. More wait in the kernel's queue.
+const MAX_STRANGERS: usize = 2048;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const STRANGER_TIMEOUT: Duration = Duration::from_secs(30);
+/// Also how long an HTTP/1.1 connection may be idle.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_HEADER_BYTES: u32 = 64 << 10;
+const MAX_STREAMS: u32 = 1024;
+const STREAM_WINDOW: u32 = 256 << 10;
+/// Long enough to answer a write that is under way. Watches would never finish.
+const CLOSING_TIMEOUT: Duration = Duration::from_millis(200);
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
+
+struct Port {
+    tls: TlsAcceptor,
+    http1: Builder<TokioExecutor>,
+    http2: Builder<TokioExecutor>,
+    gate: Gate,
+    shutdown: CancellationToken,
+}
+
+/// Returns after `shutdown`, once every connection has closed.
+pub async fn serve(listener: TcpListener, tls: Arc<ServerConfig>, gate: Gate, shutdown: CancellationToken) {
+    let mut http = Builder::new(TokioExecutor::new());
+    http.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).max_buf_size(MAX_HEADER_BYTES as usize);
+    http.http2()
+        .max_header_list_size(MAX_HEADER_BYTES)
+        .max_concurrent_streams(MAX_STREAMS)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(2 * STREAM_WINDOW);
+    let (http1, http2) = (http.clone().http1_only(), http.http2_only());
+    let port = Arc::new(Port { tls: tls.into(), http1, http2, gate, shutdown });
+    let connections = TaskTracker::new();
+    port.shutdown.run_until_cancelled(accept(listener, &port, &connections)).await;
+    connections.close();
+    connections.wait().await;
+}
+
+async fn accept(listener: TcpListener, port: &Arc<Port>, connections: &TaskTracker) {
+    let limit = connection_limit();
+    let strangers = Arc::new(Semaphore::new(MAX_STRANGERS));
+    let mut quiet_until = Instant::now();
+    while let Ok(stranger) = strangers.clone().acquire_owned().await {
+        let trouble = match listener.accept().await {
+            Ok((socket, _)) if connections.len() < limit => {
+                connections.spawn(port.clone().converse(socket, stranger));
+                continue;
+            }
+            Ok(_) => format!("{limit} are open, which is the limit"),
+            Err(error) => {
+                sleep(Duration::from_millis(50)).await;
+                error.to_string()
+            }
+        };
+        if Instant::now() >= quiet_until {
+            tracing::warn!("refusing connections: {trouble}");
+            quiet_until = Instant::now() + COMPLAINT_INTERVAL;
+        }
+    }
+}
+
+/// Each node takes one file, and the usual soft limit is 1,024.
+fn connection_limit() -> usize {
+    let mut files = getrlimit(Resource::Nofile);
+    let wanted = files.maximum.unwrap_or(u64::MAX).min(MAX_CONNECTIONS + SPARE_FILES);
+    files.current = files.current.map(|current| current.max(wanted));
+    let _ = setrlimit(Resource::Nofile, files);
+    let allowed = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    (allowed - SPARE_FILES.min(allowed / 2)).min(MAX_CONNECTIONS) as usize
+}
+
+impl Port {
+    async fn converse(self: Arc<Self>, socket: TcpStream, stranger: OwnedSemaphorePermit) {
+        let stranger = Arc::new(Mutex::new(Some(stranger)));
+        let service = service_fn(|request| {
+            let (port, stranger) = (self.clone(), stranger.clone());
+            let vouch = move || drop(stranger.lock().take());
+            async move { Ok::<_, Infallible>(port.gate.pass(request, vouch).await) }.boxed()
+        });
+        // Boxed, so that the task does not keep room for a handshake all its life.
+        let greeting = Box::pin(async {
+            tune_socket(&socket).ok()?;
+            let handshake = timeout(HANDSHAKE_TIMEOUT, self.tls.accept(socket));
+            let stream = self.shutdown.run_until_cancelled(handshake).await?.ok()?.ok()?;
+            let http = if stream.get_ref().1.alpn_protocol() == Some(b"h2") { &self.http2 } else { &self.http1 };
+            Some(Box::pin(http.serve_connection(TokioIo::new(stream), service)))
+        });
+        let Some(mut connection) = greeting.await else { return };
+        let overstayed = async {
+            sleep(STRANGER_TIMEOUT).await;
+            if stranger.lock().is_none() {
+                std::future::pending::<()>().await;
+            }
+        };
+        tokio::select! {
+            _ = &mut connection => return,
+            () = overstayed => {}
+            () = self.shutdown.cancelled() => {}
+        }
+        connection.as_mut().graceful_shutdown();
+        let _ = timeout(CLOSING_TIMEOUT, connection).await;
+    }
+}

@@ -1,0 +1,47 @@
+//! Who may reach a controller: the cluster's CA, tokens, and the TLS port that the API and the link share.
+//!
+//! It touches the store's `access/` keys, Token records, the port, and two files in the data folder. It says who a
+//! caller is, and leaves what each role may do with records to their routes.
+
+mod authority;
+mod certificate;
+mod files;
+mod gate;
+mod listener;
+mod routes;
+#[cfg(test)]
+mod tests;
+mod tokens;
+
+pub use authority::{ACCESS_KEYS, Authority};
+pub use certificate::tls_config;
+pub use files::CredentialFiles;
+pub use gate::Gate;
+pub use listener::serve;
+pub(super) use routes::require_admin;
+pub use routes::{BACKUP_PATH, Issued, JOIN_TOKEN_PATH, NewToken, TOKENS_PATH, routes};
+pub use tokens::Tokens;
+
+use std::time::Duration;
+
+use crate::store::StoreError;
+
+/// Rides out an outage of the store. `attempt` gives `None` when it has lost a race and must look again.
+async fn persist<T, F>(what: &str, attempt: impl Fn() -> F) -> Result<T, StoreError>
+where
+    F: Future<Output = Result<Option<T>, StoreError>>,
+{
+    let mut failures = 0;
+    loop {
+        match attempt().await {
+            Ok(Some(done)) => return Ok(done),
+            Ok(None) => {}
+            Err(error @ (StoreError::Unknown(_) | StoreError::Unavailable(_) | StoreError::Full(_))) => {
+                tracing::warn!("cannot {what} yet: {error}");
+            }
+            Err(error) => return Err(error),
+        }
+        failures += 1;
+        tokio::time::sleep(crate::api::backoff(failures, Duration::from_millis(5), Duration::from_secs(5))).await;
+    }
+}

@@ -1,0 +1,112 @@
+//! The routes about the cluster itself, which are not records.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::extract::rejection::JsonRejection;
+use axum::response::IntoResponse;
+use axum::routing::{get, post};
+use axum::{Extension, Json, Router};
+use futures::{StreamExt, TryStreamExt, stream};
+use http::StatusCode;
+use http::header::CONTENT_TYPE;
+use serde::{Deserialize, Serialize};
+
+use super::{CredentialFiles, Tokens};
+use crate::api::{Key, Kind, Name, Ref, Role, Sensitive};
+use crate::link::{Bearer, Digest, JoinToken, random};
+use crate::server::ApiError;
+use crate::store::{Store, backup};
+
+pub const TOKENS_PATH: &str = "/berth/v1/tokens";
+pub const JOIN_TOKEN_PATH: &str = "/berth/v1/join-token";
+pub const BACKUP_PATH: &str = "/berth/v1/backup";
+const CONTROLLERS_PATH: &str = "/berth/v1/controllers";
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NewToken {
+    pub name: Name,
+    pub role: Role,
+}
+
+/// The only time that a token is shown.
+#[derive(Serialize, Deserialize)]
+pub struct Issued {
+    pub token: Sensitive,
+    /// Absent for a join token.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubeconfig: Option<Sensitive>,
+}
+
+#[derive(Clone)]
+struct Shared {
+    tokens: Arc<Tokens>,
+    files: Arc<CredentialFiles>,
+    store: Arc<dyn Store>,
+}
+
+/// `store` is the back end itself, so that what is encrypted there stays so in a backup.
+pub fn routes(tokens: Arc<Tokens>, files: Arc<CredentialFiles>, store: Arc<dyn Store>) -> Router {
+    Router::new()
+        .route(TOKENS_PATH, post(create_token))
+        .route(JOIN_TOKEN_PATH, post(rotate_join_token))
+        .route(BACKUP_PATH, get(take_backup))
+        .route(CONTROLLERS_PATH, get(list_controllers))
+        .with_state(Shared { tokens, files, store })
+}
+
+pub fn require_admin(role: Role, deed: &str) -> Result<(), ApiError> {
+    if role == Role::Admin { Ok(()) } else { Err(ApiError::forbidden(format!("only an admin token may {deed}"))) }
+}
+
+async fn create_token(
+    State(shared): State<Shared>,
+    Extension(caller): Extension<Role>,
+    wanted: Result<Json<NewToken>, JsonRejection>,
+) -> Result<(StatusCode, Json<Issued>), ApiError> {
+    require_admin(caller, "create tokens")?;
+    let Json(NewToken { name, role }) = wanted.map_err(|error| ApiError::bad_request(error.body_text()))?;
+    let secret = Digest(random().map_err(|error| ApiError::unavailable(error.to_string()))?);
+    let bearer = Bearer::new(&name, secret).ok_or_else(|| {
+        ApiError::bad_request("a token's name has up to 63 lower-case letters and digits, with dashes only inside")
+    })?;
+    if !shared.tokens.create(&bearer, role).await? {
+        return Err(ApiError::already_exists(&Ref::new(Kind::Token, &Key::global(name)), false));
+    }
+    tracing::info!("created token/{name} with the role {role}");
+    let (token, kubeconfig) = match role {
+        Role::Join => (JoinToken { bearer, pin: shared.tokens.authority().pin() }.expose(), None),
+        Role::Admin | Role::ReadOnly => (bearer.expose(), Some(shared.files.kubeconfig_for(&bearer))),
+    };
+    Ok((StatusCode::CREATED, Json(Issued { token: Sensitive::new(token), kubeconfig: kubeconfig.map(Sensitive::new) })))
+}
+
+async fn rotate_join_token(
+    State(shared): State<Shared>,
+    Extension(caller): Extension<Role>,
+) -> Result<Json<Issued>, ApiError> {
+    require_admin(caller, "rotate the join token")?;
+    shared.tokens.rotate_join().await?;
+    tracing::info!("rotated the join token");
+    let unwritten = |error| ApiError::unavailable(format!("the old join token is revoked, but {error:#}"));
+    let token = shared.files.write().await.map_err(unwritten)?;
+    Ok(Json(Issued { token: Sensitive::new(token.expose()), kubeconfig: None }))
+}
+
+async fn take_backup(
+    State(shared): State<Shared>,
+    Extension(caller): Extension<Role>,
+) -> Result<impl IntoResponse, ApiError> {
+    require_admin(caller, "take a backup")?;
+    let mut chunks = backup::take(&*shared.store, "");
+    // Until the first chunk, a failure can still be explained.
+    let first = chunks.try_next().await?;
+    let body = Body::from_stream(stream::iter(first.map(Ok)).chain(chunks));
+    Ok(([(CONTENT_TYPE, "application/octet-stream")], body))
+}
+
+async fn list_controllers(State(shared): State<Shared>) -> Json<serde_json::Value> {
+    Json(serde_json::json!({ "controllers": *shared.store.candidates().borrow() }))
+}

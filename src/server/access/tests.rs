@@ -1,0 +1,318 @@
+//! Links, tunnels and tokens through a real port. The test plays the leader and the agent.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tempfile::TempDir;
+use tokio::net::TcpListener;
+use tokio::sync::{mpsc, watch};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::*;
+use crate::api::{self, *};
+use crate::client::{Call, Client, Config};
+use crate::link::*;
+use crate::proto::link::Envelope;
+use crate::reconcile::{Clock, Cluster};
+use crate::server::streams;
+use crate::store::Memory;
+
+const WELCOME: Down = Down::Welcome { term: Term { epoch: 0, leadership: 1 }, heartbeat: Span::seconds(3) };
+const TASK: &str = "/apis/berth.dev/v1/namespaces/default/allocations/db-0";
+
+async fn soon<T>(future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(Duration::from_secs(60), future).await.expect("it took too long")
+}
+
+struct Controller {
+    address: String,
+    hub: Arc<Hub>,
+    cluster: Arc<Cluster>,
+    tokens: Arc<Tokens>,
+    files: Arc<CredentialFiles>,
+    _folder: TempDir,
+    _stop: DropGuard,
+}
+
+#[derive(Default)]
+struct Site {
+    controllers: watch::Sender<Vec<String>>,
+}
+
+impl Site {
+    /// Joins the end of the list of controllers.
+    async fn controller(&self, store: &Memory) -> Controller {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        self.controllers.send_modify(|all| all.push(address.clone()));
+        let authority = Arc::new(Authority::open(store).await.unwrap());
+        let (cluster, follow) = Cluster::open(Arc::new(store.clone()), Clock::system()).await.unwrap();
+        tokio::spawn(follow);
+        let tokens = Arc::new(Tokens::new(cluster.clone(), authority.clone()));
+        let folder = tempfile::tempdir().unwrap();
+        let files = CredentialFiles::new(folder.path(), address.clone(), tokens.clone(), self.controllers.subscribe());
+        files.write().await.unwrap();
+        let (files, hub) = (Arc::new(files), Arc::new(Hub::new(address.clone(), self.controllers.subscribe())));
+        let api = streams::routes(cluster.clone(), hub.clone(), Connector::new(authority.pin()).unwrap());
+        let api = api.merge(routes(tokens.clone(), files.clone(), cluster.store().clone()));
+        let (tls, stop) = (tls_config(authority, Vec::new(), Clock::system()).unwrap(), CancellationToken::new());
+        tokio::spawn(serve(listener, tls, Gate { api, hub: hub.clone(), tokens: tokens.clone() }, stop.clone()));
+        let announcer = hub.clone();
+        tokio::spawn(async move { announcer.announce().await });
+        Controller { address, hub, cluster, tokens, files, _folder: folder, _stop: stop.drop_guard() }
+    }
+}
+
+impl Controller {
+    async fn alone() -> Self {
+        Site::default().controller(&Memory::new()).await
+    }
+
+    fn dialer(&self, folder: &Path) -> TlsDialer {
+        TlsDialer::new(std::slice::from_ref(&self.address), self.files.join_token.clone(), folder).unwrap()
+    }
+
+    fn client(&self) -> Client {
+        Client::new(&Config::load(&self.files.kubeconfig).unwrap()).unwrap()
+    }
+
+    async fn commit(&self, write: api::Write) {
+        let _ = self.cluster.commit(api::Txn { guards: Vec::new(), writes: vec![write] }, None).await.unwrap();
+    }
+
+    async fn place_allocation(&self) {
+        let spec = serde_json::json!({"job": "db", "index": 0, "node": "a", "type": "Service", "version": "1",
+            "tasks": [{"name": "setup", "init": true, "command": ["x"]}, {"name": "main", "command": ["x"]}]});
+        let allocation = Allocation::new(&Key::new("default", "db-0"), serde_json::from_value(spec).unwrap());
+        self.commit(api::Write::Put(allocation.into())).await;
+    }
+}
+
+fn hello(node: &str) -> Hello {
+    let key = Sensitive::new(format!("key of {node}"));
+    Hello { node: node.into(), key, machine: Machine::default(), held: Vec::new(), allocations: Vec::new() }
+}
+
+/// Returns once the hub knows the link, which it does before it passes on any report.
+async fn join(dialer: &TlsDialer, node: &str, arrivals: &mut mpsc::Receiver<Arrival>) -> (Link, Arrival) {
+    let welcome = async {
+        let arrival = arrivals.recv().await.unwrap();
+        arrival.down.send(WELCOME).await.unwrap();
+        arrival
+    };
+    let (mut link, mut arrival) =
+        soon(async { tokio::join!(async { dialer.dial(hello(node)).await.unwrap() }, welcome) }).await;
+    assert_eq!(link.down.recv().await, Some(WELCOME));
+    link.up.send(Up::Heartbeat).await.unwrap();
+    assert_eq!(soon(arrival.up.recv()).await, Some(Up::Heartbeat));
+    // The agent has noted the controllers by the time this arrives.
+    arrival.down.send(Down::Heartbeat).await.unwrap();
+    assert_eq!(soon(link.down.recv()).await, Some(Down::Heartbeat));
+    (link, arrival)
+}
+
+async fn asked(link: &mut Link) -> (Uid, TunnelRequest) {
+    match soon(link.down.recv()).await {
+        Some(Down::Tunnel { id, request }) => (id, request),
+        other => panic!("expected a tunnel, got {other:?}"),
+    }
+}
+
+#[tokio::test]
+async fn a_link_carries_large_messages_and_ends_when_either_side_lets_go() {
+    let (controller, folder) = (Controller::alone().await, tempfile::tempdir().unwrap());
+    let (dialer, mut arrivals) = (controller.dialer(folder.path()), controller.hub.open());
+    let (mut link, mut arrival) = join(&dialer, "a", &mut arrivals).await;
+    assert!(arrival.invited && arrival.hello == hello("a"));
+    let large = Up::Follow(Key::global("x".repeat(2 << 20)));
+    link.up.send(large.clone()).await.unwrap();
+    assert!(soon(arrival.up.recv()).await == Some(large));
+    drop(arrival);
+    assert_eq!(soon(link.down.recv()).await, None);
+
+    let (link, mut arrival) = join(&dialer, "a", &mut arrivals).await;
+    drop(link);
+    assert_eq!(soon(arrival.up.recv()).await, None);
+}
+
+#[tokio::test]
+async fn a_joined_node_needs_neither_its_token_nor_the_controller_it_was_given() {
+    let (site, store, folder) = (Site::default(), Memory::new(), tempfile::tempdir().unwrap());
+    let (leader, follower) = (site.controller(&store).await, site.controller(&store).await);
+    let mut arrivals = leader.hub.open();
+    assert!(join(&follower.dialer(folder.path()), "a", &mut arrivals).await.1.invited);
+
+    leader.tokens.rotate_join().await.unwrap();
+    assert!(!join(&follower.dialer(folder.path()), "a", &mut arrivals).await.1.invited);
+
+    let restarted = TlsDialer::new(&[], folder.path().join("gone"), folder.path()).unwrap();
+    assert!(!join(&restarted, "a", &mut arrivals).await.1.invited);
+}
+
+#[tokio::test]
+async fn a_node_shows_nothing_to_another_cluster_even_with_its_token() {
+    let (home, other, folder) = (Controller::alone().await, Controller::alone().await, tempfile::tempdir().unwrap());
+    let (mut arrivals, mut elsewhere) = (home.hub.open(), other.hub.open());
+    join(&home.dialer(folder.path()), "a", &mut arrivals).await;
+    drop(home);
+    let error = other.dialer(folder.path()).dial(hello("a")).await.err().unwrap();
+    assert!(
+        matches!(&error, DialError::Misconfigured(why) if why.contains("another CA") && why.contains("cluster.json"))
+    );
+    assert!(elsewhere.try_recv().is_err());
+}
+
+#[tokio::test]
+async fn a_refused_node_hears_why_and_nothing_else() {
+    let (controller, folder) = (Controller::alone().await, tempfile::tempdir().unwrap());
+    let (dialer, mut arrivals) = (controller.dialer(folder.path()), controller.hub.open());
+    let refuse = async { arrivals.recv().await.unwrap().down.send(Down::Refused("no".into())).await.unwrap() };
+    let mut link = soon(async { tokio::join!(dialer.dial(hello("a")), refuse) }).await.0.unwrap();
+    assert_eq!(link.down.recv().await, Some(Down::Refused("no".into())));
+    assert_eq!(soon(link.down.recv()).await, None);
+
+    let mut link = dialer.dial(Hello { node: "x".repeat(5 << 20).into(), ..hello("a") }).await.unwrap();
+    assert!(matches!(link.down.recv().await, Some(Down::Refused(why)) if why.contains("over the limit")));
+}
+
+#[tokio::test]
+async fn a_stock_grpc_client_with_a_newer_protocol_is_told_which_end_to_upgrade() {
+    let controller = Controller::alone().await;
+    let _arrivals = controller.hub.open();
+    let sender =
+        Connector::new(controller.tokens.authority().pin()).unwrap().connect(&controller.address).await.unwrap();
+    let transport = tower::service_fn(move |request| sender.clone().send_request(request));
+    let mut client =
+        crate::proto::link::link_client::LinkClient::with_origin(transport, "https://any".parse().unwrap());
+    let mut answers =
+        client.open(tokio_stream::once(Envelope { protocol: 2, json: b"?".to_vec() })).await.unwrap().into_inner();
+    let answer: Down = serde_json::from_slice(&answers.message().await.unwrap().unwrap().json).unwrap();
+    assert!(matches!(answer, Down::Refused(why) if why.contains("protocol 2") && why.contains("upgrade")));
+    assert_eq!(answers.message().await.unwrap(), None);
+}
+
+#[tokio::test]
+async fn only_the_node_that_was_asked_may_open_a_tunnel_and_only_once() {
+    let (controller, folder) = (Controller::alone().await, tempfile::tempdir().unwrap());
+    let (a, b, mut arrivals) =
+        (controller.dialer(folder.path()), controller.dialer(folder.path()), controller.hub.open());
+    let (mut linked, _other) = (join(&a, "a", &mut arrivals).await, join(&b, "b", &mut arrivals).await);
+    let purpose = TunnelPurpose::Logs { follow: false, tail: None, previous: false };
+    let (node, request) = ("a".into(), TunnelRequest { allocation: Uid::default(), task: "main".into(), purpose });
+    let agents = async {
+        let (id, _) = asked(&mut linked.0).await;
+        [b.tunnel(id).await.is_ok(), a.tunnel(id).await.is_ok(), a.tunnel(id).await.is_ok()]
+    };
+    let (tunnel, opened) = tokio::join!(controller.hub.tunnel(&node, request), agents);
+    assert!(tunnel.is_ok());
+    assert_eq!(opened, [false, true, false]);
+}
+
+/// A leader that holds the link of the node with `db-0`, and a client of another controller.
+struct Streaming {
+    client: Client,
+    dialer: TlsDialer,
+    link: Link,
+    leader: Controller,
+    _rest: (Controller, Arrival, mpsc::Receiver<Arrival>, TempDir),
+}
+
+impl Streaming {
+    async fn new() -> Self {
+        let (site, store, folder) = (Site::default(), Memory::new(), tempfile::tempdir().unwrap());
+        let (leader, follower) = (site.controller(&store).await, site.controller(&store).await);
+        leader.place_allocation().await;
+        let (dialer, mut arrivals) = (leader.dialer(folder.path()), leader.hub.open());
+        let (link, arrival) = join(&dialer, "a", &mut arrivals).await;
+        Self { client: follower.client(), dialer, link, leader, _rest: (follower, arrival, arrivals, folder) }
+    }
+
+    /// Makes the request, and answers it as the agent with `first`.
+    async fn open<T>(&mut self, request: impl AsyncFnOnce(&Client) -> T, first: Frame) -> (T, TunnelRequest, Tunnel) {
+        let agent = async {
+            let (id, request) = asked(&mut self.link).await;
+            let tunnel = self.dialer.tunnel(id).await.unwrap();
+            tunnel.outgoing.send(first).await.unwrap();
+            (request, tunnel)
+        };
+        let (answer, (request, tunnel)) = soon(async { tokio::join!(request(&self.client), agent) }).await;
+        (answer, request, tunnel)
+    }
+
+    async fn log(&mut self) -> (crate::client::Download, TunnelRequest, Tunnel) {
+        let call = Call::get(format!("{TASK}/log")).with("tail", 7).with("follow", true);
+        self.open(async |client| client.stream(call).await.unwrap(), Frame::Opened).await
+    }
+}
+
+#[tokio::test]
+async fn logs_arrive_whole_through_a_controller_that_does_not_lead() {
+    let mut streaming = Streaming::new().await;
+    let (mut download, request, tunnel) = streaming.log().await;
+    assert_eq!(request.task, "main");
+    assert_eq!(request.purpose, TunnelPurpose::Logs { follow: true, tail: Some(7), previous: false });
+    let text = Bytes::from_iter((0..4_000_000u32).map(|count| (count % 251) as u8));
+    let frames: Vec<_> = text.chunks(60_000).map(|chunk| Frame::Stdout(text.slice_ref(chunk))).collect();
+    tokio::spawn(async move {
+        for frame in frames.into_iter().chain([Frame::Exit(0)]) {
+            tunnel.outgoing.send(frame).await.unwrap();
+        }
+        drop(tunnel);
+    });
+    let mut received = Vec::new();
+    while let Some(chunk) = soon(download.chunk()).await.unwrap() {
+        received.extend(chunk);
+    }
+    assert!(received == text);
+}
+
+#[tokio::test]
+async fn each_end_of_a_log_notices_when_the_other_goes() {
+    let mut streaming = Streaming::new().await;
+    let (download, _, mut tunnel) = streaming.log().await;
+    drop(download);
+    soon(tunnel.outgoing.closed()).await;
+    assert_eq!(soon(tunnel.incoming.recv()).await, None);
+
+    let (mut download, _, tunnel) = streaming.log().await;
+    drop(tunnel);
+    assert!(soon(download.chunk()).await.is_err());
+}
+
+#[tokio::test]
+async fn revoking_a_token_ends_its_open_streams() {
+    let mut streaming = Streaming::new().await;
+    let (mut download, _, tunnel) = streaming.log().await;
+    streaming.leader.commit(api::Write::Delete(Ref::new(Kind::Token, &Key::global("admin")))).await;
+    assert!(soon(download.chunk()).await.is_err());
+    soon(tunnel.outgoing.closed()).await;
+}
+
+#[tokio::test]
+async fn exec_carries_frames_both_ways_and_the_agents_refusal() {
+    let mut streaming = Streaming::new().await;
+    let call = Call::post(format!("{TASK}/exec")).with("command", "sh -c").with("command", "").with("stdin", true);
+    let exec = async |client: &Client| client.tunnel(call.clone()).await;
+    let (opened, request, mut tunnel) = streaming.open(exec, Frame::Opened).await;
+    assert_eq!(
+        request.purpose,
+        TunnelPurpose::Exec { command: vec!["sh -c".into(), "".into()], tty: false, stdin: true }
+    );
+    let (input, mut output) = opened.unwrap();
+    for frame in [Frame::Stdin("in".into()), Frame::Resize { rows: 24, columns: 80 }] {
+        input.send(frame.clone()).await.unwrap();
+        assert_eq!(soon(tunnel.incoming.recv()).await, Some(frame));
+    }
+    drop(input);
+    assert_eq!(soon(tunnel.incoming.recv()).await, Some(Frame::StdinClosed));
+    for frame in [Frame::Stdout("out".into()), Frame::Stderr("err".into()), Frame::Exit(-3)] {
+        tunnel.outgoing.send(frame.clone()).await.unwrap();
+        assert_eq!(soon(output.frame()).await, Ok(Some(frame)));
+    }
+    assert_eq!(soon(output.frame()).await, Ok(None));
+
+    let (refused, ..) = streaming.open(exec, Frame::Error("it is not running".into())).await;
+    assert!(refused.err().unwrap().to_string().contains("allocation/db-0: it is not running"));
+}

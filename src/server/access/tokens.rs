@@ -1,0 +1,131 @@
+//! Token records: making them, and knowing a caller by one.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Semaphore, watch};
+
+use super::Authority;
+use crate::api::{Key, Kind, Object, Role, Token, TokenSpec, Txn, Uid};
+use crate::link::{Bearer, Digest, JoinToken};
+use crate::reconcile::{Cluster, Observation};
+use crate::store::{Outcome, StoreError};
+
+/// A token that always exists: when it is revoked, the controllers make another and write it to their data folders.
+#[derive(Clone, Copy)]
+struct Standing(&'static str, Role);
+
+const ADMIN: Standing = Standing("admin", Role::Admin);
+const JOIN: Standing = Standing("join", Role::Join);
+
+/// Callers with unknown tokens may cause this many reads of the store at a time.
+const DOUBTS: usize = 8;
+const DOUBT_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Tokens {
+    cluster: Arc<Cluster>,
+    authority: Arc<Authority>,
+    changed: watch::Receiver<()>,
+    doubts: Semaphore,
+    _observation: Observation,
+}
+
+impl Tokens {
+    pub fn new(cluster: Arc<Cluster>, authority: Arc<Authority>) -> Self {
+        let (notice, changed) = watch::channel(());
+        let _observation = cluster.observe(move |update| {
+            if update.changes.iter().flat_map(|change| change.sides()).any(|side| side.kind() == Kind::Token) {
+                notice.send_replace(());
+            }
+        });
+        Self { cluster, authority, changed, doubts: Semaphore::new(DOUBTS), _observation }
+    }
+
+    pub(super) fn authority(&self) -> &Authority {
+        &self.authority
+    }
+
+    pub(super) fn changes(&self) -> watch::Receiver<()> {
+        let mut changed = self.changed.clone();
+        changed.mark_unchanged();
+        changed
+    }
+
+    fn record(&self, name: &str) -> Option<Arc<Token>> {
+        self.cluster.view().tokens.get(&Key::global(name)).cloned()
+    }
+
+    fn role_in_view(&self, bearer: &Bearer) -> Option<Role> {
+        let record = self.record(bearer.name()).filter(|record| !record.is_deleting())?;
+        (Digest::parse(&record.spec.hash)? == bearer.hash()).then_some(record.spec.role)
+    }
+
+    pub(super) async fn role_of(&self, bearer: &Bearer) -> Option<Role> {
+        if let Some(role) = self.role_in_view(bearer) {
+            return Some(role);
+        }
+        // Another controller may have made it a moment ago.
+        let _doubt = self.doubts.try_acquire().ok()?;
+        tokio::time::timeout(DOUBT_TIMEOUT, self.cluster.catch_up()).await.ok()?.ok()?;
+        self.role_in_view(bearer)
+    }
+
+    pub(super) async fn revoked(self: Arc<Self>, bearer: Bearer) {
+        let mut changes = self.changes();
+        while self.role_in_view(&bearer).is_some() && changes.changed().await.is_ok() {}
+    }
+
+    /// False if the name is taken.
+    pub(super) async fn create(&self, bearer: &Bearer, role: Role) -> Result<bool, StoreError> {
+        if [ADMIN.0, JOIN.0].contains(&bearer.name().as_str()) {
+            return Ok(false);
+        }
+        self.commit(vec![self.new_record(bearer, role, self.cluster.new_uid())]).await
+    }
+
+    /// The admin token and the join token. It first makes whichever is missing.
+    pub(super) async fn standing(&self) -> Result<(Bearer, JoinToken), StoreError> {
+        super::persist("store the admin and join tokens", || async {
+            // In this order, a token that another controller makes meanwhile is a conflict, and is not replaced.
+            let if_missing = |standing| self.successor(standing).filter(|_| self.current(standing).is_none());
+            let fresh: Vec<_> = [ADMIN, JOIN].into_iter().filter_map(if_missing).collect();
+            if !fresh.is_empty() {
+                self.commit(fresh).await?;
+            }
+            let pin = self.authority.pin();
+            Ok(self.current(ADMIN).zip(self.current(JOIN).map(|bearer| JoinToken { bearer, pin })))
+        })
+        .await
+    }
+
+    /// A conflict is as good: it means that someone else has just revoked the same token.
+    pub(super) async fn rotate_join(&self) -> Result<(), StoreError> {
+        self.cluster.catch_up().await?;
+        self.commit(self.successor(JOIN).into_iter().collect()).await.map(drop)
+    }
+
+    fn current(&self, Standing(name, role): Standing) -> Option<Bearer> {
+        let bearer = Bearer::new(name, self.authority.secret_of(self.record(name)?.uid()))?;
+        (self.role_in_view(&bearer)? == role).then_some(bearer)
+    }
+
+    fn successor(&self, Standing(name, role): Standing) -> Option<Object> {
+        let uid = self.cluster.new_uid();
+        let mut record = self.new_record(&Bearer::new(name, self.authority.secret_of(uid))?, role, uid);
+        record.metadata_mut().resource_version = self.record(name).map_or(0, |old| old.metadata.resource_version);
+        Some(record)
+    }
+
+    fn new_record(&self, bearer: &Bearer, role: Role, uid: Uid) -> Object {
+        let spec = TokenSpec { role, hash: bearer.hash().to_string() };
+        let mut record = Object::from(Token::new(&Key::global(bearer.name().clone()), spec));
+        record.stamp(uid, self.cluster.clock().now());
+        record
+    }
+
+    async fn commit(&self, records: Vec<Object>) -> Result<bool, StoreError> {
+        let mut txn = Txn::default();
+        records.into_iter().for_each(|record| txn.put(record));
+        Ok(matches!(self.cluster.commit(txn, None).await?, Outcome::Committed(_)))
+    }
+}

@@ -1,0 +1,178 @@
+//! A task's logs, and commands run in it. Both pass through the leader, which holds the node's link.
+
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::{Path, Query, Request, State};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Extension, Router};
+use futures::stream;
+use http::header::{AUTHORIZATION, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use tokio::time::timeout;
+
+use super::ApiError;
+use super::access::require_admin;
+use crate::api::{API_VERSION, Allocation, Key, Kind, Name, Ref, Role, TunnelPurpose, TunnelRequest};
+use crate::link::{Connector, Frame, Hub, Reader, SERVER_NAME, Tunnel};
+use crate::reconcile::Cluster;
+
+/// Marks a request that one controller has passed to another, which must not pass it on.
+const FORWARDED: &str = "berth-forwarded";
+const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
+/// Longer than all that the leader may wait for.
+const FORWARD_TIMEOUT: Duration = Duration::from_secs(45);
+
+struct Streams {
+    cluster: Arc<Cluster>,
+    hub: Arc<Hub>,
+    peers: Connector,
+}
+
+pub fn routes(cluster: Arc<Cluster>, hub: Arc<Hub>, peers: Connector) -> Router {
+    let allocation = format!("/apis/{API_VERSION}/namespaces/{{namespace}}/allocations/{{name}}");
+    Router::new()
+        .route(&format!("{allocation}/log"), get(log))
+        .route(&format!("{allocation}/exec"), post(exec))
+        .with_state(Arc::new(Streams { cluster, hub, peers }))
+}
+
+#[derive(serde::Deserialize)]
+#[serde(transparent)]
+struct Parameters(Vec<(String, String)>);
+
+impl Parameters {
+    fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a String> {
+        self.0.iter().filter(move |(key, _)| key == name).map(|(_, value)| value)
+    }
+
+    fn get<T: FromStr>(&self, name: &str, expected: &str) -> Result<Option<T>, ApiError> {
+        let wrong = |_| ApiError::bad_request(format!("the parameter {name} must be {expected}"));
+        self.all(name).find(|value| !value.is_empty()).map(|value| value.parse().map_err(wrong)).transpose()
+    }
+
+    fn flag(&self, name: &str) -> Result<bool, ApiError> {
+        Ok(self.get(name, "true or false")?.unwrap_or_default())
+    }
+}
+
+async fn log(
+    State(streams): State<Arc<Streams>>,
+    Path((namespace, name)): Path<(Name, Name)>,
+    Query(asked): Query<Parameters>,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let tail = asked.get("tail", "a number of lines")?;
+    let purpose = TunnelPurpose::Logs { follow: asked.flag("follow")?, tail, previous: asked.flag("previous")? };
+    if let Some(leader) = streams.hub.leader_elsewhere().await {
+        return streams.forward(&leader, request).await;
+    }
+    let tunnel = streams.open(Key::new(namespace, name), &asked, purpose).await?;
+    // An error aborts the body, so that a log that was cut short does not pass for a whole one.
+    let text = stream::try_unfold(tunnel, |mut tunnel| async move {
+        match tunnel.incoming.recv().await {
+            Some(Frame::Stdout(text) | Frame::Stderr(text)) => Ok(Some((text, tunnel))),
+            Some(Frame::Exit(_)) => Ok(None),
+            _ => Err("the node's stream broke"),
+        }
+    });
+    let headers = [(CONTENT_TYPE, "text/plain; charset=utf-8"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    Ok((headers, Body::from_stream(text)).into_response())
+}
+
+async fn exec(
+    State(streams): State<Arc<Streams>>,
+    Extension(caller): Extension<Role>,
+    Path((namespace, name)): Path<(Name, Name)>,
+    Query(asked): Query<Parameters>,
+    request: Request,
+) -> Result<Response, ApiError> {
+    require_admin(caller, "run a command in a task")?;
+    let command: Vec<_> = asked.all("command").cloned().collect();
+    if command.is_empty() {
+        return Err(ApiError::bad_request("give the command, as one `command` parameter for each word"));
+    }
+    let purpose = TunnelPurpose::Exec { command, tty: asked.flag("tty")?, stdin: asked.flag("stdin")? };
+    if let Some(leader) = streams.hub.leader_elsewhere().await {
+        return streams.forward(&leader, request).await;
+    }
+    let key = Key::new(namespace, name);
+    let Tunnel { outgoing, incoming } = streams.open(key.clone(), &asked, purpose).await?;
+    tracing::info!("running a command in the allocation {key}");
+
+    // The response holds the tunnel open, so a caller may end its request and still read the output.
+    let (held, released) = tokio::sync::oneshot::channel::<()>();
+    let mut input = Reader::new(request.into_body());
+    tokio::spawn(async move {
+        let pump = async {
+            while let Ok(Some(frame)) = input.frame().await {
+                let _ = outgoing.send(frame).await;
+            }
+            let _ = outgoing.send(Frame::StdinClosed).await;
+            std::future::pending::<()>().await
+        };
+        futures::future::select(std::pin::pin!(pump), released).await;
+    });
+    let output = stream::unfold(Some((incoming, held)), |open| async move {
+        let (mut incoming, held) = open?;
+        let frame = incoming.recv().await.unwrap_or_else(|| Frame::Error("the node's stream broke".into()));
+        let rest = (!matches!(frame, Frame::Exit(_) | Frame::Error(_))).then_some((incoming, held));
+        Some((Ok::<_, std::convert::Infallible>(frame.encode()), rest))
+    });
+    Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(output)).into_response())
+}
+
+impl Streams {
+    /// Returns once the agent has said that the stream is open.
+    async fn open(&self, key: Key, asked: &Parameters, purpose: TunnelPurpose) -> Result<Tunnel, ApiError> {
+        let allocation = self.cluster.view().allocations.get(&key).cloned();
+        let allocation = allocation.ok_or_else(|| ApiError::not_found(&Ref::new(Kind::Allocation, &key)))?;
+        let task = choose_task(&allocation, asked.get("task", "a name")?)?;
+        let (node, request) = (&allocation.spec.node, TunnelRequest { allocation: allocation.uid(), task, purpose });
+        let mut tunnel = self.hub.tunnel(node, request).await.map_err(|why| ApiError::unavailable(why.to_string()))?;
+        match timeout(OPEN_TIMEOUT, tunnel.incoming.recv()).await {
+            Ok(Some(Frame::Opened)) => Ok(tunnel),
+            Ok(Some(Frame::Error(why))) => {
+                Err(ApiError::bad_request(format!("{}: {why:.1000}", allocation.reference())))
+            }
+            _ => Err(ApiError::unavailable(format!("node/{node} did not open the stream; see its agent's log"))),
+        }
+    }
+
+    /// The leader checks the caller's token for itself.
+    async fn forward(&self, leader: &str, request: Request) -> Result<Response, ApiError> {
+        let (parts, body) = request.into_parts();
+        if parts.headers.contains_key(FORWARDED) {
+            return Err(ApiError::unavailable("the controllers are changing leader; try again"));
+        }
+        let forwarded = async {
+            let target = parts.uri.path_and_query().map_or("/", |target| target.as_str());
+            let mut request = Request::builder().method(parts.method).uri(format!("https://{SERVER_NAME}{target}"));
+            if let Some(token) = parts.headers.get(AUTHORIZATION) {
+                request = request.header(AUTHORIZATION, token);
+            }
+            let request = request.header(FORWARDED, "true").body(body)?;
+            anyhow::Ok(self.peers.connect(leader).await?.send_request(request).await?)
+        };
+        match timeout(FORWARD_TIMEOUT, forwarded).await.unwrap_or_else(|late| Err(late.into())) {
+            Ok(response) => Ok(response.map(Body::new)),
+            Err(error) => Err(ApiError::unavailable(format!("the leader does not answer ({error}); try again"))),
+        }
+    }
+}
+
+/// Without a name, the first task that is not an init task.
+fn choose_task(allocation: &Allocation, wanted: Option<Name>) -> Result<Name, ApiError> {
+    let tasks = &allocation.spec.tasks;
+    let found = tasks.iter().find(|task| wanted.as_ref().map_or(!task.init, |wanted| task.name == *wanted));
+    found.map(|task| task.name.clone()).ok_or_else(|| {
+        let names: Vec<_> = tasks.iter().map(|task| task.name.as_str()).collect();
+        ApiError::bad_request(format!(
+            "{} has no such task; choose one of {}",
+            allocation.reference(),
+            names.join(", ")
+        ))
+    })
+}
