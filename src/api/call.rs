@@ -128,6 +128,18 @@ pub enum Method {
     ListVolumes,
 }
 
+impl Method {
+    pub fn is_undo(self) -> bool {
+        matches!(self, Self::DeleteVolume | Self::ControllerUnpublishVolume | Self::DeleteSnapshot)
+    }
+
+    /// Whether landing late could reverse a later call.
+    pub fn has_opposite(self) -> bool {
+        use Method::{ControllerPublishVolume, ControllerUnpublishVolume, CreateSnapshot, CreateVolume};
+        matches!(self, CreateVolume | CreateSnapshot | ControllerPublishVolume | ControllerUnpublishVolume)
+    }
+}
+
 impl Request {
     pub fn method(&self) -> Method {
         match self {

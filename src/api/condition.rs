@@ -153,6 +153,20 @@ reasons! {
     Draining,
 }
 
+impl Reason {
+    /// No wait at all, or one that ends by itself in moments. Records that wait in turn do not repeat its message.
+    pub fn is_passing(self) -> bool {
+        use Reason::*;
+        matches!(self, AsWanted | WaitingForAgent | CallInProgress | Mounting | Starting | Stopping)
+    }
+
+    /// Something was tried, and went wrong.
+    pub fn is_failure(self) -> bool {
+        use Reason::*;
+        matches!(self, ImagePullFailed | SecretMissing | StartFailed | CrashLoop | MountFailed)
+    }
+}
+
 super::shown_by_name!(Reason, ConditionType, ConditionStatus);
 
 /// Something that is not yet so, and why.
@@ -222,6 +236,17 @@ impl Conditions {
     /// The reason of the `Ready` condition.
     pub fn reason(&self) -> Option<Reason> {
         self.get(ConditionType::Ready).map(|condition| condition.reason)
+    }
+
+    /// What [`Self::set`] was last given.
+    pub fn verdict(&self, r#type: ConditionType) -> Result<(), Wait> {
+        match self.get(r#type).cloned() {
+            Some(Condition { status: ConditionStatus::True, .. }) => Ok(()),
+            Some(Condition { reason, message, waiting_for, retry_at, .. }) => {
+                Err(Wait { reason, message, waiting_for, retry_at })
+            }
+            None => Err(Wait::new(Reason::WaitingForAgent, "nothing has been reported yet")),
+        }
     }
 
     /// True for `Ok`, false with its reason for a wait. The time moves only when that flips.

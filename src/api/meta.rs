@@ -17,6 +17,8 @@ pub type Revision = u64;
 
 /// Keeps a record until Berth has undone what it stands for. Only Berth adds or removes it.
 pub const FINALIZER: &str = "berth.dev/cleanup";
+/// Set to `true` on a Volume or Snapshot that is being deleted: give up on the calls that are owed.
+pub const ABANDON_ANNOTATION: &str = "berth.dev/abandon";
 /// On Allocations and template Volumes: the job's name.
 pub const JOB_LABEL: &str = "berth.dev/job";
 /// On template Volumes: the template's name.
@@ -185,6 +187,21 @@ impl Metadata {
 
     pub fn is_deleting(&self) -> bool {
         self.deletion_timestamp.is_some()
+    }
+
+    /// Fills in what a record gets when it is first stored.
+    pub fn stamp(&mut self, kind: Kind, uid: Uid, now: Timestamp) {
+        (self.uid, self.generation, self.resource_version) = (uid, 1, 0);
+        (self.creation_timestamp, self.deletion_timestamp) = (Some(now), None);
+        self.finalizers.retain(|finalizer| finalizer != FINALIZER);
+        if kind.needs_cleanup() {
+            self.finalizers.reserve_exact(1);
+            self.finalizers.push(Name::new_static(FINALIZER));
+        }
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.annotations.get(ABANDON_ANNOTATION).is_some_and(|value| value == "true")
     }
 
     pub fn is_owned_by(&self, uid: Uid) -> bool {

@@ -261,14 +261,7 @@ impl Object {
 
     /// Fills in what a record gets when it is first stored.
     pub fn stamp(&mut self, uid: Uid, now: Timestamp) {
-        let needs_cleanup = self.kind().needs_cleanup();
-        let metadata = self.metadata_mut();
-        (metadata.uid, metadata.generation, metadata.resource_version) = (uid, 1, 0);
-        (metadata.creation_timestamp, metadata.deletion_timestamp) = (Some(now), None);
-        metadata.finalizers.retain(|finalizer| finalizer != FINALIZER);
-        if needs_cleanup {
-            metadata.finalizers.reserve_exact(1);
-            metadata.finalizers.push(Name::new_static(FINALIZER));
-        }
+        let kind = self.kind();
+        self.metadata_mut().stamp(kind, uid, now);
     }
 }

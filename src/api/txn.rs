@@ -1,6 +1,6 @@
 //! Changes to records that land together or not at all.
 
-use super::{Object, Ref, Revision};
+use super::{Object, Record, Ref, Revision, Spec};
 
 /// Every write is guarded by the revision it rests on, so repeating a transaction whose outcome is unknown is safe.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -42,5 +42,11 @@ impl Change {
     /// The record before and after, whichever exist.
     pub fn sides(&self) -> impl Iterator<Item = &Object> {
         self.old.iter().chain(&self.new)
+    }
+
+    /// Whether the record came, went, or differs in `aspect`.
+    pub fn alters<'a, S: Spec, T: PartialEq>(&'a self, aspect: impl Fn(&'a Record<S>) -> T) -> bool {
+        let of = |side: &'a Option<Object>| side.as_ref().and_then(S::find_in).map(|record| aspect(record));
+        of(&self.old) != of(&self.new)
     }
 }

@@ -156,9 +156,12 @@ pub struct VolumeStatus {
     /// Nodes from which a detach that got no answer may still land.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub late_detaches: Vec<LateDetach>,
-    /// When the snapshot schedule last took one.
+    /// The plugin made the disk without confirming `spec.source`. It may be empty, so it is never mounted.
+    #[serde(skip_serializing_if = "is_default")]
+    pub not_a_copy: bool,
+    /// When the snapshot schedule next takes one.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub last_snapshot_time: Option<Timestamp>,
+    pub next_snapshot_time: Option<Timestamp>,
     #[serde(flatten)]
     pub call: Attempts,
     pub conditions: Conditions,
@@ -195,6 +198,11 @@ impl Volume {
     pub fn parameters(&self) -> Strings {
         let defaults = self.defaults().into_iter().flat_map(|defaults| defaults.parameters.clone());
         defaults.chain(self.spec.parameters.clone()).collect()
+    }
+
+    /// Whether a call to the plugin is owed if the record is deleted.
+    pub fn owes_deletion(&self) -> bool {
+        self.status.creation.is_some() || self.status.external_id.is_some() && self.spec.reclaim == Reclaim::Delete
     }
 
     /// The disk that it holds, or asks to adopt.

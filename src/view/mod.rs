@@ -87,10 +87,7 @@ view! {
     plugins: Plugin(PluginSpec) {}
     volumes: Volume(VolumeSpec) {
         volumes_of_plugin: |volume| Some(global(&volume.spec.plugin)),
-        volumes_owing_deletion: |volume| {
-            let exists = volume.status.external_id.is_some() && volume.spec.reclaim == Reclaim::Delete;
-            (exists || volume.status.creation.is_some()).then(|| global(&volume.spec.plugin))
-        },
+        volumes_owing_deletion: |volume| volume.owes_deletion().then(|| global(&volume.spec.plugin)),
         volumes_with_disk: |volume| volume.disk().map(|disk| disk_key(&volume.spec.plugin, disk)),
         volumes_using_secret: |volume| volume.secret(),
         volumes_of_job: |volume| volume.metadata.labels.get(JOB_LABEL).map(|job| volume.key().sibling(job)),

@@ -78,7 +78,7 @@ pub fn volume(sheet: &mut Sheet, volume: &Volume) {
         "Snapshots",
         spec.snapshots.as_ref().map(|schedule| format!("{}, keeping {}", schedule.cron, schedule.keep)),
     );
-    sheet.optional("Last snapshot", status.last_snapshot_time.map(relative));
+    sheet.optional("Next snapshot", status.next_snapshot_time.map(relative));
     attempts(sheet, &status.call);
 }
 

@@ -1,0 +1,173 @@
+//! One agent's link: admits it, sends its orders, and files what it reports.
+
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+
+use super::leader::{Leader, State};
+use super::links::Ticket;
+use crate::api::*;
+use crate::link::Arrival;
+use crate::plan::{self, Journal, Notice, Topic, Verdict, Wakes};
+use crate::store::Outcome;
+use crate::view::{View, global};
+
+const HEARTBEATS_PER_TIMEOUT: u32 = 4;
+const JOIN_ATTEMPTS: usize = 5;
+/// How many of an agent's events may wait for one allocation's next step.
+const NOTICES_HELD: usize = 8;
+
+pub async fn serve(leader: Arc<Leader>, arrival: Arrival) {
+    let Arrival { hello, invited, mut up, down } = arrival;
+    let node = hello.node.clone();
+    // Boxed, since a future is as large as its largest state for all the life of the link.
+    let ticket = match Box::pin(join(&leader, hello, invited)).await {
+        Ok(ticket) => ticket,
+        Err(reason) => {
+            tracing::debug!(%node, %reason, "refused an agent");
+            let _ = down.try_send(Down::Refused(reason));
+            return;
+        }
+    };
+    tracing::debug!(%node, "linked");
+    ticket.closed.run_until_cancelled(converse(&leader, &node, &ticket, &mut up, &down)).await;
+    leader.update(|view, state| {
+        if state.links.is_current(&node, ticket.id) {
+            unlink(view, state, &node);
+        }
+    });
+}
+
+async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<Ticket, String> {
+    let cluster = &leader.cluster;
+    for _ in 0..JOIN_ATTEMPTS {
+        let admitted = leader.update(|view, state| {
+            let record = plan::admit(view, &hello, invited, cluster.clock().now(), cluster.new_uid())?;
+            Ok::<_, String>(record.map_or_else(|| Ok(link(view, state, &hello)), |node| Err(Object::from(node))))
+        })?;
+        let mut txn = Txn::default();
+        match admitted {
+            Ok(ticket) => return Ok(ticket),
+            Err(record) => txn.put(record),
+        }
+        match cluster.commit(txn, Some(leader.fence)).await {
+            Ok(Outcome::Committed(_) | Outcome::Conflict) => {}
+            Ok(Outcome::Deposed) => {
+                leader.deposed.cancel();
+                break;
+            }
+            Err(error) => return Err(format!("cannot store node {}: {error}", hello.node)),
+        }
+    }
+    Err(format!("cannot store node {} just now", hello.node))
+}
+
+fn link(view: &View, state: &mut State, hello: &Hello) -> Ticket {
+    let presence = state.facts.nodes.entry(hello.node.clone()).or_default();
+    if presence.verdict == Verdict::Held {
+        state.vigil.reconsider();
+    }
+    (presence.linked, presence.heard, presence.verdict) = (true, state.facts.uptime, Verdict::Alive);
+    presence.machine = Some(hello.machine.clone());
+    if let Some(epoch) = view.epoch().filter(|epoch| epoch.spec.recovering) {
+        presence.journal = Some(Journal { volumes: hello.held.clone(), allocations: hello.allocations.clone() });
+        state.agenda.plan(epoch.reference());
+    }
+    state.agenda.plan(Ref::new(Kind::Node, &global(&hello.node)));
+    reachability_changed(view, state, &hello.node);
+    state.links.open(view, &hello.node)
+}
+
+pub fn unlink(view: &View, state: &mut State, node: &Name) {
+    state.links.close(node);
+    state.facts.nodes.entry(node.clone()).and_modify(|presence| presence.linked = false);
+    reachability_changed(view, state, node);
+}
+
+fn reachability_changed(view: &View, state: &mut State, node: &Name) {
+    let roles = view.allocations_on_node(&global(node)).iter().filter_map(|allocation| allocation.spec.plugin());
+    for role in roles.filter(|role| role.r#type.serves_controller()) {
+        state.agenda.publish(Topic::Controllers(role.name.clone()));
+    }
+}
+
+/// Ends when the link breaks.
+async fn converse(
+    leader: &Leader,
+    node: &Name,
+    ticket: &Ticket,
+    up: &mut mpsc::Receiver<Up>,
+    down: &mpsc::Sender<Down>,
+) -> Option<()> {
+    let millis = (leader.node_timeout / HEARTBEATS_PER_TIMEOUT).as_millis().max(1);
+    let heartbeat = Span(std::time::Duration::from_millis(u64::try_from(millis).ok()?));
+    down.send(Down::Welcome { term: leader.term, heartbeat }).await.ok()?;
+    loop {
+        tokio::select! {
+            biased;
+            () = ticket.has_mail.notified() => {
+                let mail = {
+                    let view = leader.cluster.view();
+                    leader.state().links.collect(&view, node, ticket.id)
+                };
+                for message in mail {
+                    down.send(message).await.ok()?;
+                }
+            }
+            message = up.recv() => match message? {
+                Up::Heartbeat => {
+                    hear(&mut leader.state(), node, ticket.id)?;
+                    down.send(Down::Heartbeat).await.ok()?;
+                }
+                message => leader.update(|view, state| hear(state, node, ticket.id).map(|()| file(view, state, node, message)))?,
+            },
+        }
+    }
+}
+
+/// Nothing from a link that has been replaced is believed.
+fn hear(state: &mut State, node: &Name, link: u64) -> Option<()> {
+    let presence = state.facts.nodes.get_mut(node).filter(|_| state.links.is_current(node, link))?;
+    presence.heard = state.facts.uptime;
+    Some(())
+}
+
+/// A node speaks only for its own records.
+fn file(view: &View, state: &mut State, node: &Name, message: Up) {
+    let own_allocation = |key: &Key| view.allocations.get(key).filter(|allocation| allocation.spec.node == *node);
+    match message {
+        Up::Heartbeat => {}
+        Up::Machine(machine) => {
+            state.facts.nodes.entry(node.clone()).and_modify(|presence| presence.machine = Some(machine));
+            state.agenda.plan(Ref::new(Kind::Node, &global(node)));
+        }
+        Up::Reports { allocations, volumes } => {
+            for report in allocations {
+                if let Some(allocation) =
+                    own_allocation(&report.key).filter(|allocation| allocation.uid() == report.uid)
+                {
+                    state.agenda.plan(allocation.reference());
+                    state.facts.allocations.insert(report.uid, report);
+                }
+            }
+            for report in volumes {
+                let attachment =
+                    view.attachments.get(&report.key).filter(|a| a.uid() == report.uid && a.spec.node == *node);
+                if let Some(attachment) = attachment {
+                    state.agenda.plan(Ref::new(Kind::Volume, &attachment.volume_key()));
+                    state.facts.volumes.insert(report.uid, report);
+                }
+            }
+        }
+        Up::Event { allocation, r#type, reason, message } => {
+            let Some(allocation) = own_allocation(&allocation) else { return };
+            let notices = state.notices.entry(allocation.reference()).or_default();
+            if notices.len() < NOTICES_HELD {
+                notices.push(Notice::new(allocation, r#type, &reason, message));
+            }
+            state.agenda.plan(allocation.reference());
+        }
+        Up::Answer { id, result } => state.links.answer(node, id, result),
+        Up::Follow(job) => state.links.follow(node, job),
+    }
+}

@@ -1,0 +1,172 @@
+//! An Allocation's status, from its agent's reports, and the end of its record.
+
+use super::draft::{Draft, release, waiting_on};
+use super::volume::{claim_of, wait_for_volume};
+use super::{Topic, retirement};
+use crate::api::*;
+use crate::view::global;
+
+pub fn plan(draft: &mut Draft, stored: &Allocation) {
+    let mut allocation = stored.clone();
+    let node = draft.view.node(&stored.spec.node);
+    let job = draft
+        .view
+        .jobs
+        .get(&stored.key().sibling(&stored.spec.job))
+        .filter(|job| stored.metadata.is_owned_by(job.uid()));
+    if job.is_none_or(|job| job.is_deleting()) || node.is_none() {
+        allocation.metadata.deletion_timestamp.get_or_insert(draft.now);
+    }
+
+    let absence = absence(draft, stored);
+    let verdict = match absence.clone() {
+        _ if stored.status.phase.is_finished() => stored.status.conditions.verdict(ConditionType::Ready),
+        Some(absence) => Err(mark_absent(&mut allocation, absence)),
+        None => observe(draft, &mut allocation),
+    };
+    if let Some(node) = node.filter(|_| allocation.status.phase == AllocationPhase::Running) {
+        allocation.status.address = node.status.machine.address.clone();
+        allocation.status.ports = stored.spec.tasks.iter().flat_map(|task| task.ports.clone()).collect();
+    }
+    let verdict = if allocation.is_deleting() {
+        Err(wind_down(draft, &mut allocation, verdict, absence, job.is_some()))
+    } else {
+        verdict
+    };
+    if stored.status.phase != AllocationPhase::Lost && allocation.status.phase == AllocationPhase::Lost {
+        draft.warn(stored, "Lost", format!("node {} is lost or fenced", stored.spec.node));
+    }
+    draft.set_ready(&mut allocation, verdict);
+    draft.save(stored, allocation);
+}
+
+/// Why the node cannot speak for the allocation.
+fn absence(draft: &Draft, allocation: &Allocation) -> Option<Wait> {
+    let target = Ref::new(Kind::Node, &global(&allocation.spec.node));
+    let Some(node) = draft.view.node(&allocation.spec.node) else {
+        return Some(Wait::new(Reason::NeverJoined, format!("{target} does not exist")).on(target));
+    };
+    let ready =
+        node.status.conditions.get(ConditionType::Ready).filter(|ready| ready.status == ConditionStatus::False)?;
+    Some(Wait::new(ready.reason, ready.message.clone()).on(target))
+}
+
+fn mark_absent(allocation: &mut Allocation, absence: Wait) -> Wait {
+    if absence.reason != Reason::MassSilence {
+        allocation.status.phase = AllocationPhase::Lost;
+    }
+    if let Some(plugin) = &mut allocation.status.plugin {
+        (plugin.healthy, plugin.message) = (false, absence.message.clone());
+    }
+    absence
+}
+
+fn observe(draft: &mut Draft, allocation: &mut Allocation) -> Result<(), Wait> {
+    let report = draft.facts.allocations.get(&allocation.uid());
+    if let Some(report) = report {
+        let status = &mut allocation.status;
+        let known = status.plugin.take().and_then(|plugin| plugin.fingerprint);
+        (status.phase, status.prepared) = (report.phase, report.prepared);
+        (status.tasks, status.plugin) = (report.tasks.clone(), report.plugin.clone());
+        if let Some(plugin) = &mut status.plugin {
+            plugin.fingerprint = plugin.fingerprint.take().or(known);
+        }
+    }
+    if allocation.status.phase == AllocationPhase::Pending && !allocation.is_deleting() {
+        // The agent knows only that a volume is not there yet. The records say why.
+        if let Some(wait) = wait_for_volumes(draft, allocation) {
+            return Err(wait);
+        }
+    }
+    match report.map(|report| report.waiting.as_deref()) {
+        Some(None) if allocation.status.phase == AllocationPhase::Running => Ok(()),
+        Some(None) if allocation.status.phase.is_finished() => {
+            Err(Wait::new(Reason::Finished, format!("the allocation has ended: {}", allocation.status.phase)))
+        }
+        Some(Some(wait)) => Err(wait.clone()),
+        Some(None) => Err(Wait::new(Reason::Starting, "the tasks are starting")),
+        None => allocation.status.conditions.verdict(ConditionType::Ready),
+    }
+}
+
+fn wait_for_volumes(draft: &mut Draft, allocation: &Allocation) -> Option<Wait> {
+    allocation.spec.volumes.iter().find_map(|used| {
+        let wait = wait_for_volume(draft, allocation, &used.name).err()?;
+        draft.watch(Topic::Record(Ref::new(Kind::Volume, &allocation.key().sibling(&used.name))));
+        Some(wait)
+    })
+}
+
+/// The status of an allocation that has just been placed.
+pub fn initial_wait(draft: &Draft, allocation: &Allocation) -> Wait {
+    let for_volume =
+        allocation.spec.volumes.iter().find_map(|used| wait_for_volume(draft, allocation, &used.name).err());
+    for_volume.unwrap_or_else(|| {
+        Wait::new(Reason::WaitingForAgent, format!("node {} has not reported on it yet", allocation.spec.node))
+            .on(Ref::new(Kind::Node, &global(&allocation.spec.node)))
+    })
+}
+
+/// Lets the record go once nothing can come of it. Until then, says what it waits for.
+fn wind_down(
+    draft: &mut Draft,
+    allocation: &mut Allocation,
+    verdict: Result<(), Wait>,
+    absence: Option<Wait>,
+    has_job: bool,
+) -> Wait {
+    let is_finished = allocation.status.phase.is_finished();
+    let claim = allocation.spec.volumes.iter().find_map(|used| claim_of(draft.view, allocation, &used.name));
+    claim.inspect(|attachment| draft.watch(Topic::Record(attachment.reference())));
+    if is_finished {
+        return match claim {
+            Some(attachment) => {
+                Wait::new(Reason::Stopping, "its volumes are being released").on(attachment.reference())
+            }
+            None => release(allocation),
+        };
+    }
+    if let Some(absence) = absence {
+        return match claim {
+            Some(attachment) if attachment.status.phase == AttachmentPhase::Detaching => {
+                waiting_on(attachment, Reason::StillNeeded, "is being taken from it")
+            }
+            None if can_be_forgotten(draft, allocation, &absence, has_job) => release(allocation),
+            _ => absence,
+        };
+    }
+    if allocation.spec.plugin().is_some() && !allocation.status.dismissed {
+        match retirement::may_exit(draft, allocation) {
+            Ok(()) => allocation.status.dismissed = true,
+            Err(wait) => return wait,
+        }
+    }
+    allocation.status.phase = AllocationPhase::Stopping;
+    let is_about_stopping = |wait: &Wait| {
+        matches!(wait.reason, Reason::Stopping | Reason::MountFailed | Reason::NodePluginUnavailable | Reason::Settling)
+    };
+    verdict
+        .err()
+        .filter(is_about_stopping)
+        .unwrap_or_else(|| Wait::new(Reason::Stopping, "its tasks have been told to stop"))
+}
+
+/// An agent that returns stops whatever it has no order for, so the record of an allocation that holds no volume
+/// serves only to show what was lost.
+fn can_be_forgotten(draft: &mut Draft, allocation: &Allocation, absence: &Wait, has_job: bool) -> bool {
+    let node = global(&allocation.spec.node);
+    match absence.reason {
+        Reason::MassSilence => false,
+        Reason::NodeLost => {
+            let attachments = draft.view.attachments_on_node(&node).iter();
+            let mut served =
+                attachments.filter(|a| allocation.spec.plugin().is_some_and(|role| role.name == a.spec.plugin));
+            if let Some(attachment) = served.next() {
+                draft.watch(Topic::Record(attachment.reference()));
+                return false;
+            }
+            !has_job || draft.view.nodes.get(&node).is_some_and(|node| node.is_draining())
+        }
+        _ => true,
+    }
+}

@@ -1,0 +1,285 @@
+//! Controller calls: when one may be made, by whom, and what its outcome leaves behind.
+
+use std::time::Duration;
+
+use super::draft::Draft;
+use super::route::{Route, route};
+use super::{CallState, Topic};
+use crate::api::*;
+use crate::view::disk_key;
+
+/// A call that is to be made once its intent is stored.
+#[derive(Clone, Debug)]
+pub struct Call {
+    /// The Volume, Attachment or Snapshot whose `Attempts` it belongs to.
+    pub subject: Uid,
+    pub plugin: Name,
+    /// Where the serving instance runs.
+    pub node: Name,
+    pub call: ControllerCall,
+    /// Fixed when the intent is written, so that the stored `mayLandUntil` holds however late the call is sent.
+    pub deadline: Timestamp,
+    /// The view's revision when the call was planned.
+    pub planned_at: Revision,
+    /// `mayLandUntil` before this attempt, which an answer restores.
+    pub earlier_may_land_until: Option<Timestamp>,
+    /// An earlier attempt may already have taken effect.
+    pub is_replay: bool,
+}
+
+impl Call {
+    pub fn disk(&self) -> Option<Key> {
+        self.call.request.disk().map(|disk| disk_key(&self.plugin, disk))
+    }
+}
+
+/// A call that a planner wants made.
+pub struct Wish<'a> {
+    pub subject: Uid,
+    pub plugin: &'a Name,
+    pub request: Request,
+    pub secret: Option<Key>,
+    pub mount_flags: &'a [Sensitive],
+    pub route: Route<'a>,
+    pub is_replay: bool,
+}
+
+/// Whether the wish became this step's call. Either way there is something to wait for.
+pub enum Attempt {
+    Made(Wait),
+    Postponed(Wait),
+}
+
+impl Attempt {
+    pub fn wait(self) -> Wait {
+        let (Self::Made(wait) | Self::Postponed(wait)) = self;
+        wait
+    }
+}
+
+/// Plans the call if it may be made now, and notes the intent in `attempts`.
+pub fn attempt(draft: &mut Draft, attempts: &mut Attempts, wish: Wish) -> Attempt {
+    let method = wish.request.method();
+    match prepare(draft, attempts, wish) {
+        Ok(call) => {
+            *draft.planned_call() = Some(call);
+            Attempt::Made(in_progress(attempts, method))
+        }
+        Err(wait) => {
+            draft.follow(&Err::<(), _>(wait.clone()));
+            Attempt::Postponed(wait)
+        }
+    }
+}
+
+fn prepare(draft: &mut Draft, attempts: &mut Attempts, wish: Wish) -> Result<Call, Wait> {
+    let (method, now) = (wish.request.method(), draft.now);
+    let is_new = attempts.method != Some(method);
+    if is_busy(draft) {
+        return Err(in_progress(attempts, method));
+    }
+    if let Some(until) = attempts.may_land_until.filter(|until| is_new && method.is_undo() && *until > now) {
+        let message = format!("an earlier call got no answer and may still land, so {method} waits");
+        return Err(Wait::new(Reason::Settling, message).until(until));
+    }
+    let plugin = plugin(draft, wish.plugin)?;
+    let secret = wish.secret.as_ref().map(|key| secret(draft, key)).transpose()?;
+    let instance = route(draft, wish.plugin, &wish.route)?;
+
+    let secret_revision = secret.map(|secret| secret.metadata.generation);
+    let starts: Vec<_> = instance.status.tasks.iter().map(|task| task.restarts).collect();
+    let inputs = (&wish.request, secret_revision, plugin.metadata.generation, instance.uid(), starts);
+    // Mount flags are hashed with the record's uid, so that the digest cannot be looked up in a table.
+    let inputs = short_digest(&(inputs, wish.subject, wish.mount_flags), 12);
+    if !is_new && attempts.inputs == inputs && attempts.retry_at.is_some_and(|retry_at| retry_at > now) {
+        draft.watch(Topic::Controllers(wish.plugin.clone()));
+        draft.watch(Topic::Record(plugin.reference()));
+        secret.inspect(|secret| draft.watch(Topic::Record(secret.reference())));
+        return Err(backing_off(attempts, &wish.request));
+    }
+    if let Some(other) = wish.request.disk().and_then(|disk| draft.facts.busy_disks.get(&disk_key(wish.plugin, disk))) {
+        draft.watch(Topic::Disk(other.clone()));
+        return Err(
+            Wait::new(Reason::CallInProgress, format!("{method} waits for a call on the same disk")).on(other.clone())
+        );
+    }
+    if draft.facts.calls_in_flight.get(wish.plugin).is_some_and(|calls| *calls >= plugin.spec.max_concurrent_calls) {
+        draft.watch(Topic::CallSlot(wish.plugin.clone()));
+        return Err(in_progress(attempts, method));
+    }
+
+    let timeout = match method {
+        Method::ControllerPublishVolume => plugin.spec.timeouts.attach,
+        Method::ControllerUnpublishVolume => plugin.spec.timeouts.detach,
+        _ => plugin.spec.timeouts.default,
+    };
+    let earlier_may_land_until = attempts.may_land_until.filter(|until| *until > now);
+    let may_land_until = method.has_opposite().then(|| now + landing_window(timeout));
+    *attempts = Attempts {
+        method: Some(method),
+        attempts: if is_new { 1 } else { attempts.attempts.saturating_add(1) },
+        last_error: attempts.last_error.take().filter(|_| !is_new),
+        refused: attempts.refused && !is_new,
+        retry_at: None,
+        inputs,
+        may_land_until: may_land_until.max(earlier_may_land_until),
+    };
+    let call = ControllerCall {
+        instance: instance.uid(),
+        request: wish.request,
+        secret: secret.map(|secret| secret.spec.data.clone()).unwrap_or_default(),
+        mount_flags: wish.mount_flags.to_vec(),
+        timeout,
+    };
+    Ok(Call {
+        subject: wish.subject,
+        plugin: wish.plugin.clone(),
+        node: instance.spec.node.clone(),
+        call,
+        deadline: now + timeout.0,
+        planned_at: draft.view.revision(),
+        earlier_may_land_until,
+        is_replay: wish.is_replay,
+    })
+}
+
+/// Whether the record being planned has a call in flight or in this step. Its end plans the record again.
+pub fn is_busy(draft: &mut Draft) -> bool {
+    draft.planned_call().is_some() || draft.facts.calls.get(draft.subject).is_some_and(|state| state.result.is_none())
+}
+
+/// Takes in the outcome of `subject`'s call, if one has ended: `attempts` gets its back-off, the caller the rest.
+pub fn outcome<'a>(
+    draft: &Draft<'a>,
+    subject: Uid,
+    attempts: &mut Attempts,
+) -> Option<(&'a Call, Result<&'a Reply, &'a CallError>)> {
+    let CallState { call, result } = draft.facts.calls.get(draft.subject)?;
+    let result = result.as_ref()?.as_ref();
+    if call.subject != subject || attempts.method != Some(call.call.request.method()) {
+        return None;
+    }
+    if !matches!(result, Err(CallError::NoAnswer(_))) {
+        attempts.may_land_until = call.earlier_may_land_until;
+    }
+    match result {
+        Ok(Reply::Snapshot { ready: false, .. }) => {
+            (attempts.last_error, attempts.refused) = (None, false);
+            attempts.retry_at = Some(draft.now + retry_delay(attempts));
+        }
+        Ok(_) => {
+            *attempts =
+                Attempts { method: attempts.method, may_land_until: attempts.may_land_until, ..Attempts::default() };
+        }
+        Err(error) => fail(attempts, error.to_string(), error.is_refusal(), draft.now),
+    }
+    Some((call, result))
+}
+
+pub fn fail(attempts: &mut Attempts, error: String, refused: bool, now: Timestamp) {
+    (attempts.last_error, attempts.refused) = (Some(error), refused);
+    attempts.retry_at = Some(now + retry_delay(attempts));
+}
+
+fn retry_delay(attempts: &Attempts) -> Duration {
+    if attempts.refused {
+        backoff(attempts.attempts, Duration::from_secs(10), Duration::from_secs(600))
+    } else {
+        backoff(attempts.attempts, Duration::from_millis(250), Duration::from_secs(30))
+    }
+}
+
+/// Whether a failed CreateVolume or CreateSnapshot shows that no attempt has made anything, or can yet.
+pub fn made_nothing(call: &Call, error: &CallError) -> bool {
+    use Code::{FailedPrecondition, NotFound, PermissionDenied, ResourceExhausted, Unauthenticated};
+    match error {
+        // An idempotent call that had already made its disk would have returned it.
+        _ if error.is_refusal() => call.earlier_may_land_until.is_none(),
+        CallError::Answered(NotFound | ResourceExhausted, _) => call.earlier_may_land_until.is_none(),
+        CallError::NotSent(_) | CallError::Answered(PermissionDenied | Unauthenticated | FailedPrecondition, _) => {
+            !call.is_replay
+        }
+        _ => false,
+    }
+}
+
+fn in_progress(attempts: &Attempts, method: Method) -> Wait {
+    match attempts.last_error.as_ref().filter(|_| attempts.method == Some(method)) {
+        Some(error) => Wait::new(failure_reason(attempts), format!("{method} is being tried again after {error}")),
+        None => Wait::new(Reason::CallInProgress, format!("{method} is under way")),
+    }
+}
+
+fn failure_reason(attempts: &Attempts) -> Reason {
+    if attempts.refused { Reason::Refused } else { Reason::CallFailed }
+}
+
+fn backing_off(attempts: &Attempts, request: &Request) -> Wait {
+    let method = request.method();
+    let wait = match &attempts.last_error {
+        None => Wait::new(Reason::SnapshotPending, "the storage is still processing the snapshot"),
+        Some(error) if attempts.refused => Wait::new(
+            Reason::Refused,
+            format!("the plugin refused {method}: {error}; check {}", suspects(request, error)),
+        ),
+        Some(error) => Wait::new(Reason::CallFailed, format!("{method} failed: {error}")),
+    };
+    Wait { retry_at: attempts.retry_at, ..wait }
+}
+
+/// The fields that a refused request was made from.
+fn suspects(request: &Request, error: &str) -> &'static str {
+    match request {
+        Request::Grow { .. } => "spec.capacity",
+        Request::CreateVolume(_) if error.starts_with(&Code::OutOfRange.to_string()) => "spec.capacity",
+        Request::CreateVolume(_) => "spec.accessMode, spec.mode, spec.capacity, spec.parameters and spec.source",
+        Request::CreateSnapshot { .. } => "spec.volume and spec.parameters",
+        Request::ValidateVolume { .. } | Request::Attach { .. } => {
+            "spec.accessMode, spec.mode, spec.fsType and spec.externalId"
+        }
+        _ => "spec.externalId and spec.secret",
+    }
+}
+
+pub fn plugin<'a>(draft: &Draft<'a>, name: &Name) -> Result<&'a Plugin, Wait> {
+    draft.view.plugin(name).map(AsRef::as_ref).ok_or_else(|| {
+        Wait::new(Reason::PluginMissing, format!("no job runs plugin {name}"))
+            .on(Ref::new(Kind::Plugin, &Key::global(name.clone())))
+    })
+}
+
+pub fn secret<'a>(draft: &Draft<'a>, key: &Key) -> Result<&'a Secret, Wait> {
+    let missing =
+        || Wait::new(Reason::SecretMissing, format!("secret {key} does not exist")).on(Ref::new(Kind::Secret, key));
+    draft.view.secrets.get(key).map(AsRef::as_ref).ok_or_else(missing)
+}
+
+/// A wait for the plugin to say what it can do. A missing fact means wait, never skip.
+pub fn unheard(plugin: &Plugin) -> Wait {
+    match plugin.status.controller_required {
+        Some(true) => {
+            Wait::new(Reason::NoController, format!("no controller of plugin {} has answered yet", plugin.name()))
+        }
+        _ => Wait::new(Reason::PluginStarting, format!("plugin {} has not answered yet", plugin.name())),
+    }
+    .on(plugin.reference())
+}
+
+/// Succeeds if the plugin's controller advertises `capability`, which `field` needs in order to do `what`.
+pub fn require(plugin: &Plugin, capability: Capability, field: &str, what: &str) -> Result<(), Wait> {
+    if plugin.can(capability) {
+        return Ok(());
+    }
+    if plugin.status.attach_required.is_none() {
+        return Err(unheard(plugin));
+    }
+    let (name, provider) = (plugin.name(), &plugin.status.provider);
+    Err(Wait::new(Reason::Refused, format!("{field}: plugin {name} ({provider}) cannot {what}")).on(plugin.reference()))
+}
+
+/// Turns a failed call into an event on the record that users look at.
+pub fn warn_of_failure<S: Spec>(draft: &mut Draft, about: &Record<S>, call: &Call, error: &CallError) {
+    if !matches!(error, CallError::NotSent(_)) {
+        draft.warn(about, "CallFailed", format!("{} failed: {error}", call.call.request.method()));
+    }
+}

@@ -1,0 +1,72 @@
+//! What the leader knows beside the records. None of it is stored: a new leader starts with none, and waits to be told.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use super::{Call, Loads, Presence};
+use crate::api::*;
+
+#[derive(Default)]
+pub struct Facts {
+    /// How long this leader has led. Silence is measured on it, since the wall clock can jump.
+    pub uptime: Duration,
+    pub txn_limit: TxnLimit,
+    pub nodes: HashMap<Name, Presence>,
+    /// Reports that the Allocation's status does not show yet.
+    pub allocations: HashMap<Uid, AllocationReport>,
+    /// The latest report on each Attachment.
+    pub volumes: HashMap<Uid, VolumeReport>,
+    pub loads: Loads,
+    /// At most one for each record that is planned. An Attachment's calls are its Volume's.
+    pub calls: HashMap<Ref, CallState>,
+    /// By plugin.
+    pub calls_in_flight: HashMap<Name, u32>,
+    /// The record whose call is in flight for each plugin's disk.
+    pub busy_disks: HashMap<Key, Ref>,
+    /// By plugin.
+    pub surveys: HashMap<Name, Survey>,
+    /// By volume: what the storage listed, where that may be news.
+    pub sightings: HashMap<Key, Sighting>,
+}
+
+/// What one transaction may hold.
+#[derive(Clone, Copy)]
+pub struct TxnLimit {
+    pub records: usize,
+    pub bytes: usize,
+}
+
+impl Default for TxnLimit {
+    fn default() -> Self {
+        Self { records: 100, bytes: 1 << 20 }
+    }
+}
+
+pub struct CallState {
+    pub call: Call,
+    /// Absent while the call is in flight. Kept until a transaction has recorded it.
+    pub result: Option<Result<Reply, CallError>>,
+}
+
+/// The progress of comparing a plugin's attachments with the storage's own list.
+#[derive(Clone, Debug, Default)]
+pub struct Survey {
+    /// The `uptime` at which the last one ended.
+    pub ended: Duration,
+    pub round: u64,
+    /// The next page, while one is under way.
+    pub token: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Sighting {
+    pub storage_nodes: Vec<Name>,
+    /// The view's revision when the storage was asked. It says nothing of records that have changed since.
+    pub asked_at: Revision,
+}
+
+impl Facts {
+    pub fn is_linked(&self, node: &Name) -> bool {
+        self.nodes.get(node).is_some_and(|presence| presence.linked)
+    }
+}

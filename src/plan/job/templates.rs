@@ -1,0 +1,116 @@
+//! The Volumes that a job's `volumeTemplates` stand for.
+
+use crate::api::*;
+use crate::plan::Topic;
+use crate::plan::draft::{Draft, fitted};
+
+/// On a template's Volume: the template as it was last copied, so that a user's edit of one Volume is left alone.
+const COPIED_ANNOTATION: &str = "berth.dev/template-digest";
+
+/// `suffix` is the copy's index, or its node in a System job.
+pub fn volume_key(job: &Job, template: &Name, suffix: &str) -> Key {
+    let name = format!("{}-{template}-{suffix}", job.name());
+    job.key().sibling(&if name.len() <= 240 { name.into() } else { fitted(&name, &short_digest(&name, 8)) })
+}
+
+pub fn spec_of(template: &VolumeTemplate) -> VolumeSpec {
+    let mut spec = template.spec.clone();
+    spec.create_on.get_or_insert(CreateOn::FirstUse);
+    if template.ephemeral {
+        (spec.reclaim, spec.create_on) = (Reclaim::Delete, Some(CreateOn::FirstUse));
+    }
+    spec
+}
+
+/// Makes the Volume, or marks one that already has its name as this template's. An ephemeral one needs its `owner`.
+pub fn ensure(
+    draft: &mut Draft,
+    job: &Job,
+    template: &VolumeTemplate,
+    key: &Key,
+    owner: Option<&Allocation>,
+) -> Result<(), Wait> {
+    let mut volume = match draft.view.volumes.get(key) {
+        Some(volume) if is_marked(volume, job, template) => return Ok(()),
+        Some(volume) => {
+            if let Some(rival) = claimant(draft, volume) {
+                let message = format!(
+                    "{} belongs to a template of {}; rename this job or its template",
+                    volume.reference(),
+                    rival
+                );
+                draft.watch(Topic::Record(volume.reference()));
+                return Err(Wait::new(Reason::VolumeNameTaken, message).on(rival));
+            }
+            Volume::clone(volume)
+        }
+        None if template.ephemeral && owner.is_none() => return Ok(()),
+        None => {
+            let mut volume = draft.make(key, spec_of(template));
+            let owner = owner.filter(|_| template.ephemeral);
+            volume
+                .metadata
+                .owner_references
+                .extend(owner.map(|owner| OwnerReference::new(Kind::Allocation, &owner.metadata)));
+            volume
+        }
+    };
+    let labels = [(JOB_LABEL, job.name()), (TEMPLATE_LABEL, &template.name)];
+    volume.metadata.labels.extend(labels.map(|(label, value)| (Name::new_static(label), value.clone())));
+    volume.metadata.annotations.insert(COPIED_ANNOTATION.into(), template_digest(job, template));
+    draft.write(volume);
+    Ok(())
+}
+
+fn template_digest(job: &Job, template: &VolumeTemplate) -> String {
+    short_digest(&(job.key(), &template.spec), 10).into()
+}
+
+fn is_marked(volume: &Volume, job: &Job, template: &VolumeTemplate) -> bool {
+    let labels = &volume.metadata.labels;
+    labels.get(JOB_LABEL) == Some(job.name()) && labels.get(TEMPLATE_LABEL) == Some(&template.name)
+}
+
+fn claimant(draft: &Draft, volume: &Volume) -> Option<Ref> {
+    let labels = &volume.metadata.labels;
+    let job = draft.view.jobs.get(&volume.key().sibling(labels.get(JOB_LABEL)?))?;
+    job.spec.template(labels.get(TEMPLATE_LABEL)?).map(|_| job.reference())
+}
+
+/// Carries a change of a template to its Volumes, those that a scale-down left included.
+pub fn propagate(draft: &mut Draft, job: &Job) {
+    let volumes = draft.view.volumes_of_job(&job.key());
+    draft.spend(volumes.len());
+    let room = draft.room() / 4;
+    let changed = job.spec.volume_templates.iter().flat_map(|template| {
+        let digest = template_digest(job, template);
+        let own = volumes.iter().filter(move |volume| is_marked(volume, job, template) && !volume.is_deleting());
+        own.filter_map(move |volume| updated(volume, template, &digest))
+    });
+    changed.take(room).for_each(|volume| draft.write(volume));
+}
+
+fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Option<Volume> {
+    let is_stale = stored.metadata.annotations.get(COPIED_ANNOTATION) != Some(digest);
+    if !is_stale && stored.spec.capacity >= template.spec.capacity {
+        return None;
+    }
+    let (mut volume, mut wanted) = (stored.clone(), spec_of(template));
+    // Turning a template ephemeral, or back, must not change what becomes of a disk that exists.
+    if template.ephemeral || !stored.metadata.owner_references.is_empty() {
+        wanted.reclaim = stored.spec.reclaim;
+    }
+    let spec = &mut volume.spec;
+    if is_stale && stored.disk().is_none() && stored.status.creation.is_none() && spec.source == wanted.source {
+        *spec = wanted;
+    } else if is_stale {
+        spec.capacity = spec.capacity.max(wanted.capacity);
+        (spec.reclaim, spec.secret, spec.owner) = (wanted.reclaim, wanted.secret, wanted.owner);
+        (spec.mount_flags, spec.snapshots) = (wanted.mount_flags, wanted.snapshots);
+    } else {
+        spec.capacity = wanted.capacity;
+    }
+    volume.metadata.generation += u64::from(volume.spec != stored.spec);
+    volume.metadata.annotations.insert(COPIED_ANNOTATION.into(), digest.clone());
+    Some(volume)
+}

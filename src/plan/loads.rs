@@ -1,0 +1,69 @@
+//! How busy each node is, counting placements that are not stored yet.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use crate::api::{Allocation, Change, Name, Object};
+
+#[derive(Default)]
+pub struct Loads {
+    counts: HashMap<Name, usize>,
+    ranking: BTreeSet<(usize, Name)>,
+    /// Jobs are planned while each other's transactions are in flight, and must not hand out the same room twice.
+    assumed: HashMap<Name, Vec<Arc<Allocation>>>,
+}
+
+impl Loads {
+    /// Every node that has or had allocations or a record, with its number of unfinished allocations.
+    pub fn lightest_first(&self) -> impl Iterator<Item = &(usize, Name)> {
+        self.ranking.iter()
+    }
+
+    pub fn assumed_on(&self, node: &Name) -> &[Arc<Allocation>] {
+        self.assumed.get(node).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn observe(&mut self, change: &Change) {
+        let burdened = |side: &Option<Object>| match side {
+            Some(Object::Allocation(allocation)) if !allocation.status.phase.is_finished() => {
+                Some(allocation.spec.node.clone())
+            }
+            _ => None,
+        };
+        let (before, after) = (burdened(&change.old), burdened(&change.new));
+        if before != after {
+            before.inspect(|node| self.adjust(node, -1));
+            after.inspect(|node| self.adjust(node, 1));
+        }
+        match (&change.old, &change.new) {
+            (None, Some(Object::Node(node))) => self.adjust(node.name(), 0),
+            (Some(Object::Node(node)), None) if self.ranking.remove(&(0, node.name().clone())) => {
+                self.counts.remove(node.name());
+            }
+            _ => {}
+        }
+    }
+
+    pub fn assume(&mut self, allocation: Arc<Allocation>) {
+        self.adjust(&allocation.spec.node, 1);
+        self.assumed.entry(allocation.spec.node.clone()).or_default().push(allocation);
+    }
+
+    /// The transaction has ended, so the view has the allocation or never will.
+    pub fn forget(&mut self, allocation: &Allocation) {
+        self.adjust(&allocation.spec.node, -1);
+        if let Some(assumed) = self.assumed.get_mut(&allocation.spec.node) {
+            assumed.retain(|other| other.uid() != allocation.uid());
+            if assumed.is_empty() {
+                self.assumed.remove(&allocation.spec.node);
+            }
+        }
+    }
+
+    fn adjust(&mut self, node: &Name, by: isize) {
+        let count = self.counts.entry(node.clone()).or_default();
+        self.ranking.remove(&(*count, node.clone()));
+        *count = count.saturating_add_signed(by);
+        self.ranking.insert((*count, node.clone()));
+    }
+}

@@ -1,0 +1,151 @@
+//! What a node is told. An order carries the secrets that it needs, so a node learns no others.
+
+use crate::api::*;
+use crate::view::{View, global};
+
+/// Something in a node's orders that may have changed.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Item {
+    Allocation(Key, Uid),
+    Volume(Key, Uid),
+    Labels,
+    Endpoints(Key),
+    /// Every allocation and volume on the node, and its labels.
+    Everything,
+}
+
+pub fn orders(view: &View, node: &Name, items: impl IntoIterator<Item = Item>) -> Orders {
+    let mut orders = Orders::default();
+    let labels = || view.node(node).map(|node| node.metadata.labels.clone());
+    for item in items {
+        match item {
+            Item::Endpoints(job) => orders.endpoints.push((job.clone(), endpoints(view, &job))),
+            _ if view.is_recovering() => {}
+            Item::Allocation(key, uid) => {
+                let allocation = view.allocations.get(&key).filter(|found| found.uid() == uid);
+                orders.allocations.push((uid, allocation.map(|allocation| allocation_order(view, allocation))));
+            }
+            Item::Volume(key, uid) => {
+                let attachment = view.attachments.get(&key).filter(|found| found.uid() == uid);
+                orders.volumes.push((uid, attachment.map(|attachment| volume_order(view, attachment))));
+            }
+            Item::Labels => orders.labels = labels(),
+            Item::Everything => {
+                let (allocations, attachments) =
+                    (view.allocations_on_node(&global(node)), view.attachments_on_node(&global(node)));
+                (orders.complete, orders.labels) = (true, labels());
+                orders.allocations = allocations.iter().map(|a| (a.uid(), Some(allocation_order(view, a)))).collect();
+                orders.volumes = attachments.iter().map(|a| (a.uid(), Some(volume_order(view, a)))).collect();
+            }
+        }
+    }
+    orders
+}
+
+fn allocation_order(view: &View, allocation: &Allocation) -> AllocationOrder {
+    let key = allocation.key();
+    let secrets = allocation.spec.tasks.iter().flat_map(Task::secrets);
+    let secrets =
+        secrets.filter_map(|name| Some((name.clone(), view.secrets.get(&key.sibling(name))?.spec.data.clone())));
+    let settings =
+        |role: &CsiPlugin| Box::new(view.plugin(&role.name).map(|plugin| plugin.spec.clone()).unwrap_or_default());
+    AllocationOrder {
+        spec: allocation.spec.clone(),
+        stop: allocation.must_stop(),
+        retiring: allocation.is_deleting() && allocation.spec.plugin().is_some(),
+        plugin: allocation.spec.plugin().map(settings),
+        secrets: secrets.collect(),
+        key,
+    }
+}
+
+fn volume_order(view: &View, attachment: &Attachment) -> VolumeOrder {
+    let volume = view.volumes.get(&attachment.volume_key()).filter(|volume| volume.uid() == attachment.spec.volume_uid);
+    let secret = match &attachment.spec.secret {
+        Some(key) => view.secrets.get(key).map(|secret| secret.spec.data.clone()),
+        None => Some(SecretData::new()),
+    };
+    VolumeOrder {
+        key: attachment.key(),
+        spec: attachment.spec.clone(),
+        phase: attachment.status.phase,
+        claims: attachment.status.claims.clone(),
+        context: volume.map(|volume| volume.status.context.clone()).unwrap_or_default(),
+        publish_context: attachment.status.publish_context.clone(),
+        owner: volume.and_then(|volume| volume.spec.owner.clone()),
+        grow_to: volume.and_then(|volume| volume.status.growing_to),
+        mount_flags: volume.map(|volume| volume.spec.mount_flags.clone()).unwrap_or_default(),
+        secret,
+    }
+}
+
+fn endpoints(view: &View, job: &Key) -> Vec<Endpoint> {
+    let wanted = view.allocations_of_job(job).iter().filter(|allocation| allocation.is_wanted());
+    let endpoint = |allocation: &std::sync::Arc<Allocation>| {
+        let address = view.node(&allocation.spec.node)?.status.machine.address.clone();
+        Some(Endpoint { index: allocation.spec.index, address, ready: allocation.is_ready() })
+    };
+    wanted.filter_map(endpoint).collect()
+}
+
+/// Who is to hear of an item.
+pub enum Audience<'a> {
+    Node(&'a Name),
+    /// The nodes that follow the item's job.
+    Followers,
+    AllNodes,
+}
+
+/// The orders that `change` may have altered.
+pub fn stale_orders(view: &View, change: &Change, tell: &mut impl FnMut(Audience, Item)) {
+    fn allocations(records: &[std::sync::Arc<Allocation>], tell: &mut impl FnMut(Audience, Item)) {
+        records.iter().for_each(|a| tell(Audience::Node(&a.spec.node), Item::Allocation(a.key(), a.uid())));
+    }
+    fn attachments(records: &[std::sync::Arc<Attachment>], tell: &mut impl FnMut(Audience, Item)) {
+        records.iter().for_each(|a| tell(Audience::Node(&a.spec.node), Item::Volume(a.key(), a.uid())));
+    }
+    let job_of = |allocation: &Allocation| Item::Endpoints(allocation.key().sibling(&allocation.spec.job));
+    for side in change.sides() {
+        match side {
+            Object::Allocation(allocation) => {
+                if change.alters(|a: &Allocation| (a.uid(), a.is_deleting(), a.must_stop())) {
+                    allocations(std::slice::from_ref(allocation), tell);
+                }
+                if change.alters(|a: &Allocation| (a.is_wanted(), a.is_ready())) {
+                    tell(Audience::Followers, job_of(allocation));
+                }
+            }
+            Object::Attachment(attachment)
+                if change.alters(|a: &Attachment| {
+                    (a.uid(), a.status.phase, &a.status.claims, &a.status.publish_context)
+                }) =>
+            {
+                attachments(std::slice::from_ref(attachment), tell);
+            }
+            Object::Volume(volume)
+                if change.alters(|v: &Volume| (v.status.growing_to, &v.spec.owner, &v.spec.mount_flags)) =>
+            {
+                attachments(view.attachments_of_volume(&volume.key()), tell);
+            }
+            Object::Secret(secret) if change.alters(|secret: &Secret| &secret.spec) => {
+                allocations(view.allocations_using_secret(&secret.key()), tell);
+                attachments(view.attachments_using_secret(&secret.key()), tell);
+            }
+            Object::Plugin(plugin) if change.alters(|plugin: &Plugin| &plugin.spec) => {
+                allocations(view.instances_of_plugin(&plugin.key()), tell);
+            }
+            Object::Node(node) => {
+                if change.alters(|node: &Node| &node.metadata.labels) {
+                    tell(Audience::Node(node.name()), Item::Labels);
+                }
+                if change.alters(|node: &Node| &node.status.machine.address) {
+                    view.allocations_on_node(&node.key()).iter().for_each(|a| tell(Audience::Followers, job_of(a)));
+                }
+            }
+            Object::Epoch(_) if change.alters(|epoch: &Epoch| epoch.spec.recovering) => {
+                tell(Audience::AllNodes, Item::Everything)
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! A Plugin's status. Every number is derived from Jobs, Nodes and Allocations, never counted up or down.
+
+use super::draft::{Draft, release, tally, waiting_on};
+use super::{Topic, volume};
+use crate::api::*;
+use crate::view::{View, global};
+
+pub fn plan(draft: &mut Draft, key: &Key) {
+    let view = draft.view;
+    let stored = view.plugins.get(key);
+    let mut plugin = match stored {
+        Some(stored) => Plugin::clone(stored),
+        None if view.jobs_running_plugin(key).is_empty() && view.instances_of_plugin(key).is_empty() => return,
+        None => {
+            let mut plugin = draft.make(key, PluginSpec::default());
+            plugin.status.implicit = true;
+            plugin
+        }
+    };
+    let census = Census::take(draft, key);
+    census.fill(&mut plugin.status);
+    remember_fingerprints(view, &mut plugin);
+
+    let user = user_of(view, key);
+    let verdict = match user {
+        None if plugin.status.implicit || plugin.is_deleting() => {
+            plugin.metadata.deletion_timestamp.get_or_insert(draft.now);
+            Err(release(&mut plugin))
+        }
+        Some(user) if plugin.is_deleting() => {
+            Err(Wait::new(Reason::StillNeeded, format!("deletion waits: {user} refers to it")).on(user))
+        }
+        _ => {
+            // With its jobs gone, the plugin stays for as long as this record does.
+            user.filter(|_| view.jobs_running_plugin(key).is_empty())
+                .into_iter()
+                .for_each(|user| draft.watch(Topic::Record(user)));
+            census.verdict(&plugin)
+        }
+    };
+    draft.set_ready(&mut plugin, verdict);
+    volume::survey(draft, &plugin);
+    match stored {
+        Some(stored) => {
+            announce(draft, stored, &plugin);
+            draft.save(stored, plugin);
+        }
+        None => {
+            plugin.status.observed_generation = plugin.metadata.generation;
+            draft.write(plugin);
+        }
+    }
+}
+
+fn user_of(view: &View, plugin: &Key) -> Option<Ref> {
+    fn first<S: Spec>(records: &[std::sync::Arc<Record<S>>]) -> Option<Ref> {
+        records.first().map(|record| record.reference())
+    }
+    first(view.jobs_running_plugin(plugin))
+        .or_else(|| first(view.volumes_of_plugin(plugin)))
+        .or_else(|| first(view.attachments_of_plugin(plugin)))
+        .or_else(|| first(view.snapshots_of_plugin(plugin)))
+        .or_else(|| first(view.instances_of_plugin(plugin)))
+}
+
+#[derive(Clone, Copy, Default)]
+struct Count {
+    healthy: usize,
+    expected: usize,
+}
+
+#[derive(Default)]
+struct Census {
+    controllers: Count,
+    nodes: Count,
+    /// The first instance or job that keeps a count short.
+    shortfall: Option<Wait>,
+}
+
+impl Census {
+    fn take(draft: &mut Draft, plugin: &Key) -> Self {
+        let (view, mut census) = (draft.view, Self::default());
+        for job in view.jobs_running_plugin(plugin) {
+            let Some(role) = plugin_of(&job.spec.tasks).map(|plugin| plugin.r#type) else { continue };
+            let is_system = job.spec.r#type == JobType::System;
+            let expects = |node: &Node| node.expects_system_jobs() && job.spec.selects(&node.metadata.labels);
+            let expected = if is_system {
+                view.nodes.iter().filter(|node| expects(node)).count()
+            } else {
+                job.spec.count as usize
+            };
+            // The job's planner may not have told a surplus instance to stop yet; it counts no more than if it had.
+            let counts = |instance: &&std::sync::Arc<Allocation>| {
+                let node = || view.node(&instance.spec.node);
+                let belongs = if is_system {
+                    node().is_some_and(|node| expects(node))
+                } else {
+                    instance.spec.index < job.spec.count
+                };
+                instance.is_wanted() && instance.metadata.is_owned_by(job.uid()) && belongs
+            };
+            let instances = view.allocations_of_job(&job.key());
+            draft.spend(instances.len() + if is_system { view.count(Kind::Node) } else { 0 });
+            let (healthy, ailing): (Vec<_>, Vec<_>) =
+                instances.iter().filter(counts).partition(|i| i.is_healthy_plugin());
+            let healthy = healthy.len().min(expected);
+            for (count, serves) in
+                [(&mut census.controllers, role.serves_controller()), (&mut census.nodes, role.serves_node())]
+            {
+                if serves {
+                    (count.healthy, count.expected) = (count.healthy + healthy, count.expected + expected);
+                }
+            }
+            if healthy < expected && census.shortfall.is_none() {
+                census.shortfall = Some(match ailing.first() {
+                    Some(new) if new.fingerprint().is_none() => {
+                        waiting_on(new, Reason::PluginStarting, "has not answered yet")
+                    }
+                    Some(instance) => waiting_on(instance, Reason::PluginUnhealthy, "is not healthy"),
+                    None => waiting_on(job, Reason::PluginStarting, "is short of copies"),
+                });
+            }
+        }
+        census
+    }
+
+    fn fill(&self, status: &mut PluginStatus) {
+        (status.controllers_healthy, status.controllers_expected) =
+            (tally(self.controllers.healthy), tally(self.controllers.expected));
+        (status.nodes_healthy, status.nodes_expected) = (tally(self.nodes.healthy), tally(self.nodes.expected));
+    }
+
+    fn verdict(self, plugin: &Plugin) -> Result<(), Wait> {
+        let needs_controller =
+            plugin.status.controller_required == Some(true) && plugin.spec.attach_required != Some(false);
+        match self.shortfall {
+            Some(wait) => Err(wait),
+            None if self.controllers.expected + self.nodes.expected == 0 => {
+                Err(Wait::new(Reason::PluginMissing, format!("no job runs an instance of plugin {}", plugin.name())))
+            }
+            None if needs_controller && self.controllers.expected == 0 => Err(Wait::new(
+                Reason::NoController,
+                format!("plugin {} needs a controller, and no job runs one", plugin.name()),
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Which steps a volume needs must not depend on who happens to be running, so what was advertised is kept until an
+/// instance in the same role says otherwise.
+fn remember_fingerprints(view: &View, plugin: &mut Plugin) {
+    let key = global(plugin.name());
+    let newest = |instances: &[std::sync::Arc<Allocation>], serves: fn(PluginType) -> bool| {
+        let in_role =
+            instances.iter().filter(|instance| instance.spec.plugin().is_some_and(|role| serves(role.r#type)));
+        let answered = in_role.filter(|instance| instance.fingerprint().is_some());
+        answered
+            .max_by_key(|instance| (instance.is_wanted(), instance.metadata.creation_timestamp))?
+            .fingerprint()
+            .cloned()
+    };
+    let controller = newest(view.controllers_of_plugin(&key), PluginType::serves_controller);
+    let node = newest(view.instances_of_plugin(&key), PluginType::serves_node);
+    let status = &mut plugin.status;
+    // Some drivers advertise a controller service only from the instance that has it, so a declared one is waited for.
+    let runs_controller =
+        |job: &std::sync::Arc<Job>| plugin_of(&job.spec.tasks).is_some_and(|role| role.r#type.serves_controller());
+    let awaits_controller = controller.is_none() && view.jobs_running_plugin(&key).iter().any(runs_controller);
+    let knows_controller = status.controller_required == Some(true) && status.attach_required.is_some();
+
+    if let Some(node) = &node {
+        status.capabilities.retain(|capability| !capability.is_of_node());
+        status.capabilities.extend(&node.capabilities);
+        (status.provider, status.version) = (node.provider.clone(), node.version.clone());
+        if !knows_controller {
+            let required = awaits_controller || node.capabilities.contains(&Capability::ControllerService);
+            (status.controller_required, status.attach_required) = (Some(required), (!required).then_some(false));
+        }
+    }
+    if let Some(controller) = controller {
+        status.capabilities.retain(|capability| capability.is_of_node());
+        status.capabilities.extend(controller.capabilities.iter().filter(|capability| !capability.is_of_node()));
+        status.capabilities.extend(node.iter().flat_map(|node| &node.capabilities).filter(|c| !c.is_of_controller()));
+        let required = status.capabilities.contains(&Capability::ControllerService);
+        (status.controller_required, status.attach_required) =
+            (Some(required), Some(status.capabilities.contains(&Capability::Attach)));
+        (status.provider, status.version) = (controller.provider, controller.version);
+    }
+}
+
+fn announce(draft: &mut Draft, old: &Plugin, new: &Plugin) {
+    let expected = |plugin: &Plugin| (plugin.status.controllers_expected, plugin.status.nodes_expected);
+    if old.is_ready() == new.is_ready() && (!new.is_ready() || expected(old) == expected(new)) {
+        return;
+    }
+    let PluginStatus { controllers_healthy, controllers_expected, nodes_healthy, nodes_expected, .. } = new.status;
+    let counts =
+        format!("controllers {controllers_healthy}/{controllers_expected}, nodes {nodes_healthy}/{nodes_expected}");
+    if new.is_ready() { draft.note(new, "Healthy", counts) } else { draft.warn(new, "Unhealthy", counts) }
+}

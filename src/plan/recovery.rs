@@ -1,0 +1,136 @@
+//! After a restore the records may be older than the world. Before anything moves, they are made to agree with what
+//! the nodes hold, so that an old backup cannot start a second writer.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use super::draft::Draft;
+use super::{Journal, Topic};
+use crate::api::*;
+use crate::view::{View, global};
+
+/// Agents redial once a second, so those that joined after the backup have been heard by then, if they are up.
+const LISTEN_FOR: Duration = Duration::from_secs(3);
+
+pub fn plan(draft: &mut Draft, stored: &Epoch) {
+    if !stored.spec.recovering {
+        return;
+    }
+    let mut epoch = stored.clone();
+    let verdict = match draft.view.nodes.iter().find(|node| is_awaited(draft, node)) {
+        Some(node) => {
+            let message =
+                format!("a backup was restored, and node {} has neither reported nor been fenced", node.name());
+            Err(Wait::new(Reason::Recovering, message).on(node.reference()))
+        }
+        None if draft.facts.uptime < LISTEN_FOR => {
+            draft.wake_at(draft.now + (LISTEN_FOR - draft.facts.uptime) + Duration::from_millis(1));
+            Err(repairing())
+        }
+        None => {
+            repair(draft);
+            draft.watch(Topic::Record(stored.reference()));
+            if draft.has_writes() { Err(repairing()) } else { Ok(()) }
+        }
+    };
+    epoch.spec.recovering = verdict.is_err();
+    draft.set_ready(&mut epoch, verdict);
+    if draft.has_writes() {
+        draft.write(epoch);
+    } else {
+        draft.save(stored, epoch);
+    }
+}
+
+fn repairing() -> Wait {
+    Wait::new(Reason::Recovering, "a backup was restored, and is being compared with what the nodes hold")
+}
+
+fn is_awaited(draft: &Draft, node: &Node) -> bool {
+    !node.spec.fenced && !node.status.identity.is_empty() && journal(draft, node.name()).is_none()
+}
+
+fn journal<'a>(draft: &Draft<'a>, node: &Name) -> Option<&'a Journal> {
+    draft.facts.nodes.get(node)?.journal.as_ref()
+}
+
+/// While recovery lasts, a record that has work to do says what holds it up.
+pub fn hold<S: Spec>(draft: &mut Draft, stored: &Record<S>) {
+    let is_settled =
+        stored.is_ready() && !stored.is_deleting() && stored.status.observed_generation() == stored.metadata.generation;
+    let Some(epoch) = draft.view.epoch().filter(|_| !is_settled) else { return };
+    let mut record = stored.clone();
+    draft.watch(Topic::Record(epoch.reference()));
+    draft.set_ready(&mut record, epoch.status.conditions.verdict(ConditionType::Ready).and(Err(repairing())));
+    draft.save(stored, record);
+}
+
+/// One transaction's worth. Whatever is in doubt is stopped and detached, and starts afresh after recovery.
+fn repair(draft: &mut Draft) {
+    let view = draft.view;
+    for node in view.nodes.iter() {
+        let Some(journal) = journal(draft, node.name()) else { continue };
+        for held in journal.volumes.iter().filter(|held| held.spec.node == *node.name()) {
+            if view.attachments.get(&held.key).is_none_or(|known| known.uid() != held.uid) && draft.room() > 0 {
+                adopt(draft, held);
+            }
+        }
+    }
+    if draft.has_writes() {
+        return;
+    }
+    let mut doomed = HashSet::new();
+    for attachment in view.attachments.iter() {
+        let mut repaired = Attachment::clone(attachment);
+        if is_in_doubt(draft, attachment) {
+            repaired.status.phase = AttachmentPhase::Detaching;
+            doomed.extend(attachment.status.claims.iter().map(|claim| claim.uid));
+        }
+        if attachment.spec.attach {
+            // The attach may have been made, or undone, since the backup.
+            repaired.status.call.method.get_or_insert(Method::ControllerPublishVolume);
+            if repaired.status.phase == AttachmentPhase::Attached {
+                repaired.status.phase = AttachmentPhase::Attaching;
+            }
+        }
+        if repaired != **attachment && draft.room() > 0 {
+            draft.write(repaired);
+        }
+    }
+    for allocation in view.allocations.iter().filter(|allocation| allocation.is_wanted()) {
+        let is_gone = journal(draft, &allocation.spec.node).is_some_and(|j| !j.allocations.contains(&allocation.uid()));
+        if (is_gone || doomed.contains(&allocation.uid())) && draft.room() > 0 {
+            draft.delete(Object::Allocation(allocation.clone()));
+        }
+    }
+}
+
+/// Gives an attachment that the backup does not know a record, so that it is undone in order.
+fn adopt(draft: &mut Draft, held: &HeldVolume) {
+    let mut attachment = draft.make(&held.key, held.spec.clone());
+    attachment.metadata.uid = held.uid;
+    attachment.metadata.resource_version =
+        draft.view.attachments.get(&held.key).map_or(0, |old| old.metadata.resource_version);
+    attachment.status.phase = AttachmentPhase::Detaching;
+    attachment.status.call.method = held.spec.attach.then_some(Method::ControllerPublishVolume);
+    draft.write(attachment);
+}
+
+fn is_in_doubt(draft: &Draft, attachment: &Attachment) -> bool {
+    let Some(journal) = journal(draft, &attachment.spec.node) else { return false };
+    let view = draft.view;
+    let is_held = journal.volumes.iter().any(|held| held.uid == attachment.uid());
+    let has_its_users = attachment.status.claims.iter().all(|claim| journal.allocations.contains(&claim.uid));
+    let mode = view.volumes.get(&attachment.volume_key()).map(|volume| volume.spec.access_mode);
+    let has_moved_on = view.attachments_of_volume(&attachment.volume_key()).iter().any(|other| {
+        other.status.phase == AttachmentPhase::Detaching && mode.is_none_or(|mode| mode.is_exclusive(false))
+    });
+    let may_hide_a_writer =
+        mode == Some(AccessMode::MultiNodeSingleWriter) && runs_strangers(view, &attachment.spec.node, journal);
+    !is_held || !has_its_users || has_moved_on || may_hide_a_writer
+}
+
+fn runs_strangers(view: &View, node: &Name, journal: &Journal) -> bool {
+    let known = view.allocations_on_node(&global(node));
+    journal.allocations.iter().any(|uid| known.iter().all(|allocation| allocation.uid() != *uid))
+}

@@ -1,0 +1,62 @@
+//! Which instance of a plugin serves a controller call. This comes from live health, never from what is remembered.
+
+use super::Topic;
+use super::draft::Draft;
+use crate::api::*;
+use crate::view::{View, global};
+
+pub struct Route<'a> {
+    /// Calls for one node go to one instance, since attaches to a machine can race for device names.
+    pub node: Option<&'a Name>,
+    /// Spreads calls that are for no node.
+    pub spread: Uid,
+    /// Where the disk is. A Monolith with topology serves only disks that it can reach.
+    pub topology: &'a [Topology],
+    /// A retiring instance may serve it.
+    pub is_undo: bool,
+}
+
+pub fn route<'a>(draft: &mut Draft<'a>, plugin: &Name, route: &Route) -> Result<&'a Allocation, Wait> {
+    let (view, facts) = (draft.view, draft.facts);
+    let instances = view.controllers_of_plugin(&global(plugin));
+    let serves = |instance: &Allocation, retiring: bool| {
+        instance.is_deleting() == retiring
+            && instance.is_healthy_plugin()
+            && !instance.must_stop()
+            && facts.is_linked(&instance.spec.node)
+            && can_reach(instance, route.topology)
+    };
+    let on_node =
+        route.node.map_or(&[][..], |node| view.allocations_on_node(&global(node))).iter().filter(|instance| {
+            instance.spec.plugin().is_some_and(|role| role.name == *plugin && role.r#type == PluginType::Monolith)
+        });
+    let start = route.node.map_or(route.spread.bits(), digest) % instances.len().max(1) as u128;
+    let (before, after) = instances.split_at(start as usize);
+    let in_order = on_node.chain(after).chain(before).map(AsRef::as_ref);
+    let found = in_order.clone().find(|instance| serves(instance, false));
+    let found = found.or_else(|| in_order.clone().find(|instance| route.is_undo && serves(instance, true)));
+    found.ok_or_else(|| {
+        draft.watch(Topic::Controllers(plugin.clone()));
+        let out_of_reach = !route.topology.is_empty() && is_node_local(view, plugin);
+        let place = if out_of_reach { " that can reach the disk" } else { "" };
+        Wait::new(Reason::NoController, format!("plugin {plugin} has no healthy controller{place}"))
+            .on(Ref::new(Kind::Plugin, &global(plugin)))
+    })
+}
+
+/// The place to which a Monolith with topology is confined.
+pub fn confinement(instance: &Allocation) -> Option<&Topology> {
+    let is_monolith = instance.spec.plugin()?.r#type == PluginType::Monolith;
+    let topology = &instance.fingerprint()?.node.as_ref()?.topology;
+    (is_monolith && !topology.is_empty()).then_some(topology)
+}
+
+pub fn can_reach(instance: &Allocation, disk: &[Topology]) -> bool {
+    confinement(instance).is_none_or(|place| reaches(place, disk))
+}
+
+/// Whether each controller of the plugin sees only the disks around it.
+pub fn is_node_local(view: &View, plugin: &Name) -> bool {
+    let answered = view.controllers_of_plugin(&global(plugin)).iter().find(|instance| instance.fingerprint().is_some());
+    answered.is_some_and(|instance| confinement(instance).is_some())
+}

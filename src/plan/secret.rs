@@ -1,0 +1,26 @@
+//! A Secret outlives a request to delete it while a detach or a deletion will need it.
+
+use super::draft::{Draft, release};
+use super::snapshot;
+use crate::api::*;
+
+pub fn plan(draft: &mut Draft, stored: &Secret) {
+    let mut secret = stored.clone();
+    let verdict = match user_of(draft, &stored.key()) {
+        _ if !stored.is_deleting() => Ok(()),
+        Some(user) => {
+            Err(Wait::new(Reason::StillNeeded, format!("deletion waits: undoing {user} will need it")).on(user))
+        }
+        None => Err(release(&mut secret)),
+    };
+    draft.set_ready(&mut secret, verdict);
+    draft.save(stored, secret);
+}
+
+fn user_of(draft: &Draft, secret: &Key) -> Option<Ref> {
+    let view = draft.view;
+    let attachments = view.attachments_using_secret(secret).iter().map(|attachment| attachment.reference());
+    let volumes = view.volumes_using_secret(secret).iter().filter(|volume| volume.owes_deletion());
+    let snapshots = view.snapshots_using_secret(secret).iter().filter(|record| snapshot::owes_deletion(record));
+    attachments.chain(volumes.map(|volume| volume.reference())).chain(snapshots.map(|record| record.reference())).next()
+}

@@ -1,0 +1,140 @@
+//! Taking, adopting and deleting a Snapshot.
+
+use super::call::{self, Attempt, Wish};
+use super::draft::{Draft, release, waiting_on};
+use super::route::Route;
+use crate::api::*;
+use crate::view::disk_key;
+
+pub fn plan(draft: &mut Draft, stored: &Snapshot) {
+    let mut snapshot = stored.clone();
+    take_outcome(draft, &mut snapshot);
+    let verdict = if snapshot.is_deleting() { retire(draft, &mut snapshot) } else { provide(draft, &mut snapshot) };
+    draft.set_ready(&mut snapshot, verdict);
+    draft.save(stored, snapshot);
+}
+
+fn take_outcome(draft: &mut Draft, snapshot: &mut Snapshot) {
+    let Some((call, result)) = call::outcome(draft, snapshot.uid(), &mut snapshot.status.call) else { return };
+    let status = &mut snapshot.status;
+    match (&call.call.request, result) {
+        (Request::FindSnapshot { snapshot: asked }, _) if snapshot.spec.external_id.as_ref() != Some(asked) => {}
+        (_, Ok(Reply::Snapshot { snapshot: id, size, ready })) => {
+            (status.external_id, status.size, status.ready_to_use) = (Some(id.clone()), *size, *ready);
+            status.origin.get_or_insert_with(|| adopted_from(&call.plugin));
+            if *ready {
+                draft.note(snapshot, "Ready", format!("snapshot {id} is ready to use"));
+            }
+        }
+        (Request::DeleteSnapshot { .. }, Ok(_)) => (status.external_id, status.origin) = (None, None),
+        (_, Err(error)) => {
+            if status.external_id.is_none() && call::made_nothing(call, error) {
+                status.origin = None;
+            }
+            call::warn_of_failure(draft, snapshot, call, error);
+        }
+        (_, Ok(_)) => {}
+    }
+}
+
+fn adopted_from(plugin: &Name) -> SnapshotOrigin {
+    SnapshotOrigin { plugin: plugin.clone(), disk: None, secret: None, topology: Vec::new() }
+}
+
+fn provide(draft: &mut Draft, snapshot: &mut Snapshot) -> Result<(), Wait> {
+    match (snapshot.spec.plugin.clone(), snapshot.spec.external_id.clone()) {
+        _ if snapshot.status.ready_to_use => Ok(()),
+        (Some(plugin), Some(id)) => adopt(draft, snapshot, &plugin, id),
+        _ => {
+            let origin = snapshot.status.origin.clone().map_or_else(|| origin(draft, snapshot), Ok)?;
+            Err(take(draft, snapshot, origin))
+        }
+    }
+}
+
+fn adopt(draft: &mut Draft, snapshot: &mut Snapshot, plugin: &Name, id: Name) -> Result<(), Wait> {
+    let rank =
+        |record: &Snapshot| (record.status.external_id.is_none(), record.metadata.creation_timestamp, record.uid());
+    if let Some(rival) =
+        draft.view.snapshots_with_id(&disk_key(plugin, &id)).iter().find(|other| rank(other) < rank(snapshot))
+    {
+        let message = format!("spec.externalId: {id} belongs to snapshot {}", rival.key());
+        return Err(Wait::new(Reason::DiskTaken, message).on(rival.reference()));
+    }
+    let record = call::plugin(draft, plugin)?;
+    call::require(record, Capability::Snapshot, "spec.plugin", "keep snapshots")?;
+    if record.can(Capability::ListSnapshots) {
+        return Err(ask(draft, snapshot, &adopted_from(plugin), Request::FindSnapshot { snapshot: id }).wait());
+    }
+    // The plugin cannot be asked, so the first restore will tell.
+    let status = &mut snapshot.status;
+    (status.external_id, status.ready_to_use, status.origin) = (Some(id), true, Some(adopted_from(plugin)));
+    Ok(())
+}
+
+fn origin(draft: &mut Draft, snapshot: &Snapshot) -> Result<SnapshotOrigin, Wait> {
+    let key = snapshot.key().sibling(&snapshot.spec.volume.clone().unwrap_or_default());
+    let volume = draft.view.volumes.get(&key).ok_or_else(|| {
+        Wait::new(Reason::VolumeMissing, format!("spec.volume: volume {} does not exist", key.name))
+            .on(Ref::new(Kind::Volume, &key))
+    })?;
+    if !volume.is_ready() || volume.is_deleting() {
+        return Err(waiting_on(volume, Reason::VolumeNotReady, "is not ready"));
+    }
+    call::require(call::plugin(draft, &volume.spec.plugin)?, Capability::Snapshot, "spec.volume", "take snapshots")?;
+    draft.rest_on(volume);
+    let (plugin, disk) = (volume.spec.plugin.clone(), volume.status.external_id.clone());
+    Ok(SnapshotOrigin { plugin, disk, secret: volume.secret(), topology: volume.topology().to_vec() })
+}
+
+/// The call is repeated until the snapshot is ready, which is how CSI asks after it.
+fn take(draft: &mut Draft, snapshot: &mut Snapshot, origin: SnapshotOrigin) -> Wait {
+    let (name, parameters) = (format!("berth-{}", snapshot.uid()), snapshot.spec.parameters.clone());
+    let request = Request::CreateSnapshot { name, disk: origin.disk.clone().unwrap_or_default(), parameters };
+    let attempt = ask(draft, snapshot, &origin, request);
+    if let Attempt::Made(_) = attempt {
+        snapshot.status.origin = Some(origin);
+        if let Some(secret) = snapshot.secret().and_then(|key| draft.view.secrets.get(&key)) {
+            draft.hold(secret);
+        }
+    }
+    attempt.wait()
+}
+
+fn ask(draft: &mut Draft, snapshot: &mut Snapshot, origin: &SnapshotOrigin, request: Request) -> Attempt {
+    let (subject, is_replay) = (snapshot.uid(), snapshot.status.origin.is_some());
+    let route = Route { node: None, spread: subject, topology: &origin.topology, is_undo: snapshot.is_deleting() };
+    let secret = snapshot.secret().or(origin.secret.clone());
+    let wish = Wish { subject, plugin: &origin.plugin, request, secret, mount_flags: &[], route, is_replay };
+    call::attempt(draft, &mut snapshot.status.call, wish)
+}
+
+fn retire(draft: &mut Draft, snapshot: &mut Snapshot) -> Result<(), Wait> {
+    if call::is_busy(draft) {
+        return Err(Wait::new(Reason::CallInProgress, "deletion waits for a call that is under way"));
+    }
+    match (snapshot.status.origin.clone(), snapshot.status.external_id.clone()) {
+        (None, _) => {}
+        _ if snapshot.metadata.is_abandoned() => {
+            draft.warn(snapshot, "Abandoned", "given up by an operator; the snapshot may remain in the storage");
+        }
+        (Some(origin), None) => return Err(take(draft, snapshot, origin)),
+        (Some(origin), Some(id)) => {
+            if let Some(copy) = draft.view.volumes_copying(&disk_key(&origin.plugin, &id)).first() {
+                let message = format!("deletion waits: {} is being restored from it", copy.reference());
+                return Err(Wait::new(Reason::StillNeeded, message).on(copy.reference()));
+            }
+            if snapshot.spec.reclaim == Reclaim::Delete {
+                return Err(ask(draft, snapshot, &origin, Request::DeleteSnapshot { snapshot: id }).wait());
+            }
+            draft.note(snapshot, "Retained", format!("snapshot {id} is kept; adopt it with spec.externalId: {id}"));
+        }
+    }
+    Err(release(snapshot))
+}
+
+/// Whether a call to the plugin is owed if this Snapshot is deleted.
+pub fn owes_deletion(snapshot: &Snapshot) -> bool {
+    snapshot.status.origin.is_some()
+        && (snapshot.spec.reclaim == Reclaim::Delete || snapshot.status.external_id.is_none())
+}
