@@ -15,9 +15,9 @@ use super::store::Backend;
 use crate::api::{Kind, Span};
 use crate::link::{Connector, Hub};
 use crate::reconcile::{self, Clock, Cluster};
-use crate::server;
 use crate::server::access::{self, Authority, CredentialFiles, Gate, Tokens};
 use crate::store::{Key, Sealed};
+use crate::{control, server};
 
 const BACKLOG: u32 = 4096;
 /// Resigning needs the store, which may be what is wrong.
@@ -131,7 +131,7 @@ impl Drop for Running {
 
 /// Returns once the credentials are written and the port is open. It waits for an etcd that is still starting.
 pub async fn start(options: Options) -> anyhow::Result<Running> {
-    let Options { backend, listen, advertise, tls_san: mut hosts, node_timeout: _, secrets_key_file } = options;
+    let Options { backend, listen, advertise, tls_san: mut hosts, node_timeout, secrets_key_file } = options;
     let folder = backend.data_dir.clone().context("a controller needs --data-dir")?;
     let key = secrets_key_file.as_deref().map(Key::read).transpose()?;
     let (location, _lock) = backend.claim()?;
@@ -165,6 +165,9 @@ pub async fn start(options: Options) -> anyhow::Result<Running> {
     let (shutdown, mut orderly) = (CancellationToken::new(), JoinSet::new());
     let serving = access::serve(listener, tls, Gate { api, hub: hub.clone(), tokens }, shutdown.clone());
     orderly.spawn(futures::FutureExt::map(serving, Ok));
+    let (settings, door) = (control::Settings { advertise, node_timeout: node_timeout.0 }, hub.clone());
+    let leading = control::run(cluster.clone(), settings, move || door.open(), shutdown.clone());
+    orderly.spawn(async { Ok(leading.await?) });
     background.spawn(async move {
         tokio::join!(hub.announce(), files.keep_current());
         Ok(())
