@@ -2,6 +2,9 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod access;
+mod backup;
+mod controllers;
 mod local;
 mod support;
 mod test_plugin;

@@ -2,5 +2,8 @@
 
 #[allow(dead_code, reason = "the test plugin uses the other half")]
 pub mod cloud;
+pub mod https;
 pub mod lone_plugin;
+pub mod site;
 mod test_plugin;
+mod writer;

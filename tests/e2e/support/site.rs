@@ -1,0 +1,221 @@
+//! A cluster of real processes on loopback, driven through the `berth` command.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::net::TcpSocket;
+
+use super::cloud::Cloud;
+
+/// Only a test that fails waits this long.
+const DEADLINE: Duration = Duration::from_secs(90);
+
+/// Asks until there is an answer.
+#[track_caller]
+pub fn found<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let (start, mut pause) = (Instant::now(), Duration::from_millis(5));
+    loop {
+        if let Some(answer) = look() {
+            return answer;
+        }
+        assert!(start.elapsed() < DEADLINE, "gave up waiting until {what}");
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(200));
+    }
+}
+
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    found(what, || holds().then_some(()));
+}
+
+/// Each daemon has a name, which is also that of its data folder. Dropping the site ends them, and their tasks.
+pub struct Site {
+    /// What commands use. It is the first controller's until a test changes it.
+    pub kubeconfig: PathBuf,
+    pub cloud: Cloud,
+    daemons: BTreeMap<String, Child>,
+    /// Bound without listening: the daemon can take its port, and nobody else is given it while the daemon is down.
+    ports: BTreeMap<String, TcpSocket>,
+    folder: TempDir,
+}
+
+impl Site {
+    pub fn new() -> Self {
+        let folder = tempfile::Builder::new().prefix("berth-").tempdir().unwrap();
+        let cloud = Cloud::open(&folder.path().join("cloud"));
+        Self { kubeconfig: PathBuf::new(), cloud, daemons: BTreeMap::new(), ports: BTreeMap::new(), folder }
+    }
+
+    pub fn path(&self, relative: &str) -> String {
+        self.folder.path().join(relative).display().to_string()
+    }
+
+    /// The `host:port` that is kept for this name.
+    pub fn address(&mut self, name: &str) -> String {
+        let port = self.ports.entry(name.into()).or_insert_with(|| {
+            let socket = TcpSocket::new_v4().unwrap();
+            socket.set_reuseaddr(true).unwrap();
+            socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+            socket
+        });
+        port.local_addr().unwrap().to_string()
+    }
+
+    /// Starts a daemon, and does not wait for it.
+    pub fn spawn(&mut self, name: &str, command: &mut Command) {
+        let log = File::options().create(true).append(true).open(self.path(&format!("{name}.log"))).unwrap();
+        let child = command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
+        assert!(self.daemons.insert(name.into(), child).is_none(), "{name} was already running");
+    }
+
+    /// Gives its URL, without waiting for it.
+    pub fn etcd(&mut self) -> String {
+        let [client, peer] = ["etcd", "etcd-peer"].map(|name| format!("http://{}", self.address(name)));
+        let mut etcd = Command::new("etcd");
+        etcd.args(["--data-dir", &self.path("etcd"), "--initial-cluster", &format!("default={peer}")]);
+        etcd.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
+        self.spawn("etcd", etcd.args(["--listen-peer-urls", &peer, "--initial-advertise-peer-urls", &peer]));
+        client
+    }
+
+    pub fn spawn_controller(&mut self, name: &str, flags: &[&str]) {
+        let (address, folder) = (self.address(name), self.path(name));
+        self.spawn(name, self.command(&["controller", "--listen", &address, "--data-dir", &folder]).args(flags));
+        if self.kubeconfig.as_os_str().is_empty() {
+            self.kubeconfig = Path::new(&folder).join("kubeconfig");
+        }
+    }
+
+    /// Returns once it answers.
+    pub fn controller(&mut self, name: &str, flags: &[&str]) {
+        self.spawn_controller(name, flags);
+        self.await_port(name);
+    }
+
+    pub fn await_port(&mut self, name: &str) {
+        let address = self.address(name);
+        until(&format!("{name} listens"), || {
+            assert_eq!(self.daemons.get_mut(name).unwrap().try_wait().unwrap(), None, "{name} exited");
+            std::net::TcpStream::connect(&address).is_ok()
+        });
+    }
+
+    /// Its Node gets the label `name`, for selectors.
+    pub fn spawn_agent(&mut self, name: &str, controller: &str, token_file: &str) {
+        let server = format!("https://{}", self.address(controller));
+        let mut agent = self.command(&["agent", "--name", name, "--server", &server, "--token-file", token_file]);
+        agent.args(["--data-dir", &self.path(name), "--label", &format!("name={name}")]);
+        self.spawn(name, agent.args(["--address", "127.0.0.1", "--dns", "off"]));
+    }
+
+    /// Returns once its Node is ready.
+    pub fn agent(&mut self, name: &str, controller: &str) {
+        self.spawn_agent(name, controller, &self.path(&format!("{controller}/join-token")));
+        self.ready(&format!("node/{name}"));
+    }
+
+    pub fn signal(&self, name: &str, signal: Signal) {
+        kill_process(Pid::from_child(&self.daemons[name]), signal).unwrap();
+    }
+
+    /// Sends the signal, and waits for the daemon to exit.
+    pub fn end(&mut self, name: &str, signal: Signal) -> ExitStatus {
+        self.signal(name, signal);
+        let status = found(&format!("{name} exits"), || self.daemons.get_mut(name).unwrap().try_wait().unwrap());
+        self.daemons.remove(name);
+        status
+    }
+
+    pub fn log(&self, name: &str) -> String {
+        fs::read_to_string(self.path(&format!("{name}.log"))).unwrap_or_default()
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_berth"));
+        command.args(arguments).env("BERTH_CONFIG", &self.kubeconfig).current_dir(self.folder.path());
+        command
+    }
+
+    /// Standard output if the command succeeds, and standard error if not.
+    pub fn attempt(&self, arguments: &[&str]) -> Result<String, String> {
+        let output = self.command(arguments).output().unwrap();
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+    }
+
+    #[track_caller]
+    pub fn berth(&self, arguments: &[&str]) -> String {
+        match self.attempt(arguments) {
+            Ok(output) => output,
+            Err(error) => panic!("berth {arguments:?}: {error}"),
+        }
+    }
+
+    /// The command must fail, and say `why`.
+    #[track_caller]
+    pub fn refuses(&self, arguments: &[&str], why: &str) -> String {
+        let error = self.attempt(arguments).expect_err("the command succeeded");
+        assert!(error.contains(why), "berth {arguments:?}: {error}");
+        error
+    }
+
+    #[track_caller]
+    pub fn apply(&self, kind: &str, name: &str, spec: Value) {
+        let record = json!({"apiVersion": "berth.dev/v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+        fs::write(self.path("manifest.json"), record.to_string()).unwrap();
+        self.berth(&["apply", "-f", "manifest.json"]);
+    }
+
+    /// `job/db` or `jobs`, as JSON. It is null if the command fails.
+    pub fn get(&self, what: &str) -> Value {
+        self.attempt(&["get", what, "-o", "json"]).map_or(Value::Null, |json| serde_json::from_str(&json).unwrap())
+    }
+
+    #[track_caller]
+    pub fn ready(&self, record: &str) {
+        self.berth(&["wait", "--for=condition=Ready", record, &format!("--timeout={}s", DEADLINE.as_secs())]);
+    }
+
+    /// Runs the test plugin on every node, as the Plugin `disks`.
+    pub fn run_plugin(&self, flags: &[&str]) {
+        let plugin = json!({"name": "disks", "type": "Monolith"});
+        let task = json!({"name": "plugin", "command": self.cloud.plugin_command(flags), "csiPlugin": plugin});
+        self.apply("Job", "disks", json!({"type": "System", "tasks": [task]}));
+        self.ready("job/disks");
+    }
+
+    /// Tasks outlive their agent, so they are found by working, or having arguments, in the site's folder.
+    fn tasks(&self) -> Vec<Pid> {
+        let ours = |process: &fs::DirEntry| {
+            let arguments = fs::read(process.path().join("cmdline")).unwrap_or_default();
+            fs::read_link(process.path().join("cwd")).is_ok_and(|cwd| cwd.starts_with(self.folder.path()))
+                || String::from_utf8_lossy(&arguments).contains(&self.path(""))
+        };
+        let pid = |process: fs::DirEntry| Pid::from_raw(process.file_name().to_str()?.parse().ok()?);
+        fs::read_dir("/proc").unwrap().flatten().filter(ours).filter_map(pid).collect()
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        for (name, mut daemon) in std::mem::take(&mut self.daemons) {
+            let _ = daemon.kill();
+            let _ = daemon.wait();
+            if std::thread::panicking() {
+                let log = self.log(&name);
+                let lines: Vec<_> = log.lines().collect();
+                eprintln!("--- {name}\n{}", lines[lines.len().saturating_sub(30)..].join("\n"));
+            }
+        }
+        until("the tasks have ended", || {
+            self.tasks().into_iter().map(|task| kill_process(task, Signal::KILL)).count() == 0
+        });
+    }
+}
