@@ -1,0 +1,145 @@
+//! Unary gRPC calls over one HTTP/2 connection.
+//!
+//! tonic's client reports its own timeouts, broken connections and oversized replies under the codes that a plugin also
+//! uses. Whether a call may still land hangs on that difference, so the framing is done here.
+
+use bytes::{Buf, BufMut, Bytes};
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use hyper::client::conn::http2::SendRequest;
+use prost::Message;
+
+use super::Result;
+use crate::api::{CallError, Code, MountFlags, REDACTED, SecretData, Span};
+
+/// Sixteen times what CSI allows a reply's largest map.
+const MAX_REPLY_BYTES: usize = 64 << 10;
+/// For ListVolumes, whose page size a plugin may ignore.
+const MAX_LIST_BYTES: usize = 16 << 20;
+pub(super) const MAX_ERROR_BYTES: usize = 1024;
+/// Hiding anything shorter, such as the flag `ro`, would garble the text and protect nothing.
+const MIN_HIDDEN_BYTES: usize = 3;
+/// A flag for compression, and the length.
+const FRAME_HEADER_BYTES: usize = 5;
+
+pub(super) struct Channel(pub SendRequest<Full<Bytes>>);
+
+impl Channel {
+    pub fn with(&self, timeout: Span) -> Caller<'_> {
+        Caller { channel: self, timeout, hidden: Vec::new() }
+    }
+}
+
+pub(super) struct Caller<'a> {
+    channel: &'a Channel,
+    timeout: Span,
+    /// Longest first, so that no part of one survives the hiding of another.
+    hidden: Vec<&'a str>,
+}
+
+impl<'a> Caller<'a> {
+    /// Keeps these out of error messages, in which plugins like to quote a whole mount command.
+    pub fn hiding(mut self, secret: &'a SecretData, mount_flags: &'a MountFlags) -> Self {
+        let flags = mount_flags.iter().flat_map(|flags| flags.expose().split(','));
+        let flag_values = flags.clone().filter_map(|flag| Some(flag.split_once('=')?.1));
+        self.hidden = secret.values().map(|value| value.expose().trim()).chain(flags).chain(flag_values).collect();
+        self.hidden.retain(|text| text.len() >= MIN_HIDDEN_BYTES);
+        self.hidden.sort_by_key(|text| std::cmp::Reverse(text.len()));
+        self
+    }
+
+    /// `method` is spelled `Service/Method`.
+    pub async fn call<R: Message + Default>(&self, method: &str, request: impl Message) -> Result<R> {
+        let late = || CallError::NoAnswer(format!("timed out after {}", self.timeout));
+        let mut body =
+            tokio::time::timeout(self.timeout.0, self.exchange(method, request)).await.map_err(|_| late())??;
+        let is_one_frame = body.len() >= FRAME_HEADER_BYTES && body.get_u8() == 0 && {
+            let length = body.get_u32();
+            usize::try_from(length) == Ok(body.len())
+        };
+        if !is_one_frame {
+            return Err(malformed("it is not one uncompressed message"));
+        }
+        R::decode(body).map_err(|error| malformed(&error.to_string()))
+    }
+
+    async fn exchange(&self, method: &str, message: impl Message) -> Result<Bytes> {
+        let mut frame = Vec::with_capacity(FRAME_HEADER_BYTES + message.encoded_len());
+        frame.put_u8(0);
+        frame.put_u32(u32::try_from(message.encoded_len()).map_err(not_sent)?);
+        message.encode(&mut frame).map_err(not_sent)?;
+        // Some servers refuse any other authority.
+        let request = http::Request::post(format!("http://localhost/csi.v1.{method}"))
+            .header("content-type", "application/grpc")
+            .header("te", "trailers")
+            .header("grpc-timeout", grpc_timeout(self.timeout))
+            .body(Full::new(frame.into()))
+            .map_err(not_sent)?;
+
+        let response =
+            self.channel.0.clone().try_send_request(request).await.map_err(|mut error| match error.take_message() {
+                Some(_) => not_sent("the connection to the plugin has closed"),
+                None => broken(&error.into_error()),
+            })?;
+        let (head, body) = response.into_parts();
+        let limit = if method.ends_with("/ListVolumes") { MAX_LIST_BYTES } else { MAX_REPLY_BYTES };
+        let body = Limited::new(body, limit).collect().await.map_err(|error| match error.is::<LengthLimitError>() {
+            true => malformed(&format!("it is longer than the limit of {limit} bytes")),
+            false => broken(&*error),
+        })?;
+        let status = tonic::Status::from_header_map(body.trailers().unwrap_or(&head.headers));
+        let status = status.ok_or_else(|| CallError::NoAnswer(format!("HTTP {} without a gRPC status", head.status)))?;
+        match code(status.code()) {
+            None => Ok(body.to_bytes()),
+            // The plugin's server gave up on the handler, which may be running still.
+            Some(code @ (Code::Cancelled | Code::DeadlineExceeded)) => {
+                Err(CallError::NoAnswer(format!("{code}: {}", self.quote(status.message()))))
+            }
+            Some(code) => Err(CallError::Answered(code, self.quote(status.message()))),
+        }
+    }
+
+    /// A plugin's text, made fit for a condition.
+    pub fn quote(&self, text: &str) -> String {
+        let mut text = self.hidden.iter().fold(text.to_owned(), |text, hidden| text.replace(hidden, "\0"));
+        if text.len() > MAX_ERROR_BYTES {
+            text.truncate(text.floor_char_boundary(MAX_ERROR_BYTES));
+            text.push('…');
+        }
+        text.replace('\0', REDACTED).replace(char::is_control, " ").trim().into()
+    }
+}
+
+/// The header allows eight digits.
+fn grpc_timeout(timeout: Span) -> String {
+    match timeout.0.as_millis() {
+        millis @ ..100_000_000 => format!("{millis}m"),
+        _ => format!("{}S", timeout.0.as_secs()),
+    }
+}
+
+pub(super) fn malformed(why: &str) -> CallError {
+    CallError::Answered(Code::Internal, format!("the plugin's reply cannot be used: {why}"))
+}
+
+fn not_sent(why: impl ToString) -> CallError {
+    CallError::NotSent(why.to_string())
+}
+
+fn broken(error: &dyn std::error::Error) -> CallError {
+    CallError::NoAnswer(format!("the connection to the plugin broke: {error}"))
+}
+
+fn code(code: tonic::Code) -> Option<Code> {
+    macro_rules! by_name {
+        ($($name:ident)+) => {
+            match code {
+                tonic::Code::Ok => None,
+                $(tonic::Code::$name => Some(Code::$name),)+
+            }
+        };
+    }
+    by_name! {
+        Cancelled Unknown InvalidArgument DeadlineExceeded NotFound AlreadyExists PermissionDenied ResourceExhausted
+        FailedPrecondition Aborted OutOfRange Unimplemented Internal Unavailable DataLoss Unauthenticated
+    }
+}

@@ -1,0 +1,111 @@
+//! Probe, and the calls that make up a fingerprint.
+
+use super::grpc::{Caller, malformed};
+use super::{Result, count, wire};
+use crate::api::{CallError, Capability, Code, Fingerprint, PluginType, StorageNode};
+
+/// CSI's limit on a node's id.
+const MAX_NODE_ID_BYTES: usize = 256;
+
+pub(super) async fn probe(caller: Caller<'_>) -> Result<bool> {
+    let reply: wire::ProbeResponse = caller.call("Identity/Probe", wire::ProbeRequest {}).await?;
+    Ok(reply.ready.unwrap_or(true))
+}
+
+pub(super) async fn fingerprint(caller: Caller<'_>, role: PluginType) -> Result<Fingerprint> {
+    let info = caller.call::<wire::GetPluginInfoResponse>("Identity/GetPluginInfo", wire::GetPluginInfoRequest {});
+    let own = async {
+        let mut capabilities = of_plugin(&caller).await?;
+        if role.serves_controller() && capabilities.contains(&Capability::ControllerService) {
+            capabilities.extend(of_controller(&caller).await?);
+        }
+        Ok(capabilities)
+    };
+    let node = async {
+        match role.serves_node() {
+            true => futures::try_join!(of_node(&caller), storage_node(&caller)).map(Some),
+            false => Ok(None),
+        }
+    };
+    let (info, own, node) = futures::try_join!(info, own, node)?;
+    let (of_node, node) = node.unzip();
+    Ok(Fingerprint {
+        provider: caller.quote(&info.name).into(),
+        version: caller.quote(&info.vendor_version).into(),
+        capabilities: own.into_iter().chain(of_node.into_iter().flatten()).collect(),
+        node,
+    })
+}
+
+async fn of_plugin(caller: &Caller<'_>) -> Result<Vec<Capability>> {
+    use wire::plugin_capability::{Type, service, volume_expansion};
+    let reply: wire::GetPluginCapabilitiesResponse =
+        caller.call("Identity/GetPluginCapabilities", wire::GetPluginCapabilitiesRequest {}).await?;
+    let known = reply.capabilities.into_iter().filter_map(|capability| match capability.r#type? {
+        Type::Service(service) => match service.r#type() {
+            service::Type::ControllerService => Some(Capability::ControllerService),
+            service::Type::VolumeAccessibilityConstraints => Some(Capability::Topology),
+            _ => None,
+        },
+        Type::VolumeExpansion(expansion) => match expansion.r#type() {
+            volume_expansion::Type::Online => Some(Capability::GrowOnline),
+            volume_expansion::Type::Offline => Some(Capability::GrowOffline),
+            volume_expansion::Type::Unknown => None,
+        },
+    });
+    Ok(known.collect())
+}
+
+async fn of_controller(caller: &Caller<'_>) -> Result<Vec<Capability>> {
+    use wire::controller_service_capability::{Type, rpc};
+    let reply: wire::ControllerGetCapabilitiesResponse =
+        caller.call("Controller/ControllerGetCapabilities", wire::ControllerGetCapabilitiesRequest {}).await?;
+    let listed: Vec<_> =
+        reply.capabilities.iter().filter_map(|listed| listed.r#type).map(|Type::Rpc(rpc)| rpc.r#type()).collect();
+    let known = listed.iter().filter_map(|rpc| match rpc {
+        rpc::Type::CreateDeleteVolume => Some(Capability::CreateDelete),
+        rpc::Type::PublishUnpublishVolume => Some(Capability::Attach),
+        rpc::Type::PublishReadonly => Some(Capability::AttachReadOnly),
+        rpc::Type::CreateDeleteSnapshot => Some(Capability::Snapshot),
+        rpc::Type::ListSnapshots => Some(Capability::ListSnapshots),
+        rpc::Type::CloneVolume => Some(Capability::Clone),
+        rpc::Type::ExpandVolume => Some(Capability::ControllerGrow),
+        rpc::Type::SingleNodeMultiWriter => Some(Capability::ControllerMultiWriter),
+        rpc::Type::ListVolumesPublishedNodes if listed.contains(&rpc::Type::ListVolumes) => {
+            Some(Capability::ListPublishedNodes)
+        }
+        _ => None,
+    });
+    Ok(known.collect())
+}
+
+async fn of_node(caller: &Caller<'_>) -> Result<Vec<Capability>> {
+    use wire::node_service_capability::{Type, rpc};
+    let reply: wire::NodeGetCapabilitiesResponse =
+        caller.call("Node/NodeGetCapabilities", wire::NodeGetCapabilitiesRequest {}).await?;
+    let listed = reply.capabilities.into_iter().filter_map(|listed| listed.r#type);
+    let known = listed.filter_map(|Type::Rpc(rpc)| match rpc.r#type() {
+        rpc::Type::StageUnstageVolume => Some(Capability::Stage),
+        rpc::Type::GetVolumeStats => Some(Capability::Usage),
+        rpc::Type::ExpandVolume => Some(Capability::NodeGrow),
+        rpc::Type::SingleNodeMultiWriter => Some(Capability::NodeMultiWriter),
+        _ => None,
+    });
+    Ok(known.collect())
+}
+
+async fn storage_node(caller: &Caller<'_>) -> Result<StorageNode> {
+    let info: wire::NodeGetInfoResponse = match caller.call("Node/NodeGetInfo", wire::NodeGetInfoRequest {}).await {
+        // Only a plugin with an attach step must have it.
+        Err(CallError::Answered(Code::Unimplemented, _)) => return Ok(StorageNode::default()),
+        reply => reply?,
+    };
+    if info.node_id.len() > MAX_NODE_ID_BYTES {
+        return Err(malformed(&format!("the node's id is longer than {MAX_NODE_ID_BYTES} bytes")));
+    }
+    Ok(StorageNode {
+        id: info.node_id.into(),
+        topology: info.accessible_topology.unwrap_or_default().segments,
+        max_volumes: count(info.max_volumes_per_node),
+    })
+}

@@ -1,0 +1,151 @@
+//! Taking in what the leader says.
+
+use super::*;
+
+impl Node {
+    /// A link has opened. False if its leader is older than one seen before, and must not be obeyed.
+    pub fn welcome(&mut self, term: Term) -> bool {
+        if term < self.entry.term {
+            return false;
+        }
+        if term > self.entry.term {
+            self.entry.term = term;
+            self.next.entries.push(Entry::Node(self.entry.clone()));
+            self.next.sync = true;
+        }
+        self.link = Link::Nothing;
+        true
+    }
+
+    /// Takes all but the endpoints.
+    pub fn obey(&mut self, orders: Orders) {
+        if self.winding_down {
+            return;
+        }
+        if self.link == Link::Nothing {
+            self.link = Link::SomeOrders;
+            self.report_all_again();
+        }
+        if let Some(labels) = orders.labels.filter(|labels| *labels != self.entry.labels) {
+            self.entry.labels = labels;
+            self.next.entries.push(Entry::Node(self.entry.clone()));
+        }
+        let (mut allocations, mut volumes) = (orders.allocations, orders.volumes);
+        if orders.complete {
+            withdraw_the_rest(&mut allocations, &self.allocations);
+            withdraw_the_rest(&mut volumes, &self.volumes);
+            self.note_backlog(&allocations, &volumes);
+            (self.heard, self.link) = (true, Link::CompleteOrders);
+            self.woken.extend(self.subjects());
+        }
+        for (uid, order) in allocations {
+            self.order_allocation(uid, order);
+        }
+        // Until then the records may be a backup's, whose claims say nothing of who holds a volume now.
+        if self.link == Link::CompleteOrders {
+            for (uid, order) in volumes {
+                self.order_volume(uid, order);
+            }
+        }
+    }
+
+    fn note_backlog(&mut self, allocations: &[(Uid, Option<AllocationOrder>)], volumes: &[(Uid, Option<VolumeOrder>)]) {
+        for (uid, order) in allocations {
+            let uses_volumes = |state: &AllocationState| !state.order.spec.volumes.is_empty() && !state.stopping;
+            if order.as_ref().is_none_or(|order| order.stop) && self.allocations.get(uid).is_some_and(uses_volumes) {
+                self.backlog.insert(Subject::Allocation(*uid));
+            }
+        }
+        for (uid, order) in volumes {
+            if order.is_none() && self.volumes.contains_key(uid) {
+                self.backlog.insert(Subject::Volume(*uid));
+            }
+        }
+    }
+
+    fn order_allocation(&mut self, uid: Uid, order: Option<AllocationOrder>) {
+        let is_ordered = order.is_some();
+        if let Some(order) = order.filter(|order| self.order(uid) != Some(order)) {
+            self.admit_allocation(uid, order);
+        }
+        if let Some(state) = self.allocations.get_mut(&uid) {
+            (state.ordered, state.withdrawn) = (is_ordered, !is_ordered);
+            self.touch(Subject::Allocation(uid));
+        }
+    }
+
+    pub(super) fn admit_allocation(&mut self, uid: Uid, order: AllocationOrder) {
+        self.woken.insert(Subject::Allocation(uid));
+        let Some(state) = self.allocations.get_mut(&uid) else {
+            self.index.join(Subject::Allocation(uid), index::joined_by_allocation(&order));
+            self.next.entries.push(order_entry(uid, &order));
+            self.has_unsynced_order = true;
+            self.allocations.insert(uid, AllocationState::new(order));
+            return;
+        };
+        // The tasks that may be running are those of the first spec, and a stop is never taken back.
+        let order = AllocationOrder { spec: state.order.spec.clone(), stop: order.stop || state.order.stop, ..order };
+        let old = std::mem::replace(&mut state.order, order);
+        state.tasks.iter_mut().for_each(task::TaskState::end_backoff);
+        let entry = order_entry(uid, &state.order);
+        if entry != order_entry(uid, &old) {
+            self.next.entries.push(entry);
+        }
+        if state.order.plugin != old.plugin {
+            self.next.actions.push(Action::Retune(uid));
+            self.end_backoffs_for(uid);
+        }
+    }
+
+    pub(super) fn forget_allocation(&mut self, uid: Uid) {
+        self.touch(Subject::Allocation(uid));
+        if let Some(state) = self.allocations.remove(&uid) {
+            self.index.leave(Subject::Allocation(uid), index::joined_by_allocation(&state.order));
+            self.next.entries.push(Entry::ForgetAllocation(uid));
+        }
+    }
+
+    fn order_volume(&mut self, uid: Uid, order: Option<VolumeOrder>) {
+        if let Some(order) = order.as_ref().filter(|_| !self.volumes.contains_key(&uid)) {
+            let entry = VolumeEntry {
+                key: order.key.clone(),
+                spec: order.spec.clone(),
+                withdrawn: false,
+                remount: false,
+                setup: None,
+                stage: MountPoint::default(),
+                targets: BTreeMap::new(),
+            };
+            self.next.entries.push(Entry::Volume(uid, entry.clone().into()));
+            self.admit_volume(uid, entry);
+        }
+        let Some(volume) = self.volumes.get_mut(&uid) else { return };
+        volume.entry.withdrawn = order.is_none();
+        volume.entry.spec.abandoned |= order.as_ref().is_some_and(|order| order.spec.abandoned);
+        if volume.order != order {
+            volume.order = order;
+            volume.end_backoffs();
+        }
+        self.touch(Subject::Volume(uid));
+    }
+
+    pub(super) fn admit_volume(&mut self, uid: Uid, entry: VolumeEntry) {
+        self.index.join(Subject::Volume(uid), index::joined_by_volume(&entry));
+        self.volumes.insert(uid, VolumeState::new(entry));
+        self.woken.insert(Subject::Volume(uid));
+    }
+
+    pub(super) fn forget_volume(&mut self, uid: Uid) {
+        self.touch(Subject::Volume(uid));
+        self.clear_from_backlog(Subject::Volume(uid));
+        if let Some(volume) = self.volumes.remove(&uid) {
+            self.index.leave(Subject::Volume(uid), index::joined_by_volume(&volume.entry));
+            self.next.entries.push(Entry::ForgetVolume(uid));
+        }
+    }
+}
+
+fn withdraw_the_rest<Order, State>(orders: &mut Vec<(Uid, Option<Order>)>, held: &BTreeMap<Uid, State>) {
+    let listed: BTreeSet<_> = orders.iter().map(|(uid, _)| *uid).collect();
+    orders.extend(held.keys().filter(|uid| !listed.contains(uid)).map(|uid| (*uid, None)));
+}

@@ -1,0 +1,193 @@
+//! What the node tells the leader, and when.
+
+use std::time::Duration;
+
+use super::task::{Doing, TaskState};
+use super::*;
+
+/// A wait that is usually over in moments is reported only if it lasts this long. Each report costs a store write.
+const FLEETING: Duration = Duration::from_millis(50);
+/// Keeps a message far below the link's limit.
+const MAX_REPORTS: usize = 256;
+
+pub(super) struct Outbox<Report> {
+    /// The last that this link was given.
+    sent: Option<Report>,
+    held_until: Option<Timestamp>,
+}
+
+impl<Report> Default for Outbox<Report> {
+    fn default() -> Self {
+        Self { sent: None, held_until: None }
+    }
+}
+
+impl<Report: Clone + PartialEq> Outbox<Report> {
+    fn pass(&mut self, report: Report) -> Option<Report> {
+        self.held_until = None;
+        (self.sent.replace(report.clone()).as_ref() != Some(&report)).then_some(report)
+    }
+}
+
+impl Node {
+    pub fn has_reports(&self) -> bool {
+        self.link != Link::Nothing && !self.winding_down && !self.unreported.is_empty()
+    }
+
+    /// Some of the reports that have changed. Promises are left out unless the journal holds every plan so far.
+    pub fn take_reports(&mut self, is_journalled: bool, now: Timestamp) -> Option<Up> {
+        let (mut allocations, mut volumes) = (Vec::new(), Vec::new());
+        while self.has_reports() && allocations.len() + volumes.len() < MAX_REPORTS {
+            match self.unreported.pop_first()? {
+                Subject::Allocation(uid) => {
+                    let Some(state) = self.allocations.get_mut(&uid) else { continue };
+                    let report = state.report(uid).filter(|report| is_journalled || !report.phase.is_finished());
+                    allocations.extend(report.and_then(|report| state.outbox.pass(report)));
+                }
+                Subject::Volume(uid) => {
+                    let report = self.volume_report(uid, now).filter(|report| is_journalled || !report.unmounted);
+                    volumes.extend(report.and_then(|report| self.volumes.get_mut(&uid)?.outbox.pass(report)));
+                }
+            }
+        }
+        (!allocations.is_empty() || !volumes.is_empty()).then_some(Up::Reports { allocations, volumes })
+    }
+
+    pub fn report_all_again(&mut self) {
+        self.allocations.values_mut().for_each(|state| state.outbox = Outbox::default());
+        self.volumes.values_mut().for_each(|volume| volume.outbox = Outbox::default());
+        self.unreported.extend(self.subjects());
+    }
+
+    pub(super) fn consider_report(&mut self, uid: Uid, now: Timestamp) {
+        use Reason::{Mounting, PullingImage, Starting, Stopping, WaitingForAttachment};
+        let subject = Subject::Allocation(uid);
+        let Some(state) = self.allocations.get_mut(&uid) else { return };
+        let Some(report) = state.report(uid).filter(|report| state.outbox.sent.as_ref() != Some(report)) else {
+            state.outbox.held_until = None;
+            return;
+        };
+        let is_fleeting = report.plugin.is_none()
+            && report.waiting.is_some_and(|wait| {
+                matches!(wait.reason, WaitingForAttachment | Mounting | PullingImage | Starting | Stopping)
+            });
+        if !is_fleeting || self.timers.reached(subject, *state.outbox.held_until.get_or_insert(now + FLEETING), now) {
+            self.unreported.insert(subject);
+        }
+    }
+
+    pub(super) fn consider_volume_report(&mut self, uid: Uid, now: Timestamp) {
+        let subject = Subject::Volume(uid);
+        let report = self.volume_report(uid, now);
+        let Some(VolumeState { outbox, .. }) = self.volumes.get_mut(&uid) else { return };
+        let Some(report) = report.filter(|report| outbox.sent.as_ref() != Some(report)) else { return };
+        let is_fleeting = report.waiting.is_some_and(|wait| wait.reason == Reason::Mounting);
+        if !is_fleeting || self.timers.reached(subject, *outbox.held_until.get_or_insert(now + FLEETING), now) {
+            self.unreported.insert(subject);
+        }
+    }
+
+    fn volume_report(&self, uid: Uid, now: Timestamp) -> Option<VolumeReport> {
+        let volume = self.volumes.get(&uid)?;
+        let order = volume.order.as_ref()?;
+        let is_detaching = order.phase == AttachmentPhase::Detaching && !volume.entry.spec.abandoned;
+        let waiting = match self.wanted_steps(volume).into_iter().find(|step| is_detaching || matches!(step, Step::Grow(..))) {
+            Some(step) => Some(self.why_not(uid, step, now)).filter(|wait| is_detaching || wait.reason != Reason::Mounting),
+            None if is_detaching => volume.entry.targets.keys().find(|user| self.is_in_use_by(**user)).and_then(|user| {
+                let user = Ref::new(Kind::Allocation, &self.order(*user)?.key);
+                Some(Wait::new(Reason::Stopping, format!("waiting for {user} to exit")).on(user))
+            }),
+            None => None,
+        };
+        let nothing = VolumeReport { uid, key: order.key.clone(), ..VolumeReport::default() };
+        let unmounted = is_detaching && !volume.entry.owes_undo();
+        let report = VolumeReport {
+            unmounted,
+            waiting: waiting.filter(|_| !unmounted).map(Box::new),
+            grown_to: volume.grown_to,
+            usage: volume.usage,
+            ..nothing.clone()
+        };
+        (report != nothing || volume.outbox.sent.is_some()).then_some(report)
+    }
+}
+
+impl AllocationState {
+    /// Nothing while a restarted agent is still finding out, so that the last report stands.
+    fn report(&self, uid: Uid) -> Option<AllocationReport> {
+        let is_unseen = |task: &TaskState| !task.known && task.stuck.is_none() && task.trouble.is_none();
+        let is_unprobed = self.plugin_task().is_some_and(|task| task.adopted) && self.plugin.health.is_none();
+        if !self.ordered || self.tasks.iter().any(is_unseen) || is_unprobed && !self.stopping {
+            return None;
+        }
+        let waiting = self.verdict().err();
+        let is_plugin = self.order.spec.plugin().is_some();
+        let plugin = is_plugin.then(|| {
+            let healthy = self.healthy_fingerprint().is_some();
+            let message = waiting.as_ref().filter(|_| !healthy).map(|wait| wait.message.clone()).unwrap_or_default();
+            Box::new(PluginHealth { healthy, message, fingerprint: self.plugin.fingerprint.clone() })
+        });
+        Some(AllocationReport {
+            uid,
+            key: self.order.key.clone(),
+            phase: self.phase(),
+            waiting: waiting.map(Box::new),
+            tasks: self.tasks.iter().map(|task| task.entry.status.clone()).collect(),
+            plugin,
+            prepared: is_plugin && self.is_prepared(),
+        })
+    }
+
+    /// The tasks that have yet to start, or to start again.
+    fn laggards(&self) -> impl Iterator<Item = (&Task, &TaskState)> {
+        self.each_task().filter(|(spec, task)| task.entry.succeeded.is_none() && (spec.init || !task.is_running()))
+    }
+
+    fn phase(&self) -> AllocationPhase {
+        let is_queueing = |wait: &Wait| matches!(wait.reason, Reason::WaitingForAttachment | Reason::WaitingForPredecessor);
+        match self.finished {
+            Some(phase) => phase,
+            None if self.stopping => AllocationPhase::Stopping,
+            None if self.laggards().next().is_none() => AllocationPhase::Running,
+            None if self.obstacle.as_ref().is_some_and(is_queueing) && !self.is_live() => AllocationPhase::Pending,
+            None => AllocationPhase::Starting,
+        }
+    }
+
+    fn verdict(&self) -> Result<(), Wait> {
+        let wait = |reason, message: String| Err(Wait::new(reason, message));
+        if self.finished.is_some() {
+            let mut troubles = self.tasks.iter().filter(|task| task.entry.succeeded == Some(false));
+            let message = troubles.find_map(|task| Some(match (task.entry.status.exit_code, task.entry.status.oom_killed) {
+                (_, true) => format!("task {} ran out of memory", task.entry.status.name),
+                (code, false) => format!("task {} exited with code {}", task.entry.status.name, code?),
+            }));
+            return wait(Reason::Finished, message.unwrap_or_else(|| "its tasks have exited".into()));
+        }
+        if let Some(stuck) = self.tasks.iter().find_map(|task| task.stuck.as_ref()) {
+            let reason = if self.stopping { Reason::Stopping } else { Reason::StartFailed };
+            return wait(reason, stuck.message.clone());
+        }
+        if self.stopping {
+            return self.obstacle.clone().map_or(wait(Reason::Stopping, "waiting for its tasks to exit".into()), Err);
+        }
+        if let Some((spec, task)) = self.laggards().min_by_key(|(spec, _)| !spec.init) {
+            // What only a user can mend comes before what may pass by itself.
+            let faults = self.laggards().find_map(|(spec, task)| {
+                let trouble = task.trouble.clone().filter(|wait| self.obstacle.is_none() || wait.reason != Reason::CrashLoop);
+                self.missing_secret(spec).filter(|_| !task.is_running()).or(trouble)
+            });
+            return match (faults.or(self.obstacle.clone()), &spec.image) {
+                (Some(wait), _) => Err(wait),
+                (None, Some(image)) if task.doing == Some(Doing::Pull) => wait(Reason::PullingImage, format!("pulling {image}")),
+                _ if task.is_running() => wait(Reason::Starting, format!("waiting for init task {} to finish", spec.name)),
+                _ => wait(Reason::Starting, format!("starting task {}", spec.name)),
+            };
+        }
+        if let Some((spec, task)) = self.each_task().find(|(_, task)| task.is_running() && !task.entry.status.ready) {
+            let reason = task.trouble.clone().or(self.obstacle.clone().filter(|_| task.entry.interrupted));
+            return reason.map_or(wait(Reason::Starting, format!("task {} is not ready yet", spec.name)), Err);
+        }
+        self.plugin_verdict()
+    }
+}
