@@ -3,6 +3,7 @@
 //! It may use every other folder, and has no rules of its own.
 
 mod about;
+pub mod agent;
 mod apply;
 mod command;
 pub mod connect;

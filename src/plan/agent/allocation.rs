@@ -260,7 +260,7 @@ impl Node {
         let task_ref = TaskRef { allocation: uid, index, run: task.run };
         let (has_image, is_init) = (spec.image.is_some(), spec.init);
         let can_pull = spec.pull_secret.as_ref().is_none_or(|name| state.order.secrets.contains_key(name));
-        let can_start = state.has_turn(index) && state.missing_secret(spec).is_none();
+        let can_start = !self.paused && state.has_turn(index) && state.missing_secret(spec).is_none();
         let is_halting = matches!(aim, Aim::Halt | Aim::Remove);
         if spec.csi_plugin.is_some() && task.known && task.is_running() && !is_halting {
             self.supervise(task_ref, now);
@@ -279,6 +279,8 @@ impl Node {
         }
         let (doing, action) = if !task.known {
             (Doing::Inspect, Action::Inspect(task_ref))
+        } else if task.lingers {
+            (Doing::Stop, Action::Stop(task_ref))
         } else if task.is_running() && (is_halting || task.condemned || task.entry.interrupted) {
             task.entry.interrupted |= !task.condemned;
             task.entry.status.ready = false;

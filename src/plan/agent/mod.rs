@@ -49,6 +49,8 @@ pub struct Node {
     /// By plugin.
     slots: BTreeMap<Name, Slots>,
     winding_down: bool,
+    /// The process is about to end, and begins nothing that it would not see through.
+    paused: bool,
     /// An allocation's order is in the journal but perhaps not on the disk.
     has_unsynced_order: bool,
     next: Plan,
@@ -117,7 +119,7 @@ impl Node {
 
     /// When [`Node::plan`] next has something to do without any input.
     pub fn next_due(&self) -> Option<Timestamp> {
-        self.timers.first()
+        if self.woken.is_empty() { self.timers.first() } else { Some(Timestamp::default()) }
     }
 
     pub fn term(&self) -> Term {
@@ -153,6 +155,16 @@ impl Node {
     pub fn wind_down(&mut self) {
         self.winding_down = true;
         self.woken.extend(self.subjects());
+    }
+
+    pub fn pause(&mut self) {
+        self.paused = true;
+    }
+
+    /// Whether a start or a call is under way.
+    pub fn is_busy(&self) -> bool {
+        let mut tasks = self.allocations.values().flat_map(|state| &state.tasks);
+        self.slots.values().any(|slots| slots.taken > 0) || tasks.any(|task| task.doing == Some(task::Doing::Start))
     }
 
     /// What is still running or mounted.

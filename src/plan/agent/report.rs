@@ -53,6 +53,21 @@ impl Node {
         (!allocations.is_empty() || !volumes.is_empty()).then_some(Up::Reports { allocations, volumes })
     }
 
+    /// The one report of a wind-down, so that the records do not say that what it has stopped is ready.
+    pub fn last_reports(&self) -> Vec<Up> {
+        let stopped = self.allocations.iter().filter(|(_, state)| !state.is_live() && !state.stopping);
+        let reports = stopped.filter_map(|(uid, state)| {
+            let mut report = state.report(*uid)?;
+            let message = "the node has been shut down";
+            (report.phase, report.waiting) = (AllocationPhase::Pending, Some(Wait::new(Reason::WaitingForAgent, message).into()));
+            report.tasks.iter_mut().for_each(|task| task.state = crate::api::TaskState::Waiting);
+            report.plugin.iter_mut().for_each(|plugin| plugin.message = message.into());
+            Some(report)
+        });
+        let reports: Vec<_> = reports.collect();
+        reports.chunks(MAX_REPORTS).map(|some| Up::Reports { allocations: some.to_vec(), volumes: Vec::new() }).collect()
+    }
+
     pub fn report_all_again(&mut self) {
         self.allocations.values_mut().for_each(|state| state.outbox = Outbox::default());
         self.volumes.values_mut().for_each(|volume| volume.outbox = Outbox::default());

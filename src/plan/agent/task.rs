@@ -76,6 +76,8 @@ pub(super) struct TaskState {
     pub pulled: bool,
     /// This run is at fault, and is to be ended.
     pub condemned: bool,
+    /// It has exited, but the runtime lets go of its mounts only once it is told to stop.
+    pub lingers: bool,
     pub removed: bool,
     /// Why it is not running or not ready. The next start or pull waits for its `retry_at`.
     pub trouble: Option<Wait>,
@@ -99,7 +101,7 @@ impl TaskState {
 
     /// Whether a process of it may exist.
     pub fn is_live(&self) -> bool {
-        !self.known || self.is_running() || matches!(self.doing, Some(Doing::Start | Doing::Stop))
+        !self.known || self.is_running() || self.lingers || matches!(self.doing, Some(Doing::Start | Doing::Stop))
     }
 
     pub fn end_backoff(&mut self) {
@@ -114,6 +116,7 @@ impl TaskState {
                 let doing = self.doing.take();
                 self.adopted |= doing == Some(Doing::Inspect) && self.is_running();
                 self.stuck = None;
+                self.lingers = doing != Some(Doing::Stop) && matches!(seen, Seen::Exited(_));
                 return self.see(spec, batch, seen, now);
             }
             TaskNews::Pulled => {
@@ -122,11 +125,15 @@ impl TaskState {
             }
             TaskNews::Removed => (self.doing, self.removed, self.stuck) = (None, true, None),
             TaskNews::Failed(error) => return self.fail(spec, error, now),
-            TaskNews::Ended(Some(seen @ (Seen::Absent | Seen::Exited(_)))) => return self.see(spec, batch, seen, now),
+            TaskNews::Ended(Some(seen @ (Seen::Absent | Seen::Exited(_)))) => {
+                self.lingers = true;
+                return self.see(spec, batch, seen, now);
+            }
             TaskNews::Ended(_) => {
                 (self.known, self.watched) = (false, false);
                 self.get_stuck(format!("task {name} could not be watched"), now);
             }
+            TaskNews::Readiness(_) | TaskNews::Dead(_) if self.doing == Some(Doing::Stop) => {}
             TaskNews::Readiness(verdict) => {
                 let was_ready = std::mem::replace(&mut self.entry.status.ready, verdict.is_ok());
                 let message = verdict.err().map(|why| format!("the readiness check of task {name} fails: {why}"));

@@ -138,7 +138,9 @@ impl Node {
             self.settle(uid, now);
             self.consider_remount(uid);
             self.consider_giving_up(uid, now);
-            self.make_next_call(uid, now);
+            if !self.paused {
+                self.make_next_call(uid, now);
+            }
         }
         let Some(volume) = self.volumes.get_mut(&uid) else { return };
         if volume.entry != volume.journalled {

@@ -1,0 +1,150 @@
+//! Makes the calls to plugins: the node's own, with the folders around them, and those that the leader sends.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io;
+use std::sync::Arc;
+
+use tokio::task::JoinSet;
+use tracing::{debug, warn};
+
+use super::driver::{Context, Input};
+use crate::api::{CallError, ControllerCall, Name, Reply, Request, Up, Usage, VolumeMode, landing_window};
+use crate::csi::{NodeCall, NodeRequest, Plugin};
+use crate::plan::agent::{CallFailure, Step, VolumeCall};
+
+/// Far above what leaders send, which is each plugin's `maxConcurrentCalls`.
+const MAX_CONTROLLER_CALLS: usize = 4096;
+
+/// A plugin, and the id or the name of a disk or snapshot.
+type Object = (Name, Name);
+
+pub(super) struct Calls {
+    context: Context,
+    last_ticket: u64,
+    /// By ticket.
+    in_flight: BTreeMap<u64, InFlight>,
+    busy: BTreeSet<Object>,
+    answers: VecDeque<Up>,
+}
+
+struct InFlight {
+    /// The leader's, which means nothing once its link has gone.
+    id: Option<u64>,
+    object: Option<Object>,
+}
+
+impl Calls {
+    pub fn new(context: Context) -> Self {
+        Self { context, last_ticket: 0, in_flight: BTreeMap::new(), busy: BTreeSet::new(), answers: VecDeque::new() }
+    }
+
+    /// `instance` is the plugin's name and connection, if the instance is healthy.
+    pub fn call_controller(
+        &mut self,
+        jobs: &mut JoinSet<()>,
+        id: u64,
+        call: ControllerCall,
+        instance: Option<(Name, Arc<dyn Plugin>)>,
+    ) {
+        let mut refuse = |why: &str| self.answers.push_back(Up::Answer { id, result: Err(CallError::NotSent(why.into())) });
+        let Some((name, plugin)) = instance else { return refuse("the plugin instance is not healthy") };
+        let object = object_of(&call.request).map(|object| (name, object));
+        if self.in_flight.len() >= MAX_CONTROLLER_CALLS {
+            return refuse("the node has too many calls under way");
+        }
+        if object.as_ref().is_some_and(|object| !self.busy.insert(object.clone())) {
+            return refuse("an earlier call for the same disk or snapshot is still under way");
+        }
+        self.last_ticket += 1;
+        self.in_flight.insert(self.last_ticket, InFlight { id: Some(id), object });
+        let (context, ticket) = (self.context.clone(), self.last_ticket);
+        jobs.spawn(async move { context.tell(Input::ControllerCall(ticket, plugin.controller(&call).await)).await });
+    }
+
+    pub fn answer(&mut self, ticket: u64, result: Result<Reply, CallError>) {
+        let Some(InFlight { id, object }) = self.in_flight.remove(&ticket) else { return };
+        if let Some(object) = object {
+            self.busy.remove(&object);
+        }
+        self.answers.extend(id.map(|id| Up::Answer { id, result }));
+    }
+
+    pub fn take_answer(&mut self) -> Option<Up> {
+        self.answers.pop_front()
+    }
+
+    pub fn drop_answers(&mut self) {
+        self.answers.clear();
+        self.in_flight.values_mut().for_each(|call| call.id = None);
+    }
+
+    pub fn call_node(&self, jobs: &mut JoinSet<()>, plugin: Option<Arc<dyn Plugin>>, call: VolumeCall) {
+        let context = self.context.clone();
+        jobs.spawn(async move {
+            let (attachment, disk, method) = (call.attachment, call.disk.clone(), call.step.method());
+            let result = take_step(&context, plugin, call).await;
+            debug!(node = %context.config.name, %disk, ?result, "{method}");
+            context.tell(Input::VolumeCall(attachment, result)).await;
+        });
+    }
+}
+
+fn object_of(request: &Request) -> Option<Name> {
+    match request {
+        Request::CreateVolume(creation) => Some(creation.name.as_str().into()),
+        Request::DeleteSnapshot { snapshot } => Some(snapshot.clone()),
+        request => request.disk().cloned(),
+    }
+}
+
+async fn take_step(
+    context: &Context,
+    plugin: Option<Arc<dyn Plugin>>,
+    call: VolumeCall,
+) -> Result<Option<Usage>, CallFailure> {
+    let VolumeCall { attachment, step, disk, shape, mount_flags, secret, publish_context, timeout, .. } = call;
+    let (host, layout) = (&context.parts.host, &context.config.layout);
+    let (folder, staging) = (layout.attachment(&call.plugin, attachment), layout.staging(&call.plugin, attachment));
+    let target = |allocation| layout.target(&call.plugin, attachment, allocation);
+    let failed = |what: &str, error: io::Error| CallFailure::Host(format!("{what}: {error}"));
+    let plugin = plugin.ok_or_else(|| CallFailure::Host("the connection to the plugin has dropped".into()))?;
+
+    let (request, needed, spent) = match step {
+        Step::Stage => (NodeRequest::Stage, Some(&staging), None),
+        Step::Publish(user) => (NodeRequest::Publish { target: target(user), read_only: call.read_only }, Some(&folder), None),
+        Step::Unpublish(user) => (NodeRequest::Unpublish { target: target(user) }, None, Some(target(user))),
+        Step::Unstage => (NodeRequest::Unstage, None, Some(staging.clone())),
+        Step::Grow(user, capacity) => (NodeRequest::Grow { path: target(user), capacity }, None, None),
+        Step::Measure(user) => (NodeRequest::Stats { path: target(user) }, None, None),
+    };
+    if let Some(folder) = needed {
+        host.make_folder(folder).await.map_err(|error| failed("cannot make the folder to mount on", error))?;
+    }
+    let owner = call.owner.filter(|_| !call.read_only && shape.mode == VolumeMode::Filesystem);
+    let staging = call.has_stage.then_some(staging);
+    let call = NodeCall { request, disk, staging, shape, mount_flags, secret, context: call.context, publish_context, timeout };
+    let may_land_until = context.parts.clock.now() + landing_window(timeout);
+    let usage = plugin.node(&call).await.map_err(|error| CallFailure::Plugin { error, may_land_until })?;
+
+    if let (NodeRequest::Publish { target, .. }, Some(owner)) = (&call.request, owner) {
+        let what = format!("cannot give the volume the owner {owner}");
+        let (user, group) = parse_owner(&owner).map_err(|error| failed(&what, io::Error::other(error)))?;
+        host.set_owner(target, user, group).await.map_err(|error| failed(&what, error))?;
+    }
+    if let Some(path) = spent {
+        match host.remove(&path).await {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+                return Err(failed("the plugin reported success, but left the path mounted", error));
+            }
+            Err(error) => warn!("leaving {}, which cannot be removed: {error}", path.display()),
+            // This fails until the attachment's last mount has gone.
+            Ok(()) => drop(host.remove(&folder).await),
+        }
+    }
+    Ok(usage)
+}
+
+fn parse_owner(owner: &str) -> Result<(u32, Option<u32>), std::num::ParseIntError> {
+    let (user, group) = owner.split_once(':').map_or((owner, None), |(user, group)| (user, Some(group)));
+    Ok((user.parse()?, group.map(str::parse).transpose()?))
+}

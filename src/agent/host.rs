@@ -1,0 +1,42 @@
+//! What an agent needs of its machine, other than tasks and plugins.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
+
+use async_trait::async_trait;
+
+use super::Resolver;
+
+#[async_trait]
+pub trait Host: Send + Sync {
+    /// Differs after every restart of the machine.
+    fn boot_id(&self) -> String;
+
+    /// Empty if there is none yet.
+    async fn read_journal(&self) -> io::Result<Vec<u8>>;
+
+    /// What is appended outlives the process. It is sure to outlive a power cut only once a call with `sync` returns.
+    async fn append_journal(&self, bytes: Vec<u8>, sync: bool) -> io::Result<()>;
+
+    /// All or nothing, and on disk when it returns.
+    async fn replace_journal(&self, bytes: Vec<u8>) -> io::Result<()>;
+
+    /// With its parents.
+    async fn make_folder(&self, path: &Path) -> io::Result<()>;
+
+    /// Removes one file, link or empty folder, if it is there. A mount point fails with `ResourceBusy`.
+    async fn remove(&self, path: &Path) -> io::Result<()>;
+
+    /// Changes that one folder, and nothing in it.
+    async fn set_owner(&self, path: &Path, user: u32, group: Option<u32>) -> io::Result<()>;
+
+    /// Connects, and with `http_path` also asks for that page. The caller sets the time limit.
+    async fn check(&self, address: SocketAddr, http_path: Option<&str>) -> Result<(), String>;
+
+    /// Answers DNS queries for as long as it is polled. It may return at once.
+    async fn serve_names(&self, resolver: Resolver);
+
+    /// The name servers for a container that is about to start. None leaves it the engine's own.
+    async fn container_name_servers(&self) -> Vec<IpAddr>;
+}

@@ -1,0 +1,140 @@
+//! The journal's file: a line that names the format, then one line for each write.
+//!
+//! A line is a checksum, `S` if the write was synced or `-`, and a JSON list of entries. A crash can damage only what
+//! follows the last sync, and no step that matters after a power cut rests on that.
+
+use std::io;
+
+use super::Host;
+use crate::plan::agent::Entry;
+
+const HEADER: &str = "berth agent journal, format ";
+const FORMAT: u32 = 1;
+const CHECKSUM_DIGITS: usize = 16;
+/// The file is written afresh once it has doubled and grown by this much.
+const SLACK_BYTES: usize = 256 << 10;
+
+#[derive(Debug, thiserror::Error)]
+pub enum JournalError {
+    #[error("cannot read the agent's journal: {0}")]
+    Unreadable(#[from] io::Error),
+    #[error("the agent's journal has format {0}, and this version reads only {FORMAT}; run a newer berth")]
+    Newer(u32),
+    #[error(
+        "the agent's journal is damaged at line {0}, so the agent cannot know what is mounted; \
+         restart the machine, then move the file `journal` out of the data folder"
+    )]
+    Damaged(usize),
+}
+
+#[derive(Default)]
+pub(super) struct Journal {
+    /// How much may be appended. Zero at first and after a failure, when the file's end cannot be trusted.
+    room: usize,
+}
+
+impl Journal {
+    /// Writes the changes, or else `everything`, which must include them.
+    pub async fn write(
+        &mut self,
+        host: &dyn Host,
+        changes: &[Entry],
+        sync: bool,
+        everything: impl FnOnce() -> Vec<Entry>,
+    ) -> io::Result<()> {
+        let change = line(changes, sync)?;
+        self.room = match std::mem::take(&mut self.room).checked_sub(change.len()) {
+            Some(room) => host.append_journal(change, sync).await.map(|()| room)?,
+            None => {
+                let file = [format!("{HEADER}{FORMAT}\n").into_bytes(), line(&everything(), true)?].concat();
+                let room = file.len() + SLACK_BYTES;
+                host.replace_journal(file).await.map(|()| room)?
+            }
+        };
+        Ok(())
+    }
+}
+
+fn line(entries: &[Entry], sync: bool) -> io::Result<Vec<u8>> {
+    let rest = format!(" {} {}", if sync { 'S' } else { '-' }, serde_json::to_string(entries)?);
+    Ok(format!("{}{rest}\n", checksum(rest.as_bytes())).into_bytes())
+}
+
+fn checksum(bytes: &[u8]) -> String {
+    let hash = ring::digest::digest(&ring::digest::SHA256, bytes);
+    hash.as_ref().iter().take(CHECKSUM_DIGITS / 2).map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Whether the line was synced, and its JSON.
+fn intact(line: &[u8]) -> Option<(bool, &[u8])> {
+    let (sum, rest) = line.split_at_checked(CHECKSUM_DIGITS)?;
+    let (mark, json) = rest.split_at_checked(3)?;
+    (sum == checksum(rest).as_bytes()).then_some((mark == b" S ", json))
+}
+
+pub(super) fn parse(file: &[u8]) -> Result<Vec<Entry>, JournalError> {
+    if file.is_empty() {
+        return Ok(Vec::new());
+    }
+    let lines: Vec<_> = file.trim_ascii_end().split(|byte| *byte == b'\n').collect();
+    let format = lines.first().and_then(|line| str::from_utf8(line).ok()?.strip_prefix(HEADER)?.parse().ok());
+    match format {
+        Some(FORMAT) if lines.len() > 1 => {}
+        Some(format) if format > FORMAT => return Err(JournalError::Newer(format)),
+        _ => return Err(JournalError::Damaged(1)),
+    }
+    let mut entries = Vec::new();
+    for (index, line) in lines.iter().enumerate().skip(1) {
+        let damaged = JournalError::Damaged(index + 1);
+        let Some((_, json)) = intact(line) else {
+            // The first line was written whole, and a sync with a line after it had returned.
+            let mut later = lines.iter().take(lines.len() - 1).skip(index);
+            let was_on_disk = index == 1 || later.any(|line| intact(line).is_some_and(|(synced, _)| synced));
+            return if was_on_disk { Err(damaged) } else { Ok(entries) };
+        };
+        entries.extend(serde_json::from_slice::<Vec<Entry>>(json).map_err(|_| damaged)?);
+    }
+    Ok(entries)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::Uid;
+
+    fn entry(number: u128) -> Entry {
+        Entry::ForgetVolume(Uid::from_random(number))
+    }
+
+    fn file(syncs: &[bool]) -> Vec<u8> {
+        let lines = syncs.iter().zip(0..).flat_map(|(sync, number)| line(&[entry(number)], *sync).unwrap());
+        format!("{HEADER}{FORMAT}\n").into_bytes().into_iter().chain(lines).collect()
+    }
+
+    #[test]
+    fn a_write_that_was_cut_short_is_dropped_whole() {
+        let (before, after) = (file(&[true, false]), file(&[true, false, true]));
+        for length in before.len()..after.len() - 1 {
+            assert_eq!(parse(&after[..length]).unwrap(), [entry(0), entry(1)], "cut at {length}");
+        }
+        assert_eq!(parse(&after).unwrap().len(), 3);
+    }
+
+    #[test]
+    fn damage_is_refused_only_where_the_disk_had_promised_the_line() {
+        let damage_third_line = |syncs| {
+            let mut bytes = file(syncs);
+            bytes[file(&[true]).len() + 30] ^= 1;
+            parse(&bytes)
+        };
+        assert_eq!(damage_third_line(&[true, false, false, true]).unwrap(), [entry(0)]);
+        assert!(matches!(damage_third_line(&[true, false, true, false]), Err(JournalError::Damaged(3))));
+        assert!(matches!(parse(b"something else\n"), Err(JournalError::Damaged(1))));
+    }
+
+    #[test]
+    fn a_newer_format_is_refused() {
+        let error = parse(format!("{HEADER}2\nwhatever").as_bytes()).unwrap_err();
+        assert!(error.to_string().contains("run a newer berth"), "{error}");
+    }
+}

@@ -1,0 +1,171 @@
+//! Turns an ordered task into all that the runtime needs to start it. Pure.
+
+mod registry;
+mod variables;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use super::Config;
+use super::layout::SOCKET_NAME;
+use super::tasks::task_id;
+use crate::api::{self, AllocationOrder, Labels, Name, Sensitive, Strings, Task, Uid};
+use crate::plan::agent::{Node, TaskRef};
+use crate::workload::{self, Error, Launch, Result};
+
+pub(super) struct Blueprint<'a> {
+    config: &'a Config,
+    labels: &'a Labels,
+    uid: Uid,
+    pub order: &'a AllocationOrder,
+    pub task: &'a Task,
+}
+
+impl<'a> Blueprint<'a> {
+    pub fn of(config: &'a Config, node: &'a Node, task: TaskRef) -> Option<Self> {
+        let order = node.order(task.allocation)?;
+        Some(Self { config, labels: node.labels(), uid: task.allocation, order, task: order.spec.tasks.get(task.index)? })
+    }
+
+    pub fn for_pull(&self) -> Result<Launch> {
+        Ok(Launch { image: self.image()?, ..Launch::new(task_id(self.uid, &self.task.name)) })
+    }
+
+    pub fn for_start(&self, attachments: &BTreeMap<Name, Uid>) -> Result<Launch> {
+        let (task, layout) = (self.task, &self.config.layout);
+        let env = variables::resolve(self.fixed_variables()?, &task.env).map_err(Error::Failed)?;
+        let expand = |words: &[String]| variables::expand_all(words, &env).map_err(Error::Failed);
+        Ok(Launch {
+            command: expand(&task.command)?,
+            args: expand(&task.args)?,
+            user: task.user.clone(),
+            limits: workload::Limits {
+                cpu_millis: task.resources.cpu.map(|cpu| cpu.0.into()),
+                memory_bytes: task.resources.memory.map(api::Size::bytes),
+            },
+            mounts: task.mounts.iter().map(|mount| self.mount(mount, attachments)).collect::<Result<_>>()?,
+            files: task.files.iter().map(|file| self.file(file)).collect::<Result<_>>()?,
+            plugin: task.csi_plugin.as_ref().map(|plugin| workload::PluginPaths {
+                socket_dir: layout.socket_folder(self.uid),
+                staging_tree: plugin.r#type.serves_node().then(|| layout.plugin_tree(&plugin.name)),
+            }),
+            host_mounts: task.host_mounts.iter().map(host_mount).collect(),
+            tmpfs: task.tmpfs.iter().map(|path| workload::Tmpfs { target: path.into(), size_bytes: None }).collect(),
+            address: self.config.address,
+            stop_signal: task.stop_signal.clone(),
+            container: self.container(),
+            env,
+            ..self.for_pull()?
+        })
+    }
+
+    fn image(&self) -> Result<Option<workload::Image>> {
+        let Some(reference) = self.task.image.clone() else { return Ok(None) };
+        let secret = self.task.pull_secret.as_ref().and_then(|name| self.order.secrets.get_key_value(name));
+        let credentials = secret.map(|(name, data)| {
+            registry::credentials(data, &reference).map_err(|why| Error::Image(format!("secret/{name} {why}")))
+        });
+        let pull = match self.task.pull_policy {
+            api::PullPolicy::IfAbsent => workload::PullPolicy::IfAbsent,
+            api::PullPolicy::Always => workload::PullPolicy::Always,
+            api::PullPolicy::Never => workload::PullPolicy::Never,
+        };
+        Ok(Some(workload::Image { credentials: credentials.transpose()?, reference, pull }))
+    }
+
+    fn secret(&self, name: &Name, key: &str) -> Result<&str> {
+        let value = self.order.secrets.get(name).and_then(|data| data.get(key)).map(Sensitive::expose);
+        value.ok_or_else(|| Error::Failed(format!("secret/{name} has no key {key:?}")))
+    }
+
+    /// The variables whose values are taken as they are: secrets, and those that Berth sets.
+    fn fixed_variables(&self) -> Result<Strings> {
+        let (config, key, spec) = (self.config, &self.order.key, &self.order.spec);
+        let mut variables = Strings::new();
+        for (name, source) in &self.task.secret_env {
+            variables.insert(name.clone(), self.secret(&source.secret, &source.key)?.into());
+        }
+        variables.extend(self.labels.iter().map(|(name, value)| (variables::of_label(name), value.to_string())));
+        let mut set = |name: &str, value: &dyn std::fmt::Display| variables.insert(name.into(), value.to_string());
+        set("BERTH_NODE", &config.name);
+        set("BERTH_NODE_IP", &config.address);
+        set("BERTH_NAMESPACE", &key.namespace);
+        set("BERTH_JOB", &spec.job);
+        set("BERTH_ALLOC", &key.name);
+        set("BERTH_INDEX", &spec.index);
+        let socket = if self.task.image.is_some() {
+            PathBuf::from(workload::CONTAINER_SOCKET_DIR).join(SOCKET_NAME)
+        } else {
+            set("BERTH_DATA_DIR", &config.layout.shared.display());
+            config.layout.socket(self.uid)
+        };
+        if self.task.csi_plugin.is_some() {
+            set("CSI_ENDPOINT", &format_args!("unix://{}", socket.display()));
+        }
+        Ok(variables)
+    }
+
+    fn mount(&self, mount: &api::Mount, attachments: &BTreeMap<Name, Uid>) -> Result<workload::Mount> {
+        let volume = self.order.spec.volume_of(mount).and_then(|used| Some((used, attachments.get(&used.name)?)));
+        let (used, attachment) = volume.ok_or_else(|| Error::Failed(format!("the mount at {} has no volume", mount.path)))?;
+        Ok(workload::Mount {
+            source: self.config.layout.target(&used.plugin, *attachment, self.uid),
+            target: mount.path.clone().into(),
+            read_only: mount.read_only || used.read_only,
+            sub_path: mount.sub_path.clone().map(PathBuf::from),
+        })
+    }
+
+    fn file(&self, file: &api::ConfigFile) -> Result<workload::ConfigFile> {
+        let (content, default_mode) = match &file.secret {
+            Some(name) => (self.secret(name, file.key.as_deref().unwrap_or_default())?, 0o600),
+            None => (file.text.as_deref().unwrap_or_default(), 0o644),
+        };
+        let mode = file.mode.as_deref().map_or(Ok(default_mode), |mode| u32::from_str_radix(mode, 8));
+        Ok(workload::ConfigFile {
+            path: file.path.clone().into(),
+            content: content.into(),
+            mode: mode.map_err(|_| Error::Failed(format!("the mode of {} is not an octal number", file.path)))?,
+            secret: file.secret.is_some(),
+        })
+    }
+
+    fn container(&self) -> workload::ContainerOptions {
+        let (task, key, spec) = (self.task, &self.order.key, &self.order.spec);
+        let host_network = task.network() == api::Network::Host;
+        let port = |port: &api::Port| workload::Port {
+            task: port.port,
+            host: port.on_node(),
+            udp: port.protocol == api::Protocol::Udp,
+        };
+        let labels = [("namespace", &key.namespace), ("job", &spec.job), ("allocation", &key.name), ("task", &task.name)];
+        // The kernel takes no longer one, and the engine's default will do then.
+        let hostname = Some(format!("{}-{}", spec.job, spec.index)).filter(|name| !host_network && name.len() < 64);
+        workload::ContainerOptions {
+            host_network,
+            ports: task.ports.iter().map(port).collect(),
+            dns: workload::Dns::default(),
+            hostname,
+            labels: labels.iter().map(|(name, value)| (format!("{}/{name}", api::GROUP), value.to_string())).collect(),
+            privileged: task.privileged,
+            capabilities: task.capabilities.clone(),
+            host_pid: task.host_pid,
+            host_ipc: task.host_ipc,
+            devices: task.devices.iter().map(PathBuf::from).collect(),
+            shm_bytes: task.shm_size.map(api::Size::bytes),
+        }
+    }
+}
+
+fn host_mount(mount: &api::HostMount) -> workload::HostMount {
+    workload::HostMount {
+        source: mount.source.clone().into(),
+        target: mount.path.as_ref().unwrap_or(&mount.source).into(),
+        read_only: mount.read_only,
+        propagation: match mount.propagation {
+            api::Propagation::None => workload::Propagation::None,
+            api::Propagation::HostToContainer => workload::Propagation::HostToTask,
+            api::Propagation::Bidirectional => workload::Propagation::Bidirectional,
+        },
+    }
+}

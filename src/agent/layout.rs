@@ -1,0 +1,49 @@
+//! Where things are on the node. No name that a user chose appears in a path.
+
+use std::path::PathBuf;
+
+use crate::api::{Name, Uid, short_digest};
+
+pub(super) const SOCKET_NAME: &str = "csi.sock";
+
+#[derive(Clone, Debug)]
+pub struct Layout {
+    /// Above all staging and target paths.
+    pub volumes: PathBuf,
+    /// Above the plugins' sockets. It must be short: see [`Layout::sockets_fit`].
+    pub sockets: PathBuf,
+    /// What process tasks get as `BERTH_DATA_DIR`.
+    pub shared: PathBuf,
+}
+
+impl Layout {
+    /// The kernel takes a socket's path only if it is under 108 bytes.
+    pub(super) fn sockets_fit(&self) -> bool {
+        self.socket(Uid::default()).as_os_str().len() < 108
+    }
+
+    pub fn socket_folder(&self, instance: Uid) -> PathBuf {
+        self.sockets.join(short_digest(&instance, 12))
+    }
+
+    pub fn socket(&self, instance: Uid) -> PathBuf {
+        self.socket_folder(instance).join(SOCKET_NAME)
+    }
+
+    /// Shared by a plugin's instances, so that each can undo what the one before it mounted.
+    pub(super) fn plugin_tree(&self, plugin: &Name) -> PathBuf {
+        self.volumes.join(short_digest(plugin, 8))
+    }
+
+    pub(super) fn attachment(&self, plugin: &Name, attachment: Uid) -> PathBuf {
+        self.plugin_tree(plugin).join(attachment.to_string())
+    }
+
+    pub(super) fn staging(&self, plugin: &Name, attachment: Uid) -> PathBuf {
+        self.attachment(plugin, attachment).join("stage")
+    }
+
+    pub(super) fn target(&self, plugin: &Name, attachment: Uid, allocation: Uid) -> PathBuf {
+        self.attachment(plugin, attachment).join(allocation.to_string())
+    }
+}

@@ -1,0 +1,179 @@
+//! The node's name server: it answers for `.berth`, forwards the rest, and serves nobody but this machine.
+
+mod forward;
+mod zone;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use hickory_proto::op::{Message, MessageType, ResponseCode};
+use parking_lot::Mutex;
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use self::forward::Transport;
+use self::zone::Question;
+use super::facts;
+use crate::agent::Resolver;
+use crate::workload::Runtime;
+
+const PORT: u16 = 53;
+/// For each socket. Past them, queries and connections wait in the kernel's queue.
+const MAX_QUERIES: usize = 512;
+const MAX_CONNECTIONS: usize = 64;
+const MAX_DATAGRAM_BYTES: usize = 4096;
+const CONNECTION_IDLE: Duration = Duration::from_secs(10);
+/// After an error on a socket, such as a want of file descriptors.
+const ERROR_PAUSE: Duration = Duration::from_millis(100);
+
+pub(super) struct Server {
+    address: SocketAddr,
+    upstreams: Vec<SocketAddr>,
+    runtime: Arc<dyn Runtime>,
+    /// The engine's bridge address, once this server listens there.
+    gateway: Mutex<Option<IpAddr>>,
+    opened: mpsc::Sender<Listener>,
+    to_serve: Mutex<Option<mpsc::Receiver<Listener>>>,
+}
+
+struct Listener {
+    udp: UdpSocket,
+    tcp: TcpListener,
+    /// Set on the bridge, whose containers are served too.
+    gateway: Option<IpAddr>,
+}
+
+impl Listener {
+    async fn bind(address: SocketAddr, gateway: Option<IpAddr>) -> io::Result<Self> {
+        let tcp = TcpListener::bind(address).await?;
+        Ok(Self { udp: UdpSocket::bind(tcp.local_addr()?).await?, tcp, gateway })
+    }
+
+    /// The machine reaches its own addresses from themselves, and its containers from the bridge's.
+    fn admits(&self, peer: SocketAddr) -> bool {
+        let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+        peer.ip().is_loopback()
+            || facts::source_for(peer).is_ok_and(|source| source == peer.ip() || Some(source) == self.gateway)
+    }
+}
+
+impl Server {
+    pub fn new(address: SocketAddr, upstreams: Vec<SocketAddr>, runtime: Arc<dyn Runtime>) -> Self {
+        let (opened, to_serve) = mpsc::channel(1);
+        Self { address, upstreams, runtime, gateway: Mutex::default(), opened, to_serve: Mutex::new(Some(to_serve)) }
+    }
+
+    pub async fn serve(&self, resolver: Resolver) {
+        let Some(to_serve) = self.to_serve.lock().take() else { return };
+        let own = Listener::bind(self.address, None).await.inspect_err(|error| {
+            info!("not answering .berth names at {}: {error}; give --dns another address, or off", self.address);
+        });
+        let listeners = futures::stream::iter(own.ok()).chain(tokio_stream::wrappers::ReceiverStream::new(to_serve));
+        let serving = listeners.for_each_concurrent(None, |listener| {
+            let resolver = &resolver;
+            async move {
+                futures::join!(self.serve_udp(&listener, resolver), self.serve_tcp(&listener, resolver));
+            }
+        });
+        // Containers that an earlier agent started are already asking at the bridge.
+        futures::join!(serving, self.open_bridge());
+    }
+
+    /// This server first, then the machine's own, which carry on with other names while the agent restarts.
+    pub async fn for_containers(&self) -> Vec<IpAddr> {
+        let Some(gateway) = self.open_bridge().await else { return Vec::new() };
+        let others = self.upstreams().into_iter().filter(|server| server.port() == PORT && !server.ip().is_loopback());
+        [gateway].into_iter().chain(others.map(|server| server.ip()).take(2)).collect()
+    }
+
+    async fn open_bridge(&self) -> Option<IpAddr> {
+        let gateway = self.runtime.container_gateway().await.ok()??;
+        if *self.gateway.lock() != Some(gateway) {
+            match Listener::bind((gateway, PORT).into(), Some(gateway)).await {
+                Ok(listener) => {
+                    *self.gateway.lock() = Some(gateway);
+                    self.opened.send(listener).await.ok()?;
+                }
+                // Another agent on this engine answers there.
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+                Err(error) => {
+                    warn!("containers cannot resolve .berth names: cannot listen on {gateway}:{PORT}: {error}");
+                    return None;
+                }
+            }
+        }
+        Some(gateway)
+    }
+
+    fn upstreams(&self) -> Vec<SocketAddr> {
+        let mut servers = if self.upstreams.is_empty() { forward::system_servers() } else { self.upstreams.clone() };
+        // The machine's resolver may have been pointed here.
+        let bridge = self.gateway.lock().map(|gateway| SocketAddr::new(gateway, PORT));
+        servers.retain(|server| *server != self.address && Some(*server) != bridge);
+        servers
+    }
+
+    async fn serve_udp(&self, listener: &Listener, resolver: &Resolver) {
+        let (mut queries, mut buffer) = (FuturesUnordered::new(), vec![0; MAX_DATAGRAM_BYTES]);
+        loop {
+            let received = tokio::select! {
+                Some(_) = queries.next() => continue,
+                received = listener.udp.recv_from(&mut buffer), if queries.len() < MAX_QUERIES => received,
+            };
+            match received {
+                Ok((length, peer)) if listener.admits(peer) => {
+                    let query = buffer[..length].to_vec();
+                    queries.push(async move {
+                        listener.udp.send_to(&self.answer(&query, Transport::Udp, resolver).await?, peer).await.ok()
+                    });
+                }
+                Ok(_) => {}
+                Err(_) => sleep(ERROR_PAUSE).await,
+            }
+        }
+    }
+
+    async fn serve_tcp(&self, listener: &Listener, resolver: &Resolver) {
+        let mut connections = FuturesUnordered::new();
+        loop {
+            let accepted = tokio::select! {
+                Some(_) = connections.next() => continue,
+                accepted = listener.tcp.accept(), if connections.len() < MAX_CONNECTIONS => accepted,
+            };
+            match accepted {
+                Ok((stream, peer)) if listener.admits(peer) => connections.push(self.converse(stream, resolver)),
+                Ok(_) => {}
+                Err(_) => sleep(ERROR_PAUSE).await,
+            }
+        }
+    }
+
+    async fn converse(&self, mut stream: TcpStream, resolver: &Resolver) -> Option<()> {
+        loop {
+            let query = timeout(CONNECTION_IDLE, forward::read_message(&mut stream)).await.ok()?.ok()?;
+            let answer = self.answer(&query, Transport::Tcp, resolver).await?;
+            timeout(CONNECTION_IDLE, forward::write_message(&mut stream, &answer)).await.ok()?.ok()?;
+        }
+    }
+
+    /// What is not a query gets no answer.
+    async fn answer(&self, bytes: &[u8], transport: Transport, resolver: &Resolver) -> Option<Vec<u8>> {
+        let query = Message::from_vec(bytes).ok().filter(|query| query.metadata.message_type == MessageType::Query)?;
+        let reply = match zone::question(&query) {
+            Question::Elsewhere => match forward::ask(&self.upstreams(), bytes, transport).await {
+                Some(answer) => return Some(answer),
+                None => zone::reply(&query, ResponseCode::ServFail),
+            },
+            Question::Settled(code) => zone::reply(&query, code),
+            Question::Job { job, copy } => zone::answer(&query, copy, resolver.endpoints(&job).await),
+        };
+        let room = if transport == Transport::Udp { query.max_payload() } else { u16::MAX };
+        zone::encode(reply, room.into())
+    }
+}

@@ -1,0 +1,144 @@
+//! What the names under `.berth` mean. Pure.
+
+use std::net::IpAddr;
+
+use hickory_proto::op::{Message, Metadata, OpCode, ResponseCode};
+use hickory_proto::rr::{RData, Record, RecordType};
+
+use crate::api::{Endpoint, Key};
+
+/// A copy may move at any moment, and asking again costs next to nothing.
+const TTL_SECONDS: u32 = 1;
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Question {
+    /// Not a name of ours.
+    Elsewhere,
+    /// The answer is this code alone.
+    Settled(ResponseCode),
+    /// `JOB.NAMESPACE.berth`, or with `JOB-INDEX.` before it.
+    Job { job: Key, copy: Option<u32> },
+}
+
+pub(super) fn question(query: &Message) -> Question {
+    let ([asked], OpCode::Query) = (query.queries.as_slice(), query.metadata.op_code) else {
+        return Question::Settled(ResponseCode::NotImp);
+    };
+    let labels: Vec<_> = asked.name.iter().map(|label| String::from_utf8_lossy(label).to_ascii_lowercase()).collect();
+    let labels: Vec<_> = labels.iter().map(String::as_str).collect();
+    match labels[..] {
+        // Names exist beneath these, and a resolver that was told otherwise would not ask for them.
+        ["berth"] | [_, "berth"] => Question::Settled(ResponseCode::NoError),
+        [job, namespace, "berth"] => Question::Job { job: Key::new(namespace, job), copy: None },
+        [copy, job, namespace, "berth"] => match copy.strip_prefix(job).and_then(|rest| rest.strip_prefix('-')?.parse().ok()) {
+            Some(index) => Question::Job { job: Key::new(namespace, job), copy: Some(index) },
+            None => Question::Settled(ResponseCode::NXDomain),
+        },
+        [.., "berth"] => Question::Settled(ResponseCode::NXDomain),
+        _ => Question::Elsewhere,
+    }
+}
+
+pub(super) fn reply(query: &Message, code: ResponseCode) -> Message {
+    let mut reply = Message::response(query.metadata.id, query.metadata.op_code);
+    reply.metadata = Metadata::response_from_request(&query.metadata);
+    reply.metadata.response_code = code;
+    reply.metadata.recursion_available = true;
+    reply.metadata.authoritative = matches!(code, ResponseCode::NoError | ResponseCode::NXDomain);
+    reply.queries.extend(query.queries.first().cloned());
+    reply
+}
+
+pub(super) fn answer(query: &Message, copy: Option<u32>, endpoints: Option<Vec<Endpoint>>) -> Message {
+    let (Some(mut endpoints), Some(asked)) = (endpoints, query.queries.first()) else {
+        return reply(query, ResponseCode::ServFail);
+    };
+    endpoints.retain(|endpoint| copy.is_none_or(|index| endpoint.index == index));
+    if endpoints.is_empty() {
+        return reply(query, ResponseCode::NXDomain);
+    }
+    // While a copy is replaced two may have its index, and then the ready one is meant.
+    if copy.is_none() || endpoints.iter().any(|endpoint| endpoint.ready) {
+        endpoints.retain(|endpoint| endpoint.ready);
+    }
+    let mut addresses: Vec<IpAddr> = endpoints.iter().filter_map(|endpoint| endpoint.address.parse().ok()).collect();
+    addresses.sort_unstable();
+    addresses.dedup();
+    // Most clients take the first, and choose their query's id at random.
+    let turn = usize::from(query.metadata.id).checked_rem(addresses.len()).unwrap_or(0);
+    addresses.rotate_left(turn);
+
+    let records = addresses.into_iter().filter_map(|address| match (address, asked.query_type) {
+        (IpAddr::V4(address), RecordType::A | RecordType::ANY) => Some(RData::A(address.into())),
+        (IpAddr::V6(address), RecordType::AAAA | RecordType::ANY) => Some(RData::AAAA(address.into())),
+        _ => None,
+    });
+    let mut reply = reply(query, ResponseCode::NoError);
+    reply.answers.extend(records.map(|data| Record::from_rdata(asked.name.clone(), TTL_SECONDS, data)));
+    reply
+}
+
+/// Leaves out the records that do not fit, and says so.
+pub(super) fn encode(mut reply: Message, room: usize) -> Option<Vec<u8>> {
+    loop {
+        let bytes = reply.to_vec().ok()?;
+        if bytes.len() <= room || reply.answers.is_empty() {
+            return Some(bytes);
+        }
+        reply.answers.truncate(reply.answers.len() / 2);
+        reply.metadata.truncation = true;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hickory_proto::op::{MessageType, Query};
+
+    use super::*;
+
+    fn query(name: &str, r#type: RecordType) -> Message {
+        let mut query = Message::new(0, MessageType::Query, OpCode::Query);
+        query.add_query(Query::query(hickory_proto::rr::Name::from_ascii(name).unwrap(), r#type));
+        query
+    }
+
+    fn endpoint(index: u32, ready: bool) -> Endpoint {
+        Endpoint { index, address: format!("10.0.0.{index}").into(), ready }
+    }
+
+    #[test]
+    fn names_are_read_whatever_their_case() {
+        let job = |copy| Question::Job { job: Key::new("default", "my-db"), copy };
+        for (name, meaning) in [
+            ("my-db.default.berth.", job(None)),
+            ("My-DB-12.my-db.Default.BERTH.", job(Some(12))),
+            ("example.com.default.berth.", Question::Settled(ResponseCode::NXDomain)),
+            ("default.berth.", Question::Settled(ResponseCode::NoError)),
+            ("berth.example.", Question::Elsewhere),
+        ] {
+            assert_eq!(question(&query(name, RecordType::A)), meaning, "{name}");
+        }
+    }
+
+    #[test]
+    fn a_job_means_its_ready_copies_and_a_copy_means_itself() {
+        let ask = |r#type, copy, endpoints| {
+            let reply = answer(&query("db.default.berth.", r#type), copy, endpoints);
+            (reply.metadata.response_code, reply.answers.iter().map(|record| record.data.to_string()).collect::<Vec<_>>())
+        };
+        let copies = || Some(vec![endpoint(0, false), endpoint(1, true)]);
+        assert_eq!(ask(RecordType::A, None, copies()), (ResponseCode::NoError, vec!["10.0.0.1".into()]));
+        assert_eq!(ask(RecordType::A, Some(0), copies()), (ResponseCode::NoError, vec!["10.0.0.0".into()]));
+        assert_eq!(ask(RecordType::AAAA, None, copies()), (ResponseCode::NoError, vec![]));
+        assert_eq!(ask(RecordType::A, Some(2), copies()), (ResponseCode::NXDomain, vec![]));
+        assert_eq!(ask(RecordType::A, None, None), (ResponseCode::ServFail, vec![]));
+    }
+
+    #[test]
+    fn an_answer_too_long_for_a_datagram_says_that_it_is_cut() {
+        let copies = (0..200).map(|index| endpoint(index, true)).collect();
+        let bytes = encode(answer(&query("db.default.berth.", RecordType::A), None, Some(copies)), 512).unwrap();
+        let reply = Message::from_vec(&bytes).unwrap();
+        assert!(bytes.len() <= 512 && reply.metadata.truncation && !reply.answers.is_empty());
+    }
+}

@@ -1,0 +1,69 @@
+//! What the machine says of itself.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::path::Path;
+use std::time::Duration;
+use std::{fs, io};
+
+use tracing::warn;
+
+use crate::api::{Cpu, Resources, Size};
+use crate::link;
+
+const ADDRESS_RETRY: Duration = Duration::from_secs(1);
+
+pub(super) fn capacity(given: Resources) -> Resources {
+    let cores = std::thread::available_parallelism().ok().and_then(|cores| u32::try_from(cores.get()).ok());
+    let info = rustix::system::sysinfo();
+    let memory = u64::try_from(u128::from(info.totalram) * u128::from(info.mem_unit)).unwrap_or(u64::MAX);
+    Resources {
+        cpu: given.cpu.or(cores.map(|cores| Cpu(cores.saturating_mul(1000)))),
+        memory: given.memory.or(Some(Size::from_bytes(memory >> 20 << 20))),
+    }
+}
+
+/// A container that restarts loses its mounts under the same kernel, so the start of its first process counts too.
+pub(super) fn boot_id() -> io::Result<String> {
+    const START_TIME_AFTER_NAME: usize = 19;
+    let kernel = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    let first = fs::read_to_string("/proc/1/stat").unwrap_or_default();
+    let started = first.rsplit_once(')').and_then(|(_, fields)| fields.split_whitespace().nth(START_TIME_AFTER_NAME));
+    Ok(format!("{} {}", kernel.trim(), started.unwrap_or_default()))
+}
+
+/// Any local address of the same family as `peer`.
+pub(super) fn any_address_for(peer: SocketAddr) -> SocketAddr {
+    SocketAddr::new(if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }, 0)
+}
+
+/// Asks the routing table, and sends nothing.
+pub(super) fn source_for(peer: SocketAddr) -> io::Result<IpAddr> {
+    let socket = UdpSocket::bind(any_address_for(peer))?;
+    socket.connect(peer)?;
+    Ok(socket.local_addr()?.ip())
+}
+
+/// The last one found is kept in `note`, so that a machine that starts without its network still starts its tasks.
+pub(super) async fn address_towards(servers: &[String], note: &Path) -> IpAddr {
+    let mut has_warned = false;
+    loop {
+        for server in servers {
+            let Ok(uri) = server.parse::<http::Uri>() else { continue };
+            let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+            let mut peers: Vec<_> = tokio::net::lookup_host((host, 1)).await.into_iter().flatten().collect();
+            peers.sort_by_key(SocketAddr::is_ipv6);
+            if let Some(address) = peers.into_iter().find_map(|peer| source_for(peer).ok()) {
+                // Without the note, the worst is a wait at some later start.
+                let _ = link::write_private(note, format!("{address}\n")).await;
+                return address;
+            }
+        }
+        if let Some(address) = fs::read_to_string(note).ok().and_then(|text| text.trim().parse().ok()) {
+            return address;
+        }
+        if !std::mem::replace(&mut has_warned, true) {
+            warn!("waiting for a route to {}, to learn this node's address; or give --address", servers.join(" or "));
+        }
+        tokio::time::sleep(ADDRESS_RETRY).await;
+    }
+}

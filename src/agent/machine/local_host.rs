@@ -1,0 +1,150 @@
+//! The real [`Host`].
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Context;
+use async_trait::async_trait;
+use bytes::Bytes;
+use http_body_util::Empty;
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::net::TcpStream;
+use tokio::task::spawn_blocking;
+
+use super::{dns, facts, make_folder};
+use crate::agent::{Host, Resolver};
+use crate::link::PrivateFile;
+
+pub(super) struct LocalHost {
+    _lock: File,
+    boot_id: String,
+    journal_path: PathBuf,
+    /// Open for appending, once it has been written afresh.
+    journal: Mutex<Option<Arc<File>>>,
+    sockets: PathBuf,
+    names: Option<dns::Server>,
+}
+
+impl LocalHost {
+    pub fn new(data_dir: &Path, lock: File, sockets: PathBuf, names: Option<dns::Server>) -> anyhow::Result<Self> {
+        let boot_id = facts::boot_id().context("cannot read the machine's boot id; is /proc mounted?")?;
+        Ok(Self { _lock: lock, boot_id, journal_path: data_dir.join("journal"), journal: Mutex::default(), sockets, names })
+    }
+}
+
+impl Drop for LocalHost {
+    /// The sockets may be outside the data folder, where nobody would look for what is left.
+    fn drop(&mut self) {
+        for instance in fs::read_dir(&self.sockets).into_iter().flatten().flatten() {
+            // Only an empty one goes: a plugin that still runs keeps its socket.
+            let _ = fs::remove_dir(instance.path());
+        }
+        let _ = fs::remove_dir(&self.sockets);
+    }
+}
+
+/// Anything at or under a mount point can hang on its storage, which must not hold up the agent.
+async fn aside(path: &Path, work: impl FnOnce(&Path) -> io::Result<()> + Send + 'static) -> io::Result<()> {
+    let path = path.to_owned();
+    spawn_blocking(move || work(&path)).await?
+}
+
+#[async_trait]
+impl Host for LocalHost {
+    fn boot_id(&self) -> String {
+        self.boot_id.clone()
+    }
+
+    async fn read_journal(&self) -> io::Result<Vec<u8>> {
+        match fs::read(&self.journal_path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            read => read,
+        }
+    }
+
+    async fn append_journal(&self, bytes: Vec<u8>, sync: bool) -> io::Result<()> {
+        let file = self.journal.lock().clone().ok_or(io::ErrorKind::NotFound)?;
+        // This only fills the page cache, which is quicker than the hop to another thread.
+        file.as_ref().write_all(&bytes)?;
+        if sync { spawn_blocking(move || file.sync_data()).await? } else { Ok(()) }
+    }
+
+    async fn replace_journal(&self, bytes: Vec<u8>) -> io::Result<()> {
+        let replace = move |path: &Path| {
+            let mut file = PrivateFile::create(path)?;
+            file.append(&bytes)?;
+            file.commit()
+        };
+        aside(&self.journal_path, replace).await?;
+        *self.journal.lock() = Some(Arc::new(File::options().append(true).open(&self.journal_path)?));
+        Ok(())
+    }
+
+    async fn make_folder(&self, path: &Path) -> io::Result<()> {
+        // A dead mount is there all the same, though it cannot be looked at. Mending it is the plugin's business.
+        aside(path, |path| make_folder(path).or_else(|error| forgive(error, io::ErrorKind::AlreadyExists))).await
+    }
+
+    async fn remove(&self, path: &Path) -> io::Result<()> {
+        let remove = |path: &Path| match fs::remove_dir(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotADirectory => fs::remove_file(path),
+            removed => removed,
+        };
+        aside(path, remove).await.or_else(|error| forgive(error, io::ErrorKind::NotFound))
+    }
+
+    async fn set_owner(&self, path: &Path, user: u32, group: Option<u32>) -> io::Result<()> {
+        let change = move |path: &Path| {
+            let now = path.metadata()?;
+            // Storage that squashes root refuses even a change to the owner that it has.
+            if now.uid() == user && group.is_none_or(|group| now.gid() == group) {
+                return Ok(());
+            }
+            std::os::unix::fs::chown(path, Some(user), group)
+        };
+        aside(path, change).await
+    }
+
+    async fn check(&self, address: SocketAddr, http_path: Option<&str>) -> Result<(), String> {
+        let stream = TcpStream::connect(address).await.map_err(|error| format!("{address}: {error}"))?;
+        let Some(path) = http_path else { return Ok(()) };
+        match get(stream, address, path).await {
+            Ok(status) if status.is_success() || status.is_redirection() => Ok(()),
+            Ok(status) => Err(format!("GET {path} answered {status}")),
+            Err(error) => Err(format!("GET {path}: {error}")),
+        }
+    }
+
+    async fn serve_names(&self, resolver: Resolver) {
+        if let Some(server) = &self.names {
+            server.serve(resolver).await;
+        }
+    }
+
+    async fn container_name_servers(&self) -> Vec<IpAddr> {
+        match &self.names {
+            Some(server) => server.for_containers().await,
+            None => Vec::new(),
+        }
+    }
+}
+
+fn forgive(error: io::Error, kind: io::ErrorKind) -> io::Result<()> {
+    if error.kind() == kind { Ok(()) } else { Err(error) }
+}
+
+async fn get(stream: TcpStream, address: SocketAddr, path: &str) -> anyhow::Result<http::StatusCode> {
+    let request = http::Request::get(path).header("host", address.to_string()).header("connection", "close");
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    let mut response = std::pin::pin!(sender.send_request(request.body(Empty::<Bytes>::new())?));
+    let response = tokio::select! {
+        response = &mut response => response,
+        _ = connection => response.await,
+    };
+    Ok(response?.status())
+}

@@ -1,0 +1,124 @@
+//! The agent on a real machine: its data folder, and the real adapter behind each of its [`Parts`].
+
+mod dns;
+mod facts;
+mod local_host;
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, bail, ensure};
+
+use super::{Config, Host, Layout, Parts, journal};
+use crate::api::{Labels, Name, Resources, Sensitive, short_digest};
+use crate::reconcile::Clock;
+use crate::{csi, link, workload};
+
+/// Tasks that run as other users must be able to pass through, and need not look around.
+const FOLDER_MODE: u32 = 0o711;
+
+pub struct Setup {
+    pub name: Name,
+    pub data_dir: PathBuf,
+    /// The default is `shared` in the data folder.
+    pub shared_dir: Option<PathBuf>,
+    pub servers: Vec<String>,
+    pub token_file: PathBuf,
+    /// The default is this machine's address on the way to the controllers.
+    pub address: Option<IpAddr>,
+    /// What it leaves out is measured.
+    pub capacity: Resources,
+    pub labels: Labels,
+    /// Without it no names are served, to containers either.
+    pub dns: Option<SocketAddr>,
+    /// The default is the machine's own resolvers.
+    pub dns_upstreams: Vec<SocketAddr>,
+}
+
+/// Takes the data folder, which stays locked for as long as the parts exist.
+pub async fn open(setup: Setup) -> anyhow::Result<(Config, Parts)> {
+    let data_dir = real_folder(&setup.data_dir)?;
+    let lock = lock(&data_dir)?;
+    let key = identity(&data_dir, &setup.name).await?;
+    let dialer = link::TlsDialer::new(&setup.servers, setup.token_file, &data_dir)?;
+    let mut layout = Layout {
+        volumes: real_folder(&data_dir.join("volumes"))?,
+        sockets: data_dir.join("sockets"),
+        shared: real_folder(&setup.shared_dir.unwrap_or_else(|| data_dir.join("shared")))?,
+    };
+    if !layout.sockets_fit() {
+        layout.sockets = short_folder(&data_dir, &key)?;
+    }
+    let runtime = Arc::new(workload::HostRuntime::open(data_dir.join("tasks"), &layout.volumes)?);
+    let names = setup.dns.map(|address| dns::Server::new(address, setup.dns_upstreams, runtime.clone()));
+    let host = local_host::LocalHost::new(&data_dir, lock, layout.sockets.clone(), names)?;
+    // The agent would refuse it too, but only after whoever starts it has been told that all is well.
+    journal::parse(&host.read_journal().await?).with_context(|| format!("in {}", data_dir.display()))?;
+
+    let address = match setup.address {
+        Some(address) => address,
+        None => facts::address_towards(&setup.servers, &data_dir.join("address")).await,
+    };
+    let capacity = facts::capacity(setup.capacity);
+    let config = Config { name: setup.name, key, address, capacity, labels: setup.labels, layout };
+    let (connector, dialer, host) = (Arc::new(csi::UnixConnector), Arc::new(dialer), Arc::new(host));
+    Ok((config, Parts { runtime, connector, dialer, host, clock: Clock::system() }))
+}
+
+fn make_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(FOLDER_MODE).create(path)
+}
+
+/// Plugins are sent paths as text, and compare them with the mount table's.
+fn real_folder(path: &Path) -> anyhow::Result<PathBuf> {
+    let real = make_folder(path).and_then(|()| path.canonicalize());
+    let real = real.with_context(|| format!("cannot use the folder {}", path.display()))?;
+    ensure!(real.to_str().is_some(), "the path {} is not UTF-8; choose another folder", real.display());
+    Ok(real)
+}
+
+fn lock(data_dir: &Path) -> anyhow::Result<File> {
+    let failed = || format!("cannot lock the data folder {}", data_dir.display());
+    let file = File::options().create(true).append(true).mode(0o600).open(data_dir.join("agent.lock")).with_context(failed)?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => {
+            bail!("the data folder {} is in use by another agent; stop it, or give another --data-dir", data_dir.display())
+        }
+        locked => locked.map(|()| file).with_context(failed),
+    }
+}
+
+/// The file holds the node's name and its key, and is made on the first start.
+async fn identity(data_dir: &Path, name: &Name) -> anyhow::Result<Sensitive> {
+    let path = data_dir.join("identity");
+    let text = match fs::read_to_string(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            let key: String = link::random::<32>()?.iter().map(|byte| format!("{byte:02x}")).collect();
+            let text = format!("{name} {key}\n");
+            link::write_private(&path, text.clone()).await.map(|()| text)
+        }
+        read => read,
+    };
+    let text = text.with_context(|| format!("cannot use {}", path.display()))?;
+    let Some((owner, key)) = text.trim().split_once(' ') else {
+        bail!("{} is damaged; remove it, and fence node {name} so that it can join afresh", path.display())
+    };
+    // Under another name, the node's tasks would be taken for orphans while the leader still counts on them.
+    ensure!(owner == name, "the data folder {} belongs to node {owner}; give --name {owner}, or another --data-dir", data_dir.display());
+    Ok(Sensitive::new(key))
+}
+
+/// A home for sockets when the data folder is too deep. It is the same at every start, and hard to guess.
+fn short_folder(data_dir: &Path, key: &Sensitive) -> anyhow::Result<PathBuf> {
+    let user = rustix::process::geteuid();
+    let parent = Path::new(if user.is_root() { "/run" } else { "/tmp" });
+    let path = parent.join(format!("berth-{}", short_digest(&(data_dir, key), 16)));
+    let found = make_folder(&path).and_then(|()| path.symlink_metadata());
+    let found = found.with_context(|| format!("cannot make {} for the plugins' sockets", path.display()))?;
+    ensure!(found.is_dir() && found.uid() == user.as_raw(), "{} belongs to someone else; remove it", path.display());
+    Ok(path)
+}

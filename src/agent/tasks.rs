@@ -1,0 +1,212 @@
+//! Carries out the plan's actions on tasks.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::Instant;
+use tracing::warn;
+
+use super::driver::{Context, Input};
+use super::launch::Blueprint;
+use super::monitor::Instance;
+use super::{checks, monitor};
+use crate::api::{Name, Size, Task, Timestamp, Uid};
+use crate::csi::Plugin;
+use crate::plan::agent::{Exit, Node, Seen, TaskNews, TaskRef};
+use crate::workload::{self, PullProgress, State, TaskId};
+
+/// Between two events about one pull.
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
+/// A task that is in no journal has no `stopTimeout` either.
+const STRAY_GRACE: Duration = Duration::from_secs(30);
+
+pub(super) struct Tasks {
+    context: Context,
+    /// Each task's latest pull or watch.
+    attended: BTreeMap<(Uid, usize), AbortHandle>,
+    instances: BTreeMap<Uid, Instance>,
+}
+
+pub(super) fn task_id(allocation: Uid, task: &Name) -> TaskId {
+    TaskId::new(&allocation.to_string(), task)
+}
+
+fn find(node: &Node, task: TaskRef) -> Option<(TaskId, &Task)> {
+    let spec = node.order(task.allocation)?.spec.tasks.get(task.index)?;
+    Some((task_id(task.allocation, &spec.name), spec))
+}
+
+impl Tasks {
+    pub fn new(context: Context) -> Self {
+        Self { context, attended: BTreeMap::new(), instances: BTreeMap::new() }
+    }
+
+    pub fn connection(&self, instance: Uid) -> Option<Arc<dyn Plugin>> {
+        self.instances.get(&instance)?.connection()
+    }
+
+    pub fn retune(&self, node: &Node, uid: Uid) {
+        if let (Some(instance), Some(order)) = (self.instances.get(&uid), node.order(uid)) {
+            instance.retune(order);
+        }
+    }
+
+    fn spawn<Work>(&self, jobs: &mut JoinSet<()>, task: TaskRef, work: impl FnOnce(Context) -> Work) -> AbortHandle
+    where
+        Work: Future<Output = workload::Result<TaskNews>> + Send + 'static,
+    {
+        let (context, work) = (self.context.clone(), work(self.context.clone()));
+        jobs.spawn(async move {
+            let news = work.await.unwrap_or_else(|error| TaskNews::Failed(error.to_string()));
+            context.tell(Input::Task(task, news)).await;
+        })
+    }
+
+    pub fn cancel(&mut self, task: TaskRef) {
+        if let Some(job) = self.attended.remove(&(task.allocation, task.index)) {
+            job.abort();
+        }
+    }
+
+    fn attend(&mut self, task: TaskRef, job: AbortHandle) {
+        self.cancel(task);
+        self.attended.insert((task.allocation, task.index), job);
+    }
+
+    pub fn inspect(&self, jobs: &mut JoinSet<()>, node: &Node, task: TaskRef) {
+        let Some((id, _)) = find(node, task) else { return };
+        self.spawn(jobs, task, |context| async move { context.parts.runtime.inspect(&id).await.map(found) });
+    }
+
+    pub fn stop(&self, jobs: &mut JoinSet<()>, node: &Node, task: TaskRef) {
+        let Some((id, grace)) = find(node, task).map(|(id, spec)| (id, spec.stop_timeout().0)) else { return };
+        self.spawn(jobs, task, |context| async move { context.parts.runtime.stop(&id, grace).await.map(found) });
+    }
+
+    pub fn pull(&mut self, jobs: &mut JoinSet<()>, node: &Node, task: TaskRef) {
+        let Some(blueprint) = Blueprint::of(&self.context.config, node, task) else { return };
+        let (launch, image) = (blueprint.for_pull(), blueprint.task.image.clone().unwrap_or_default());
+        let job = self.spawn(jobs, task, |context| async move {
+            let last_told = Mutex::new(None::<Instant>);
+            let tell = |progress: PullProgress| {
+                let mut last_told = last_told.lock();
+                if last_told.is_none_or(|at| at.elapsed() >= PROGRESS_INTERVAL) {
+                    *last_told = Some(Instant::now());
+                    // Progress that finds the queue full is not worth waiting for.
+                    let _ = context.inputs.try_send(Input::PullProgress(task.allocation, describe(&image, progress)));
+                }
+            };
+            context.parts.runtime.prepare(&launch?, &tell).await?;
+            if last_told.into_inner().is_some() {
+                context.tell(Input::PullProgress(task.allocation, format!("pulled {image}"))).await;
+            }
+            Ok(TaskNews::Pulled)
+        });
+        self.attend(task, job);
+    }
+
+    pub fn start(&self, jobs: &mut JoinSet<()>, node: &Node, task: TaskRef, attachments: &BTreeMap<Name, Uid>) {
+        let Some(blueprint) = Blueprint::of(&self.context.config, node, task) else { return };
+        let (launch, namespace) = (blueprint.for_start(attachments), blueprint.order.key.namespace.clone());
+        self.spawn(jobs, task, |context| async move {
+            let (mut launch, host) = (launch?, &context.parts.host);
+            if let Some(plugin) = &launch.plugin {
+                let failed = |error| workload::Error::Failed(format!("cannot prepare the plugin's folders: {error}"));
+                for folder in plugin.staging_tree.iter().chain([&plugin.socket_dir]) {
+                    host.make_folder(folder).await.map_err(failed)?;
+                }
+                // Not every driver clears away the socket of its last run.
+                host.remove(&context.config.layout.socket(task.allocation)).await.map_err(failed)?;
+            }
+            if launch.image.is_some() {
+                let dns = &mut launch.container.dns;
+                dns.servers = host.container_name_servers().await;
+                dns.search.extend(dns.servers.first().map(|_| format!("{namespace}.berth")));
+            }
+            let since = context.parts.runtime.start(&launch).await?;
+            Ok(found(State::Running { since }))
+        });
+    }
+
+    pub fn watch(&mut self, jobs: &mut JoinSet<()>, node: &Node, task: TaskRef) {
+        let (Some((id, spec)), Some(order)) = (find(node, task), node.order(task.allocation)) else { return };
+        let monitor = spec.csi_plugin.as_ref().map(|plugin| {
+            let (instance, monitor) = monitor::new(self.context.clone(), task, plugin.r#type, order);
+            self.instances.insert(task.allocation, instance);
+            Box::pin(monitor.run())
+        });
+        let has_checks = !spec.init && (spec.readiness.is_some() || spec.liveness.is_some());
+        let checks = has_checks.then(|| Box::pin(checks::run(self.context.clone(), task, spec.clone())));
+        let job = self.spawn(jobs, task, |context| async move {
+            use futures::future::OptionFuture;
+            let attend = async {
+                futures::join!(OptionFuture::from(monitor), OptionFuture::from(checks));
+                std::future::pending().await
+            };
+            tokio::select! {
+                biased;
+                state = context.parts.runtime.wait(&id) => Ok(TaskNews::Ended(state.ok().map(seen))),
+                never = attend => never,
+            }
+        });
+        self.attend(task, job);
+    }
+
+    pub fn remove(&mut self, jobs: &mut JoinSet<()>, node: &Node, task: TaskRef) {
+        let Some((id, is_plugin)) = find(node, task).map(|(id, spec)| (id, spec.csi_plugin.is_some())) else { return };
+        self.cancel(task);
+        self.instances.remove(&task.allocation);
+        self.spawn(jobs, task, |context| async move {
+            context.parts.runtime.remove(&id).await?;
+            let layout = &context.config.layout;
+            if is_plugin {
+                for path in [layout.socket(task.allocation), layout.socket_folder(task.allocation)] {
+                    // What else the plugin has put there stays.
+                    let _ = context.parts.host.remove(&path).await;
+                }
+            }
+            Ok(TaskNews::Removed)
+        });
+    }
+
+    /// Ends those of `found` that belong to no allocation, as happens when the journal was lost.
+    pub fn remove_strays(&self, jobs: &mut JoinSet<()>, mut found: Vec<TaskId>, node: &Node) {
+        let owner = |id: &TaskId| id.as_str().split_once('.').and_then(|(uid, _)| uid.parse().ok());
+        found.retain(|id| owner(id).is_none_or(|uid| node.order(uid).is_none()));
+        for id in found {
+            let runtime = self.context.parts.runtime.clone();
+            jobs.spawn(async move {
+                let removal = async { runtime.stop(&id, STRAY_GRACE).await.and(runtime.remove(&id).await) };
+                if let Err(error) = removal.await {
+                    warn!("task {id} belongs to no allocation, and cannot be removed: {error}");
+                }
+            });
+        }
+    }
+}
+
+fn describe(image: &str, progress: PullProgress) -> String {
+    if progress.bytes_total == 0 {
+        return format!("pulling {image}");
+    }
+    let [done, total] = [progress.bytes_done, progress.bytes_total].map(|bytes| Size::from_bytes(bytes).rounded());
+    format!("pulling {image}: {done} of {total}, {} of {} layers", progress.layers_done, progress.layers_total)
+}
+
+fn found(state: State) -> TaskNews {
+    TaskNews::Found(seen(state))
+}
+
+fn seen(state: State) -> Seen {
+    let time = |time: jiff::Timestamp| Timestamp::from_millis(time.as_millisecond());
+    match state {
+        State::Absent => Seen::Absent,
+        State::Running { since } => Seen::Running { since: time(since) },
+        State::Exited(workload::Exit { code, signal, out_of_memory, started, finished }) => {
+            Seen::Exited(Exit { code, signal, out_of_memory, started: time(started), finished: time(finished) })
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Logs and exec, each over a stream of its own.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::StreamExt;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::{Semaphore, mpsc};
+use tokio::task::JoinSet;
+use tracing::warn;
+
+use super::driver::Context;
+use super::tasks::task_id;
+use crate::api::{AllocationOrder, TunnelPurpose, TunnelRequest, Uid};
+use crate::link::{Frame, Tunnel};
+use crate::workload::{Exec, ExecOutput, ExecRequest, LogOptions, Result, Runtime, TaskId, TerminalSize};
+
+const MAX_TUNNELS: usize = 512;
+const FRAME_BYTES: usize = 64 << 10;
+/// Until the client says otherwise.
+const TERMINAL: TerminalSize = TerminalSize { columns: 80, rows: 24 };
+
+pub(super) struct Tunnels {
+    context: Context,
+    room: Arc<Semaphore>,
+}
+
+impl Tunnels {
+    pub fn new(context: Context) -> Self {
+        Self { context, room: Arc::new(Semaphore::new(MAX_TUNNELS)) }
+    }
+
+    pub fn open(&self, jobs: &mut JoinSet<()>, id: Uid, order: Option<&AllocationOrder>, request: TunnelRequest) {
+        let is_known = order.is_some_and(|order| order.spec.tasks.iter().any(|task| task.name == request.task));
+        let admission = match self.room.clone().try_acquire_owned() {
+            _ if !is_known => Err(format!("the node does not have task {} of this allocation", request.task)),
+            Ok(permit) => Ok(permit),
+            Err(_) => Err(format!("the node has its limit of {MAX_TUNNELS} log and exec streams open")),
+        };
+        let context = self.context.clone();
+        jobs.spawn(async move {
+            let Tunnel { outgoing, incoming } = match context.parts.dialer.tunnel(id).await {
+                Ok(tunnel) => tunnel,
+                Err(error) => return warn!(node = %context.config.name, "cannot open a stream to the leader: {error}"),
+            };
+            let last = match admission {
+                Err(why) => Frame::Error(why),
+                Ok(_permit) => tokio::select! {
+                    biased;
+                    () = outgoing.closed() => return,
+                    end = serve(&*context.parts.runtime, request, &outgoing, incoming) => match end {
+                        Ok(Some(code)) => Frame::Exit(code),
+                        Ok(None) => return,
+                        Err(error) => Frame::Error(error.to_string()),
+                    },
+                },
+            };
+            send(&outgoing, last).await;
+        });
+    }
+}
+
+/// Gives the exit code, or nothing if the reader has left.
+async fn serve(
+    runtime: &dyn Runtime,
+    request: TunnelRequest,
+    outgoing: &mpsc::Sender<Frame>,
+    mut incoming: mpsc::Receiver<Frame>,
+) -> Result<Option<i32>> {
+    let id = task_id(request.allocation, &request.task);
+    match request.purpose {
+        TunnelPurpose::Logs { follow, tail, previous } => tokio::select! {
+            biased;
+            sent = logs(runtime, &id, LogOptions { follow, tail, previous }, outgoing) => sent.map(|()| Some(0)),
+            () = async { while incoming.recv().await.is_some() {} } => Ok(None),
+        },
+        TunnelPurpose::Exec { command, tty, stdin } => {
+            let started = runtime.exec(&id, ExecRequest { command, stdin, tty: tty.then_some(TERMINAL) }).await?;
+            send(outgoing, Frame::Opened).await;
+            exec(started, outgoing, incoming).await
+        }
+    }
+}
+
+async fn logs(runtime: &dyn Runtime, id: &TaskId, options: LogOptions, outgoing: &mpsc::Sender<Frame>) -> Result<()> {
+    let mut chunks = runtime.logs(id, options).await?;
+    send(outgoing, Frame::Opened).await;
+    while let Some(chunk) = chunks.next().await {
+        send_data(outgoing, Frame::Stdout, chunk?).await;
+    }
+    Ok(())
+}
+
+async fn exec(exec: Exec, outgoing: &mpsc::Sender<Frame>, mut incoming: mpsc::Receiver<Frame>) -> Result<Option<i32>> {
+    let Exec { mut stdin, mut output, mut control } = exec;
+    let relay_output = async {
+        while let Some(chunk) = output.next().await {
+            match chunk? {
+                ExecOutput::Stdout(data) => send_data(outgoing, Frame::Stdout, data).await,
+                ExecOutput::Stderr(data) => send_data(outgoing, Frame::Stderr, data).await,
+            }
+        }
+        Ok(())
+    };
+    let mut relay_output = std::pin::pin!(relay_output);
+    let mut has_output = true;
+    loop {
+        let frame = tokio::select! {
+            biased;
+            frame = incoming.recv() => frame,
+            end = &mut relay_output, if has_output => {
+                has_output = end.map(|()| false)?;
+                continue;
+            }
+            code = control.wait(), if !has_output => return code.map(Some),
+        };
+        // A command that has closed its input, or has no terminal, may still have more to say.
+        let relay_input = async {
+            match (frame?, &mut stdin) {
+                (Frame::Stdin(data), Some(pipe)) => drop(pipe.write_all(&data).await.and(pipe.flush().await)),
+                (Frame::StdinClosed, Some(pipe)) => drop((pipe.shutdown().await, stdin.take())),
+                (Frame::Resize { rows, columns }, _) => drop(control.resize(TerminalSize { columns, rows }).await),
+                _ => {}
+            }
+            Some(())
+        };
+        let mut relay_input = std::pin::pin!(relay_input);
+        // The command may read no more until its output has been taken.
+        let relayed = tokio::select! {
+            biased;
+            relayed = &mut relay_input => relayed,
+            end = &mut relay_output, if has_output => {
+                has_output = end.map(|()| false)?;
+                relay_input.await
+            }
+        };
+        if relayed.is_none() {
+            return Ok(None);
+        }
+    }
+}
+
+async fn send_data(outgoing: &mpsc::Sender<Frame>, frame: fn(Bytes) -> Frame, mut data: Bytes) {
+    while !data.is_empty() {
+        send(outgoing, frame(data.split_to(data.len().min(FRAME_BYTES)))).await;
+    }
+}
+
+async fn send(outgoing: &mpsc::Sender<Frame>, frame: Frame) {
+    // A reader that has left is noticed by the wait for `closed`.
+    let _ = outgoing.send(frame).await;
+}

@@ -1,0 +1,84 @@
+//! Keeps one link to the leader: dials, beats, and hangs up on a leader that is silent or deposed.
+
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tracing::{info, warn};
+
+use super::driver::{Context, Input};
+use crate::api::{Down, Up, backoff};
+use crate::link::Link;
+
+const FIRST_REDIAL: Duration = Duration::from_millis(10);
+const LONGEST_REDIAL: Duration = Duration::from_millis(500);
+/// A new leader may have to load its records before it answers.
+const WELCOME_TIMEOUT: Duration = Duration::from_secs(5);
+const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(10);
+
+pub(super) async fn keep_linked(context: Context) {
+    let node = &context.config.name;
+    let (mut failures, mut last_complaint) = (0, String::new());
+    loop {
+        let began = Instant::now();
+        let complaint = match open(&context).await {
+            Ok((link, heartbeat)) => {
+                info!(%node, "linked to the leader");
+                last_complaint.clear();
+                let Link { up, down } = link;
+                let why = tokio::select! {
+                    biased;
+                    why = listen(&context, down, heartbeat) => why,
+                    why = beat(up, heartbeat) => why,
+                };
+                context.tell(Input::Unlinked).await;
+                if began.elapsed() > LONGEST_REDIAL {
+                    failures = 0;
+                }
+                format!("lost the leader: {why}")
+            }
+            Err(why) => why,
+        };
+        if complaint != last_complaint {
+            warn!(%node, "{complaint}; trying again");
+            last_complaint = complaint;
+        }
+        failures += u32::from(failures < u32::MAX);
+        sleep_until(began + backoff(failures, FIRST_REDIAL, LONGEST_REDIAL)).await;
+    }
+}
+
+async fn open(context: &Context) -> Result<(Link, Duration), String> {
+    let leaving = || "the agent is stopping".to_owned();
+    let hello = context.ask(Input::Hello).await.ok_or_else(leaving)?;
+    let mut link = context.parts.dialer.dial(hello).await.map_err(|why| format!("cannot reach the leader: {why}"))?;
+    match timeout(WELCOME_TIMEOUT, link.down.recv()).await {
+        Ok(Some(Down::Welcome { term, heartbeat })) => {
+            let up = link.up.clone();
+            context.ask(|verdict| Input::Welcome { term, up, verdict }).await.ok_or_else(leaving)??;
+            Ok((link, heartbeat.0.max(SHORTEST_HEARTBEAT)))
+        }
+        Ok(Some(Down::Refused(why))) => Err(format!("the leader refuses this node: {why}")),
+        Ok(_) | Err(_) => Err("the leader did not answer the hello".into()),
+    }
+}
+
+async fn listen(context: &Context, mut down: mpsc::Receiver<Down>, heartbeat: Duration) -> &'static str {
+    loop {
+        match timeout(heartbeat * 2, down.recv()).await {
+            Ok(Some(Down::Heartbeat)) => {}
+            Ok(Some(message)) => context.tell(Input::Down(message)).await,
+            Ok(None) => return "the link closed",
+            Err(_) => return "it fell silent",
+        }
+    }
+}
+
+async fn beat(up: mpsc::Sender<Up>, heartbeat: Duration) -> &'static str {
+    loop {
+        sleep(heartbeat).await;
+        if up.send(Up::Heartbeat).await.is_err() {
+            return "the link closed";
+        }
+    }
+}
