@@ -46,7 +46,8 @@ impl Calls {
         call: ControllerCall,
         instance: Option<(Name, Arc<dyn Plugin>)>,
     ) {
-        let mut refuse = |why: &str| self.answers.push_back(Up::Answer { id, result: Err(CallError::NotSent(why.into())) });
+        let mut refuse =
+            |why: &str| self.answers.push_back(Up::Answer { id, result: Err(CallError::NotSent(why.into())) });
         let Some((name, plugin)) = instance else { return refuse("the plugin instance is not healthy") };
         let object = object_of(&call.request).map(|object| (name, object));
         if self.in_flight.len() >= MAX_CONTROLLER_CALLS {
@@ -111,7 +112,9 @@ async fn take_step(
 
     let (request, needed, spent) = match step {
         Step::Stage => (NodeRequest::Stage, Some(&staging), None),
-        Step::Publish(user) => (NodeRequest::Publish { target: target(user), read_only: call.read_only }, Some(&folder), None),
+        Step::Publish(user) => {
+            (NodeRequest::Publish { target: target(user), read_only: call.read_only }, Some(&folder), None)
+        }
         Step::Unpublish(user) => (NodeRequest::Unpublish { target: target(user) }, None, Some(target(user))),
         Step::Unstage => (NodeRequest::Unstage, None, Some(staging.clone())),
         Step::Grow(user, capacity) => (NodeRequest::Grow { path: target(user), capacity }, None, None),
@@ -122,7 +125,17 @@ async fn take_step(
     }
     let owner = call.owner.filter(|_| !call.read_only && shape.mode == VolumeMode::Filesystem);
     let staging = call.has_stage.then_some(staging);
-    let call = NodeCall { request, disk, staging, shape, mount_flags, secret, context: call.context, publish_context, timeout };
+    let call = NodeCall {
+        request,
+        disk,
+        staging,
+        shape,
+        mount_flags,
+        secret,
+        context: call.context,
+        publish_context,
+        timeout,
+    };
     let may_land_until = context.parts.clock.now() + landing_window(timeout);
     let usage = plugin.node(&call).await.map_err(|error| CallFailure::Plugin { error, may_land_until })?;
 

@@ -5,9 +5,9 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Barrier, mpsc, oneshot};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{error, info, warn};
 
 use super::calls::Calls;
@@ -39,6 +39,7 @@ pub(super) enum Input {
     ControllerCall(u64, Result<Reply, CallError>),
     Drivers(Drivers),
     Lookup(Lookup),
+    PeersUnmounted,
 }
 
 /// What the loop shares with the work that it spawns.
@@ -92,6 +93,9 @@ pub(super) struct Driver {
     events: VecDeque<Up>,
     /// The tasks that the runtime had at the start, until complete orders show which are nobody's.
     found: Vec<TaskId>,
+    is_winding_down: bool,
+    /// Until this node has joined the wait.
+    peers: Option<Arc<Barrier>>,
 }
 
 impl Driver {
@@ -119,6 +123,8 @@ impl Driver {
             up: None,
             events: VecDeque::new(),
             found: found.unwrap_or_default(),
+            is_winding_down: false,
+            peers: None,
         })
     }
 
@@ -130,25 +136,21 @@ impl Driver {
             self.jobs.spawn(search_for_engine(self.context.clone()));
         }
         let mut shutdown = std::pin::pin!(shutdown);
-        let mut ending: Option<(Shutdown, Instant)> = None;
+        let mut deadline = None;
         loop {
             self.step().await;
-            if let Some((mode, deadline)) = ending {
-                let remaining = if mode == Shutdown::Leave { Vec::new() } else { self.node.remaining() };
-                if remaining.is_empty() && !self.node.is_busy() || Instant::now() >= deadline {
-                    if mode != Shutdown::Leave {
-                        let _ = tokio::time::timeout(LEAVE_WITHIN, self.send_last_reports()).await;
-                    }
-                    return remaining;
-                }
+            if let Some(deadline) = deadline
+                && let Some(remaining) = self.continue_shutdown(deadline).await
+            {
+                return remaining;
             }
             let planned = self.node.next_due().map(|at| self.context.parts.clock.instant_of(at));
             let retry = self.journal_fault.as_ref().map(|(_, at)| *at);
-            let due = [planned, retry, ending.map(|(_, deadline)| deadline)].into_iter().flatten().min();
+            let due = [planned, retry, deadline].into_iter().flatten().min();
             let blocked = self.send();
             tokio::select! {
                 biased;
-                mode = &mut shutdown, if ending.is_none() => ending = Some((mode, self.begin_shutdown(mode))),
+                mode = &mut shutdown, if deadline.is_none() => deadline = Some(self.begin_shutdown(mode)),
                 Some(input) = self.inputs.recv() => self.take(input).await,
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
                 Some(_) = async { blocked?.reserve().await.map(drop).ok() } => {}
@@ -161,6 +163,27 @@ impl Driver {
             }
             while self.jobs.try_join_next().is_some() {}
         }
+    }
+
+    /// Gives what remains, once it is time to end.
+    async fn continue_shutdown(&mut self, deadline: Instant) -> Option<Vec<String>> {
+        if let Some(peers) = self.peers.take_if(|_| self.node.has_only_plugins_left()) {
+            let context = self.context.clone();
+            // A peer that is stuck must leave this node some time to stop its own plugins.
+            let patience = deadline.saturating_duration_since(Instant::now()) * 3 / 4;
+            self.jobs.spawn(async move {
+                let _ = timeout(patience, peers.wait()).await;
+                context.tell(Input::PeersUnmounted).await;
+            });
+        }
+        let remaining = if self.is_winding_down { self.node.remaining() } else { Vec::new() };
+        if (!remaining.is_empty() || self.node.is_busy()) && Instant::now() < deadline {
+            return None;
+        }
+        if self.is_winding_down {
+            let _ = timeout(LEAVE_WITHIN, self.send_last_reports()).await;
+        }
+        Some(remaining)
     }
 
     async fn send_last_reports(&mut self) -> Option<()> {
@@ -179,7 +202,8 @@ impl Driver {
                 self.node.pause();
                 Instant::now() + LEAVE_WITHIN
             }
-            Shutdown::WindDown { within } => {
+            Shutdown::WindDown { within, peers } => {
+                (self.is_winding_down, self.peers) = (true, Some(peers));
                 self.node.wind_down();
                 Instant::now() + within
             }
@@ -225,6 +249,7 @@ impl Driver {
             }
             Input::VolumeCall(attachment, result) => self.node.observe_call(attachment, result, now),
             Input::ControllerCall(ticket, result) => self.calls.answer(ticket, result),
+            Input::PeersUnmounted => self.node.release_plugins(),
             Input::Drivers(drivers) => self.drivers = drivers,
             Input::Lookup(lookup) => self.directory.look_up(lookup),
         }
@@ -283,7 +308,9 @@ impl Driver {
         match (action, self.journal_fault.as_ref().map(|(fault, _)| fault.clone())) {
             // A step that is not in the journal is not taken. It fails, and so gets a reason and a back-off.
             (Action::Start { task, .. }, Some(fault)) => self.node.observe_task(task, TaskNews::Failed(fault), now),
-            (Action::Call(call), Some(fault)) => self.node.observe_call(call.attachment, Err(CallFailure::Host(fault)), now),
+            (Action::Call(call), Some(fault)) => {
+                self.node.observe_call(call.attachment, Err(CallFailure::Host(fault)), now)
+            }
             (Action::Start { task, attachments }, None) => self.tasks.start(jobs, &self.node, task, &attachments),
             (Action::Call(call), None) => self.calls.call_node(jobs, self.tasks.connection(call.instance), *call),
             (Action::Inspect(task), _) => self.tasks.inspect(jobs, &self.node, task),
@@ -293,7 +320,9 @@ impl Driver {
             (Action::Stop(task), _) => self.tasks.stop(jobs, &self.node, task),
             (Action::Remove(task), _) => self.tasks.remove(jobs, &self.node, task),
             (Action::Retune(instance), _) => self.tasks.retune(&self.node, instance),
-            (Action::Event { allocation, r#type, reason, message }, _) => self.event(allocation, r#type, reason, message),
+            (Action::Event { allocation, r#type, reason, message }, _) => {
+                self.event(allocation, r#type, reason, message)
+            }
         }
     }
 

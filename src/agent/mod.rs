@@ -51,12 +51,13 @@ pub struct Parts {
     pub clock: Clock,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub enum Shutdown {
     /// Leave every task running and every volume mounted, for the next agent to adopt.
     Leave,
     /// Stop the consumers, unmount, then stop the plugins. Nothing is finished: the next start brings it all back.
-    WindDown { within: Duration },
+    /// The node stops its plugins only after it and all of its `peers` have unmounted.
+    WindDown { within: Duration, peers: Arc<tokio::sync::Barrier> },
 }
 
 /// Runs the node until `shutdown`, and names what a wind-down has left running or mounted at its deadline.

@@ -2,11 +2,12 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::oneshot;
+use tokio::sync::{Barrier, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::agent::{self, JournalError, Shutdown, machine};
@@ -85,9 +86,9 @@ impl Running {
         Ok((&mut self.agent).await?.map(drop)?)
     }
 
-    /// Stops the consumers, unmounts, then stops the plugins. Names what is left when the time is up.
-    pub async fn wind_down(self, within: Duration) -> Vec<String> {
-        self.stop(Shutdown::WindDown { within }).await
+    /// Stops the consumers, unmounts, waits for `peers`, then stops the plugins. Names what is left when the time is up.
+    pub async fn wind_down(self, within: Duration, peers: Arc<Barrier>) -> Vec<String> {
+        self.stop(Shutdown::WindDown { within, peers }).await
     }
 
     async fn stop(self, mode: Shutdown) -> Vec<String> {

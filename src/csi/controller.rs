@@ -44,7 +44,8 @@ pub(super) async fn call(caller: Caller<'_>, call: &ControllerCall) -> Result<Re
             Err(CallError::NotSent("a detach without a node's id would detach the disk from every node".into()))
         }
         Request::Detach { storage_node, .. } => {
-            let request = wire::ControllerUnpublishVolumeRequest { volume_id, node_id: storage_node.to_string(), secrets };
+            let request =
+                wire::ControllerUnpublishVolumeRequest { volume_id, node_id: storage_node.to_string(), secrets };
             caller.call(method, request).await.map(|()| Reply::Done)
         }
         Request::Grow { capacity, shape, .. } => {
@@ -65,7 +66,8 @@ pub(super) async fn call(caller: Caller<'_>, call: &ControllerCall) -> Result<Re
             taken(reply.snapshot.unwrap_or_default())
         }
         Request::FindSnapshot { snapshot } => {
-            let request = wire::ListSnapshotsRequest { snapshot_id: snapshot.to_string(), secrets, ..Default::default() };
+            let request =
+                wire::ListSnapshotsRequest { snapshot_id: snapshot.to_string(), secrets, ..Default::default() };
             let reply: wire::ListSnapshotsResponse = caller.call(method, request).await?;
             let mut listed = reply.entries.into_iter().filter_map(|entry| entry.snapshot);
             let absent = || CallError::Answered(Code::NotFound, format!("the plugin lists no snapshot {snapshot}"));
@@ -84,7 +86,8 @@ pub(super) async fn call(caller: Caller<'_>, call: &ControllerCall) -> Result<Re
 
 fn create(creation: &Creation, capability: wire::VolumeCapability, secrets: Strings) -> wire::CreateVolumeRequest {
     use wire::volume_content_source::{SnapshotSource, Type, VolumeSource};
-    let snapshot = creation.from_snapshot.as_deref().map(|id| Type::Snapshot(SnapshotSource { snapshot_id: id.into() }));
+    let snapshot =
+        creation.from_snapshot.as_deref().map(|id| Type::Snapshot(SnapshotSource { snapshot_id: id.into() }));
     let disk = creation.from_disk.as_deref().map(|id| Type::Volume(VolumeSource { volume_id: id.into() }));
     let places: Vec<_> = creation.requisite.iter().cloned().map(|segments| wire::Topology { segments }).collect();
     wire::CreateVolumeRequest {

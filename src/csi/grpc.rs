@@ -87,7 +87,8 @@ impl<'a> Caller<'a> {
             false => broken(&*error),
         })?;
         let status = tonic::Status::from_header_map(body.trailers().unwrap_or(&head.headers));
-        let status = status.ok_or_else(|| CallError::NoAnswer(format!("HTTP {} without a gRPC status", head.status)))?;
+        let status =
+            status.ok_or_else(|| CallError::NoAnswer(format!("HTTP {} without a gRPC status", head.status)))?;
         match code(status.code()) {
             None => Ok(body.to_bytes()),
             // The plugin's server gave up on the handler, which may be running still.

@@ -71,7 +71,8 @@ impl Folder {
     fn watch(path: &Path) -> io::Result<Self> {
         let events = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
         inotify::add_watch(&events, path, WatchFlags::CREATE | WatchFlags::MOVED_TO | WatchFlags::ATTRIB)?;
-        AsyncFd::new(events).map(Self)
+        // SAFETY: an `OwnedFd` keeps its one descriptor open until it is dropped.
+        Ok(Self(unsafe { AsyncFd::register(events) }?))
     }
 
     async fn changed(&self) -> io::Result<()> {

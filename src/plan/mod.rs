@@ -3,8 +3,8 @@
 //! It uses `api` and `view`, and stays away from `async`, clocks and ambient randomness. A planner takes one step and
 //! is then run afresh: progress lives in the records, so a restart is just another pass.
 
-pub mod agent;
 mod affected;
+pub mod agent;
 mod allocation;
 mod call;
 mod draft;

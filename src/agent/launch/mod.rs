@@ -24,7 +24,13 @@ pub(super) struct Blueprint<'a> {
 impl<'a> Blueprint<'a> {
     pub fn of(config: &'a Config, node: &'a Node, task: TaskRef) -> Option<Self> {
         let order = node.order(task.allocation)?;
-        Some(Self { config, labels: node.labels(), uid: task.allocation, order, task: order.spec.tasks.get(task.index)? })
+        Some(Self {
+            config,
+            labels: node.labels(),
+            uid: task.allocation,
+            order,
+            task: order.spec.tasks.get(task.index)?,
+        })
     }
 
     pub fn for_pull(&self) -> Result<Launch> {
@@ -107,7 +113,8 @@ impl<'a> Blueprint<'a> {
 
     fn mount(&self, mount: &api::Mount, attachments: &BTreeMap<Name, Uid>) -> Result<workload::Mount> {
         let volume = self.order.spec.volume_of(mount).and_then(|used| Some((used, attachments.get(&used.name)?)));
-        let (used, attachment) = volume.ok_or_else(|| Error::Failed(format!("the mount at {} has no volume", mount.path)))?;
+        let (used, attachment) =
+            volume.ok_or_else(|| Error::Failed(format!("the mount at {} has no volume", mount.path)))?;
         Ok(workload::Mount {
             source: self.config.layout.target(&used.plugin, *attachment, self.uid),
             target: mount.path.clone().into(),
@@ -138,7 +145,8 @@ impl<'a> Blueprint<'a> {
             host: port.on_node(),
             udp: port.protocol == api::Protocol::Udp,
         };
-        let labels = [("namespace", &key.namespace), ("job", &spec.job), ("allocation", &key.name), ("task", &task.name)];
+        let labels =
+            [("namespace", &key.namespace), ("job", &spec.job), ("allocation", &key.name), ("task", &task.name)];
         // The kernel takes no longer one, and the engine's default will do then.
         let hostname = Some(format!("{}-{}", spec.job, spec.index)).filter(|name| !host_network && name.len() < 64);
         workload::ContainerOptions {

@@ -28,8 +28,8 @@ pub(super) fn credentials(secret: &SecretData, image: &str) -> Result<Credential
         return Ok(pair(username.expose(), password.expose()));
     }
     let config = secret.get(".dockerconfigjson").ok_or("needs the keys username and password, or .dockerconfigjson")?;
-    let config: DockerConfig =
-        serde_json::from_str(config.expose()).map_err(|_| "has a .dockerconfigjson that is not Docker's config.json")?;
+    let config: DockerConfig = serde_json::from_str(config.expose())
+        .map_err(|_| "has a .dockerconfigjson that is not Docker's config.json")?;
     let registry = registry_of(image);
     let found = config.auths.iter().filter(|(server, _)| host_of(server) == registry).find_map(|(_, login)| {
         if let (Some(username), Some(password)) = (&login.username, &login.password) {

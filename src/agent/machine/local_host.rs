@@ -33,7 +33,14 @@ pub(super) struct LocalHost {
 impl LocalHost {
     pub fn new(data_dir: &Path, lock: File, sockets: PathBuf, names: Option<dns::Server>) -> anyhow::Result<Self> {
         let boot_id = facts::boot_id().context("cannot read the machine's boot id; is /proc mounted?")?;
-        Ok(Self { _lock: lock, boot_id, journal_path: data_dir.join("journal"), journal: Mutex::default(), sockets, names })
+        Ok(Self {
+            _lock: lock,
+            boot_id,
+            journal_path: data_dir.join("journal"),
+            journal: Mutex::default(),
+            sockets,
+            names,
+        })
     }
 }
 

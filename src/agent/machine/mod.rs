@@ -83,10 +83,14 @@ fn real_folder(path: &Path) -> anyhow::Result<PathBuf> {
 
 fn lock(data_dir: &Path) -> anyhow::Result<File> {
     let failed = || format!("cannot lock the data folder {}", data_dir.display());
-    let file = File::options().create(true).append(true).mode(0o600).open(data_dir.join("agent.lock")).with_context(failed)?;
+    let file =
+        File::options().create(true).append(true).mode(0o600).open(data_dir.join("agent.lock")).with_context(failed)?;
     match file.try_lock() {
         Err(TryLockError::WouldBlock) => {
-            bail!("the data folder {} is in use by another agent; stop it, or give another --data-dir", data_dir.display())
+            bail!(
+                "the data folder {} is in use by another agent; stop it, or give another --data-dir",
+                data_dir.display()
+            )
         }
         locked => locked.map(|()| file).with_context(failed),
     }
@@ -108,7 +112,11 @@ async fn identity(data_dir: &Path, name: &Name) -> anyhow::Result<Sensitive> {
         bail!("{} is damaged; remove it, and fence node {name} so that it can join afresh", path.display())
     };
     // Under another name, the node's tasks would be taken for orphans while the leader still counts on them.
-    ensure!(owner == name, "the data folder {} belongs to node {owner}; give --name {owner}, or another --data-dir", data_dir.display());
+    ensure!(
+        owner == name,
+        "the data folder {} belongs to node {owner}; give --name {owner}, or another --data-dir",
+        data_dir.display()
+    );
     Ok(Sensitive::new(key))
 }
 

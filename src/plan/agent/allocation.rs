@@ -204,7 +204,9 @@ impl Node {
         if state.finished.is_some() && state.withdrawn {
             return (Aim::Remove, None);
         }
-        if state.stopping || self.winding_down && !self.is_needed(uid, state) {
+        // A plugin that mounts another's volumes is a consumer too.
+        let is_kept = self.keeps_plugins && state.order.spec.plugin().is_some() && state.order.spec.volumes.is_empty();
+        if state.stopping || self.winding_down && !is_kept && !self.is_needed(uid, state) {
             let published = self.still_published(uid, state).filter(|_| !state.is_live());
             return (Aim::Halt, published.map(|volume| self.why_not(volume, Step::Unpublish(uid), now)));
         }
@@ -243,7 +245,8 @@ impl Node {
                 }
                 Subject::Volume(old) => {
                     let is_of = |old: &VolumeState, used: &VolumeUse| used.plugin == old.entry.spec.plugin;
-                    let old = self.volumes.get(old).filter(|old| order.spec.volumes.iter().any(|used| is_of(old, used)));
+                    let old =
+                        self.volumes.get(old).filter(|old| order.spec.volumes.iter().any(|used| is_of(old, used)));
                     if let Some(old) = old {
                         return wait_for(Ref::new(Kind::Volume, &old.volume_key()), "to come off this node");
                     }

@@ -64,7 +64,11 @@ pub(super) fn disk(entry: &VolumeEntry) -> Topic {
 }
 
 pub(super) fn joined_by_volume(entry: &VolumeEntry) -> Vec<Topic> {
-    vec![Topic::Volume(entry.key.sibling(&entry.spec.volume)), disk(entry), Topic::Dependants(entry.spec.plugin.clone())]
+    vec![
+        Topic::Volume(entry.key.sibling(&entry.spec.volume)),
+        disk(entry),
+        Topic::Dependants(entry.spec.plugin.clone()),
+    ]
 }
 
 pub(super) fn told_by_volume(entry: &VolumeEntry) -> Vec<Topic> {

@@ -49,6 +49,8 @@ pub struct Node {
     /// By plugin.
     slots: BTreeMap<Name, Slots>,
     winding_down: bool,
+    /// Winding down, with plugins still running for the sake of other nodes.
+    keeps_plugins: bool,
     /// The process is about to end, and begins nothing that it would not see through.
     paused: bool,
     /// An allocation's order is in the journal but perhaps not on the disk.
@@ -89,7 +91,10 @@ pub enum Action {
     /// Has no answer, and neither has the pull.
     CancelPull(TaskRef),
     /// `attachments` gives the attachment behind each of the allocation's volumes.
-    Start { task: TaskRef, attachments: BTreeMap<Name, Uid> },
+    Start {
+        task: TaskRef,
+        attachments: BTreeMap<Name, Uid>,
+    },
     /// Tell of the running task's checks and plugin health, and at last of its exit.
     Watch(TaskRef),
     Stop(TaskRef),
@@ -99,7 +104,12 @@ pub enum Action {
     Retune(Uid),
     Call(Box<VolumeCall>),
     /// Has no answer.
-    Event { allocation: Key, r#type: EventType, reason: &'static str, message: String },
+    Event {
+        allocation: Key,
+        r#type: EventType,
+        reason: &'static str,
+        message: String,
+    },
 }
 
 impl Node {
@@ -153,7 +163,19 @@ impl Node {
 
     /// Takes everything down in order, and finishes nothing, so that the next start brings it all back.
     pub fn wind_down(&mut self) {
-        self.winding_down = true;
+        (self.winding_down, self.keeps_plugins) = (true, true);
+        self.woken.extend(self.subjects());
+    }
+
+    /// Whether a wind-down has got as far as it goes before [`Node::release_plugins`].
+    pub fn has_only_plugins_left(&self) -> bool {
+        self.keeps_plugins
+            && !self.volumes.values().any(VolumeState::holds_on)
+            && self.allocations.values().all(|state| state.order.spec.plugin().is_some() || !state.is_live())
+    }
+
+    pub fn release_plugins(&mut self) {
+        self.keeps_plugins = false;
         self.woken.extend(self.subjects());
     }
 
@@ -161,10 +183,12 @@ impl Node {
         self.paused = true;
     }
 
-    /// Whether a start or a call is under way.
+    /// Whether a start or a call is under way, or a wind-down waits for its release.
     pub fn is_busy(&self) -> bool {
         let mut tasks = self.allocations.values().flat_map(|state| &state.tasks);
-        self.slots.values().any(|slots| slots.taken > 0) || tasks.any(|task| task.doing == Some(task::Doing::Start))
+        self.keeps_plugins
+            || self.slots.values().any(|slots| slots.taken > 0)
+            || tasks.any(|task| task.doing == Some(task::Doing::Start))
     }
 
     /// What is still running or mounted.

@@ -59,13 +59,17 @@ impl Node {
         let reports = stopped.filter_map(|(uid, state)| {
             let mut report = state.report(*uid)?;
             let message = "the node has been shut down";
-            (report.phase, report.waiting) = (AllocationPhase::Pending, Some(Wait::new(Reason::WaitingForAgent, message).into()));
+            (report.phase, report.waiting) =
+                (AllocationPhase::Pending, Some(Wait::new(Reason::WaitingForAgent, message).into()));
             report.tasks.iter_mut().for_each(|task| task.state = crate::api::TaskState::Waiting);
             report.plugin.iter_mut().for_each(|plugin| plugin.message = message.into());
             Some(report)
         });
         let reports: Vec<_> = reports.collect();
-        reports.chunks(MAX_REPORTS).map(|some| Up::Reports { allocations: some.to_vec(), volumes: Vec::new() }).collect()
+        reports
+            .chunks(MAX_REPORTS)
+            .map(|some| Up::Reports { allocations: some.to_vec(), volumes: Vec::new() })
+            .collect()
     }
 
     pub fn report_all_again(&mut self) {
@@ -106,14 +110,19 @@ impl Node {
         let volume = self.volumes.get(&uid)?;
         let order = volume.order.as_ref()?;
         let is_detaching = order.phase == AttachmentPhase::Detaching && !volume.entry.spec.abandoned;
-        let waiting = match self.wanted_steps(volume).into_iter().find(|step| is_detaching || matches!(step, Step::Grow(..))) {
-            Some(step) => Some(self.why_not(uid, step, now)).filter(|wait| is_detaching || wait.reason != Reason::Mounting),
-            None if is_detaching => volume.entry.targets.keys().find(|user| self.is_in_use_by(**user)).and_then(|user| {
-                let user = Ref::new(Kind::Allocation, &self.order(*user)?.key);
-                Some(Wait::new(Reason::Stopping, format!("waiting for {user} to exit")).on(user))
-            }),
-            None => None,
-        };
+        let waiting =
+            match self.wanted_steps(volume).into_iter().find(|step| is_detaching || matches!(step, Step::Grow(..))) {
+                Some(step) => {
+                    Some(self.why_not(uid, step, now)).filter(|wait| is_detaching || wait.reason != Reason::Mounting)
+                }
+                None if is_detaching => {
+                    volume.entry.targets.keys().find(|user| self.is_in_use_by(**user)).and_then(|user| {
+                        let user = Ref::new(Kind::Allocation, &self.order(*user)?.key);
+                        Some(Wait::new(Reason::Stopping, format!("waiting for {user} to exit")).on(user))
+                    })
+                }
+                None => None,
+            };
         let nothing = VolumeReport { uid, key: order.key.clone(), ..VolumeReport::default() };
         let unmounted = is_detaching && !volume.entry.owes_undo();
         let report = VolumeReport {
@@ -159,7 +168,8 @@ impl AllocationState {
     }
 
     fn phase(&self) -> AllocationPhase {
-        let is_queueing = |wait: &Wait| matches!(wait.reason, Reason::WaitingForAttachment | Reason::WaitingForPredecessor);
+        let is_queueing =
+            |wait: &Wait| matches!(wait.reason, Reason::WaitingForAttachment | Reason::WaitingForPredecessor);
         match self.finished {
             Some(phase) => phase,
             None if self.stopping => AllocationPhase::Stopping,
@@ -173,10 +183,12 @@ impl AllocationState {
         let wait = |reason, message: String| Err(Wait::new(reason, message));
         if self.finished.is_some() {
             let mut troubles = self.tasks.iter().filter(|task| task.entry.succeeded == Some(false));
-            let message = troubles.find_map(|task| Some(match (task.entry.status.exit_code, task.entry.status.oom_killed) {
-                (_, true) => format!("task {} ran out of memory", task.entry.status.name),
-                (code, false) => format!("task {} exited with code {}", task.entry.status.name, code?),
-            }));
+            let message = troubles.find_map(|task| {
+                Some(match (task.entry.status.exit_code, task.entry.status.oom_killed) {
+                    (_, true) => format!("task {} ran out of memory", task.entry.status.name),
+                    (code, false) => format!("task {} exited with code {}", task.entry.status.name, code?),
+                })
+            });
             return wait(Reason::Finished, message.unwrap_or_else(|| "its tasks have exited".into()));
         }
         if let Some(stuck) = self.tasks.iter().find_map(|task| task.stuck.as_ref()) {
@@ -189,13 +201,18 @@ impl AllocationState {
         if let Some((spec, task)) = self.laggards().min_by_key(|(spec, _)| !spec.init) {
             // What only a user can mend comes before what may pass by itself.
             let faults = self.laggards().find_map(|(spec, task)| {
-                let trouble = task.trouble.clone().filter(|wait| self.obstacle.is_none() || wait.reason != Reason::CrashLoop);
+                let trouble =
+                    task.trouble.clone().filter(|wait| self.obstacle.is_none() || wait.reason != Reason::CrashLoop);
                 self.missing_secret(spec).filter(|_| !task.is_running()).or(trouble)
             });
             return match (faults.or(self.obstacle.clone()), &spec.image) {
                 (Some(wait), _) => Err(wait),
-                (None, Some(image)) if task.doing == Some(Doing::Pull) => wait(Reason::PullingImage, format!("pulling {image}")),
-                _ if task.is_running() => wait(Reason::Starting, format!("waiting for init task {} to finish", spec.name)),
+                (None, Some(image)) if task.doing == Some(Doing::Pull) => {
+                    wait(Reason::PullingImage, format!("pulling {image}"))
+                }
+                _ if task.is_running() => {
+                    wait(Reason::Starting, format!("waiting for init task {} to finish", spec.name))
+                }
                 _ => wait(Reason::Starting, format!("starting task {}", spec.name)),
             };
         }

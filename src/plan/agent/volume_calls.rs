@@ -73,7 +73,10 @@ pub struct VolumeCall {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum CallFailure {
-    Plugin { error: CallError, may_land_until: Timestamp },
+    Plugin {
+        error: CallError,
+        may_land_until: Timestamp,
+    },
     /// The agent's own part of the step has failed: a folder, an owner, the journal.
     Host(String),
 }
@@ -99,7 +102,8 @@ impl Node {
         let Some(order) = volume.order.as_ref().filter(|_| volume.is_attached()) else { return steps };
 
         let is_mounted = |claim: &&Claim| entry.targets.get(&claim.uid).is_some_and(MountPoint::is_mounted);
-        let mounts_it = |claim: &&Claim| self.order(claim.uid).is_some_and(|own| own.spec.volume(&entry.spec.volume).is_some());
+        let mounts_it =
+            |claim: &&Claim| self.order(claim.uid).is_some_and(|own| own.spec.volume(&entry.spec.volume).is_some());
         let claims = order.claims.iter().filter(|claim| is_staying(&claim.uid)).filter(mounts_it);
         let (mounted, unmounted): (Vec<_>, Vec<_>) = claims.partition(is_mounted);
         let has_stage = match &entry.setup {
@@ -120,18 +124,29 @@ impl Node {
     }
 
     /// The instance that can take the step now. A wait's `retry_at` is when that may change by itself.
-    pub(super) fn permit(&self, uid: Uid, volume: &VolumeState, step: Step, now: Timestamp) -> Result<Instance<'_>, Wait> {
+    pub(super) fn permit(
+        &self,
+        uid: Uid,
+        volume: &VolumeState,
+        step: Step,
+        now: Timestamp,
+    ) -> Result<Instance<'_>, Wait> {
         let (entry, spec) = (&volume.entry, &volume.entry.spec);
         let unavailable = |what: &str| {
             let message = format!("volume/{} waits for plugin/{}, which {what} on this node", spec.volume, spec.plugin);
-            Wait::new(Reason::NodePluginUnavailable, message).on(Ref::new(Kind::Plugin, &Key::global(spec.plugin.clone())))
+            Wait::new(Reason::NodePluginUnavailable, message)
+                .on(Ref::new(Kind::Plugin, &Key::global(spec.plugin.clone())))
         };
         let instance = self.instance(&spec.plugin).ok_or_else(|| unavailable("has no healthy instance"))?;
         if instance.retiring && !step.is_undo() {
             return Err(unavailable("is retiring"));
         }
         let settling = |until| {
-            let message = format!("a call for volume/{} got no answer and may still land, so {} waits", spec.volume, step.method());
+            let message = format!(
+                "a call for volume/{} got no answer and may still land, so {} waits",
+                spec.volume,
+                step.method()
+            );
             Err(Wait::new(Reason::Settling, message).until(until))
         };
         let landing = match step {
@@ -254,7 +269,12 @@ impl Node {
             read_only: matches!(setup.access_mode, SingleNodeReaderOnly | MultiNodeReaderOnly)
                 || matches!(step, Step::Publish(user) if is_reader(user)),
             owner: order.and_then(|order| order.owner.clone()),
-            mount_flags: volume.mount_flags.as_ref().or(order.map(|order| &order.mount_flags)).cloned().unwrap_or_default(),
+            mount_flags: volume
+                .mount_flags
+                .as_ref()
+                .or(order.map(|order| &order.mount_flags))
+                .cloned()
+                .unwrap_or_default(),
             secret: order.and_then(|order| order.secret.clone()).unwrap_or_default(),
             context: order.map(|order| order.context.clone()).unwrap_or_default(),
             publish_context: order.map(|order| order.publish_context.clone()).unwrap_or_default(),

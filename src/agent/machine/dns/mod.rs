@@ -70,17 +70,20 @@ impl Server {
     }
 
     pub async fn serve(&self, resolver: Resolver) {
-        let Some(to_serve) = self.to_serve.lock().take() else { return };
+        let Some(mut to_serve) = self.to_serve.lock().take() else { return };
         let own = Listener::bind(self.address, None).await.inspect_err(|error| {
             info!("not answering .berth names at {}: {error}; give --dns another address, or off", self.address);
         });
-        let listeners = futures::stream::iter(own.ok()).chain(tokio_stream::wrappers::ReceiverStream::new(to_serve));
-        let serving = listeners.for_each_concurrent(None, |listener| {
-            let resolver = &resolver;
-            async move {
-                futures::join!(self.serve_udp(&listener, resolver), self.serve_tcp(&listener, resolver));
+        let serving = async {
+            let mut listeners: FuturesUnordered<_> = own.into_iter().map(|own| self.listen(own, &resolver)).collect();
+            loop {
+                tokio::select! {
+                    Some(listener) = to_serve.recv() => listeners.push(self.listen(listener, &resolver)),
+                    Some(()) = listeners.next() => {}
+                    else => break,
+                }
             }
-        });
+        };
         // Containers that an earlier agent started are already asking at the bridge.
         futures::join!(serving, self.open_bridge());
     }
@@ -117,6 +120,10 @@ impl Server {
         let bridge = self.gateway.lock().map(|gateway| SocketAddr::new(gateway, PORT));
         servers.retain(|server| *server != self.address && Some(*server) != bridge);
         servers
+    }
+
+    async fn listen(&self, listener: Listener, resolver: &Resolver) {
+        futures::join!(self.serve_udp(&listener, resolver), self.serve_tcp(&listener, resolver));
     }
 
     async fn serve_udp(&self, listener: &Listener, resolver: &Resolver) {

@@ -30,10 +30,12 @@ pub(super) fn question(query: &Message) -> Question {
         // Names exist beneath these, and a resolver that was told otherwise would not ask for them.
         ["berth"] | [_, "berth"] => Question::Settled(ResponseCode::NoError),
         [job, namespace, "berth"] => Question::Job { job: Key::new(namespace, job), copy: None },
-        [copy, job, namespace, "berth"] => match copy.strip_prefix(job).and_then(|rest| rest.strip_prefix('-')?.parse().ok()) {
-            Some(index) => Question::Job { job: Key::new(namespace, job), copy: Some(index) },
-            None => Question::Settled(ResponseCode::NXDomain),
-        },
+        [copy, job, namespace, "berth"] => {
+            match copy.strip_prefix(job).and_then(|rest| rest.strip_prefix('-')?.parse().ok()) {
+                Some(index) => Question::Job { job: Key::new(namespace, job), copy: Some(index) },
+                None => Question::Settled(ResponseCode::NXDomain),
+            }
+        }
         [.., "berth"] => Question::Settled(ResponseCode::NXDomain),
         _ => Question::Elsewhere,
     }
@@ -124,7 +126,10 @@ mod tests {
     fn a_job_means_its_ready_copies_and_a_copy_means_itself() {
         let ask = |r#type, copy, endpoints| {
             let reply = answer(&query("db.default.berth.", r#type), copy, endpoints);
-            (reply.metadata.response_code, reply.answers.iter().map(|record| record.data.to_string()).collect::<Vec<_>>())
+            (
+                reply.metadata.response_code,
+                reply.answers.iter().map(|record| record.data.to_string()).collect::<Vec<_>>(),
+            )
         };
         let copies = || Some(vec![endpoint(0, false), endpoint(1, true)]);
         assert_eq!(ask(RecordType::A, None, copies()), (ResponseCode::NoError, vec!["10.0.0.1".into()]));
