@@ -1,0 +1,220 @@
+//! Simulated nodes: they speak the real link over TLS, and their plugins and tasks take no time.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+use std::time::Duration;
+
+use berth::api::*;
+use berth::link::{Dialer, Link, TlsDialer};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
+
+/// What the nodes have seen, all told.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub linked: usize,
+    /// Allocations that have been ordered. An order is sent only once its record is on disk.
+    pub placed: usize,
+    /// Allocations that have had all their volumes attached.
+    pub running: usize,
+    /// Allocations that were told to stop, or whose order was withdrawn while they ran.
+    pub stopped: usize,
+}
+
+pub struct Fleet {
+    pub tally: watch::Sender<Tally>,
+    nodes: JoinSet<()>,
+}
+
+impl Fleet {
+    pub fn new() -> Self {
+        Self { tally: watch::Sender::default(), nodes: JoinSet::new() }
+    }
+
+    pub fn grow_to(&mut self, size: usize, server: &str, token: &Path, folder: &Path) -> anyhow::Result<()> {
+        for number in self.nodes.len()..size {
+            let name: Name = format!("node-{number}").into();
+            let folder = folder.join(&*name);
+            std::fs::create_dir_all(&folder)?;
+            let dialer = TlsDialer::new(&[server.to_owned()], token.to_owned(), &folder)?;
+            let node = SimulatedNode {
+                name,
+                number,
+                tally: self.tally.clone(),
+                copies: HashMap::new(),
+                volumes: HashMap::new(),
+            };
+            self.nodes.spawn(node.run(dialer));
+        }
+        Ok(())
+    }
+
+    pub fn now(&self) -> Tally {
+        *self.tally.borrow()
+    }
+
+    pub async fn until(&self, is_reached: impl Fn(&Tally) -> bool) {
+        let _ = self.tally.subscribe().wait_for(is_reached).await;
+    }
+}
+
+struct Copy {
+    order: AllocationOrder,
+    reported: Option<AllocationPhase>,
+    has_run: bool,
+}
+
+struct SimulatedNode {
+    name: Name,
+    number: usize,
+    tally: watch::Sender<Tally>,
+    copies: HashMap<Uid, Copy>,
+    volumes: HashMap<Uid, VolumeOrder>,
+}
+
+impl SimulatedNode {
+    async fn run(mut self, dialer: TlsDialer) {
+        loop {
+            if let Ok(link) = dialer.dial(self.hello()).await {
+                self.converse(link).await;
+            }
+            // As an agent does, it tries again within a second, and not in step with the others.
+            sleep(Duration::from_millis(250 + self.number as u64 % 750)).await;
+        }
+    }
+
+    fn hello(&self) -> Hello {
+        let machine = Machine {
+            address: format!("127.1.{}.{}", self.number / 256, self.number % 256).into(),
+            capacity: Resources { cpu: Some(Cpu(64_000)), memory: Some(Size::from_bytes(256 << 30)) },
+            drivers: vec![Driver::Process],
+            ..Machine::default()
+        };
+        let key = Sensitive::new(format!("{:032x}", digest(&self.name)));
+        Hello {
+            node: self.name.clone(),
+            key,
+            machine,
+            held: Vec::new(),
+            allocations: self.copies.keys().copied().collect(),
+        }
+    }
+
+    async fn converse(&mut self, Link { up, mut down }: Link) {
+        let Some(Down::Welcome { heartbeat, .. }) = down.recv().await else { return };
+        self.tally.send_modify(|tally| tally.linked += 1);
+        let mut beats = interval_at(Instant::now() + heartbeat.0, heartbeat.0);
+        beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let message = tokio::select! {
+                _ = beats.tick() => Some(Up::Heartbeat),
+                message = down.recv() => match message {
+                    Some(Down::Orders(orders)) => self.obey(orders),
+                    Some(Down::Call { id, call }) => Some(Up::Answer { id, result: Ok(answer(call.request)) }),
+                    Some(_) => None,
+                    None => break,
+                },
+            };
+            if let Some(message) = message
+                && up.send(message).await.is_err()
+            {
+                break;
+            }
+        }
+        self.tally.send_modify(|tally| tally.linked -= 1);
+    }
+
+    fn obey(&mut self, orders: Orders) -> Option<Up> {
+        let mut seen = Tally::default();
+        let mut touched: BTreeSet<_> = orders.allocations.iter().map(|(uid, _)| *uid).collect();
+        let withdrawn: Vec<_> =
+            self.copies.keys().filter(|uid| orders.complete && !touched.contains(uid)).copied().collect();
+        for (uid, order) in orders.allocations.into_iter().chain(withdrawn.into_iter().map(|uid| (uid, None))) {
+            let known = self.copies.remove(&uid);
+            seen.placed += usize::from(known.is_none() && order.is_some());
+            let ends = order.as_ref().is_none_or(|order| order.stop);
+            seen.stopped += usize::from(ends && known.as_ref().is_some_and(|known| !known.order.stop));
+            let (reported, has_run) = known.map_or((None, false), |known| (known.reported, known.has_run));
+            let reported = reported.filter(|_| !orders.complete);
+            self.copies.extend(order.map(|order| (uid, Copy { order, reported, has_run })));
+        }
+        let mut volumes = Vec::new();
+        for (uid, order) in orders.volumes {
+            self.volumes.remove(&uid);
+            let Some(order) = order else { continue };
+            touched.extend(order.claims.iter().map(|claim| claim.uid));
+            if order.phase == AttachmentPhase::Detaching {
+                volumes.push(VolumeReport { uid, key: order.key.clone(), unmounted: true, ..VolumeReport::default() });
+            }
+            self.volumes.insert(uid, order);
+        }
+        let allocations: Vec<_> = touched.into_iter().filter_map(|uid| self.report(uid, &mut seen)).collect();
+        if seen.placed + seen.running + seen.stopped > 0 {
+            self.tally.send_modify(|all| {
+                (all.placed, all.running, all.stopped) =
+                    (all.placed + seen.placed, all.running + seen.running, all.stopped + seen.stopped);
+            });
+        }
+        (!allocations.is_empty() || !volumes.is_empty()).then_some(Up::Reports { allocations, volumes })
+    }
+
+    fn report(&mut self, uid: Uid, seen: &mut Tally) -> Option<AllocationReport> {
+        let copy = self.copies.get_mut(&uid)?;
+        let is_granted = |volume: &&VolumeOrder| {
+            volume.phase == AttachmentPhase::Attached && volume.claims.iter().any(|c| c.uid == uid)
+        };
+        let (phase, state) = match copy.order.stop {
+            true => (AllocationPhase::Succeeded, TaskState::Exited),
+            false if self.volumes.values().filter(is_granted).count() < copy.order.spec.volumes.len() => return None,
+            false => (AllocationPhase::Running, TaskState::Running),
+        };
+        if copy.reported.replace(phase) == Some(phase) {
+            return None;
+        }
+        seen.running += usize::from(!copy.order.stop && !std::mem::replace(&mut copy.has_run, true));
+        let started_at = Some(Timestamp::from_millis(1_800_000_000_123));
+        let task = |task: &Task| TaskStatus {
+            name: task.name.clone(),
+            state,
+            ready: !copy.order.stop,
+            started_at,
+            ..TaskStatus::default()
+        };
+        let plugin = copy.order.spec.plugin().map(|_| Box::new(plugin_health(&self.name)));
+        let tasks = copy.order.spec.tasks.iter().map(task).collect();
+        Some(AllocationReport {
+            uid,
+            key: copy.order.key.clone(),
+            phase,
+            waiting: None,
+            tasks,
+            prepared: plugin.is_some(),
+            plugin,
+        })
+    }
+}
+
+fn plugin_health(node: &Name) -> PluginHealth {
+    use Capability::{Attach, ControllerService, CreateDelete, Stage};
+    let fingerprint = Fingerprint {
+        provider: "instant.bench".into(),
+        version: "1".into(),
+        capabilities: [ControllerService, CreateDelete, Attach, Stage].into(),
+        node: Some(StorageNode { id: node.clone(), ..StorageNode::default() }),
+    };
+    PluginHealth { healthy: true, message: String::new(), fingerprint: Some(fingerprint) }
+}
+
+fn answer(request: Request) -> Reply {
+    match request {
+        Request::CreateVolume(Creation { name, capacity, .. }) => {
+            let disk = format!("vol-{}", short_digest(&name, 17)).into();
+            Reply::Volume { disk, capacity, context: Strings::new(), topology: Vec::new(), has_source: false }
+        }
+        Request::Attach { .. } => {
+            Reply::Attached { publish_context: [("devicePath".into(), "/dev/xvdba".into())].into() }
+        }
+        _ => Reply::Done,
+    }
+}
