@@ -2,8 +2,10 @@
 
 #[allow(dead_code, reason = "the test plugin uses the other half")]
 pub mod cloud;
+pub mod cluster;
 pub mod https;
 pub mod lone_plugin;
+pub mod remains;
 pub mod site;
 mod test_plugin;
 mod writer;

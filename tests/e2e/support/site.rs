@@ -1,6 +1,7 @@
 //! A cluster of real processes on loopback, driven through the `berth` command.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -12,9 +13,10 @@ use tempfile::TempDir;
 use tokio::net::TcpSocket;
 
 use super::cloud::Cloud;
+use super::remains;
 
 /// Only a test that fails waits this long.
-const DEADLINE: Duration = Duration::from_secs(90);
+const DEADLINE: Duration = Duration::from_secs(60);
 
 /// Asks until there is an answer.
 #[track_caller]
@@ -35,22 +37,33 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     found(what, || holds().then_some(()));
 }
 
-/// Each daemon has a name, which is also that of its data folder. Dropping the site ends them, and their tasks.
+/// Each daemon has a name, which is also that of its data folder.
+///
+/// Dropping the site ends them and their tasks, and fails the test if the test plugin saw a breach of CSI's rules.
 pub struct Site {
     /// What commands use. It is the first controller's until a test changes it.
     pub kubeconfig: PathBuf,
     pub cloud: Cloud,
     daemons: BTreeMap<String, Child>,
+    recipes: BTreeMap<String, Recipe>,
     /// Bound without listening: the daemon can take its port, and nobody else is given it while the daemon is down.
     ports: BTreeMap<String, TcpSocket>,
     folder: TempDir,
+}
+
+/// How a daemon was last started.
+struct Recipe {
+    program: OsString,
+    arguments: Vec<OsString>,
+    variables: Vec<(OsString, OsString)>,
 }
 
 impl Site {
     pub fn new() -> Self {
         let folder = tempfile::Builder::new().prefix("berth-").tempdir().unwrap();
         let cloud = Cloud::open(&folder.path().join("cloud"));
-        Self { kubeconfig: PathBuf::new(), cloud, daemons: BTreeMap::new(), ports: BTreeMap::new(), folder }
+        let (daemons, recipes, ports) = Default::default();
+        Self { kubeconfig: PathBuf::new(), cloud, daemons, recipes, ports, folder }
     }
 
     pub fn path(&self, relative: &str) -> String {
@@ -73,6 +86,15 @@ impl Site {
         let log = File::options().create(true).append(true).open(self.path(&format!("{name}.log"))).unwrap();
         let child = command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
         assert!(self.daemons.insert(name.into(), child).is_none(), "{name} was already running");
+        let arguments = command.get_args().map(Into::into).collect();
+        let variables = command.get_envs().filter_map(|(name, value)| Some((name.into(), value?.into()))).collect();
+        self.recipes.insert(name.into(), Recipe { program: command.get_program().into(), arguments, variables });
+    }
+
+    /// Starts a daemon that has ended as it was started before, and does not wait for it.
+    pub fn start_again(&mut self, name: &str) {
+        let Recipe { program, arguments, variables } = self.recipes.remove(name).unwrap();
+        self.spawn(name, Command::new(program).args(arguments).envs(variables).current_dir(self.path("")));
     }
 
     /// Gives its URL, without waiting for it.
@@ -109,15 +131,26 @@ impl Site {
 
     /// Its Node gets the label `name`, for selectors.
     pub fn spawn_agent(&mut self, name: &str, controller: &str, token_file: &str) {
+        self.spawn_agent_with(name, controller, token_file, &[]);
+    }
+
+    /// Its address is 127.0.0.1 and it serves no names, unless `flags` say otherwise.
+    pub fn spawn_agent_with(&mut self, name: &str, controller: &str, token_file: &str, flags: &[&str]) {
         let server = format!("https://{}", self.address(controller));
         let mut agent = self.command(&["agent", "--name", name, "--server", &server, "--token-file", token_file]);
         agent.args(["--data-dir", &self.path(name), "--label", &format!("name={name}")]);
-        self.spawn(name, agent.args(["--address", "127.0.0.1", "--dns", "off"]));
+        let defaults = [["--address", "127.0.0.1"], ["--dns", "off"]];
+        agent.args(defaults.iter().filter(|[flag, _]| !flags.contains(flag)).flatten());
+        self.spawn(name, agent.args(flags));
     }
 
     /// Returns once its Node is ready.
     pub fn agent(&mut self, name: &str, controller: &str) {
-        self.spawn_agent(name, controller, &self.path(&format!("{controller}/join-token")));
+        self.agent_with(name, controller, &[]);
+    }
+
+    pub fn agent_with(&mut self, name: &str, controller: &str, flags: &[&str]) {
+        self.spawn_agent_with(name, controller, &self.path(&format!("{controller}/join-token")), flags);
         self.ready(&format!("node/{name}"));
     }
 
@@ -128,6 +161,10 @@ impl Site {
     /// Sends the signal, and waits for the daemon to exit.
     pub fn end(&mut self, name: &str, signal: Signal) -> ExitStatus {
         self.signal(name, signal);
+        self.exit(name)
+    }
+
+    pub fn exit(&mut self, name: &str) -> ExitStatus {
         let status = found(&format!("{name} exits"), || self.daemons.get_mut(name).unwrap().try_wait().unwrap());
         self.daemons.remove(name);
         status
@@ -180,7 +217,12 @@ impl Site {
 
     #[track_caller]
     pub fn ready(&self, record: &str) {
-        self.berth(&["wait", "--for=condition=Ready", record, &format!("--timeout={}s", DEADLINE.as_secs())]);
+        self.wait(record, "condition=Ready");
+    }
+
+    #[track_caller]
+    pub fn wait(&self, record: &str, state: &str) {
+        self.berth(&["wait", &format!("--for={state}"), record, &format!("--timeout={}s", DEADLINE.as_secs())]);
     }
 
     /// Runs the test plugin on every node, as the Plugin `disks`.
@@ -191,31 +233,44 @@ impl Site {
         self.ready("job/disks");
     }
 
-    /// Tasks outlive their agent, so they are found by working, or having arguments, in the site's folder.
-    fn tasks(&self) -> Vec<Pid> {
-        let ours = |process: &fs::DirEntry| {
-            let arguments = fs::read(process.path().join("cmdline")).unwrap_or_default();
-            fs::read_link(process.path().join("cwd")).is_ok_and(|cwd| cwd.starts_with(self.folder.path()))
-                || String::from_utf8_lossy(&arguments).contains(&self.path(""))
-        };
-        let pid = |process: fs::DirEntry| Pid::from_raw(process.file_name().to_str()?.parse().ok()?);
-        fs::read_dir("/proc").unwrap().flatten().filter(ours).filter_map(pid).collect()
+    /// What a person needs to see of a test that has failed.
+    fn dump(&self) {
+        for arguments in [&["get", "all", "-A", "-o", "wide"][..], &["get", "attachments", "-A"], &["events", "-A"]] {
+            match self.attempt(arguments) {
+                Ok(output) => eprintln!("--- berth {}\n{}", arguments.join(" "), last_lines(&output, 60)),
+                Err(error) => eprintln!("--- berth {}\n{error}", arguments.join(" ")),
+            }
+        }
+        for name in self.recipes.keys() {
+            eprintln!("--- {name}\n{}", last_lines(&self.log(name), 30));
+        }
+        eprintln!("--- the test plugin's last calls on volumes");
+        let calls: Vec<_> = self.cloud.calls().into_iter().filter(|call| !call.volume.is_empty()).collect();
+        for call in &calls[calls.len().saturating_sub(20)..] {
+            eprintln!("{:?} {} {} {:?}", call.rpc, call.volume, call.node, call.code());
+        }
+        eprintln!("--- violations: {:?}", self.cloud.violations());
     }
+}
+
+fn last_lines(text: &str, count: usize) -> String {
+    let lines: Vec<_> = text.lines().collect();
+    lines[lines.len().saturating_sub(count)..].join("\n")
 }
 
 impl Drop for Site {
     fn drop(&mut self) {
-        for (name, mut daemon) in std::mem::take(&mut self.daemons) {
+        if std::thread::panicking() {
+            self.dump();
+        }
+        let violations = self.cloud.violations();
+        for mut daemon in std::mem::take(&mut self.daemons).into_values() {
             let _ = daemon.kill();
             let _ = daemon.wait();
-            if std::thread::panicking() {
-                let log = self.log(&name);
-                let lines: Vec<_> = log.lines().collect();
-                eprintln!("--- {name}\n{}", lines[lines.len().saturating_sub(30)..].join("\n"));
-            }
         }
-        until("the tasks have ended", || {
-            self.tasks().into_iter().map(|task| kill_process(task, Signal::KILL)).count() == 0
-        });
+        remains::end_all(self.folder.path());
+        if !std::thread::panicking() {
+            assert_eq!(violations, Vec::<String>::new(), "the test plugin saw CSI's rules broken");
+        }
     }
 }
