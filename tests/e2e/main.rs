@@ -5,6 +5,7 @@
 mod access;
 mod backup;
 mod controllers;
+mod kubectl;
 mod local;
 mod support;
 mod test_plugin;

@@ -10,8 +10,8 @@ async fn chunks_return_each_match_once_whichever_index_serves_them() {
     let api = Api::new().await;
     let all: Vec<_> = (0..30).map(|n| (format!("a{n:02}"), format!("j{}", n % 2), format!("n{}", n % 3))).collect();
     api.plant(all.iter().map(|(name, job, node)| allocation(name, job, node))).await;
-    let cases: [(&str, fn(usize) -> bool); 6] = [
-        ("", |_| true),
+    let cases: [(_, fn(_) -> _); 6] = [
+        ("", |_: usize| true),
         ("spec.job=j1", |n| n % 2 == 1),
         ("spec.node=n0,spec.job=j0", |n| n % 6 == 0),
         ("spec.node!=n0,status.phase=Pending", |n| n % 3 != 0),
