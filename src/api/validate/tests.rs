@@ -193,8 +193,11 @@ fn a_volume_is_fixed_once_it_may_have_a_disk() {
 #[test]
 fn only_a_refused_growth_can_be_taken_back() {
     let change = |was_refused: bool, new| {
-        let status =
-            json!({"externalId": "d", "capacity": "2Gi", "method": "ControllerExpandVolume", "refused": was_refused});
+        let wait = json!({"type": "Resized", "status": "False", "reason": "CallFailed", "lastTransitionTime": "2026-01-01T00:00:00Z"});
+        let status = json!({
+            "externalId": "d", "capacity": "2Gi", "conditions": [wait],
+            "method": "ControllerExpandVolume", "attempts": 1, "refused": was_refused,
+        });
         refused(Kind::Volume, "{plugin: p, capacity: 9Gi}", status, new).is_empty()
     };
     assert!(change(true, "{plugin: p, capacity: 2Gi}") && change(false, "{plugin: p, capacity: 10Gi}"));
@@ -205,6 +208,6 @@ fn only_a_refused_growth_can_be_taken_back() {
 #[test]
 fn a_snapshot_is_fixed_once_it_may_be_taken() {
     let change = |status| refused(Kind::Snapshot, "{volume: a}", status, "{volume: b}");
-    assert_eq!(change(json!({"method": "CreateSnapshot", "attempts": 1})), ["spec.volume"]);
+    assert_eq!(change(json!({"origin": {"plugin": "p"}})), ["spec.volume"]);
     assert!(change(json!({"method": "CreateSnapshot", "refused": true})).is_empty());
 }

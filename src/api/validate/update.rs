@@ -51,13 +51,14 @@ fn may_have_disk(volume: &Volume) -> bool {
     status.external_id.is_some() || status.creation.is_some() || status.call.may_land_until.is_some()
 }
 
+/// Its origin is stored before the first call, and forgotten once that is known to have made nothing.
 fn may_be_taken(snapshot: &Snapshot) -> bool {
-    snapshot.status.external_id.is_some() || may_have_landed(&snapshot.status.call, Method::CreateSnapshot)
+    snapshot.status.external_id.is_some() || snapshot.status.origin.is_some()
 }
 
 /// Only a refusal says that a call had no effect.
-fn may_have_landed(call: &Attempts, method: Method) -> bool {
-    call.method == Some(method) && (!call.refused || call.may_land_until.is_some())
+fn may_have_grown(call: &Attempts) -> bool {
+    call.method == Some(Method::ControllerExpandVolume) && call.attempts > 0 && !call.refused
 }
 
 fn changed<const N: usize>(fields: [(&'static str, bool); N]) -> impl Iterator<Item = &'static str> {
@@ -101,7 +102,7 @@ fn lowered(volume: &Volume, capacity: Option<Size>) -> Verdict {
     let (status, name) = (&volume.status, volume.reference());
     let Some(capacity) = capacity else { return Err(format!("cannot be unset once {name} has a disk")) };
     let is_held_up = status.call.refused || status.conditions.get(ConditionType::Resized).is_some();
-    let can_take_back = is_held_up && !may_have_landed(&status.call, Method::ControllerExpandVolume);
+    let can_take_back = is_held_up && !may_have_grown(&status.call);
     let real = status.capacity.max(status.growing_to).filter(|_| can_take_back);
     match real.or(volume.spec.capacity) {
         Some(least) if capacity < least => Err(format!("{name} cannot shrink from {least} to {capacity}")),
