@@ -3,9 +3,9 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use tempfile::TempDir;
+use crate::support::site::{Site, until};
 
 const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -36,26 +36,21 @@ impl Drop for Process {
     }
 }
 
-struct Kubectl {
-    _controller: Process,
-    folder: TempDir,
-}
+struct Kubectl(Site);
 
 impl Kubectl {
     fn start() -> Self {
-        let folder = TempDir::new().unwrap();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_berth"));
-        command.args(["controller", "--listen", "127.0.0.1:0", "--data-dir"]).arg(folder.path());
-        let kubectl = Self { _controller: Process(command.stderr(Stdio::null()).spawn().unwrap()), folder };
-        until("the controller has written a kubeconfig", || kubectl.folder.path().join("kubeconfig").exists());
-        kubectl
+        let mut site = Site::new();
+        site.controller("control", &[]);
+        until("the controller has written a kubeconfig", || site.kubeconfig.exists());
+        Self(site)
     }
 
     /// `line` is split at spaces.
     fn command(&self, line: &str) -> Command {
         let mut command = Command::new("kubectl");
-        command.args(line.split(' ')).arg("--kubeconfig").arg(self.folder.path().join("kubeconfig"));
-        command.env("HOME", self.folder.path()).env("TMPDIR", self.folder.path());
+        command.args(line.split(' ')).arg("--kubeconfig").arg(&self.0.kubeconfig);
+        command.env("HOME", self.0.path("")).env("TMPDIR", self.0.path(""));
         command.env("KUBE_EDITOR", "sed -i /count:/s/6/7/");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
@@ -103,15 +98,6 @@ impl Kubectl {
 }
 
 #[track_caller]
-fn until(what: &str, holds: impl Fn() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
-    while !holds() {
-        assert!(Instant::now() < deadline, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(20));
-    }
-}
-
-#[track_caller]
 fn has(text: &str, parts: &[&str]) {
     assert!(parts.iter().all(|part| text.contains(part)), "expected {parts:?} in:\n{text}");
 }
@@ -152,7 +138,9 @@ fn needs_kubectl_applies_diffs_and_removes_dropped_fields() {
     let saved = kubectl.run("get jobs -o yaml");
     kubectl.run("delete job db");
     has(&kubectl.feed("apply -f -", &saved), &["created"]);
-    has(&kubectl.feed("replace -f -", JOB), &["replaced"]);
+    // kubectl makes this write conditional, so it loses if it meets one of the job's status.
+    until("the job is replaced", || kubectl.output("replace -f -", JOB).status.success());
+    assert_eq!(kubectl.field("job db", ".spec.count"), "2");
     has(&kubectl.fails("create -f -", JOB), &["already exists"]);
 }
 
@@ -179,7 +167,9 @@ fn needs_kubectl_gets_tables_by_selector_in_chunks_and_sorted() {
     let kubectl = Kubectl::start();
     let volume = |(name, plugin, size)| {
         let metadata = format!("{{name: {name}, labels: {{size: {size}}}}}");
-        format!("apiVersion: berth.dev/v1\nkind: Volume\nmetadata: {metadata}\nspec: {{plugin: {plugin}, capacity: 1Gi}}\n")
+        format!(
+            "apiVersion: berth.dev/v1\nkind: Volume\nmetadata: {metadata}\nspec: {{plugin: {plugin}, capacity: 1Gi}}\n"
+        )
     };
     kubectl.feed("apply -f -", &[("a", "r", "big"), ("b", "q", "small"), ("c", "p", "big")].map(volume).join("---\n"));
     let table = kubectl.run("get vol");
@@ -213,7 +203,9 @@ fn needs_kubectl_patches_edits_labels_and_scales() {
         assert_eq!(kubectl.field("job db", ".spec.count"), count, "{line}");
     }
     // This write is conditional, so it loses if it meets one of the job's status.
-    until("the job is scaled", || kubectl.output("scale job db --current-replicas=7 --replicas=0", "").status.success());
+    until("the job is scaled", || {
+        kubectl.output("scale job db --current-replicas=7 --replicas=0", "").status.success()
+    });
     assert_eq!(kubectl.field("job db", ".spec.count"), "0");
     kubectl.run("label job db tier- app=db");
     kubectl.run("annotate job db note=hello");
@@ -255,4 +247,22 @@ fn needs_kubectl_never_sees_a_secrets_value() {
     for shown in [saved, kubectl.run("get secrets -o json"), kubectl.run("describe secret keys")] {
         assert!(shown.contains("redacted") && !shown.contains("hunter2"), "{shown}");
     }
+}
+
+#[test]
+#[ignore = "needs kubectl"]
+fn needs_kubectl_waits_for_conditions_and_shows_events() {
+    let kubectl = Kubectl::start();
+    kubectl.feed("apply -f -", JOB);
+    kubectl.run("wait --for=condition=Ready=False job/db --timeout=120s");
+    has(&kubectl.run("get all -o wide"), &["0/2", "Unplaceable"]);
+    kubectl.run("scale job db --replicas=0");
+    kubectl.run("wait --for=condition=Ready jobs --all --timeout=120s");
+
+    kubectl.feed("apply -f -", "apiVersion: berth.dev/v1\nkind: Node\nmetadata: {name: spare}\n");
+    until("the node has an event", || kubectl.run("describe no spare").contains("Warning"));
+    for line in ["describe no spare", "events --for node/spare", "get events -A"] {
+        has(&kubectl.run(line), &["Warning", "NeverJoined"]);
+    }
+    assert!(!kubectl.run("describe job db").contains("NeverJoined"));
 }
