@@ -21,6 +21,8 @@ mod jobs;
 mod jsonpath;
 mod logging;
 mod logs;
+#[cfg(test)]
+mod manual;
 mod nodes;
 pub mod out;
 mod progress;
@@ -30,6 +32,7 @@ mod store;
 mod tail;
 mod token;
 mod wait;
+mod why;
 mod words;
 
 pub use command::main;

@@ -1,0 +1,119 @@
+//! `berth why`: the chain of waits from a record down to its cause, and what would end it.
+//!
+//! `walk`, `advice` and `answer` are pure, and the live page shares them. Only this file calls the cluster or prints.
+
+mod advice;
+mod answer;
+mod question;
+#[cfg(test)]
+mod tests;
+mod walk;
+
+use std::collections::BTreeMap;
+
+pub use answer::{Answer, answer};
+pub use question::Question;
+
+use super::connect::{Cluster, Session};
+use super::out::{self, Line, Notation, Tone};
+use super::select;
+use super::words::relative;
+use crate::api::*;
+use crate::client::Client;
+use answer::{Chain, Mood, Step};
+
+/// Explain what a record waits for, down to the cause, and what would end the wait
+///
+/// It exits with 0 whenever it has an answer, even if that is that nothing is waited for.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  berth why job/db
+  berth why volume/db-data-0
+  berth why node/node-2")]
+pub struct Options {
+    #[arg(value_name = "KIND/NAME", required = true, num_args = 1..=2)]
+    words: Vec<String>,
+    /// Print the answer as data
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<Notation>,
+    #[command(flatten)]
+    cluster: Cluster,
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let Session { client, namespace } = options.cluster.session()?;
+    let record = select::one(&options.words, &[], &namespace)?;
+    // The commands in the advice are typed without this one's --namespace.
+    let home = options.cluster.config()?.namespace.clone().unwrap_or(Name::new_static(DEFAULT_NAMESPACE));
+    let Some(answer) = investigate(&client, &record, &home).await? else {
+        // The server's own words for a missing record.
+        client.object(&record).await?;
+        anyhow::bail!("{record} has only just been created; ask again");
+    };
+    match options.output {
+        Some(notation) => notation.print(&serde_json::to_value(&answer)?),
+        None => lines(&answer).iter().for_each(out::print),
+    }
+    Ok(())
+}
+
+/// Fetches only what the walk asks for: it is repeated until it has no question left.
+async fn investigate(client: &Client, record: &Ref, home: &Name) -> anyhow::Result<Option<Answer>> {
+    let mut known = BTreeMap::<Question, Vec<Object>>::new();
+    loop {
+        let mut open = None;
+        let answer = answer(record, home, &mut |question| {
+            known.get(&question).cloned().unwrap_or_else(|| {
+                open.get_or_insert(question);
+                Vec::new()
+            })
+        });
+        let Some(question) = open else { return Ok(answer) };
+        let records = client.objects(&question.query()).await?;
+        known.insert(question, records);
+    }
+}
+
+fn lines(answer: &Answer) -> Vec<Line> {
+    answer.chains.iter().map(chain_lines).collect::<Vec<_>>().join(&Line::default())
+}
+
+fn chain_lines(chain: &Chain) -> Vec<Line> {
+    let mut lines: Vec<_> = chain.steps.iter().enumerate().flat_map(|(depth, step)| step_lines(depth, step)).collect();
+    if let Some(cause) = &chain.cause {
+        lines.extend([Line::default(), Line::new(Tone::Strong, "Cause: ").and(Tone::Plain, cause)]);
+    }
+    lines.extend(chain.notes.iter().map(|note| Line::from(format!("  {note}"))));
+    if !chain.remedies.is_empty() {
+        lines.extend([Line::default(), Line::new(Tone::Strong, "What to do:")]);
+    }
+    for remedy in &chain.remedies {
+        lines.push(Line::from(format!("  {}", remedy.text)));
+        lines.extend(remedy.command.iter().map(|command| Line::from("    ").and(Tone::Accent, command)));
+    }
+    // A line end in a plugin's message must not pass for a line of ours.
+    lines.into_iter().map(|line| line.fitted(usize::MAX)).collect()
+}
+
+fn step_lines(depth: usize, step: &Step) -> Vec<Line> {
+    let branch = if depth == 0 { String::new() } else { format!("{}└─ ", "   ".repeat(depth - 1)) };
+    let tone = match step.mood {
+        Mood::Good => Tone::Good,
+        Mood::Waiting => Tone::Waiting,
+        Mood::Bad => Tone::Bad,
+    };
+    let mut head =
+        Line::new(Tone::Faint, branch).and(Tone::Strong, &step.record).and(tone, format!("  {}", step.state));
+    let context: Vec<_> =
+        step.facts.iter().cloned().chain(step.since.map(|since| format!("since {}", relative(since)))).collect();
+    if !context.is_empty() {
+        head = head.and(Tone::Faint, format!("  ({})", context.join(", ")));
+    }
+    let detail =
+        |label: &str, text: &str| Line::from("   ".repeat(depth + 1)).and(Tone::Faint, label).and(Tone::Plain, text);
+    let mut lines = vec![head];
+    lines.extend(step.message.iter().map(|message| detail("", message)));
+    lines.extend(step.last_error.iter().map(|error| detail("the plugin's last error: ", error)));
+    lines.extend(step.retry_at.map(|time| detail("next try: ", &format!("{} ({time})", relative(time)))));
+    lines
+}

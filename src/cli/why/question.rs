@@ -1,0 +1,53 @@
+//! What an explanation may ask of the cluster. Each question is answered from an index on the server.
+
+use std::sync::Arc;
+
+use crate::api::*;
+use crate::client::Query;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Question {
+    Record(Ref),
+    CopiesOf(Key),
+    AllocationsOn(Name),
+    AttachmentsOn(Name),
+}
+
+impl Question {
+    pub fn query(&self) -> Query {
+        match self {
+            Self::Record(record) => Query::one(record),
+            Self::CopiesOf(job) => Query::copies_of(job),
+            Self::AllocationsOn(node) => Query::all(Kind::Allocation).field("spec.node", node),
+            Self::AttachmentsOn(node) => Query::all(Kind::Attachment).field("spec.node", node),
+        }
+    }
+
+    /// Whether [`Self::query`] would return `object`.
+    pub fn is_answered_by(&self, object: &Object) -> bool {
+        match (self, object) {
+            (Self::Record(record), object) => object.reference() == *record,
+            (Self::CopiesOf(job), Object::Allocation(copy)) => copy.key().sibling(&copy.spec.job) == *job,
+            (Self::AllocationsOn(node), Object::Allocation(allocation)) => allocation.spec.node == *node,
+            (Self::AttachmentsOn(node), Object::Attachment(attachment)) => attachment.spec.node == *node,
+            _ => false,
+        }
+    }
+}
+
+/// Typed questions to whoever has the records.
+pub struct Records<'a>(pub &'a mut dyn FnMut(Question) -> Vec<Object>);
+
+impl Records<'_> {
+    pub fn object(&mut self, record: &Ref) -> Option<Object> {
+        self.0(Question::Record(record.clone())).pop()
+    }
+
+    pub fn get<S: Spec>(&mut self, key: &Key) -> Option<Arc<Record<S>>> {
+        S::find_in(&self.object(&Ref::new(S::KIND, key))?).cloned()
+    }
+
+    pub fn all<S: Spec>(&mut self, question: Question) -> Vec<Arc<Record<S>>> {
+        self.0(question).iter().filter_map(S::find_in).cloned().collect()
+    }
+}
