@@ -26,6 +26,9 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 /// Run a controller: the API and, while it leads, the reconcilers
 #[derive(Clone, Debug, clap::Parser)]
 #[command(mut_arg("data_dir", |arg| arg.required(true)))]
+#[command(after_help = "Examples:
+  berth controller --data-dir /var/lib/berth --listen 0.0.0.0:7443 --advertise 10.0.0.1:7443
+  berth controller --data-dir /var/lib/berth --listen 10.0.0.2:7443 --etcd http://e1:2379,http://e2:2379")]
 pub struct Options {
     #[command(flatten)]
     backend: Backend,

@@ -25,6 +25,10 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Back up or restore the cluster's records (not the volumes' data)
 #[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  berth store backup cluster.backup
+  berth store restore cluster.backup --data-dir /var/lib/berth-new
+  berth store restore cluster.backup --etcd http://e1:2379")]
 pub struct Options {
     #[command(subcommand)]
     command: Command,

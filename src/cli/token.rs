@@ -14,6 +14,10 @@ use crate::server::access::{Issued, JOIN_TOKEN_PATH, NewToken, TOKENS_PATH};
 
 /// Create, list and revoke tokens
 #[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  berth token create dashboard
+  berth token create ci --role admin --write-kubeconfig ci.kubeconfig
+  berth token revoke ci")]
 pub struct Options {
     #[command(subcommand)]
     command: Command,

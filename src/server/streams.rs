@@ -22,6 +22,8 @@ use crate::reconcile::Cluster;
 /// Marks a request that one controller has passed to another, which must not pass it on.
 const FORWARDED: &str = "berth-forwarded";
 const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
+/// A frozen leader's kernel still accepts connections.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Longer than all that the leader may wait for.
 const FORWARD_TIMEOUT: Duration = Duration::from_secs(45);
 
@@ -154,7 +156,8 @@ impl Streams {
                 request = request.header(AUTHORIZATION, token);
             }
             let request = request.header(FORWARDED, "true").body(body)?;
-            anyhow::Ok(self.peers.connect(leader).await?.send_request(request).await?)
+            let mut connection = timeout(HANDSHAKE_TIMEOUT, self.peers.connect(leader)).await??;
+            anyhow::Ok(connection.send_request(request).await?)
         };
         match timeout(FORWARD_TIMEOUT, forwarded).await.unwrap_or_else(|late| Err(late.into())) {
             Ok(response) => Ok(response.map(Body::new)),
