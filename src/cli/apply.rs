@@ -121,12 +121,16 @@ impl Change<'_> {
         self.alters(&["generation", "labels", "annotations", "finalizers", "ownerReferences"])
     }
 
-    pub fn line(&self) -> Line {
-        let (tone, verb) = match self.before {
+    pub fn verb(&self) -> (Tone, &'static str) {
+        match self.before {
             None => (Tone::Good, "created"),
             Some(_) if self.is_needed() => (Tone::Waiting, "configured"),
             Some(_) => (Tone::Faint, "unchanged"),
-        };
+        }
+    }
+
+    fn line(&self) -> Line {
+        let (tone, verb) = self.verb();
         Line::from(format!("{} ", self.manifest.reference())).and(tone, verb)
     }
 }

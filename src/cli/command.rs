@@ -9,7 +9,7 @@ use tracing::Level;
 use super::*;
 
 #[derive(Parser)]
-#[command(name = "berth", version, about, after_help = exit::HELP, max_term_width = 110)]
+#[command(name = "berth", bin_name = "berth", version, about, after_help = exit::HELP, max_term_width = 110)]
 pub struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -45,7 +45,7 @@ enum Command {
     /// Let a fenced node take work again
     #[command(after_help = "Examples:\n  berth unfence node-2")]
     Unfence(nodes::Nodes),
-    Abandon(nodes::Abandon),
+    Abandon(abandon::Options),
     Controller(controller::Options),
     Token(token::Options),
     Store(store::Options),
@@ -81,7 +81,7 @@ impl Command {
             Self::Uncordon(options) => nodes::uncordon(options).await,
             Self::Fence(options) => nodes::fence(options).await,
             Self::Unfence(options) => nodes::unfence(options).await,
-            Self::Abandon(options) => nodes::abandon(options).await,
+            Self::Abandon(options) => abandon::run(options).await,
             Self::Controller(options) => controller::run(options).await,
             Self::Token(options) => token::run(options).await,
             Self::Store(options) => store::run(options).await,

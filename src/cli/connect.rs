@@ -52,7 +52,7 @@ impl Cluster {
 }
 
 /// A dry run and the write after it get the same warnings.
-fn warn_once(warning: &str) {
+pub fn warn_once(warning: &str) {
     static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if GIVEN.lock().insert(warning.into()) {
         super::out::warn(warning);

@@ -154,7 +154,7 @@ async fn follow(session: &Session, copies: &Copies, options: &Options, mut tail:
         let until_change = async {
             while !out::is_closed() {
                 tokio::select! {
-                    changed = mirror.changed() => return changed,
+                    changed = mirror.changed() => return changed.map(drop),
                     next = follower.next() => match next {
                         Some((source, Ok(lines))) => print(has_prefix.then_some(&source), &lines),
                         Some((_, Err(error))) if error.is_not_found() => {}

@@ -2,6 +2,7 @@
 //!
 //! It may use every other folder, and has no rules of its own.
 
+mod abandon;
 mod about;
 pub mod agent;
 mod apply;

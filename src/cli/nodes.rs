@@ -1,14 +1,11 @@
-//! `berth cordon`, `uncordon`, `fence`, `unfence` and `abandon`.
-
-use std::io::IsTerminal;
+//! `berth cordon`, `uncordon`, `fence` and `unfence`.
 
 use anyhow::bail;
 use serde_json::{Value, json};
 
 use super::connect::{Cluster, Session};
-use super::out::{self, note, say};
+use super::out::{self, say};
 use super::select;
-use super::words::{cause, listed};
 use crate::api::*;
 use crate::client::Client;
 
@@ -82,73 +79,4 @@ pub async fn fence(options: Fence) -> anyhow::Result<()> {
 
 pub async fn unfence(nodes: Nodes) -> anyhow::Result<()> {
     nodes.set(json!({"fenced": false}), "unfenced").await.map(drop)
-}
-
-/// Give up on an unmount or detach that can never succeed
-///
-/// Berth forgets the attachment without having seen it undone. Check the node and the storage by hand first.
-#[derive(clap::Args)]
-#[command(after_help = "Examples:
-  berth get attachments
-  berth abandon attachment/NAME")]
-pub struct Abandon {
-    #[arg(value_name = "ATTACHMENT", required = true, num_args = 1..=2)]
-    words: Vec<String>,
-    /// Do not ask
-    #[arg(long)]
-    force: bool,
-    #[command(flatten)]
-    cluster: Cluster,
-}
-
-pub async fn abandon(options: Abandon) -> anyhow::Result<()> {
-    let Session { client, namespace } = options.cluster.session()?;
-    let record = select::one(&options.words, &[Kind::Attachment], &namespace)?;
-    let attachment: Attachment = client.get(&record.key()).await?;
-    risks(&attachment).iter().for_each(|line| note!("{line}"));
-    if !options.force && !is_confirmed(&attachment.spec.volume)? {
-        bail!("nothing was changed; confirm at a terminal, or pass --force");
-    }
-    let patch = json!({"metadata": {"uid": attachment.uid()}, "spec": {"abandoned": true}});
-    client.patch::<AttachmentSpec>(&record.key(), &patch).await?;
-    say!("{record} abandoned");
-    Ok(())
-}
-
-fn risks(attachment: &Attachment) -> Vec<String> {
-    let (AttachmentSpec { volume, node, external_id, storage_node, .. }, status) =
-        (&attachment.spec, &attachment.status);
-    let mut lines =
-        vec![format!("{} holds volume/{volume} on node/{node}, and is {}.", attachment.reference(), status.phase)];
-    let waiting = status.conditions.iter().find(|condition| condition.status == ConditionStatus::False);
-    lines.extend(waiting.map(|condition| format!("It waits: {}", cause(condition))));
-    lines.push("At risk if it is abandoned:".into());
-    if !status.claims.is_empty() {
-        let holders = listed(status.claims.iter().map(|claim| format!("allocation/{}", claim.allocation)));
-        lines.push(format!("  - {holders} may still be writing to the volume."));
-    }
-    if !status.unmounted {
-        lines.push(format!(
-            "  - The volume may still be mounted on {node}. A second mount elsewhere can corrupt its data."
-        ));
-    }
-    if attachment.spec.attach {
-        lines.push(format!(
-            "  - The storage may keep the disk {external_id} attached to {storage_node}. Berth will not detach it, and \
-             the next attach may fail until you do."
-        ));
-    }
-    if status.unmounted && !attachment.spec.attach {
-        lines.push("  - Nothing: the node has unmounted it, and the plugin has no attach step.".into());
-    }
-    lines
-}
-
-fn is_confirmed(volume: &str) -> std::io::Result<bool> {
-    let mut answer = String::new();
-    if std::io::stdin().is_terminal() {
-        note!("Type the volume's name, {volume}, to go on:");
-        std::io::stdin().read_line(&mut answer)?;
-    }
-    Ok(answer.trim() == volume)
 }

@@ -88,7 +88,7 @@ impl Progress {
                 wake = deadline;
             }
             tokio::select! {
-                changed = mirror.changed() => changed?,
+                changed = mirror.changed() => drop(changed?),
                 () = sleep_until(wake) => {}
             }
         }

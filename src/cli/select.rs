@@ -25,7 +25,7 @@ pub struct Files {
     #[arg(short = 'f', long = "filename", value_name = "PATH")]
     pub paths: Vec<PathBuf>,
     /// Read subfolders too
-    #[arg(short = 'R', long, requires = "paths")]
+    #[arg(short = 'R', long)]
     recursive: bool,
 }
 

@@ -14,6 +14,12 @@ pub struct Mirror {
     updates: SelectAll<BoxStream<'static, (usize, Result<Update>)>>,
 }
 
+/// A record as it is now, or as it last was.
+pub struct Change {
+    pub object: Object,
+    pub is_gone: bool,
+}
+
 impl Mirror {
     /// Returns once every query has been listed. They must not overlap.
     pub async fn open(client: &Client, queries: &[Query]) -> Result<Self> {
@@ -21,42 +27,44 @@ impl Mirror {
         let mut mirror = Self { parts, updates: SelectAll::new() };
         let watches = queries.iter().map(|query| client.watch(query.call()).into_future());
         for (part, (list, rest)) in futures::future::join_all(watches).await.into_iter().enumerate() {
-            mirror.take(list.map(|list| (part, list)))?;
+            mirror.take(list.map(|list| (part, list)), &mut Vec::new())?;
             mirror.updates.push(rest.map(move |update| (part, update)).boxed());
         }
         Ok(mirror)
     }
 
-    /// Waits for a change, and takes in those that have come with it. Safe to cancel.
-    pub async fn changed(&mut self) -> Result<()> {
+    /// Waits for a change, and gives it with those that have come with it, oldest first. Safe to cancel.
+    pub async fn changed(&mut self) -> Result<Vec<Change>> {
         const MAX_BATCH: usize = 1000;
-        let update = self.updates.next().await;
-        self.take(update)?;
+        let (first, mut changes) = (self.updates.next().await, Vec::new());
+        self.take(first, &mut changes)?;
         for _ in 0..MAX_BATCH {
             let Some(update) = self.updates.next().now_or_never() else { break };
-            self.take(update)?;
+            self.take(update, &mut changes)?;
         }
-        Ok(())
+        changes.sort_by_key(|change| change.object.metadata().resource_version);
+        Ok(changes)
     }
 
-    fn take(&mut self, update: Option<(usize, Result<Update>)>) -> Result<()> {
+    fn take(&mut self, update: Option<(usize, Result<Update>)>, changes: &mut Vec<Change>) -> Result<()> {
         let (part, update) = update.ok_or_else(|| Error::Interrupted("every watch has ended".into()))?;
         let (kind, records) = &mut self.parts[part];
-        let changed = match update? {
-            Update::Listed(list) => {
-                records.clear();
-                items(list)
-            }
-            Update::Changed(record) => vec![record],
+        let (present, mut gone) = match update? {
+            Update::Listed(list) => (items(list), std::mem::take(records)),
+            Update::Changed(record) => (vec![record], BTreeMap::new()),
             Update::Deleted(record) => {
-                records.remove(&decode(*kind, record)?.metadata().key());
-                Vec::new()
+                let object = decode(*kind, record)?;
+                records.remove(&object.metadata().key());
+                (Vec::new(), [(object.metadata().key(), object)].into())
             }
         };
-        for record in changed {
+        for record in present {
             let object = decode(*kind, record)?;
-            records.insert(object.metadata().key(), object);
+            gone.remove(&object.metadata().key());
+            records.insert(object.metadata().key(), object.clone());
+            changes.push(Change { object, is_gone: false });
         }
+        changes.extend(gone.into_values().map(|object| Change { object, is_gone: true }));
         Ok(())
     }
 

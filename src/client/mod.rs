@@ -14,6 +14,6 @@ pub use call::{Call, Query, path_of};
 pub use config::{Config, default_data_dir};
 pub use connection::{Client, Download};
 pub use error::{Cause, Error, Result, Status};
-pub use mirror::Mirror;
+pub use mirror::{Change, Mirror};
 pub use records::{decode, items};
 pub use watch::{Update, Watch};

@@ -68,6 +68,7 @@ fn every_way_of_saving_a_record_reads_the_same() {
         JOB.replace('\n', "\r\n"),
         format!("\u{feff}# a comment\n---\n---\n{JOB}---\n"),
         anchored,
+        JOB.replace("count: 2", "count: '2'"),
         list.to_string(),
         format!("{:#}", json!([stored])),
         yaml::write(&list),

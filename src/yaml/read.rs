@@ -227,6 +227,14 @@ fn explain(error: &ScanError, text: &str, start: Place) -> Error {
     let place = place_of(error.marker());
     let nearby = (1..).zip(text.lines()).take(place.line + 1).skip(place.line.saturating_sub(2));
     for (number, line) in nearby {
+        if let Some((before, _)) = line.split_once(":\u{a0}") {
+            let place = Place { line: number, column: before.chars().count() + 2 };
+            return Error::new(within(start, place), "the colon is followed by a non-breaking space; type a plain one");
+        }
+        if line.starts_with("```") {
+            let message = "this is a Markdown fence; keep only the lines between the fences";
+            return Error::new(within(start, Place { line: number, column: 1 }), message);
+        }
         let indent = line.chars().take_while(|c| c.is_whitespace());
         if let Some((column, odd)) = (1..).zip(indent).find(|(_, c)| *c != ' ').filter(|_| !line.trim().is_empty()) {
             let what = if odd == '\t' { "a tab" } else { "a non-breaking space" };
@@ -281,6 +289,8 @@ mod tests {
     fn slips_are_named_with_their_place() {
         assert_eq!(error("a: 1\nb: 2\na: 3"), "3:1: the key \"a\" is given twice, first on line 1");
         assert!(error("a:\n\tb: 1").starts_with("2:1: the line is indented with a tab"));
+        assert!(error("a: 1\nb:\u{a0}2\nc: 3").starts_with("2:3: the colon is followed by a non-breaking space"));
+        assert!(error("```yaml\na: 1\n```").contains("Markdown"));
         assert!(error("a: !secret b").contains("tag"));
         assert!(error("a: &a [*a]").contains("alias"));
     }
