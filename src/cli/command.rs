@@ -19,6 +19,7 @@ pub struct Arguments {
 
 #[derive(clap::Subcommand)]
 enum Command {
+    Dev(dev::Options),
     Apply(apply::Options),
     Diff(diff::Options),
     Validate(apply::Validate),
@@ -61,6 +62,7 @@ enum Command {
 impl Command {
     async fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Dev(options) => dev::run(options).await,
             Self::Apply(options) => apply::run(options).await,
             Self::Diff(options) => diff::run(options).await,
             Self::Get(options) => get::run(options).await,

@@ -12,6 +12,7 @@ pub mod controller;
 mod create;
 mod delete;
 mod describe;
+mod dev;
 mod diff;
 mod drain;
 mod events;
