@@ -37,12 +37,17 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let left_behind = |what, id: Option<&Name>| {
         let id = id.map(|id| format!(" {id}")).unwrap_or_default();
         let patch = json!({"metadata": {"annotations": {ABANDON_ANNOTATION: "true"}}});
-        (patch, vec![format!("The storage may keep the {what}{id}, with its data and its cost. Berth will not delete it.")])
+        (
+            patch,
+            vec![format!("The storage may keep the {what}{id}, with its data and its cost. Berth will not delete it.")],
+        )
     };
     let (mut patch, risks) = match &object {
         Object::Attachment(attachment) => (json!({"spec": {"abandoned": true}}), risks(attachment)),
         Object::Volume(volume) if volume.is_deleting() => left_behind("disk", volume.disk()),
-        Object::Snapshot(snapshot) if snapshot.is_deleting() => left_behind("snapshot", snapshot.status.external_id.as_ref()),
+        Object::Snapshot(snapshot) if snapshot.is_deleting() => {
+            left_behind("snapshot", snapshot.status.external_id.as_ref())
+        }
         _ => bail!("{record} is not being deleted, so there is nothing to give up on"),
     };
     if let Some(why) = progress::unmet(&object, ConditionType::Ready) {
@@ -60,14 +65,17 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 }
 
 fn risks(attachment: &Attachment) -> Vec<String> {
-    let (AttachmentSpec { volume, node, external_id, storage_node, .. }, status) = (&attachment.spec, &attachment.status);
+    let (AttachmentSpec { volume, node, external_id, storage_node, .. }, status) =
+        (&attachment.spec, &attachment.status);
     let mut risks = Vec::new();
     if !status.claims.is_empty() {
         let holders = listed(status.claims.iter().map(|claim| format!("allocation/{}", claim.allocation)));
         risks.push(format!("{holders} may still be writing to volume/{volume}."));
     }
     if !status.unmounted {
-        risks.push(format!("volume/{volume} may still be mounted on {node}. A second mount elsewhere can corrupt its data."));
+        risks.push(format!(
+            "volume/{volume} may still be mounted on {node}. A second mount elsewhere can corrupt its data."
+        ));
     }
     if attachment.spec.attach {
         risks.push(format!(

@@ -115,7 +115,10 @@ impl Origin {
     fn fault(&self, field: &str, message: &str) -> Fault {
         let kind = self.node.get("kind").and_then(Node::text);
         let name = self.node.get("metadata").and_then(|metadata| metadata.get("name")?.text());
-        let record = kind.zip(name).filter(|(_, name)| !name.is_empty()).map(|(kind, name)| format!("{:.64}/{name:.253}", kind.to_lowercase()));
+        let record = kind
+            .zip(name)
+            .filter(|(_, name)| !name.is_empty())
+            .map(|(kind, name)| format!("{:.64}/{name:.253}", kind.to_lowercase()));
         let parts = [record.as_deref().unwrap_or_default(), field, message];
         let message = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ");
         Fault { file: self.file.clone(), place: Some(locate(&self.node, field).unwrap_or(self.node.place)), message }

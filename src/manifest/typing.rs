@@ -26,7 +26,9 @@ pub fn typed(node: &Node, schema: &Value, at: &str, faults: &mut Vec<FieldError>
                 .unwrap_or_else(|| node.to_json())
         }
         // Templates and spreadsheets quote everything, and here it can mean only one thing.
-        Content::Quoted(text) if expected == "integer" => integer(text).ok().flatten().unwrap_or_else(|| node.to_json()),
+        Content::Quoted(text) if expected == "integer" => {
+            integer(text).ok().flatten().unwrap_or_else(|| node.to_json())
+        }
         Content::Quoted(text) if expected == "boolean" => text.parse().map_or_else(|_| node.to_json(), Value::Bool),
         Content::Quoted(text) => text.as_str().into(),
         Content::List(items) => {

@@ -32,7 +32,10 @@ fn get_takes_records_and_formats_as_kubectl_does() {
     let everywhere = home.berth("get job -A").ok();
     assert!(everywhere.starts_with("NAMESPACE ") && everywhere.contains("\nother "), "{everywhere}");
     let all = home.berth("get all").ok();
-    assert!(["node/node-1 ", "plugin/local ", "volume/journal ", "attachment/"].iter().all(|row| all.contains(row)), "{all}");
+    assert!(
+        ["node/node-1 ", "plugin/local ", "volume/journal ", "attachment/"].iter().all(|row| all.contains(row)),
+        "{all}"
+    );
     assert!(home.berth("get allocs -o wide").ok().len() > home.berth("get allocs").ok().len());
     assert!(home.berth("get job writer far").fails(1, "far").out.contains("writer"));
     assert_eq!(home.berth("get job far --ignore-not-found").ok(), "");
@@ -60,7 +63,8 @@ fn describe_shows_what_each_record_is_tied_to() {
 #[test]
 fn a_watch_goes_on_through_a_restart_of_the_controller() {
     let home = Home::new();
-    let controller = |listen: &str| home.start(&format!("controller --data-dir .local/share/berth/dev --listen {listen}"));
+    let controller =
+        |listen: &str| home.start(&format!("controller --data-dir .local/share/berth/dev --listen {listen}"));
     let mut first = controller("127.0.0.77:0");
     first.prints("serving on");
     home.feed("apply", &job("before", IDLE, json!({}))).ok();
@@ -82,7 +86,8 @@ fn a_command_passes_over_a_controller_that_is_silent() {
     let home = Home::new();
     let _dev = home.dev("--nodes 1");
     let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let mut config = berth::yaml::to_json(&std::fs::read(home.path(".local/share/berth/dev/kubeconfig")).unwrap()).unwrap();
+    let mut config =
+        berth::yaml::to_json(&std::fs::read(home.path(".local/share/berth/dev/kubeconfig")).unwrap()).unwrap();
     let cluster = &mut config["clusters"][0]["cluster"];
     cluster["extensions"] = json!([{"name": "berth.dev/controllers", "extension": {"servers": [cluster["server"]]}}]);
     cluster["server"] = format!("https://{}", silent.local_addr().unwrap()).into();
@@ -133,7 +138,9 @@ fn drain_returns_once_the_job_is_ready_elsewhere_with_its_data() {
     let node = || home.field("allocs -l berth.dev/job=writer", ".items[*].spec.node");
     let (first, mut log) = (node(), home.start("logs job/writer -f"));
     log.prints(&format!("written on {first}"));
-    assert!(home.berth(&format!("drain {first}")).ok().ends_with(&format!("job/writer is ready\nnode/{first} drained\n")));
+    assert!(
+        home.berth(&format!("drain {first}")).ok().ends_with(&format!("job/writer is ready\nnode/{first} drained\n"))
+    );
     let second = node();
     assert!(second != first && !second.contains(' '), "{second}");
     assert_eq!(log.prints(&format!("written on {second}")).matches("line 1,").count(), 1);
@@ -197,7 +204,8 @@ fn run_waits_for_its_own_run_and_fails_with_it() {
     let home = Home::new();
     let _dev = home.dev("--nodes 1");
     let batch = json!({"type": "Batch", "retries": 0, "update": null, "schedule": {"cron": "0 0 29 2 *"}});
-    home.feed("apply --wait", &job("backup", &format!("echo ran; test ! -e {}", home.path("broken").display()), batch)).ok();
+    home.feed("apply --wait", &job("backup", &format!("echo ran; test ! -e {}", home.path("broken").display()), batch))
+        .ok();
     assert!(home.berth("run job/backup --wait").ok().ends_with("run 1 succeeded\n"));
     assert_eq!(home.berth("logs job/backup -f").ok(), "ran\n");
     std::fs::write(home.path("broken"), "").unwrap();
@@ -212,7 +220,10 @@ fn logs_name_their_copy_and_reach_back_one_run() {
     let mut following = home.start("logs job/web -f");
     let _ = (following.prints("] copy 0\n"), following.prints("] copy 1\n"));
     let last = home.berth("logs web --tail 1").ok();
-    assert!(matches!(last.lines().collect::<Vec<_>>()[..], [a, b] if a.starts_with("[web-0") && b.ends_with("] copy 1")), "{last}");
+    assert!(
+        matches!(last.lines().collect::<Vec<_>>()[..], [a, b] if a.starts_with("[web-0") && b.ends_with("] copy 1")),
+        "{last}"
+    );
     home.berth("logs web -c other").fails(2, "it has main");
     home.berth("logs absent").fails(1, "not found");
 
@@ -247,13 +258,23 @@ fn exec_passes_input_output_and_the_exit_code() {
 fn control_characters_reach_a_pipe_but_never_a_terminal() {
     let home = Home::new();
     let _dev = home.dev("--nodes 1");
-    let mut record: serde_json::Value = job("loud", r"printf '\033]0;title\007\n'; exec sleep 600", json!({})).parse().unwrap();
+    let mut record: serde_json::Value =
+        job("loud", r"printf '\033]0;title\007\n'; exec sleep 600", json!({})).parse().unwrap();
     record["metadata"]["annotations"] = json!({"note": "\x1b]0;title\x07\u{9b}"});
     home.feed("apply --wait", &record.to_string()).ok();
     home.start("logs loud -f").prints("\x1b]0;title\x07\n");
-    for line in ["logs loud", "describe job/loud", "get job/loud -o yaml", "get job/loud -o json", "get jobs -o jsonpath={.items[*].metadata}"] {
+    for line in [
+        "logs loud",
+        "describe job/loud",
+        "get job/loud -o yaml",
+        "get job/loud -o json",
+        "get jobs -o jsonpath={.items[*].metadata}",
+    ] {
         let shown = Running::on_terminal(home.command(line)).finish().ok();
-        assert!(shown.contains("]0;title") && !shown.contains("\x1b]") && !shown.contains(['\x07', '\u{9b}']), "{shown:?}");
+        assert!(
+            shown.contains("]0;title") && !shown.contains("\x1b]") && !shown.contains(['\x07', '\u{9b}']),
+            "{shown:?}"
+        );
     }
 }
 

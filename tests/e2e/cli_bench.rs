@@ -29,7 +29,8 @@ pub fn manifest(kind: &str, name: &str, spec: Value) -> String {
 
 /// A job whose one task runs `script`, with `more` merged into its spec.
 pub fn job(name: &str, script: &str, more: Value) -> String {
-    let mut spec = json!({"update": {"minReady": "0s"}, "tasks": [{"name": "main", "command": ["/bin/sh", "-c", script]}]});
+    let mut spec =
+        json!({"update": {"minReady": "0s"}, "tasks": [{"name": "main", "command": ["/bin/sh", "-c", script]}]});
     json_patch::merge(&mut spec, &more);
     manifest("Job", name, spec)
 }
@@ -113,7 +114,12 @@ impl Running {
         rustix::termios::tcsetwinsize(&ours, size).unwrap();
         let theirs = || pty::ioctl_tiocgptpeer(&ours, flags).unwrap();
         let child = command.stdin(theirs()).stdout(theirs()).stderr(theirs()).spawn().unwrap();
-        Self { child, out: Capture::of(ours.try_clone().unwrap()), err: Capture::default(), input: Some(Box::new(ours)) }
+        Self {
+            child,
+            out: Capture::of(ours.try_clone().unwrap()),
+            err: Capture::default(),
+            input: Some(Box::new(ours)),
+        }
     }
 
     pub fn write(&mut self, text: &str) {
@@ -135,7 +141,12 @@ impl Running {
             if holds(self, has_ended) {
                 return;
             }
-            assert!(!has_ended && Instant::now() < deadline, "never {what}:\n{}\n{}", self.out.so_far(), self.err.so_far());
+            assert!(
+                !has_ended && Instant::now() < deadline,
+                "never {what}:\n{}\n{}",
+                self.out.so_far(),
+                self.err.so_far()
+            );
             std::thread::sleep(Duration::from_millis(5));
         }
     }
@@ -143,7 +154,9 @@ impl Running {
     /// Waits until it has printed `text` to either stream, and gives its output so far.
     #[track_caller]
     pub fn prints(&mut self, text: &str) -> String {
-        self.until(&format!("printed {text:?}"), |this, _| this.out.so_far().contains(text) || this.err.so_far().contains(text));
+        self.until(&format!("printed {text:?}"), |this, _| {
+            this.out.so_far().contains(text) || this.err.so_far().contains(text)
+        });
         self.out.so_far()
     }
 
@@ -182,7 +195,9 @@ impl Home {
 
     pub fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let copy = |from: &Path| assert!(Command::new("cp").arg("-R").arg(from).arg(folder.path()).status().unwrap().success());
+        let copy = |from: &Path| {
+            assert!(Command::new("cp").arg("-R").arg(from).arg(folder.path()).status().unwrap().success())
+        };
         copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("manifests/demo"));
         let mut program = PathBuf::from(BERTH);
         if rustix::process::geteuid().is_root() {

@@ -7,7 +7,9 @@ use crate::cli_bench::{Home, Running, job, manifest};
 
 #[track_caller]
 fn assert_in_order(text: &str, parts: &[&str]) {
-    parts.iter().fold(text, |rest, part| rest.split_once(part).unwrap_or_else(|| panic!("no {part:?} in its place:\n{text}")).1);
+    parts.iter().fold(text, |rest, part| {
+        rest.split_once(part).unwrap_or_else(|| panic!("no {part:?} in its place:\n{text}")).1
+    });
 }
 
 fn journal(home: &Home) -> String {
@@ -53,9 +55,14 @@ fn every_consumer_stops_with_its_volume_mounted_before_any_plugin_does() {
     let note = |word: &str| format!("echo {word} >> {}", order.display());
     let plugin = format!("trap '{}; kill $!; exit' TERM; berth csi-local & wait", note("plugin"));
     let plugin = json!({"name": "main", "command": ["/bin/sh", "-c", plugin], "csiPlugin": {"name": "local", "type": "Monolith"}});
-    let slow = format!("trap 'sleep 1; test -e data/mark && {}; exit' TERM; touch data/mark; echo up; sleep 600 & wait", note("consumer"));
-    let slow = json!({"name": "main", "command": ["/bin/sh", "-c", slow], "mounts": [{"volume": "journal", "path": "data"}]});
-    std::fs::write(home.path("demo/plugin.yaml"), manifest("Job", "csi", json!({"type": "System", "tasks": [plugin]}))).unwrap();
+    let slow = format!(
+        "trap 'sleep 1; test -e data/mark && {}; exit' TERM; touch data/mark; echo up; sleep 600 & wait",
+        note("consumer")
+    );
+    let slow =
+        json!({"name": "main", "command": ["/bin/sh", "-c", slow], "mounts": [{"volume": "journal", "path": "data"}]});
+    std::fs::write(home.path("demo/plugin.yaml"), manifest("Job", "csi", json!({"type": "System", "tasks": [plugin]})))
+        .unwrap();
     std::fs::write(home.path("demo/writer.yaml"), manifest("Job", "slow", json!({"tasks": [slow]}))).unwrap();
 
     let mut dev = home.dev("-f demo");

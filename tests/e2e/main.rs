@@ -5,9 +5,13 @@
 mod access;
 mod api;
 mod backup;
+mod cli;
+mod cli_bench;
 mod controllers;
 mod kubectl;
+mod dev;
 mod local;
+mod manifests;
 mod support;
 mod test_plugin;
 mod workload_bench;

@@ -20,7 +20,10 @@ fn every_shipped_manifest_is_valid() {
         if path.is_dir() {
             pending.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
         } else if path.extension().is_some_and(|extension| extension == "yaml") {
-            records += run(command(BERTH, Path::new("/"), "validate -"), &std::fs::read_to_string(path).unwrap()).ok().lines().count();
+            records += run(command(BERTH, Path::new("/"), "validate -"), &std::fs::read_to_string(path).unwrap())
+                .ok()
+                .lines()
+                .count();
         }
     }
     assert!(records > 3);
@@ -35,13 +38,17 @@ fn bad_input_is_located_and_changes_no_record() {
     std::fs::create_dir(home.path("in")).unwrap();
     std::fs::write(home.path("in/a.json"), good).unwrap();
 
-    let head = "apiVersion: berth.dev/v1\nkind: Job\nmetadata: {name: bad}\nspec:\n  tasks: [{name: t, command: [c]}]\n";
+    let head =
+        "apiVersion: berth.dev/v1\nkind: Job\nmetadata: {name: bad}\nspec:\n  tasks: [{name: t, command: [c]}]\n";
     for (text, fault) in [
         (format!("{head}  count: 1: 2\n"), "in/b.yaml:6:11: not valid YAML"),
         (format!("{head}\tcount: 1\n"), "in/b.yaml:6:1: the line is indented with a tab"),
         (format!("{head}  replica: 1\n"), "in/b.yaml:6:3: job/bad: spec.replica: unknown field"),
         (head.replace("Job", "Chore"), "in/b.yaml:2:1: chore/bad: kind: unknown kind \"Chore\""),
-        (format!("{head}  update: {{minReady: soon}}\n"), "in/b.yaml:6:12: job/bad: spec.update.minReady: \"soon\" is not a duration"),
+        (
+            format!("{head}  update: {{minReady: soon}}\n"),
+            "in/b.yaml:6:12: job/bad: spec.update.minReady: \"soon\" is not a duration",
+        ),
         (format!("{head}  count: -1\n"), "in/b.yaml:6:3: job/bad: spec.count: must not be negative"),
         (head.replace("bad", "kept"), "in/b.yaml:3:12: job/kept: metadata.name: the record is given twice"),
     ] {
