@@ -51,7 +51,7 @@ impl Cluster {
     }
 }
 
-/// A dry run and the write after it get the same warnings.
+/// A call that is repeated, as a write is after its dry run, gets the same warning again.
 pub fn warn_once(warning: &str) {
     static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if GIVEN.lock().insert(warning.into()) {

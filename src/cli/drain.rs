@@ -44,7 +44,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let volumes = here.iter().flat_map(|allocation| movable(allocation).map(|(key, _)| Ref::new(Kind::Volume, &key)));
     let mut queries = select::covering(&volumes.chain(jobs.iter().cloned()).collect::<BTreeSet<_>>());
     queries.push(Query::all(Kind::Node));
-    let stranded = stranded(&Mirror::open(&client, &queries).await?, &here);
+    let before = Mirror::open(&client, &queries).await?;
+    let stranded = stranded(&before, &here);
     if !stranded.is_empty() && !options.force {
         let reasons: String = stranded.values().flatten().map(|reason| format!("\n  {reason}")).collect();
         bail!(
@@ -52,7 +53,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         );
     }
     stranded.values().flatten().for_each(out::warn);
-    jobs.retain(|job| !stranded.contains_key(&job.key()));
+    jobs.retain(|job| !stranded.contains_key(&job.key()) && before.get(&job.key()).is_some_and(should_recover));
+    drop(before);
 
     let node: Object = client.patch::<NodeSpec>(&key, &json!({"spec": {"drain": true}})).await?.into();
     say!("{record} draining");
@@ -84,6 +86,11 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     }
     say!("{record} drained");
     Ok(())
+}
+
+/// A System job's copy is not replaced, so the drain cannot make that job ready, and may leave it no node at all.
+fn should_recover(job: &Job) -> bool {
+    job.spec.r#type != JobType::System || job.is_ready() && job.status.desired > 1
 }
 
 fn job_of(allocation: &Allocation) -> Key {

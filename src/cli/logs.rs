@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 use anyhow::{anyhow, bail};
 use futures::StreamExt;
 
-use super::connect::{Cluster, Session};
+use super::connect::{Cluster, Session, warn_once};
 use super::exit::{self, Exit, bad_input};
 use super::out::{self, Line, Tone, note};
 use super::tail::{Follower, Reading, Source, has_started};
@@ -158,6 +158,9 @@ async fn follow(session: &Session, copies: &Copies, options: &Options, mut tail:
                     next = follower.next() => match next {
                         Some((source, Ok(lines))) => print(has_prefix.then_some(&source), &lines),
                         Some((_, Err(error))) if error.is_not_found() => {}
+                        Some((source, Err(error))) if error.is_transient() => {
+                            warn_once(&format!("lines of {} are being missed until it can be reached: {error}", source.label));
+                        }
                         Some((source, Err(error))) => outcome = Err(report(&source, &error)),
                         None => break,
                     },

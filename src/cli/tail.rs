@@ -1,16 +1,18 @@
 //! The logs of several tasks at once, line by line.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use futures::stream::{BoxStream, SelectAll};
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 
 use crate::api::{Allocation, Name, Ref, TaskState, TaskStatus, Timestamp, Uid};
 use crate::client::{self, Call, Client, Download, path_of};
 
 /// A longer line is passed on in pieces.
 const MAX_LINE_BYTES: usize = 1 << 20;
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Reading {
@@ -69,7 +71,7 @@ pub fn has_started(task: &TaskStatus) -> bool {
     task.started_at.is_some() || task.state != TaskState::Waiting
 }
 
-/// Follows each run of the tasks that it is shown, once.
+/// Follows each run of the tasks that it is shown. A stream that breaks is taken up again at the log's end.
 pub struct Follower {
     client: Client,
     limit: usize,
@@ -78,11 +80,14 @@ pub struct Follower {
     open: BTreeSet<Source>,
     /// The start of the run that was opened last.
     runs: BTreeMap<Source, Option<Timestamp>>,
+    /// Their streams were cut off, not ended.
+    broken: BTreeSet<Source>,
 }
 
 impl Follower {
     pub fn new(client: &Client, limit: usize) -> Self {
-        Self { client: client.clone(), limit, streams: SelectAll::new(), open: BTreeSet::new(), runs: BTreeMap::new() }
+        let (open, runs, broken) = Default::default();
+        Self { client: client.clone(), limit, streams: SelectAll::new(), open, runs, broken }
     }
 
     /// Takes the tasks that should be followed now. It is false if they are more than the limit.
@@ -95,23 +100,29 @@ impl Follower {
         for (allocation, task) in tasks.filter(|(_, task)| has_started(task)) {
             let source = Source::new(allocation, &task.name);
             let mut run = self.runs.get(&source).copied();
-            if run != Some(task.started_at) && !self.open.contains(&source) {
+            let is_new = run != Some(task.started_at);
+            let is_cut_off = task.state == TaskState::Running && self.broken.contains(&source);
+            if (is_new || is_cut_off) && !self.open.contains(&source) {
                 has_room = self.open.len() < self.limit;
                 if has_room {
-                    self.start(source.clone(), tail);
+                    let (delay, tail) = if is_new { (Duration::ZERO, tail) } else { (RETRY_AFTER, Some(0)) };
+                    self.start(source.clone(), tail, delay);
                     run = Some(task.started_at);
                 }
             }
             runs.extend(run.map(|run| (source, run)));
         }
+        self.broken.retain(|source| runs.contains_key(source));
         self.runs = runs;
         has_room
     }
 
-    fn start(&mut self, source: Source, tail: Option<u64>) {
+    fn start(&mut self, source: Source, tail: Option<u64>, delay: Duration) {
         self.open.insert(source.clone());
+        self.broken.remove(&source);
         let pieces = source.read(&self.client, Reading { follow: true, tail, previous: false });
-        let ended = pieces.map(Some).chain(futures::stream::iter([None]));
+        let ended =
+            tokio::time::sleep(delay).map(|()| pieces).flatten_stream().map(Some).chain(futures::stream::iter([None]));
         self.streams.push(ended.map(move |piece| (source.clone(), piece)).boxed());
     }
 
@@ -122,8 +133,10 @@ impl Follower {
     /// The next lines, or `None` when a run has ended. It waits for ever while nothing is open. Safe to cancel.
     pub async fn next(&mut self) -> Option<(Source, client::Result<Bytes>)> {
         let Some((source, piece)) = self.streams.next().await else { return std::future::pending().await };
-        if piece.is_none() {
-            self.open.remove(&source);
+        match &piece {
+            None => drop(self.open.remove(&source)),
+            Some(Err(error)) if error.is_transient() => drop(self.broken.insert(source.clone())),
+            Some(_) => {}
         }
         Some((source, piece?))
     }

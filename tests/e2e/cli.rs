@@ -4,6 +4,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::cli_bench::{Home, Running, job, run};
+use crate::support::site::Site;
 
 const IDLE: &str = "echo copy $BERTH_INDEX; exec sleep 600";
 
@@ -57,7 +58,7 @@ fn describe_shows_what_each_record_is_tied_to() {
         let shown = home.berth(&format!("describe {record}")).ok();
         assert!(parts.iter().chain(&["Conditions:", "Events:"]).all(|part| shown.contains(part)), "{shown}");
     }
-    home.start("events --for node/node-1 -w").prints("plugin/local");
+    home.start("events --for node/node-1 -w").prints("PluginHealthy");
 }
 
 #[test]
@@ -231,6 +232,20 @@ fn logs_name_their_copy_and_reach_back_one_run() {
     home.feed("apply", &job("flaky", &once, json!({}))).ok();
     home.start("logs job/flaky -f").prints("copy 0");
     assert_eq!(home.berth("logs job/flaky --previous").ok(), "crashed\n");
+}
+
+#[test]
+fn a_followed_log_is_taken_up_again_after_its_agent_restarts() {
+    let mut site = Site::cluster(&["a"]);
+    let ticks = format!("while true; do cat {} 2>/dev/null || echo before; sleep 0.1; done", site.path("word"));
+    site.apply("Job", "ticker", json!({"tasks": [{"name": "main", "command": ["/bin/sh", "-c", ticks]}]}));
+    let mut following = Running::start(site.command(&["logs", "job/ticker", "-f"]));
+    following.prints("before");
+    site.end("a", Signal::KILL);
+    following.prints("are being missed");
+    site.start_again("a");
+    std::fs::write(site.path("word"), "afterwards\n").unwrap();
+    following.prints("afterwards");
 }
 
 #[test]

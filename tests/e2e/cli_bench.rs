@@ -250,3 +250,9 @@ impl Home {
         dev
     }
 }
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        crate::support::remains::end_all(&self.path(".local/share/berth/dev"));
+    }
+}

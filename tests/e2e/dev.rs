@@ -1,6 +1,6 @@
 //! `berth dev`, as a user other than root.
 
-use rustix::process::{Pid, Signal};
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::cli_bench::{Home, Running, job, manifest};
@@ -76,14 +76,10 @@ fn every_consumer_stops_with_its_volume_mounted_before_any_plugin_does() {
 fn at_its_deadline_a_stop_names_what_remains() {
     let home = Home::new();
     let mut dev = home.dev("--nodes 1 --stop-timeout 200ms");
-    let script = format!("trap '' TERM; echo $$ > {}; echo deaf; exec sleep 120", home.path("pid").display());
-    home.feed("apply", &job("stubborn", &script, json!({}))).ok();
+    home.feed("apply", &job("stubborn", "trap '' TERM; echo deaf; exec sleep 600", json!({}))).ok();
     dev.prints("| deaf");
     dev.signal(Signal::TERM);
-    let stopped = dev.finish();
-    let task = std::fs::read_to_string(home.path("pid")).unwrap().trim().parse().unwrap();
-    rustix::process::kill_process(Pid::from_raw(task).unwrap(), Signal::KILL).unwrap();
-    stopped.fails(1, "allocation default/stubborn-");
+    dev.finish().fails(1, "allocation default/stubborn-");
 }
 
 #[test]
@@ -113,7 +109,7 @@ fn a_wait_that_lasts_is_explained() {
     let mut dev = home.start("dev --nodes 1 --listen 127.0.0.1:0 -f demo/writer.yaml");
     let shown = dev.prints("why job/writer");
     assert!(!shown.contains("Ready in"), "{shown}");
-    dev.prints("volume/journal");
+    dev.prints("journal does not exist");
 }
 
 #[test]

@@ -129,7 +129,7 @@ fn apply_with_wait_says_what_it_waits_for() {
     let _dev = home.dev("--nodes 1");
     home.berth("apply -f demo/writer.yaml --wait --timeout 300ms").fails(4, "job/writer: ");
     let mut waiting = home.start("apply -f demo/writer.yaml --wait");
-    waiting.prints("volume/journal");
+    waiting.prints("journal does not exist");
     assert!(home.berth("apply -f demo --wait").ok().contains("volume/journal is ready"));
     assert_eq!(waiting.finish().ok(), "job/writer unchanged\njob/writer is ready\n");
 }

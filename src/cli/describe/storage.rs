@@ -92,10 +92,8 @@ fn topology(alternatives: &[Topology]) -> String {
 }
 
 fn attempts(sheet: &mut Sheet, call: &Attempts) {
-    sheet.optional(
-        "Call",
-        call.method.map(|method| format!("{method}, {}", counted(call.attempts as usize, "attempt"))),
-    );
+    let method = call.method.filter(|_| call.attempts > 0);
+    sheet.optional("Call", method.map(|method| format!("{method}, {}", counted(call.attempts as usize, "attempt"))));
     sheet.optional("Last error", call.last_error.as_ref());
     sheet.optional("Next try", call.retry_at.map(relative));
 }

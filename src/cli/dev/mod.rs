@@ -73,7 +73,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     if local.has_nodes() {
         stopped = tokio::select! {
             stopped = wind_down(&mut local, &client, options.stop_timeout) => stopped,
-            _ = signals.next() => Err(anyhow!("stopped in haste; tasks and mounts may remain, and the next start takes them over")),
+            () = told_again(&mut signals) => Err(anyhow!("stopped in haste; tasks and mounts may remain, and the next start takes them over")),
         };
     }
     local.stop().await;
@@ -115,6 +115,12 @@ fn signals() -> std::io::Result<BoxStream<'static, ()>> {
         kinds.push(futures::stream::poll_fn(move |context| signal.poll_recv(context)));
     }
     Ok(futures::stream::select_all(kinds).boxed())
+}
+
+/// A signal to the process group often arrives twice, as when a parent also passes it on.
+async fn told_again(signals: &mut BoxStream<'static, ()>) {
+    let first = Instant::now();
+    while signals.next().await.is_some() && first.elapsed() < Duration::from_secs(1) {}
 }
 
 async fn serve(
