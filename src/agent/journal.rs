@@ -133,6 +133,16 @@ mod tests {
     }
 
     #[test]
+    fn a_stored_journal_of_format_1_still_says_what_runs_and_is_mounted() {
+        let entries = parse(include_bytes!("format-1.journal")).unwrap();
+        let node = crate::plan::agent::Node::from_journal(entries, "another boot");
+        let mut jobs: Vec<_> = node.allocations().map(|uid| node.order(uid).unwrap().spec.job.as_str()).collect();
+        jobs.sort_unstable();
+        assert_eq!(jobs, ["db", "disks"]);
+        assert_eq!(node.remaining().last().unwrap(), "volume default/db-data-0");
+    }
+
+    #[test]
     fn a_newer_format_is_refused() {
         let error = parse(format!("{HEADER}2\nwhatever").as_bytes()).unwrap_err();
         assert!(error.to_string().contains("run a newer berth"), "{error}");

@@ -153,7 +153,8 @@ impl Node {
             return self.forget_volume(uid);
         }
         // A volume that will not come off holds up only its own disk.
-        if !volume.holds_on() || volume.undo_has_failed() || !volume.entry.withdrawn {
+        let is_settling = volume.calling.is_none() && volume.entry.points().any(|point| point.landing.is_some());
+        if !volume.holds_on() || volume.undo_has_failed() || is_settling || !volume.entry.withdrawn {
             self.clear_from_backlog(subject);
         }
         self.consider_volume_report(uid, now);

@@ -84,34 +84,37 @@ impl Server {
                 }
             }
         };
-        // Containers that an earlier agent started are already asking at the bridge.
-        futures::join!(serving, self.open_bridge());
+        // Containers that an earlier agent started are already asking at the bridge. A failure is told when one starts.
+        let ((), _) = futures::join!(serving, self.open_bridge());
     }
 
     /// This server first, then the machine's own, which carry on with other names while the agent restarts.
     pub async fn for_containers(&self) -> Vec<IpAddr> {
-        let Some(gateway) = self.open_bridge().await else { return Vec::new() };
+        let gateway = self.open_bridge().await.inspect_err(|error| {
+            warn!(
+                "containers cannot resolve .berth names: cannot listen on port {PORT} of the engine's bridge: {error}"
+            );
+        });
+        let Ok(Some(gateway)) = gateway else { return Vec::new() };
         let others = self.upstreams().into_iter().filter(|server| server.port() == PORT && !server.ip().is_loopback());
         [gateway].into_iter().chain(others.map(|server| server.ip()).take(2)).collect()
     }
 
-    async fn open_bridge(&self) -> Option<IpAddr> {
-        let gateway = self.runtime.container_gateway().await.ok()??;
+    /// The bridge's address, at which an agent then answers. Nothing if there is no bridge.
+    async fn open_bridge(&self) -> io::Result<Option<IpAddr>> {
+        let Ok(Some(gateway)) = self.runtime.container_gateway().await else { return Ok(None) };
         if *self.gateway.lock() != Some(gateway) {
             match Listener::bind((gateway, PORT).into(), Some(gateway)).await {
                 Ok(listener) => {
                     *self.gateway.lock() = Some(gateway);
-                    self.opened.send(listener).await.ok()?;
+                    self.opened.send(listener).await.map_err(|_| io::ErrorKind::BrokenPipe)?;
                 }
                 // Another agent on this engine answers there.
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
-                Err(error) => {
-                    warn!("containers cannot resolve .berth names: cannot listen on {gateway}:{PORT}: {error}");
-                    return None;
-                }
+                Err(error) => return Err(error),
             }
         }
-        Some(gateway)
+        Ok(Some(gateway))
     }
 
     fn upstreams(&self) -> Vec<SocketAddr> {

@@ -1,0 +1,309 @@
+//! The planner against a runtime and a plugin that answer at once, unless a test holds or fails an action.
+
+mod allocations;
+mod recovery;
+mod volumes;
+
+use std::time::Duration;
+
+use super::*;
+
+const PLUGIN: u128 = 90;
+
+fn uid(number: u128) -> Uid {
+    Uid::from_random(number)
+}
+
+fn number(uid: Uid) -> u128 {
+    uid.bits() & 0xff
+}
+
+fn task(name: &str) -> Task {
+    Task { name: name.into(), ..Task::default() }
+}
+
+fn job(name: &str, tasks: Vec<Task>) -> AllocationOrder {
+    let spec = AllocationSpec { job: name.into(), tasks: tasks.into(), ..AllocationSpec::default() };
+    let key = Key::new("default", name);
+    AllocationOrder { key, spec, stop: false, retiring: false, plugin: None, secrets: BTreeMap::new() }
+}
+
+fn consumer(name: &str, volume: &str) -> AllocationOrder {
+    let mut order = job(name, vec![task(name)]);
+    let plugin = "disks".into();
+    order.spec.volumes.push(VolumeUse {
+        name: volume.into(),
+        plugin,
+        template: None,
+        read_only: false,
+        ephemeral: false,
+    });
+    order
+}
+
+fn plugin(name: &str, settings: PluginSpec) -> AllocationOrder {
+    let csi_plugin = Some(CsiPlugin { name: "disks".into(), r#type: PluginType::Node });
+    AllocationOrder { plugin: Some(settings.into()), ..job(name, vec![Task { csi_plugin, ..task(name) }]) }
+}
+
+fn stopped(order: AllocationOrder) -> AllocationOrder {
+    AllocationOrder { stop: true, ..order }
+}
+
+fn attached(volume: &str, users: &[u128]) -> VolumeOrder {
+    let shape =
+        Shape { access_mode: CsiAccessMode::SingleNodeMultiWriter, mode: VolumeMode::Filesystem, fs_type: None };
+    VolumeOrder {
+        key: Key::new("default", format!("{volume}.n1")),
+        spec: AttachmentSpec {
+            volume: volume.into(),
+            node: "n1".into(),
+            volume_uid: Uid::default(),
+            plugin: "disks".into(),
+            external_id: volume.into(),
+            storage_node: "n1".into(),
+            attach: true,
+            secret: None,
+            shape,
+            mount_flags_digest: Name::default(),
+            abandoned: false,
+        },
+        phase: AttachmentPhase::Attached,
+        claims: users.iter().map(|user| Claim { allocation: "a".into(), uid: uid(*user), read_only: false }).collect(),
+        context: Strings::new(),
+        publish_context: Strings::new(),
+        owner: None,
+        grow_to: None,
+        mount_flags: Vec::new(),
+        secret: None,
+    }
+}
+
+fn detaching(volume: &str) -> VolumeOrder {
+    VolumeOrder { phase: AttachmentPhase::Detaching, ..attached(volume, &[]) }
+}
+
+#[derive(Default)]
+struct Bench {
+    node: Node,
+    now: Timestamp,
+    journal: Vec<Entry>,
+    /// How much of the journal would outlast a power cut.
+    synced: usize,
+    boots: u32,
+    /// The runtime's tasks, by name.
+    world: BTreeMap<Name, Seen>,
+    watched: BTreeMap<Name, TaskRef>,
+    /// Actions with these labels get no answer until they are released.
+    holds: BTreeSet<&'static str>,
+    held: Vec<Action>,
+    faults: BTreeMap<&'static str, CallError>,
+    calls: Vec<VolumeCall>,
+    log: Vec<String>,
+    reports: BTreeMap<u128, AllocationReport>,
+    volume_reports: BTreeMap<u128, VolumeReport>,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let mut bench = Self::default();
+        bench.restart();
+        bench.complete(&[], &[]);
+        bench
+    }
+
+    /// The plugin, and allocation 1 running on attachment 11 of the volume `data`.
+    fn mounted(settings: PluginSpec) -> Self {
+        let mut bench = Self::new();
+        bench.complete(
+            &[(PLUGIN, plugin("csi", settings)), (1, consumer("db", "data"))],
+            &[(11, attached("data", &[1]))],
+        );
+        bench.did(&["start csi", "stage 11", "publish 11 for 1", "start db"]);
+        bench
+    }
+
+    fn restart(&mut self) {
+        self.node = Node::from_journal(self.journal.clone(), &self.boots.to_string());
+        self.journal = self.node.entries();
+        self.synced = self.journal.len();
+        self.holds.clear();
+        self.held.clear();
+        self.run();
+    }
+
+    fn power_cut(&mut self) {
+        self.journal.truncate(self.synced);
+        self.boots += 1;
+        for seen in self.world.values_mut() {
+            if let Seen::Running { since } = *seen {
+                *seen = Seen::Exited(Exit { started: since, finished: self.now, ..Exit::default() });
+            }
+        }
+        self.restart();
+        self.pass(1);
+    }
+
+    fn complete(&mut self, allocations: &[(u128, AllocationOrder)], volumes: &[(u128, VolumeOrder)]) {
+        let allocations = allocations.iter().map(|(number, order)| (uid(*number), Some(order.clone()))).collect();
+        let volumes = volumes.iter().map(|(number, order)| (uid(*number), Some(order.clone()))).collect();
+        assert!(self.node.welcome(Term::default()));
+        self.obey(Orders { complete: true, allocations, volumes, ..Orders::default() });
+    }
+
+    fn order(&mut self, number: u128, order: impl Into<Option<AllocationOrder>>) {
+        self.obey(Orders { allocations: vec![(uid(number), order.into())], ..Orders::default() });
+    }
+
+    fn volume(&mut self, number: u128, order: impl Into<Option<VolumeOrder>>) {
+        self.obey(Orders { volumes: vec![(uid(number), order.into())], ..Orders::default() });
+    }
+
+    fn obey(&mut self, orders: Orders) {
+        self.node.obey(orders);
+        self.run();
+    }
+
+    fn pass(&mut self, seconds: u64) {
+        let end = self.now + Duration::from_secs(seconds);
+        while let Some(due) = self.node.next_due().filter(|due| *due <= end) {
+            assert!(due > self.now, "a timer is set for the past");
+            self.now = due;
+            self.run();
+        }
+        self.now = end;
+    }
+
+    fn tell(&mut self, task: &str, news: TaskNews) {
+        self.node.observe_task(self.watched[task], news, self.now);
+        self.run();
+    }
+
+    fn end(&mut self, task: &str, code: i32) -> Seen {
+        let seen = self.world.get_mut(task).unwrap();
+        if let Seen::Running { since } = *seen {
+            *seen = Seen::Exited(Exit { code: Some(code), started: since, finished: self.now, ..Exit::default() });
+        }
+        *seen
+    }
+
+    fn exit(&mut self, task: &str, code: i32) {
+        let seen = self.end(task, code);
+        self.tell(task, TaskNews::Ended(Some(seen)));
+    }
+
+    fn release(&mut self) {
+        self.holds.clear();
+        for action in std::mem::take(&mut self.held) {
+            self.answer(action);
+        }
+        self.run();
+    }
+
+    #[track_caller]
+    fn did(&mut self, expected: &[&str]) {
+        assert_eq!(std::mem::take(&mut self.log), expected);
+    }
+
+    /// As reported once fleeting waits have had their moment.
+    fn status(&mut self, number: u128) -> (AllocationPhase, Option<Reason>) {
+        self.now = self.now + Duration::from_millis(50);
+        self.run();
+        let report = &self.reports[&number];
+        (report.phase, report.waiting.as_ref().map(|wait| wait.reason))
+    }
+
+    fn is_unmounted(&self, number: u128) -> bool {
+        self.volume_reports.get(&number).is_some_and(|report| report.unmounted)
+    }
+
+    fn run(&mut self) {
+        loop {
+            let plan = self.node.plan(self.now);
+            self.journal.extend(plan.entries);
+            if plan.sync {
+                self.synced = self.journal.len();
+            }
+            while let Some(Up::Reports { allocations, volumes }) = self.node.take_reports(true, self.now) {
+                self.reports.extend(allocations.into_iter().map(|report| (number(report.uid), report)));
+                self.volume_reports.extend(volumes.into_iter().map(|report| (number(report.uid), report)));
+            }
+            if plan.actions.is_empty() {
+                return;
+            }
+            for action in plan.actions {
+                let label = self.label(&action);
+                let is_held = label.as_deref().is_some_and(|label| self.holds.contains(label));
+                self.log.extend(label);
+                if is_held { self.held.push(action) } else { self.answer(action) }
+            }
+        }
+    }
+
+    fn spec(&self, task: TaskRef) -> Task {
+        self.node.order(task.allocation).unwrap().spec.tasks[task.index].clone()
+    }
+
+    /// For the actions that change something.
+    fn label(&self, action: &Action) -> Option<String> {
+        let is_running = |task: &TaskRef| matches!(self.world.get(&self.spec(*task).name), Some(Seen::Running { .. }));
+        let (verb, task) = match action {
+            Action::Pull(task) => ("pull", task),
+            Action::CancelPull(task) => ("cancel pull", task),
+            Action::Start { task, .. } => ("start", task),
+            Action::Stop(task) if is_running(task) => ("stop", task),
+            Action::Remove(task) => ("remove", task),
+            Action::Call(call) => {
+                let attachment = number(call.attachment);
+                return match call.step {
+                    Step::Stage => Some(format!("stage {attachment}")),
+                    Step::Unstage => Some(format!("unstage {attachment}")),
+                    Step::Publish(user) => Some(format!("publish {attachment} for {}", number(user))),
+                    Step::Unpublish(user) => Some(format!("unpublish {attachment} for {}", number(user))),
+                    Step::Grow(_, size) => Some(format!("grow {attachment} to {size}")),
+                    Step::Measure(_) => None,
+                };
+            }
+            _ => return None,
+        };
+        Some(format!("{verb} {}", self.spec(*task).name))
+    }
+
+    fn answer(&mut self, action: Action) {
+        let fault = self.label(&action).and_then(|label| self.faults.get(label.as_str()).cloned());
+        let (task, news) = match action {
+            Action::Call(call) => {
+                let may_land_until = self.now + landing_window(call.timeout);
+                let usage = Ok(Some(Usage { total_bytes: 7, ..Usage::default() }));
+                let result = fault.map_or(usage, |error| Err(CallFailure::Plugin { error, may_land_until }));
+                self.node.observe_call(call.attachment, result, self.now);
+                return self.calls.push(*call);
+            }
+            Action::Pull(task) | Action::Start { task, .. } if fault.is_some() => (task, TaskNews::Failed("no".into())),
+            Action::Pull(task) => (task, TaskNews::Pulled),
+            Action::Inspect(task) => {
+                (task, TaskNews::Found(self.world.get(&self.spec(task).name).copied().unwrap_or(Seen::Absent)))
+            }
+            Action::Start { task, .. } => {
+                self.world.insert(self.spec(task).name, Seen::Running { since: self.now });
+                (task, TaskNews::Found(Seen::Running { since: self.now }))
+            }
+            Action::Stop(task) => (task, TaskNews::Found(self.end(&self.spec(task).name, 0))),
+            Action::Remove(task) => {
+                self.world.remove(&self.spec(task).name);
+                (task, TaskNews::Removed)
+            }
+            Action::Watch(task) => {
+                let spec = self.spec(task);
+                self.watched.insert(spec.name, task);
+                if spec.csi_plugin.is_none() {
+                    return;
+                }
+                let capabilities = [Capability::Stage, Capability::Usage, Capability::NodeGrow].into();
+                (task, TaskNews::Plugin(Health::Healthy(Fingerprint { capabilities, ..Fingerprint::default() })))
+            }
+            Action::CancelPull(_) | Action::Retune(_) | Action::Event { .. } => return,
+        };
+        self.node.observe_task(task, news, self.now);
+    }
+}
