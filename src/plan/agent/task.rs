@@ -150,7 +150,7 @@ impl TaskState {
         let is_new = !std::mem::replace(&mut self.condemned, true);
         self.entry.status.ready = false;
         self.trouble = Some(Wait::new(Reason::CheckFailing, &why));
-        is_new.then(|| (EventType::Warning, "Killing", why))
+        is_new.then_some((EventType::Warning, "Killing", why))
     }
 
     fn fail(&mut self, spec: &Task, error: String, now: Timestamp) -> Option<Note> {
