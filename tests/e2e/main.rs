@@ -5,10 +5,12 @@
 mod access;
 mod api;
 mod backup;
+mod chaos;
 mod cli;
 mod cli_bench;
 mod controllers;
 mod dev;
+mod formats;
 mod kubectl;
 mod local;
 mod manifests;

@@ -76,7 +76,8 @@ async fn read_records(store: &str, key: &str) -> String {
             assert_kept(&stored, &serde_json::to_value(&record).unwrap(), &entry.key);
         }
     }
-    let json = async |key: &str| serde_json::from_slice::<Value>(&store.get(key).await.unwrap().unwrap().value).unwrap();
+    let json =
+        async |key: &str| serde_json::from_slice::<Value>(&store.get(key).await.unwrap().unwrap().value).unwrap();
     assert_eq!(json("records/secrets/default/db").await["spec"]["data"]["password"], "swordfish");
     text(&json("access/authority").await["certificate"])
 }

@@ -282,7 +282,9 @@ impl Cloud {
             self.edit_disk(&id, |disk| {
                 disk.staged.remove(node);
                 for mount in disk.published.extract_if(.., |mount| mount.node == node) {
-                    fs::remove_file(&mount.path).and_then(|()| fs::create_dir(&mount.path)).expect("a mount is a link");
+                    // The plugin may have died between noting the mount and making its link.
+                    let _ = fs::remove_file(&mount.path);
+                    fs::create_dir_all(&mount.path).expect("a folder can take the link's place");
                 }
             });
         }

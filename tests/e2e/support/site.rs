@@ -170,6 +170,10 @@ impl Site {
         status
     }
 
+    pub fn is_running(&mut self, name: &str) -> bool {
+        self.daemons.get_mut(name).is_some_and(|daemon| daemon.try_wait().unwrap().is_none())
+    }
+
     pub fn log(&self, name: &str) -> String {
         fs::read_to_string(self.path(&format!("{name}.log"))).unwrap_or_default()
     }

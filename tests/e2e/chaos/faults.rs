@@ -1,0 +1,226 @@
+//! What is done to the cluster. Each fault heals itself, and counts only if its effect was seen.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use berth::client::Call;
+use fastrand::Rng;
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+
+use super::fleet::{CONTROLLERS, Fleet, MEMBERS, NODES, holds, path_of, within};
+use super::records::Writers;
+use crate::support::site::until;
+
+/// How long a run may go on past its time, for each kind of fault to count once.
+const OVERTIME: Duration = Duration::from_secs(180);
+/// Seconds that a fault is given to show its effect.
+const PATIENCE: u64 = 15;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    KillMember,
+    PauseMember,
+    CutMemberFromPeers,
+    LoseQuorum,
+    KillLeader,
+    PauseLeader,
+    CutLeaderFromEtcd,
+    KillAllControllers,
+    KillAgent,
+    PauseAgent,
+    CutAgent,
+    KillPlugin,
+    Drain,
+    Reboot,
+    PowerOffAndFence,
+    DeleteCopy,
+}
+
+use Fault::*;
+
+/// The faults of one lane follow each other, and the lanes run at once.
+pub const LANES: [&[Fault]; 5] = [
+    &[KillMember, PauseMember, CutMemberFromPeers, LoseQuorum],
+    &[KillLeader, PauseLeader, CutLeaderFromEtcd, KillAllControllers],
+    &[KillAgent, PauseAgent, CutAgent, KillPlugin],
+    &[Drain, Reboot, PowerOffAndFence],
+    &[DeleteCopy],
+];
+
+pub struct Storm<'a> {
+    fleet: &'a Fleet,
+    writers: &'a Writers,
+    began: Instant,
+    length: Duration,
+    /// The nodes that a lane is at work on.
+    taken: Mutex<BTreeSet<&'static str>>,
+    pub tally: Mutex<BTreeMap<Fault, u32>>,
+}
+
+impl<'a> Storm<'a> {
+    pub fn new(fleet: &'a Fleet, writers: &'a Writers, length: Duration) -> Self {
+        Self { fleet, writers, began: Instant::now(), length, taken: Mutex::default(), tally: Mutex::default() }
+    }
+
+    pub fn run_lane(&self, lane: &[Fault], dice: &mut Rng) {
+        loop {
+            let owed: Vec<_> = lane.iter().copied().filter(|fault| !self.tally.lock().contains_key(fault)).collect();
+            let (allowed, deck) =
+                if owed.is_empty() { (self.length, lane) } else { (self.length + OVERTIME, &owed[..]) };
+            if self.began.elapsed() > allowed {
+                return;
+            }
+            let fault = *dice.choice(deck).unwrap();
+            if self.strike(fault, dice) {
+                *self.tally.lock().entry(fault).or_default() += 1;
+            } else {
+                self.tell(&format!("{fault:?} did not count"));
+            }
+            linger(dice, 1000..4000);
+        }
+    }
+
+    fn tell(&self, what: &str) {
+        eprintln!("{:.3} {:6.1}s {what}", jiff::Timestamp::now(), self.began.elapsed().as_secs_f32());
+    }
+
+    fn strike(&self, fault: Fault, dice: &mut Rng) -> bool {
+        let Some(victims) = self.choose(fault, dice) else { return false };
+        let (fleet, victim) = (self.fleet, victims[0]);
+        self.tell(&format!("{fault:?} {}", victims.join(" ")));
+        let counts = match fault {
+            KillMember => self.killed(&victims, || linger(dice, 500..4000)),
+            PauseMember => self.paused(victim, || linger(dice, 1500..4000)),
+            CutMemberFromPeers => self.cut(victim, &MEMBERS, || linger(dice, 2000..5000)),
+            LoseQuorum => self.killed(&victims, || linger(dice, 1000..4000)),
+            KillLeader => self.killed(&victims, || self.is_replaced(victim)),
+            PauseLeader => self.paused(victim, || self.is_replaced(victim) && linger(dice, 0..1500)),
+            CutLeaderFromEtcd => self.cut(victim, &MEMBERS, || self.is_replaced(victim) && linger(dice, 0..1500)),
+            KillAllControllers => self.killed(&victims, || linger(dice, 0..2000)),
+            KillAgent => self.killed(&victims, || linger(dice, 0..4000)),
+            PauseAgent => self.paused(victim, || linger(dice, 1000..5000)),
+            CutAgent => self.cut(victim, &CONTROLLERS, || self.writes_while_lost(victim) && linger(dice, 500..2000)),
+            KillPlugin => {
+                let plugin = fleet.plugin_on(victim).and_then(|pid| Pid::from_raw(pid.cast_signed()));
+                plugin.is_some_and(|pid| kill_process(pid, Signal::KILL).is_ok())
+            }
+            Drain => self.drain(victim),
+            Reboot => self.power_cycle(victim, || linger(dice, 0..4000), || {}),
+            PowerOffAndFence => self.fence(victim, dice),
+            DeleteCopy => self.delete_copy(victim),
+        };
+        self.tell(&format!("{fault:?} {} is over", victims.join(" ")));
+        if fault != DeleteCopy {
+            self.taken.lock().remove(victim);
+        }
+        counts
+    }
+
+    /// A node is chosen only while a volume is mounted on it.
+    fn choose(&self, fault: Fault, dice: &mut Rng) -> Option<Vec<&'static str>> {
+        let mut members = MEMBERS.to_vec();
+        dice.shuffle(&mut members);
+        let mounts = self.fleet.cloud.disks().into_iter().flat_map(|disk| disk.published);
+        let busy: BTreeSet<_> = mounts.map(|mount| mount.node).collect();
+        let mut nodes: Vec<_> = NODES.into_iter().filter(|node| busy.contains(*node)).collect();
+        Some(match fault {
+            KillMember | PauseMember | CutMemberFromPeers => members[..1].into(),
+            LoseQuorum => members[..2].into(),
+            KillLeader | PauseLeader | CutLeaderFromEtcd => {
+                vec![CONTROLLERS[self.fleet.leader_seen_by(dice.usize(..CONTROLLERS.len()))?]]
+            }
+            KillAllControllers => CONTROLLERS.into(),
+            DeleteCopy => vec![dice.choice(nodes)?],
+            KillAgent | PauseAgent | CutAgent | KillPlugin | Drain | Reboot | PowerOffAndFence => {
+                let mut taken = self.taken.lock();
+                nodes.retain(|node| !taken.contains(node));
+                let node = dice.choice(nodes)?;
+                taken.insert(node);
+                vec![node]
+            }
+        })
+    }
+
+    fn killed(&self, daemons: &[&str], meanwhile: impl FnOnce() -> bool) -> bool {
+        for daemon in daemons {
+            self.fleet.assert_running(daemon);
+            self.fleet.site.lock().end(daemon, Signal::KILL);
+        }
+        let counts = meanwhile();
+        daemons.iter().for_each(|daemon| self.fleet.site.lock().start_again(daemon));
+        counts
+    }
+
+    fn paused(&self, daemon: &str, meanwhile: impl FnOnce() -> bool) -> bool {
+        self.fleet.site.lock().signal(daemon, Signal::STOP);
+        let counts = meanwhile();
+        self.fleet.site.lock().signal(daemon, Signal::CONT);
+        counts
+    }
+
+    fn cut(&self, machine: &str, others: &[&str], meanwhile: impl FnOnce() -> bool) -> bool {
+        self.fleet.network.cut(machine, others);
+        let counts = meanwhile();
+        self.fleet.network.join(machine, others);
+        counts
+    }
+
+    fn is_replaced(&self, leader: &str) -> bool {
+        let witness = CONTROLLERS.iter().position(|name| *name != leader).unwrap();
+        within(PATIENCE, || self.fleet.leader_seen_by(witness).is_some_and(|now| CONTROLLERS[now] != leader))
+    }
+
+    /// The case that matters most: Berth has given the node up, and its task has not.
+    fn writes_while_lost(&self, node: &str) -> bool {
+        let lost = within(PATIENCE, || self.fleet.node(node).is_some_and(|it| it["status"]["heartbeating"] == false));
+        let before = self.writers.acknowledged_on(node);
+        lost && within(2, || self.writers.acknowledged_on(node) > before)
+    }
+
+    fn drain(&self, node: &str) -> bool {
+        self.fleet.edit_node(node, json!({"drain": true}));
+        let drained = within(PATIENCE, || self.fleet.node(node).is_some_and(|node| holds(&node, "Drained")));
+        self.fleet.edit_node(node, json!({"drain": false}));
+        drained
+    }
+
+    fn fence(&self, node: &str, dice: &mut Rng) -> bool {
+        let while_off = || {
+            self.fleet.edit_node(node, json!({"fenced": true}));
+            within(PATIENCE, || self.fleet.cloud.disks().iter().all(|disk| !disk.attached.contains(node)))
+        };
+        self.power_cycle(node, while_off, || {
+            linger(dice, 0..2000);
+            self.fleet.edit_node(node, json!({"fenced": false}));
+        })
+    }
+
+    fn power_cycle(&self, node: &str, while_off: impl FnOnce() -> bool, once_on: impl FnOnce()) -> bool {
+        // Cut first, because a machine that loses power closes no connection.
+        let counts = self.cut(node, &CONTROLLERS, || {
+            self.fleet.assert_running(node);
+            self.fleet.site.lock().power_off(node);
+            while_off()
+        });
+        self.fleet.site.lock().start_again(node);
+        once_on();
+        until(&format!("{node} runs its plugin again"), || self.fleet.plugin_on(node).is_some());
+        counts
+    }
+
+    /// Keeps volumes on the move, so that the other faults strike between the steps.
+    fn delete_copy(&self, node: &str) -> bool {
+        let all = self.fleet.list("allocations").unwrap_or_default();
+        let copy = all.iter().find(|copy| copy["spec"]["job"] == "writer" && copy["spec"]["node"] == node);
+        let name = copy.and_then(|copy| copy["metadata"]["name"].as_str());
+        name.is_some_and(|name| self.fleet.ask_any(Call::delete(path_of(&format!("allocations/{name}")))).is_some())
+    }
+}
+
+/// Lets some milliseconds pass, which is all that most faults need in order to count.
+fn linger(dice: &mut Rng, milliseconds: std::ops::Range<u64>) -> bool {
+    std::thread::sleep(Duration::from_millis(dice.u64(milliseconds)));
+    true
+}
