@@ -216,12 +216,16 @@ fn failure_reason(attempts: &Attempts) -> Reason {
 
 fn backing_off(attempts: &Attempts, request: &Request) -> Wait {
     let method = request.method();
+    let is_adopting = matches!(request, Request::ValidateVolume { .. } | Request::FindSnapshot { .. });
     let wait = match &attempts.last_error {
         None => Wait::new(Reason::SnapshotPending, "the storage is still processing the snapshot"),
         Some(error) if attempts.refused => Wait::new(
             Reason::Refused,
             format!("the plugin refused {method}: {error}; check {}", suspects(request, error)),
         ),
+        Some(error) if is_adopting && error.starts_with(&Code::NotFound.to_string()) => {
+            Wait::new(Reason::CallFailed, format!("{method} failed: {error}; check spec.externalId"))
+        }
         Some(error) => Wait::new(Reason::CallFailed, format!("{method} failed: {error}")),
     };
     Wait { retry_at: attempts.retry_at, ..wait }
