@@ -53,6 +53,8 @@ async fn pull(docker: &Docker, image: &Image, report: &(dyn Fn(PullProgress) + S
             next_report = Instant::now() + REPORT_INTERVAL;
         }
     }
+    // A pull that finds all its layers here has told of none.
+    report(layers.progress());
     Ok(())
 }
 
