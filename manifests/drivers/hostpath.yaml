@@ -1,7 +1,7 @@
 # Kubernetes' sample driver: folders that stay on the node where they were made. It is for testing, not for real data.
 # https://github.com/kubernetes-csi/csi-driver-host-path
 #
-# It runs here as a process, so each agent needs root and `hostpathplugin` on its PATH. The same program is
+# It runs here as a process, so each agent needs root and `hostpathplugin` in /usr/local/bin. The same program is
 # published as the image registry.k8s.io/sig-storage/hostpathplugin:v1.17.1.
 apiVersion: berth.dev/v1
 kind: Job

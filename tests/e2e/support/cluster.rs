@@ -28,6 +28,13 @@ impl Site {
         site
     }
 
+    /// A controller, whose agents will find no container engine, and so serve no names on its bridge.
+    pub fn without_docker() -> Self {
+        let mut site = Self::cluster(&[]);
+        site.variables.push(("DOCKER_HOST", format!("unix://{}", site.path("no-engine.sock"))));
+        site
+    }
+
     /// Writes the manifest to `manifest.yaml`. Documents that name no `apiVersion` are given Berth's.
     pub fn write_manifest(&self, yaml: &str) -> &'static str {
         let margin =
@@ -97,7 +104,16 @@ impl Site {
         found(&format!("{record} says {reason}"), || message_of(&self.get(record), reason))
     }
 
-    /// The same, for any allocation of the job.
+    /// Waits for a condition with this reason, whose message includes every one of the parts.
+    #[track_caller]
+    pub fn comes_to_say(&self, record: &str, reason: &str, parts: &[&str]) {
+        let has_all = |message: String| parts.iter().all(|part| message.contains(part));
+        until(&format!("{record} says {reason}: {parts:?}"), || {
+            message_of(&self.get(record), reason).is_some_and(has_all)
+        });
+    }
+
+    /// Waits until some allocation of the job has a condition with this reason, and gives its message.
     #[track_caller]
     pub fn copy_waits(&self, job: &str, reason: &str) -> String {
         let look = || self.allocations(job).iter().find_map(|allocation| message_of(allocation, reason));

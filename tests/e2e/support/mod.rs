@@ -4,7 +4,9 @@
 pub mod cloud;
 pub mod cluster;
 pub mod https;
+pub mod image;
 pub mod lone_plugin;
+pub mod records;
 pub mod remains;
 pub mod site;
 mod test_plugin;

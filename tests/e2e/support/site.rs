@@ -44,6 +44,8 @@ pub struct Site {
     /// What commands use. It is the first controller's until a test changes it.
     pub kubeconfig: PathBuf,
     pub cloud: Cloud,
+    /// Set for every `berth` that starts from now on.
+    pub variables: Vec<(&'static str, String)>,
     daemons: BTreeMap<String, Child>,
     recipes: BTreeMap<String, Recipe>,
     /// Bound without listening: the daemon can take its port, and nobody else is given it while the daemon is down.
@@ -62,8 +64,8 @@ impl Site {
     pub fn new() -> Self {
         let folder = tempfile::Builder::new().prefix("berth-").tempdir().unwrap();
         let cloud = Cloud::open(&folder.path().join("cloud"));
-        let (daemons, recipes, ports) = Default::default();
-        Self { kubeconfig: PathBuf::new(), cloud, daemons, recipes, ports, folder }
+        let (variables, daemons, recipes, ports) = Default::default();
+        Self { kubeconfig: PathBuf::new(), cloud, variables, daemons, recipes, ports, folder }
     }
 
     pub fn path(&self, relative: &str) -> String {
@@ -79,6 +81,10 @@ impl Site {
             socket
         });
         port.local_addr().unwrap().to_string()
+    }
+
+    pub fn port(&mut self, name: &str) -> u16 {
+        self.address(name).parse::<std::net::SocketAddr>().unwrap().port()
     }
 
     /// Starts a daemon, and does not wait for it.
@@ -181,6 +187,7 @@ impl Site {
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_berth"));
         command.args(arguments).env("BERTH_CONFIG", &self.kubeconfig).current_dir(self.folder.path());
+        command.envs(self.variables.clone());
         command
     }
 

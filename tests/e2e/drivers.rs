@@ -1,0 +1,137 @@
+//! A volume's whole life on drivers that hold real files: csi-local, and Kubernetes' hostpath driver.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::support::records::{assert_says, mounting, nodes_of, with};
+use crate::support::remains::mounts_under;
+use crate::support::site::{Site, until};
+
+/// Runs the driver on two nodes as the Plugin `disks`. `$(POOL)` in its arguments is a folder of the site's.
+fn with_driver(command: &[&str]) -> Site {
+    let site = Site::cluster(&["a", "b"]);
+    let role = json!({"name": "disks", "type": "Monolith"});
+    let task = json!({"name": "plugin", "command": command, "env": {"POOL": site.path("pool")}, "csiPlugin": role});
+    site.job("disks", task, json!({"type": "System"}));
+    site.plugin_reads("2/2", "2/2");
+    site
+}
+
+/// Runs the script to a successful end with the volume at `data`, and gives what it printed.
+fn run_on(site: &Site, volume: &str, script: &str) -> String {
+    site.job("errand", with(site.traced("", script), mounting(volume)), json!({"type": "Batch", "retries": 0}));
+    site.wait("job/errand", "condition=Complete");
+    let output = site.run("logs job/errand");
+    site.run("delete job/errand");
+    output
+}
+
+fn whole_life(site: &Site, spec: Value) {
+    let volume = |name, more| site.volume(name, with(with(spec.clone(), json!({"reclaim": "Delete"})), more));
+    volume("data", json!({"capacity": "32Mi"}));
+    site.job("db", with(site.idler("echo first > data/rows; sync data/rows"), mounting("data")), json!({}));
+    site.running("db", 1);
+    site.once("volume/data", "shows its usage", |volume| volume["status"]["usage"]["totalBytes"].as_u64() > Some(0));
+    site.apply("Snapshot", "copy", json!({"volume": "data", "reclaim": "Delete"}));
+    site.ready("snapshot/copy");
+    site.run("exec job/db -- cp /dev/null data/rows");
+
+    volume("restored", json!({"capacity": "32Mi", "source": {"snapshot": "copy"}}));
+    assert_eq!(run_on(site, "restored", "cat data/rows; echo second >> data/rows"), "first\n");
+    volume("clone", json!({"capacity": "32Mi", "source": {"volume": "restored"}}));
+    assert_eq!(run_on(site, "clone", "cat data/rows"), "first\nsecond\n");
+
+    volume("data", json!({"capacity": "64Mi"}));
+    // Some grow only while detached.
+    site.run("rollout restart job/db");
+    site.start_number("db", 2);
+    site.once("volume/data", "has grown", |volume| volume["status"]["capacity"] == "64Mi");
+
+    let ids = ["data", "restored", "clone"].map(|name| site.disk_id(name));
+    site.run("delete job/db");
+    site.run("delete volumes,snapshots --all --timeout 60s");
+    assert_eq!(mounts_under(Path::new(&site.path(""))), Vec::<std::path::PathBuf>::new());
+    let left = std::process::Command::new("find").arg(site.path("pool")).output().unwrap().stdout;
+    assert!(!ids.iter().any(|id| String::from_utf8_lossy(&left).contains(id)));
+}
+
+#[test]
+fn csi_local_serves_a_whole_life_from_a_shared_pool() {
+    let site = with_driver(&["berth", "csi-local", "--pool", "$(POOL)"]);
+    whole_life(&site, json!({"parameters": {"backing": "folder"}}));
+
+    site.volume("moving", json!({"parameters": {"backing": "folder"}}));
+    site.user("db", "moving", json!({}));
+    let node = site.running("db", 1).remove(0).node;
+    site.berth(&["drain", &node, "--timeout", "60s"]);
+    let other = site.running("db", 1).remove(0).node;
+    assert_eq!(site.run("exec job/db -- cat data/nodes"), format!("{node}\n{other}\n"));
+}
+
+#[test]
+fn csi_local_serves_a_whole_life_from_a_pool_on_each_node() {
+    let site = with_driver(&["berth", "csi-local", "--per-node", "--pool", "$(POOL)/$(BERTH_NODE)"]);
+    whole_life(&site, json!({"parameters": {"backing": "folder"}}));
+
+    site.volume("pinned", json!({"parameters": {"backing": "folder"}, "topology": {"local.csi.berth.dev/node": "b"}}));
+    site.user("db", "pinned", json!({}));
+    assert_eq!(nodes_of(&site.running("db", 1)), ["b"]);
+    site.refuses(&["drain", "b"], "nowhere else to go");
+    site.volume("shared", json!({"accessMode": "MultiNodeMultiWriter"}));
+    site.comes_to_say("volume/shared", "Refused", &["accessMode"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn needs_root_csi_local_images_enforce_their_size_and_survive_a_reboot() {
+    let mut site = with_driver(&["berth", "csi-local", "--pool", "$(POOL)"]);
+    let image = |more| with(json!({"capacity": "32Mi", "parameters": {"backing": "image"}}), more);
+    whole_life(&site, image(json!({})));
+
+    site.volume("small", image(json!({})));
+    let fill = "head -c 40M /dev/zero > data/big && echo fits || echo full; rm data/big";
+    assert_says(&run_on(&site, "small", fill), &["No space left", "full"]);
+    site.volume("small", image(json!({"capacity": "64Mi"})));
+    site.once("volume/small", "has grown", |volume| volume["status"]["capacity"] == "64Mi");
+    site.user("db", "small", json!({}));
+    let node = site.running("db", 1).remove(0).node;
+    until("there is room", || site.berth(&["exec", "job/db", "--", "sh", "-c", fill]) == "fits\n");
+
+    site.reboot(&node);
+    site.start_number("db", 4);
+    site.ready("job/db");
+    assert_eq!(site.run("exec job/db -- cat data/nodes"), format!("{node}\n{node}\n"));
+
+    site.volume("raw", image(json!({"mode": "Block"})));
+    run_on(&site, "raw", "test -b data; printf sector | dd of=data conv=fsync");
+    assert_eq!(run_on(&site, "raw", "head -c 6 data; echo"), "sector\n");
+    site.run("delete job/db");
+    site.run("delete volumes --all --timeout 60s");
+}
+
+mod needs_drivers {
+    use super::*;
+
+    fn hostpath(flags: &[&str]) -> Site {
+        let program = std::env::var("HOSTPATH_PLUGIN").expect("HOSTPATH_PLUGIN names the hostpath driver");
+        let usual = ["--endpoint=$(CSI_ENDPOINT)", "--nodeid=$(BERTH_NODE)", "--statedir=$(POOL)/$(BERTH_NODE)"];
+        with_driver(&[&[program.as_str(), "--check-volume-lifecycle"], &usual[..], flags].concat())
+    }
+
+    #[test]
+    #[ignore = "needs drivers"]
+    fn hostpath_serves_a_whole_life() {
+        let site = hostpath(&[]);
+        assert_eq!(site.get("plugin/disks")["status"]["attachRequired"], false);
+        whole_life(&site, json!({}));
+    }
+
+    #[test]
+    #[ignore = "needs drivers"]
+    fn hostpath_serves_a_whole_life_with_an_attach_step() {
+        let site = hostpath(&["--enable-attach"]);
+        assert_eq!(site.get("plugin/disks")["status"]["attachRequired"], true);
+        whole_life(&site, json!({}));
+    }
+}
