@@ -37,3 +37,6 @@ pub mod agent;
 pub mod local;
 
 pub mod cli;
+
+#[cfg(test)]
+mod simulation;

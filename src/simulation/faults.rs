@@ -1,0 +1,202 @@
+//! What goes wrong. Each run has only some of the faults, so that none hides what another would show.
+
+use tokio::time::{Instant, sleep};
+
+use super::machine::Machine;
+use super::site::{CONTROLLERS, Site};
+use super::world::{NODES, World};
+use crate::api::{Kind, Name};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    WriteLost,
+    WriteReplyLost,
+    WriteLandsLate,
+    WriteAnsweredLate,
+    LinkBreaks,
+    LinkStalls,
+    CallFails,
+    CallFailsAfterLanding,
+    CallHangs,
+    CallReplyLost,
+    CallIsSlow,
+    CallLandsLate,
+    ProbeFails,
+    EngineFails,
+    JournalFails,
+    TaskIgnoresStop,
+}
+
+/// The highest chance of each, at every opportunity.
+pub const WEATHER: [(Fault, f64); 16] = [
+    (Fault::WriteLost, 0.04),
+    (Fault::WriteReplyLost, 0.04),
+    (Fault::WriteLandsLate, 0.04),
+    (Fault::WriteAnsweredLate, 0.03),
+    (Fault::LinkBreaks, 0.01),
+    (Fault::LinkStalls, 0.03),
+    (Fault::CallFails, 0.2),
+    (Fault::CallFailsAfterLanding, 0.2),
+    (Fault::CallHangs, 0.1),
+    (Fault::CallReplyLost, 0.15),
+    (Fault::CallIsSlow, 0.3),
+    (Fault::CallLandsLate, 0.25),
+    (Fault::ProbeFails, 0.2),
+    (Fault::EngineFails, 0.05),
+    (Fault::JournalFails, 0.03),
+    (Fault::TaskIgnoresStop, 0.5),
+];
+
+/// A fault that comes at a moment of its own.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Blow {
+    ControllerCrashes,
+    AgentCrashes,
+    WatchLags,
+    WatchIsCompacted,
+    StoreOutOfReach,
+    TwoLeaders,
+    Partition,
+    Reboot,
+    PowerOff,
+    PowerOn,
+    Fence,
+    MachineReplaced,
+    TaskCrashes,
+    PluginCrashes,
+    Restore,
+}
+
+impl Blow {
+    pub const ALL: [Self; 15] = [
+        Self::ControllerCrashes,
+        Self::AgentCrashes,
+        Self::WatchLags,
+        Self::WatchIsCompacted,
+        Self::StoreOutOfReach,
+        Self::TwoLeaders,
+        Self::Partition,
+        Self::Reboot,
+        Self::PowerOff,
+        Self::PowerOn,
+        Self::Fence,
+        Self::MachineReplaced,
+        Self::TaskCrashes,
+        Self::PluginCrashes,
+        Self::Restore,
+    ];
+}
+
+impl World {
+    pub fn pick_weather(&mut self) {
+        for (fault, most) in WEATHER {
+            if self.chance(0.35) {
+                self.weather.insert(fault, most * self.dice.f64());
+            }
+        }
+    }
+
+    pub fn leader(&self) -> Option<Name> {
+        let mut controllers = self.controllers.iter();
+        controllers.find(|(_, controller)| self.records.term == Some(controller.term)).map(|(name, _)| name.clone())
+    }
+}
+
+impl Site {
+    /// Counts the blow only if it found something to hit.
+    pub async fn strike(&mut self, blow: Blow) -> Option<()> {
+        let node = self.world.lock().pick(NODES)?;
+        let whom = match blow {
+            Blow::Fence => {
+                self.fence(node).await;
+                node.into()
+            }
+            Blow::MachineReplaced => {
+                self.replace_machine(node).await?;
+                node.into()
+            }
+            Blow::Restore => {
+                self.backup.as_ref()?;
+                self.restore().await;
+                "user".into()
+            }
+            Blow::Reboot | Blow::PowerOn => {
+                if blow == Blow::Reboot {
+                    self.world.lock().power_off(node);
+                }
+                let is_off = |node: &&str| self.world.lock().machine(node).power.is_none();
+                let node = [node].into_iter().chain(NODES).find(is_off)?;
+                self.power_on(node);
+                node.into()
+            }
+            _ => self.world.lock().strike(blow, node)?,
+        };
+        self.world.lock().count(&whom, blow);
+        Some(())
+    }
+
+    /// Another machine, with an empty data folder, takes the name.
+    async fn replace_machine(&mut self, node: &str) -> Option<()> {
+        self.fence(node).await;
+        let target = super::manifests::target(Kind::Node, node);
+        self.read(|view, _| view.object(&target)).await?;
+        // A backup knows only the old machine, and the new one could not join it without a wrong fence.
+        self.backup = None;
+        let mut world = self.world.lock();
+        let old = world.machine(node);
+        *old = Machine::new(old.predecessors + 1);
+        drop(world);
+        self.power_on(node);
+        Some(())
+    }
+}
+
+impl World {
+    /// Returns whom it hit.
+    fn strike(&mut self, blow: Blow, node: &str) -> Option<Name> {
+        let (outage, steps) = (self.outage(), self.dice.u32(1..=40));
+        let (until, anyone) = (Instant::now() + outage, self.pick(CONTROLLERS)?.into());
+        let name = self.leader().filter(|_| blow == Blow::TwoLeaders || self.chance(0.8)).unwrap_or(anyone);
+        let (memory, controller) = (self.records.memory.clone(), self.controllers.get_mut(&name)?);
+        match blow {
+            Blow::ControllerCrashes => controller.life.crash_after(steps),
+            Blow::WatchLags => controller.lags_until = until,
+            Blow::StoreOutOfReach => controller.cut_off_until = until,
+            Blow::WatchIsCompacted => {
+                controller.lags_until = until;
+                tokio::spawn(async move {
+                    sleep(outage.mul_f64(0.9)).await;
+                    memory.compact(memory.revision());
+                });
+            }
+            Blow::TwoLeaders => {
+                let expired = memory.expire_leader()?;
+                self.records.term = None;
+                tokio::spawn(async move {
+                    sleep(outage).await;
+                    expired.tell();
+                });
+            }
+            _ => return self.strike_machine(blow, node, until, steps).map(|()| node.into()),
+        }
+        Some(name)
+    }
+
+    fn strike_machine(&mut self, blow: Blow, node: &str, until: Instant, steps: u32) -> Option<()> {
+        let machine = self.machine(node);
+        machine.power.as_ref()?;
+        match blow {
+            Blow::AgentCrashes => machine.agent.crash_after(steps),
+            Blow::Partition => machine.cut_off_until = machine.cut_off_until.max(until),
+            Blow::PowerOff => self.power_off(node),
+            _ => {
+                let running = machine.tasks.iter().filter(|(_, task)| task.is_running());
+                let victims = running.filter(|(_, task)| task.plugin.is_some() == (blow == Blow::PluginCrashes));
+                let victims: Vec<_> = victims.map(|(id, _)| id.clone()).collect();
+                let victim = self.pick(victims)?;
+                self.end_task(node, &victim, Some(1));
+            }
+        }
+        Some(())
+    }
+}

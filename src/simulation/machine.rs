@@ -1,0 +1,315 @@
+//! A machine under its agent: tasks that outlive the agent, and a journal that a power cut can tear.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use super::faults::Fault;
+use super::manifests::DETACH_AFTER;
+use super::mounts::Mount;
+use super::process::{Life, Process};
+use super::world::{Check, World};
+use crate::agent::{Host, Resolver};
+use crate::api::{Name, Sensitive};
+use crate::workload::{self, Drivers, Error, Exit, Launch, PullProgress, Runtime, State, TaskId};
+
+/// A detach that a node's silence excused may land this long after the node is back: a deadline and its grace.
+const EXCUSE_OUTLASTS_SILENCE: Duration = Duration::from_secs(15);
+
+pub struct Machine {
+    /// Present while it is on.
+    pub power: Option<CancellationToken>,
+    pub boots: u32,
+    /// How many machines have had this name before.
+    pub predecessors: u32,
+    pub agent: Life,
+    pub cut_off_until: Instant,
+    pub tasks: BTreeMap<TaskId, Task>,
+    pub task_started: Arc<Notify>,
+    pub mounts: BTreeMap<PathBuf, Mount>,
+    pub journal: Vec<u8>,
+    /// How much of the journal a power cut leaves for sure.
+    synced: usize,
+    heard: Instant,
+    excused_until: Instant,
+}
+
+pub struct Task {
+    pub state: State,
+    pub ended: CancellationToken,
+    pub job: Name,
+    pub allocation: Name,
+    pub version: String,
+    /// Each target path that it stands on, and whether it writes there.
+    pub mounts: Vec<(PathBuf, bool)>,
+    pub plugin: Option<workload::PluginPaths>,
+}
+
+impl Task {
+    pub fn is_running(&self) -> bool {
+        matches!(self.state, State::Running { .. })
+    }
+}
+
+impl Machine {
+    pub fn new(predecessors: u32) -> Self {
+        Self {
+            power: None,
+            boots: 0,
+            predecessors,
+            agent: Life::default(),
+            cut_off_until: Instant::now(),
+            tasks: BTreeMap::new(),
+            task_started: Arc::default(),
+            mounts: BTreeMap::new(),
+            journal: Vec::new(),
+            synced: 0,
+            heard: Instant::now(),
+            excused_until: Instant::now(),
+        }
+    }
+
+    /// The identity in its data folder.
+    pub fn key(&self, name: &str) -> Sensitive {
+        Sensitive::new(format!("{name}-{}", self.predecessors))
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = &Task> {
+        self.tasks.values().filter(|task| task.is_running())
+    }
+
+    pub fn end_silence(&mut self) {
+        if self.heard.elapsed() >= DETACH_AFTER {
+            self.excused_until = Instant::now() + EXCUSE_OUTLASTS_SILENCE;
+        }
+        self.heard = Instant::now();
+    }
+
+    pub fn has_been_silent(&self) -> bool {
+        self.heard.elapsed() >= DETACH_AFTER || Instant::now() < self.excused_until
+    }
+}
+
+impl World {
+    pub fn power_off(&mut self, node: &str) {
+        let Some(power) = self.machine(node).power.take() else { return };
+        power.cancel();
+        self.note(node, "is off");
+        for id in self.machine(node).tasks.keys().cloned().collect::<Vec<_>>() {
+            self.end_task(node, &id, None);
+        }
+        let machine = self.machines.get_mut(node).unwrap();
+        machine.mounts.clear();
+        machine.synced = self.dice.usize(machine.synced..=machine.journal.len());
+        machine.journal.truncate(machine.synced);
+    }
+
+    /// Without a code, nobody saw it end.
+    pub fn end_task(&mut self, node: &str, id: &TaskId, code: Option<i32>) {
+        let finished = self.task_time();
+        let Some(task) = self.machine(node).tasks.get_mut(id) else { return };
+        let State::Running { since } = task.state else { return };
+        task.state = State::Exited(Exit { code, signal: None, out_of_memory: false, started: since, finished });
+        task.ended.cancel();
+        let allocation = task.allocation.clone();
+        self.note(node, format_args!("task {allocation} exits with {code:?}"));
+    }
+
+    fn task_time(&self) -> jiff::Timestamp {
+        jiff::Timestamp::from_millisecond(self.now().millis()).unwrap()
+    }
+
+    fn start_task(&mut self, node: &Name, launch: &Launch) -> jiff::Timestamp {
+        let (since, env) = (self.task_time(), &launch.env);
+        let task = Task {
+            state: State::Running { since },
+            ended: CancellationToken::new(),
+            job: env["BERTH_JOB"].as_str().into(),
+            allocation: env["BERTH_ALLOC"].as_str().into(),
+            version: env["VERSION"].clone(),
+            mounts: launch.mounts.iter().map(|mount| (mount.source.clone(), !mount.read_only)).collect(),
+            plugin: launch.plugin.clone(),
+        };
+        self.note(node, format_args!("task {} starts", task.allocation));
+        let machine = self.machine(node);
+        machine.tasks.insert(launch.id.clone(), task);
+        machine.task_started.notify_waiters();
+        let serves_node = |task: &&Task| task.plugin.as_ref().is_some_and(|paths| paths.staging_tree.is_some());
+        if machine.running().filter(serves_node).count() > 1 {
+            self.violate(Check::OneNodePlugin, format_args!("two node plugins run on {node}"));
+        }
+        launch.mounts.iter().for_each(|mount| self.check_users(node, &mount.source));
+        since
+    }
+}
+
+impl Process {
+    fn state(&self, id: &TaskId) -> (State, Option<CancellationToken>) {
+        let mut world = self.world.lock();
+        let task = world.machine(&self.name).tasks.get(id);
+        task.map_or((State::Absent, None), |task| (task.state, Some(task.ended.clone())))
+    }
+
+    /// Whatever becomes of the agent meanwhile.
+    fn end_task_in(&self, id: &TaskId, delay: Duration) {
+        let (Self { world, name, .. }, id, (_, ended)) = (self.clone(), id.clone(), self.state(id));
+        tokio::spawn(async move {
+            ended?.run_until_cancelled(sleep(delay)).await?;
+            world.lock().end_task(&name, &id, Some(0));
+            Some(())
+        });
+    }
+
+    fn engine(&self) -> workload::Result<()> {
+        let fails = self.world.lock().strikes(Fault::EngineFails, &self.name);
+        if fails { Err(Error::Engine("the engine does not answer".into())) } else { Ok(()) }
+    }
+
+    async fn write_journal(&self, write: impl FnOnce(&mut Machine)) -> io::Result<()> {
+        self.wait().await;
+        if self.world.lock().strikes(Fault::JournalFails, &self.name) {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        write(self.world.lock().machine(&self.name));
+        self.step().await;
+        Ok(())
+    }
+}
+
+fn no_streams<T>() -> workload::Result<T> {
+    Err(Error::Failed("simulated tasks have no streams or ports".into()))
+}
+
+#[async_trait]
+impl Runtime for Process {
+    async fn drivers(&self) -> Drivers {
+        Drivers { container_engine: Some("simulated".into()), root: true, ..Drivers::default() }
+    }
+
+    async fn prepare(&self, _: &Launch, _: &(dyn Fn(PullProgress) + Send + Sync)) -> workload::Result<()> {
+        let pull = self.world.lock().millis(0..=200);
+        sleep(pull).await;
+        self.engine()
+    }
+
+    async fn start(&self, launch: &Launch) -> workload::Result<jiff::Timestamp> {
+        self.wait().await;
+        self.engine()?;
+        if let (State::Running { since }, _) = self.state(&launch.id) {
+            return Ok(since);
+        }
+        let since = self.world.lock().start_task(&self.name, launch);
+        if let Some(seconds) = launch.env.get("RUNS_FOR") {
+            self.end_task_in(&launch.id, Duration::from_secs(seconds.parse().unwrap()));
+        }
+        self.wait().await;
+        self.engine().map(|()| since)
+    }
+
+    async fn inspect(&self, id: &TaskId) -> workload::Result<State> {
+        self.wait().await;
+        self.engine().map(|()| self.state(id).0)
+    }
+
+    async fn wait(&self, id: &TaskId) -> workload::Result<State> {
+        if let (_, Some(ended)) = self.state(id) {
+            ended.cancelled().await;
+        }
+        self.inspect(id).await
+    }
+
+    async fn stop(&self, id: &TaskId, grace: Duration) -> workload::Result<State> {
+        self.inspect(id).await?;
+        let delay = {
+            let mut world = self.world.lock();
+            if world.strikes(Fault::TaskIgnoresStop, &self.name) { grace } else { world.millis(0..=300) }
+        };
+        self.end_task_in(id, delay);
+        Runtime::wait(self, id).await
+    }
+
+    async fn remove(&self, id: &TaskId) -> workload::Result<()> {
+        if let State::Running { .. } = self.inspect(id).await? {
+            return Err(Error::Failed("the task is running".into()));
+        }
+        self.world.lock().machine(&self.name).tasks.remove(id);
+        self.step().await;
+        Ok(())
+    }
+
+    async fn list(&self) -> workload::Result<Vec<TaskId>> {
+        Ok(self.world.lock().machine(&self.name).tasks.keys().cloned().collect())
+    }
+
+    async fn logs(&self, _: &TaskId, _: workload::LogOptions) -> workload::Result<workload::LogStream> {
+        no_streams()
+    }
+
+    async fn exec(&self, _: &TaskId, _: workload::ExecRequest) -> workload::Result<workload::Exec> {
+        no_streams()
+    }
+
+    async fn check_address(&self, _: &TaskId, _: u16) -> workload::Result<SocketAddr> {
+        no_streams()
+    }
+
+    async fn container_gateway(&self) -> workload::Result<Option<IpAddr>> {
+        Ok(None)
+    }
+}
+
+#[async_trait]
+impl Host for Process {
+    fn boot_id(&self) -> String {
+        self.world.lock().machine(&self.name).boots.to_string()
+    }
+
+    async fn read_journal(&self) -> io::Result<Vec<u8>> {
+        Ok(self.world.lock().machine(&self.name).journal.clone())
+    }
+
+    async fn append_journal(&self, bytes: Vec<u8>, sync: bool) -> io::Result<()> {
+        let append = |machine: &mut Machine| {
+            machine.journal.extend_from_slice(&bytes);
+            if sync {
+                machine.synced = machine.journal.len();
+            }
+        };
+        self.write_journal(append).await
+    }
+
+    async fn replace_journal(&self, bytes: Vec<u8>) -> io::Result<()> {
+        self.write_journal(|machine| (machine.synced, machine.journal) = (bytes.len(), bytes)).await
+    }
+
+    async fn make_folder(&self, _: &Path) -> io::Result<()> {
+        Ok(())
+    }
+
+    async fn remove(&self, path: &Path) -> io::Result<()> {
+        let is_mounted = self.world.lock().machine(&self.name).mounts.contains_key(path);
+        if is_mounted { Err(io::ErrorKind::ResourceBusy.into()) } else { Ok(()) }
+    }
+
+    async fn set_owner(&self, _: &Path, _: u32, _: Option<u32>) -> io::Result<()> {
+        Ok(())
+    }
+
+    async fn check(&self, _: SocketAddr, _: Option<&str>) -> Result<(), String> {
+        Ok(())
+    }
+
+    async fn serve_names(&self, _: Resolver) {}
+
+    async fn container_name_servers(&self) -> Vec<IpAddr> {
+        Vec::new()
+    }
+}

@@ -1,0 +1,21 @@
+//! A whole cluster on one thread with a paused clock, under faults that a seed picks. `docs/guarantees.md` says what
+//! it checks.
+//!
+//! Admission, `control` and `agent` are the real ones. The store's wire, the links, machines, plugins and disks are
+//! simulated behind their traits, and safety is judged from those alone. It stays away from real I/O and real time.
+
+mod ending;
+mod faults;
+mod machine;
+mod manifests;
+mod mounts;
+mod network;
+mod plugin;
+mod process;
+mod scenarios;
+mod seeds;
+mod site;
+mod storage;
+mod store;
+mod users;
+mod world;

@@ -1,0 +1,148 @@
+//! CSI's node service, and who really stands on each disk.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use super::storage::refusal;
+use super::world::{Check, Milestone, World};
+use crate::api::{AccessMode, CallError, Code, Name, Usage};
+use crate::csi::{NodeCall, NodeRequest};
+
+pub struct Mount {
+    pub disk: Name,
+    /// For a target path: the staging path that it comes from.
+    pub staging: Option<PathBuf>,
+    pub read_only: bool,
+    /// The disk was detached under it, so no write gets through.
+    pub is_severed: bool,
+}
+
+/// A running task that can reach a disk.
+pub struct User {
+    pub node: Name,
+    pub allocation: Name,
+    pub writes: bool,
+}
+
+impl fmt::Debug for User {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} {} on {}", self.allocation, if self.writes { "writing" } else { "reading" }, self.node)
+    }
+}
+
+impl World {
+    pub fn serve_node(&mut self, node: &Name, call: &NodeCall) -> Result<Option<Usage>, CallError> {
+        let (disk, mounts) = (&call.disk, &self.machines[node].mounts);
+        match (&call.request, &call.staging) {
+            (NodeRequest::Stage, Some(staging)) => self.mount(node, staging, disk, None, false)?,
+            (NodeRequest::Publish { target, read_only }, staging) => {
+                if staging.as_ref().is_some_and(|staging| !mounts.contains_key(staging)) {
+                    self.violate(Check::CsiOrder, format_args!("{disk} is published on {node} but not staged"));
+                }
+                self.mount(node, target, disk, staging.clone(), *read_only)?;
+            }
+            (NodeRequest::Unpublish { target }, _) => {
+                let user = self.machines[node].running().find(|task| task.mounts.iter().any(|(at, _)| at == target));
+                if let Some(user) = user.map(|task| task.allocation.clone()) {
+                    self.violate(Check::NoTeardownUnderUser, format_args!("{disk} is unpublished under {user}"));
+                }
+                self.machine(node).mounts.remove(target);
+            }
+            (NodeRequest::Unstage, Some(staging)) => {
+                if mounts.values().any(|mount| mount.staging.as_ref() == Some(staging)) {
+                    self.violate(Check::CsiOrder, format_args!("{disk} is unstaged on {node} while it is published"));
+                }
+                self.machine(node).mounts.remove(staging);
+            }
+            (NodeRequest::Stage | NodeRequest::Unstage, None) => {
+                self.violate(Check::CsiOrder, format_args!("{disk} has no staging path on {node}"));
+            }
+            (NodeRequest::Grow { path, .. } | NodeRequest::Stats { path }, _) => {
+                mounts.get(path).ok_or_else(|| refusal(Code::NotFound, "nothing is mounted there"))?;
+                let usage = Usage { total_bytes: self.storage.disk(disk)?.size.bytes(), ..Usage::default() };
+                return Ok(matches!(call.request, NodeRequest::Stats { .. }).then_some(usage));
+            }
+        }
+        Ok(None)
+    }
+
+    fn mount(
+        &mut self,
+        node: &Name,
+        path: &Path,
+        id: &Name,
+        staging: Option<PathBuf>,
+        read_only: bool,
+    ) -> Result<(), CallError> {
+        let (traits, mounts) = (self.storage.traits, &self.machines[node].mounts);
+        if mounts.contains_key(path) {
+            return Ok(());
+        }
+        let is_severed = staging.as_ref().and_then(|staging| mounts.get(staging)).is_some_and(|mount| mount.is_severed);
+        let disk = self.storage.disk(id)?;
+        let is_single_node = disk.is_single_node();
+        if traits.attaches && !disk.attached.contains(node) {
+            if !disk.taken_from.contains(node) {
+                self.violate(Check::CsiOrder, format_args!("{id} is mounted on {node} but not attached"));
+            }
+            return Err(refusal(Code::FailedPrecondition, "the disk is not attached"));
+        }
+        self.machine(node).mounts.insert(path.into(), Mount { disk: id.clone(), staging, read_only, is_severed });
+        let nodes = self.nodes_mounting(id);
+        if is_single_node && nodes.len() > 1 {
+            self.violate(Check::OneWriter, format_args!("{id} is for one node, and is mounted on {nodes:?}"));
+        }
+        Ok(())
+    }
+
+    pub fn nodes_mounting(&self, disk: &Name) -> BTreeSet<Name> {
+        let is_of_disk = |mount: &Mount| mount.disk == *disk && !mount.is_severed;
+        let nodes = self.machines.iter().filter(|(_, machine)| machine.mounts.values().any(is_of_disk));
+        nodes.map(|(node, _)| node.clone()).collect()
+    }
+
+    pub fn users_of(&self, disk: &Name) -> Vec<User> {
+        let mut users = Vec::new();
+        for (node, machine) in &self.machines {
+            for (task, (path, writes)) in machine.running().flat_map(|task| task.mounts.iter().map(move |m| (task, m)))
+            {
+                if let Some(mount) = machine.mounts.get(path).filter(|mount| mount.disk == *disk && !mount.is_severed) {
+                    let (node, allocation) = (node.clone(), task.allocation.clone());
+                    users.push(User { node, allocation, writes: *writes && !mount.read_only });
+                }
+            }
+        }
+        users
+    }
+
+    /// A task has just started on `target`.
+    pub fn check_users(&mut self, node: &Name, target: &Path) {
+        let Some(id) = self.machines[node].mounts.get(target).map(|mount| mount.disk.clone()) else {
+            return self.violate(Check::TaskHasItsMounts, format_args!("nothing is mounted on {node} at {target:?}"));
+        };
+        let users = self.users_of(&id);
+        let Ok(disk) = self.storage.disk(&id) else { return };
+        let (mode, last_node) = (disk.mode, disk.last_used_on.replace(node.clone()));
+        let nodes: BTreeSet<_> = users.iter().map(|user| &user.node).collect();
+        if !admits(mode, nodes.len(), users.len(), users.iter().filter(|user| user.writes).count()) {
+            self.violate(Check::OneWriter, format_args!("{id} is {mode}, and is used by {users:?}"));
+        } else if users.len() > 1 {
+            self.count(node, Milestone::VolumeShared);
+        } else if last_node.is_some_and(|last| last != *node) {
+            self.count(node, Milestone::VolumeMoved);
+        }
+    }
+}
+
+/// Written apart from [`AccessMode::access`], so that a mistake there is caught.
+pub fn admits(mode: AccessMode, nodes: usize, users: usize, writers: usize) -> bool {
+    match mode {
+        AccessMode::SingleNodeWriter => users <= 1,
+        AccessMode::SingleNodeReader => users <= 1 && writers == 0,
+        AccessMode::SingleNodeMultiWriter => nodes <= 1,
+        AccessMode::MultiNodeReader => writers == 0,
+        AccessMode::MultiNodeSingleWriter => writers <= 1,
+        AccessMode::MultiNodeMultiWriter => true,
+    }
+}

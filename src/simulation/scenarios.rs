@@ -1,0 +1,177 @@
+//! Stories with names, each of which once broke a promise. Seeds change their meaning as the code changes; these do not.
+
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use super::faults::Fault;
+use super::manifests::{self, job_spec, mount, record, target, volume_spec};
+use super::plugin::Fate;
+use super::site::{Request, Site, simulate};
+use super::storage::Traits;
+use super::world::{Check, NODES, World};
+use crate::api::*;
+use crate::view::View;
+
+/// The first that the storage makes.
+const DISK: Name = Name::new_static("disk1");
+
+/// Plays `story` under a few timings, on a site where the job `db` writes to the volume `v0`.
+fn play(traits: Traits, story: impl AsyncFn(&mut Site)) {
+    for timing in 0..3 {
+        let report = simulate(fastrand::Rng::with_seed(timing), traits, true, async |site| {
+            let volume =
+                record(Kind::Volume, "v0", volume_spec(&traits, AccessMode::SingleNodeWriter, Reclaim::Retain));
+            for object in manifests::plugin(&traits).into_iter().chain([volume, database("v0")]) {
+                site.apply(object).await;
+            }
+            site.settle().await;
+            story(site).await;
+            site.finish().await;
+        });
+        report.violation.inspect(|violation| panic!("{}\n{violation}", report.trace.join("\n")));
+    }
+}
+
+fn database(volume: &str) -> Object {
+    record(Kind::Job, "db", job_spec(JobType::Service, 1, vec![mount(volume, false)]))
+}
+
+fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+impl Site {
+    async fn apply(&self, object: Object) {
+        assert!(self.send(&Request::Apply(object)).await);
+    }
+
+    async fn patch(&self, kind: Kind, name: &str, spec: serde_json::Value) {
+        assert!(self.send(&Request::Patch(target(kind, name), spec)).await);
+    }
+
+    async fn delete(&self, kind: Kind, name: &str) {
+        assert!(self.send(&Request::Delete(target(kind, name))).await);
+    }
+
+    async fn settle(&self) {
+        self.pursue(Check::Converges, |_, _| None, World::has_converged).await;
+    }
+
+    async fn until(&self, holds: impl Fn(&View, &mut World) -> bool) {
+        let deadline = Instant::now() + seconds(300);
+        while !self.read(&holds).await {
+            assert!(Instant::now() < deadline, "{}", self.world.lock().trace.take().unwrap().join("\n"));
+            sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    /// Deletes the job and its volume, and starts it again on a volume that adopts the disk.
+    async fn readopt_as(&self, volume: &str) {
+        self.delete(Kind::Job, "db").await;
+        self.delete(Kind::Volume, "v0").await;
+        self.until(|view, _| view.count(Kind::Volume) == 0).await;
+        let mut spec = volume_spec(&self.traits, AccessMode::SingleNodeWriter, Reclaim::Retain);
+        spec["externalId"] = DISK.as_str().into();
+        self.apply(record(Kind::Volume, volume, spec)).await;
+        self.apply(database(volume)).await;
+    }
+
+    /// The node on which `db` runs.
+    fn writer(&self) -> Name {
+        self.world.lock().users_of(&DISK)[0].node.clone()
+    }
+
+    fn script(&self, method: &'static str, fate: Fate) {
+        self.world.lock().script.push((method, fate));
+    }
+
+    fn lag_leader(&self, lag: Duration) {
+        let mut world = self.world.lock();
+        let leader = world.leader().unwrap();
+        world.controllers.get_mut(&leader).unwrap().lags_until = Instant::now() + lag;
+    }
+}
+
+#[test]
+fn a_fenced_machine_that_is_turned_on_starts_no_writer() {
+    play(Traits::PLAIN, async |site| {
+        let node = site.writer();
+        site.world.lock().weather.insert(Fault::TaskIgnoresStop, 1.0);
+        site.lag_leader(seconds(9));
+        site.world.lock().power_off(&node);
+        let fence = Request::Patch(target(Kind::Node, &node), json!({"fenced": true}));
+        let turn_on = async {
+            sleep(seconds(1)).await;
+            site.power_on(&node);
+        };
+        assert!(tokio::join!(site.send(&fence), turn_on).0);
+        sleep(seconds(60)).await;
+    });
+}
+
+#[test]
+fn a_restore_does_not_believe_the_fences_in_its_backup() {
+    play(Traits::PLAIN, async |site| {
+        let node = site.writer();
+        let other = NODES.into_iter().find(|other| *other != node).unwrap();
+        site.fence(other).await;
+        assert!(site.back_up().await);
+        site.patch(Kind::Node, other, json!({"fenced": false})).await;
+        site.power_on(other);
+        for elsewhere in NODES.into_iter().filter(|name| *name != other) {
+            site.patch(Kind::Node, elsewhere, json!({"drain": true})).await;
+        }
+        site.until(|_, world| world.users_of(&DISK).iter().any(|user| user.node == other)).await;
+        site.world.lock().machine(other).cut_off_until = Instant::now() + seconds(120);
+        site.restore().await;
+        sleep(seconds(120)).await;
+    });
+}
+
+#[test]
+fn a_late_detach_does_not_hit_the_volume_that_adopts_the_disk() {
+    play(Traits::PLAIN, async |site| {
+        let node = site.writer();
+        for other in NODES.into_iter().filter(|other| *other != node) {
+            site.patch(Kind::Node, other, json!({"unschedulable": true})).await;
+        }
+        site.script("ControllerUnpublishVolume", Fate::Lands(Duration::from_millis(12_500)));
+        site.readopt_as("v0").await;
+    });
+}
+
+#[test]
+fn a_controller_stays_for_the_last_detach_when_all_are_deleted_at_once() {
+    play(Traits { is_monolith: true, ..Traits::PLAIN }, async |site| {
+        site.delete(Kind::Job, "db").await;
+        site.delete(Kind::Job, manifests::NODE_JOB).await;
+        site.until(|view, _| view.count(Kind::Attachment) + view.count(Kind::Allocation) == 0).await;
+    });
+}
+
+#[test]
+fn a_node_that_returns_before_the_leader_sees_it_lost_has_its_allocations_back() {
+    play(Traits::PLAIN, async |site| {
+        let node = site.writer();
+        site.lag_leader(seconds(30));
+        site.world.lock().machine(&node).cut_off_until = Instant::now() + seconds(15);
+        sleep(seconds(40)).await;
+    });
+}
+
+#[test]
+fn a_restore_undoes_in_order_what_the_backup_does_not_know() {
+    play(Traits::PLAIN, async |site| {
+        assert!(site.back_up().await);
+        site.readopt_as("v1").await;
+        site.settle().await;
+        site.world.lock().weather.insert(Fault::TaskIgnoresStop, 1.0);
+        // The second finds the node with orders from the first.
+        for _ in 0..2 {
+            site.restore().await;
+            sleep(seconds(10)).await;
+        }
+    });
+}

@@ -1,0 +1,132 @@
+//! Runs that a seed writes. `hack/simulate` runs many, or replays one.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use tokio::time::sleep;
+
+use super::faults::{Blow, WEATHER};
+use super::manifests;
+use super::site::{Report, Request, Site, simulate};
+use super::storage::Traits;
+use super::users::{ACTIONS, Action};
+use super::world::{Milestone, Tally};
+
+const SEEDS: Range<u64> = 0..200;
+/// A batch stops after this many, since the rest are likely to be the same fault.
+const MOST_FAILURES: usize = 20;
+
+fn run(seed: u64, is_traced: bool) -> Report {
+    let mut dice = fastrand::Rng::with_seed(seed);
+    let traits = Traits::random(&mut dice);
+    simulate(dice, traits, is_traced, async |site| {
+        site.storm().await;
+        site.finish().await;
+    })
+}
+
+impl Site {
+    async fn storm(&mut self) {
+        let (mut actions, mut blows, mut plugin) = (Vec::new(), Vec::new(), manifests::plugin(&self.traits));
+        let steps = {
+            let mut world = self.world.lock();
+            world.pick_weather();
+            for (action, weight) in ACTIONS {
+                let undoes = matches!(action, Action::ReturnNode | Action::ApplyPlugin);
+                actions.extend(std::iter::repeat_n(action, if undoes || world.chance(0.7) { weight } else { 0 }));
+            }
+            blows.extend(Blow::ALL.into_iter().filter(|blow| *blow == Blow::PowerOn || world.chance(0.4)));
+            world.dice.shuffle(&mut plugin);
+            world.dice.usize(10..40)
+        };
+        for part in plugin {
+            self.send(&Request::Apply(part)).await;
+        }
+        for action in [Action::ApplyVolume, Action::ApplyJob, Action::ApplyJob] {
+            self.act(action).await;
+            self.pause().await;
+        }
+        for _ in 0..steps {
+            if blows.contains(&Blow::Restore) && self.backup.is_none() {
+                self.act(Action::BackUp).await;
+            }
+            let (blow, action) = {
+                let mut world = self.world.lock();
+                (world.pick(&blows).filter(|_| world.chance(0.45)), world.pick(&actions))
+            };
+            if let Some(blow) = blow {
+                self.strike(*blow).await;
+            } else if let Some(action) = action {
+                self.act(*action).await;
+            }
+            self.pause().await;
+        }
+    }
+
+    /// The next thing comes in the midst of the last, or after it has settled.
+    async fn pause(&self) {
+        let pause = {
+            let mut world = self.world.lock();
+            let longest = world.pick([10, 100, 500, 3000, 3000, 25_000]).unwrap();
+            world.millis(0..=longest)
+        };
+        sleep(pause).await;
+    }
+}
+
+/// Fails with every seed that broke a promise.
+fn run_all(seeds: Range<u64>) -> Tally {
+    let (next, failures, tally) = (AtomicU64::new(seeds.start), Mutex::new(Vec::new()), Mutex::new(Tally::new()));
+    let work = || {
+        let claim = || Some(next.fetch_add(1, Relaxed)).filter(|seed| *seed < seeds.end);
+        for seed in std::iter::from_fn(claim).take_while(|_| failures.lock().len() < MOST_FAILURES) {
+            let report = run(seed, false);
+            if let Some(violation) = report.violation {
+                eprintln!("seed {seed}: {violation}");
+                failures.lock().push(seed);
+            }
+            report.tally.into_iter().for_each(|(what, count)| *tally.lock().entry(what).or_default() += count);
+        }
+    };
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+    let mut failures = failures.into_inner();
+    failures.sort_unstable();
+    assert!(failures.is_empty(), "seeds {failures:?} failed; for a trace, run: hack/simulate {}", failures[0]);
+    tally.into_inner()
+}
+
+/// `BERTH_SEEDS` holds the first seed and a count. One seed alone is traced.
+#[test]
+fn every_seed_keeps_every_promise() {
+    let Ok(chosen) = std::env::var("BERTH_SEEDS") else { return assert_everything_happened(&run_all(SEEDS)) };
+    let numbers: Vec<u64> = chosen.split(' ').map(|number| number.parse().unwrap()).collect();
+    if let [first, count @ (2..)] = numbers[..] {
+        run_all(first..first + count).iter().for_each(|(what, count)| println!("{count:>9} {what}"));
+        return println!("{count} seeds from {first} kept every promise");
+    }
+    let report = run(numbers[0], true);
+    report.trace.iter().for_each(|line| println!("{line}"));
+    report.violation.inspect(|violation| panic!("seed {}: {violation}", numbers[0]));
+}
+
+fn assert_everything_happened(tally: &Tally) {
+    let expected = (WEATHER.iter().map(|(fault, _)| format!("{fault:?}")))
+        .chain(ACTIONS.iter().map(|(action, _)| format!("{action:?}")))
+        .chain(Blow::ALL.iter().map(|blow| format!("{blow:?}")))
+        .chain(Milestone::ALL.iter().map(|milestone| format!("{milestone:?}")));
+    let missing: Vec<_> = expected.filter(|what| !tally.contains_key(what)).collect();
+    assert!(missing.is_empty(), "in no run did this happen: {missing:?}");
+    assert!(tally["VolumeMoved"] >= SEEDS.end / 2, "volumes seldom moved: {tally:?}");
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..10 {
+        let (first, second) = (run(seed, true), run(seed, true));
+        assert_eq!(first.trace.iter().zip(&second.trace).find(|(a, b)| a != b), None, "seed {seed}");
+        assert_eq!(first.trace.len(), second.trace.len(), "seed {seed}");
+        assert_eq!(first.tally, run(seed, false).tally, "tracing changes seed {seed}");
+    }
+}

@@ -1,0 +1,300 @@
+//! Starts the real roles in a world, restarts them when they crash, and carries users' requests to them.
+
+use std::cell::RefCell;
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::TryStreamExt;
+use serde_json::Value;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use super::machine::Machine;
+use super::manifests::target;
+use super::network::LONGEST_CALL_DELAY;
+use super::process::{Life, Process};
+use super::storage::Traits;
+use super::store::{BY_USER, FaultyStore, Records};
+use super::world::{Check, NODES, Shared, Tally, Violation, World};
+use crate::api::*;
+use crate::link::Arrival;
+use crate::reconcile::{self, Cluster};
+use crate::server::admission::{self, Options, Patch, Preconditions};
+use crate::store::{Store, backup};
+use crate::view::View;
+use crate::{agent, control};
+
+pub const CONTROLLERS: [&str; 2] = ["c0", "c1"];
+const NODE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Far beyond every fault, deadline and back-off.
+pub const PATIENCE: Duration = Duration::from_secs(20 * 60);
+
+pub struct Controller {
+    pub life: Life,
+    pub cluster: Option<Arc<Cluster>>,
+    /// Open while it believes that it leads.
+    pub door: Option<mpsc::Sender<Arrival>>,
+    /// The last that it won.
+    pub term: u64,
+    pub lags_until: Instant,
+    /// From the store.
+    pub cut_off_until: Instant,
+}
+
+pub struct Report {
+    pub violation: Option<Violation>,
+    pub trace: Vec<String>,
+    pub tally: Tally,
+}
+
+pub enum Request {
+    /// Creates the record, or replaces its spec.
+    Apply(Object),
+    /// Replaces the record, unless it has changed since it was read.
+    Update(Object),
+    Patch(Ref, Value),
+    Delete(Ref),
+}
+
+pub struct Site {
+    pub world: Shared,
+    pub traits: Traits,
+    pub backup: Option<Vec<(String, Bytes)>>,
+    /// Ends the controllers of the current store.
+    era: CancellationToken,
+}
+
+thread_local! {
+    static PANIC: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+/// Tokio catches the panic of a task, and a role may never look. A run has its thread to itself.
+fn remember_panics() {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let next = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            PANIC.set(Some(panic.to_string()));
+            next(panic);
+        }));
+    });
+    PANIC.set(None);
+}
+
+/// Plays `story` on a new site, until it ends or a promise is broken.
+pub fn simulate(dice: fastrand::Rng, traits: Traits, is_traced: bool, story: impl AsyncFnOnce(&mut Site)) -> Report {
+    remember_panics();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    runtime.block_on(async {
+        let world = World::new(dice, traits, is_traced);
+        world.lock().note("", format_args!("{traits:?}"));
+        let mut site = Site { world: world.clone(), traits, backup: None, era: CancellationToken::new() };
+        site.start_controllers();
+        NODES.iter().for_each(|node| site.power_on(node));
+        let violated = world.lock().violated.clone();
+        violated.run_until_cancelled(story(&mut site)).await;
+
+        let mut world = world.lock();
+        if let Some(panic) = PANIC.take() {
+            world.violation = None;
+            world.violate(Check::RolesKeepRunning, panic);
+        }
+        // They hold the world, which would never be freed.
+        world.controllers.clear();
+        let (violation, trace) = (world.violation.clone(), world.trace.take().unwrap_or_default());
+        Report { violation, trace, tally: world.tally.clone() }
+    })
+}
+
+/// Runs one process after another for as long as their `host` lasts.
+fn supervise<Role>(world: &Shared, name: &str, host: CancellationToken, role: fn(Process) -> Role)
+where
+    Role: Future<Output = String> + Send + 'static,
+{
+    let (world, name) = (world.clone(), Name::new(name));
+    tokio::spawn(async move {
+        while !host.is_cancelled() {
+            let process = Process::new(&world, &name, &host);
+            process.run(role(process.clone())).await;
+            let downtime = world.lock().outage();
+            sleep(downtime).await;
+        }
+    });
+}
+
+async fn run_controller(process: Process) -> String {
+    let Process { world, name, life } = &process;
+    let (life, now) = (life.clone(), Instant::now());
+    let controller = Controller { life, cluster: None, door: None, term: 0, lags_until: now, cut_off_until: now };
+    let clock = world.lock().new_clock();
+    world.lock().controllers.insert(name.clone(), controller);
+    let (cluster, following) = match Cluster::open(Arc::new(FaultyStore::new(&process)), clock).await {
+        Ok(opened) => opened,
+        Err(error) => return error.to_string(),
+    };
+    world.lock().controllers.get_mut(name).unwrap().cluster = Some(cluster.clone());
+    let open_door = || {
+        let (door, arrivals) = mpsc::channel(16);
+        world.lock().controllers.get_mut(name).unwrap().door = Some(door);
+        arrivals
+    };
+    let settings = control::Settings { advertise: name.to_string(), node_timeout: NODE_TIMEOUT };
+    tokio::select! {
+        biased;
+        error = following => error.to_string(),
+        result = control::run(cluster, settings, open_door, CancellationToken::new()) => format!("{result:?}"),
+    }
+}
+
+async fn run_agent(process: Process) -> String {
+    let (clock, key) = {
+        let mut world = process.world.lock();
+        world.machine(&process.name).agent = process.life.clone();
+        (world.new_clock(), world.machine(&process.name).key(&process.name))
+    };
+    let config = agent::Config {
+        name: process.name.clone(),
+        key,
+        address: Ipv4Addr::LOCALHOST.into(),
+        capacity: Resources::default(),
+        labels: Labels::new(),
+        layout: agent::Layout { volumes: "/volumes".into(), sockets: "/sockets".into(), shared: "/shared".into() },
+    };
+    let all = Arc::new(process);
+    let parts = agent::Parts { runtime: all.clone(), connector: all.clone(), dialer: all.clone(), host: all, clock };
+    format!("{:?}", agent::run(config, parts, std::future::pending()).await)
+}
+
+impl Site {
+    fn start_controllers(&self) {
+        CONTROLLERS.iter().for_each(|name| supervise(&self.world, name, self.era.clone(), run_controller));
+    }
+
+    pub fn power_on(&self, node: &str) {
+        let mut world = self.world.lock();
+        let machine = world.machine(node);
+        if machine.power.is_none() {
+            machine.boots += 1;
+            supervise(&self.world, node, machine.power.insert(CancellationToken::new()).clone(), run_agent);
+        }
+    }
+
+    /// Any controller that answers, with its life.
+    async fn controller(&self) -> (Arc<Cluster>, Life) {
+        loop {
+            let found = {
+                let mut world = self.world.lock();
+                let up = world.controllers.values().filter(|controller| !controller.life.ended.is_cancelled());
+                let up: Vec<_> = up.filter_map(|up| Some((up.cluster.clone()?, up.life.clone()))).collect();
+                world.pick(up)
+            };
+            match found {
+                Some(found) => return found,
+                None => sleep(Duration::from_millis(100)).await,
+            }
+        }
+    }
+
+    /// The records as some controller has them, which may be behind.
+    pub async fn read<T>(&self, read: impl FnOnce(&View, &mut World) -> T) -> T {
+        let (cluster, _) = self.controller().await;
+        read(&cluster.view(), &mut self.world.lock())
+    }
+
+    /// Whether it was acknowledged.
+    pub async fn send(&self, request: &Request) -> bool {
+        let ((cluster, life), options) = (self.controller().await, Options::default());
+        let answer = async {
+            match request {
+                Request::Apply(object) => {
+                    self.note(format_args!("applies {} {}", object.reference(), serde_json::json!(object)["spec"]));
+                    admission::edit(&cluster, &object.reference(), options, |_| Ok(object.clone())).await
+                }
+                Request::Update(object) => {
+                    self.note(format_args!("updates {} {}", object.reference(), serde_json::json!(object)["spec"]));
+                    admission::update(&cluster, object.clone(), options).await
+                }
+                Request::Patch(target, spec) => {
+                    self.note(format_args!("patches {target} {spec}"));
+                    admission::patch(&cluster, target, &Patch::Merge(serde_json::json!({"spec": spec})), options).await
+                }
+                Request::Delete(target) => {
+                    self.note(format_args!("deletes {target}"));
+                    admission::delete(&cluster, target, Preconditions::default(), options).await
+                }
+            }
+        };
+        let answer = life.ended.run_until_cancelled(BY_USER.scope((), answer)).await;
+        answer.is_some_and(|answer| answer.inspect_err(|error| self.note(format_args!("is told: {error}"))).is_ok())
+    }
+
+    pub fn note(&self, what: impl std::fmt::Display) {
+        self.world.lock().note("user", what);
+    }
+
+    /// Turns the machine off, and repeats the fence until it is acknowledged, so that none can land once it is on again.
+    pub async fn fence(&self, node: &str) {
+        self.world.lock().power_off(node);
+        let (target, spec) = (target(Kind::Node, node), serde_json::json!({"fenced": true}));
+        let request = Request::Patch(target.clone(), spec);
+        if self.read(|view, _| view.object(&target).is_none()).await {
+            return;
+        }
+        {
+            let mut world = self.world.lock();
+            if world.storage.was_restored {
+                world.forget_idle_attachments();
+            }
+        }
+        while !self.send(&request).await && self.read(|view, _| view.object(&target).is_some()).await {
+            sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    /// A restore cannot wait for a node that the backup does not know, so none is taken while one is missing.
+    pub async fn back_up(&mut self) -> bool {
+        let pages = self.world.lock().records.memory.list("");
+        let pages: Vec<_> = pages.try_collect().await.unwrap();
+        let entries: Vec<_> = pages.into_iter().flat_map(|page| page.entries).map(|it| (it.key, it.value)).collect();
+        let is_known = |(name, machine): (&Name, &Machine)| {
+            entries.iter().any(|(_, record)| mentions(record, "identity", &short_digest(&machine.key(name), 32)))
+        };
+        let is_whole = self.world.lock().machines.iter().all(is_known);
+        if is_whole {
+            self.backup = Some(entries);
+        }
+        is_whole
+    }
+
+    /// Stops the controllers, lets their last calls land, and starts others on a new store that holds the backup.
+    pub async fn restore(&mut self) {
+        let Some(entries) = self.backup.clone() else { return };
+        std::mem::take(&mut self.era).cancel();
+        sleep(LONGEST_CALL_DELAY * 2).await;
+        let quiet_at = self.world.lock().storage.quiet_at;
+        sleep_until(quiet_at + Duration::from_millis(10)).await;
+        let (memory, epoch) = {
+            let mut world = self.world.lock();
+            world.note("user", "restores the backup");
+            world.forget_idle_attachments();
+            let storage = &mut world.storage;
+            let is_known = |id: &&Name| entries.iter().any(|(_, record)| mentions(record, "externalId", id));
+            let unknown = storage.disks.keys().chain(storage.snapshots.keys()).filter(|id| !is_known(id));
+            storage.kept.extend(unknown.cloned());
+            (storage.was_restored, world.records) = (true, Records::new());
+            let spec = EpochSpec { number: world.now().millis().unsigned_abs(), recovering: true };
+            let mut epoch = Object::from(Epoch::new(&Key::global(EpochSpec::NAME), spec));
+            epoch.stamp(world.new_clock().new_uid(), world.now());
+            (world.records.memory.clone(), reconcile::encode(&epoch))
+        };
+        backup::restore(&memory, entries.into_iter().chain([epoch]).map(Ok)).await.unwrap();
+        self.start_controllers();
+    }
+}
+
+fn mentions(record: &[u8], field: &str, value: &str) -> bool {
+    String::from_utf8_lossy(record).contains(&format!("{field:?}:{value:?}"))
+}

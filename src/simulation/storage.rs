@@ -1,0 +1,312 @@
+//! The storage system behind CSI's controller service. It refuses nothing unsafe: it does as it is told, and says
+//! which promise that broke.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tokio::time::Instant;
+
+use super::world::{Check, Milestone, World};
+use crate::api::*;
+
+/// What kind of driver a run has.
+#[derive(Clone, Copy, Debug)]
+pub struct Traits {
+    pub attaches: bool,
+    pub stages: bool,
+    pub is_monolith: bool,
+    pub reach: Reach,
+    /// A detach cuts a node off, and the Plugin says `onNodeLoss: Detach`.
+    pub cuts_off: bool,
+    pub grows_offline: bool,
+    pub restarts_consumers: bool,
+    pub needs_secret: bool,
+    pub most_calls: u32,
+}
+
+/// From where a disk can be used.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reach {
+    Anywhere,
+    Zone,
+    Node,
+}
+
+impl Traits {
+    /// A cloud's block storage.
+    pub const PLAIN: Self = Self {
+        attaches: true,
+        stages: true,
+        is_monolith: false,
+        reach: Reach::Anywhere,
+        cuts_off: false,
+        grows_offline: false,
+        restarts_consumers: false,
+        needs_secret: false,
+        most_calls: 32,
+    };
+
+    pub fn random(dice: &mut fastrand::Rng) -> Self {
+        let reach = [Reach::Zone, Reach::Node].get(dice.usize(..6)).copied().unwrap_or(Reach::Anywhere);
+        let mut one_in = |count: u8| dice.u8(..count) == 0;
+        let attaches = !one_in(4);
+        Self {
+            attaches,
+            stages: !one_in(4),
+            is_monolith: reach == Reach::Node || one_in(4),
+            reach,
+            cuts_off: attaches && one_in(2),
+            grows_offline: one_in(4),
+            restarts_consumers: one_in(6),
+            needs_secret: one_in(3),
+            most_calls: if one_in(4) { 1 } else { 32 },
+        }
+    }
+
+    pub fn place_of(&self, node: &str) -> Topology {
+        match self.reach {
+            Reach::Anywhere => Topology::new(),
+            Reach::Zone => [("zone".into(), if node == "n2" { "b" } else { "a" }.into())].into(),
+            Reach::Node => [("node".into(), node.into())].into(),
+        }
+    }
+}
+
+pub struct Disk {
+    pub name: Name,
+    pub size: Size,
+    /// From the parameters that the user wrote, so that no mistake of Berth's can change them.
+    pub mode: AccessMode,
+    pub is_ephemeral: bool,
+    pub place: Topology,
+    pub is_copy: bool,
+    pub attached: BTreeSet<Name>,
+    /// Nodes that it was taken from without their word, and that may not know yet.
+    pub taken_from: BTreeSet<Name>,
+    /// Attachments of which neither a restored backup nor a node that reports need know.
+    pub forgotten_on: BTreeSet<Name>,
+    pub last_used_on: Option<Name>,
+}
+
+impl Disk {
+    pub fn is_single_node(&self) -> bool {
+        use AccessMode::*;
+        matches!(self.mode, SingleNodeWriter | SingleNodeReader | SingleNodeMultiWriter)
+    }
+}
+
+pub struct Storage {
+    pub traits: Traits,
+    pub disks: BTreeMap<Name, Disk>,
+    /// The name and size of each.
+    pub snapshots: BTreeMap<Name, (Name, Size)>,
+    /// The names or ids of what users have deleted with `reclaim: Delete`.
+    pub given_up: BTreeSet<Name>,
+    /// The names or ids of what may rightly outlive all records.
+    pub kept: BTreeSet<Name>,
+    /// No call that has been made lands after this.
+    pub quiet_at: Instant,
+    pub was_restored: bool,
+    made: u32,
+}
+
+impl Storage {
+    pub fn new(traits: Traits) -> Self {
+        Self {
+            traits,
+            disks: BTreeMap::new(),
+            snapshots: BTreeMap::new(),
+            given_up: BTreeSet::new(),
+            kept: BTreeSet::new(),
+            quiet_at: Instant::now(),
+            was_restored: false,
+            made: 0,
+        }
+    }
+
+    pub fn is_given_up(&self, id: &Name, name: &Name) -> bool {
+        self.given_up.contains(id) || self.given_up.contains(name)
+    }
+
+    pub fn is_kept(&self, id: &Name, name: &Name) -> bool {
+        self.kept.contains(id) || self.kept.contains(name)
+    }
+
+    pub fn disk(&mut self, id: &Name) -> Result<&mut Disk, CallError> {
+        self.disks.get_mut(id).ok_or_else(|| refusal(Code::NotFound, "no such disk"))
+    }
+
+    fn new_id(&mut self, kind: &str) -> Name {
+        self.made += 1;
+        format!("{kind}{}", self.made).into()
+    }
+}
+
+pub fn refusal(code: Code, why: &str) -> CallError {
+    CallError::Answered(code, why.into())
+}
+
+impl World {
+    /// A controller call takes effect, through the instance on `through`.
+    pub fn serve_controller(&mut self, through: &Name, call: &ControllerCall) -> Result<Reply, CallError> {
+        let traits = self.storage.traits;
+        if traits.needs_secret && call.secret.is_empty() && call.request.method() != Method::ListVolumes {
+            return Err(refusal(Code::Unauthenticated, "no secret"));
+        }
+        let disk = call.request.disk().and_then(|disk| self.storage.disks.get(disk));
+        if traits.reach == Reach::Node && disk.is_some_and(|disk| disk.place != traits.place_of(through)) {
+            self.violate(Check::CsiOrder, format_args!("{through} is asked about a disk of another node"));
+        }
+        match &call.request {
+            Request::CreateVolume(creation) => self.create(through, creation),
+            Request::ValidateVolume { disk, .. } => {
+                self.storage.disk(disk)?;
+                self.count(through, Milestone::DiskAdopted);
+                Ok(Reply::Done)
+            }
+            Request::DeleteVolume { disk } => self.delete(disk),
+            Request::Attach { disk, storage_node, .. } => self.attach(disk, storage_node),
+            Request::Detach { disk, storage_node } => self.detach(disk, storage_node),
+            Request::Grow { disk, capacity, .. } => {
+                let disk = self.storage.disk(disk)?;
+                if traits.grows_offline && disk.size < *capacity && !disk.attached.is_subset(&disk.forgotten_on) {
+                    return Err(refusal(Code::FailedPrecondition, "the disk is attached"));
+                }
+                disk.size = disk.size.max(*capacity);
+                let capacity = disk.size;
+                self.count(through, Milestone::DiskGrown);
+                Ok(Reply::Grown { capacity, node_must_grow: traits.stages })
+            }
+            Request::CreateSnapshot { name, disk, .. } => self.take_snapshot(name, disk),
+            Request::FindSnapshot { .. } => Err(refusal(Code::Unimplemented, "snapshots are not listed")),
+            Request::DeleteSnapshot { snapshot } => {
+                if let Some((name, _)) = self.storage.snapshots.remove(snapshot) {
+                    self.count(through, Milestone::SnapshotDeleted);
+                    if !self.storage.is_given_up(snapshot, &name) {
+                        self.violate(Check::NoUnaskedDeletion, format_args!("{snapshot} is deleted"));
+                    }
+                }
+                Ok(Reply::Done)
+            }
+            Request::ListPublished { .. } => {
+                let listed = |(id, disk): (&Name, &Disk)| (id.clone(), disk.attached.iter().cloned().collect());
+                Ok(Reply::Published { disks: self.storage.disks.iter().map(listed).collect(), next: String::new() })
+            }
+        }
+    }
+
+    fn create(&mut self, through: &Name, creation: &Creation) -> Result<Reply, CallError> {
+        let storage = &mut self.storage;
+        let is_local = storage.traits.reach == Reach::Node;
+        let asked_for = creation.requisite.first().filter(|_| !is_local).cloned();
+        let place = asked_for.unwrap_or_else(|| storage.traits.place_of(through));
+        let is_same = |disk: &Disk| disk.name == creation.name && (!is_local || disk.place == place);
+        let id = match storage.disks.iter().find(|(_, disk)| is_same(disk)) {
+            Some((id, _)) => id.clone(),
+            None => {
+                creation.from_disk.as_ref().map(|source| storage.disk(source)).transpose()?;
+                if creation.from_snapshot.as_ref().is_some_and(|source| !storage.snapshots.contains_key(source)) {
+                    return Err(refusal(Code::NotFound, "no such snapshot"));
+                }
+                let (id, is_copy) =
+                    (storage.new_id("disk"), creation.from_disk.is_some() || creation.from_snapshot.is_some());
+                let disk = Disk {
+                    name: creation.name.as_str().into(),
+                    size: creation.capacity.unwrap_or_default(),
+                    mode: serde_json::from_value(creation.parameters["mode"].as_str().into()).unwrap(),
+                    is_ephemeral: creation.parameters.contains_key("ephemeral"),
+                    place,
+                    is_copy,
+                    attached: BTreeSet::new(),
+                    taken_from: BTreeSet::new(),
+                    forgotten_on: BTreeSet::new(),
+                    last_used_on: None,
+                };
+                storage.disks.insert(id.clone(), disk);
+                if is_copy {
+                    self.count(through, Milestone::DiskCopied);
+                }
+                id
+            }
+        };
+        let disk = &self.storage.disks[&id];
+        let topology = [disk.place.clone()].into_iter().filter(|place| !place.is_empty()).collect();
+        Ok(Reply::Volume {
+            capacity: Some(disk.size),
+            context: Strings::new(),
+            topology,
+            has_source: disk.is_copy,
+            disk: id,
+        })
+    }
+
+    fn delete(&mut self, id: &Name) -> Result<Reply, CallError> {
+        let Some(disk) = self.storage.disks.remove(id) else { return Ok(Reply::Done) };
+        self.count("", Milestone::DiskDeleted);
+        if !disk.is_ephemeral && !self.storage.is_given_up(id, &disk.name) {
+            self.violate(Check::NoUnaskedDeletion, format_args!("{id} is deleted"));
+        }
+        let attached_to = disk.attached.difference(&disk.forgotten_on).next().cloned();
+        if let Some(node) = attached_to.or(self.nodes_mounting(id).pop_first()) {
+            self.violate(Check::CsiOrder, format_args!("{id} is deleted while it is on {node}"));
+        }
+        Ok(Reply::Done)
+    }
+
+    fn attach(&mut self, id: &Name, node: &Name) -> Result<Reply, CallError> {
+        let place = self.storage.traits.place_of(node);
+        let disk = self.storage.disk(id)?;
+        disk.attached.insert(node.clone());
+        disk.taken_from.remove(node);
+        disk.forgotten_on.remove(node);
+        if disk.place != place {
+            self.violate(Check::CsiOrder, format_args!("{id} is attached to {node}, which cannot reach it"));
+        } else if disk.is_single_node() && disk.attached.difference(&disk.forgotten_on).count() > 1 {
+            let nodes = disk.attached.clone();
+            self.violate(Check::CsiOrder, format_args!("{id} is for one node, and is attached to {nodes:?}"));
+        }
+        Ok(Reply::Attached { publish_context: [("device".into(), format!("{id}@{node}"))].into() })
+    }
+
+    fn detach(&mut self, id: &Name, node: &Name) -> Result<Reply, CallError> {
+        let is_excused = self.storage.traits.cuts_off && self.machines[node].has_been_silent();
+        let Ok(disk) = self.storage.disk(id) else { return Ok(Reply::Done) };
+        disk.attached.remove(node);
+        disk.forgotten_on.remove(node);
+        if is_excused {
+            disk.taken_from.insert(node.clone());
+        }
+        if !self.nodes_mounting(id).contains(node) {
+            return Ok(Reply::Done);
+        }
+        if is_excused {
+            self.count(node, Milestone::NodeCutOff);
+            let mounts = self.machine(node).mounts.values_mut();
+            mounts.filter(|mount| mount.disk == *id).for_each(|mount| mount.is_severed = true);
+        } else if let Some(user) = self.users_of(id).iter().find(|user| user.node == *node) {
+            self.violate(Check::NoTeardownUnderUser, format_args!("{id} is detached under {user:?}"));
+        } else {
+            self.violate(Check::CsiOrder, format_args!("{id} is detached from {node} while it is mounted"));
+        }
+        Ok(Reply::Done)
+    }
+
+    /// It is ready when it is asked for again.
+    fn take_snapshot(&mut self, name: &str, disk: &Name) -> Result<Reply, CallError> {
+        let storage = &mut self.storage;
+        if let Some((id, (_, size))) = storage.snapshots.iter().find(|(_, (known, _))| known == name) {
+            return Ok(Reply::Snapshot { snapshot: id.clone(), size: Some(*size), ready: true });
+        }
+        let (size, id) = (storage.disk(disk)?.size, storage.new_id("snap"));
+        storage.snapshots.insert(id.clone(), (name.into(), size));
+        Ok(Reply::Snapshot { snapshot: id, size: Some(size), ready: false })
+    }
+
+    /// The records are about to go back in time, or a node that they may not know all about will not report.
+    pub fn forget_idle_attachments(&mut self) {
+        for id in self.storage.disks.keys().cloned().collect::<Vec<_>>() {
+            let mounting = self.nodes_mounting(&id);
+            let disk = self.storage.disks.get_mut(&id).unwrap();
+            disk.forgotten_on.extend(disk.attached.difference(&mounting).cloned());
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! What users do, in any order and with no regard for what is under way.
+
+use serde_json::{Value, json};
+
+use super::manifests::{self, CONTROLLER_JOB, NODE_JOB, mount, record, target, volume_spec};
+use super::site::{Request, Site};
+use super::storage::Reach;
+use super::world::{NODES, World};
+use crate::api::*;
+use crate::view::View;
+
+const JOBS: [&str; 3] = ["db", "web", "etl"];
+const VOLUMES: [&str; 3] = ["v0", "v1", "v2"];
+const SNAPSHOTS: [&str; 2] = ["s0", "s1"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Action {
+    ApplyJob,
+    ScaleJob,
+    UpdateJob,
+    DeleteJob,
+    DeleteAllocation,
+    ApplyVolume,
+    CopyVolume,
+    AdoptDisk,
+    GrowVolume,
+    EditVolume,
+    DeleteVolume,
+    TakeSnapshot,
+    DeleteSnapshot,
+    ApplyPlugin,
+    ScalePlugin,
+    UpgradePlugin,
+    DeletePlugin,
+    Cordon,
+    Drain,
+    ReturnNode,
+    DeleteNode,
+    BackUp,
+}
+
+/// With how often each comes.
+pub const ACTIONS: [(Action, usize); 22] = [
+    (Action::ApplyJob, 5),
+    (Action::ScaleJob, 2),
+    (Action::UpdateJob, 3),
+    (Action::DeleteJob, 2),
+    (Action::DeleteAllocation, 4),
+    (Action::ApplyVolume, 3),
+    (Action::CopyVolume, 2),
+    (Action::AdoptDisk, 3),
+    (Action::GrowVolume, 1),
+    (Action::EditVolume, 1),
+    (Action::DeleteVolume, 3),
+    (Action::TakeSnapshot, 1),
+    (Action::DeleteSnapshot, 1),
+    (Action::ApplyPlugin, 3),
+    (Action::ScalePlugin, 1),
+    (Action::UpgradePlugin, 1),
+    (Action::DeletePlugin, 1),
+    (Action::Cordon, 1),
+    (Action::Drain, 3),
+    (Action::ReturnNode, 5),
+    (Action::DeleteNode, 1),
+    (Action::BackUp, 1),
+];
+
+impl Site {
+    /// Counts the action only if it was acknowledged.
+    pub async fn act(&mut self, action: Action) {
+        let is_done = match action {
+            Action::BackUp => self.back_up().await,
+            _ => match self.read(|view, world| world.request(view, action)).await {
+                Some(request) => self.send(&request).await,
+                None => false,
+            },
+        };
+        if is_done {
+            self.world.lock().count("user", action);
+        }
+    }
+}
+
+impl World {
+    fn request(&mut self, view: &View, action: Action) -> Option<Request> {
+        let patch = |target: Ref, spec| Request::Patch(target, spec);
+        let mut any = |kind| self.pick(view.list(kind, None, None).map(|object| object.reference()));
+        Some(match action {
+            Action::DeleteAllocation => Request::Delete(any(Kind::Allocation)?),
+            Action::DeleteVolume => Request::Delete(any(Kind::Volume)?),
+            Action::DeleteSnapshot => Request::Delete(any(Kind::Snapshot)?),
+            Action::Cordon => patch(any(Kind::Node)?, json!({"unschedulable": true})),
+            Action::Drain => patch(any(Kind::Node)?, json!({"drain": true})),
+            Action::ReturnNode => self.return_node(view)?,
+            // One node stays, or a detach might have no controller anywhere.
+            Action::DeleteNode => Request::Delete(target(Kind::Node, self.pick(&NODES[1..])?)),
+
+            Action::ApplyJob => Request::Apply(self.job(view)?),
+            Action::DeleteJob => Request::Delete(self.consumer(view)?.reference()),
+            Action::ScaleJob => {
+                let job = self.consumer(view).filter(|job| job.spec.r#type == JobType::Service)?;
+                patch(job.reference(), json!({"count": self.dice.u32(..3)}))
+            }
+            Action::UpdateJob => {
+                let job = self.consumer(view)?;
+                self.new_version(job)
+            }
+
+            Action::ApplyVolume | Action::CopyVolume | Action::AdoptDisk => Request::Apply(self.volume(view, action)?),
+            Action::GrowVolume => {
+                let volume = self.pick(view.volumes.iter())?;
+                patch(volume.reference(), json!({"capacity": Size::from_bytes(volume.spec.capacity?.bytes() * 2)}))
+            }
+            Action::EditVolume => {
+                let volume = self.pick(view.volumes.iter().filter(|it| it.metadata.owner_references.is_empty()))?;
+                let edits = [json!({"reclaim": self.reclaim()}), json!({"mountFlags": [self.dice.u8(..).to_string()]})];
+                patch(volume.reference(), self.pick(edits)?)
+            }
+            Action::TakeSnapshot => {
+                let spec = json!({"volume": any(Kind::Volume)?.name, "reclaim": self.reclaim()});
+                Request::Apply(record(Kind::Snapshot, self.free_name(view, Kind::Snapshot, &SNAPSHOTS)?, spec))
+            }
+
+            Action::ApplyPlugin => {
+                let parts = manifests::plugin(&self.storage.traits);
+                Request::Apply(self.pick(parts.into_iter().filter(|part| is_amiss(view, part)))?)
+            }
+            Action::DeletePlugin => Request::Delete(self.pick(manifests::plugin(&self.storage.traits))?.reference()),
+            Action::ScalePlugin => patch(target(Kind::Job, CONTROLLER_JOB), json!({"count": self.dice.u32(..3)})),
+            Action::UpgradePlugin => {
+                let job = target(Kind::Job, self.pick([CONTROLLER_JOB, NODE_JOB])?);
+                self.new_version(view.jobs.get(&job.key())?)
+            }
+            Action::BackUp => return None,
+        })
+    }
+
+    /// Uncordons and unfences one. A new machine under an old name needs the fence in order to join.
+    pub fn return_node(&mut self, view: &View) -> Option<Request> {
+        let returned = |stored: &std::sync::Arc<Node>| {
+            let key = self.machines[stored.name()].key(stored.name());
+            let spec = NodeSpec { fenced: stored.status.identity != short_digest(&key, 32), ..NodeSpec::default() };
+            (spec != stored.spec).then(|| Node { spec, ..Node::clone(stored) })
+        };
+        let nodes: Vec<_> = view.nodes.iter().filter_map(returned).collect();
+        self.pick(nodes).map(|node| Request::Update(node.into()))
+    }
+
+    fn consumer<'a>(&mut self, view: &'a View) -> Option<&'a Job> {
+        self.pick(view.jobs.iter().filter(|job| JOBS.contains(&job.name().as_str()))).map(AsRef::as_ref)
+    }
+
+    fn new_version(&mut self, job: &Job) -> Request {
+        let mut tasks = json!(job.spec.tasks);
+        tasks[0]["env"]["VERSION"] = self.dice.u16(..).to_string().into();
+        Request::Patch(job.reference(), json!({"tasks": tasks}))
+    }
+
+    fn free_name(&mut self, view: &View, kind: Kind, names: &[&'static str]) -> Option<&'static str> {
+        self.pick(names.iter().copied().filter(|name| view.object(&target(kind, name)).is_none()))
+    }
+
+    fn reclaim(&mut self) -> Reclaim {
+        if self.chance(0.6) { Reclaim::Delete } else { Reclaim::Retain }
+    }
+
+    fn volume(&mut self, view: &View, action: Action) -> Option<Object> {
+        let mode = if self.chance(0.4) { AccessMode::SingleNodeWriter } else { self.pick(AccessMode::ALL)? };
+        let (traits, reclaim) = (self.storage.traits, self.reclaim());
+        let mut spec = volume_spec(&traits, mode, reclaim);
+        if action == Action::AdoptDisk {
+            let storage = &self.storage;
+            let is_spare = |id, name| storage.is_kept(id, name) && !storage.is_given_up(id, name);
+            let spare = storage.disks.iter().filter(|(id, disk)| is_spare(id, &disk.name) && !disk.is_ephemeral);
+            let spare: Vec<_> = spare.map(|(id, disk)| (id.clone(), disk.mode, disk.place.clone())).collect();
+            let (id, mode, place) = self.pick(spare)?;
+            spec = volume_spec(&traits, mode, reclaim);
+            spec["externalId"] = id.as_str().into();
+            spec["topology"] = json!([place].iter().filter(|place| !place.is_empty()).collect::<Vec<_>>());
+        } else if self.chance(0.3) {
+            spec["createOn"] = "FirstUse".into();
+        }
+        if action == Action::CopyVolume {
+            let source = self
+                .pick([Kind::Volume, Kind::Snapshot].map(|kind| view.list(kind, None, None)).into_iter().flatten())?;
+            spec["source"] = json!({source.kind().singular(): source.metadata().name});
+        }
+        Some(record(Kind::Volume, self.free_name(view, Kind::Volume, &VOLUMES)?, spec))
+    }
+
+    /// Under a topology it has at most one lasting disk, since two might be in different places.
+    fn job(&mut self, view: &View) -> Option<Object> {
+        let (name, traits) = (self.pick(JOBS)?, self.storage.traits);
+        let types = [JobType::System, JobType::Batch];
+        let r#type = view.jobs.get(&target(Kind::Job, name).key()).map(|job| job.spec.r#type);
+        let r#type = r#type.or(types.get(self.dice.usize(..8)).copied()).unwrap_or(JobType::Service);
+        let is_anywhere = traits.reach == Reach::Anywhere;
+        let (mut mounts, mut templates) = (Vec::new(), Vec::<Value>::new());
+        if self.chance(0.7) && (is_anywhere || r#type != JobType::System) {
+            let existing =
+                self.pick(VOLUMES.into_iter().filter(|name| view.object(&target(Kind::Volume, name)).is_some()));
+            let volume = existing.filter(|_| self.chance(0.9)).or(self.pick(VOLUMES))?;
+            mounts.push(mount(volume, self.chance(0.25)));
+        }
+        if mounts.is_empty() || self.chance(0.2) {
+            let is_ephemeral = self.chance(0.3) || !is_anywhere && !mounts.is_empty();
+            let template = if is_ephemeral { "tmp" } else { "data" };
+            let mut spec = volume_spec(&traits, AccessMode::SingleNodeWriter, self.reclaim());
+            if is_ephemeral {
+                (spec["reclaim"], spec["parameters"]["ephemeral"]) = ("Delete".into(), "true".into());
+            }
+            templates.push(json!({"name": template, "ephemeral": is_ephemeral, "spec": spec}));
+            mounts.push(json!({"template": template, "path": template}));
+        }
+        let count = if r#type == JobType::Service && self.chance(0.3) { 2 } else { 1 };
+        let mut spec = manifests::job_spec(r#type, count, mounts);
+        spec["volumeTemplates"] = templates.into();
+        Some(record(Kind::Job, name, spec))
+    }
+}
+
+/// Whether a part of the plugin is missing, untuned or scaled to nothing.
+pub fn is_amiss(view: &View, part: &Object) -> bool {
+    match view.object(&part.reference()) {
+        None => true,
+        Some(Object::Job(job)) => job.spec.count == 0,
+        Some(stored) => !stored.has_spec_of(part),
+    }
+}

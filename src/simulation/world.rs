@@ -1,0 +1,182 @@
+//! All that outlives a crash: disks, machines and the store, with the dice, the trace and the first broken promise.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Debug, Display};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::faults::Fault;
+use super::machine::Machine;
+use super::plugin::Fate;
+use super::site::Controller;
+use super::storage::{Storage, Traits};
+use super::store::Records;
+use crate::api::{Name, Timestamp};
+use crate::reconcile::Clock;
+
+pub const NODES: [&str; 3] = ["n0", "n1", "n2"];
+const START: Timestamp = Timestamp::from_millis(1_800_000_000_000);
+
+pub type Shared = Arc<Mutex<World>>;
+
+/// What is promised.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Check {
+    /// No more tasks use a disk, or write to it, than its access mode admits.
+    OneWriter,
+    /// Create, attach, stage, publish, and the same way back.
+    CsiOrder,
+    /// Nothing is unpublished or detached under a running task, unless its node's silence excuses that.
+    NoTeardownUnderUser,
+    TaskHasItsMounts,
+    OneNodePlugin,
+    NoUnaskedDeletion,
+    DeposedLeaderIsMute,
+    /// No role panics, gives up, or spins.
+    RolesKeepRunning,
+    Converges,
+    FallsSilent,
+    LeaksNothing,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Violation {
+    pub check: Check,
+    pub at: Duration,
+    pub what: String,
+}
+
+impl Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{:?} at {:.3}s: {}", self.check, self.at.as_secs_f64(), self.what)
+    }
+}
+
+/// What must happen now and then for the checks to mean anything.
+#[derive(Clone, Copy, Debug)]
+pub enum Milestone {
+    VolumeMoved,
+    VolumeShared,
+    NodeCutOff,
+    DiskDeleted,
+    DiskGrown,
+    DiskCopied,
+    DiskAdopted,
+    SnapshotDeleted,
+    DeposedCommitRefused,
+    Relisted,
+}
+
+impl Milestone {
+    pub const ALL: [Self; 10] = [
+        Self::VolumeMoved,
+        Self::VolumeShared,
+        Self::NodeCutOff,
+        Self::DiskDeleted,
+        Self::DiskGrown,
+        Self::DiskCopied,
+        Self::DiskAdopted,
+        Self::SnapshotDeleted,
+        Self::DeposedCommitRefused,
+        Self::Relisted,
+    ];
+}
+
+pub type Tally = BTreeMap<String, u64>;
+
+pub struct World {
+    pub dice: fastrand::Rng,
+    pub storage: Storage,
+    pub machines: BTreeMap<Name, Machine>,
+    pub controllers: BTreeMap<Name, Controller>,
+    pub records: Records,
+    /// The faults that may strike, each with its chance at every opportunity.
+    pub weather: BTreeMap<Fault, f64>,
+    /// What becomes of the next call of each method, whatever the weather.
+    pub script: Vec<(&'static str, Fate)>,
+    pub tally: Tally,
+    pub trace: Option<Vec<String>>,
+    pub violation: Option<Violation>,
+    pub violated: CancellationToken,
+    began: Instant,
+}
+
+impl World {
+    pub fn new(dice: fastrand::Rng, traits: Traits, is_traced: bool) -> Shared {
+        Arc::new(Mutex::new(Self {
+            dice,
+            storage: Storage::new(traits),
+            machines: NODES.map(|name| (name.into(), Machine::new(0))).into(),
+            controllers: BTreeMap::new(),
+            records: Records::new(),
+            weather: BTreeMap::new(),
+            script: Vec::new(),
+            tally: Tally::new(),
+            trace: is_traced.then(Vec::new),
+            violation: None,
+            violated: CancellationToken::new(),
+            began: Instant::now(),
+        }))
+    }
+
+    pub fn now(&self) -> Timestamp {
+        START + self.began.elapsed()
+    }
+
+    /// For a new process, which must not repeat the uids of the last.
+    pub fn new_clock(&mut self) -> Clock {
+        Clock::simulated(self.now(), self.dice.u64(..))
+    }
+
+    pub fn machine(&mut self, node: &str) -> &mut Machine {
+        self.machines.get_mut(node).unwrap()
+    }
+
+    pub fn chance(&mut self, probability: f64) -> bool {
+        self.dice.f64() < probability
+    }
+
+    pub fn millis(&mut self, range: RangeInclusive<u64>) -> Duration {
+        Duration::from_millis(self.dice.u64(range))
+    }
+
+    /// From moments to longer than it takes to lose a node.
+    pub fn outage(&mut self) -> Duration {
+        let longest = [100, 3000, 15_000, 45_000][self.dice.usize(..4)];
+        self.millis(longest / 4..=longest)
+    }
+
+    pub fn pick<T>(&mut self, choices: impl IntoIterator<Item = T>) -> Option<T> {
+        self.dice.choice(choices.into_iter().collect::<Vec<_>>())
+    }
+
+    pub fn strikes(&mut self, fault: Fault, whom: &str) -> bool {
+        let strikes = self.weather.get(&fault).copied().is_some_and(|rate| self.chance(rate));
+        if strikes {
+            self.count(whom, fault);
+        }
+        strikes
+    }
+
+    pub fn count(&mut self, who: &str, what: impl Debug) {
+        self.note(who, format_args!("* {what:?}"));
+        *self.tally.entry(format!("{what:?}")).or_default() += 1;
+    }
+
+    pub fn note(&mut self, who: &str, what: impl Display) {
+        let at = self.began.elapsed().as_secs_f64();
+        if let Some(trace) = self.trace.as_mut().filter(|_| self.violation.is_none()) {
+            trace.push(format!("{at:9.3} {who:5} {what}"));
+        }
+    }
+
+    pub fn violate(&mut self, check: Check, what: impl Display) {
+        self.violation.get_or_insert_with(|| Violation { check, at: self.began.elapsed(), what: what.to_string() });
+        self.violated.cancel();
+    }
+}
