@@ -113,6 +113,10 @@ fn prepare(draft: &mut Draft, attempts: &mut Attempts, wish: Wish) -> Result<Cal
         Method::ControllerUnpublishVolume => plugin.spec.timeouts.detach,
         _ => plugin.spec.timeouts.default,
     };
+    if method.has_opposite() && !method.is_undo() {
+        // The instance must learn of the undo that this may owe before it decides whether it can exit.
+        draft.rest_on(instance);
+    }
     let earlier_may_land_until = attempts.may_land_until.filter(|until| *until > now);
     let may_land_until = method.has_opposite().then(|| now + landing_window(timeout));
     *attempts = Attempts {

@@ -8,6 +8,10 @@ use crate::view::global;
 
 pub fn may_exit(draft: &mut Draft, instance: &Allocation) -> Result<(), Wait> {
     let Some(role) = instance.spec.plugin() else { return Ok(()) };
+    // Only once its retirement is stored: until then a peer may count on it, and a call may be planned for it.
+    if draft.view.allocations.get(&instance.key()).is_some_and(|stored| !stored.is_deleting()) {
+        return Err(Wait::new(Reason::Retiring, "it has been told to stop"));
+    }
     let here = draft.view.allocations_on_node(&global(&instance.spec.node));
     // A successor on the same node cannot answer before this one is dead, so being prepared has to do.
     let has_successor = |serves: fn(PluginType) -> bool| {
