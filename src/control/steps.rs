@@ -68,10 +68,8 @@ fn begin(leader: &Leader, view: &View, state: &mut State, subject: Ref, step: St
         at: wake_at.map(|time| clock.instant_of(time)),
         not_before: (rest >= SHORTEST_REST).then(|| Instant::now() + rest),
     };
-    match subject.kind {
-        Kind::Allocation if txn.is_empty() => forget_report(view, state, &subject),
-        Kind::Volume => drop(state.facts.sightings.remove(&subject.key())),
-        _ => {}
+    if subject.kind == Kind::Volume {
+        state.facts.sightings.remove(&subject.key());
     }
     notices.extend(state.notices.remove(&subject).into_iter().flatten());
     let room = state.facts.txn_limit.records.saturating_sub(txn.writes.len());
@@ -98,16 +96,6 @@ fn new_allocation(write: &Write) -> Option<&Arc<Allocation>> {
     match write {
         Write::Put(Object::Allocation(allocation)) if allocation.metadata.resource_version == 0 => Some(allocation),
         _ => None,
-    }
-}
-
-/// The status shows all of the report, so memory need not hold it as well. A pending allocation's status may show
-/// another wait in the report's place, and an absent node's shows none.
-fn forget_report(view: &View, state: &mut State, subject: &Ref) {
-    let Some(allocation) = view.allocations.get(&subject.key()) else { return };
-    let is_heeded = view.node(&allocation.spec.node).is_some_and(|node| node.is_ready()) && !view.is_recovering();
-    if is_heeded && allocation.status.phase != AllocationPhase::Pending {
-        state.facts.allocations.remove(&allocation.uid());
     }
 }
 

@@ -12,7 +12,8 @@ pub struct Facts {
     pub uptime: Duration,
     pub txn_limit: TxnLimit,
     pub nodes: HashMap<Name, Presence>,
-    /// Reports that the Allocation's status does not show yet.
+    /// The latest report on each Allocation. It is kept even once the status shows it: an agent says nothing twice, and
+    /// the status may yet be overwritten by a late write, or while the node seems absent.
     pub allocations: HashMap<Uid, AllocationReport>,
     /// The latest report on each Attachment.
     pub volumes: HashMap<Uid, VolumeReport>,

@@ -22,7 +22,8 @@ impl Node {
         if self.winding_down {
             return;
         }
-        if self.link == Link::Nothing {
+        // A leader that is recovering drops reports on what its records do not have yet.
+        if self.link == Link::Nothing || orders.complete {
             self.link = Link::SomeOrders;
             self.report_all_again();
         }
