@@ -40,6 +40,8 @@ pub async fn serve(leader: Arc<Leader>, arrival: Arrival) {
 
 async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<Ticket, String> {
     let cluster = &leader.cluster;
+    // A machine that was fenced while it was off must not get the orders from before.
+    cluster.catch_up().await.map_err(|error| error.to_string())?;
     for _ in 0..JOIN_ATTEMPTS {
         let admitted = leader.update(|view, state| {
             let record = plan::admit(view, &hello, invited, cluster.clock().now(), cluster.new_uid())?;

@@ -65,11 +65,13 @@ fn volume_order(view: &View, attachment: &Attachment) -> VolumeOrder {
         Some(key) => view.secrets.get(key).map(|secret| secret.spec.data.clone()),
         None => Some(SecretData::new()),
     };
+    // A fenced node's volumes are taken without its word, so if it is turned on it must not mount them first.
+    let is_fenced = view.node(&attachment.spec.node).is_some_and(|node| node.spec.fenced);
     VolumeOrder {
         key: attachment.key(),
         spec: attachment.spec.clone(),
         phase: attachment.status.phase,
-        claims: attachment.status.claims.clone(),
+        claims: if is_fenced { Vec::new() } else { attachment.status.claims.clone() },
         context: volume.map(|volume| volume.status.context.clone()).unwrap_or_default(),
         publish_context: attachment.status.publish_context.clone(),
         owner: volume.and_then(|volume| volume.spec.owner.clone()),
@@ -137,6 +139,9 @@ pub fn stale_orders(view: &View, change: &Change, tell: &mut impl FnMut(Audience
             Object::Node(node) => {
                 if change.alters(|node: &Node| &node.metadata.labels) {
                     tell(Audience::Node(node.name()), Item::Labels);
+                }
+                if change.alters(|node: &Node| node.spec.fenced) {
+                    attachments(view.attachments_on_node(&node.key()), tell);
                 }
                 if change.alters(|node: &Node| &node.status.machine.address) {
                     view.allocations_on_node(&node.key()).iter().for_each(|a| tell(Audience::Followers, job_of(a)));
