@@ -4,10 +4,10 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::draft::Draft;
+use super::draft::{Draft, fitted};
 use super::{Journal, Topic};
 use crate::api::*;
-use crate::view::{View, global};
+use crate::view::{View, disk_key, global};
 
 /// Agents redial once a second, so those that joined after the backup have been heard by then, if they are up.
 const LISTEN_FOR: Duration = Duration::from_secs(3);
@@ -16,7 +16,11 @@ pub fn plan(draft: &mut Draft, stored: &Epoch) {
     if !stored.spec.recovering {
         return;
     }
+    if stored.status.observed_generation == 0 && lift_fences(draft) {
+        return draft.write(stored.clone());
+    }
     let mut epoch = stored.clone();
+    epoch.status.observed_generation = epoch.metadata.generation;
     let verdict = match draft.view.nodes.iter().find(|node| is_awaited(draft, node)) {
         Some(node) => {
             let message =
@@ -40,6 +44,17 @@ pub fn plan(draft: &mut Draft, stored: &Epoch) {
     } else {
         draft.save(stored, epoch);
     }
+}
+
+/// A fence says that a machine is off now, and the backup's may have been turned on since. Whether there was any.
+fn lift_fences(draft: &mut Draft) -> bool {
+    for fenced in draft.view.nodes.iter().filter(|node| node.spec.fenced).take(draft.room() / 2) {
+        let mut node = Node::clone(fenced);
+        (node.spec.fenced, node.metadata.generation) = (false, node.metadata.generation + 1);
+        draft.warn(&node, "Unfenced", "a backup was restored; if the machine is still off, fence it again");
+        draft.write(node);
+    }
+    draft.has_writes()
 }
 
 fn repairing() -> Wait {
@@ -71,7 +86,8 @@ fn repair(draft: &mut Draft) {
     for node in view.nodes.iter() {
         let Some(journal) = journal(draft, node.name()) else { continue };
         for held in journal.volumes.iter().filter(|held| held.spec.node == *node.name()) {
-            if view.attachments.get(&held.key).is_none_or(|known| known.uid() != held.uid) && draft.room() > 0 {
+            let is_known = view.attachments_on_node(&node.key()).iter().any(|known| known.uid() == held.uid);
+            if !is_known && draft.room() > 0 {
                 adopt(draft, held);
             }
         }
@@ -107,10 +123,11 @@ fn repair(draft: &mut Draft) {
 
 /// Gives an attachment that the backup does not know a record, so that it is undone in order.
 fn adopt(draft: &mut Draft, held: &HeldVolume) {
-    let mut attachment = draft.make(&held.key, held.spec.clone());
+    // Its name may be that of an earlier attachment, which has an undo of its own.
+    let key = held.key.sibling(&fitted(&held.key.name, &short_digest(&held.uid, 6)));
+    let mut attachment = draft.make(&key, held.spec.clone());
     attachment.metadata.uid = held.uid;
-    attachment.metadata.resource_version =
-        draft.view.attachments.get(&held.key).map_or(0, |old| old.metadata.resource_version);
+
     attachment.status.phase = AttachmentPhase::Detaching;
     attachment.status.call.method = held.spec.attach.then_some(Method::ControllerPublishVolume);
     draft.write(attachment);
@@ -122,8 +139,10 @@ fn is_in_doubt(draft: &Draft, attachment: &Attachment) -> bool {
     let is_held = journal.volumes.iter().any(|held| held.uid == attachment.uid());
     let has_its_users = attachment.status.claims.iter().all(|claim| journal.allocations.contains(&claim.uid));
     let mode = view.volumes.get(&attachment.volume_key()).map(|volume| volume.spec.access_mode);
-    let has_moved_on = view.attachments_of_volume(&attachment.volume_key()).iter().any(|other| {
-        other.status.phase == AttachmentPhase::Detaching && mode.is_none_or(|mode| mode.is_exclusive(false))
+    let disk = disk_key(&attachment.spec.plugin, &attachment.spec.external_id);
+    let has_moved_on = view.attachments_with_disk(&disk).iter().any(|other| {
+        let excludes = other.spec.node == attachment.spec.node || mode.is_none_or(|mode| mode.is_exclusive(false));
+        other.status.phase == AttachmentPhase::Detaching && excludes
     });
     let may_hide_a_writer =
         mode == Some(AccessMode::MultiNodeSingleWriter) && runs_strangers(view, &attachment.spec.node, journal);

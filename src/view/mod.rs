@@ -100,6 +100,7 @@ view! {
         attachments_of_volume: |attachment| Some(attachment.volume_key()),
         attachments_on_node: |attachment| Some(global(&attachment.spec.node)),
         attachments_of_plugin: |attachment| Some(global(&attachment.spec.plugin)),
+        attachments_with_disk: |attachment| Some(disk_key(&attachment.spec.plugin, &attachment.spec.external_id)),
         attachments_using_secret: |attachment| attachment.spec.secret.clone(),
     }
     snapshots: Snapshot(SnapshotSpec) {

@@ -9,7 +9,7 @@ use crate::plan::call::{self, Wish};
 use crate::plan::draft::{Draft, fitted};
 use crate::plan::liveness::excuse;
 use crate::plan::route::Route;
-use crate::view::global;
+use crate::view::{disk_key, global};
 
 /// Predictable, so that there is only ever one for a volume and a node.
 pub fn attachment_key(volume: &Key, node: &Name) -> Key {
@@ -224,6 +224,10 @@ fn attach(draft: &mut Draft, attachment: &mut Attachment, volume: &Volume, leavi
     ask(draft, attachment, request, Some(volume))
 }
 
+fn is_off(attachment: &Attachment) -> bool {
+    attachment.status.unmounted && attachment.status.claims.is_empty()
+}
+
 /// Succeeds when there is nothing to undo.
 fn detach(draft: &mut Draft, attachment: &mut Attachment, volume: Option<&Volume>) -> Result<(), Wait> {
     let spec = &attachment.spec;
@@ -231,7 +235,7 @@ fn detach(draft: &mut Draft, attachment: &mut Attachment, volume: Option<&Volume
     if was_never_attached {
         return Ok(());
     }
-    if !attachment.status.unmounted || !attachment.status.claims.is_empty() {
+    if !is_off(attachment) {
         if let Err(wait) = excuse(draft, attachment) {
             let trouble = draft.facts.volumes.get(&attachment.uid()).and_then(|report| report.waiting.as_deref());
             draft.follow(&Err::<(), _>(wait.clone()));
@@ -241,6 +245,13 @@ fn detach(draft: &mut Draft, attachment: &mut Attachment, volume: Option<&Volume
     }
     if !spec.attach {
         return Ok(());
+    }
+    // A restore can leave two records of one disk on one node, and a detach undoes both.
+    let twins = draft.view.attachments_with_disk(&disk_key(&spec.plugin, &spec.external_id)).iter();
+    for twin in twins.filter(|other| other.spec.node == spec.node && other.uid() != attachment.uid() && !is_off(other))
+    {
+        excuse(draft, twin).map_err(|wait| wait.on(twin.reference()))?;
+        draft.view.node(&spec.node).inspect(|node| draft.rest_on(node));
     }
     let request = Request::Detach { disk: spec.external_id.clone(), storage_node: spec.storage_node.clone() };
     Err(ask(draft, attachment, request, volume))

@@ -277,18 +277,31 @@ pub fn reclaim(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
         return Err(replay(draft, volume));
     }
     let Some(disk) = volume.status.external_id.clone() else { return Ok(()) };
+    await_strangers(draft.view, volume, &disk)?;
     if let Some(reader) = reader_of(draft.view, volume, &disk) {
         return Err(
             Wait::new(Reason::StillNeeded, format!("deletion waits: {reader} is being copied from it")).on(reader)
         );
     }
     if volume.spec.reclaim == Reclaim::Retain {
+        if let Some(late) = volume.status.late_detaches.iter().find(|late| late.until > draft.now) {
+            let message = "deletion waits: a detach got no answer, and could hit the volume that adopts the disk";
+            return Err(Wait::new(Reason::Settling, message).until(late.until));
+        }
         draft.note(volume, "Retained", format!("disk {disk} is kept; adopt it with spec.externalId: {disk}"));
         return Ok(());
     }
     let plugin = call::plugin(draft, &volume.spec.plugin)?;
     call::require(plugin, Capability::CreateDelete, "spec.reclaim", "delete disks; set it to Retain")?;
     Err(ask(draft, volume, Request::DeleteVolume { disk }, false).wait())
+}
+
+/// After a restore, the disk may still be on a node for a Volume that the backup does not know.
+pub fn await_strangers(view: &View, volume: &Volume, disk: &Name) -> Result<(), Wait> {
+    let mut attachments = view.attachments_with_disk(&disk_key(&volume.spec.plugin, disk)).iter();
+    attachments.find(|attachment| attachment.volume_key() != volume.key()).map_or(Ok(()), |stranger| {
+        Err(waiting_on(stranger, Reason::VolumeInUse, &format!("has the same disk on node {}", stranger.spec.node)))
+    })
 }
 
 fn reader_of(view: &View, volume: &Volume, disk: &Name) -> Option<Ref> {
