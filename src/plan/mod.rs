@@ -22,6 +22,8 @@ mod retirement;
 mod route;
 mod secret;
 mod snapshot;
+#[cfg(test)]
+mod tests;
 mod timetable;
 mod volume;
 

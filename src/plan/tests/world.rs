@@ -1,0 +1,221 @@
+//! Runs the planners to a standstill over a view, with agents that obey at once and no store.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::api::*;
+use crate::plan::{self, CallState, Facts, Presence};
+use crate::view::{View, global};
+
+pub struct World {
+    pub view: View,
+    pub facts: Facts,
+    pub now: Timestamp,
+    /// Tasks with one of these commands never become ready.
+    pub broken: BTreeSet<String>,
+    /// Every call, as `method node`.
+    pub calls: Vec<String>,
+    /// What every instance of a plugin advertises.
+    pub capabilities: BTreeSet<Capability>,
+    pub max_volumes: u64,
+    uids: u128,
+}
+
+pub fn key(name: &str) -> Key {
+    Key::new(DEFAULT_NAMESPACE, name)
+}
+
+impl World {
+    /// Nodes as `name` or `name:rack`, each with 4 cores. A node's rack is also its storage zone.
+    pub fn with_nodes(nodes: &[&str]) -> Self {
+        let mut world = Self {
+            view: View::default(),
+            facts: Facts::default(),
+            now: "2026-01-01T00:00:30Z".parse().unwrap(),
+            broken: BTreeSet::new(),
+            calls: Vec::new(),
+            capabilities: [Capability::ControllerService, Capability::CreateDelete, Capability::Attach].into(),
+            max_volumes: 0,
+            uids: 0,
+        };
+        for (name, rack) in nodes.iter().map(|node| node.split_once(':').unwrap_or((node, "r"))) {
+            let machine = Machine {
+                capacity: Resources { cpu: Some(Cpu(4000)), memory: None },
+                drivers: vec![Driver::Process],
+                agent_labels: [("rack".into(), rack.into())].into(),
+                ..Machine::default()
+            };
+            let hello = Hello { node: name.into(), key: Sensitive::new(name), machine, held: vec![], allocations: vec![] };
+            let uid = world.uid();
+            let node = plan::admit(&world.view, &hello, true, world.now, uid).unwrap().unwrap();
+            world.facts.nodes.insert(name.into(), Presence { linked: true, ..Presence::default() });
+            world.put(node.into());
+        }
+        world.settle();
+        world
+    }
+
+    fn uid(&mut self) -> Uid {
+        self.uids += 1;
+        Uid::from_random(digest(&self.uids))
+    }
+
+    fn put(&mut self, object: Object) {
+        let mut txn = Txn::default();
+        txn.put(object);
+        self.commit(txn);
+    }
+
+    fn commit(&mut self, txn: Txn) {
+        let revision = self.view.revision() + 1;
+        assert!(txn.writes.len().max(txn.guards.len()) <= self.facts.txn_limit.records, "the transaction is too large");
+        for (target, expected) in &txn.guards {
+            assert_eq!(self.view.object(target).map_or(0, |found| found.metadata().resource_version), *expected, "{target}");
+        }
+        for write in txn.writes {
+            let change = match write {
+                Write::Put(mut object) => {
+                    object.metadata_mut().resource_version = revision;
+                    self.view.apply(&object.reference(), Some(object))
+                }
+                Write::Delete(target) => self.view.apply(&target, None),
+            };
+            self.facts.loads.observe(&change);
+        }
+        self.view.advance_to(revision);
+    }
+
+    /// Creates the record or replaces its spec, and settles.
+    pub fn apply(&mut self, kind: Kind, name: &str, spec: &str) {
+        let namespace = if kind.is_namespaced() { DEFAULT_NAMESPACE } else { "" };
+        let text = format!("{{metadata: {{name: {name}, namespace: '{namespace}'}}, spec: {{{spec}}}}}");
+        let mut object = Object::deserialize_as(kind, crate::yaml::to_json(text.as_bytes()).unwrap()).unwrap();
+        validate(&object).unwrap();
+        match self.view.object(&object.reference()) {
+            Some(old) => {
+                object.take_status_of(Some(&old));
+                *object.metadata_mut() = Metadata { generation: old.metadata().generation + 1, ..old.metadata().clone() };
+            }
+            None => object.stamp(self.uid(), self.now),
+        }
+        self.put(object);
+        self.settle();
+    }
+
+    pub fn run_plugin(&mut self) {
+        self.apply(Kind::Job, "csi", "type: System, tasks: [{name: p, command: [p], csiPlugin: {name: disks, type: Monolith}}]");
+    }
+
+    /// Lets time pass, with every linked node heard throughout.
+    pub fn pass(&mut self, seconds: u64) {
+        for _ in 0..seconds {
+            (self.now, self.facts.uptime) = (self.now + Duration::from_secs(1), self.facts.uptime + Duration::from_secs(1));
+            self.facts.nodes.values_mut().filter(|node| node.linked).for_each(|node| node.heard = self.facts.uptime);
+            for (node, verdict) in plan::judge(&self.view, &self.facts, Duration::from_secs(10)).0 {
+                self.facts.nodes.get_mut(&node).unwrap().verdict = verdict;
+            }
+            self.settle();
+        }
+    }
+
+    pub fn unplug(&mut self, node: &str) {
+        self.facts.nodes.get_mut(node).unwrap().linked = false;
+    }
+
+    /// Ends when a whole pass writes nothing, so every test also shows that the planners fall silent.
+    pub fn settle(&mut self) {
+        for _ in 0..200 {
+            let (before, mut subjects) = (self.view.revision(), BTreeSet::new());
+            plan::everything(&self.view, &mut subjects);
+            subjects.iter().for_each(|subject| self.step(subject));
+            if self.view.revision() == before && !self.report() {
+                return;
+            }
+        }
+        panic!("the planners do not fall silent");
+    }
+
+    fn step(&mut self, subject: &Ref) {
+        let seed = self.uid();
+        let step = plan::plan(&self.view, &self.facts, subject, self.now, seed);
+        self.facts.calls.remove(subject);
+        if !step.txn.is_empty() {
+            self.commit(step.txn);
+        }
+        let Some(call) = step.call else { return };
+        let (reply, place) = match &call.call.request {
+            Request::CreateVolume(Creation { name, capacity, requisite, .. }) => {
+                let topology = requisite.iter().take(1).cloned().collect();
+                (Reply::Volume { disk: name.into(), capacity: *capacity, context: Strings::new(), topology, has_source: false }, "")
+            }
+            Request::Attach { storage_node, .. } => (Reply::Attached { publish_context: Strings::new() }, &**storage_node),
+            Request::Detach { storage_node, .. } => (Reply::Done, &**storage_node),
+            _ => (Reply::Done, ""),
+        };
+        self.calls.push(format!("{} {place}", call.call.request.method()).trim().into());
+        self.facts.calls.insert(subject.clone(), CallState { call, result: Some(Ok(reply)) });
+    }
+
+    /// Whether any agent had news.
+    fn report(&mut self) -> bool {
+        let linked = |node: &Name| self.facts.is_linked(node);
+        let reports: Vec<_> = self.view.allocations.iter().filter(|a| linked(&a.spec.node)).map(|a| self.report_on(a)).collect();
+        let leaving = self.view.attachments.iter().filter(|a| linked(&a.spec.node) && a.status.phase == AttachmentPhase::Detaching);
+        let unmounts: Vec<_> = leaving.map(|a| VolumeReport { uid: a.uid(), key: a.key(), unmounted: true, ..Default::default() }).collect();
+        let news = reports.into_iter().filter(|new| self.facts.allocations.insert(new.uid, new.clone()).as_ref() != Some(new));
+        news.count() + unmounts.into_iter().filter(|new| self.facts.volumes.insert(new.uid, new.clone()).is_none()).count() > 0
+    }
+
+    fn report_on(&self, allocation: &Allocation) -> AllocationReport {
+        let is_broken = self.broken.contains(&allocation.spec.tasks[0].command[0]);
+        let on_node = self.view.attachments_on_node(&global(&allocation.spec.node)).iter();
+        let mounted = on_node.filter(|a| a.status.phase == AttachmentPhase::Attached && a.is_claimed_by(allocation.uid()));
+        let (phase, waiting) = match allocation.spec.r#type {
+            _ if allocation.status.phase.is_finished() => (allocation.status.phase, None),
+            _ if allocation.must_stop() => (AllocationPhase::Succeeded, None),
+            _ if mounted.count() < allocation.spec.volumes.len() => (AllocationPhase::Pending, Some(Reason::WaitingForAttachment)),
+            JobType::Batch => (if is_broken { AllocationPhase::Failed } else { AllocationPhase::Succeeded }, None),
+            _ if is_broken => (AllocationPhase::Starting, Some(Reason::StartFailed)),
+            _ => (AllocationPhase::Running, None),
+        };
+        let rack = &self.view.node(&allocation.spec.node).unwrap().metadata.labels["rack"];
+        let zoned = self.capabilities.contains(&Capability::Topology);
+        let topology = zoned.then(|| ("zone".to_owned(), rack.to_string())).into_iter().collect();
+        let node = Some(StorageNode { id: allocation.spec.node.clone(), topology, max_volumes: self.max_volumes });
+        let fingerprint = Some(Fingerprint { capabilities: self.capabilities.clone(), node, ..Fingerprint::default() });
+        let health = PluginHealth { healthy: phase == AllocationPhase::Running, fingerprint, ..PluginHealth::default() };
+        let plugin = allocation.spec.plugin().map(|_| Box::new(health));
+        let waiting = waiting.map(|reason| Box::new(Wait::new(reason, "it does not start")));
+        let (uid, key) = (allocation.uid(), allocation.key());
+        AllocationReport { uid, key, phase, waiting, tasks: Vec::new(), prepared: plugin.is_some() && !is_broken, plugin }
+    }
+
+    pub fn job(&self, name: &str) -> &Job {
+        self.view.jobs.get(&key(name)).unwrap()
+    }
+
+    /// The copies that are neither stopping nor finished, by index.
+    pub fn copies(&self, job: &str) -> Vec<Arc<Allocation>> {
+        let mut copies: Vec<_> = self.view.allocations_of_job(&key(job)).iter().filter(|copy| copy.is_wanted()).cloned().collect();
+        copies.sort_by_key(|copy| copy.spec.index);
+        copies
+    }
+
+    pub fn nodes_of(&self, job: &str) -> Vec<String> {
+        self.copies(job).iter().map(|copy| copy.spec.node.to_string()).collect()
+    }
+
+    /// Why the job is not ready.
+    pub fn wait_of(&self, job: &str) -> Wait {
+        self.job(job).status.conditions.verdict(ConditionType::Ready).unwrap_err()
+    }
+}
+
+impl plan::Wakes for BTreeSet<Ref> {
+    fn plan(&mut self, subject: Ref) {
+        self.insert(subject);
+    }
+
+    fn publish(&mut self, _: plan::Topic) {}
+}
