@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::Instant;
 
-use crate::rig::Etcd;
+use crate::rig::{Etcd, Scratch};
 use crate::trial::{COPIES_PER_JOB, Figures, Scale};
 
 const AT_ONCE: usize = 128;
@@ -30,7 +30,7 @@ pub async fn run(scale: Scale, samples: &[Object]) -> anyhow::Result<Figures> {
     let sizes: Vec<Bytes> =
         samples.iter().map(|sample| serde_json::to_vec(sample).map(Bytes::from)).collect::<Result<_, _>>()?;
     let [allocation, volume, attachment] = sizes.as_slice() else { anyhow::bail!("a sample record is missing") };
-    let folder = tempfile::tempdir()?;
+    let folder = Scratch::new()?;
     let etcd = Etcd::start(folder.path())?;
     let store = Location::Etcd(EtcdOptions::new(vec![etcd.url.clone()])).open().await?;
     let record = |kind: &str, number: usize, value: &Bytes| (format!("{kind}/{number}"), value.clone());

@@ -9,7 +9,6 @@ use anyhow::Context;
 use berth::api::Kind;
 use berth::client::{Client, Config, Query};
 use serde_json::Value;
-use tempfile::TempDir;
 use tokio::time::sleep;
 
 /// Ends with the benchmark, however that ends.
@@ -27,6 +26,27 @@ impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
+    }
+}
+
+/// A folder under `TMPDIR`, which should be on the kind of disk that is to be measured.
+pub struct Scratch(PathBuf);
+
+impl Scratch {
+    pub fn new() -> anyhow::Result<Self> {
+        let path = std::env::temp_dir().join(format!("berth-bench-{}", std::process::id()));
+        std::fs::create_dir(&path).with_context(|| format!("cannot make {}", path.display()))?;
+        Ok(Self(path))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_dir_all(&self.0);
     }
 }
 
@@ -54,12 +74,12 @@ pub struct Rig {
     berth: PathBuf,
     controller: Option<Process>,
     etcd: Option<Etcd>,
-    pub folder: TempDir,
+    pub folder: Scratch,
 }
 
 impl Rig {
     pub async fn start(berth: &Path, on_etcd: bool) -> anyhow::Result<(Self, Client)> {
-        let folder = tempfile::tempdir()?;
+        let folder = Scratch::new()?;
         let etcd = on_etcd.then(|| Etcd::start(folder.path())).transpose()?;
         let mut rig = Self { server: free_address()?, berth: berth.to_owned(), controller: None, etcd, folder };
         rig.restart()?;
