@@ -26,8 +26,8 @@ struct Slot<'a> {
 
 struct Rollout<'a, 'b> {
     copies: &'b mut Copies<'a>,
-    /// How many more available copies may be taken down.
-    budget: usize,
+    /// The slots that count against `maxUnavailable`.
+    unavailable: usize,
     refusals: usize,
 }
 
@@ -38,11 +38,10 @@ pub fn plan<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>, status: &mut Job
         slots.iter().flat_map(|slot| &slot.copies).any(|copy| reason_to_move(draft, copies, copy).is_some());
     let unavailable =
         if may_need_budget { slots.iter().filter(|slot| !is_available(draft, copies.job, slot)).count() } else { 0 };
-    let budget = (copies.job.spec.update.max_unavailable as usize).saturating_sub(unavailable);
     let outdated =
         slots.iter().filter(|slot| slot.copies.iter().any(|copy| copy.spec.version != copies.version)).count();
 
-    let mut rollout = Rollout { copies, budget, refusals: 0 };
+    let mut rollout = Rollout { copies, unavailable, refusals: 0 };
     let mut verdict = Ok(());
     for slot in &slots {
         // The first wait is shown, unless a later one names a cause and it does not.
@@ -184,8 +183,12 @@ impl<'a> Rollout<'a, '_> {
         // A retiring plugin instance goes on serving, and those that share a node's volume can only leave together.
         let is_free = !copy.is_ready() || node.is_draining() && (is_plugin || copies::moves_in_company(draft, copy));
         if !is_free {
-            let Some(budget) = self.budget.checked_sub(1) else { return readiness(copy) };
-            self.budget = budget;
+            // A copy that has only just become ready is counted already.
+            let unavailable = self.unavailable + usize::from(is_available(draft, self.copies.job, slot));
+            if unavailable > self.copies.job.spec.update.max_unavailable as usize {
+                return readiness(copy);
+            }
+            self.unavailable = unavailable;
         }
         let vacancy = Vacancy { rather_on: Some(copy.spec.node.clone()), ..slot.vacancy.clone() };
         if node.is_draining() || !copy.is_ready() {

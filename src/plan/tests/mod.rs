@@ -30,7 +30,10 @@ fn a_required_spread_by_label_leaves_a_copy_unplaced() {
     let mut world = World::with_nodes(&["a:r1", "b:r1", "c:r2"]);
     world.apply(Kind::Job, "db", &format!("count: 3, spread: {{by: rack, required: true}}, {TASK}"));
     assert_eq!(world.nodes_of("db"), ["a", "c"]);
-    assert_eq!(world.wait_of("db").message, "no node can take copy 2: 3 nodes ruled out by the required spread by rack");
+    assert_eq!(
+        world.wait_of("db").message,
+        "no node can take copy 2: 3 nodes ruled out by the required spread by rack"
+    );
 }
 
 #[test]
@@ -85,7 +88,11 @@ fn a_plugin_serves_on_while_its_successor_cannot_start() {
     world.broken.insert("bad".into());
     world.run_plugin();
     world.pass(1);
-    world.apply(Kind::Job, "csi", "type: System, tasks: [{name: p, command: [bad], csiPlugin: {name: disks, type: Monolith}}]");
+    world.apply(
+        Kind::Job,
+        "csi",
+        "type: System, tasks: [{name: p, command: [bad], csiPlugin: {name: disks, type: Monolith}}]",
+    );
     world.pass(5);
     assert_eq!((running_version(&world, "csi", "p"), world.wait_of("csi").reason), (2, Reason::RolloutStalled));
     assert!(world.view.plugin(&"disks".into()).unwrap().is_ready());
@@ -120,11 +127,18 @@ fn a_template_volume_is_made_where_its_copy_lands_and_keeps_it_there() {
     world.capabilities.insert(Capability::Topology);
     world.run_plugin();
     let template = "volumeTemplates: [{name: data, spec: {plugin: disks}}]";
-    world.apply(Kind::Job, "db", &format!("{template}, tasks: [{{name: t, command: [v1], mounts: [{{template: data, path: d}}]}}]"));
+    world.apply(
+        Kind::Job,
+        "db",
+        &format!("{template}, tasks: [{{name: t, command: [v1], mounts: [{{template: data, path: d}}]}}]"),
+    );
     assert_eq!(world.view.volumes.get(&key("db-data-0")).unwrap().status.topology[0]["zone"], "east");
     world.apply(Kind::Node, "a", "drain: true");
     assert_eq!(world.nodes_of("db"), ["c"]);
-    assert_eq!(world.calls, ["CreateVolume", "ControllerPublishVolume a", "ControllerUnpublishVolume a", "ControllerPublishVolume c"]);
+    assert_eq!(
+        world.calls,
+        ["CreateVolume", "ControllerPublishVolume a", "ControllerUnpublishVolume a", "ControllerPublishVolume c"]
+    );
     assert!(world.view.node(&"a".into()).unwrap().status.conditions.is_true(ConditionType::Drained));
 }
 

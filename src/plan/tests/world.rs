@@ -46,7 +46,8 @@ impl World {
                 agent_labels: [("rack".into(), rack.into())].into(),
                 ..Machine::default()
             };
-            let hello = Hello { node: name.into(), key: Sensitive::new(name), machine, held: vec![], allocations: vec![] };
+            let hello =
+                Hello { node: name.into(), key: Sensitive::new(name), machine, held: vec![], allocations: vec![] };
             let uid = world.uid();
             let node = plan::admit(&world.view, &hello, true, world.now, uid).unwrap().unwrap();
             world.facts.nodes.insert(name.into(), Presence { linked: true, ..Presence::default() });
@@ -71,7 +72,11 @@ impl World {
         let revision = self.view.revision() + 1;
         assert!(txn.writes.len().max(txn.guards.len()) <= self.facts.txn_limit.records, "the transaction is too large");
         for (target, expected) in &txn.guards {
-            assert_eq!(self.view.object(target).map_or(0, |found| found.metadata().resource_version), *expected, "{target}");
+            assert_eq!(
+                self.view.object(target).map_or(0, |found| found.metadata().resource_version),
+                *expected,
+                "{target}"
+            );
         }
         for write in txn.writes {
             let change = match write {
@@ -95,7 +100,8 @@ impl World {
         match self.view.object(&object.reference()) {
             Some(old) => {
                 object.take_status_of(Some(&old));
-                *object.metadata_mut() = Metadata { generation: old.metadata().generation + 1, ..old.metadata().clone() };
+                *object.metadata_mut() =
+                    Metadata { generation: old.metadata().generation + 1, ..old.metadata().clone() };
             }
             None => object.stamp(self.uid(), self.now),
         }
@@ -104,13 +110,18 @@ impl World {
     }
 
     pub fn run_plugin(&mut self) {
-        self.apply(Kind::Job, "csi", "type: System, tasks: [{name: p, command: [p], csiPlugin: {name: disks, type: Monolith}}]");
+        self.apply(
+            Kind::Job,
+            "csi",
+            "type: System, tasks: [{name: p, command: [p], csiPlugin: {name: disks, type: Monolith}}]",
+        );
     }
 
     /// Lets time pass, with every linked node heard throughout.
     pub fn pass(&mut self, seconds: u64) {
         for _ in 0..seconds {
-            (self.now, self.facts.uptime) = (self.now + Duration::from_secs(1), self.facts.uptime + Duration::from_secs(1));
+            (self.now, self.facts.uptime) =
+                (self.now + Duration::from_secs(1), self.facts.uptime + Duration::from_secs(1));
             self.facts.nodes.values_mut().filter(|node| node.linked).for_each(|node| node.heard = self.facts.uptime);
             for (node, verdict) in plan::judge(&self.view, &self.facts, Duration::from_secs(10)).0 {
                 self.facts.nodes.get_mut(&node).unwrap().verdict = verdict;
@@ -147,9 +158,20 @@ impl World {
         let (reply, place) = match &call.call.request {
             Request::CreateVolume(Creation { name, capacity, requisite, .. }) => {
                 let topology = requisite.iter().take(1).cloned().collect();
-                (Reply::Volume { disk: name.into(), capacity: *capacity, context: Strings::new(), topology, has_source: false }, "")
+                (
+                    Reply::Volume {
+                        disk: name.into(),
+                        capacity: *capacity,
+                        context: Strings::new(),
+                        topology,
+                        has_source: false,
+                    },
+                    "",
+                )
             }
-            Request::Attach { storage_node, .. } => (Reply::Attached { publish_context: Strings::new() }, &**storage_node),
+            Request::Attach { storage_node, .. } => {
+                (Reply::Attached { publish_context: Strings::new() }, &**storage_node)
+            }
             Request::Detach { storage_node, .. } => (Reply::Done, &**storage_node),
             _ => (Reply::Done, ""),
         };
@@ -160,21 +182,34 @@ impl World {
     /// Whether any agent had news.
     fn report(&mut self) -> bool {
         let linked = |node: &Name| self.facts.is_linked(node);
-        let reports: Vec<_> = self.view.allocations.iter().filter(|a| linked(&a.spec.node)).map(|a| self.report_on(a)).collect();
-        let leaving = self.view.attachments.iter().filter(|a| linked(&a.spec.node) && a.status.phase == AttachmentPhase::Detaching);
-        let unmounts: Vec<_> = leaving.map(|a| VolumeReport { uid: a.uid(), key: a.key(), unmounted: true, ..Default::default() }).collect();
-        let news = reports.into_iter().filter(|new| self.facts.allocations.insert(new.uid, new.clone()).as_ref() != Some(new));
-        news.count() + unmounts.into_iter().filter(|new| self.facts.volumes.insert(new.uid, new.clone()).is_none()).count() > 0
+        let reports: Vec<_> =
+            self.view.allocations.iter().filter(|a| linked(&a.spec.node)).map(|a| self.report_on(a)).collect();
+        let leaving = self
+            .view
+            .attachments
+            .iter()
+            .filter(|a| linked(&a.spec.node) && a.status.phase == AttachmentPhase::Detaching);
+        let unmounts: Vec<_> = leaving
+            .map(|a| VolumeReport { uid: a.uid(), key: a.key(), unmounted: true, ..Default::default() })
+            .collect();
+        let news =
+            reports.into_iter().filter(|new| self.facts.allocations.insert(new.uid, new.clone()).as_ref() != Some(new));
+        news.count()
+            + unmounts.into_iter().filter(|new| self.facts.volumes.insert(new.uid, new.clone()).is_none()).count()
+            > 0
     }
 
     fn report_on(&self, allocation: &Allocation) -> AllocationReport {
         let is_broken = self.broken.contains(&allocation.spec.tasks[0].command[0]);
         let on_node = self.view.attachments_on_node(&global(&allocation.spec.node)).iter();
-        let mounted = on_node.filter(|a| a.status.phase == AttachmentPhase::Attached && a.is_claimed_by(allocation.uid()));
+        let mounted =
+            on_node.filter(|a| a.status.phase == AttachmentPhase::Attached && a.is_claimed_by(allocation.uid()));
         let (phase, waiting) = match allocation.spec.r#type {
             _ if allocation.status.phase.is_finished() => (allocation.status.phase, None),
             _ if allocation.must_stop() => (AllocationPhase::Succeeded, None),
-            _ if mounted.count() < allocation.spec.volumes.len() => (AllocationPhase::Pending, Some(Reason::WaitingForAttachment)),
+            _ if mounted.count() < allocation.spec.volumes.len() => {
+                (AllocationPhase::Pending, Some(Reason::WaitingForAttachment))
+            }
             JobType::Batch => (if is_broken { AllocationPhase::Failed } else { AllocationPhase::Succeeded }, None),
             _ if is_broken => (AllocationPhase::Starting, Some(Reason::StartFailed)),
             _ => (AllocationPhase::Running, None),
@@ -184,11 +219,20 @@ impl World {
         let topology = zoned.then(|| ("zone".to_owned(), rack.to_string())).into_iter().collect();
         let node = Some(StorageNode { id: allocation.spec.node.clone(), topology, max_volumes: self.max_volumes });
         let fingerprint = Some(Fingerprint { capabilities: self.capabilities.clone(), node, ..Fingerprint::default() });
-        let health = PluginHealth { healthy: phase == AllocationPhase::Running, fingerprint, ..PluginHealth::default() };
+        let health =
+            PluginHealth { healthy: phase == AllocationPhase::Running, fingerprint, ..PluginHealth::default() };
         let plugin = allocation.spec.plugin().map(|_| Box::new(health));
         let waiting = waiting.map(|reason| Box::new(Wait::new(reason, "it does not start")));
         let (uid, key) = (allocation.uid(), allocation.key());
-        AllocationReport { uid, key, phase, waiting, tasks: Vec::new(), prepared: plugin.is_some() && !is_broken, plugin }
+        AllocationReport {
+            uid,
+            key,
+            phase,
+            waiting,
+            tasks: Vec::new(),
+            prepared: plugin.is_some() && !is_broken,
+            plugin,
+        }
     }
 
     pub fn job(&self, name: &str) -> &Job {
@@ -197,7 +241,8 @@ impl World {
 
     /// The copies that are neither stopping nor finished, by index.
     pub fn copies(&self, job: &str) -> Vec<Arc<Allocation>> {
-        let mut copies: Vec<_> = self.view.allocations_of_job(&key(job)).iter().filter(|copy| copy.is_wanted()).cloned().collect();
+        let mut copies: Vec<_> =
+            self.view.allocations_of_job(&key(job)).iter().filter(|copy| copy.is_wanted()).cloned().collect();
         copies.sort_by_key(|copy| copy.spec.index);
         copies
     }
