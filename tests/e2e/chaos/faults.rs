@@ -1,6 +1,7 @@
 //! What is done to the cluster. Each fault heals itself, and counts only if its effect was seen.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use berth::client::Call;
@@ -41,12 +42,18 @@ pub enum Fault {
 use Fault::*;
 
 /// The faults of one lane follow each other, and the lanes run at once.
-pub const LANES: [&[Fault]; 5] = [
-    &[KillMember, PauseMember, CutMemberFromPeers, LoseQuorum],
-    &[KillLeader, PauseLeader, CutLeaderFromEtcd, KillAllControllers],
-    &[KillAgent, PauseAgent, CutAgent, KillPlugin],
-    &[Drain, Reboot, PowerOffAndFence],
-    &[DeleteCopy],
+pub struct Lane {
+    pub faults: &'static [Fault],
+    /// Milliseconds before each. Where they stop the control plane, the rest is when volumes can move.
+    rest: Range<u64>,
+}
+
+pub static LANES: [Lane; 5] = [
+    Lane { faults: &[KillMember, PauseMember, CutMemberFromPeers, LoseQuorum], rest: 1000..9000 },
+    Lane { faults: &[KillLeader, PauseLeader, CutLeaderFromEtcd, KillAllControllers], rest: 1000..9000 },
+    Lane { faults: &[KillAgent, PauseAgent, CutAgent, KillPlugin], rest: 500..4000 },
+    Lane { faults: &[Drain, Reboot, PowerOffAndFence], rest: 500..4000 },
+    Lane { faults: &[DeleteCopy], rest: 200..1500 },
 ];
 
 pub struct Storm<'a> {
@@ -64,21 +71,21 @@ impl<'a> Storm<'a> {
         Self { fleet, writers, began: Instant::now(), length, taken: Mutex::default(), tally: Mutex::default() }
     }
 
-    pub fn run_lane(&self, lane: &[Fault], dice: &mut Rng) {
+    pub fn run_lane(&self, lane: &Lane, dice: &mut Rng) {
         loop {
-            let owed: Vec<_> = lane.iter().copied().filter(|fault| !self.tally.lock().contains_key(fault)).collect();
-            let (allowed, deck) =
-                if owed.is_empty() { (self.length, lane) } else { (self.length + OVERTIME, &owed[..]) };
-            if self.began.elapsed() > allowed {
+            // Stopping at once keeps the cause among the last lines of the logs.
+            assert_eq!(self.fleet.cloud.violations(), Vec::<String>::new());
+            let mut owed = lane.faults.to_vec();
+            owed.retain(|fault| !self.tally.lock().contains_key(fault));
+            let (overtime, deck) = if owed.is_empty() { (Duration::ZERO, lane.faults) } else { (OVERTIME, &owed[..]) };
+            if self.began.elapsed() > self.length + overtime {
                 return;
             }
+            linger(dice, lane.rest.clone());
             let fault = *dice.choice(deck).unwrap();
             if self.strike(fault, dice) {
                 *self.tally.lock().entry(fault).or_default() += 1;
-            } else {
-                self.tell(&format!("{fault:?} did not count"));
             }
-            linger(dice, 1000..4000);
         }
     }
 
@@ -89,7 +96,8 @@ impl<'a> Storm<'a> {
     fn strike(&self, fault: Fault, dice: &mut Rng) -> bool {
         let Some(victims) = self.choose(fault, dice) else { return false };
         let (fleet, victim) = (self.fleet, victims[0]);
-        self.tell(&format!("{fault:?} {}", victims.join(" ")));
+        let what = format!("{fault:?} {}", victims.join(" "));
+        self.tell(&what);
         let counts = match fault {
             KillMember => self.killed(&victims, || linger(dice, 500..4000)),
             PauseMember => self.paused(victim, || linger(dice, 1500..4000)),
@@ -111,19 +119,18 @@ impl<'a> Storm<'a> {
             PowerOffAndFence => self.fence(victim, dice),
             DeleteCopy => self.delete_copy(victim),
         };
-        self.tell(&format!("{fault:?} {} is over", victims.join(" ")));
+        self.tell(&format!("{what} is over{}", if counts { "" } else { ", and does not count" }));
         if fault != DeleteCopy {
             self.taken.lock().remove(victim);
         }
         counts
     }
 
-    /// A node is chosen only while a volume is mounted on it.
+    /// A node is chosen only while a volume is attached to it.
     fn choose(&self, fault: Fault, dice: &mut Rng) -> Option<Vec<&'static str>> {
         let mut members = MEMBERS.to_vec();
         dice.shuffle(&mut members);
-        let mounts = self.fleet.cloud.disks().into_iter().flat_map(|disk| disk.published);
-        let busy: BTreeSet<_> = mounts.map(|mount| mount.node).collect();
+        let busy: BTreeSet<_> = self.fleet.cloud.disks().into_iter().flat_map(|disk| disk.attached).collect();
         let mut nodes: Vec<_> = NODES.into_iter().filter(|node| busy.contains(*node)).collect();
         Some(match fault {
             KillMember | PauseMember | CutMemberFromPeers => members[..1].into(),
@@ -220,7 +227,7 @@ impl<'a> Storm<'a> {
 }
 
 /// Lets some milliseconds pass, which is all that most faults need in order to count.
-fn linger(dice: &mut Rng, milliseconds: std::ops::Range<u64>) -> bool {
+fn linger(dice: &mut Rng, milliseconds: Range<u64>) -> bool {
     std::thread::sleep(Duration::from_millis(dice.u64(milliseconds)));
     true
 }

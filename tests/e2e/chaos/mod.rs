@@ -76,7 +76,7 @@ fn rage(fleet: &Fleet, writers: &Writers, ledger: &Ledger, length: Duration, see
                 }
             });
         }
-        let lanes = LANES.map(|lane| (lane, dice.fork()));
+        let lanes = LANES.each_ref().map(|lane| (lane, dice.fork()));
         let lanes = lanes.map(|(lane, mut dice)| scope.spawn(move || storm.run_lane(lane, &mut dice)));
         let outcomes = lanes.map(|lane| lane.join());
         calm.store(true, Ordering::Relaxed);
@@ -84,8 +84,8 @@ fn rage(fleet: &Fleet, writers: &Writers, ledger: &Ledger, length: Duration, see
     });
     let tally = storm.tally.lock();
     eprintln!("{} faults in {:.0?}: {tally:?}", tally.values().sum::<u32>(), began.elapsed());
-    for fault in LANES.concat() {
-        assert!(tally.contains_key(&fault), "{fault:?} never had its effect");
+    for fault in LANES.iter().flat_map(|lane| lane.faults) {
+        assert!(tally.contains_key(fault), "{fault:?} never had its effect");
     }
 }
 

@@ -125,7 +125,7 @@ fn a_backup_of_format_1_restores_records_of_every_kind() {
 async fn a_pool_of_format_1_keeps_its_volumes_attachments_and_snapshots() -> anyhow::Result<()> {
     let site = site();
     let mut command = tokio::process::Command::from(site.command(&["csi-local", "--pool", "old/pool"]));
-    let plugin = LonePlugin::start(&mut command, site.path("").as_ref(), "n2").await?;
+    let plugin = LonePlugin::start(command.env("BERTH_LOG", "warn"), site.path("").as_ref(), "n2").await?;
     let mut controller = ControllerClient::new(plugin.channel.clone());
 
     let mut volumes = Vec::new();
