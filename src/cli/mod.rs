@@ -33,6 +33,7 @@ mod select;
 mod store;
 mod tail;
 mod token;
+mod ui;
 mod wait;
 mod why;
 mod words;

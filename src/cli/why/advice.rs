@@ -19,7 +19,10 @@ pub enum When {
     Undoing,
     /// The cause lies in a Batch job's allocation.
     Batch,
-    NotBatch,
+    /// The job has an earlier version.
+    Changed,
+    /// A task last exited for lack of memory.
+    OutOfMemory,
     /// All that keeps the record is someone else's finalizer.
     Finalizers,
     /// The node's attachments include one whose plugin has an attach step, and says `onNodeLoss: Wait`.
@@ -48,7 +51,7 @@ const PLUGIN_LOGS: Advice = run("Find the plugin's instances, whose logs say mor
 const EVENTS: Advice = run("See what has happened to it:", "berth describe {record}");
 const UNDO_ROLLOUT: Advice =
     run("If a change to the job caused it, go back to the version before:", "berth rollout undo {job}")
-        .when(When::NotBatch);
+        .when(When::Changed);
 const ABANDON: Advice =
     run("If the undo can never succeed, check the storage by hand and give it up:", "berth abandon {record}")
         .when(When::Undoing);
@@ -135,7 +138,7 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
         CrashLoop => vec![
             TASK_LOGS,
             run("If it is running again just now, read the run before:", "berth logs {allocation} --previous --tail 50"),
-            say("If it ran out of memory, raise `resources.memory`."),
+            say("If it ran out of memory, raise `resources.memory`.").when(When::OutOfMemory),
             UNDO_ROLLOUT,
         ],
         CheckFailing => vec![TASK_LOGS, say("Check that the task's `readiness` and `liveness` name the right port, path or command."), UNDO_ROLLOUT],

@@ -48,6 +48,8 @@ pub struct Step {
 #[serde(rename_all = "lowercase")]
 pub enum Mood {
     Good,
+    /// Not ready, and meant to be so.
+    Resting,
     Waiting,
     Bad,
 }
@@ -57,6 +59,7 @@ impl Mood {
         use Reason::*;
         match reason {
             AsWanted => Self::Good,
+            NotRunYet | WaitingForFirstUse | Finished | Fenced => Self::Resting,
             _ if reason.is_failure() => Self::Bad,
             RolloutStalled | RunFailed | VolumeNameTaken | OwnPluginVolume | PluginUnhealthy | DiskTaken
             | CallFailed | Refused | UnknownAttachment | NodeLost | MassSilence => Self::Bad,
@@ -209,12 +212,13 @@ struct Scene<'a> {
     /// By kind, the record nearest the cause.
     names: BTreeMap<&'static str, Ref>,
     is_batch: bool,
+    has_changed: bool,
     held: Vec<Held>,
 }
 
 impl<'a> Scene<'a> {
     fn of(trail: &'a Trail, cause: &'a Link, records: &mut Records) -> Self {
-        let mut scene = Self { cause, names: BTreeMap::new(), is_batch: false, held: Vec::new() };
+        let mut scene = Self { cause, names: BTreeMap::new(), is_batch: false, has_changed: false, held: Vec::new() };
         for link in &trail.links {
             scene.meet(link);
         }
@@ -222,6 +226,8 @@ impl<'a> Scene<'a> {
         let other = trail.links.last().filter(|last| last.record != cause.record && last.object.is_some());
         scene.names.extend(other.map(|other| ("other", other.record.clone())));
 
+        let job = scene.names.get("job").and_then(|job| records.get::<JobSpec>(&job.key()));
+        scene.has_changed = job.is_some_and(|job| job.status.revision > 1);
         let node = scene.names.get("node").map(|node| node.name.clone());
         if let (Some(Reason::NodeLost), Some(node)) = (cause.reason(), node) {
             scene.held = held_on(node, trail, records);
@@ -276,7 +282,10 @@ impl<'a> Scene<'a> {
                 _ => false,
             },
             When::Batch => self.is_batch,
-            When::NotBatch => !self.is_batch,
+            When::Changed => self.has_changed,
+            When::OutOfMemory => object
+                .and_then(AllocationSpec::find_in)
+                .is_some_and(|copy| copy.status.tasks.iter().any(|task| task.oom_killed)),
             When::Finalizers => object.is_some_and(|it| !it.metadata().finalizers.iter().any(|name| name == FINALIZER)),
             When::CouldDetach => {
                 self.held.iter().any(|held| held.attachment.spec.attach && held.detach_after.is_none())

@@ -1,6 +1,6 @@
 //! `berth why`: the chain of waits from a record down to its cause, and what would end it.
 //!
-//! `walk`, `advice` and `answer` are pure, and the live page shares them. Only this file calls the cluster or prints.
+//! `walk`, `advice` and `answer` are pure. Only this file calls the cluster or prints.
 
 mod advice;
 mod answer;
@@ -11,8 +11,7 @@ mod walk;
 
 use std::collections::BTreeMap;
 
-pub use answer::{Answer, answer};
-pub use question::Question;
+pub use answer::Mood;
 
 use super::connect::{Cluster, Session};
 use super::out::{self, Line, Notation, Tone};
@@ -20,7 +19,8 @@ use super::select;
 use super::words::relative;
 use crate::api::*;
 use crate::client::Client;
-use answer::{Chain, Mood, Step};
+use answer::{Answer, Chain, Step, answer};
+use question::Question;
 
 /// Explain what a record waits for, down to the cause, and what would end the wait
 ///
@@ -58,7 +58,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 }
 
 /// Fetches only what the walk asks for: it is repeated until it has no question left.
-async fn investigate(client: &Client, record: &Ref, home: &Name) -> anyhow::Result<Option<Answer>> {
+pub async fn investigate(client: &Client, record: &Ref, home: &Name) -> anyhow::Result<Option<Answer>> {
     let mut known = BTreeMap::<Question, Vec<Object>>::new();
     loop {
         let mut open = None;
@@ -99,6 +99,7 @@ fn step_lines(depth: usize, step: &Step) -> Vec<Line> {
     let branch = if depth == 0 { String::new() } else { format!("{}└─ ", "   ".repeat(depth - 1)) };
     let tone = match step.mood {
         Mood::Good => Tone::Good,
+        Mood::Resting => Tone::Plain,
         Mood::Waiting => Tone::Waiting,
         Mood::Bad => Tone::Bad,
     };

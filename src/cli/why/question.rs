@@ -22,17 +22,6 @@ impl Question {
             Self::AttachmentsOn(node) => Query::all(Kind::Attachment).field("spec.node", node),
         }
     }
-
-    /// Whether [`Self::query`] would return `object`.
-    pub fn is_answered_by(&self, object: &Object) -> bool {
-        match (self, object) {
-            (Self::Record(record), object) => object.reference() == *record,
-            (Self::CopiesOf(job), Object::Allocation(copy)) => copy.key().sibling(&copy.spec.job) == *job,
-            (Self::AllocationsOn(node), Object::Allocation(allocation)) => allocation.spec.node == *node,
-            (Self::AttachmentsOn(node), Object::Attachment(attachment)) => attachment.spec.node == *node,
-            _ => false,
-        }
-    }
 }
 
 /// Typed questions to whoever has the records.

@@ -60,11 +60,19 @@ fn claimed_by(allocation: &str, phase: AttachmentPhase) -> Value {
     json!({"status": {"phase": phase, "claims": [{"allocation": allocation, "uid": Uid::from_random(digest(&allocation))}]}})
 }
 
+fn answers(object: &Object, question: &Question) -> bool {
+    match (question, object) {
+        (Question::Record(record), object) => object.reference() == *record,
+        (Question::CopiesOf(job), Object::Allocation(copy)) => copy.key().sibling(&copy.spec.job) == *job,
+        (Question::AllocationsOn(node), Object::Allocation(allocation)) => allocation.spec.node == *node,
+        (Question::AttachmentsOn(node), Object::Attachment(attachment)) => attachment.spec.node == *node,
+        _ => false,
+    }
+}
+
 fn ask(name: &str, cluster: &[Object]) -> Option<Answer> {
     let home = Name::new(DEFAULT_NAMESPACE);
-    answer(&named(name), &home, &mut |question| {
-        cluster.iter().filter(|it| question.is_answered_by(it)).cloned().collect()
-    })
+    answer(&named(name), &home, &mut |question| cluster.iter().filter(|it| answers(it, &question)).cloned().collect())
 }
 
 /// The records of the only chain, its cause, and the text.
@@ -217,6 +225,17 @@ fn a_missing_record_ends_the_chain_and_commands_name_its_namespace() {
 }
 
 #[test]
+fn going_back_is_offered_only_if_the_job_has_an_earlier_version() {
+    for revision in [1, 2] {
+        let cluster = [
+            record("job/db", &[], json!({"status": {"revision": revision}})),
+            plain("allocation/db-0", waits(Reason::CrashLoop, "exited", None)),
+        ];
+        assert_eq!(why("allocation/db-0", &cluster).2.contains("berth rollout undo job/db"), revision == 2);
+    }
+}
+
+#[test]
 fn a_circle_of_waits_is_named() {
     let cluster = [
         plain("volume/a", waits(Reason::SourceNotReady, "b", Some("volume/b"))),
@@ -259,7 +278,7 @@ fn in_general(template: &str) -> String {
 #[test]
 fn every_command_in_the_advice_parses() {
     for command in Reason::ALL.iter().flat_map(|reason| advice(*reason)).filter_map(|advice| advice.command) {
-        let command = in_general(command);
+        let command = in_general(command).replace("NODE", "node-1");
         Arguments::try_parse_from(command.split(' ')).map(drop).unwrap_or_else(|error| panic!("{command}: {error}"));
     }
 }
