@@ -1,5 +1,6 @@
 //! What the end-to-end tests share.
 
+pub mod browser;
 #[allow(dead_code, reason = "the test plugin uses the other half")]
 pub mod cloud;
 pub mod cluster;
