@@ -132,6 +132,14 @@ fn delete_waits_for_a_volume_in_use_and_names_the_disk_that_stays() {
 }
 
 #[test]
+fn deleting_a_plugin_together_with_its_users_leaves_nothing() {
+    let home = Home::new();
+    let _dev = home.dev("-f demo");
+    home.berth("delete -f demo --timeout 1m").ok();
+    home.berth("wait --for=delete plugins,allocations,attachments --all --timeout 1m").ok();
+}
+
+#[test]
 fn drain_returns_once_the_job_is_ready_elsewhere_with_its_data() {
     let home = Home::new();
     let mut dev = home.dev("--nodes 2 -f demo");
