@@ -69,7 +69,7 @@ impl Site {
 
 impl World {
     /// Mends only what could never be satisfied as it is written, so that nothing merely stuck gets a push.
-    fn next_correction(&mut self, view: &View) -> Option<Request> {
+    pub fn next_correction(&mut self, view: &View) -> Option<Request> {
         let traits = self.storage.traits;
         let plugin_part = manifests::plugin(&traits).into_iter().find(|part| is_amiss(view, part));
         let correction = plugin_part.map(Request::Apply).or_else(|| self.return_node(view));

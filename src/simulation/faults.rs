@@ -105,7 +105,13 @@ impl World {
 impl Site {
     /// Counts the blow only if it found something to hit.
     pub async fn strike(&mut self, blow: Blow) -> Option<()> {
-        let node = self.world.lock().pick(NODES)?;
+        if matches!(blow, Blow::Fence | Blow::PowerOff) {
+            // Otherwise most runs would soon have no machine left.
+            let spare = self.world.lock().pick(NODES)?;
+            self.power_on(spare);
+            self.make_room().await;
+        }
+        let node = self.world.lock().busy_node();
         let whom = match blow {
             Blow::Fence => {
                 self.fence(node).await;

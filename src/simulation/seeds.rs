@@ -33,8 +33,9 @@ impl Site {
             let mut world = self.world.lock();
             world.pick_weather();
             for (action, weight) in ACTIONS {
-                let undoes = matches!(action, Action::ReturnNode | Action::ApplyPlugin);
-                actions.extend(std::iter::repeat_n(action, if undoes || world.chance(0.7) { weight } else { 0 }));
+                let keeps_it_moving = matches!(action, Action::Drain | Action::Correct | Action::ApplyPlugin);
+                actions
+                    .extend(std::iter::repeat_n(action, if keeps_it_moving || world.chance(0.7) { weight } else { 0 }));
             }
             blows.extend(Blow::ALL.into_iter().filter(|blow| *blow == Blow::PowerOn || world.chance(0.4)));
             world.dice.shuffle(&mut plugin);
@@ -53,7 +54,7 @@ impl Site {
             }
             let (blow, action) = {
                 let mut world = self.world.lock();
-                (world.pick(&blows).filter(|_| world.chance(0.45)), world.pick(&actions))
+                (world.pick(&blows).filter(|_| world.chance(0.4)), world.pick(&actions))
             };
             if let Some(blow) = blow {
                 self.strike(*blow).await;
@@ -68,7 +69,7 @@ impl Site {
     async fn pause(&self) {
         let pause = {
             let mut world = self.world.lock();
-            let longest = world.pick([10, 100, 500, 3000, 3000, 25_000]).unwrap();
+            let longest = world.pick([10, 100, 500, 3000, 8000, 30_000]).unwrap();
             world.millis(0..=longest)
         };
         sleep(pause).await;

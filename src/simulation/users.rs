@@ -36,15 +36,17 @@ pub enum Action {
     Drain,
     ReturnNode,
     DeleteNode,
+    /// Takes back something that could never be satisfied.
+    Correct,
     BackUp,
 }
 
 /// With how often each comes.
-pub const ACTIONS: [(Action, usize); 22] = [
-    (Action::ApplyJob, 5),
+pub const ACTIONS: [(Action, usize); 23] = [
+    (Action::ApplyJob, 4),
     (Action::ScaleJob, 2),
     (Action::UpdateJob, 3),
-    (Action::DeleteJob, 2),
+    (Action::DeleteJob, 1),
     (Action::DeleteAllocation, 4),
     (Action::ApplyVolume, 3),
     (Action::CopyVolume, 2),
@@ -59,8 +61,9 @@ pub const ACTIONS: [(Action, usize); 22] = [
     (Action::UpgradePlugin, 1),
     (Action::DeletePlugin, 1),
     (Action::Cordon, 1),
-    (Action::Drain, 3),
-    (Action::ReturnNode, 5),
+    (Action::Drain, 12),
+    (Action::ReturnNode, 3),
+    (Action::Correct, 6),
     (Action::DeleteNode, 1),
     (Action::BackUp, 1),
 ];
@@ -68,6 +71,9 @@ pub const ACTIONS: [(Action, usize); 22] = [
 impl Site {
     /// Counts the action only if it was acknowledged.
     pub async fn act(&mut self, action: Action) {
+        if action == Action::Drain {
+            self.make_room().await;
+        }
         let is_done = match action {
             Action::BackUp => self.back_up().await,
             _ => match self.read(|view, world| world.request(view, action)).await {
@@ -77,6 +83,13 @@ impl Site {
         };
         if is_done {
             self.world.lock().count("user", action);
+        }
+    }
+
+    /// Returns a node to service before another is taken out, so that volumes have somewhere to go.
+    pub async fn make_room(&self) {
+        if let Some(request) = self.read(|view, world| world.return_node(view)).await {
+            self.send(&request).await;
         }
     }
 }
@@ -90,7 +103,8 @@ impl World {
             Action::DeleteVolume => Request::Delete(any(Kind::Volume)?),
             Action::DeleteSnapshot => Request::Delete(any(Kind::Snapshot)?),
             Action::Cordon => patch(any(Kind::Node)?, json!({"unschedulable": true})),
-            Action::Drain => patch(any(Kind::Node)?, json!({"drain": true})),
+            Action::Drain => patch(target(Kind::Node, self.busy_node()), json!({"drain": true})),
+            Action::Correct => self.next_correction(view)?,
             Action::ReturnNode => self.return_node(view)?,
             // One node stays, or a detach might have no controller anywhere.
             Action::DeleteNode => Request::Delete(target(Kind::Node, self.pick(&NODES[1..])?)),
@@ -133,6 +147,13 @@ impl World {
             }
             Action::BackUp => return None,
         })
+    }
+
+    /// Mostly one on which a volume is mounted.
+    pub fn busy_node(&mut self) -> &'static str {
+        let (any, is_aimed) = (NODES[self.dice.usize(..NODES.len())], self.chance(0.75));
+        let busy: Vec<_> = NODES.into_iter().filter(|node| !self.machines[*node].mounts.is_empty()).collect();
+        self.pick(busy).filter(|_| is_aimed).unwrap_or(any)
     }
 
     /// Uncordons and unfences one. A new machine under an old name needs the fence in order to join.

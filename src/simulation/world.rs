@@ -147,7 +147,7 @@ impl World {
 
     /// From moments to longer than it takes to lose a node.
     pub fn outage(&mut self) -> Duration {
-        let longest = [100, 3000, 15_000, 45_000][self.dice.usize(..4)];
+        let longest = [100, 3000, 15_000, 60_000][self.dice.usize(..4)];
         self.millis(longest / 4..=longest)
     }
 
