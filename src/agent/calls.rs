@@ -47,7 +47,7 @@ impl Calls {
         instance: Option<(Name, Arc<dyn Plugin>)>,
     ) {
         let mut refuse =
-            |why: &str| self.answers.push_back(Up::Answer { id, result: Err(CallError::NotSent(why.into())) });
+            |why: &str| self.answers.push_back(Up::Answer { id, result: Err(CallError::NotSent(why.into())).into() });
         let Some((name, plugin)) = instance else { return refuse("the plugin instance is not healthy") };
         let object = object_of(&call.request).map(|object| (name, object));
         if self.in_flight.len() >= MAX_CONTROLLER_CALLS {
@@ -67,7 +67,7 @@ impl Calls {
         if let Some(object) = object {
             self.busy.remove(&object);
         }
-        self.answers.extend(id.map(|id| Up::Answer { id, result }));
+        self.answers.extend(id.map(|id| Up::Answer { id, result: result.into() }));
     }
 
     pub fn take_answer(&mut self) -> Option<Up> {

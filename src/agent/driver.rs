@@ -227,7 +227,7 @@ impl Driver {
             }
             Input::Down(Down::Orders(mut orders)) => {
                 self.directory.learn(std::mem::take(&mut orders.endpoints), orders.complete);
-                self.node.obey(orders);
+                self.node.obey(*orders);
                 if self.node.has_heard() {
                     self.tasks.remove_strays(&mut self.jobs, std::mem::take(&mut self.found), &self.node);
                 }
@@ -238,7 +238,7 @@ impl Driver {
                 self.calls.call_controller(&mut self.jobs, id, *call, instance);
             }
             Input::Down(Down::Tunnel { id, request }) => {
-                self.tunnels.open(&mut self.jobs, id, self.node.order(request.allocation), request);
+                self.tunnels.open(&mut self.jobs, id, self.node.order(request.allocation), *request);
             }
             Input::Down(Down::Welcome { .. } | Down::Refused(_) | Down::Heartbeat | Down::Controllers(_)) => {}
             Input::Task(task, news) => self.node.observe_task(task, news, now),
@@ -335,7 +335,7 @@ impl Driver {
         if self.events.len() == MAX_EVENTS {
             self.events.pop_front();
         }
-        self.events.push_back(Up::Event { allocation, r#type, reason: reason.into(), message });
+        self.events.push_back(Up::Event { allocation: Box::new(allocation), r#type, reason: reason.into(), message });
     }
 
     /// Sends what there is to say. Returns the link if it has no room, in which case all the rest stays unsaid for now.
@@ -358,7 +358,7 @@ impl Driver {
             .or_else(|| self.events.pop_front())
             .or_else(|| {
                 let machine = self.machine();
-                (machine != std::mem::replace(&mut self.told_machine, machine.clone())).then_some(Up::Machine(machine))
+                (machine != std::mem::replace(&mut self.told_machine, machine.clone())).then_some(Up::Machine(machine.into()))
             })
     }
 

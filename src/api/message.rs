@@ -29,12 +29,12 @@ pub struct HeldVolume {
     pub spec: AttachmentSpec,
 }
 
-/// From the agent to the leader.
+/// From the agent to the leader. Large parts are boxed, since each link's queues hold room for dozens of messages.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Up {
     Heartbeat,
     /// The machine has changed since the hello, as when a container engine comes up.
-    Machine(Machine),
+    Machine(Box<Machine>),
     /// The reports that have changed. After a link's first orders, all of them.
     Reports {
         allocations: Vec<AllocationReport>,
@@ -42,14 +42,14 @@ pub enum Up {
     },
     /// Becomes an Event on the allocation.
     Event {
-        allocation: Key,
+        allocation: Box<Key>,
         r#type: EventType,
         reason: Name,
         message: String,
     },
     Answer {
         id: u64,
-        result: Result<Reply, CallError>,
+        result: Box<Result<Reply, CallError>>,
     },
     /// Asks for this job's endpoints, now and whenever they change, for as long as the link lasts.
     Follow(Key),
@@ -69,7 +69,7 @@ pub enum Down {
     Heartbeat,
     /// Where the controllers are, as `host:port`, the leader first.
     Controllers(Vec<String>),
-    Orders(Orders),
+    Orders(Box<Orders>),
     Call {
         id: u64,
         call: Box<ControllerCall>,
@@ -77,7 +77,7 @@ pub enum Down {
     /// Asks the agent to open a stream of its own under this id, so that output cannot hold up orders.
     Tunnel {
         id: Uid,
-        request: TunnelRequest,
+        request: Box<TunnelRequest>,
     },
 }
 

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{API_VERSION, Kind, Strings, Timestamp, is_default};
+use super::{API_VERSION, Kind, Shared, Strings, Timestamp, is_default};
 
 /// A short string that is cheap to clone.
 pub type Name = smol_str::SmolStr;
@@ -168,10 +168,12 @@ pub struct Metadata {
     pub deletion_timestamp: Option<Timestamp>,
     /// For selectors.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub labels: Labels,
+    #[schemars(with = "Labels")]
+    pub labels: Shared<Labels>,
     /// Free-form notes.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub annotations: Strings,
+    #[schemars(with = "Strings")]
+    pub annotations: Shared<Strings>,
     /// Each holds up deletion until it is removed.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub finalizers: Vec<Name>,

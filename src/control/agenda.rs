@@ -62,8 +62,9 @@ impl Agenda {
         }
     }
 
-    pub fn plugins_short_of_slots(&self) -> Vec<Name> {
-        self.slot_queues.keys().cloned().collect()
+    /// Each plugin that has a line for its call slots, and the length of that line.
+    pub fn slot_lines(&self) -> impl Iterator<Item = (&Name, usize)> {
+        self.slot_queues.iter().map(|(plugin, line)| (plugin, line.len()))
     }
 }
 

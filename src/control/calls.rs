@@ -1,31 +1,31 @@
 //! Sends a planned call to the node that serves it, and hands its outcome back to the planner.
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 
 use super::leader::{Leader, State};
 use crate::api::*;
 use crate::metrics;
-use crate::plan::{self, Call, CallState, Topic, Wakes};
+use crate::plan::{self, Call, CallSlots, CallState, Topic, Wakes};
 use crate::view::View;
 
 /// The agent enforces the deadline and reports it. This is for an agent that does not.
 const ANSWER_GRACE: Duration = Duration::from_secs(1);
 
+const QUICK: Duration = Duration::from_millis(100);
+
 /// Takes a call slot and the disk, from the moment that the call is planned.
 pub fn reserve(state: &mut State, subject: &Ref, call: &Call) {
-    *state.facts.calls_in_flight.entry(call.plugin.clone()).or_default() += 1;
+    state.facts.call_slots.entry(call.plugin.clone()).or_default().taken += 1;
     state.facts.busy_disks.extend(call.disk().map(|disk| (disk, subject.clone())));
 }
 
 pub fn release(state: &mut State, subject: &Ref, call: &Call) {
-    if let Some(calls) = state.facts.calls_in_flight.get_mut(&call.plugin) {
-        *calls -= 1;
-        if *calls == 0 {
-            state.facts.calls_in_flight.remove(&call.plugin);
-        }
-    }
+    state.facts.call_slots.entry(call.plugin.clone()).and_modify(|slots| slots.taken = slots.taken.saturating_sub(1));
     call.disk().inspect(|disk| drop(state.facts.busy_disks.remove(disk)));
     state.agenda.publish(Topic::Disk(subject.clone()));
     state.agenda.offer_slots(&call.plugin, 1);
@@ -33,10 +33,37 @@ pub fn release(state: &mut State, subject: &Ref, call: &Call) {
 
 /// A record that was offered a slot may no longer have wanted it, or the limit may have been raised.
 pub fn offer_free_slots(view: &View, state: &mut State) {
-    for plugin in state.agenda.plugins_short_of_slots() {
+    let plugins: Vec<_> = state.agenda.slot_lines().map(|(plugin, _)| plugin.clone()).collect();
+    for plugin in plugins {
         let limit = view.plugin(&plugin).map_or(u32::MAX, |plugin| plugin.spec.max_concurrent_calls);
-        let free = limit.saturating_sub(state.facts.calls_in_flight.get(&plugin).copied().unwrap_or(0));
+        let free = state.facts.call_slots.get(&plugin).copied().unwrap_or_default().free(limit);
         state.agenda.offer_slots(&plugin, free as usize);
+    }
+}
+
+/// How many records wait for a quick plugin. A slow one's line says nothing of how busy the leader is.
+pub fn backlog(state: &State) -> usize {
+    let is_quick = |plugin: &Name| state.facts.call_slots.get(plugin).is_some_and(|slots| slots.is_quick);
+    state.agenda.slot_lines().filter(|(plugin, _)| is_quick(plugin)).map(|(_, length)| length).sum()
+}
+
+/// By plugin: holds the calls that are really being made to `maxConcurrentCalls`.
+#[derive(Default)]
+pub struct Wires(HashMap<Name, (u32, Arc<Semaphore>)>);
+
+impl Wires {
+    fn of(&mut self, call: &Call) -> Arc<Semaphore> {
+        let limit = call.max_concurrent_calls;
+        let new = || (limit, Arc::new(Semaphore::new(limit as usize)));
+        let wire = self.0.entry(call.plugin.clone()).or_insert_with(new);
+        if wire.0 != limit {
+            *wire = new();
+        }
+        wire.1.clone()
+    }
+
+    pub fn forget(&mut self, plugin: &Name) {
+        self.0.remove(plugin);
     }
 }
 
@@ -45,8 +72,15 @@ pub fn mark_in_flight(state: &mut State, subject: &Ref, call: &Call) {
 }
 
 pub async fn make(leader: &Leader, subject: Ref, call: Call) {
+    // Waiting for a turn comes out of the call's timeout, so it may take only a small part of that.
+    let (wire, patience) = (leader.state().wires.of(&call), call.call.timeout.0 / 10);
+    let turn = timeout(patience, wire.acquire()).await;
     let (began, method) = (Instant::now(), call.call.request.method());
-    let result = send(leader, &call).await;
+    let result = match turn {
+        Ok(_turn) => send(leader, &call).await,
+        Err(_) => Err(CallError::NotSent("the plugin has maxConcurrentCalls under way".into())),
+    };
+    let is_quick = result.is_ok() && began.elapsed() < QUICK.min(patience / (2 * CallSlots::AHEAD));
     let code = match &result {
         Ok(_) => "OK".into(),
         Err(CallError::NotSent(_)) => "NotSent".into(),
@@ -58,6 +92,7 @@ pub async fn make(leader: &Leader, subject: Ref, call: Call) {
         tracing::warn!(record = %subject, namespace = %subject.namespace, %method, %error, "a call failed");
     }
     leader.update(|view, state| {
+        state.facts.call_slots.entry(call.plugin.clone()).and_modify(|slots| slots.is_quick = is_quick);
         release(state, &subject, &call);
         if method == Method::ListVolumes {
             state.facts.calls.remove(&subject);

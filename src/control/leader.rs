@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::agenda::Agenda;
+use super::calls::Wires;
 use super::links::Links;
 use super::liveness::Vigil;
 use super::steps::{self, EventBudget};
@@ -43,6 +44,7 @@ pub struct State {
     pub agenda: Agenda,
     pub links: Links,
     pub vigil: Vigil,
+    pub wires: Wires,
     pub commits_in_flight: usize,
     pub event_budget: EventBudget,
     /// What agents have said of each allocation, to be stored with its next step.
@@ -112,7 +114,11 @@ impl State {
             }
             (Some(Object::Allocation(allocation)), None) => drop(facts.allocations.remove(&allocation.uid())),
             (Some(Object::Attachment(attachment)), None) => drop(facts.volumes.remove(&attachment.uid())),
-            (Some(Object::Plugin(plugin)), None) => drop(facts.surveys.remove(plugin.name())),
+            (Some(Object::Plugin(plugin)), None) => {
+                facts.surveys.remove(plugin.name());
+                facts.call_slots.remove(plugin.name());
+                self.wires.forget(plugin.name());
+            }
             (_, Some(Object::Epoch(epoch))) if !epoch.spec.recovering => {
                 facts.nodes.values_mut().for_each(|presence| presence.journal = None);
             }

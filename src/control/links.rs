@@ -141,7 +141,7 @@ impl Links {
     pub fn collect(&mut self, view: &View, node: &Name, id: u64) -> Vec<Down> {
         let Some(link) = self.by_node.get_mut(node).filter(|link| link.id == id) else { return Vec::new() };
         let orders = plan::orders(view, node, std::mem::take(&mut link.stale));
-        let orders = (orders != Orders::default()).then_some(Down::Orders(orders));
+        let orders = (orders != Orders::default()).then(|| Down::Orders(orders.into()));
         orders.into_iter().chain(std::mem::take(&mut link.calls)).collect()
     }
 }

@@ -140,11 +140,12 @@ fn file(view: &View, state: &mut State, node: &Name, message: Up) {
     match message {
         Up::Heartbeat => {}
         Up::Machine(machine) => {
-            state.facts.nodes.entry(node.clone()).and_modify(|presence| presence.machine = Some(machine));
+            state.facts.nodes.entry(node.clone()).and_modify(|presence| presence.machine = Some(*machine));
             state.agenda.plan(Ref::new(Kind::Node, &global(node)));
         }
         Up::Reports { allocations, volumes } => {
-            for report in allocations {
+            for mut report in allocations {
+                report.tasks.shrink_to_fit();
                 if let Some(allocation) =
                     own_allocation(&report.key).filter(|allocation| allocation.uid() == report.uid)
                 {
@@ -169,7 +170,7 @@ fn file(view: &View, state: &mut State, node: &Name, message: Up) {
             }
             state.agenda.plan(allocation.reference());
         }
-        Up::Answer { id, result } => state.links.answer(node, id, result),
+        Up::Answer { id, result } => state.links.answer(node, id, *result),
         Up::Follow(job) => state.links.follow(node, job),
     }
 }

@@ -38,6 +38,7 @@ pub fn plan_due(leader: &Arc<Leader>, tasks: &mut JoinSet<()>) -> Option<Instant
         });
         metrics::queue_depth(state.agenda.queue.depth());
         let Some(subject) = due else { return state.agenda.queue.next_due() };
+        state.facts.backlog = state.agenda.queue.depth() + state.commits_in_flight + calls::backlog(state);
         let step = plan::plan(&view, &state.facts, &subject, leader.cluster.clock().now(), leader.cluster.new_uid());
         metrics::reconcile(subject.kind.singular(), began.elapsed());
         if let Some(work) = begin(leader, &view, state, subject, step) {

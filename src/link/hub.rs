@@ -219,7 +219,7 @@ impl Hub {
             awaited.insert(ticket(id, &link.key), sender);
         }
         let opened = async {
-            link.down.upgrade()?.send(Down::Tunnel { id, request }).await.ok()?;
+            link.down.upgrade()?.send(Down::Tunnel { id, request: request.into() }).await.ok()?;
             tunnel.await.ok()
         };
         timeout(TUNNEL_TIMEOUT, opened).await.map_err(|_| TunnelError::NoAnswer(node.clone()))?.ok_or_else(no_link)

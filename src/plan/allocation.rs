@@ -1,5 +1,7 @@
 //! An Allocation's status, from its agent's reports, and the end of its record.
 
+use std::time::Duration;
+
 use super::draft::{Draft, release, waiting_on};
 use super::volume::{claim_of, wait_for_volume};
 use super::{Topic, retirement};
@@ -19,6 +21,9 @@ pub fn plan(draft: &mut Draft, stored: &Allocation) {
     }
 
     let absence = absence(draft, stored);
+    if absence.is_none() && !allocation.is_deleting() && is_too_young_to_explain(draft, stored) {
+        return;
+    }
     let verdict = match absence.clone() {
         _ if stored.status.phase.is_finished() => stored.status.conditions.verdict(ConditionType::Ready),
         Some(absence) => Err(mark_absent(&mut allocation, absence)),
@@ -38,6 +43,19 @@ pub fn plan(draft: &mut Draft, stored: &Allocation) {
     }
     draft.set_ready(&mut allocation, verdict);
     draft.save(stored, allocation);
+}
+
+/// The first waits of an allocation mostly pass in moments, and storing each would double the writes of its start.
+fn is_too_young_to_explain(draft: &mut Draft, allocation: &Allocation) -> bool {
+    if allocation.status.phase != AllocationPhase::Pending || draft.facts.allocations.contains_key(&allocation.uid()) {
+        return false;
+    }
+    let age = draft.now.since(allocation.metadata.creation_timestamp.unwrap_or_default());
+    let remaining = (Duration::from_millis(100) + draft.facts.lag() * 2).saturating_sub(age);
+    if !remaining.is_zero() {
+        draft.wake_at(draft.now + remaining.min(Duration::from_secs(5)));
+    }
+    !remaining.is_zero()
 }
 
 /// Why the node cannot speak for the allocation.
@@ -99,8 +117,12 @@ fn wait_for_volumes(draft: &mut Draft, allocation: &Allocation) -> Option<Wait> 
 
 /// The status of an allocation that has just been placed.
 pub fn initial_wait(draft: &Draft, allocation: &Allocation) -> Wait {
-    let for_volume =
-        allocation.spec.volumes.iter().find_map(|used| wait_for_volume(draft, allocation, &used.name).err());
+    let for_volume = allocation.spec.volumes.iter().find_map(|used| {
+        let wait = wait_for_volume(draft, allocation, &used.name).err()?;
+        let is_being_made = wait.reason == Reason::VolumeMissing && used.template.is_some();
+        let message = format!("volume/{} is being made", used.name);
+        Some(if is_being_made { Wait { reason: Reason::VolumeNotReady, message, ..wait } } else { wait })
+    });
     for_volume.unwrap_or_else(|| {
         Wait::new(Reason::WaitingForAgent, format!("node {} has not reported on it yet", allocation.spec.node))
             .on(Ref::new(Kind::Node, &global(&allocation.spec.node)))

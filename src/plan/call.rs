@@ -17,6 +17,7 @@ pub struct Call {
     /// Where the serving instance runs.
     pub node: Name,
     pub call: ControllerCall,
+    pub max_concurrent_calls: u32,
     /// Fixed when the intent is written, so that the stored `mayLandUntil` holds however late the call is sent.
     pub deadline: Timestamp,
     /// The view's revision when the call was planned.
@@ -103,7 +104,7 @@ fn prepare(draft: &mut Draft, attempts: &mut Attempts, wish: Wish) -> Result<Cal
             Wait::new(Reason::CallInProgress, format!("{method} waits for a call on the same disk")).on(other.clone())
         );
     }
-    if draft.facts.calls_in_flight.get(wish.plugin).is_some_and(|calls| *calls >= plugin.spec.max_concurrent_calls) {
+    if draft.facts.call_slots.get(wish.plugin).is_some_and(|slots| slots.free(plugin.spec.max_concurrent_calls) == 0) {
         draft.watch(Topic::CallSlot(wish.plugin.clone()));
         return Err(in_progress(attempts, method));
     }
@@ -140,6 +141,7 @@ fn prepare(draft: &mut Draft, attempts: &mut Attempts, wish: Wish) -> Result<Cal
         plugin: wish.plugin.clone(),
         node: instance.spec.node.clone(),
         call,
+        max_concurrent_calls: plugin.spec.max_concurrent_calls,
         deadline: now + timeout.0,
         planned_at: draft.view.revision(),
         earlier_may_land_until,

@@ -138,6 +138,12 @@ impl<'a> Draft<'a> {
         self.step.rest += Duration::from_micros(4).saturating_mul(u32::try_from(records).unwrap_or(u32::MAX));
     }
 
+    /// The step changes no more than a summary. While the leader is behind, the next can wait for more to say.
+    pub fn coalesce(&mut self) {
+        let behind = self.facts.lag().saturating_sub(Duration::from_millis(16));
+        self.step.rest = self.step.rest.max(behind.min(Duration::from_secs(1)));
+    }
+
     pub fn note<S: Spec>(&mut self, about: &Record<S>, reason: &str, message: impl Into<String>) {
         self.step.notices.push(Notice::new(about, EventType::Normal, reason, message));
     }

@@ -11,6 +11,8 @@ pub struct Facts {
     /// How long this leader has led. Silence is measured on it, since the wall clock can jump.
     pub uptime: Duration,
     pub txn_limit: TxnLimit,
+    /// How many records wait for their turn, for the store or for a call slot.
+    pub backlog: usize,
     pub nodes: HashMap<Name, Presence>,
     /// The latest report on each Allocation. It is kept even once the status shows it: an agent says nothing twice, and
     /// the status may yet be overwritten by a late write, or while the node seems absent.
@@ -21,7 +23,7 @@ pub struct Facts {
     /// At most one for each record that is planned. An Attachment's calls are its Volume's.
     pub calls: HashMap<Ref, CallState>,
     /// By plugin.
-    pub calls_in_flight: HashMap<Name, u32>,
+    pub call_slots: HashMap<Name, CallSlots>,
     /// The record whose call is in flight for each plugin's disk.
     pub busy_disks: HashMap<Key, Ref>,
     /// By plugin.
@@ -40,6 +42,23 @@ pub struct TxnLimit {
 impl Default for TxnLimit {
     fn default() -> Self {
         Self { records: 100, bytes: 1 << 20 }
+    }
+}
+
+/// A call takes a slot when it is planned, and keeps it while its intent is stored and it is made.
+#[derive(Clone, Copy, Default)]
+pub struct CallSlots {
+    pub taken: u32,
+    /// The last call was answered at once. Storing intents would then leave the plugin idle, so more are stored ahead,
+    /// and wait briefly for their turn on the wire.
+    pub is_quick: bool,
+}
+
+impl CallSlots {
+    pub const AHEAD: u32 = 8;
+
+    pub fn free(self, max_concurrent_calls: u32) -> u32 {
+        max_concurrent_calls.saturating_mul(if self.is_quick { Self::AHEAD } else { 1 }).saturating_sub(self.taken)
     }
 }
 
@@ -67,6 +86,11 @@ pub struct Sighting {
 }
 
 impl Facts {
+    /// A rough guess at how long the backlog will take.
+    pub fn lag(&self) -> Duration {
+        Duration::from_millis(self.backlog as u64)
+    }
+
     pub fn is_linked(&self, node: &Name) -> bool {
         self.nodes.get(node).is_some_and(|presence| presence.linked)
     }

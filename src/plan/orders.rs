@@ -16,7 +16,7 @@ pub enum Item {
 
 pub fn orders(view: &View, node: &Name, items: impl IntoIterator<Item = Item>) -> Orders {
     let mut orders = Orders::default();
-    let labels = || view.node(node).map(|node| node.metadata.labels.clone());
+    let labels = || view.node(node).map(|node| Labels::clone(&node.metadata.labels));
     for item in items {
         match item {
             Item::Endpoints(job) => orders.endpoints.push((job.clone(), endpoints(view, &job))),

@@ -9,6 +9,7 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
+use super::echo::Echoes;
 use super::{Clock, codec, follow};
 use crate::api::{Change, Object, Ref, Revision, Txn, Uid};
 use crate::metrics;
@@ -37,6 +38,7 @@ pub struct Cluster {
     /// Callers that wait for the view to reach a revision.
     waiting: Mutex<BTreeMap<(Revision, u64), oneshot::Sender<()>>>,
     next_id: AtomicU64,
+    pub(super) echoes: Echoes,
 }
 
 /// Dropping it ends the observation.
@@ -64,6 +66,7 @@ impl Cluster {
             observers: Mutex::default(),
             waiting: Mutex::default(),
             next_id: AtomicU64::new(0),
+            echoes: Echoes::default(),
         });
         Ok((cluster.clone(), follow::follow(cluster)))
     }
@@ -97,7 +100,7 @@ impl Cluster {
     /// transaction or what it conflicted with.
     pub async fn commit(&self, txn: Txn, fence: Option<Fence>) -> Result<Outcome, StoreError> {
         let mut encoded = codec::encode_txn(&txn);
-        drop(txn);
+        let _expected = self.echoes.expect(txn.writes, &encoded.writes);
         encoded.guards.extend(fence.map(Guard::Leader));
         let began = Instant::now();
         let outcome = self.store.commit(encoded).await;

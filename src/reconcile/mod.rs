@@ -5,6 +5,7 @@
 mod clock;
 mod cluster;
 mod codec;
+mod echo;
 mod follow;
 mod queue;
 

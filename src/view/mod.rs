@@ -176,8 +176,14 @@ impl View {
 
     /// Stores `new` under `target`, or removes what is there.
     pub fn apply(&mut self, target: &Ref, mut new: Option<Object>) -> Change {
-        if let Some(Object::Allocation(allocation)) = &mut new {
-            self.share_tasks(allocation);
+        match &mut new {
+            Some(Object::Allocation(allocation)) => self.share_with_siblings(Arc::make_mut(allocation)),
+            Some(Object::Volume(volume)) => {
+                let job = volume.metadata.labels.get(JOB_LABEL).map(|job| volume.key().sibling(job));
+                let siblings = job.map_or(&[][..], |job| self.volumes_of_job(&job));
+                share_maps(&mut Arc::make_mut(volume).metadata, siblings);
+            }
+            _ => {}
         }
         let old = self.replace(target, new.as_ref());
         if let Some(old) = &old {
@@ -190,13 +196,13 @@ impl View {
     }
 
     /// Each allocation is stored with its own copy of the tasks; in memory, those of one version share one.
-    fn share_tasks(&self, allocation: &mut Arc<Allocation>) {
-        let job = allocation.key().sibling(&allocation.spec.job);
-        let siblings = self.allocations_of_job(&job);
-        let known = self.jobs.get(&job).map(|job| &job.spec.tasks).into_iter();
-        let mut known = known.chain([siblings.first(), siblings.last()].into_iter().flatten().map(|a| &a.spec.tasks));
-        if let Some(tasks) = known.find(|tasks| **tasks == allocation.spec.tasks).cloned() {
-            Arc::make_mut(allocation).spec.tasks = tasks;
+    fn share_with_siblings(&self, allocation: &mut Allocation) {
+        let siblings = self.allocations_of_job(&allocation.key().sibling(&allocation.spec.job));
+        share_maps(&mut allocation.metadata, siblings);
+        let tasks = &mut allocation.spec.tasks;
+        let mut known = ends(siblings).map(|sibling| &sibling.spec.tasks);
+        if let Some(equal) = known.find(|known| Arc::ptr_eq(known, tasks) || *known == tasks) {
+            *tasks = equal.clone();
         }
     }
 
@@ -218,6 +224,17 @@ impl View {
                 self.dependents.remove(&owner);
             }
         }
+    }
+}
+
+fn ends<T>(group: &[T]) -> impl Iterator<Item = &T> {
+    group.first().into_iter().chain(group.last())
+}
+
+fn share_maps<S: Spec>(metadata: &mut Metadata, siblings: &[Arc<Record<S>>]) {
+    for sibling in ends(siblings) {
+        metadata.labels.share_with(&sibling.metadata.labels);
+        metadata.annotations.share_with(&sibling.metadata.annotations);
     }
 }
 

@@ -1,30 +1,34 @@
 //! The records of one kind.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Bound;
 use std::sync::Arc;
 
 use crate::api::{Key, Name, Record, Spec};
 
-pub struct Table<S: Spec>(BTreeMap<Key, Arc<Record<S>>>);
+/// Planning is mostly look-ups, which a tree of strings makes slow, so the order is kept beside the records.
+pub struct Table<S: Spec> {
+    records: HashMap<Key, Arc<Record<S>>>,
+    order: BTreeSet<Key>,
+}
 
 impl<S: Spec> Default for Table<S> {
     fn default() -> Self {
-        Self(BTreeMap::new())
+        Self { records: HashMap::new(), order: BTreeSet::new() }
     }
 }
 
 impl<S: Spec> Table<S> {
     pub fn get(&self, key: &Key) -> Option<&Arc<Record<S>>> {
-        self.0.get(key)
+        self.records.get(key)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Record<S>>> {
-        self.0.values()
+        self.order.iter().filter_map(|key| self.get(key))
     }
 
     pub(super) fn len(&self) -> usize {
-        self.0.len()
+        self.records.len()
     }
 
     /// The records in one namespace or all, whose keys come after `after`.
@@ -36,16 +40,19 @@ impl<S: Spec> Table<S> {
         let namespace = namespace.map(Name::new);
         let first = Key::new(namespace.clone().unwrap_or_default(), "");
         let start = after.filter(|after| **after >= first).cloned().map_or(Bound::Included(first), Bound::Excluded);
-        let records = self.0.range((start, Bound::Unbounded));
-        records
-            .take_while(move |(key, _)| namespace.as_ref().is_none_or(|n| key.namespace == *n))
-            .map(|(_, record)| record)
+        let keys = self.order.range((start, Bound::Unbounded));
+        keys.take_while(move |key| namespace.as_ref().is_none_or(|n| key.namespace == *n)).filter_map(|key| self.get(key))
     }
 
     pub(super) fn replace(&mut self, key: Key, new: Option<Arc<Record<S>>>) -> Option<Arc<Record<S>>> {
-        match new {
-            Some(record) => self.0.insert(key, record),
-            None => self.0.remove(&key),
+        let Some(record) = new else {
+            self.order.remove(&key);
+            return self.records.remove(&key);
+        };
+        let old = self.records.insert(key.clone(), record);
+        if old.is_none() {
+            self.order.insert(key);
         }
+        old
     }
 }

@@ -110,8 +110,8 @@ impl SimulatedNode {
             let message = tokio::select! {
                 _ = beats.tick() => Some(Up::Heartbeat),
                 message = down.recv() => match message {
-                    Some(Down::Orders(orders)) => self.obey(orders),
-                    Some(Down::Call { id, call }) => Some(Up::Answer { id, result: Ok(answer(call.request)) }),
+                    Some(Down::Orders(orders)) => self.obey(*orders),
+                    Some(Down::Call { id, call }) => Some(Up::Answer { id, result: Ok(answer(call.request)).into() }),
                     Some(_) => None,
                     None => break,
                 },

@@ -93,7 +93,7 @@ const EVENT_HEADINGS: [&str; 4] = ["LAST SEEN", "TYPE", "REASON", "MESSAGE"];
 fn identity(sheet: &mut Sheet, metadata: &Metadata) {
     sheet.field("Name", &metadata.name);
     sheet.field("Namespace", &metadata.namespace);
-    sheet.field("Labels", pairs(&metadata.labels));
+    sheet.field("Labels", pairs(&*metadata.labels));
     sheet.field("Annotations", pairs(metadata.annotations.iter().filter(|(key, _)| *key != LAST_APPLIED)));
     sheet.optional("Created", metadata.creation_timestamp.map(relative));
     sheet.optional("Deletion asked", metadata.deletion_timestamp.map(relative));

@@ -32,6 +32,8 @@ pub fn plan<'a>(draft: &mut Draft<'a>, stored: &'a Job) {
     if draft.has_writes() {
         // Placing always writes the Job, so a transaction whose outcome is unknown and its repeat cannot both land.
         draft.write(stored.clone());
+    } else {
+        draft.coalesce();
     }
     draft.save(stored, job);
 }

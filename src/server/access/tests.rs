@@ -115,7 +115,7 @@ async fn join(dialer: &TlsDialer, node: &str, arrivals: &mut mpsc::Receiver<Arri
 
 async fn asked(link: &mut Link) -> (Uid, TunnelRequest) {
     match soon(link.down.recv()).await {
-        Some(Down::Tunnel { id, request }) => (id, request),
+        Some(Down::Tunnel { id, request }) => (id, *request),
         other => panic!("expected a tunnel, got {other:?}"),
     }
 }
