@@ -358,7 +358,8 @@ impl Driver {
             .or_else(|| self.events.pop_front())
             .or_else(|| {
                 let machine = self.machine();
-                (machine != std::mem::replace(&mut self.told_machine, machine.clone())).then_some(Up::Machine(machine.into()))
+                (machine != std::mem::replace(&mut self.told_machine, machine.clone()))
+                    .then_some(Up::Machine(machine.into()))
             })
     }
 

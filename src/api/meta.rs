@@ -19,6 +19,8 @@ pub type Revision = u64;
 pub const FINALIZER: &str = "berth.dev/cleanup";
 /// Set to `true` on a Volume or Snapshot that is being deleted: give up on the calls that are owed.
 pub const ABANDON_ANNOTATION: &str = "berth.dev/abandon";
+/// The manifest as it was last applied, under kubectl's name, so that `berth apply` and `kubectl apply` can alternate.
+pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 /// On Allocations and template Volumes: the job's name.
 pub const JOB_LABEL: &str = "berth.dev/job";
 /// On template Volumes: the template's name.

@@ -94,7 +94,6 @@ pub struct Running {
     pub address: SocketAddr,
     pub kubeconfig: PathBuf,
     pub join_token: PathBuf,
-    pub cluster: Arc<Cluster>,
     /// The election and the port, which end by themselves after `shutdown`.
     orderly: JoinSet<anyhow::Result<()>>,
     /// What those need until their end.
@@ -175,7 +174,7 @@ pub async fn start(options: Options) -> anyhow::Result<Running> {
         tokio::join!(hub.announce(), files.keep_current());
         Ok(())
     });
-    Ok(Running { address, kubeconfig, join_token, cluster, orderly, background, shutdown, _lock })
+    Ok(Running { address, kubeconfig, join_token, orderly, background, shutdown, _lock })
 }
 
 fn bind(address: SocketAddr) -> std::io::Result<TcpSocket> {

@@ -7,7 +7,7 @@ use super::connect::Cluster;
 use super::exit::{self, Exit};
 use super::out::{self, Line, Tone};
 use super::select::Files;
-use crate::manifest::LAST_APPLIED;
+use crate::api::LAST_APPLIED;
 use crate::yaml;
 
 /// Unchanged lines shown around a change.

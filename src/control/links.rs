@@ -11,9 +11,10 @@ use crate::api::*;
 use crate::plan::{self, Audience, Item};
 use crate::view::View;
 
-/// Up to this many nodes times jobs, every node hears of every job, and can answer for any name when it is cut off.
-const BROADCAST_LIMIT: usize = 10_000;
-const BROADCAST_ALLOCATIONS: usize = 2000;
+/// In a cluster within these limits every node hears of every job, and can answer for any name when it is cut off.
+const BROADCAST_NODES: usize = 64;
+/// Nodes times jobs and allocations.
+const BROADCAST_LIMIT: usize = 20_000;
 const MOST_FOLLOWED: usize = 10_000;
 
 type Answer = Result<Reply, CallError>;
@@ -50,8 +51,8 @@ pub struct Links {
 }
 
 fn is_small(view: &View) -> bool {
-    view.count(Kind::Node) * view.count(Kind::Job) <= BROADCAST_LIMIT
-        && view.count(Kind::Allocation) <= BROADCAST_ALLOCATIONS
+    let nodes = view.count(Kind::Node);
+    nodes <= BROADCAST_NODES && nodes * (view.count(Kind::Job) + view.count(Kind::Allocation)) <= BROADCAST_LIMIT
 }
 
 impl Links {

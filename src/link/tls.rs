@@ -29,7 +29,10 @@ const PING_AFTER: Duration = Duration::from_secs(20);
 
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds quickly and is linked already")]
 pub fn crypto_provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    let mut provider = rustls::crypto::ring::default_provider();
+    // The default prefers P-384, which costs a millisecond a handshake, and after a restart every agent needs one.
+    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
+    Arc::new(provider)
 }
 
 /// Sends small messages at once, and has the kernel notice a peer that vanished from a quiet connection.

@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::typing::typed;
-use super::{Fault, LAST_APPLIED, Manifest, Namespace, Origin};
+use super::{Fault, Manifest, Namespace, Origin};
+use crate::api::LAST_APPLIED;
 use crate::api::{self, API_VERSION, FINALIZER, FieldError, Kind, Object, schema};
 use crate::yaml::{Content, Node};
 

@@ -3,9 +3,7 @@
 use serde_json::{Value, json};
 
 use super::Manifest;
-use crate::api::{Kind, REDACTED};
-
-pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+use crate::api::{Kind, LAST_APPLIED, REDACTED};
 
 impl Manifest {
     /// The record with its defaults, and without what is secret.

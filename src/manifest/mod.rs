@@ -17,7 +17,6 @@ use std::sync::Arc;
 use serde_json::Value;
 
 pub use document::nearest_kind;
-pub use merge::LAST_APPLIED;
 
 use crate::api::{DEFAULT_NAMESPACE, Name, Object, Ref};
 use crate::yaml::{self, Content, Node, Place};

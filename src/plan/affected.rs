@@ -45,10 +45,10 @@ pub fn affected(view: &View, change: &Change, wakes: &mut impl Wakes) {
     }
     wakes.plan(subject_of(object));
     wakes.publish(Topic::Record(object.reference()));
-    if let Some(old) = change.old.as_ref().map(Object::metadata) {
-        if change.new.as_ref().is_none_or(|new| new.metadata().uid != old.uid) {
-            view.dependents(old.uid).for_each(|dependent| wakes.plan(dependent.clone()));
-        }
+    if let Some(old) = change.old.as_ref().map(Object::metadata)
+        && change.new.as_ref().is_none_or(|new| new.metadata().uid != old.uid)
+    {
+        view.dependents(old.uid).for_each(|dependent| wakes.plan(dependent.clone()));
     }
     match object {
         Object::Job(_) => job(view, change, wakes),

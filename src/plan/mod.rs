@@ -32,7 +32,7 @@ pub use call::Call;
 use draft::Draft;
 pub use draft::{Step, Topic};
 pub use events::Notice;
-pub use facts::{CallSlots, CallState, Facts, Sighting, Survey, TxnLimit};
+pub use facts::{CallSlots, CallState, Facts, Sighting, TxnLimit};
 pub use join::admit;
 pub use liveness::{Journal, Presence, Verdict, judge};
 pub use loads::Loads;

@@ -28,6 +28,7 @@ impl Clock {
     }
 
     /// Starts at `start` and moves with tokio's clock, paused or not. The same seed gives the same uids.
+    #[cfg(test)]
     pub fn simulated(start: Timestamp, seed: u64) -> Self {
         Self(Arc::new(Source { origin: Some((Instant::now(), start)), seed: seed.into(), drawn: AtomicU64::new(0) }))
     }

@@ -64,7 +64,9 @@ async fn watch(cluster: &Cluster) -> Result<Infallible, StoreError> {
         for event in &batch.events {
             let Some(target) = codec::target_of(event.key())? else { continue };
             let new = match event {
-                Event::Put(entry) => Some(cluster.echoes.take(entry).map_or_else(|| codec::decode(&target, entry), Ok)?),
+                Event::Put(entry) => {
+                    Some(cluster.echoes.take(entry).map_or_else(|| codec::decode(&target, entry), Ok)?)
+                }
                 Event::Delete { .. } => None,
             };
             records.push((target, new));

@@ -11,5 +11,7 @@ mod queue;
 
 pub use clock::Clock;
 pub use cluster::{Cluster, Observation, Update};
-pub use codec::{RECORDS, encode, prefix_of};
+#[cfg(test)]
+pub use codec::RECORDS;
+pub use codec::{encode, prefix_of};
 pub use queue::{Lane, Next, Queue};

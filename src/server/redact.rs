@@ -6,9 +6,6 @@ use serde_json::Value;
 
 use crate::api::*;
 
-/// Where `apply` keeps a copy of the manifest.
-pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
-
 /// `object` as `role` may see it.
 pub fn shown_to(role: Role, object: &Object) -> Object {
     let mut shown = object.clone();

@@ -175,3 +175,21 @@ fn a_restore_undoes_in_order_what_the_backup_does_not_know() {
         }
     });
 }
+
+#[test]
+fn a_detach_waits_for_an_attach_that_may_still_land() {
+    play(Traits::PLAIN, async |site| {
+        let waits = |reason| {
+            move |view: &View, _: &mut World| {
+                view.attachments.iter().any(|a| a.status.conditions.reason() == Some(reason))
+            }
+        };
+        site.delete(Kind::Job, "db").await;
+        site.until(|view, _| view.count(Kind::Attachment) == 0).await;
+        site.script("ControllerPublishVolume", Fate::Lands(Duration::from_millis(12_500)));
+        site.apply(database("v0")).await;
+        site.until(waits(Reason::CallInProgress)).await;
+        site.delete(Kind::Job, "db").await;
+        site.until(waits(Reason::Settling)).await;
+    });
+}

@@ -116,9 +116,7 @@ view! {
     events: Event(EventSpec) {
         events_about_name: |event| Some(event.spec.about.key()),
     }
-    tokens: Token(TokenSpec) {
-        tokens_with_hash: |token| Some(Key::global(&token.spec.hash)),
-    }
+    tokens: Token(TokenSpec) {}
     epochs: Epoch(EpochSpec) {}
 }
 

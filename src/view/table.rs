@@ -41,7 +41,8 @@ impl<S: Spec> Table<S> {
         let first = Key::new(namespace.clone().unwrap_or_default(), "");
         let start = after.filter(|after| **after >= first).cloned().map_or(Bound::Included(first), Bound::Excluded);
         let keys = self.order.range((start, Bound::Unbounded));
-        keys.take_while(move |key| namespace.as_ref().is_none_or(|n| key.namespace == *n)).filter_map(|key| self.get(key))
+        keys.take_while(move |key| namespace.as_ref().is_none_or(|n| key.namespace == *n))
+            .filter_map(|key| self.get(key))
     }
 
     pub(super) fn replace(&mut self, key: Key, new: Option<Arc<Record<S>>>) -> Option<Arc<Record<S>>> {

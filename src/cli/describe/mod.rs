@@ -14,7 +14,6 @@ use super::words::{listed, pairs, relative};
 use super::{events, exit};
 use crate::api::*;
 use crate::client::{self, Client, Query};
-use crate::manifest::LAST_APPLIED;
 
 /// Show records in detail, with what they are tied to and their events
 #[derive(clap::Args)]

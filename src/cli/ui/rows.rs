@@ -119,7 +119,7 @@ fn particulars(object: &Object) -> Value {
             json!({
                 "address": address,
                 "size": listed(cores.into_iter().chain(capacity.memory.map(|size| size.rounded().to_string()))),
-                "labels": pairs(&node.metadata.labels),
+                "labels": pairs(&*node.metadata.labels),
             })
         }
         Object::Event(event) => {

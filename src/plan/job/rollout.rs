@@ -45,10 +45,10 @@ pub fn plan<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>, status: &mut Job
     let mut verdict = Ok(());
     for slot in &slots {
         // The first wait is shown, unless a later one names a cause and it does not.
-        if let Err(wait) = rollout.tend(draft, slot) {
-            if verdict.as_ref().err().is_none_or(|first| urgency(&wait) > urgency(first)) {
-                verdict = Err(wait);
-            }
+        if let Err(wait) = rollout.tend(draft, slot)
+            && verdict.as_ref().err().is_none_or(|first| urgency(&wait) > urgency(first))
+        {
+            verdict = Err(wait);
         }
     }
     if slots.is_empty() && copies.job.spec.r#type == JobType::System {

@@ -75,13 +75,8 @@ impl Authority {
     }
 }
 
-/// Ed25519, because after a restart thousands of agents shake hands at once, and P-256 costs each many times more.
-pub(super) fn new_key() -> Result<KeyPair, rcgen::Error> {
-    KeyPair::generate_for(&rcgen::PKCS_ED25519)
-}
-
 fn generate() -> anyhow::Result<Vec<u8>> {
-    let key = new_key()?;
+    let key = KeyPair::generate()?;
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     let id = Digest::of(key.der_bytes()).to_string();

@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
+use crate::api::LAST_APPLIED;
 use crate::server::error::{ApiError, Result};
-use crate::server::redact::LAST_APPLIED;
 
 /// Holds [`Managers`] as JSON.
 pub const APPLIED_FIELDS: &str = "berth.dev/applied-fields";

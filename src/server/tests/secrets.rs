@@ -1,5 +1,5 @@
 use super::*;
-use crate::server::redact::LAST_APPLIED;
+use crate::api::LAST_APPLIED;
 
 const PASSWORD: &str = "hunter2";
 
