@@ -1,42 +1,58 @@
 //! Berth runs jobs that need real storage. `docs/architecture.md` is the map of this crate.
 //!
-//! The folders are listed in import order: each uses only those above it.
+//! The library's only interface is [`main`]. The hidden modules are open to this repository's tests and benchmark, and
+//! may change in any release.
 
+// In import order: each uses only those above it.
+
+#[doc(hidden)]
 pub mod api;
 
+#[doc(hidden)]
 pub mod yaml;
 
-pub mod manifest;
+mod manifest;
 
-pub mod metrics;
+mod metrics;
 
-pub mod view;
+mod view;
 
-pub mod plan;
+mod plan;
 
+#[doc(hidden)]
 pub mod store;
 
-pub mod reconcile;
+mod reconcile;
 
+#[doc(hidden)]
 pub mod proto;
 
-pub mod csi;
+mod csi;
 
+#[doc(hidden)]
 pub mod workload;
 
+#[doc(hidden)]
 pub mod link;
 
+#[doc(hidden)]
 pub mod client;
 
-pub mod server;
+mod server;
 
-pub mod control;
+mod control;
 
-pub mod agent;
+mod agent;
 
-pub mod local;
+mod local;
 
-pub mod cli;
+mod cli;
 
 #[cfg(test)]
 mod simulation;
+
+/// Runs the `berth` program with this process's arguments.
+pub fn main() -> std::process::ExitCode {
+    workload::run_helper_if_asked();
+    cli::main()
+}

@@ -1,4 +1,3 @@
 fn main() -> std::process::ExitCode {
-    berth::workload::run_helper_if_asked();
-    berth::cli::main()
+    berth::main()
 }

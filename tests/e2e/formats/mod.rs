@@ -13,8 +13,6 @@ use berth::proto::csi::controller_client::ControllerClient;
 use berth::proto::csi::volume_capability::{AccessMode, AccessType, MountVolume, access_mode::Mode};
 use berth::proto::csi::volume_content_source::{SnapshotSource, Type};
 use berth::proto::csi::*;
-use berth::reconcile::prefix_of;
-use berth::server::access::ACCESS_KEYS;
 use berth::store::{Key, Location, Sealed, Store};
 use futures::TryStreamExt;
 use serde_json::Value;
@@ -65,10 +63,10 @@ fn assert_kept(stored: &Value, read: &Value, at: &str) {
 #[tokio::main(flavor = "current_thread")]
 async fn read_records(store: &str, key: &str) -> String {
     let raw = Location::Embedded(store.into()).open().await.unwrap();
-    let store = Sealed::new(raw, Some(Key::read(key.as_ref()).unwrap()), &[ACCESS_KEYS, &prefix_of(Kind::Secret)]);
+    let store = Sealed::new(raw, Some(Key::read(key.as_ref()).unwrap()), &["access/", "records/secrets/"]);
     for plural in KINDS {
         let kind = Kind::from_plural(plural).unwrap();
-        let pages: Vec<_> = store.list(&prefix_of(kind)).try_collect().await.unwrap();
+        let pages: Vec<_> = store.list(&format!("records/{}/", kind.plural())).try_collect().await.unwrap();
         assert!(!pages[0].entries.is_empty(), "there are no {plural}");
         for entry in pages.iter().flat_map(|page| &page.entries) {
             let stored: Value = serde_json::from_slice(&entry.value).unwrap();
