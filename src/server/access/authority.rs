@@ -75,8 +75,13 @@ impl Authority {
     }
 }
 
+/// Not the default, P-384: after a restart thousands of agents shake hands at once, and that curve is far slower.
+pub(super) fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 fn generate() -> anyhow::Result<Vec<u8>> {
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     let id = Digest::of(key.der_bytes()).to_string();

@@ -7,8 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use parking_lot::Mutex;
 use rcgen::{
-    CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair, KeyUsagePurpose,
-    date_time_ymd,
+    CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, KeyUsagePurpose, date_time_ymd,
 };
 use rustls::ServerConfig;
 use rustls::pki_types::ServerName;
@@ -94,7 +93,7 @@ fn issue(authority: &Authority, hosts: &[String], now: Timestamp) -> anyhow::Res
     params.use_authority_key_identifier_extension = true;
     let (epoch, elapsed) = (date_time_ymd(1970, 1, 1), now.since(Timestamp::default()));
     (params.not_before, params.not_after) = (epoch + elapsed.saturating_sub(BACKDATED), epoch + elapsed + LIFETIME);
-    let key = KeyPair::generate()?;
+    let key = super::authority::new_key()?;
     // Agents know only the digest of the CA's certificate, so it goes along.
     let chain = vec![params.signed_by(&key, &authority.issuer)?.into(), authority.certificate.clone()];
     Ok(Arc::new(CertifiedKey::from_der(chain, key.into(), &crypto_provider())?))
