@@ -44,7 +44,7 @@ impl Checker {
             failures = if verdict.is_ok() { 0 } else { u32::saturating_add(failures, 1) };
             was_ready |= verdict.is_ok();
             let counts = verdict.is_ok() || failures / if was_ready { 1 } else { EAGER_PER_FAILURE } >= allowed;
-            if counts && told.replace(verdict.is_ok()) != Some(verdict.is_ok()) {
+            if counts && told.replace(verdict.clone()).as_ref() != Some(&verdict) {
                 self.tell(TaskNews::Readiness(verdict)).await;
             }
             sleep(if was_ready { interval } else { backoff(failures, EAGER_FIRST, EAGER_LIMIT.min(interval)) }).await;

@@ -118,6 +118,11 @@ impl Node {
         let can_take_over = |(peer, state): (Uid, &AllocationState)| {
             peer != uid && !state.is_dismissed() && !state.stopping && state.is_prepared()
         };
+        // A call that is cut short has no answer, and would hold up its opposite for a whole timeout.
+        let is_serving = plugin.r#type.serves_node() && state.healthy_fingerprint().is_some();
+        if is_serving && self.slots.get(&plugin.name).is_some_and(|slots| slots.taken > 0) {
+            return true;
+        }
         let mut volumes = self.volumes_in(&Topic::Dependants(plugin.name.clone()));
         volumes.any(|(_, volume)| volume.holds_on())
             && (self.winding_down
