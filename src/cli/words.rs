@@ -14,7 +14,7 @@ pub fn relative(time: Timestamp) -> String {
     let seconds = (now().millis() - time.millis()) / 1000;
     let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];
     let (size, unit) = units.into_iter().find(|(size, _)| seconds.abs() >= 2 * size).unwrap_or((1, 's'));
-    if seconds < 0 { format!("in {}{unit}", -seconds / size) } else { format!("{}{unit} ago", seconds / size) }
+    if time > now() { format!("in {}{unit}", -seconds / size) } else { format!("{}{unit} ago", seconds / size) }
 }
 
 pub fn listed(items: impl IntoIterator<Item = impl Display>) -> String {

@@ -56,7 +56,7 @@ const ABANDON: Advice =
     run("If the undo can never succeed, check the storage by hand and give it up:", "berth abandon {record}")
         .when(When::Undoing);
 const FENCE: Advice = run(
-    "If the machine is off, or cut off from its storage, say so. Its work and its volumes then move:",
+    "If the machine is off, or cut off from its storage, say so. Its work then moves, with each volume that another node can reach:",
     "berth fence {node-name}",
 );
 
@@ -76,7 +76,7 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
         ],
         Unplaceable => vec![
             run("The message counts the nodes by what rules them out. Compare them with the job:", "berth get nodes -o wide"),
-            say("Uncordon or add a node, or relax the job's `nodeSelector`, `spread`, `resources` or `ports`."),
+            say("Uncordon or add a node, or relax the job's `nodeSelector`, `spread`, `resources` or `ports`. A volume that is local to one node can be used only when that node is back in service."),
             run("If it names a plugin, that plugin's job must run on the node too:", "berth describe {plugin}"),
         ],
         AllocationNotReady => vec![run("See how far each copy has come:", "berth describe {job}")],
@@ -163,7 +163,7 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
         ],
         NoController => vec![
             run("Run or scale up a job with `csiPlugin.type` Controller. The work then goes on by itself:", "berth describe {plugin}"),
-            say("If the disk is local to one node, bring that node's instance back."),
+            say("If the disk is local to one node, bring that node back into service. If it is gone for good, `berth abandon` the attachment."),
             say("If the driver is meant to run without a controller, set `attachRequired: false` in its Plugin."),
         ],
         WaitingForFirstUse => vec![say("Nothing is wrong. Apply a job that mounts it, or set `createOn: Apply` to make the disk now.")],
