@@ -16,6 +16,7 @@ use crate::view::View;
 /// The agent enforces the deadline and reports it. This is for an agent that does not.
 const ANSWER_GRACE: Duration = Duration::from_secs(1);
 
+const MOST_PAGES: u32 = 1000;
 const QUICK: Duration = Duration::from_millis(100);
 
 /// Takes a call slot and the disk, from the moment that the call is planned.
@@ -129,10 +130,11 @@ fn take_page(view: &View, state: &mut State, call: &Call, result: Result<Reply, 
         _ => Default::default(),
     };
     let survey = state.facts.surveys.entry(call.plugin.clone()).or_default();
-    // A plugin that repeats its token would be asked for ever.
-    survey.token = if next == survey.token { String::new() } else { next };
+    // A plugin whose tokens go round in a circle would be asked for ever.
+    survey.pages += 1;
+    survey.token = if next == survey.token || survey.pages >= MOST_PAGES { String::new() } else { next };
     if survey.token.is_empty() {
-        (survey.ended, survey.round) = (state.facts.uptime, survey.round + 1);
+        (survey.ended, survey.round, survey.pages) = (state.facts.uptime, survey.round + 1, 0);
     }
     for (volume, sighting) in plan::sightings(view, &call.plugin, disks, call.planned_at) {
         state.agenda.plan(Ref::new(Kind::Volume, &volume));

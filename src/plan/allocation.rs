@@ -177,17 +177,24 @@ fn wind_down(
 /// serves only to show what was lost.
 fn can_be_forgotten(draft: &mut Draft, allocation: &Allocation, absence: &Wait, has_job: bool) -> bool {
     let node = global(&allocation.spec.node);
+    let mut attachments = draft.view.attachments_on_node(&node).iter();
+    let served = attachments.find(|a| allocation.spec.plugin().is_some_and(|role| role.name == a.spec.plugin));
+    // If the node comes back while it drains, no other instance would be placed to undo them.
+    if let Some(attachment) = served.filter(|_| absence.reason != Reason::NeverJoined) {
+        draft.watch(Topic::Record(attachment.reference()));
+        return false;
+    }
+    // Its volumes have been taken from it, and its replacement waits for the record to go.
+    let is_in_the_way = |used: &VolumeUse| {
+        let volume = draft.view.volumes.get(&allocation.key().sibling(&used.name));
+        let is_exclusive = volume.is_some_and(|volume| volume.spec.access_mode.is_exclusive(used.read_only));
+        used.ephemeral || allocation.spec.r#type == JobType::Batch && is_exclusive
+    };
     match absence.reason {
         Reason::MassSilence => false,
         Reason::NodeLost => {
-            let attachments = draft.view.attachments_on_node(&node).iter();
-            let mut served =
-                attachments.filter(|a| allocation.spec.plugin().is_some_and(|role| role.name == a.spec.plugin));
-            if let Some(attachment) = served.next() {
-                draft.watch(Topic::Record(attachment.reference()));
-                return false;
-            }
-            !has_job || draft.view.nodes.get(&node).is_some_and(|node| node.is_draining())
+            let is_draining = draft.view.nodes.get(&node).is_some_and(|node| node.is_draining());
+            !has_job || is_draining || allocation.spec.volumes.iter().any(is_in_the_way)
         }
         _ => true,
     }

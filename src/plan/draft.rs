@@ -7,6 +7,9 @@ use super::{Call, Facts, Notice};
 use crate::api::*;
 use crate::view::View;
 
+/// Room for a plugin's whole error, and the chain of records that leads to it.
+const LONGEST_WAIT: usize = 2048;
+
 /// One decision. The transaction comes first, and the call is made only if it commits: intent, then effect.
 #[derive(Debug, Default)]
 pub struct Step {
@@ -170,11 +173,18 @@ pub fn waiting_on<S: Spec>(other: &Record<S>, reason: Reason, state: &str) -> Wa
         !ready.reason.is_passing() && (ready.reason != Reason::WaitingForAttachment || ready.message.contains(':'))
     };
     let cause = other.status.conditions().get(ConditionType::Ready).filter(is_telling);
-    let message = match cause {
+    let mut message = match cause {
         Some(cause) => format!("{} {state}: {}", other.reference(), cause.message),
         None => format!("{} {state}", other.reference()),
     };
+    // Records that wait for each other would otherwise quote each other for ever.
+    message.truncate(message.floor_char_boundary(LONGEST_WAIT));
     Wait::new(reason, message).on(other.reference())
+}
+
+/// About how many bytes a record with this `spec` takes in a transaction.
+pub fn weight(spec: &impl serde::Serialize) -> usize {
+    serde_json::to_vec(spec).map_or(0, |json| json.len()) + 2048
 }
 
 /// `1 node`, `3 nodes`.

@@ -74,6 +74,8 @@ pub struct Survey {
     /// The `uptime` at which the last one ended.
     pub ended: Duration,
     pub round: u64,
+    /// How many pages of this round have been read.
+    pub pages: u32,
     /// The next page, while one is under way.
     pub token: String,
 }

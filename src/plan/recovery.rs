@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::draft::{Draft, fitted};
+use super::draft::{Draft, fitted, weight};
 use super::{Journal, Topic};
 use crate::api::*;
 use crate::view::{View, disk_key, global};
@@ -113,9 +113,11 @@ fn repair(draft: &mut Draft) {
             draft.write(repaired);
         }
     }
+    let mut bytes = draft.facts.txn_limit.bytes / 4;
     for allocation in view.allocations.iter().filter(|allocation| allocation.is_wanted()) {
         let is_gone = journal(draft, &allocation.spec.node).is_some_and(|j| !j.allocations.contains(&allocation.uid()));
-        if (is_gone || doomed.contains(&allocation.uid())) && draft.room() > 0 {
+        if (is_gone || doomed.contains(&allocation.uid())) && draft.room() > 0 && bytes > 0 {
+            bytes = bytes.saturating_sub(weight(&allocation.spec));
             draft.delete(Object::Allocation(allocation.clone()));
         }
     }

@@ -7,7 +7,7 @@ use super::fit::{Needs, Obstacle, VolumeNeed, unplaceable};
 use super::placement::Placer;
 use super::templates;
 use crate::api::*;
-use crate::plan::draft::{Draft, counted, fitted, waiting_on};
+use crate::plan::draft::{Draft, counted, fitted, waiting_on, weight};
 use crate::plan::liveness::excuse;
 use crate::plan::volume::{claim_of, source_topology};
 use crate::plan::{Topic, allocation};
@@ -48,9 +48,13 @@ impl<'a> Copies<'a> {
     pub fn new(draft: &mut Draft<'a>, job: &'a Job, version: Name) -> Self {
         let all = draft.view.allocations_of_job(&job.key());
         draft.spend(all.len());
-        let all = all.iter().filter(|copy| copy.metadata.is_owned_by(job.uid())).collect();
-        let weight = serde_json::to_vec(&job.spec).map_or(0, |json| json.len()) + 2048;
-        let most_starts = (draft.facts.txn_limit.bytes / weight).saturating_sub(2).div_ceil(2).max(1);
+        let all: Vec<_> = all.iter().filter(|copy| copy.metadata.is_owned_by(job.uid())).collect();
+        // Each stop rewrites a copy, and an older version's may be the larger.
+        let older: BTreeMap<_, _> =
+            all.iter().filter(|copy| copy.spec.version != version).map(|copy| (&copy.spec.version, copy)).collect();
+        let weight = older.values().map(|copy| weight(&copy.spec)).fold(weight(&job.spec), usize::max);
+        let most_starts =
+            (draft.facts.txn_limit.bytes.saturating_sub(2 * weight + annotations(job)) / weight / 2).max(1);
         Self {
             job,
             version,
@@ -77,6 +81,12 @@ impl<'a> Copies<'a> {
             && self.started.len() < self.most_starts
             && self.stopped.len() < STOPS_PER_STEP.min(self.most_starts)
             && (!draft.has_writes() || self.placer.as_ref().is_none_or(|placer| placer.nodes_read < NODES_PER_STEP))
+    }
+
+    /// Whether a copy might fit where others have not, and there is time to find out: each has volumes of its own.
+    pub fn may_differ(&self) -> bool {
+        !self.job.spec.volume_templates.is_empty()
+            && self.placer.as_ref().is_none_or(|placer| placer.nodes_read < NODES_PER_STEP)
     }
 
     pub fn stop(&mut self, draft: &mut Draft<'a>, copy: &Arc<Allocation>, why: &str) {
@@ -301,6 +311,10 @@ impl<'a> Copies<'a> {
             nodes => draft.note(self.job, "Placed", format!("placed {}", counted(nodes.len(), "allocation"))),
         }
     }
+}
+
+fn annotations(job: &Job) -> usize {
+    job.metadata.annotations.values().map(String::len).sum()
 }
 
 pub struct Placed<'a> {

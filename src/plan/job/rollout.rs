@@ -141,7 +141,9 @@ fn reason_to_move(draft: &Draft, copies: &Copies, copy: &Allocation) -> Option<&
 impl<'a> Rollout<'a, '_> {
     /// Succeeds if the slot has a ready copy that is left alone.
     fn tend(&mut self, draft: &mut Draft<'a>, slot: &Slot<'a>) -> Result<(), Wait> {
-        let has_room = self.copies.has_room(draft) && self.refusals < MOST_REFUSALS;
+        let is_vacant_anywhere = slot.copies.is_empty() && slot.vacancy.only_on.is_none();
+        let is_hopeless = is_vacant_anywhere && self.refusals >= MOST_REFUSALS && !self.copies.may_differ();
+        let has_room = self.copies.has_room(draft) && !is_hopeless;
         let result = match slot.copies.as_slice() {
             [] if has_room => Err(self.copies.fill(draft, &slot.vacancy)),
             [] => Err(Wait::new(Reason::AllocationNotReady, "copies are being placed")),
@@ -190,7 +192,9 @@ impl<'a> Rollout<'a, '_> {
             }
             self.unavailable = unavailable;
         }
-        let vacancy = Vacancy { rather_on: Some(copy.spec.node.clone()), ..slot.vacancy.clone() };
+        // A failing copy may have been moved in beside another, so its place is not worth keeping.
+        let rather_on = copies::failed_on(copy).is_empty().then(|| copy.spec.node.clone());
+        let vacancy = Vacancy { rather_on, ..slot.vacancy.clone() };
         if node.is_draining() || !copy.is_ready() {
             return self.replace(draft, &vacancy, copy, why);
         }

@@ -62,8 +62,18 @@ pub fn ensure(
     Ok(())
 }
 
+/// Of the whole template, and then of each field that [`updated`] copies by itself.
 fn template_digest(job: &Job, template: &VolumeTemplate) -> String {
-    short_digest(&(job.key(), &template.spec), 10).into()
+    let spec = &template.spec;
+    let digests = [
+        short_digest(&(job.key(), spec), 10),
+        short_digest(&spec.reclaim, 6),
+        short_digest(&spec.secret, 6),
+        short_digest(&spec.owner, 6),
+        short_digest(&(job.key(), &spec.mount_flags), 6),
+        short_digest(&spec.snapshots, 6),
+    ];
+    digests.join(",")
 }
 
 fn is_marked(volume: &Volume, job: &Job, template: &VolumeTemplate) -> bool {
@@ -103,14 +113,25 @@ fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Optio
     let spec = &mut volume.spec;
     if is_stale && stored.disk().is_none() && stored.status.creation.is_none() && spec.source == wanted.source {
         *spec = wanted;
-    } else if is_stale {
-        spec.capacity = spec.capacity.max(wanted.capacity);
-        (spec.reclaim, spec.secret, spec.owner) = (wanted.reclaim, wanted.secret, wanted.owner);
-        (spec.mount_flags, spec.snapshots) = (wanted.mount_flags, wanted.snapshots);
     } else {
-        spec.capacity = wanted.capacity;
+        // Only what the template has changed: raising its capacity must not undo a Volume's own `reclaim: Retain`.
+        let copied = stored.metadata.annotations.get(COPIED_ANNOTATION).map_or("", String::as_str);
+        let mut changes = copied.split(',').zip(digest.split(',')).skip(1).map(|(was, is)| was != is);
+        let mut has_changed = || changes.next() == Some(true);
+        spec.capacity = spec.capacity.max(wanted.capacity);
+        copy_if(has_changed(), &mut spec.reclaim, wanted.reclaim);
+        copy_if(has_changed(), &mut spec.secret, wanted.secret);
+        copy_if(has_changed(), &mut spec.owner, wanted.owner);
+        copy_if(has_changed(), &mut spec.mount_flags, wanted.mount_flags);
+        copy_if(has_changed(), &mut spec.snapshots, wanted.snapshots);
     }
     volume.metadata.generation += u64::from(volume.spec != stored.spec);
     volume.metadata.annotations.insert(COPIED_ANNOTATION.into(), digest.clone());
     Some(volume)
+}
+
+fn copy_if<T>(has_changed: bool, field: &mut T, value: T) {
+    if has_changed {
+        *field = value;
+    }
 }

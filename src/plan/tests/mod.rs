@@ -231,3 +231,65 @@ fn a_schedule_runs_once_for_each_time_and_keeps_the_last_runs() {
     assert_eq!(status.last_success_time.unwrap().to_string(), "2026-01-01T00:05:00Z");
     assert_eq!((status.run.as_ref().unwrap().number, world.view.count(Kind::Allocation)), (5, 3));
 }
+
+#[test]
+fn records_that_wait_for_each_other_fall_silent() {
+    let mut world = World::with_nodes(&["a"]);
+    world.capabilities.insert(Capability::Snapshot);
+    world.run_plugin();
+    world.apply(Kind::Volume, "v", "plugin: disks, source: {snapshot: s}");
+    world.apply(Kind::Snapshot, "s", "volume: v");
+    assert_eq!(world.view.volumes.get(&key("v")).unwrap().status.conditions.reason(), Some(Reason::SourceNotReady));
+}
+
+fn with_template(template: &str) -> String {
+    format!(
+        "volumeTemplates: [{{name: data, {template}}}], tasks: [{{name: t, command: [v1], mounts: [{{template: data, path: d}}]}}]"
+    )
+}
+
+#[test]
+fn a_template_passes_on_only_the_fields_that_it_changes() {
+    let mut world = World::with_nodes(&["a"]);
+    world.run_plugin();
+    world.apply(Kind::Job, "db", &with_template("spec: {plugin: disks, capacity: 1Gi, reclaim: Delete}"));
+    world.apply(Kind::Volume, "db-data-0", "plugin: disks, capacity: 1Gi, reclaim: Retain");
+    world.apply(Kind::Job, "db", &with_template("spec: {plugin: disks, capacity: 2Gi, reclaim: Delete, owner: '1:1'}"));
+    let spec = &world.view.volumes.get(&key("db-data-0")).unwrap().spec;
+    assert_eq!(
+        (spec.capacity, spec.owner.as_deref(), spec.reclaim),
+        ("2Gi".parse().ok(), Some("1:1"), Reclaim::Retain)
+    );
+}
+
+#[test]
+fn a_copy_with_an_ephemeral_volume_leaves_a_lost_node_under_detach() {
+    let mut world = World::with_nodes(&["a", "b", "c"]);
+    world.run_plugin();
+    world.apply(Kind::Plugin, "disks", "onNodeLoss: Detach");
+    world.apply(Kind::Job, "cache", &with_template("ephemeral: true, spec: {plugin: disks}"));
+    world.unplug("a");
+    world.pass(35);
+    assert_eq!((world.nodes_of("cache"), world.job("cache").is_ready()), (vec!["b".to_owned()], true));
+}
+
+#[test]
+fn nodes_that_cannot_take_a_system_job_do_not_keep_it_from_the_rest() {
+    let names: Vec<_> = (0..20).map(|number| format!("full{number}:full")).chain(["last".to_owned()]).collect();
+    let mut world = World::with_nodes(&names.iter().map(String::as_str).collect::<Vec<_>>());
+    let hungry = "type: System, tasks: [{name: t, command: [v1], resources: {cpu: 3}}]";
+    world.apply(Kind::Job, "first", &format!("nodeSelector: {{rack: full}}, {hungry}"));
+    world.apply(Kind::Job, "second", hungry);
+    assert_eq!(world.nodes_of("second"), ["last"]);
+}
+
+#[test]
+fn a_fenced_node_keeps_the_only_instance_that_can_detach_its_disk() {
+    let mut world = World::with_nodes(&["a:a", "b:b", "c:c"]);
+    world.capabilities.insert(Capability::Topology);
+    world.run_plugin();
+    world.apply(Kind::Job, "db", &with_template("spec: {plugin: disks}"));
+    world.apply(Kind::Node, "a", "drain: true, fenced: true");
+    world.apply(Kind::Node, "a", "drain: true");
+    assert!(world.view.node(&"a".into()).unwrap().status.conditions.is_true(ConditionType::Drained));
+}

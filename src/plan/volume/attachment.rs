@@ -53,8 +53,7 @@ impl<'a> Attachments<'a> {
 
     /// Takes in what has finished: calls, allocations and unmounts.
     pub fn let_go(&mut self, draft: &mut Draft, mut volume: Option<&mut Volume>) {
-        // Each may add the allocations that it stops to the transaction, so some room is left.
-        let mut room = draft.room() / 2;
+        let mut room = share_of_room(draft);
         self.0.sort_by_key(|entry| {
             draft.facts.calls.get(draft.subject).is_none_or(|s| s.call.subject != entry.planned.uid())
         });
@@ -80,7 +79,7 @@ impl<'a> Attachments<'a> {
     pub fn advance(&mut self, draft: &mut Draft, volume: Option<&Volume>) {
         let leaving =
             self.iter().find(|other| other.status.phase == AttachmentPhase::Detaching).map(Attachment::reference);
-        let mut room = draft.room();
+        let mut room = share_of_room(draft);
         for entry in self.0.iter_mut().filter(|entry| !entry.is_gone) {
             let attachment = &mut entry.planned;
             if room == 0 && entry.stored == Some(attachment) {
@@ -114,6 +113,11 @@ impl<'a> Attachments<'a> {
             }
         }
     }
+}
+
+/// How many Attachments one part of a step may change. Each can bring a guard or a stop with it.
+fn share_of_room(draft: &Draft) -> usize {
+    draft.room() / 8
 }
 
 /// Whether the detach is confirmed.
@@ -235,26 +239,28 @@ fn detach(draft: &mut Draft, attachment: &mut Attachment, volume: Option<&Volume
     if was_never_attached {
         return Ok(());
     }
-    if !is_off(attachment) {
-        if let Err(wait) = excuse(draft, attachment) {
-            let trouble = draft.facts.volumes.get(&attachment.uid()).and_then(|report| report.waiting.as_deref());
-            draft.follow(&Err::<(), _>(wait.clone()));
-            return Err(trouble.filter(|_| wait.reason == Reason::WaitingForUnmount).cloned().unwrap_or(wait));
+    let mut is_excused = !is_off(attachment);
+    if is_excused && let Err(wait) = excuse(draft, attachment) {
+        let trouble = draft.facts.volumes.get(&attachment.uid()).and_then(|report| report.waiting.as_deref());
+        draft.follow(&Err::<(), _>(wait.clone()));
+        return Err(trouble.filter(|_| wait.reason == Reason::WaitingForUnmount).cloned().unwrap_or(wait));
+    }
+    let (node, uid) = (draft.view.node(&spec.node), attachment.uid());
+    let verdict = if spec.attach {
+        // A restore can leave two records of one disk on one node, and a detach undoes both.
+        let twins = draft.view.attachments_with_disk(&disk_key(&spec.plugin, &spec.external_id)).iter();
+        for twin in twins.filter(|other| other.spec.node == spec.node && other.uid() != uid && !is_off(other)) {
+            excuse(draft, twin).map_err(|wait| wait.on(twin.reference()))?;
+            is_excused = true;
         }
-        draft.view.node(&spec.node).inspect(|node| draft.rest_on(node));
-    }
-    if !spec.attach {
-        return Ok(());
-    }
-    // A restore can leave two records of one disk on one node, and a detach undoes both.
-    let twins = draft.view.attachments_with_disk(&disk_key(&spec.plugin, &spec.external_id)).iter();
-    for twin in twins.filter(|other| other.spec.node == spec.node && other.uid() != attachment.uid() && !is_off(other))
-    {
-        excuse(draft, twin).map_err(|wait| wait.on(twin.reference()))?;
-        draft.view.node(&spec.node).inspect(|node| draft.rest_on(node));
-    }
-    let request = Request::Detach { disk: spec.external_id.clone(), storage_node: spec.storage_node.clone() };
-    Err(ask(draft, attachment, request, volume))
+        let request = Request::Detach { disk: spec.external_id.clone(), storage_node: spec.storage_node.clone() };
+        Err(ask(draft, attachment, request, volume))
+    } else {
+        Ok(())
+    };
+    let acts = verdict.is_ok() || draft.planned_call().as_ref().is_some_and(|call| call.subject == uid);
+    node.filter(|_| is_excused && acts).inspect(|node| draft.rest_on(node));
+    verdict
 }
 
 fn ask(draft: &mut Draft, attachment: &mut Attachment, request: Request, volume: Option<&Volume>) -> Wait {
