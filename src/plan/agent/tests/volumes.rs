@@ -171,3 +171,15 @@ fn growth_and_usage_are_reported() {
     bench.did(&["grow 11 to 2Gi"]);
     assert!(bench.volume_reports.is_empty() && bench.journal.len() == entries, "a settled node is silent");
 }
+
+#[test]
+fn a_plugin_is_replaced_only_between_calls() {
+    let mut bench = with_plugin(PluginSpec::default());
+    bench.holds.insert("stage 11");
+    bench.volume(11, attached("data", &[1]));
+    bench.order(PLUGIN + 1, plugin("next", PluginSpec::default()));
+    bench.order(PLUGIN, stopped(plugin("csi", PluginSpec::default())));
+    bench.did(&["stage 11"]);
+    bench.release();
+    bench.did(&["stop csi", "start next", "publish 11 for 1", "start db"]);
+}
