@@ -67,6 +67,7 @@ async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<Ticket, St
 fn link(view: &View, state: &mut State, hello: &Hello) -> Ticket {
     let presence = state.facts.nodes.entry(hello.node.clone()).or_default();
     if presence.verdict == Verdict::Held {
+        state.facts.last_return = state.facts.uptime;
         state.vigil.reconsider();
     }
     (presence.linked, presence.heard, presence.verdict) = (true, state.facts.uptime, Verdict::Alive);

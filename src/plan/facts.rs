@@ -14,6 +14,8 @@ pub struct Facts {
     /// How many records wait for their turn, for the store or for a call slot.
     pub backlog: usize,
     pub nodes: HashMap<Name, Presence>,
+    /// The `uptime` at which a node last came back from a mass silence.
+    pub last_return: Duration,
     /// The latest report on each Allocation. It is kept even once the status shows it: an agent says nothing twice, and
     /// the status may yet be overwritten by a late write, or while the node seems absent.
     pub allocations: HashMap<Uid, AllocationReport>,

@@ -49,7 +49,9 @@ impl Presence {
 
 /// The verdicts that must change, and the uptime before which no other can unless a node is heard or fenced.
 pub fn judge(view: &View, facts: &Facts, timeout: Duration) -> (Vec<(Name, Verdict)>, Duration) {
-    let silence = |presence: &Presence| facts.uptime.saturating_sub(presence.heard);
+    // Nodes that vanished together come back moments apart, so each return gives the others a new timeout.
+    let since = |p: &Presence| if p.verdict == Verdict::Held { p.heard.max(facts.last_return) } else { p.heard };
+    let silence = |presence: &Presence| facts.uptime.saturating_sub(since(presence));
     let undecided: Vec<_> = view
         .nodes
         .iter()
@@ -65,7 +67,7 @@ pub fn judge(view: &View, facts: &Facts, timeout: Duration) -> (Vec<(Name, Verdi
     let (mut changes, mut next) = (Vec::new(), facts.uptime + timeout);
     for (node, presence) in &undecided {
         if silence(presence) < timeout {
-            next = next.min(presence.heard + timeout);
+            next = next.min(since(presence) + timeout);
             continue;
         }
         let verdict = if is_mass && !node.spec.fenced { Verdict::Held } else { Verdict::Lost };

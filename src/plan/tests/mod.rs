@@ -293,3 +293,16 @@ fn a_fenced_node_keeps_the_only_instance_that_can_detach_its_disk() {
     world.apply(Kind::Node, "a", "drain: true");
     assert!(world.view.node(&"a".into()).unwrap().status.conditions.is_true(ConditionType::Drained));
 }
+
+#[test]
+fn the_first_node_back_from_a_mass_silence_gives_the_others_a_new_timeout() {
+    let mut world = database_on_a_of(&["a", "b", "c"]);
+    ["a", "b"].iter().for_each(|node| world.unplug(node));
+    world.pass(60);
+    world.facts.nodes.insert("b".into(), super::Presence { linked: true, ..Default::default() });
+    world.facts.last_return = world.facts.uptime;
+    for (seconds, reason) in [(9, Reason::MassSilence), (1, Reason::NodeLost)] {
+        world.pass(seconds);
+        assert_eq!(world.view.node(&"a".into()).unwrap().status.conditions.reason(), Some(reason));
+    }
+}
