@@ -66,7 +66,7 @@ async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<Ticket, St
 
 fn link(view: &View, state: &mut State, hello: &Hello) -> Ticket {
     let presence = state.facts.nodes.entry(hello.node.clone()).or_default();
-    if presence.verdict == Verdict::Held {
+    if presence.is_awaited() {
         state.facts.last_return = state.facts.uptime;
         state.vigil.reconsider();
     }

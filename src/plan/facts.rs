@@ -14,7 +14,7 @@ pub struct Facts {
     /// How many records wait for their turn, for the store or for a call slot.
     pub backlog: usize,
     pub nodes: HashMap<Name, Presence>,
-    /// The `uptime` at which a node last came back from a mass silence.
+    /// The `uptime` at which a node that was [awaited](Presence::is_awaited) last linked.
     pub last_return: Duration,
     /// The latest report on each Allocation. It is kept even once the status shows it: an agent says nothing twice, and
     /// the status may yet be overwritten by a late write, or while the node seems absent.

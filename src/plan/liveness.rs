@@ -36,6 +36,11 @@ pub enum Verdict {
 }
 
 impl Presence {
+    /// It is one of a crowd that is expected back: after a mass silence, or at a new leader.
+    pub fn is_awaited(&self) -> bool {
+        self.verdict == Verdict::Held || self.machine.is_none()
+    }
+
     /// A new leader takes over the old one's verdict, and starts the clock again.
     pub fn inherited(node: &Node, uptime: Duration) -> Self {
         let verdict = match node.status.conditions.reason() {
@@ -49,8 +54,8 @@ impl Presence {
 
 /// The verdicts that must change, and the uptime before which no other can unless a node is heard or fenced.
 pub fn judge(view: &View, facts: &Facts, timeout: Duration) -> (Vec<(Name, Verdict)>, Duration) {
-    // Nodes that vanished together come back moments apart, so each return gives the others a new timeout.
-    let since = |p: &Presence| if p.verdict == Verdict::Held { p.heard.max(facts.last_return) } else { p.heard };
+    // A crowd comes back one by one, so each return gives those still awaited a new timeout.
+    let since = |p: &Presence| if p.is_awaited() { p.heard.max(facts.last_return) } else { p.heard };
     let silence = |presence: &Presence| facts.uptime.saturating_sub(since(presence));
     let undecided: Vec<_> = view
         .nodes

@@ -306,3 +306,16 @@ fn the_first_node_back_from_a_mass_silence_gives_the_others_a_new_timeout() {
         assert_eq!(world.view.node(&"a".into()).unwrap().status.conditions.reason(), Some(reason));
     }
 }
+
+#[test]
+fn a_new_leader_loses_no_node_while_others_are_still_arriving() {
+    let mut world = database_on_a_of(&["a", "b", "c"]);
+    world.facts.nodes.insert("a".into(), super::Presence::default());
+    for _ in 0..3 {
+        world.pass(9);
+        assert!(world.job("db").is_ready());
+        world.facts.last_return = world.facts.uptime;
+    }
+    world.pass(10);
+    assert_eq!(world.wait_of("db").reason, Reason::NodeLost);
+}

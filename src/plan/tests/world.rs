@@ -49,8 +49,9 @@ impl World {
             let hello =
                 Hello { node: name.into(), key: Sensitive::new(name), machine, held: vec![], allocations: vec![] };
             let uid = world.uid();
+            let presence = Presence { linked: true, machine: Some(hello.machine.clone()), ..Presence::default() };
             let node = plan::admit(&world.view, &hello, true, world.now, uid).unwrap().unwrap();
-            world.facts.nodes.insert(name.into(), Presence { linked: true, ..Presence::default() });
+            world.facts.nodes.insert(name.into(), presence);
             world.put(node.into());
         }
         world.settle();
