@@ -11,6 +11,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustix::net::sockopt;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::ring::kx_group;
 use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
@@ -30,8 +31,9 @@ const PING_AFTER: Duration = Duration::from_secs(20);
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds quickly and is linked already")]
 pub fn crypto_provider() -> Arc<CryptoProvider> {
     let mut provider = rustls::crypto::ring::default_provider();
-    // The default prefers P-384, which costs a millisecond a handshake, and after a restart every agent needs one.
-    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
+    // A rustls server insists on P-384 if both ends have it. That costs a round trip and a millisecond at each end, and
+    // after a restart every agent needs a handshake.
+    provider.kx_groups = vec![kx_group::X25519, kx_group::SECP256R1];
     Arc::new(provider)
 }
 

@@ -134,6 +134,23 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_client_that_has_every_curve_is_not_made_to_use_the_slow_one() {
+        let authority = Arc::new(Authority::open(&Memory::new()).await.unwrap());
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add(authority.certificate.clone()).unwrap();
+        let mut provider = Arc::unwrap_or_clone(crypto_provider());
+        provider.kx_groups = rustls::crypto::ring::ALL_KX_GROUPS.to_vec();
+        let client = rustls::ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions();
+        let client = Arc::new(client.unwrap().with_root_certificates(roots).with_no_client_auth());
+        let server = tls_config(authority, Vec::new(), Clock::system()).unwrap();
+
+        let (near, far) = tokio::io::duplex(1 << 16);
+        let connect = tokio_rustls::TlsConnector::from(client).connect(SERVER_NAME.try_into().unwrap(), near);
+        let (stream, _) = tokio::try_join!(connect, tokio_rustls::TlsAcceptor::from(server).accept(far)).unwrap();
+        assert_eq!(stream.get_ref().1.negotiated_key_exchange_group().unwrap().name(), rustls::NamedGroup::X25519);
+    }
+
+    #[tokio::test]
     async fn the_certificate_names_loopback_and_the_given_hosts_only() {
         let source = renewing("berth.example").await.unwrap();
         for host in ["berth.example", "localhost", "127.0.0.1", "::1", SERVER_NAME] {
