@@ -1,7 +1,9 @@
 //! Which records are due to be planned, and which wait for what.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
+
+use foldhash::HashMap;
 
 use crate::api::{Name, Ref};
 use crate::plan::{Topic, Wakes};
@@ -71,6 +73,10 @@ impl Agenda {
 impl Wakes for Agenda {
     fn plan(&mut self, subject: Ref) {
         self.queue.wake(subject);
+    }
+
+    fn hurry(&mut self, subject: Ref) {
+        self.queue.hurry(subject);
     }
 
     fn publish(&mut self, topic: Topic) {

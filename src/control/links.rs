@@ -1,9 +1,10 @@
 //! What each linked node has yet to be sent. Orders are kept as marks and built when they go out, so a slow node
 //! holds at most one mark for each of its records.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::{CancellationToken, DropGuard};
 

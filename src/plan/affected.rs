@@ -9,6 +9,8 @@ use crate::view::{View, global};
 
 pub trait Wakes {
     fn plan(&mut self, subject: Ref);
+    /// As `plan`, for a change that somebody waits on: the record does not rest first.
+    fn hurry(&mut self, subject: Ref);
     fn publish(&mut self, topic: Topic);
 
     fn plan_all<S: Spec>(&mut self, records: &[Arc<Record<S>>]) {
@@ -93,6 +95,7 @@ fn job(view: &View, change: &Change, wakes: &mut impl Wakes) {
         return;
     }
     for job in change.sides().filter_map(JobSpec::find_in) {
+        wakes.hurry(job.reference());
         plugin_of(&job.spec.tasks).inspect(|role| wakes.plan(plugin(&role.name)));
     }
     if let Some(old) = change.old.as_ref().filter(|_| change.alters(|job: &Job| (job.uid(), job.is_deleting()))) {

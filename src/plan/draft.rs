@@ -9,6 +9,7 @@ use crate::view::View;
 
 /// Room for a plugin's whole error, and the chain of records that leads to it.
 const LONGEST_WAIT: usize = 2048;
+const LONGEST_COALESCING: Duration = Duration::from_secs(5);
 
 /// One decision. The transaction comes first, and the call is made only if it commits: intent, then effect.
 #[derive(Debug, Default)]
@@ -144,7 +145,7 @@ impl<'a> Draft<'a> {
     /// The step changes no more than a summary. While the leader is behind, the next can wait for more to say.
     pub fn coalesce(&mut self) {
         let behind = self.facts.lag().saturating_sub(Duration::from_millis(16));
-        self.step.rest = self.step.rest.max(behind.min(Duration::from_secs(1)));
+        self.step.rest = self.step.rest.max(behind.min(LONGEST_COALESCING));
     }
 
     pub fn note<S: Spec>(&mut self, about: &Record<S>, reason: &str, message: impl Into<String>) {

@@ -1,7 +1,8 @@
 //! What the leader knows beside the records. None of it is stored: a new leader starts with none, and waits to be told.
 
-use std::collections::HashMap;
 use std::time::Duration;
+
+use foldhash::HashMap;
 
 use super::{Call, Loads, Presence};
 use crate::api::*;

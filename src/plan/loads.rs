@@ -1,7 +1,9 @@
 //! How busy each node is, counting placements that are not stored yet.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use crate::api::{Allocation, Change, Name, Object};
 

@@ -1,8 +1,7 @@
 //! The records that this process is storing, so that they need not be parsed when the watch brings them back.
 
-use std::collections::HashMap;
-
 use bytes::Bytes;
+use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use crate::api::{self, Object};

@@ -1,14 +1,18 @@
 //! The work queue: repeated wake-ups collapse, a key never runs twice at once, and lanes take turns.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::hash::Hash;
 
+use foldhash::HashMap;
 use tokio::time::Instant;
 
 /// Keys in one lane wait for each other; a long lane does not hold up a short one.
 pub trait Lane {
     fn lane(&self) -> u64;
 }
+
+/// Neighbours in a lane are mostly neighbours in the store, so a few in a row share its pages.
+const KEYS_PER_TURN: usize = 16;
 
 /// What a finished run asks for.
 #[derive(Clone, Copy, Debug, Default)]
@@ -23,6 +27,7 @@ enum State {
     Ready,
     Running {
         woken: bool,
+        may_rest: bool,
     },
     /// In `timers` at `due`. While a rest lasts, `then` is the time that the run asked for.
     Timed {
@@ -41,6 +46,8 @@ pub struct Queue<K> {
     states: HashMap<K, State>,
     lanes: HashMap<u64, VecDeque<K>>,
     turns: VecDeque<u64>,
+    /// How many keys the first lane has had in this turn.
+    served: usize,
     timers: BTreeSet<(Instant, K)>,
     ready: usize,
 }
@@ -48,9 +55,10 @@ pub struct Queue<K> {
 impl<K> Default for Queue<K> {
     fn default() -> Self {
         Self {
-            states: HashMap::new(),
-            lanes: HashMap::new(),
+            states: HashMap::default(),
+            lanes: HashMap::default(),
             turns: VecDeque::new(),
+            served: 0,
             timers: BTreeSet::new(),
             ready: 0,
         }
@@ -61,7 +69,7 @@ impl<K: Clone + Ord + Hash + Lane> Queue<K> {
     pub fn wake(&mut self, key: K) {
         match self.states.get_mut(&key) {
             Some(State::Ready) => {}
-            Some(State::Running { woken }) => *woken = true,
+            Some(State::Running { woken, .. }) => *woken = true,
             Some(State::Timed { due, resting: Some(rest) }) => rest.then = Some(*due),
             Some(State::Timed { due, resting: None }) => {
                 self.timers.remove(&(*due, key.clone()));
@@ -71,25 +79,42 @@ impl<K: Clone + Ord + Hash + Lane> Queue<K> {
         }
     }
 
+    /// Wakes the key, and cuts its rest short.
+    pub fn hurry(&mut self, key: K) {
+        match self.states.get_mut(&key) {
+            Some(State::Running { may_rest, .. }) => *may_rest = false,
+            Some(State::Timed { resting, .. }) => *resting = None,
+            Some(State::Ready) | None => {}
+        }
+        self.wake(key);
+    }
+
     /// The next key to run. It is not handed out again before [`Self::finish`].
     pub fn pop(&mut self, now: Instant) -> Option<K> {
         self.fire_timers(now);
-        let turn = self.turns.pop_front()?;
+        let turn = *self.turns.front()?;
         let lane = self.lanes.get_mut(&turn)?;
         let key = lane.pop_front()?;
+        self.served += 1;
         if lane.is_empty() {
             self.lanes.remove(&turn);
-        } else {
-            self.turns.push_back(turn);
+            self.turns.pop_front();
+            self.served = 0;
+        } else if self.served == KEYS_PER_TURN {
+            self.turns.rotate_left(1);
+            self.served = 0;
         }
         self.ready -= 1;
-        self.states.insert(key.clone(), State::Running { woken: false });
+        self.states.insert(key.clone(), State::Running { woken: false, may_rest: true });
         Some(key)
     }
 
     pub fn finish(&mut self, key: K, next: Next) {
-        let woken = matches!(self.states.remove(&key), Some(State::Running { woken: true }));
-        match (next.not_before, next.at) {
+        let (woken, may_rest) = match self.states.remove(&key) {
+            Some(State::Running { woken, may_rest }) => (woken, may_rest),
+            _ => (false, true),
+        };
+        match (next.not_before.filter(|_| may_rest), next.at) {
             (Some(rested), at) => {
                 self.set_timer(key, rested, Some(Rest { then: if woken { Some(rested) } else { at } }))
             }
@@ -155,7 +180,26 @@ mod tests {
     fn wake_ups_collapse_and_lanes_take_turns() {
         let mut queue = Queue::default();
         ["a1", "a2", "a1", "a3", "b1"].into_iter().for_each(|key| queue.wake(key));
-        assert_eq!(drain(&mut queue, Instant::now()), ["a1", "b1", "a2", "a3"]);
+        assert_eq!(drain(&mut queue, Instant::now()), ["a1", "a2", "a3", "b1"]);
+
+        let long = (0..1000).map(|number| &*format!("c{number}").leak());
+        long.chain(["d1"]).for_each(|key| queue.wake(key));
+        let order = drain(&mut queue, Instant::now());
+        assert_eq!((order.len(), order[KEYS_PER_TURN]), (1001, "d1"));
+    }
+
+    #[test]
+    fn hurrying_ends_a_rest_and_forestalls_one() {
+        let (mut queue, now) = (Queue::default(), Instant::now());
+        let rest = Next { at: None, not_before: Some(now + Duration::from_secs(5)) };
+        queue.finish("resting", rest);
+        queue.wake("running");
+        assert_eq!(drain(&mut queue, now), ["running"]);
+        queue.hurry("resting");
+        queue.hurry("running");
+        queue.finish("running", rest);
+        assert_eq!(drain(&mut queue, now), ["resting", "running"]);
+        assert_eq!(queue.next_due(), None);
     }
 
     #[test]

@@ -1,7 +1,8 @@
 //! Records grouped by something that they refer to.
 
-use std::collections::HashMap;
 use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use crate::api::{Key, Record, Spec};
 
@@ -10,7 +11,7 @@ pub struct Index<S: Spec>(HashMap<Key, Vec<Arc<Record<S>>>>);
 
 impl<S: Spec> Default for Index<S> {
     fn default() -> Self {
-        Self(HashMap::new())
+        Self(HashMap::default())
     }
 }
 

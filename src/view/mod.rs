@@ -6,9 +6,10 @@
 mod index;
 mod table;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use index::Index;
 pub use table::Table;
 

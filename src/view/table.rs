@@ -1,8 +1,10 @@
 //! The records of one kind.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::ops::Bound;
 use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use crate::api::{Key, Name, Record, Spec};
 
@@ -14,7 +16,7 @@ pub struct Table<S: Spec> {
 
 impl<S: Spec> Default for Table<S> {
     fn default() -> Self {
-        Self { records: HashMap::new(), order: BTreeSet::new() }
+        Self { records: HashMap::default(), order: BTreeSet::new() }
     }
 }
 

@@ -18,6 +18,8 @@ pub const COPIES_PER_JOB: usize = 50;
 const REQUESTS_AT_ONCE: usize = 32;
 const LATENCY_SAMPLES: usize = 300;
 const VOLUME_CHURN: usize = 1000;
+/// Longer than a busy leader puts off a job's status.
+const STILL_FOR: Duration = Duration::from_secs(6);
 const SETTLED_FOR: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
@@ -243,7 +245,7 @@ impl Trial {
 
     async fn time_until_still(&self, began: Instant) -> anyhow::Result<Duration> {
         let (mut last, mut changed) = (0, Instant::now());
-        while changed.elapsed() < Duration::from_secs(1) {
+        while changed.elapsed() < STILL_FOR {
             let now = revision(&self.client).await?;
             if std::mem::replace(&mut last, now) != now {
                 changed = Instant::now();

@@ -1,7 +1,9 @@
 //! A job's copies during one step: starting and stopping them, and asking where they may stay.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
 
 use super::fit::{Needs, Obstacle, VolumeNeed, unplaceable};
 use super::placement::Placer;
@@ -59,10 +61,10 @@ impl<'a> Copies<'a> {
             job,
             version,
             all,
-            stopped: HashSet::new(),
+            stopped: HashSet::default(),
             started: Vec::new(),
             placer: None,
-            shared_on: HashMap::new(),
+            shared_on: HashMap::default(),
             most_starts,
         }
     }

@@ -1,8 +1,10 @@
 //! Chooses a node for each copy: first apart from the job's other copies, then the least busy.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap, HashMap};
+use std::collections::{BTreeMap, BinaryHeap};
 use std::iter::Peekable;
+
+use foldhash::HashMap;
 
 use super::fit::{Needs, Obstacle, fits};
 use crate::api::*;
@@ -30,8 +32,8 @@ impl<'a> Placer<'a> {
             spread,
             undrawn: ranking.peekable(),
             drawn: BinaryHeap::new(),
-            copies: HashMap::new(),
-            placed: HashMap::new(),
+            copies: HashMap::default(),
+            placed: HashMap::default(),
             nodes_read: 0,
         };
         for node in copies.filter_map(|copy| draft.view.node(&copy.spec.node)) {

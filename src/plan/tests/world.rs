@@ -263,5 +263,9 @@ impl plan::Wakes for BTreeSet<Ref> {
         self.insert(subject);
     }
 
+    fn hurry(&mut self, subject: Ref) {
+        self.insert(subject);
+    }
+
     fn publish(&mut self, _: plan::Topic) {}
 }
