@@ -1,5 +1,6 @@
 //! The router over a store in memory, with no listener and no reconcilers.
 
+mod crowding;
 mod lists;
 mod secrets;
 mod watches;
