@@ -4,6 +4,8 @@ use std::time::Duration;
 
 /// A record's metadata and spec, as JSON.
 pub const RECORD_BYTES: usize = 512 << 10;
+/// A Job's spec, as JSON. An update stores the Job, its version and two Allocations in one of etcd's transactions.
+pub const JOB_SPEC_BYTES: usize = 256 << 10;
 /// A request's body. It leaves room for a full record with its status, however it is indented.
 pub const REQUEST_BYTES: usize = 2 << 20;
 /// How long a client may take to send a body.

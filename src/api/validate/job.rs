@@ -14,6 +14,11 @@ pub(super) fn spec(faults: &mut Faults, job: &JobSpec) {
     tasks(faults, job);
     plugin(faults, job);
     ports(faults, job);
+    faults.unless(
+        serde_json::to_vec(job).map_or(0, |json| json.len()) <= limits::JOB_SPEC_BYTES,
+        "spec",
+        format_args!("is larger than the limit of {} KiB; keep large files in a Secret", limits::JOB_SPEC_BYTES >> 10),
+    );
 }
 
 fn batch_fields(faults: &mut Faults, job: &JobSpec) {

@@ -47,6 +47,16 @@ fn a_job_that_uses_most_fields_is_accepted() {
 }
 
 #[test]
+fn a_job_too_large_to_update_in_one_transaction_is_refused() {
+    let with_file = |bytes: usize| {
+        let task = json!({"name": "a", "command": ["a"], "files": [{"path": "big", "text": "x".repeat(bytes)}]});
+        faults(Kind::Job, json!({"metadata": {"name": "db"}, "spec": {"tasks": [task]}}))
+    };
+    assert_eq!(with_file(250 << 10), [""; 0]);
+    assert_eq!(with_file(257 << 10), ["spec: is larger than the limit of 256 KiB; keep large files in a Secret"]);
+}
+
+#[test]
 fn the_output_of_get_reads_as_the_manifest() {
     let saved = json!({
         "apiVersion": "berth.dev/v1", "kind": "Node", "spec": null, "status": {"unheard": 1},
