@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::StreamExt;
+use futures::stream::TryReadyChunksError;
+use futures::{StreamExt, TryStreamExt};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
@@ -17,6 +18,8 @@ use crate::workload::{Exec, ExecOutput, ExecRequest, LogOptions, Result, Runtime
 
 const MAX_TUNNELS: usize = 512;
 const FRAME_BYTES: usize = 64 << 10;
+/// A container engine gives each line of a log by itself.
+const CHUNKS_MERGED: usize = 64;
 /// Until the client says otherwise.
 const TERMINAL: TerminalSize = TerminalSize { columns: 80, rows: 24 };
 
@@ -83,10 +86,13 @@ async fn serve(
 }
 
 async fn logs(runtime: &dyn Runtime, id: &TaskId, options: LogOptions, outgoing: &mpsc::Sender<Frame>) -> Result<()> {
-    let mut chunks = runtime.logs(id, options).await?;
+    let mut batches = runtime.logs(id, options).await?.try_ready_chunks(CHUNKS_MERGED);
     send(outgoing, Frame::Opened).await;
-    while let Some(chunk) = chunks.next().await {
-        send_data(outgoing, Frame::Stdout, chunk?).await;
+    while let Some(batch) = batches.next().await {
+        let (chunks, end) =
+            batch.map_or_else(|TryReadyChunksError(chunks, error)| (chunks, Err(error)), |chunks| (chunks, Ok(())));
+        send_data(outgoing, Frame::Stdout, chunks.concat().into()).await;
+        end?;
     }
     Ok(())
 }

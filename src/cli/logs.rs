@@ -149,6 +149,9 @@ async fn follow(session: &Session, copies: &Copies, options: &Options, mut tail:
         }
         has_prefix |= follower.open_streams() > 1 || options.tasks(mirror.all()).count() > 1;
         if follower.open_streams() == 0 && is_over(&mirror, &copies.record) {
+            if let Some(source) = follower.cut_off() {
+                bail!("the end of the log of {} was missed; read it without --follow", source.label);
+            }
             return outcome;
         }
         let until_change = async {

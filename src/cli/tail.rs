@@ -130,6 +130,11 @@ impl Follower {
         self.open.len()
     }
 
+    /// A source whose stream was cut off and has not been taken up again.
+    pub fn cut_off(&self) -> Option<&Source> {
+        self.broken.first()
+    }
+
     /// The next lines, or `None` when a run has ended. It waits for ever while nothing is open. Safe to cancel.
     pub async fn next(&mut self) -> Option<(Source, client::Result<Bytes>)> {
         let Some((source, piece)) = self.streams.next().await else { return std::future::pending().await };

@@ -12,7 +12,7 @@ use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::client::conn::http2;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::TokioIo;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use serde::de::DeserializeOwned;
@@ -22,7 +22,7 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
 use super::{Call, Config, Error, Result, Status};
-use crate::link::{Frame, Reader, crypto_provider};
+use crate::link::{Frame, Reader, crypto_provider, http2_client};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long each controller is dialled alone before the next is tried as well.
@@ -30,7 +30,7 @@ const HEAD_START: Duration = Duration::from_millis(250);
 /// For an answer to begin, and then again for all of it.
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// A quiet stream pings this often, and gives up after twice as long, to notice a controller that has hung.
-const KEEP_ALIVE: Duration = Duration::from_secs(10);
+const KEEP_ALIVE: Duration = Duration::from_secs(3);
 const MAX_ANSWER_BYTES: usize = 1 << 30;
 
 type Body = UnsyncBoxBody<Bytes, Infallible>;
@@ -179,8 +179,7 @@ impl Client {
         let name = ServerName::try_from(name.to_owned()).map_err(std::io::Error::other)?;
         let socket = TcpStream::connect(server).await?;
         socket.set_nodelay(true)?;
-        let (sender, connection) = http2::Builder::new(TokioExecutor::new())
-            .timer(TokioTimer::new())
+        let (sender, connection) = http2_client()
             .keep_alive_interval(KEEP_ALIVE)
             .keep_alive_timeout(2 * KEEP_ALIVE)
             .handshake(TokioIo::new(self.shared.tls.connect(name, socket).await?))

@@ -18,7 +18,7 @@ use tokio::sync::mpsc;
 pub use dialer::TlsDialer;
 pub use file::{PrivateFile, write_private};
 pub use hub::{Hub, TunnelError};
-pub use tls::{Connector, SERVER_NAME, crypto_provider, tune_socket};
+pub use tls::{Connector, SERVER_NAME, crypto_provider, http2_client, tune_socket};
 pub use token::{Bearer, Digest, JoinToken, random};
 pub use tunnel::{Frame, Tunnel};
 pub use wire::{OPEN_PATH, Outgoing, Reader, TUNNEL_PATH, WireError};

@@ -45,6 +45,15 @@ pub fn tune_socket(socket: &TcpStream) -> io::Result<()> {
     Ok(sockopt::set_socket_keepalive(socket, true)?)
 }
 
+/// HTTP/2 for a client of a controller.
+pub fn http2_client() -> http2::Builder<TokioExecutor> {
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    // h2 counts each unread frame as at least 256 bytes, and hangs up past half the connection's window. This leaves room
+    // for a whole stream's window of a log that arrives a byte at a time.
+    builder.timer(TokioTimer::new()).initial_stream_window_size(1 << 20).initial_connection_window_size(1 << 30);
+    builder
+}
+
 #[derive(Clone)]
 pub struct Connector(TlsConnector);
 
@@ -73,8 +82,7 @@ impl Connector {
             let socket = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
             tune_socket(&socket)?;
             let name = ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?;
-            let (sender, connection) = http2::Builder::new(TokioExecutor::new())
-                .timer(TokioTimer::new())
+            let (sender, connection) = http2_client()
                 .keep_alive_interval(PING_AFTER)
                 .handshake(TokioIo::new(self.0.connect(name, socket).await?))
                 .await

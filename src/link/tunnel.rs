@@ -10,6 +10,8 @@ use crate::proto::link as proto;
 
 /// Few, so that a reader that stalls soon holds up the writer.
 const QUEUE: usize = 4;
+/// h2 hangs up on a peer whose smaller frames pile up, as a log's lines do before a reader that has stalled.
+const LEAST_FRAME_BYTES: usize = 256;
 
 /// The agent sends `Opened` or `Error` first, and `Exit` or `Error` last. Logs that were sent whole end in `Exit(0)`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,7 +52,8 @@ impl Frame {
             Self::Exit(code) => Kind::Exit(code),
             Self::Error(message) => Kind::Error(message),
         };
-        wire::delimit(&proto::Frame { kind: Some(kind) })
+        let padding = vec![0; LEAST_FRAME_BYTES.saturating_sub(kind.encoded_len())];
+        wire::delimit(&proto::Frame { kind: Some(kind), padding })
     }
 
     pub(super) fn decode(message: Bytes) -> Result<Self, WireError> {

@@ -268,6 +268,47 @@ async fn logs_arrive_whole_through_a_controller_that_does_not_lead() {
     assert!(received == text);
 }
 
+/// Sends `lines` as a frame each and then the end. Returns once all are sent, or the reader holds the sender up.
+async fn trickle(tunnel: Tunnel, lines: usize) {
+    let (sent, mut progress) = watch::channel(());
+    tokio::spawn(async move {
+        for frame in std::iter::repeat_n(Frame::Stdout("y\n".into()), lines).chain([Frame::Exit(0)]) {
+            tunnel.outgoing.send(frame).await.unwrap();
+            sent.send_replace(());
+        }
+        drop(tunnel);
+    });
+    while let Ok(Ok(())) = tokio::time::timeout(Duration::from_millis(200), progress.changed()).await {}
+}
+
+#[tokio::test]
+async fn short_lines_wait_for_a_client_that_has_stalled() {
+    let mut streaming = Streaming::new().await;
+    let (mut download, _, tunnel) = streaming.log().await;
+    trickle(tunnel, 15_000).await;
+    let mut received = 0;
+    while let Some(chunk) = soon(download.chunk()).await.unwrap() {
+        received += chunk.len();
+    }
+    assert_eq!(received, 30_000);
+}
+
+#[tokio::test]
+async fn short_lines_wait_for_a_controller_that_has_stalled() {
+    let mut streaming = Streaming::new().await;
+    let purpose = TunnelPurpose::Logs { follow: true, tail: None, previous: false };
+    let (hub, request) =
+        (streaming.leader.hub.clone(), TunnelRequest { allocation: Uid::default(), task: "main".into(), purpose });
+    let (mut ours, _, theirs) =
+        streaming.open(async |_| hub.tunnel(&"a".into(), request).await.unwrap(), Frame::Opened).await;
+    trickle(theirs, 3000).await;
+    let mut frames = 0;
+    while soon(ours.incoming.recv()).await.unwrap() != Frame::Exit(0) {
+        frames += 1;
+    }
+    assert_eq!(frames, 3001);
+}
+
 #[tokio::test]
 async fn each_end_of_a_log_notices_when_the_other_goes() {
     let mut streaming = Streaming::new().await;
