@@ -1,5 +1,7 @@
 //! Attaches volumes to nodes. An attachment is only an entry in the volume's record, but no node stages without one.
 
+use std::path::Path;
+
 use tonic::Status;
 
 use super::Driver;
@@ -53,10 +55,15 @@ impl Driver {
         let named = |node: &String, _: &mut _| request.node_id.is_empty() || *node == request.node_id;
         let leaving: Vec<_> = volume.attachments.extract_if(.., named).collect();
         for (node, attachment) in &leaving {
-            // A dead node can never unstage, so only a live one is held to the order.
-            if attachment.staged.is_some() && self.pool.is_open_on(node)? {
+            // A dead machine can never unstage, nor can its successor, so only a live one is held to the order.
+            let is_gone = |path: &Path| *node == self.node && matches!(path.try_exists(), Ok(false));
+            if let Some(path) = attachment.staged.as_deref().filter(|path| !is_gone(path))
+                && self.pool.is_open_on(node, &attachment.boot)?
+            {
                 return Err(Status::failed_precondition(format!(
-                    "{id} is still staged on node {node}, where csi-local is running; unstage it, or stop that node"
+                    "{id} is still staged on node {node}, where csi-local is running; unstage it, stop that node, or, \
+                     if a former agent left it there, unmount and remove {}",
+                    path.display()
                 )));
             }
         }

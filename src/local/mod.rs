@@ -79,7 +79,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let mut interrupt = signal(SignalKind::interrupt())?;
 
     let dir = options.pool_dir()?;
-    let pool = Pool::open(&dir, &options.node, options.per_node)
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .context("cannot read the boot id; is /proc mounted?")?;
+    let pool = Pool::open(&dir, &options.node, boot.trim(), options.per_node)
         .with_context(|| format!("cannot open the pool {}", dir.display()))?;
     let driver = Driver { pool, node: options.node, powers: Powers::detect() };
     driver.thaw_abandoned();

@@ -37,13 +37,13 @@ impl Driver {
         }
 
         let attachment = self.attachment(id, &mut volume)?;
-        if attachment.staged.as_deref() != Some(staging) {
-            if let Some(other) = &attachment.staged
+        if attachment.staged.as_deref() != Some(staging) || attachment.boot != self.pool.boot() {
+            if let Some(other) = attachment.staged.as_ref().filter(|other| *other != staging)
                 && (!attachment.targets.is_empty() || mount::is_mount(other).doing("inspect the staging path")?)
             {
                 return Err(Status::failed_precondition(format!("{id} is already staged at {}", other.display())));
             }
-            attachment.staged = Some(staging.to_owned());
+            (attachment.staged, attachment.boot) = (Some(staging.to_owned()), self.pool.boot().into());
             held.write(&volume)?;
         }
         match volume.backing {

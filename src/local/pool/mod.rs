@@ -46,6 +46,7 @@ pub struct Pool {
     root: PathBuf,
     node: u64,
     per_node: bool,
+    boot: String,
     _presence: Lock,
 }
 
@@ -57,7 +58,8 @@ pub struct Held {
 }
 
 impl Pool {
-    pub fn open(root: &Path, node: &str, per_node: bool) -> anyhow::Result<Pool> {
+    /// `boot` tells this machine, since its last start, from any other that has had the node's name.
+    pub fn open(root: &Path, node: &str, boot: &str, per_node: bool) -> anyhow::Result<Pool> {
         make_dir(root)?;
         let root = root.canonicalize()?;
         let locks = root.join("locks");
@@ -79,8 +81,8 @@ impl Pool {
             None => bail!("it is shared by all nodes; drop --per-node, or give this instance another --pool"),
         }
 
-        let presence = take(&presence_key(node), Sharing::Shared)?;
-        let pool = Pool { root, node: id::hash(node), per_node, _presence: presence };
+        let presence = take(&presence_key(node, boot), Sharing::Shared)?;
+        let pool = Pool { root, node: id::hash(node), per_node, boot: boot.into(), _presence: presence };
         for dir in [pool.shelf(Kind::Volume), pool.shelf(Kind::Snapshot), pool.root.join("nodes"), pool.frozen()] {
             make_dir(&dir)?;
         }
@@ -105,9 +107,13 @@ impl Pool {
         self.node_file(node).try_exists().doing("read the pool's list of nodes")
     }
 
-    /// Whether an instance on `node` is running right now.
-    pub fn is_open_on(&self, node: &str) -> Result<bool> {
-        let free = Lock::attempt(&self.root.join("locks"), &presence_key(node), Sharing::Exclusive);
+    pub fn boot(&self) -> &str {
+        &self.boot
+    }
+
+    /// Whether an instance on `node` is running right now, in that boot.
+    pub fn is_open_on(&self, node: &str, boot: &str) -> Result<bool> {
+        let free = Lock::attempt(&self.root.join("locks"), &presence_key(node, boot), Sharing::Exclusive);
         Ok(free.doing("test a lock in the pool")?.is_none())
     }
 
@@ -237,8 +243,8 @@ fn not_found(kind: Kind, text: &str) -> Status {
     Status::not_found(format!("the pool has no {kind} {text:?}"))
 }
 
-fn presence_key(node: &str) -> String {
-    format!("node {node}")
+fn presence_key(node: &str, boot: &str) -> String {
+    format!("node {node} {boot}")
 }
 
 /// Others may pass through, as a task under another user must to follow a link to its volume, but may not list.

@@ -46,6 +46,9 @@ pub struct Attachment {
     /// Whether it was made in a multi-node access mode, and so tolerates others like it.
     pub shared: bool,
     pub staged: Option<PathBuf>,
+    /// The boot in which it was last staged.
+    #[serde(default)]
+    pub boot: String,
     pub targets: BTreeMap<PathBuf, Target>,
 }
 

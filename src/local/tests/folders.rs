@@ -59,6 +59,25 @@ fn a_dead_node_can_be_detached_and_cleans_up_when_it_returns() -> Result<()> {
 }
 
 #[test]
+fn a_machine_that_takes_over_a_name_is_not_held_to_what_the_last_one_staged() -> Result<()> {
+    let site = Site::new();
+    let (old, other) = (site.node("a", UNPRIVILEGED), site.node("b", UNPRIVILEGED));
+    let id = old.create("data", MIB)?;
+    old.bring_up(&id)?;
+    let new = site.node_in_boot("a", "second", UNPRIVILEGED);
+    assert_eq!(code(other.detach_from(&id, "a")), Code::FailedPrecondition);
+    drop(old);
+    other.detach_from(&id, "a")?;
+
+    new.attach(&id)?;
+    new.stage(&id)?;
+    assert_eq!(code(new.detach_from(&id, "a")), Code::FailedPrecondition);
+    // As for an agent that has been given a new data folder.
+    fs::remove_dir_all(site.path("mounts")).expect("the staging folder goes");
+    Ok(new.detach_from(&id, "a")?)
+}
+
+#[test]
 fn of_nodes_that_race_to_attach_exactly_one_wins() -> Result<()> {
     let site = Site::new();
     let start = std::sync::Barrier::new(8);
@@ -186,14 +205,17 @@ fn a_per_node_pool_does_not_answer_for_another() -> Result<()> {
     let site = Site::new();
     let own_pool = |name: &str| -> Result<Node<'_>> {
         let mut node = site.node(name, UNPRIVILEGED);
-        node.driver.pool = Pool::open(&site.path(name), name, true)?;
+        node.driver.pool = Pool::open(&site.path(name), name, "first", true)?;
         Ok(node)
     };
     let (a, b) = (own_pool("a")?, own_pool("b")?);
     let id = a.create("db", MIB)?;
     assert_eq!(code(b.delete(&id)), Code::FailedPrecondition);
     assert_eq!(code(b.using(filesystem(Mode::MultiNodeMultiWriter, &[])).create("x", MIB)), Code::InvalidArgument);
-    assert!(Pool::open(&site.path("a"), "b", true).is_err() && Pool::open(&site.path("a"), "a", false).is_err());
+    assert!(
+        Pool::open(&site.path("a"), "b", "first", true).is_err()
+            && Pool::open(&site.path("a"), "a", "first", false).is_err()
+    );
     Ok(())
 }
 
@@ -201,7 +223,7 @@ fn a_per_node_pool_does_not_answer_for_another() -> Result<()> {
 fn a_pool_in_a_newer_format_is_refused() -> Result<()> {
     let site = Site::new();
     fs::write(site.path("pool.json"), r#"{"format": 2}"#)?;
-    let refusal = Pool::open(&site.path(""), "a", false).err().expect("a refusal");
+    let refusal = Pool::open(&site.path(""), "a", "first", false).err().expect("a refusal");
     assert!(refusal.to_string().contains("newer berth"), "{refusal}");
     Ok(())
 }

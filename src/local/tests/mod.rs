@@ -37,7 +37,11 @@ impl Site {
     }
 
     fn node(&self, name: &str, powers: Powers) -> Node<'_> {
-        let pool = Pool::open(&self.path("pool"), name, false).expect("the pool opens");
+        self.node_in_boot(name, "first", powers)
+    }
+
+    fn node_in_boot(&self, name: &str, boot: &str, powers: Powers) -> Node<'_> {
+        let pool = Pool::open(&self.path("pool"), name, boot, false).expect("the pool opens");
         Node {
             site: self,
             driver: Driver { pool, node: name.into(), powers },
