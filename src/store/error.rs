@@ -20,6 +20,7 @@ pub enum StoreError {
     Invalid(String),
     #[error("the store no longer has that revision; list again")]
     Compacted,
+    /// What is stored is damaged, or needs another key.
     #[error("{0}")]
     Corrupt(String),
     #[error("{0}")]

@@ -162,10 +162,10 @@ impl Policy {
             return Err(StoreError::newer_format(name, format.into(), FORMAT.into()));
         }
         let key = self.key.as_ref().ok_or_else(|| {
-            StoreError::Invalid(format!("{name} is encrypted; give the key file it was written with"))
+            StoreError::Corrupt(format!("{name} is encrypted; give the key file it was written with"))
         })?;
         entry.value = key.open(name, sealed).ok_or_else(|| {
-            StoreError::Invalid(format!(
+            StoreError::Corrupt(format!(
                 "{name} was encrypted with another key, or is damaged; give the key file it was written with"
             ))
         })?;

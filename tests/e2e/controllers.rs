@@ -36,6 +36,22 @@ fn leader(site: &mut Site, asked: &str) -> &'static str {
     })
 }
 
+#[test]
+#[ignore = "needs etcd"]
+fn needs_etcd_a_leader_without_the_key_makes_way_once_another_controller_has_one() {
+    let mut site = Site::new();
+    let etcd = site.etcd();
+    site.controller("c1", &["--etcd", &etcd]);
+    site.apply("Secret", "db", serde_json::json!({"data": {"password": "swordfish"}}));
+    site.ready("secret/db");
+    fs::write(site.path("key"), [1; 32]).unwrap();
+    site.controller("c2", &["--etcd", &etcd, "--secrets-key-file", "key"]);
+    assert!(!site.exit("c1").success() && site.log("c1").contains("give the key file"));
+    site.kubeconfig = kubeconfig(&site, "c2").into();
+    site.apply("Secret", "later", serde_json::json!({}));
+    site.ready("secret/later");
+}
+
 /// The agent and the command line are told only of the leader, which then gets the signal.
 fn lose_the_leader(signal: Signal) -> (Site, &'static str) {
     let mut site = three_controllers();
