@@ -8,6 +8,7 @@ mod folder;
 mod host;
 mod launch;
 mod mount_table;
+mod ports;
 mod process;
 mod signal;
 mod streams;

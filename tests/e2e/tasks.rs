@@ -88,6 +88,18 @@ fn readiness_follows_a_command_and_liveness_restarts() {
 }
 
 #[test]
+fn a_process_waits_for_a_port_that_another_program_has() {
+    let mut site = Site::cluster(&["a"]);
+    let (address, port) = (site.address("web"), site.port("web"));
+    let squatter = TcpListener::bind(&address).unwrap();
+    site.job("web", with(site.idler(""), json!({"ports": [{"port": port}]})), json!({}));
+    assert_says(&site.copy_waits("web", "StartFailed"), &[&format!("{address} is in use")]);
+    assert_eq!(site.starts("web"), []);
+    drop(squatter);
+    site.running("web", 1);
+}
+
+#[test]
 fn readiness_follows_a_port_or_an_http_status() {
     let mut site = Site::cluster(&["a"]);
     let (address, port) = (site.address("web"), site.port("web"));

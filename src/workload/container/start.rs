@@ -14,7 +14,7 @@ use super::engine::{QUICK, SLOW, call};
 use super::runs::{Record, Run};
 use super::{ContainerDriver, SECRETS, binds, image, load, remove_containers, request};
 use crate::workload::folder::{FORMAT, TaskFolder};
-use crate::workload::{Context, Error, Image, Launch, Result, State, blocking};
+use crate::workload::{Context, Error, Image, Launch, Result, State, blocking, ports};
 
 const MAX_PASSWD_BYTES: usize = 1 << 20;
 
@@ -88,6 +88,9 @@ async fn create_and_start(
     image: &Image,
     record: &Record,
 ) -> Result<()> {
+    if launch.container.host_network {
+        ports::check_free(launch)?;
+    }
     let (own_folder, own_launch, own_record) = (folder.clone(), launch.clone(), record.clone());
     let (files, binds) = blocking(move || {
         let (folder, launch) = (own_folder, own_launch);

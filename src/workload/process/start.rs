@@ -20,7 +20,7 @@ use super::record::{Header, MARKER_VARIABLE, Record};
 use super::supervisor::PROCESS_NAME;
 use super::user::User;
 use crate::workload::folder::{FORMAT, TaskFolder, make_folder, replace_file};
-use crate::workload::{Context, Error, Launch, Result, State, signal};
+use crate::workload::{Context, Error, Launch, Result, State, ports, signal};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Only a hung file system makes a start take this long.
@@ -43,6 +43,7 @@ impl ProcessDriver {
     }
 
     fn start_after(&self, last: Option<Record>, folder: &TaskFolder, launch: &Launch) -> Result<Timestamp> {
+        ports::check_free(launch)?;
         let stop_signal = launch.stop_signal.as_deref().map_or(Ok(Signal::TERM), signal::parse)?.as_raw();
         let run = last.as_ref().map_or(1, |last| last.header.run + 1);
         let started_micros = Timestamp::now().as_microsecond();
