@@ -1,6 +1,6 @@
 //! `berth apply` and `berth validate`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::Context;
@@ -81,15 +81,16 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let mut feed = Feed::default();
     feed.news(&mirror);
     let written = commit(&client, changes, report).await?;
+    let mut told = BTreeMap::new();
     let judge = |mirror: &Mirror| {
-        tell_events(&feed.news(mirror), &records);
+        tell_events(&feed.news(mirror), &records, &mut told);
         written.iter().map(|written| progress::after_write(mirror, written, progress::readiness)).collect()
     };
     Progress::new(options.timeout).follow(&mut mirror, judge).await
 }
 
-/// Shows the pulls and warnings that concern `records`.
-fn tell_events(news: &[&Event], records: &BTreeSet<Ref>) {
+/// Shows the pulls and warnings that concern `records`. `told` has the last on each, so that a retry is not news.
+fn tell_events(news: &[&Event], records: &BTreeSet<Ref>, told: &mut BTreeMap<Ref, String>) {
     let concerns = |about: &Ref| {
         // An allocation's name begins with its job's.
         let job = |(end, _)| Ref { kind: Kind::Job, name: about.name[..end].into(), ..about.clone() };
@@ -97,7 +98,8 @@ fn tell_events(news: &[&Event], records: &BTreeSet<Ref>) {
         records.contains(about) || about.kind == Kind::Allocation && is_of_job()
     };
     for EventSpec { about, r#type, reason, message, .. } in news.iter().map(|event| &event.spec) {
-        if (*r#type == EventType::Warning || reason.contains("Pull")) && concerns(about) {
+        let is_shown = (*r#type == EventType::Warning || reason.contains("Pull")) && concerns(about);
+        if is_shown && told.insert(about.clone(), message.clone()).as_ref() != Some(message) {
             note!("{about}: {message}");
         }
     }

@@ -68,6 +68,12 @@ fn goal(text: &str) -> Result<Goal, String> {
 }
 
 impl Goal {
+    /// A run that has failed for good will not complete.
+    fn defeat(&self, object: Option<&Object>) -> Option<Standing> {
+        let object = object.filter(|_| *self == Self::Condition(ConditionType::Complete, ConditionStatus::True))?;
+        Some(progress::readiness(object)).filter(|standing| matches!(standing, Standing::Failed(_)))
+    }
+
     /// Why it is not met.
     fn unmet(&self, object: Option<&Object>) -> Option<String> {
         let Some(object) = object else { return (*self != Self::Delete).then(|| "it does not exist".into()) };
@@ -123,7 +129,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             let standing = match goal.unmet(object) {
                 None => Standing::Done("condition met".into()),
                 Some(_) if object.is_none() && !is_named => Standing::Failed("has gone, or no longer matches".into()),
-                Some(why) => Standing::Waiting(why),
+                Some(why) => goal.defeat(object).unwrap_or(Standing::Waiting(why)),
             };
             (record.clone(), standing)
         };
