@@ -8,9 +8,9 @@ use tokio::task::JoinSet;
 use tracing::{debug, warn};
 
 use super::driver::{Context, Input};
-use crate::api::{CallError, ControllerCall, Name, Reply, Request, Up, Usage, VolumeMode, landing_window};
+use crate::api::{CallError, ControllerCall, Name, Reply, Request, Uid, Up, Usage, VolumeMode, landing_window};
 use crate::csi::{NodeCall, NodeRequest, Plugin};
-use crate::plan::agent::{CallFailure, Step, VolumeCall};
+use crate::plan::agent::{CallFailure, Node, Step, VolumeCall};
 
 /// Far above what leaders send, which is each plugin's `maxConcurrentCalls`.
 const MAX_CONTROLLER_CALLS: usize = 4096;
@@ -30,6 +30,7 @@ pub(super) struct Calls {
 struct InFlight {
     /// The leader's, which means nothing once its link has gone.
     id: Option<u64>,
+    instance: Uid,
     object: Option<Object>,
 }
 
@@ -42,6 +43,7 @@ impl Calls {
     pub fn call_controller(
         &mut self,
         jobs: &mut JoinSet<()>,
+        node: &mut Node,
         id: u64,
         call: ControllerCall,
         instance: Option<(Name, Arc<dyn Plugin>)>,
@@ -57,13 +59,15 @@ impl Calls {
             return refuse("an earlier call for the same disk or snapshot is still under way");
         }
         self.last_ticket += 1;
-        self.in_flight.insert(self.last_ticket, InFlight { id: Some(id), object });
+        self.in_flight.insert(self.last_ticket, InFlight { id: Some(id), instance: call.instance, object });
+        node.begin_controller_call(call.instance);
         let (context, ticket) = (self.context.clone(), self.last_ticket);
         jobs.spawn(async move { context.tell(Input::ControllerCall(ticket, plugin.controller(&call).await)).await });
     }
 
-    pub fn answer(&mut self, ticket: u64, result: Result<Reply, CallError>) {
-        let Some(InFlight { id, object }) = self.in_flight.remove(&ticket) else { return };
+    pub fn answer(&mut self, node: &mut Node, ticket: u64, result: Result<Reply, CallError>) {
+        let Some(InFlight { id, instance, object }) = self.in_flight.remove(&ticket) else { return };
+        node.end_controller_call(instance);
         if let Some(object) = object {
             self.busy.remove(&object);
         }

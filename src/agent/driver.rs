@@ -235,7 +235,7 @@ impl Driver {
             Input::Down(Down::Call { id, call }) => {
                 let plugin = self.node.controller_instance(call.instance).cloned();
                 let instance = plugin.zip(self.tasks.connection(call.instance));
-                self.calls.call_controller(&mut self.jobs, id, *call, instance);
+                self.calls.call_controller(&mut self.jobs, &mut self.node, id, *call, instance);
             }
             Input::Down(Down::Tunnel { id, request }) => {
                 self.tunnels.open(&mut self.jobs, id, self.node.order(request.allocation), *request);
@@ -248,7 +248,7 @@ impl Driver {
                 }
             }
             Input::VolumeCall(attachment, result) => self.node.observe_call(attachment, result, now),
-            Input::ControllerCall(ticket, result) => self.calls.answer(ticket, result),
+            Input::ControllerCall(ticket, result) => self.calls.answer(&mut self.node, ticket, result),
             Input::PeersUnmounted => self.node.release_plugins(),
             Input::Drivers(drivers) => self.drivers = drivers,
             Input::Lookup(lookup) => self.directory.look_up(lookup),

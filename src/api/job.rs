@@ -114,13 +114,13 @@ impl Default for Spread {
 pub struct UpdatePolicy {
     /// How many copies an update or drain may have down at once; at least 1.
     pub max_unavailable: u32,
-    /// How long a new copy must stay ready before the next old one is taken down.
+    /// How long a new copy must stay ready before the next old one is taken down, or the update is done.
     pub min_ready: Span,
 }
 
 impl Default for UpdatePolicy {
     fn default() -> Self {
-        Self { max_unavailable: 1, min_ready: Span::seconds(1) }
+        Self { max_unavailable: 1, min_ready: Span::seconds(10) }
     }
 }
 

@@ -284,7 +284,7 @@ pub struct ConfigFile {
     /// A key of its `data`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
-    /// Permissions in octal, such as `0755`.
+    /// Permissions in octal, such as `0755`. Without it `0644`, or `0600` for a Secret, owned by the task's `user`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mode: Option<String>,
 }

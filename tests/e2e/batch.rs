@@ -43,6 +43,7 @@ fn a_failing_run_stops_at_its_retry_limit() {
     let site = Site::cluster(&["a"]);
     site.job("migrate", site.traced("", "exit 4"), json!({"type": "Batch", "retries": 1}));
     site.waits("job/migrate", "RunFailed");
+    site.refuses(&["wait", "job/migrate", "--for=condition=Complete", "--timeout=60s"], "run 1 failed");
     assert_eq!(site.starts("migrate").len(), 2);
     assert!(site.get("job/migrate")["status"]["lastSuccessTime"].is_null());
 }
@@ -71,6 +72,20 @@ fn a_drain_lets_a_run_finish() {
     site.run("drain a --timeout 60s");
     site.wait("job/backup", "condition=Complete");
     assert_eq!(site.starts("backup").len(), 1);
+}
+
+#[test]
+fn a_drain_does_not_wait_for_a_run_that_cannot_start() {
+    let site = Site::cluster(&["a"]);
+    site.job(
+        "backup",
+        json!({"name": "main", "command": ["/no/such/program"]}),
+        json!({"type": "Batch", "retries": 1000}),
+    );
+    site.copy_waits("backup", "StartFailed");
+    site.run("drain a --timeout 60s");
+    site.waits("job/backup", "Unplaceable");
+    assert_eq!(site.get("job/backup")["status"]["run"]["failed"].as_u64().unwrap_or(0), 0);
 }
 
 #[test]

@@ -44,6 +44,8 @@ fn a_bad_version_costs_one_copy_and_an_undo_leaves_the_others_alone() {
     });
     let survivors = site.alive("web");
     assert_eq!(survivors, good[1..]);
+    let stalls = site.list("events").into_iter().filter(|event| event["reason"] == "RolloutStalled");
+    assert_eq!(stalls.map(|event| event["count"].as_u64().unwrap()).sum::<u64>(), 1);
     assert_says(&site.run("rollout history job/web"), &["1", "2"]);
 
     site.run("rollout undo job/web");

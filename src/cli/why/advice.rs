@@ -75,8 +75,8 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
             say("Whoever added an entry to `metadata.finalizers` must remove it.").when(When::Finalizers),
         ],
         Unplaceable => vec![
-            run("The message counts the nodes by what rules them out. Compare them with the job:", "berth get nodes -o wide"),
-            say("Uncordon or add a node, or relax the job's `nodeSelector`, `spread`, `resources` or `ports`. A volume that is local to one node can be used only when that node is back in service."),
+            run("The message counts the nodes by what rules them out. Compare them with the job:", "berth get nodes -o wide --show-labels"),
+            say("Bring a node back with `berth uncordon` or `berth unfence`, add one, or relax the job's `nodeSelector`, `spread`, `resources` or `ports`. A volume that is local to one node can be used only when that node is back in service."),
             run("If it names a plugin, that plugin's job must run on the node too:", "berth describe {plugin}"),
         ],
         AllocationNotReady => vec![run("See how far each copy has come:", "berth describe {job}")],

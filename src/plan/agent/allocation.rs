@@ -13,6 +13,8 @@ pub(super) struct AllocationState {
     pub finished: Option<AllocationPhase>,
     pub tasks: Vec<TaskState>,
     pub plugin: PluginState,
+    /// The leader's calls that it is serving.
+    pub controller_calls: usize,
     /// What holds back all of its tasks, as of the last plan.
     pub obstacle: Option<Wait>,
     pub outbox: report::Outbox<AllocationReport>,
@@ -33,6 +35,7 @@ impl AllocationState {
             stopping: false,
             finished: None,
             plugin: PluginState::default(),
+            controller_calls: 0,
             obstacle: None,
             outbox: report::Outbox::default(),
             journalled: Progress::default(),

@@ -104,6 +104,18 @@ impl Node {
         state.order.spec.plugin().filter(|plugin| plugin.r#type.serves_controller()).map(|plugin| &plugin.name)
     }
 
+    pub fn begin_controller_call(&mut self, instance: Uid) {
+        self.allocations.entry(instance).and_modify(|state| state.controller_calls += 1);
+    }
+
+    pub fn end_controller_call(&mut self, uid: Uid) {
+        let Some(state) = self.allocations.get_mut(&uid) else { return };
+        state.controller_calls = state.controller_calls.saturating_sub(1);
+        if state.controller_calls == 0 && (state.is_dismissed() || self.winding_down) {
+            self.touch(Subject::Allocation(uid));
+        }
+    }
+
     /// Whether the volume's mounts may have died with the run of the plugin that made them.
     pub(super) fn may_have_died(&self, entry: &VolumeEntry) -> bool {
         let plugin = &entry.spec.plugin;
@@ -119,8 +131,9 @@ impl Node {
             peer != uid && !state.is_dismissed() && !state.stopping && state.is_prepared()
         };
         // A call that is cut short has no answer, and would hold up its opposite for a whole timeout.
-        let is_serving = plugin.r#type.serves_node() && state.healthy_fingerprint().is_some();
-        if is_serving && self.slots.get(&plugin.name).is_some_and(|slots| slots.taken > 0) {
+        let has_node_calls =
+            plugin.r#type.serves_node() && self.slots.get(&plugin.name).is_some_and(|slots| slots.taken > 0);
+        if (has_node_calls || state.controller_calls > 0) && state.healthy_fingerprint().is_some() {
             return true;
         }
         let mut volumes = self.volumes_in(&Topic::Dependants(plugin.name.clone()));

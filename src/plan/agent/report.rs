@@ -186,7 +186,8 @@ impl AllocationState {
             let message = troubles.find_map(|task| {
                 Some(match (task.entry.status.exit_code, task.entry.status.oom_killed) {
                     (_, true) => format!("task {} ran out of memory", task.entry.status.name),
-                    (code, false) => format!("task {} exited with code {}", task.entry.status.name, code?),
+                    (Some(code), false) => format!("task {} exited with code {code}", task.entry.status.name),
+                    (None, false) => task.trouble.as_ref()?.message.clone(),
                 })
             });
             return wait(Reason::Finished, message.unwrap_or_else(|| "its tasks have exited".into()));

@@ -7,6 +7,8 @@ use crate::api;
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
+/// A Batch task that cannot be pulled or started this often in a row, which takes about 13 s, has failed.
+const BATCH_START_ATTEMPTS: u32 = 8;
 /// A run that lasts this long clears the task's failures.
 pub(super) const STEADY: Duration = Duration::from_secs(10);
 
@@ -124,7 +126,7 @@ impl TaskState {
                 self.trouble.take_if(|trouble| trouble.reason == Reason::ImagePullFailed);
             }
             TaskNews::Removed => (self.doing, self.removed, self.stuck) = (None, true, None),
-            TaskNews::Failed(error) => return self.fail(spec, error, now),
+            TaskNews::Failed(error) => return self.fail(spec, batch, error, now),
             TaskNews::Ended(Some(seen @ (Seen::Absent | Seen::Exited(_)))) => {
                 self.lingers = true;
                 return self.see(spec, batch, seen, now);
@@ -153,7 +155,7 @@ impl TaskState {
         is_new.then_some((EventType::Warning, "Killing", why))
     }
 
-    fn fail(&mut self, spec: &Task, error: String, now: Timestamp) -> Option<Note> {
+    fn fail(&mut self, spec: &Task, batch: bool, error: String, now: Timestamp) -> Option<Note> {
         let name = &spec.name;
         let (reason, event, message) = match self.doing.take()? {
             Doing::Pull => (Reason::ImagePullFailed, "PullFailed", format!("task {name}: {error}")),
@@ -168,6 +170,9 @@ impl TaskState {
             }
         };
         self.entry.status.failures = self.entry.status.failures.saturating_add(1);
+        if batch && self.entry.status.failures >= BATCH_START_ATTEMPTS {
+            self.entry.succeeded = Some(false);
+        }
         self.back_off(reason, &message, now);
         Some((EventType::Warning, event, message))
     }

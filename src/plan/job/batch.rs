@@ -163,18 +163,27 @@ fn tend<'a>(
             );
         }
     }
-    Progress::Waiting(if may_place {
-        copies.fill(draft, &vacancy)
-    } else {
-        Wait::new(Reason::RunInProgress, "copies are being placed")
+    if !may_place {
+        return Progress::Waiting(Wait::new(Reason::RunInProgress, "copies are being placed"));
+    }
+    // A node on which it could not even start may lack its program, so any other comes first.
+    let failed_on = kept(AllocationPhase::Failed).filter(|copy| !has_begun(copy)).map(|copy| copy.spec.node.clone());
+    let elsewhere = Vacancy { failed_on: failed_on.collect(), ..vacancy.clone() };
+    let placed = (!elsewhere.failed_on.is_empty()).then(|| copies.place(draft, &elsewhere, None).ok()).flatten();
+    Progress::Waiting(match placed {
+        Some(placed) => copies.start(draft, &vacancy, placed),
+        None => copies.fill(draft, &vacancy),
     })
+}
+
+fn has_begun(copy: &Allocation) -> bool {
+    copy.status.phase == AllocationPhase::Running || copy.status.tasks.iter().any(|task| task.started_at.is_some())
 }
 
 /// A drain lets a running copy finish. One on a lost node may still be running, so it is given up only when the node
 /// is fenced or its volumes are taken from it.
 fn watch_over<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>, copy: &'a Arc<Allocation>) -> Wait {
     let node = draft.view.node(&copy.spec.node);
-    let has_not_begun = copy.status.phase == AllocationPhase::Pending;
     let why = match node {
         _ if !copies.is_wanted(copy) || !copies.has_room(draft) => None,
         None => Some("its node is gone"),
@@ -184,7 +193,7 @@ fn watch_over<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>, copy: &'a Arc<
                 !copies::exclusive_claims(draft, copy).is_empty() && copies::can_be_given_up(draft, copy).is_ok();
             is_cut_off.then_some("its node is lost")
         }
-        Some(node) if node.is_draining() && has_not_begun => Some("its node is draining"),
+        Some(node) if node.is_draining() && !has_begun(copy) => Some("its node is draining"),
         Some(_) => copies.is_misplaced(draft, copy).then_some("its volumes cannot be used on its node"),
     };
     match why {

@@ -25,6 +25,7 @@ pub struct VolumeNeed {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Obstacle {
+    Fenced,
     NotReady,
     Draining,
     Cordoned,
@@ -46,6 +47,7 @@ pub enum Obstacle {
 impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
+            Self::Fenced => f.write_str("fenced"),
             Self::NotReady => f.write_str("not ready"),
             Self::Draining => f.write_str("draining"),
             Self::Cordoned => f.write_str("cordoned"),
@@ -78,6 +80,7 @@ pub fn unplaceable(what: &str, obstacles: &BTreeMap<Obstacle, usize>) -> Wait {
 /// `placed` are the copies that this step has already put on the node.
 pub fn fits(draft: &Draft, needs: &Needs, node: &Node, placed: &[Allocation]) -> Result<(), Obstacle> {
     let spec = &needs.job.spec;
+    refuse(node.spec.fenced, || Obstacle::Fenced)?;
     refuse(!node.is_ready(), || Obstacle::NotReady)?;
     refuse(node.is_draining(), || Obstacle::Draining)?;
     refuse(node.spec.unschedulable && spec.r#type != JobType::System, || Obstacle::Cordoned)?;

@@ -37,7 +37,7 @@ pub fn plan<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>, status: &mut Job
     let may_need_budget =
         slots.iter().flat_map(|slot| &slot.copies).any(|copy| reason_to_move(draft, copies, copy).is_some());
     let unavailable =
-        if may_need_budget { slots.iter().filter(|slot| !is_available(draft, copies.job, slot)).count() } else { 0 };
+        if may_need_budget { slots.iter().filter(|slot| !is_available(draft, copies, slot)).count() } else { 0 };
     let outdated =
         slots.iter().filter(|slot| slot.copies.iter().any(|copy| copy.spec.version != copies.version)).count();
 
@@ -54,10 +54,11 @@ pub fn plan<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>, status: &mut Job
     if slots.is_empty() && copies.job.spec.r#type == JobType::System {
         verdict = Err(Wait::new(Reason::Unplaceable, "no node that is in service matches the job"));
     }
-    let updated = progress(draft, copies, status, outdated, &verdict);
+    let updated = progress(draft, copies, status, &slots, outdated, &verdict);
     status.conditions.set(ConditionType::Updated, updated.clone(), draft.now);
     match updated {
         Err(wait) if wait.reason == Reason::RolloutStalled => Err(wait),
+        _ if outdated == 0 => verdict,
         updated => verdict.and(updated),
     }
 }
@@ -107,18 +108,23 @@ fn slots<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>) -> Vec<Slot<'a>> {
     slots
 }
 
-fn is_available(draft: &mut Draft, job: &Job, slot: &Slot) -> bool {
+fn is_available(draft: &mut Draft, copies: &Copies, slot: &Slot) -> bool {
     let [copy] = slot.copies.as_slice() else { return is_out_of_service(draft, slot) };
     let Some(ready) = copy.status.conditions.get(ConditionType::Ready).filter(|_| copy.is_ready()) else {
         return is_out_of_service(draft, slot);
     };
-    let has_crashed = copy.status.tasks.iter().any(|task| task.failures > 0);
-    let steady_at = ready.last_transition_time
-        + job.spec.update.min_ready.0.max(if has_crashed { STEADY_AFTER_CRASH } else { Duration::ZERO });
+    let trial = if copy.spec.version == copies.version { copies.job.spec.update.min_ready.0 } else { Duration::ZERO };
+    let steady_at =
+        ready.last_transition_time + trial.max(if has_crashed(copy) { STEADY_AFTER_CRASH } else { Duration::ZERO });
     if steady_at > draft.now {
         draft.wake_at(steady_at);
     }
     steady_at <= draft.now
+}
+
+/// The agent forgives a task once it has run steadily.
+fn has_crashed(copy: &Allocation) -> bool {
+    copy.status.tasks.iter().any(|task| task.failures > 0)
 }
 
 /// A System job's slot on a dead node cannot be filled elsewhere, so it does not use up the budget.
@@ -186,7 +192,7 @@ impl<'a> Rollout<'a, '_> {
         let is_free = !copy.is_ready() || node.is_draining() && (is_plugin || copies::moves_in_company(draft, copy));
         if !is_free {
             // A copy that has only just become ready is counted already.
-            let unavailable = self.unavailable + usize::from(is_available(draft, self.copies.job, slot));
+            let unavailable = self.unavailable + usize::from(is_available(draft, self.copies, slot));
             if unavailable > self.copies.job.spec.update.max_unavailable as usize {
                 return readiness(copy);
             }
@@ -253,17 +259,19 @@ fn readiness(copy: &Allocation) -> Result<(), Wait> {
     if copy.is_ready() { Ok(()) } else { Err(not_ready(copy)) }
 }
 
-/// The `Updated` condition. A rollout lasts until the last new copy is ready, not just placed.
+/// The `Updated` condition. A rollout lasts until the last new copy has been ready for `minReady`.
 fn progress(
     draft: &mut Draft,
     copies: &Copies,
     status: &JobStatus,
+    slots: &[Slot],
     outdated: usize,
     verdict: &Result<(), Wait>,
 ) -> Result<(), Wait> {
     let before = status.conditions.get(ConditionType::Updated).map(|updated| updated.reason);
     let was_rolling = before.is_some_and(|reason| reason != Reason::AsWanted);
-    if outdated == 0 && (!was_rolling || verdict.is_ok()) {
+    if outdated == 0 && (!was_rolling || verdict.is_ok() && slots.iter().all(|slot| is_available(draft, copies, slot)))
+    {
         if was_rolling {
             draft.note(copies.job, "RolledOut", format!("revision {} is rolled out", status.revision));
         }
@@ -275,18 +283,23 @@ fn progress(
             && !copy.is_ready()
             && (reason.is_some_and(Reason::is_failure) || is_overdue(draft, copy))
     };
+    let has_crashed_lately = |copy: &Arc<Allocation>| copy.spec.version == copies.version && has_crashed(copy);
     let wait = match (copies.wanted().find(is_failing), verdict) {
         (Some(copy), _) => waiting_on(copy, Reason::RolloutStalled, "of the new version is failing"),
         (None, Err(wait)) if wait.reason == Reason::Unplaceable => {
             Wait { reason: Reason::RolloutStalled, ..wait.clone() }
         }
+        // A copy that keeps crashing is ready between its crashes.
+        (None, _) if before == Some(Reason::RolloutStalled) && copies.wanted().any(has_crashed_lately) => {
+            return status.conditions.verdict(ConditionType::Updated);
+        }
         (None, _) => {
             draft.wake_at(draft.now + OVERDUE_AFTER / 4);
-            let message = format!(
-                "{} of {} copies are of the new version",
-                status.desired.saturating_sub(tally(outdated)),
-                status.desired
-            );
+            let (new, all) = (status.desired.saturating_sub(tally(outdated)), status.desired);
+            let mut message = format!("{new} of {all} copies are of the new version");
+            if verdict.is_ok() {
+                message += &format!(", and each must stay ready for {}", copies.job.spec.update.min_ready);
+            }
             let waiting_for = verdict.as_ref().err().and_then(|wait| wait.waiting_for.clone());
             return Err(Wait { waiting_for, ..Wait::new(Reason::RollingOut, message) });
         }

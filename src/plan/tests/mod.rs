@@ -60,7 +60,11 @@ fn an_update_takes_down_no_more_than_its_budget_at_a_time() {
     let mut world = World::with_nodes(&["a", "b"]);
     world.apply(Kind::Job, "web", &format!("count: 5, {TASK}"));
     world.pass(1);
-    world.apply(Kind::Job, "web", "count: 5, update: {maxUnavailable: 2}, tasks: [{name: t, command: [v2]}]");
+    world.apply(
+        Kind::Job,
+        "web",
+        "count: 5, update: {maxUnavailable: 2, minReady: 1s}, tasks: [{name: t, command: [v2]}]",
+    );
     for updated in [2, 4, 5] {
         assert_eq!((running_version(&world, "web", "v2"), world.job("web").is_ready()), (updated, updated == 5));
         world.pass(1);
@@ -80,6 +84,27 @@ fn a_bad_version_stalls_and_going_back_leaves_the_good_copies_alone() {
     world.apply(Kind::Job, "web", &format!("count: 3, {TASK}"));
     assert_eq!((running_version(&world, "web", "v1"), world.copies("web")[2].uid()), (3, untouched));
     assert_eq!((world.job("web").status.revision, world.view.count(Kind::JobVersion)), (3, 2));
+}
+
+#[test]
+fn a_version_that_crashes_after_some_seconds_costs_one_copy_and_is_never_rolled_out() {
+    for count in [1, 3] {
+        let mut world = World::with_nodes(&["a", "b"]);
+        let is_updated = |world: &World| world.job("web").status.conditions.is_true(ConditionType::Updated);
+        world.apply(Kind::Job, "web", &format!("count: {count}, {TASK}"));
+        world.apply(Kind::Job, "web", &format!("count: {count}, tasks: [{{name: t, command: [v2]}}]"));
+        world.pass(8);
+        assert_eq!((running_version(&world, "web", "v2"), is_updated(&world)), (1, false));
+        world.broken.insert("v2".into());
+        world.pass(60);
+        assert_eq!(
+            (running_version(&world, "web", "v1"), world.wait_of("web").reason),
+            (count - 1, Reason::RolloutStalled)
+        );
+        world.broken.clear();
+        world.pass(31);
+        assert_eq!((running_version(&world, "web", "v2"), is_updated(&world)), (count, true));
+    }
 }
 
 #[test]
@@ -219,6 +244,17 @@ fn a_batch_run_is_tried_as_often_as_its_retries_allow() {
     world.apply(Kind::Job, "migrate", &format!("type: Batch, retries: 2, {TASK}"));
     world.pass(60);
     assert_eq!((world.view.count(Kind::Allocation), world.wait_of("migrate").reason), (3, Reason::RunFailed));
+}
+
+#[test]
+fn a_batch_copy_that_never_started_is_tried_on_each_other_node_first() {
+    let mut world = World::with_nodes(&["a", "b", "c"]);
+    world.broken.insert("v1".into());
+    world.apply(Kind::Job, "backup", &format!("type: Batch, retries: 3, {TASK}"));
+    world.pass(10);
+    let mut tries: Vec<_> = world.view.allocations.iter().collect();
+    tries.sort_by_key(|copy| copy.metadata.creation_timestamp);
+    assert_eq!(tries.iter().map(|copy| &*copy.spec.node).collect::<Vec<_>>(), ["a", "b", "c", "a"]);
 }
 
 #[test]

@@ -61,6 +61,35 @@ fn a_batch_ends_with_its_tasks_and_one_failure_stops_the_others() {
 }
 
 #[test]
+fn a_batch_that_cannot_start_fails_with_the_cause_while_a_service_keeps_trying() {
+    for (r#type, phase) in [(JobType::Batch, Failed), (JobType::Service, AllocationPhase::Starting)] {
+        let mut order = job("backup", vec![task("a")]);
+        order.spec.r#type = r#type;
+        let mut bench = Bench::new();
+        bench.faults.insert("start a", CallError::NotSent("no".into()));
+        bench.order(1, order);
+        bench.pass(10);
+        assert_eq!(bench.status(1), (AllocationPhase::Starting, Some(Reason::StartFailed)));
+        bench.pass(5);
+        assert_eq!(bench.status(1).0, phase);
+        assert_eq!(bench.reports[&1].waiting.as_ref().unwrap().message, "task a could not be started: no");
+    }
+}
+
+#[test]
+fn a_plugin_that_is_told_to_stop_first_answers_the_leaders_calls() {
+    let (mut bench, order) = (Bench::new(), plugin("csi", PluginSpec::default()));
+    bench.order(PLUGIN, order.clone());
+    bench.node.begin_controller_call(uid(PLUGIN));
+    bench.order(PLUGIN, stopped(order));
+    bench.pass(60);
+    bench.did(&["start csi"]);
+    bench.node.end_controller_call(uid(PLUGIN));
+    bench.run();
+    bench.did(&["stop csi"]);
+}
+
+#[test]
 fn a_successor_pulls_but_does_not_start_while_its_predecessor_lives() {
     let with_port = |name| Task { ports: vec![Port { port: 80, ..Port::default() }], ..task(name) };
     let image = |mut order: AllocationOrder| {
