@@ -62,11 +62,11 @@ pub fn ensure(
     Ok(())
 }
 
-/// Of the whole template, and then of each field that [`updated`] copies by itself.
+/// Of the whole spec that the template gives, and then of each field that [`updated`] copies by itself.
 fn template_digest(job: &Job, template: &VolumeTemplate) -> String {
     let spec = &template.spec;
     let digests = [
-        short_digest(&(job.key(), spec), 10),
+        spec_digest(job, &spec_of(template)),
         short_digest(&spec.reclaim, 6),
         short_digest(&spec.secret, 6),
         short_digest(&spec.owner, 6),
@@ -74,6 +74,10 @@ fn template_digest(job: &Job, template: &VolumeTemplate) -> String {
         short_digest(&spec.snapshots, 6),
     ];
     digests.join(",")
+}
+
+fn spec_digest(job: &Job, spec: &VolumeSpec) -> Name {
+    short_digest(&(job.key(), spec), 10)
 }
 
 fn is_marked(volume: &Volume, job: &Job, template: &VolumeTemplate) -> bool {
@@ -95,12 +99,12 @@ pub fn propagate(draft: &mut Draft, job: &Job) {
     let changed = job.spec.volume_templates.iter().flat_map(|template| {
         let digest = template_digest(job, template);
         let own = volumes.iter().filter(move |volume| is_marked(volume, job, template) && !volume.is_deleting());
-        own.filter_map(move |volume| updated(volume, template, &digest))
+        own.filter_map(move |volume| updated(job, volume, template, &digest))
     });
     changed.take(room).for_each(|volume| draft.write(volume));
 }
 
-fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Option<Volume> {
+fn updated(job: &Job, stored: &Volume, template: &VolumeTemplate, digest: &String) -> Option<Volume> {
     let is_stale = stored.metadata.annotations.get(COPIED_ANNOTATION) != Some(digest);
     if !is_stale && stored.spec.capacity >= template.spec.capacity {
         return None;
@@ -111,11 +115,14 @@ fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Optio
         wanted.reclaim = stored.spec.reclaim;
     }
     let spec = &mut volume.spec;
-    if is_stale && stored.disk().is_none() && stored.status.creation.is_none() && spec.source == wanted.source {
+    let copied = stored.metadata.annotations.get(COPIED_ANNOTATION).map_or("", String::as_str);
+    let is_only_a_copy = stored.disk().is_none()
+        && stored.status.creation.is_none()
+        && copied.split(',').next() == Some(&spec_digest(job, spec));
+    if is_stale && is_only_a_copy {
         *spec = wanted;
     } else {
         // Only what the template has changed: raising its capacity must not undo a Volume's own `reclaim: Retain`.
-        let copied = stored.metadata.annotations.get(COPIED_ANNOTATION).map_or("", String::as_str);
         let mut changes = copied.split(',').zip(digest.split(',')).skip(1).map(|(was, is)| was != is);
         let mut has_changed = || changes.next() == Some(true);
         spec.capacity = spec.capacity.max(wanted.capacity);

@@ -299,6 +299,20 @@ fn a_template_passes_on_only_the_fields_that_it_changes() {
 }
 
 #[test]
+fn a_volume_without_a_disk_follows_its_template_in_full_only_if_nobody_else_wrote_it() {
+    let mut world = World::with_nodes(&["a"]);
+    world.apply(Kind::Volume, "db-data-0", "plugin: own, capacity: 4Gi, createOn: FirstUse, owner: '5:5'");
+    for plugin in ["typo", "disks"] {
+        let template = with_template(&format!("spec: {{plugin: {plugin}, capacity: 1Gi, reclaim: Delete}}"));
+        world.apply(Kind::Job, "other", &template);
+        world.apply(Kind::Job, "db", &template);
+    }
+    let [own, made] = ["db-data-0", "other-data-0"].map(|name| &world.view.volumes.get(&key(name)).unwrap().spec);
+    assert_eq!((&*own.plugin, own.reclaim, own.owner.as_deref()), ("own", Reclaim::Retain, Some("5:5")));
+    assert_eq!((&*made.plugin, made.reclaim), ("disks", Reclaim::Delete));
+}
+
+#[test]
 fn a_copy_with_an_ephemeral_volume_leaves_a_lost_node_under_detach() {
     let mut world = World::with_nodes(&["a", "b", "c"]);
     world.run_plugin();
