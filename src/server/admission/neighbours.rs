@@ -12,17 +12,18 @@ pub fn check(view: &View, old: Option<&Object>, new: &Object) -> Result<Vec<Stri
         Object::Volume(volume) => {
             let adoption = |volume: &Volume| Some(disk_key(&volume.spec.plugin, volume.spec.external_id.as_ref()?));
             if let Some(disk) = newly_adopted(old, volume, adoption) {
-                faults.extend(held_by_another(volume, view.volumes_with_disk(&disk)));
+                faults.extend(held_by_another(volume, view.volumes_with_disk(&disk), |spec| spec.reclaim));
             }
         }
         Object::Snapshot(snapshot) => {
             let adoption = |it: &Snapshot| Some(disk_key(it.spec.plugin.as_ref()?, it.spec.external_id.as_ref()?));
             if let Some(id) = newly_adopted(old, snapshot, adoption) {
-                faults.extend(held_by_another(snapshot, view.snapshots_with_id(&id)));
+                faults.extend(held_by_another(snapshot, view.snapshots_with_id(&id), |spec| spec.reclaim));
             }
         }
         Object::Job(job) => {
             templates(view, old.and_then(JobSpec::find_in).map(|old| &old.spec), job, &mut faults);
+            warnings.extend(job.spec.volume_templates.iter().filter_map(|template| overruled(view, job, template)));
             mounts(view, job, &mut faults, &mut warnings);
         }
         _ => {}
@@ -38,11 +39,41 @@ fn newly_adopted<S: Spec>(
     id(new).filter(|new| old.and_then(S::find_in).and_then(|old| id(old)).as_ref() != Some(new))
 }
 
-/// A holder that is being deleted will let go, so the newcomer may wait for it.
-fn held_by_another<S: Spec>(record: &Record<S>, holders: &[std::sync::Arc<Record<S>>]) -> Option<FieldError> {
-    let holder = holders.iter().find(|holder| holder.uid() != record.uid() && !holder.is_deleting())?;
+/// A holder that is being deleted, and retains what it holds, will let go, so the newcomer may wait for it.
+fn held_by_another<S: Spec>(
+    record: &Record<S>,
+    holders: &[std::sync::Arc<Record<S>>],
+    reclaim: fn(&S) -> Reclaim,
+) -> Option<FieldError> {
+    let lets_go = |holder: &Record<S>| holder.is_deleting() && reclaim(&holder.spec) == Reclaim::Retain;
+    let holder = holders.iter().find(|holder| holder.uid() != record.uid() && !lets_go(holder))?;
     let (name, namespace) = (holder.reference(), &holder.metadata.namespace);
-    Some(FieldError::new("spec.externalId", format_args!("{name} in the namespace {namespace} already holds it")))
+    let state = if holder.is_deleting() {
+        "is about to delete it; first set its reclaim to Retain"
+    } else {
+        "already holds it"
+    };
+    Some(FieldError::new("spec.externalId", format_args!("{name} in the namespace {namespace} {state}")))
+}
+
+/// A template uses the Volume that has its name as it is, which may not be what the template says.
+fn overruled(view: &View, job: &Job, template: &VolumeTemplate) -> Option<String> {
+    let marked = view
+        .volumes_of_job(&job.key())
+        .iter()
+        .find(|it| it.metadata.labels.get(TEMPLATE_LABEL) == Some(&template.name));
+    let first = || view.volumes.get(&job.key().sibling(&format!("{}-{}-0", job.name(), template.name).into()));
+    let volume = marked.or_else(first).filter(|volume| volume.disk().is_some() && !volume.is_deleting())?;
+    let (own, wanted) = (&volume.spec, &template.spec);
+    let what = match () {
+        () if !volume.metadata.owner_references.is_empty() => return None,
+        () if template.ephemeral => "its data, though the template is ephemeral",
+        () if own.plugin != wanted.plugin => "its own plugin",
+        () if own.mode != wanted.mode => "its own mode",
+        () if own.access_mode != wanted.access_mode => "its own accessMode",
+        () => return None,
+    };
+    Some(format!("{} exists and keeps {what}; delete it, or rename the template", volume.reference()))
 }
 
 fn templates(view: &View, old: Option<&JobSpec>, job: &Job, faults: &mut Vec<FieldError>) {

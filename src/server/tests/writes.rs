@@ -124,8 +124,14 @@ async fn clashes_with_other_records_are_refused_or_warned_of() {
     user["tasks"][0]["csiPlugin"] = json!({"name": "p", "type": "Node"});
     api.create("jobs", "plugin", user).await.refused(422, "mounts[0].volume");
 
+    api.merge("volumes/one", json!({"spec": {"reclaim": "Delete"}})).await.ok();
     api.delete("volumes/one").await.ok();
+    api.create("volumes", "two", disk.clone()).await.refused(422, "about to delete it");
+    api.merge("volumes/one", json!({"spec": {"reclaim": "Retain"}})).await.ok();
     api.create("volumes", "two", disk).await.ok();
+
+    api.create("volumes", "kept-data-0", json!({"plugin": "q", "externalId": "e"})).await.ok();
+    assert!(api.create("jobs", "kept", template("data")).await.warnings.contains("keeps its own plugin"));
 }
 
 #[tokio::test]
