@@ -46,7 +46,7 @@ impl Driver {
             )));
         };
         if !consistent {
-            return Err(Status::aborted(format!(
+            return Err(Status::failed_precondition(format!(
                 "{id} kept changing while it was copied, and only a mounted image can be paused; stop its writer"
             )));
         }

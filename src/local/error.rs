@@ -19,7 +19,7 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
             let code = match error.kind() {
                 ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Code::ResourceExhausted,
                 ErrorKind::FileTooLarge => Code::OutOfRange,
-                ErrorKind::ResourceBusy => Code::FailedPrecondition,
+                ErrorKind::ResourceBusy | ErrorKind::PermissionDenied => Code::FailedPrecondition,
                 _ => Code::Internal,
             };
             Status::new(code, format!("cannot {action}: {error}"))
