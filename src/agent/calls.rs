@@ -8,9 +8,9 @@ use tokio::task::JoinSet;
 use tracing::{debug, warn};
 
 use super::driver::{Context, Input};
-use crate::api::{CallError, ControllerCall, Name, Reply, Request, Uid, Up, Usage, VolumeMode, landing_window};
+use crate::api::{CallError, ControllerCall, Name, Reply, Request, Uid, Up, VolumeMode, landing_window};
 use crate::csi::{NodeCall, NodeRequest, Plugin};
-use crate::plan::agent::{CallFailure, Node, Step, VolumeCall};
+use crate::plan::agent::{CallFailure, Findings, Node, Step, VolumeCall};
 
 /// Far above what leaders send, which is each plugin's `maxConcurrentCalls`.
 const MAX_CONTROLLER_CALLS: usize = 4096;
@@ -106,7 +106,7 @@ async fn take_step(
     context: &Context,
     plugin: Option<Arc<dyn Plugin>>,
     call: VolumeCall,
-) -> Result<Option<Usage>, CallFailure> {
+) -> Result<Findings, CallFailure> {
     let VolumeCall { attachment, step, disk, shape, mount_flags, secret, publish_context, timeout, .. } = call;
     let (host, layout) = (&context.parts.host, &context.config.layout);
     let (folder, staging) = (layout.attachment(&call.plugin, attachment), layout.staging(&call.plugin, attachment));
@@ -158,7 +158,11 @@ async fn take_step(
             Ok(()) => drop(host.remove(&folder).await),
         }
     }
-    Ok(usage)
+    let is_visible = match &call.request {
+        NodeRequest::Publish { target, .. } => host.is_mounted(target).await,
+        _ => false,
+    };
+    Ok(Findings { usage, is_visible })
 }
 
 fn parse_owner(owner: &str) -> Result<(u32, Option<u32>), std::num::ParseIntError> {

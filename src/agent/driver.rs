@@ -15,8 +15,8 @@ use super::journal::{self, Journal, JournalError};
 use super::names::{Directory, Lookup, Resolver};
 use super::tasks::Tasks;
 use super::{Config, Parts, Shutdown, tunnel, uplink};
-use crate::api::{self, CallError, Down, EventType, Hello, Machine, Reply, Term, Uid, Up, Usage};
-use crate::plan::agent::{Action, CallFailure, Entry, Node, TaskNews, TaskRef};
+use crate::api::{self, CallError, Down, EventType, Hello, Machine, Reply, Term, Uid, Up};
+use crate::plan::agent::{Action, CallFailure, Entry, Findings, Node, TaskNews, TaskRef};
 use crate::workload::{Drivers, TaskId};
 
 const INPUT_QUEUE: usize = 256;
@@ -35,7 +35,7 @@ pub(super) enum Input {
     Unlinked,
     Task(TaskRef, TaskNews),
     PullProgress(Uid, String),
-    VolumeCall(Uid, Result<Option<Usage>, CallFailure>),
+    VolumeCall(Uid, Result<Findings, CallFailure>),
     ControllerCall(u64, Result<Reply, CallError>),
     Drivers(Drivers),
     Lookup(Lookup),

@@ -28,6 +28,9 @@ pub trait Host: Send + Sync {
     /// Removes one file, link or empty folder, if it is there. A mount point fails with `ResourceBusy`.
     async fn remove(&self, path: &Path) -> io::Result<()>;
 
+    /// Whether a mount, a link or a device is there, rather than nothing or a plain file or folder.
+    async fn is_mounted(&self, path: &Path) -> bool;
+
     /// Changes that one folder, and nothing in it.
     async fn set_owner(&self, path: &Path, user: u32, group: Option<u32>) -> io::Result<()>;
 

@@ -111,8 +111,18 @@ impl Tasks {
     pub fn start(&self, jobs: &mut JoinSet<()>, node: &Node, task: TaskRef, attachments: &BTreeMap<Name, Uid>) {
         let Some(blueprint) = Blueprint::of(&self.context.config, node, task) else { return };
         let (launch, namespace) = (blueprint.for_start(attachments), blueprint.order.key.namespace.clone());
+        let mount = |(volume, attachment): (&Name, &Uid)| {
+            let plugin = node.visible_mount(*attachment, task.allocation)?;
+            Some((volume.clone(), *attachment, self.context.config.layout.target(plugin, *attachment, task.allocation)))
+        };
+        let mounts: Vec<_> = attachments.iter().filter_map(mount).collect();
         self.spawn(jobs, task, |context| async move {
             let (mut launch, host) = (launch?, &context.parts.host);
+            for (volume, attachment, target) in mounts {
+                if !host.is_mounted(&target).await {
+                    return Ok(TaskNews::Unmounted(attachment, volume));
+                }
+            }
             if let Some(plugin) = &launch.plugin {
                 let failed = |error| workload::Error::Failed(format!("cannot prepare the plugin's folders: {error}"));
                 for folder in plugin.staging_tree.iter().chain([&plugin.socket_dir]) {

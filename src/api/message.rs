@@ -180,6 +180,9 @@ pub struct VolumeReport {
     /// The order says `Detaching`, nothing is mounted, and no call that would mount it can still land.
     #[serde(skip_serializing_if = "is_default")]
     pub unmounted: bool,
+    /// The agent has noted that the attachment is abandoned.
+    #[serde(skip_serializing_if = "is_default")]
+    pub abandoned: bool,
     /// Why a `Detaching` volume is not yet unmounted, or why `grow_to` has failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waiting: Option<Box<Wait>>,

@@ -210,6 +210,11 @@ impl Volume {
         self.status.external_id.as_ref().or(self.spec.external_id.as_ref())
     }
 
+    /// What its disk is to be copied from, while it still wants one.
+    pub fn awaited_source(&self) -> Option<&VolumeSource> {
+        self.spec.source.as_ref().filter(|_| self.disk().is_none() && !self.is_deleting())
+    }
+
     /// From where the disk can be reached, or may be made.
     pub fn topology(&self) -> &[Topology] {
         match &self.status.creation {

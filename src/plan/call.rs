@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::draft::Draft;
-use super::route::{Route, route};
+use super::draft::{Draft, tally};
+use super::route::{Route, is_node_local, route};
 use super::{CallState, Topic};
 use crate::api::*;
-use crate::view::disk_key;
+use crate::view::{disk_key, global};
 
 /// A call that is to be made once its intent is stored.
 #[derive(Clone, Debug)]
@@ -85,7 +85,8 @@ fn prepare(draft: &mut Draft, attempts: &mut Attempts, wish: Wish) -> Result<Cal
     }
     let plugin = plugin(draft, wish.plugin)?;
     let secret = wish.secret.as_ref().map(|key| secret(draft, key)).transpose()?;
-    let instance = route(draft, wish.plugin, &wish.route)?;
+    let spread = wish.route.spread.wrapping_add(turn(draft, attempts, &wish).into());
+    let instance = route(draft, wish.plugin, &Route { spread, ..wish.route })?;
 
     let secret_revision = secret.map(|secret| secret.metadata.generation);
     let starts: Vec<_> = instance.status.tasks.iter().map(|task| task.restarts).collect();
@@ -147,6 +148,23 @@ fn prepare(draft: &mut Draft, attempts: &mut Attempts, wish: Wish) -> Result<Cal
         earlier_may_land_until,
         is_replay: wish.is_replay,
     })
+}
+
+/// A disk or snapshot to adopt may be on any node of a plugin whose disks are local, so each instance is asked in turn.
+/// Between rounds the turn stays with the last one, and so the back-off holds.
+fn turn(draft: &Draft, attempts: &Attempts, wish: &Wish) -> u32 {
+    let is_search =
+        is_adopting(&wish.request) && wish.route.topology.is_empty() && is_node_local(draft.view, wish.plugin);
+    if !is_search || attempts.method != Some(wish.request.method()) {
+        return 0;
+    }
+    let instances = tally(draft.view.controllers_of_plugin(&global(wish.plugin)).len());
+    let is_resting = attempts.attempts.is_multiple_of(instances) && attempts.retry_at > Some(draft.now);
+    attempts.attempts.saturating_sub(is_resting.into())
+}
+
+fn is_adopting(request: &Request) -> bool {
+    matches!(request, Request::ValidateVolume { .. } | Request::FindSnapshot { .. })
 }
 
 /// Whether the record being planned has a call in flight or in this step. Its end plans the record again.
@@ -222,14 +240,13 @@ fn failure_reason(attempts: &Attempts) -> Reason {
 
 fn backing_off(attempts: &Attempts, request: &Request) -> Wait {
     let method = request.method();
-    let is_adopting = matches!(request, Request::ValidateVolume { .. } | Request::FindSnapshot { .. });
     let wait = match &attempts.last_error {
         None => Wait::new(Reason::SnapshotPending, "the storage is still processing the snapshot"),
         Some(error) if attempts.refused => Wait::new(
             Reason::Refused,
             format!("the plugin refused {method}: {error}; check {}", suspects(request, error)),
         ),
-        Some(error) if is_adopting && error.starts_with(&Code::NotFound.to_string()) => {
+        Some(error) if is_adopting(request) && error.starts_with(&Code::NotFound.to_string()) => {
             Wait::new(Reason::CallFailed, format!("{method} failed: {error}; check spec.externalId"))
         }
         Some(error) => Wait::new(Reason::CallFailed, format!("{method} failed: {error}")),
@@ -242,7 +259,9 @@ fn suspects(request: &Request, error: &str) -> &'static str {
     match request {
         Request::Grow { .. } => "spec.capacity",
         Request::CreateVolume(_) if error.starts_with(&Code::OutOfRange.to_string()) => "spec.capacity",
-        Request::CreateVolume(_) => "spec.accessMode, spec.mode, spec.capacity, spec.parameters and spec.source",
+        Request::CreateVolume(_) => {
+            "spec.accessMode, spec.mode, spec.fsType, spec.capacity, spec.parameters and spec.source"
+        }
         Request::CreateSnapshot { .. } => "spec.volume and spec.parameters",
         Request::ValidateVolume { .. } | Request::Attach { .. } => {
             "spec.accessMode, spec.mode, spec.fsType and spec.externalId"

@@ -119,7 +119,7 @@ pub fn stale_orders(view: &View, change: &Change, tell: &mut impl FnMut(Audience
             }
             Object::Attachment(attachment)
                 if change.alters(|a: &Attachment| {
-                    (a.uid(), a.status.phase, &a.status.claims, &a.status.publish_context)
+                    (a.uid(), a.spec.abandoned, a.status.phase, &a.status.claims, &a.status.publish_context)
                 }) =>
             {
                 attachments(std::slice::from_ref(attachment), tell);

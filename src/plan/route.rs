@@ -1,7 +1,7 @@
 //! Which instance of a plugin serves a controller call. This comes from live health, never from what is remembered.
 
-use super::Topic;
 use super::draft::Draft;
+use super::{Call, Topic};
 use crate::api::*;
 use crate::view::{View, global};
 
@@ -9,7 +9,7 @@ pub struct Route<'a> {
     /// Calls for one node go to one instance, since attaches to a machine can race for device names.
     pub node: Option<&'a Name>,
     /// Spreads calls that are for no node.
-    pub spread: Uid,
+    pub spread: u128,
     /// Where the disk is. A Monolith with topology serves only disks that it can reach.
     pub topology: &'a [Topology],
     /// A retiring instance may serve it.
@@ -30,7 +30,7 @@ pub fn route<'a>(draft: &mut Draft<'a>, plugin: &Name, route: &Route) -> Result<
         route.node.map_or(&[][..], |node| view.allocations_on_node(&global(node))).iter().filter(|instance| {
             instance.spec.plugin().is_some_and(|role| role.name == *plugin && role.r#type == PluginType::Monolith)
         });
-    let start = route.node.map_or(route.spread.bits(), digest) % instances.len().max(1) as u128;
+    let start = route.node.map_or(route.spread, digest) % instances.len().max(1) as u128;
     let (before, after) = instances.split_at(start as usize);
     let in_order = on_node.chain(after).chain(before).map(AsRef::as_ref);
     let found = in_order.clone().find(|instance| serves(instance, false));
@@ -49,6 +49,12 @@ pub fn confinement(instance: &Allocation) -> Option<&Topology> {
     let is_monolith = instance.spec.plugin()?.r#type == PluginType::Monolith;
     let topology = &instance.fingerprint()?.node.as_ref()?.topology;
     (is_monolith && !topology.is_empty()).then_some(topology)
+}
+
+/// Where the instance that served `call` is confined to.
+pub fn place_of(view: &View, call: &Call) -> Vec<Topology> {
+    let instance = view.allocations_on_node(&global(&call.node)).iter().find(|it| it.uid() == call.call.instance);
+    instance.and_then(|instance| confinement(instance)).cloned().into_iter().collect()
 }
 
 pub fn can_reach(instance: &Allocation, disk: &[Topology]) -> bool {

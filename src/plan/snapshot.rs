@@ -2,7 +2,8 @@
 
 use super::call::{self, Attempt, Wish};
 use super::draft::{Draft, release, waiting_on};
-use super::route::Route;
+use super::route::{Route, place_of};
+use super::volume::promised_copy;
 use crate::api::*;
 use crate::view::disk_key;
 
@@ -21,7 +22,10 @@ fn take_outcome(draft: &mut Draft, snapshot: &mut Snapshot) {
         (Request::FindSnapshot { snapshot: asked }, _) if snapshot.spec.external_id.as_ref() != Some(asked) => {}
         (_, Ok(Reply::Snapshot { snapshot: id, size, ready })) => {
             (status.external_id, status.size, status.ready_to_use) = (Some(id.clone()), *size, *ready);
-            status.origin.get_or_insert_with(|| adopted_from(&call.plugin));
+            status.origin.get_or_insert_with(|| SnapshotOrigin {
+                topology: place_of(draft.view, call),
+                ..adopted_from(&call.plugin)
+            });
             if *ready {
                 draft.note(snapshot, "Ready", format!("snapshot {id} is ready to use"));
             }
@@ -64,7 +68,8 @@ fn adopt(draft: &mut Draft, snapshot: &mut Snapshot, plugin: &Name, id: Name) ->
     let record = call::plugin(draft, plugin)?;
     call::require(record, Capability::Snapshot, "spec.plugin", "keep snapshots")?;
     if record.can(Capability::ListSnapshots) {
-        return Err(ask(draft, snapshot, &adopted_from(plugin), Request::FindSnapshot { snapshot: id }).wait());
+        let origin = snapshot.status.origin.clone().unwrap_or_else(|| adopted_from(plugin));
+        return Err(ask(draft, snapshot, &origin, Request::FindSnapshot { snapshot: id }).wait());
     }
     // The plugin cannot be asked, so the first restore will tell.
     let status = &mut snapshot.status;
@@ -103,7 +108,8 @@ fn take(draft: &mut Draft, snapshot: &mut Snapshot, origin: SnapshotOrigin) -> W
 
 fn ask(draft: &mut Draft, snapshot: &mut Snapshot, origin: &SnapshotOrigin, request: Request) -> Attempt {
     let (subject, is_replay) = (snapshot.uid(), snapshot.status.origin.is_some());
-    let route = Route { node: None, spread: subject, topology: &origin.topology, is_undo: snapshot.is_deleting() };
+    let route =
+        Route { node: None, spread: subject.bits(), topology: &origin.topology, is_undo: snapshot.is_deleting() };
     let secret = snapshot.secret().or(origin.secret.clone());
     let wish = Wish { subject, plugin: &origin.plugin, request, secret, mount_flags: &[], route, is_replay };
     call::attempt(draft, &mut snapshot.status.call, wish)
@@ -120,9 +126,14 @@ fn retire(draft: &mut Draft, snapshot: &mut Snapshot) -> Result<(), Wait> {
         }
         (Some(origin), None) => return Err(take(draft, snapshot, origin)),
         (Some(origin), Some(id)) => {
-            if let Some(copy) = draft.view.volumes_copying(&disk_key(&origin.plugin, &id)).first() {
-                let message = format!("deletion waits: {} is being restored from it", copy.reference());
-                return Err(Wait::new(Reason::StillNeeded, message).on(copy.reference()));
+            let under_way = draft.view.volumes_copying(&disk_key(&origin.plugin, &id)).first();
+            let promised = || {
+                let copies = draft.view.volumes_to_restore(&snapshot.key());
+                promised_copy(snapshot, copies).filter(|_| snapshot.status.ready_to_use)
+            };
+            if let Some(copy) = under_way.map(|copy| copy.reference()).or_else(promised) {
+                let message = format!("deletion waits: {copy} has yet to be restored from it");
+                return Err(Wait::new(Reason::StillNeeded, message).on(copy));
             }
             if snapshot.spec.reclaim == Reclaim::Delete {
                 return Err(ask(draft, snapshot, &origin, Request::DeleteSnapshot { snapshot: id }).wait());

@@ -295,8 +295,11 @@ impl Host for Process {
     }
 
     async fn remove(&self, path: &Path) -> io::Result<()> {
-        let is_mounted = self.world.lock().machine(&self.name).mounts.contains_key(path);
-        if is_mounted { Err(io::ErrorKind::ResourceBusy.into()) } else { Ok(()) }
+        if self.is_mounted(path).await { Err(io::ErrorKind::ResourceBusy.into()) } else { Ok(()) }
+    }
+
+    async fn is_mounted(&self, path: &Path) -> bool {
+        self.world.lock().machine(&self.name).mounts.contains_key(path)
     }
 
     async fn set_owner(&self, _: &Path, _: u32, _: Option<u32>) -> io::Result<()> {

@@ -92,6 +92,8 @@ view! {
         volumes_with_disk: |volume| volume.disk().map(|disk| disk_key(&volume.spec.plugin, disk)),
         volumes_using_secret: |volume| volume.secret(),
         volumes_of_job: |volume| volume.metadata.labels.get(JOB_LABEL).map(|job| volume.key().sibling(job)),
+        volumes_to_restore: |volume| Some(volume.key().sibling(volume.awaited_source()?.snapshot.as_ref()?)),
+        volumes_to_clone: |volume| Some(volume.key().sibling(volume.awaited_source()?.volume.as_ref()?)),
         volumes_copying: |volume| {
             let creation = volume.status.creation.as_ref()?;
             Some(disk_key(&volume.spec.plugin, creation.from_snapshot.as_ref().or(creation.from_disk.as_ref())?))

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::records::{assert_says, mounting, nodes_of, with};
+use crate::support::records::{assert_says, mounting, nodes_of, on, send, with};
 use crate::support::remains::mounts_under;
 use crate::support::site::{Site, until};
 
@@ -67,6 +68,50 @@ fn csi_local_serves_a_whole_life_from_a_shared_pool() {
     site.berth(&["drain", &node, "--timeout", "60s"]);
     let other = site.running("db", 1).remove(0).node;
     assert_eq!(site.run("exec job/db -- cat data/nodes"), format!("{node}\n{other}\n"));
+}
+
+#[test]
+fn a_task_does_not_restart_on_the_empty_folder_that_a_lost_mount_leaves() {
+    let site = with_driver(&["berth", "csi-local", "--pool", "$(POOL)"]);
+    site.volume("data", json!({"parameters": {"backing": "folder"}}));
+    site.user("db", "data", on("a"));
+    let first = site.running("db", 1).remove(0);
+
+    let record = std::fs::read(site.path(&format!("pool/volumes/{}/record.json", site.disk_id("data")))).unwrap();
+    let record: Value = serde_json::from_slice(&record).unwrap();
+    let target = Path::new(record["attachments"]["a"]["targets"].as_object().unwrap().keys().next().unwrap());
+    if target.is_symlink() {
+        std::fs::remove_file(target).and_then(|()| std::fs::create_dir(target)).unwrap();
+    } else {
+        rustix::mount::unmount(target, rustix::mount::UnmountFlags::DETACH).unwrap();
+    }
+    send(first.pid, Signal::KILL);
+    site.start_number("db", 2);
+    site.ready("job/db");
+    assert_eq!(site.run("exec job/db -- cat data/nodes"), "a\na\n");
+    site.await_event(&format!("allocation/{}", first.allocation), "lost its mount");
+}
+
+#[test]
+fn what_a_pool_on_one_node_has_retained_is_found_by_its_id_alone() {
+    let site = with_driver(&["berth", "csi-local", "--per-node", "--pool", "$(POOL)/$(BERTH_NODE)"]);
+    // Which node is asked first depends on the new record's uid, so this is done several times.
+    for (round, node) in ["a", "b"].repeat(3).into_iter().enumerate() {
+        let (name, place) = (format!("data-{round}"), json!([{"local.csi.berth.dev/node": node}]));
+        site.volume(&name, json!({"parameters": {"backing": "folder"}, "topology": place}));
+        site.apply("Snapshot", &name, json!({"volume": name}));
+        let snapshot = format!("snapshot/{name}");
+        site.ready(&snapshot);
+        let (disk, copy) = (site.disk_id(&name), site.get(&snapshot)["status"]["externalId"].clone());
+        site.run(&format!("delete {snapshot} volume/{name}"));
+
+        site.volume(&name, json!({"externalId": disk}));
+        site.apply("Snapshot", &name, json!({"plugin": "disks", "externalId": copy}));
+        site.ready(&format!("volume/{name}"));
+        site.ready(&snapshot);
+        assert_eq!(site.get(&format!("volume/{name}"))["status"]["topology"], place);
+        assert_eq!(site.get(&snapshot)["status"]["origin"]["topology"], place);
+    }
 }
 
 #[test]

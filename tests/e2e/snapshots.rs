@@ -63,6 +63,26 @@ fn a_clone_is_a_copy_and_may_not_be_smaller() {
 }
 
 #[test]
+fn a_source_stays_for_a_copy_that_waits_for_its_first_user() {
+    let site = with_rows(&[]);
+    site.apply("Snapshot", "nightly", json!({"volume": "data", "reclaim": "Delete"}));
+    site.ready("snapshot/nightly");
+    let copies = [("restored", "snapshot", "nightly"), ("clone", "volume", "data")];
+    for (copy, kind, name) in copies {
+        site.volume(copy, json!({"source": {kind: name}, "createOn": "FirstUse"}));
+        site.run(&format!("delete {kind}/{name} --wait=false"));
+        site.comes_to_say(&format!("{kind}/{name}"), "StillNeeded", &[copy]);
+        site.volume(&format!("late-{copy}"), json!({"source": {kind: name}}));
+        site.waits(&format!("volume/late-{copy}"), "SourceNotReady");
+    }
+    for (copy, kind, name) in copies {
+        site.user(copy, copy, json!({}));
+        assert_eq!(site.read(copy, "rows"), "first");
+        site.gone(&format!("{kind}/{name}"));
+    }
+}
+
+#[test]
 fn a_schedule_keeps_the_newest_snapshots_and_leaves_others_alone() {
     let site = with_rows(&[]);
     site.apply("Snapshot", "by-hand", json!({"volume": "data", "reclaim": "Delete"}));

@@ -283,6 +283,21 @@ fn an_attachment_that_cannot_be_undone_goes_only_when_abandoned() {
 }
 
 #[test]
+fn abandoning_an_unmount_that_keeps_failing_frees_its_allocation_and_its_plugin() {
+    let site = Site::with_disks(&["a"], &[]);
+    site.volume("data", json!({}));
+    site.user("db", "data", json!({}));
+    let user = site.running("db", 1).remove(0);
+    site.cloud.inject(Fault::new(Rpc::NodeUnpublishVolume, Effect::fail(Code::Internal)));
+    site.run("delete job/db --wait=false");
+    site.await_calls(Rpc::NodeUnpublishVolume, 2);
+    let record = format!("attachment/{}", text(&site.list("attachments")[0]["metadata"]["name"]));
+    site.berth(&["abandon", &record, "--force"]);
+    site.gone(&format!("allocation/{}", user.allocation));
+    site.run("drain a --timeout 60s");
+}
+
+#[test]
 fn a_failing_mount_or_unmount_quotes_the_plugin_and_deletes_no_data() {
     let site = Site::with_disks(&["a"], &[]);
     site.cloud.inject(Fault::new(Rpc::NodeStageVolume, Effect::fail(Code::Internal)));

@@ -13,6 +13,7 @@ use bytes::Bytes;
 use http_body_util::Empty;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
+use rustix::fs::{AtFlags, CWD, FileType, StatxAttributes, StatxFlags, statx};
 use tokio::net::TcpStream;
 use tokio::task::spawn_blocking;
 
@@ -103,6 +104,18 @@ impl Host for LocalHost {
             removed => removed,
         };
         aside(path, remove).await.or_else(|error| forgive(error, io::ErrorKind::NotFound))
+    }
+
+    async fn is_mounted(&self, path: &Path) -> bool {
+        let look = |path: &Path| {
+            let found = statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE)?;
+            let is_plain =
+                matches!(FileType::from_raw_mode(found.stx_mode.into()), FileType::Directory | FileType::RegularFile);
+            let is_bare = is_plain && !found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT);
+            if is_bare { Err(io::ErrorKind::NotFound.into()) } else { Ok(()) }
+        };
+        // Any other error comes from a dead mount, on which a task can do no harm.
+        !aside(path, look).await.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
     }
 
     async fn set_owner(&self, path: &Path, user: u32, group: Option<u32>) -> io::Result<()> {

@@ -137,7 +137,10 @@ impl Node {
         let (Some(spec), Some(own)) = (state.order.spec.tasks.get(task.index), state.tasks.get_mut(task.index)) else {
             return;
         };
-        let is_answer = matches!(news, TaskNews::Found(_) | TaskNews::Pulled | TaskNews::Removed | TaskNews::Failed(_));
+        let is_answer = matches!(
+            news,
+            TaskNews::Found(_) | TaskNews::Pulled | TaskNews::Removed | TaskNews::Failed(_) | TaskNews::Unmounted(..)
+        );
         let is_cancelled = is_answer && own.doing.is_none_or(|doing| news == TaskNews::Pulled && doing != Doing::Pull);
         if is_cancelled || task.run != own.run && !(is_answer && own.doing == Some(Doing::Stop)) {
             return;
@@ -145,11 +148,13 @@ impl Node {
         if let TaskNews::Plugin(health) = news {
             self.observe_health(uid, health, now);
         } else {
+            let lost = if let TaskNews::Unmounted(attachment, _) = news { Some(attachment) } else { None };
             let note = own.observe(spec, batch, news, now);
             if spec.csi_plugin.is_some() && !own.watched {
                 state.plugin = PluginState { fingerprint: state.plugin.fingerprint.take(), ..PluginState::default() };
             }
             self.note(uid, note);
+            lost.inspect(|attachment| self.remount(*attachment));
         }
         self.touch(Subject::Allocation(uid));
     }

@@ -81,6 +81,9 @@ pub struct MountPoint {
     pub state: MountState,
     /// A call that is in flight, or that got no answer.
     pub landing: Option<Landing>,
+    /// The plugin put a mount, link or device there, so a plain folder means that it has been lost.
+    #[serde(default)]
+    pub is_visible: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -152,7 +155,7 @@ impl Node {
             // The mounts are gone and so are the calls in flight, but the plugin may remember what it was asked.
             for point in node.volumes.values_mut().flat_map(|volume| volume.entry.points_mut()) {
                 let state = if point.state == MountState::Absent { point.state } else { MountState::Unsure };
-                *point = MountPoint { state, landing: None };
+                *point = MountPoint { state, landing: None, ..*point };
             }
         }
         node.next = Plan::default();

@@ -24,7 +24,7 @@ use index::{Index, Subject, Timers, Topic};
 pub use plugin::Health;
 pub use task::{Exit, Seen, TaskNews, TaskRef};
 use volume::VolumeState;
-pub use volume_calls::{CallFailure, Step, VolumeCall};
+pub use volume_calls::{CallFailure, Findings, Step, VolumeCall};
 
 use crate::api::*;
 

@@ -127,6 +127,7 @@ impl Node {
         let unmounted = is_detaching && !volume.entry.owes_undo();
         let report = VolumeReport {
             unmounted,
+            abandoned: volume.entry.spec.abandoned,
             waiting: waiting.filter(|_| !unmounted).map(Box::new),
             grown_to: volume.grown_to,
             usage: volume.usage,

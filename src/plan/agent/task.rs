@@ -48,6 +48,8 @@ pub enum TaskNews {
     Removed,
     /// The other answer to any of those.
     Failed(String),
+    /// Yet another answer to `Start`: the volume of this attachment is no longer mounted.
+    Unmounted(Uid, Name),
     /// The end of a `Watch`, with nothing if the runtime could not say.
     Ended(Option<Seen>),
     Readiness(Result<(), String>),
@@ -127,6 +129,14 @@ impl TaskState {
             }
             TaskNews::Removed => (self.doing, self.removed, self.stuck) = (None, true, None),
             TaskNews::Failed(error) => return self.fail(spec, batch, error, now),
+            TaskNews::Unmounted(_, volume) => {
+                return self.fail(
+                    spec,
+                    batch,
+                    format!("volume/{volume} had lost its mount, and is mounted again"),
+                    now,
+                );
+            }
             TaskNews::Ended(Some(seen @ (Seen::Absent | Seen::Exited(_)))) => {
                 self.lingers = true;
                 return self.see(spec, batch, seen, now);

@@ -111,6 +111,17 @@ impl Node {
         Err(self.why_not(attachment, step, now))
     }
 
+    /// The plugin's name, if the allocation's mount can be seen and so must be looked for before a task starts.
+    pub fn visible_mount(&self, attachment: Uid, allocation: Uid) -> Option<&Name> {
+        let entry = &self.volumes.get(&attachment)?.entry;
+        entry.targets.get(&allocation)?.is_visible.then_some(&entry.spec.plugin)
+    }
+
+    pub(super) fn remount(&mut self, uid: Uid) {
+        self.volumes.entry(uid).and_modify(|volume| volume.entry.remount |= volume.entry.owes_undo());
+        self.touch(Subject::Volume(uid));
+    }
+
     fn published_for(&self, uid: Uid, state: &AllocationState) -> Vec<(Uid, &VolumeState)> {
         let order = &state.order;
         let volumes = order.spec.volumes.iter();
@@ -169,7 +180,7 @@ impl Node {
             let has_passed = |landing: &mut Landing| self.timers.reached(Subject::Volume(uid), landing.until, now);
             changed |= point.landing.take_if(has_passed).is_some();
             if is_off {
-                point.state = MountState::Absent;
+                (point.state, point.is_visible) = (MountState::Absent, false);
             }
         }
         entry.targets.retain(|_, target| *target != MountPoint::default());
@@ -192,8 +203,7 @@ impl Node {
         let has_new_flags = volume.mount_flags.as_ref().is_some_and(|flags| *flags != order.mount_flags)
             && !volume.entry.targets.iter().any(|(user, target)| target.is_mounted() || self.is_running(*user));
         if can_mount && (has_new_flags || self.may_have_died(&volume.entry)) {
-            self.volumes.entry(uid).and_modify(|volume| volume.entry.remount = true);
-            self.touch(Subject::Volume(uid));
+            self.remount(uid);
         }
     }
 
@@ -225,7 +235,7 @@ impl Node {
     /// Takes the volume to be unmounted without the plugin's word.
     pub(super) fn write_off(&mut self, uid: Uid) {
         let Some(volume) = self.volumes.get_mut(&uid) else { return };
-        volume.entry.points_mut().for_each(|point| point.state = MountState::Absent);
+        volume.entry.points_mut().for_each(|point| (point.state, point.is_visible) = (MountState::Absent, false));
         self.touch(Subject::Volume(uid));
     }
 }

@@ -71,6 +71,14 @@ pub struct VolumeCall {
     pub publish_context: Strings,
 }
 
+/// What a successful step has found.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Findings {
+    pub usage: Option<Usage>,
+    /// A publish has left a mount, link or device at its target.
+    pub is_visible: bool,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum CallFailure {
     Plugin {
@@ -299,7 +307,11 @@ impl Node {
             volume.mount_flags = Some(call.mount_flags.clone());
         }
         for claim in volume.order.iter().flat_map(|order| &order.claims).filter(|_| step == Step::Stage) {
-            volume.entry.targets.entry(claim.uid).or_insert(MountPoint { state: MountState::Planned, landing: None });
+            volume
+                .entry
+                .targets
+                .entry(claim.uid)
+                .or_insert(MountPoint { state: MountState::Planned, ..MountPoint::default() });
         }
         let earlier = step.point(&mut volume.entry).and_then(|point| {
             let until = (now + landing_window(call.timeout)).max(point.landing.map_or(now, |earlier| earlier.until));
@@ -310,7 +322,7 @@ impl Node {
         self.next.actions.push(Action::Call(call.into()));
     }
 
-    pub fn observe_call(&mut self, uid: Uid, result: Result<Option<Usage>, CallFailure>, now: Timestamp) {
+    pub fn observe_call(&mut self, uid: Uid, result: Result<Findings, CallFailure>, now: Timestamp) {
         let Some(volume) = self.volumes.get_mut(&uid) else { return };
         let Some((step, earlier)) = volume.calling.take() else { return };
         self.slots.entry(volume.entry.spec.plugin.clone()).and_modify(|slots| slots.taken -= 1);
@@ -321,13 +333,15 @@ impl Node {
                 }
                 _ => point.landing = earlier,
             }
-            if result.is_ok() {
+            if let Ok(findings) = &result {
                 point.state = if step.is_undo() { MountState::Absent } else { MountState::Mounted };
+                // After a reboot, a plugin may answer from its own records and mount nothing.
+                point.is_visible = !step.is_undo() && (point.is_visible || findings.is_visible);
             }
         }
         match (step, result) {
             (Step::Measure(_), result) => {
-                volume.usage = result.ok().flatten().or(volume.usage);
+                volume.usage = result.ok().and_then(|findings| findings.usage).or(volume.usage);
                 volume.measure_at = Some(now + MEASURE_INTERVAL);
             }
             (_, Ok(_)) => {

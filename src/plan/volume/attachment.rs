@@ -197,6 +197,11 @@ fn is_abandoned(draft: &mut Draft, attachment: &Attachment, volume: Option<&mut 
         return false;
     }
     let AttachmentSpec { external_id, node, .. } = &attachment.spec;
+    // An agent that only saw its order withdrawn would hold on to the mount, and with it the task and the plugin.
+    let is_told = draft.facts.volumes.get(&attachment.uid()).is_some_and(|report| report.abandoned);
+    if !is_told && draft.view.node(node).is_some_and(|node| node.is_ready()) {
+        return false;
+    }
     let message =
         format!("an operator gave up on detaching disk {external_id}; it may still be attached to node {node}");
     draft.warn(attachment, "Abandoned", message.clone());
@@ -265,8 +270,12 @@ fn detach(draft: &mut Draft, attachment: &mut Attachment, volume: Option<&Volume
 
 fn ask(draft: &mut Draft, attachment: &mut Attachment, request: Request, volume: Option<&Volume>) -> Wait {
     let (spec, subject, is_undo) = (&attachment.spec, attachment.metadata.uid, request.method().is_undo());
-    let route =
-        Route { node: Some(&spec.node), spread: subject, topology: volume.map_or(&[], Volume::topology), is_undo };
+    let route = Route {
+        node: Some(&spec.node),
+        spread: subject.bits(),
+        topology: volume.map_or(&[], Volume::topology),
+        is_undo,
+    };
     let mount_flags = volume.filter(|_| !is_undo).map_or(&[][..], |volume| &volume.spec.mount_flags);
     let wish = Wish {
         subject,

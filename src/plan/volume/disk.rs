@@ -4,9 +4,9 @@ use super::{growth, shape};
 use crate::api::*;
 use crate::plan::call::{self, Attempt, Wish};
 use crate::plan::draft::{Draft, waiting_on};
-use crate::plan::route::{Route, confinement, is_node_local, route};
+use crate::plan::route::{Route, confinement, is_node_local, place_of, route};
 use crate::plan::{Call, Topic};
-use crate::view::{View, disk_key, global};
+use crate::view::{Table, View, disk_key, global};
 
 /// How many node plugins are asked where a disk without a first user may go.
 const SAMPLED_NODES: usize = 256;
@@ -32,6 +32,9 @@ pub fn take_outcome(draft: &mut Draft, volume: &mut Volume) {
             if volume.spec.external_id.as_ref() == Some(disk) && rival(draft.view, volume).is_none() {
                 volume.status.call = Attempts::default();
                 bind(draft, volume);
+                if result.is_ok() && volume.spec.topology.is_empty() {
+                    volume.status.topology = place_of(draft.view, call);
+                }
             }
         }
         (Request::DeleteVolume { disk }, Ok(_)) => {
@@ -131,13 +134,17 @@ fn creation(draft: &mut Draft, volume: &Volume, plugin: &Plugin) -> Result<Creat
     let source = volume.spec.source.clone().unwrap_or_default();
     let (copied_plugin, least) = if let Some(name) = &source.snapshot {
         call::require(plugin, Capability::Snapshot, "spec.source.snapshot", "restore snapshots")?;
-        let snapshot =
-            usable(draft, Kind::Snapshot, draft.view.snapshots.get(&volume.key().sibling(name)), volume, name)?;
+        let is_whole = |it: &Snapshot| {
+            it.status.ready_to_use && it.status.external_id.is_some() && !has_begun_undo(&it.status.call)
+        };
+        let snapshot = usable(draft, &draft.view.snapshots, is_whole, volume, name)?;
         creation.from_snapshot = snapshot.status.external_id.clone();
         (snapshot.plugin(), snapshot.status.size)
     } else if let Some(name) = &source.volume {
         call::require(plugin, Capability::Clone, "spec.source.volume", "clone volumes")?;
-        let original = usable(draft, Kind::Volume, draft.view.volumes.get(&volume.key().sibling(name)), volume, name)?;
+        let is_whole =
+            |it: &Volume| it.status.external_id.is_some() && !it.status.not_a_copy && !has_begun_undo(&it.status.call);
+        let original = usable(draft, &draft.view.volumes, is_whole, volume, name)?;
         creation.from_disk = original.status.external_id.clone();
         (Some(&original.spec.plugin), original.status.capacity)
     } else {
@@ -154,24 +161,42 @@ fn creation(draft: &mut Draft, volume: &Volume, plugin: &Plugin) -> Result<Creat
     Ok(creation)
 }
 
+fn has_begun_undo(call: &Attempts) -> bool {
+    call.method.is_some_and(Method::is_undo)
+}
+
 fn usable<'a, S: Spec>(
     draft: &mut Draft,
-    kind: Kind,
-    source: Option<&'a std::sync::Arc<Record<S>>>,
+    sources: &'a Table<S>,
+    is_whole: impl Fn(&Record<S>) -> bool,
     volume: &Volume,
     name: &Name,
 ) -> Result<&'a Record<S>, Wait> {
-    match source {
-        Some(source) if source.is_ready() && !source.is_deleting() => {
-            draft.rest_on(source);
-            Ok(source)
-        }
+    let record = Ref::new(S::KIND, &volume.key().sibling(name));
+    draft.watch(Topic::Record(record.clone()));
+    match sources.get(&record.key()) {
+        Some(source) if is_whole(source) && is_promised(source, volume) => Ok(source),
         Some(source) => Err(waiting_on(source, Reason::SourceNotReady, "is not ready")),
-        None => {
-            let missing = Ref::new(kind, &volume.key().sibling(name));
-            Err(Wait::new(Reason::SourceNotReady, format!("spec.source: {missing} does not exist")).on(missing))
-        }
+        None => Err(Wait::new(Reason::SourceNotReady, format!("spec.source: {record} does not exist")).on(record)),
     }
+}
+
+/// A source that is being deleted stays for the copies that were asked for before.
+fn is_promised<S: Spec>(source: &Record<S>, copy: &Volume) -> bool {
+    source.metadata.deletion_timestamp.is_none_or(|deleted| copy.metadata.creation_timestamp <= Some(deleted))
+}
+
+/// The first of `copies` that a deletion of `source` waits for.
+pub fn promised_copy<S: Spec>(source: &Record<S>, copies: &[std::sync::Arc<Volume>]) -> Option<Ref> {
+    copies.iter().find(|copy| is_promised(source, copy)).map(|copy| copy.reference())
+}
+
+/// A deletion of the source that was planned on the same state must not land as well.
+fn hold_source(draft: &mut Draft, volume: &Volume) {
+    let (view, Some(source)) = (draft.view, &volume.spec.source) else { return };
+    let key = |name: &Option<Name>| name.as_ref().map(|name| volume.key().sibling(name));
+    key(&source.snapshot).and_then(|key| view.snapshots.get(&key)).inspect(|snapshot| draft.hold(snapshot));
+    key(&source.volume).and_then(|key| view.volumes.get(&key)).inspect(|original| draft.hold(original));
 }
 
 /// Where a copy must be made: beside its source, if the plugin's disks are local to nodes.
@@ -195,7 +220,11 @@ fn requisite(draft: &mut Draft, volume: &Volume, plugin: &Plugin) -> Result<Vec<
         Some(places.find(|place| reaches(place, allowed)).ok_or_else(unused)?)
     } else if is_node_local(view, name) {
         // A repeat must reach the same instance, or a second disk is made on another node.
-        confinement(route(draft, name, &Route { node: None, spread: volume.uid(), topology: allowed, is_undo: false })?)
+        confinement(route(
+            draft,
+            name,
+            &Route { node: None, spread: volume.uid().bits(), topology: allowed, is_undo: false },
+        )?)
     } else {
         None
     };
@@ -228,6 +257,9 @@ fn create(draft: &mut Draft, volume: &mut Volume, creation: Creation, is_replay:
     if let Attempt::Made(_) = attempt {
         volume.status.creation = Some(Box::new(creation));
         hold_secret(draft, volume);
+        if !is_replay {
+            hold_source(draft, volume);
+        }
     }
     attempt.wait()
 }
@@ -251,7 +283,7 @@ pub fn ask(draft: &mut Draft, volume: &mut Volume, request: Request, is_replay: 
         Request::CreateVolume(creation) => creation.requisite.clone(),
         _ => volume.topology().to_vec(),
     };
-    let route = Route { node: None, spread: volume.uid(), topology: &topology, is_undo: volume.is_deleting() };
+    let route = Route { node: None, spread: volume.uid().bits(), topology: &topology, is_undo: volume.is_deleting() };
     let (subject, secret) = (volume.uid(), volume.secret());
     let (plugin, mount_flags) = (&volume.spec.plugin, &volume.spec.mount_flags);
     call::attempt(
@@ -280,7 +312,7 @@ pub fn reclaim(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
     await_strangers(draft.view, volume, &disk)?;
     if let Some(reader) = reader_of(draft.view, volume, &disk) {
         return Err(
-            Wait::new(Reason::StillNeeded, format!("deletion waits: {reader} is being copied from it")).on(reader)
+            Wait::new(Reason::StillNeeded, format!("deletion waits: {reader} has yet to be copied from it")).on(reader)
         );
     }
     if volume.spec.reclaim == Reclaim::Retain {
@@ -308,5 +340,6 @@ fn reader_of(view: &View, volume: &Volume, disk: &Name) -> Option<Ref> {
     let snapshots = view.snapshots_of_volume(&volume.key()).iter();
     let mut unfinished = snapshots.filter(|snapshot| snapshot.status.origin.is_some() && !snapshot.status.ready_to_use);
     let clone = view.volumes_copying(&disk_key(&volume.spec.plugin, disk)).first();
-    unfinished.next().map(|snapshot| snapshot.reference()).or(clone.map(|clone| clone.reference()))
+    let reader = unfinished.next().map(|snapshot| snapshot.reference()).or(clone.map(|clone| clone.reference()));
+    reader.or_else(|| promised_copy(volume, view.volumes_to_clone(&volume.key())))
 }

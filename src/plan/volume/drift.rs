@@ -26,7 +26,7 @@ pub fn survey(draft: &mut Draft, plugin: &Plugin) {
         return draft.wake_at(draft.now + interval);
     }
     // Instances take turns, since one whose disks are local to its node lists only those.
-    let route = Route { node: None, spread: Uid::from_random(survey.round.into()), topology: &[], is_undo: false };
+    let route = Route { node: None, spread: survey.round.into(), topology: &[], is_undo: false };
     let request = Request::ListPublished { token: survey.token };
     let wish = Wish {
         subject: plugin.uid(),

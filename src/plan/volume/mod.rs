@@ -8,7 +8,7 @@ mod grant;
 mod growth;
 mod schedule;
 
-pub use disk::source_topology;
+pub use disk::{promised_copy, source_topology};
 pub use drift::{sightings, survey};
 pub use grant::{claim_of, is_meant_for, wait_for_volume};
 

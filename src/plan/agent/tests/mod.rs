@@ -274,7 +274,8 @@ impl Bench {
         let (task, news) = match action {
             Action::Call(call) => {
                 let may_land_until = self.now + landing_window(call.timeout);
-                let usage = Ok(Some(Usage { total_bytes: 7, ..Usage::default() }));
+                let usage =
+                    Ok(Findings { usage: Some(Usage { total_bytes: 7, ..Usage::default() }), is_visible: true });
                 let result = fault.map_or(usage, |error| Err(CallFailure::Plugin { error, may_land_until }));
                 self.node.observe_call(call.attachment, result, self.now);
                 return self.calls.push(*call);
