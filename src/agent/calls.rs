@@ -124,6 +124,9 @@ async fn take_step(
         Step::Grow(user, capacity) => (NodeRequest::Grow { path: target(user), capacity }, None, None),
         Step::Measure(user) => (NodeRequest::Stats { path: target(user) }, None, None),
     };
+    if matches!(step, Step::Publish(_)) && call.is_stage_visible && !host.is_mounted(&staging).await {
+        return Err(CallFailure::StageLost);
+    }
     if let Some(folder) = needed {
         host.make_folder(folder).await.map_err(|error| failed("cannot make the folder to mount on", error))?;
     }
@@ -158,8 +161,10 @@ async fn take_step(
             Ok(()) => drop(host.remove(&folder).await),
         }
     }
-    let is_visible = match &call.request {
-        NodeRequest::Publish { target, .. } => host.is_mounted(target).await,
+    let is_visible = match (&call.request, &call.staging) {
+        (NodeRequest::Publish { target: path, .. }, _) | (NodeRequest::Stage, Some(path)) => {
+            host.is_mounted(path).await
+        }
         _ => false,
     };
     Ok(Findings { usage, is_visible })

@@ -114,7 +114,7 @@ impl Default for Spread {
 pub struct UpdatePolicy {
     /// How many copies an update or drain may have down at once; at least 1.
     pub max_unavailable: u32,
-    /// How long a new copy must stay ready before the next old one is taken down, or the update is done.
+    /// How long a new copy must stay ready before the next old one is taken down, by an update or a drain, or the update is done.
     pub min_ready: Span,
 }
 

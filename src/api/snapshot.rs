@@ -60,6 +60,11 @@ pub struct SnapshotOrigin {
 }
 
 impl Snapshot {
+    /// It is ready, and no call to delete it has been made.
+    pub fn can_be_copied(&self) -> bool {
+        self.status.ready_to_use && self.status.call.method != Some(Method::DeleteSnapshot)
+    }
+
     pub fn plugin(&self) -> Option<&Name> {
         self.status.origin.as_ref().map(|origin| &origin.plugin).or(self.spec.plugin.as_ref())
     }

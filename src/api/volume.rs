@@ -210,6 +210,12 @@ impl Volume {
         self.status.external_id.as_ref().or(self.spec.external_id.as_ref())
     }
 
+    /// Its disk is whole, and no call to delete it has been made.
+    pub fn can_be_copied(&self) -> bool {
+        let status = &self.status;
+        status.external_id.is_some() && !status.not_a_copy && status.call.method != Some(Method::DeleteVolume)
+    }
+
     /// What its disk is to be copied from, while it still wants one.
     pub fn awaited_source(&self) -> Option<&VolumeSource> {
         self.spec.source.as_ref().filter(|_| self.disk().is_none() && !self.is_deleting())

@@ -151,7 +151,7 @@ fn prepare(draft: &mut Draft, attempts: &mut Attempts, wish: Wish) -> Result<Cal
 }
 
 /// A disk or snapshot to adopt may be on any node of a plugin whose disks are local, so each instance is asked in turn.
-/// Between rounds the turn stays with the last one, and so the back-off holds.
+/// Between rounds, and after a refusal, the turn stays with the last one, and so the back-off holds.
 fn turn(draft: &Draft, attempts: &Attempts, wish: &Wish) -> u32 {
     let is_search =
         is_adopting(&wish.request) && wish.route.topology.is_empty() && is_node_local(draft.view, wish.plugin);
@@ -159,7 +159,8 @@ fn turn(draft: &Draft, attempts: &Attempts, wish: &Wish) -> u32 {
         return 0;
     }
     let instances = tally(draft.view.controllers_of_plugin(&global(wish.plugin)).len());
-    let is_resting = attempts.attempts.is_multiple_of(instances) && attempts.retry_at > Some(draft.now);
+    let is_resting =
+        (attempts.refused || attempts.attempts.is_multiple_of(instances)) && attempts.retry_at > Some(draft.now);
     attempts.attempts.saturating_sub(is_resting.into())
 }
 

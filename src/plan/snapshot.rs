@@ -129,7 +129,7 @@ fn retire(draft: &mut Draft, snapshot: &mut Snapshot) -> Result<(), Wait> {
             let under_way = draft.view.volumes_copying(&disk_key(&origin.plugin, &id)).first();
             let promised = || {
                 let copies = draft.view.volumes_to_restore(&snapshot.key());
-                promised_copy(snapshot, copies).filter(|_| snapshot.status.ready_to_use)
+                promised_copy(snapshot, &origin.plugin, copies).filter(|_| snapshot.can_be_copied())
             };
             if let Some(copy) = under_way.map(|copy| copy.reference()).or_else(promised) {
                 let message = format!("deletion waits: {copy} has yet to be restored from it");

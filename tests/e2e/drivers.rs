@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -70,26 +71,47 @@ fn csi_local_serves_a_whole_life_from_a_shared_pool() {
     assert_eq!(site.run("exec job/db -- cat data/nodes"), format!("{node}\n{other}\n"));
 }
 
-#[test]
-fn a_task_does_not_restart_on_the_empty_folder_that_a_lost_mount_leaves() {
+/// Takes the mounts of one of two users away, and ends its task.
+fn a_lost_mount_is_made_again_and_disturbs_nobody_else(backing: &str) {
     let site = with_driver(&["berth", "csi-local", "--pool", "$(POOL)"]);
-    site.volume("data", json!({"parameters": {"backing": "folder"}}));
+    let shared = json!({"accessMode": "SingleNodeMultiWriter", "capacity": "32Mi", "parameters": {"backing": backing}});
+    site.volume("data", shared);
     site.user("db", "data", on("a"));
     let first = site.running("db", 1).remove(0);
-
     let record = std::fs::read(site.path(&format!("pool/volumes/{}/record.json", site.disk_id("data")))).unwrap();
     let record: Value = serde_json::from_slice(&record).unwrap();
-    let target = Path::new(record["attachments"]["a"]["targets"].as_object().unwrap().keys().next().unwrap());
+    site.user("other", "data", on("a"));
+    let other = site.running("other", 1);
+
+    let paths = &record["attachments"]["a"];
+    let target = Path::new(paths["targets"].as_object().unwrap().keys().next().unwrap());
     if target.is_symlink() {
         std::fs::remove_file(target).and_then(|()| std::fs::create_dir(target)).unwrap();
     } else {
-        rustix::mount::unmount(target, rustix::mount::UnmountFlags::DETACH).unwrap();
+        unmount(target, UnmountFlags::DETACH).unwrap();
+    }
+    if backing == "image" {
+        unmount(paths["staged"].as_str().unwrap(), UnmountFlags::DETACH).unwrap();
     }
     send(first.pid, Signal::KILL);
     site.start_number("db", 2);
     site.ready("job/db");
-    assert_eq!(site.run("exec job/db -- cat data/nodes"), "a\na\n");
+    assert_eq!(site.run("exec job/db -- cat data/nodes"), "a\na\na\n");
+    assert_eq!(site.starts("other"), other);
     site.await_event(&format!("allocation/{}", first.allocation), "lost its mount");
+    site.run("delete jobs db other");
+    site.run("delete volume/data --timeout 60s");
+}
+
+#[test]
+fn a_task_does_not_restart_on_the_empty_folder_that_a_lost_mount_leaves() {
+    a_lost_mount_is_made_again_and_disturbs_nobody_else("folder");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn needs_root_a_lost_staging_mount_is_staged_again() {
+    a_lost_mount_is_made_again_and_disturbs_nobody_else("image");
 }
 
 #[test]

@@ -154,7 +154,7 @@ impl Node {
                 state.plugin = PluginState { fingerprint: state.plugin.fingerprint.take(), ..PluginState::default() };
             }
             self.note(uid, note);
-            lost.inspect(|attachment| self.remount(*attachment));
+            lost.inspect(|attachment| self.publish_again(*attachment, uid));
         }
         self.touch(Subject::Allocation(uid));
     }

@@ -117,8 +117,9 @@ impl Node {
         entry.targets.get(&allocation)?.is_visible.then_some(&entry.spec.plugin)
     }
 
-    pub(super) fn remount(&mut self, uid: Uid) {
-        self.volumes.entry(uid).and_modify(|volume| volume.entry.remount |= volume.entry.owes_undo());
+    pub(super) fn publish_again(&mut self, uid: Uid, allocation: Uid) {
+        let target = self.volumes.get_mut(&uid).and_then(|volume| volume.entry.targets.get_mut(&allocation));
+        target.filter(|target| target.is_mounted()).into_iter().for_each(|target| target.state = MountState::Unsure);
         self.touch(Subject::Volume(uid));
     }
 
@@ -203,7 +204,8 @@ impl Node {
         let has_new_flags = volume.mount_flags.as_ref().is_some_and(|flags| *flags != order.mount_flags)
             && !volume.entry.targets.iter().any(|(user, target)| target.is_mounted() || self.is_running(*user));
         if can_mount && (has_new_flags || self.may_have_died(&volume.entry)) {
-            self.remount(uid);
+            self.volumes.entry(uid).and_modify(|volume| volume.entry.remount = true);
+            self.touch(Subject::Volume(uid));
         }
     }
 

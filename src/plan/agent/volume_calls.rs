@@ -63,6 +63,8 @@ pub struct VolumeCall {
     pub disk: Name,
     pub shape: Shape,
     pub has_stage: bool,
+    /// The stage could be seen, and so must still be there for a publish.
+    pub is_stage_visible: bool,
     pub read_only: bool,
     pub owner: Option<Name>,
     pub mount_flags: MountFlags,
@@ -75,7 +77,7 @@ pub struct VolumeCall {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Findings {
     pub usage: Option<Usage>,
-    /// A publish has left a mount, link or device at its target.
+    /// A stage or publish has left a mount, link or device at its path.
     pub is_visible: bool,
 }
 
@@ -87,6 +89,8 @@ pub enum CallFailure {
     },
     /// The agent's own part of the step has failed: a folder, an owner, the journal.
     Host(String),
+    /// A publish was not tried, since it would hand out the empty folder that the stage's mount has left.
+    StageLost,
 }
 
 pub(super) struct Retry {
@@ -274,6 +278,7 @@ impl Node {
             disk: spec.external_id.clone(),
             shape: Shape { access_mode: setup.access_mode, ..spec.shape.clone() },
             has_stage: setup.has_stage,
+            is_stage_visible: volume.entry.stage.is_visible,
             read_only: matches!(setup.access_mode, SingleNodeReaderOnly | MultiNodeReaderOnly)
                 || matches!(step, Step::Publish(user) if is_reader(user)),
             owner: order.and_then(|order| order.owner.clone()),
@@ -326,6 +331,7 @@ impl Node {
         let Some(volume) = self.volumes.get_mut(&uid) else { return };
         let Some((step, earlier)) = volume.calling.take() else { return };
         self.slots.entry(volume.entry.spec.plugin.clone()).and_modify(|slots| slots.taken -= 1);
+        let mut is_hollow = false;
         if let Some(point) = step.point(&mut volume.entry) {
             match (&result, &mut point.landing) {
                 (Err(CallFailure::Plugin { error: CallError::NoAnswer(_), may_land_until }), Some(landing)) => {
@@ -335,9 +341,14 @@ impl Node {
             }
             if let Ok(findings) = &result {
                 point.state = if step.is_undo() { MountState::Absent } else { MountState::Mounted };
-                // After a reboot, a plugin may answer from its own records and mount nothing.
-                point.is_visible = !step.is_undo() && (point.is_visible || findings.is_visible);
+                let was_visible = std::mem::replace(&mut point.is_visible, findings.is_visible);
+                is_hollow = was_visible && !findings.is_visible && !step.is_undo();
             }
+        }
+        // A plugin that answers a repeat from its own records, and mounts nothing, must be taken through the undo.
+        volume.entry.remount |= is_hollow;
+        if result == Err(CallFailure::StageLost) {
+            volume.entry.stage.state = MountState::Unsure;
         }
         match (step, result) {
             (Step::Measure(_), result) => {
@@ -378,6 +389,7 @@ fn retry(volume: &VolumeState, step: Step, failure: CallFailure, now: Timestamp)
         }
         CallFailure::Plugin { error, .. } => (error.is_refusal(), error.to_string()),
         CallFailure::Host(error) => (false, error),
+        CallFailure::StageLost => (false, "it had lost its staging mount, and is staged again".into()),
     };
     let pause = if is_refusal || volume.lapsed { SLOW_RETRY } else { backoff(failures, FIRST_RETRY, LONGEST_RETRY) };
     let reason = match step {

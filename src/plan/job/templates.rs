@@ -62,22 +62,28 @@ pub fn ensure(
     Ok(())
 }
 
-/// Of the whole spec that the template gives, and then of each field that [`updated`] copies by itself.
+/// Of the whole template, and then of each field, in the order in which [`updated`] copies them.
 fn template_digest(job: &Job, template: &VolumeTemplate) -> String {
     let spec = &template.spec;
     let digests = [
-        spec_digest(job, &spec_of(template)),
+        short_digest(&(job.key(), spec), 10),
         short_digest(&spec.reclaim, 6),
         short_digest(&spec.secret, 6),
         short_digest(&spec.owner, 6),
         short_digest(&(job.key(), &spec.mount_flags), 6),
         short_digest(&spec.snapshots, 6),
+        short_digest(&spec.source, 6),
+        short_digest(&spec.capacity, 6),
+        short_digest(&spec.plugin, 6),
+        short_digest(&spec.access_mode, 6),
+        short_digest(&spec.mode, 6),
+        short_digest(&spec.fs_type, 6),
+        short_digest(&spec.parameters, 6),
+        short_digest(&spec.context, 6),
+        short_digest(&spec.topology, 6),
+        short_digest(&spec.create_on, 6),
     ];
     digests.join(",")
-}
-
-fn spec_digest(job: &Job, spec: &VolumeSpec) -> Name {
-    short_digest(&(job.key(), spec), 10)
 }
 
 fn is_marked(volume: &Volume, job: &Job, template: &VolumeTemplate) -> bool {
@@ -99,12 +105,12 @@ pub fn propagate(draft: &mut Draft, job: &Job) {
     let changed = job.spec.volume_templates.iter().flat_map(|template| {
         let digest = template_digest(job, template);
         let own = volumes.iter().filter(move |volume| is_marked(volume, job, template) && !volume.is_deleting());
-        own.filter_map(move |volume| updated(job, volume, template, &digest))
+        own.filter_map(move |volume| updated(volume, template, &digest))
     });
     changed.take(room).for_each(|volume| draft.write(volume));
 }
 
-fn updated(job: &Job, stored: &Volume, template: &VolumeTemplate, digest: &String) -> Option<Volume> {
+fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Option<Volume> {
     let is_stale = stored.metadata.annotations.get(COPIED_ANNOTATION) != Some(digest);
     if !is_stale && stored.spec.capacity >= template.spec.capacity {
         return None;
@@ -115,23 +121,31 @@ fn updated(job: &Job, stored: &Volume, template: &VolumeTemplate, digest: &Strin
         wanted.reclaim = stored.spec.reclaim;
     }
     let spec = &mut volume.spec;
+    // Only what the template has changed: raising its capacity must not undo a Volume's own `reclaim: Retain`.
     let copied = stored.metadata.annotations.get(COPIED_ANNOTATION).map_or("", String::as_str);
-    let is_only_a_copy = stored.disk().is_none()
-        && stored.status.creation.is_none()
-        && copied.split(',').next() == Some(&spec_digest(job, spec));
-    if is_stale && is_only_a_copy {
-        *spec = wanted;
-    } else {
-        // Only what the template has changed: raising its capacity must not undo a Volume's own `reclaim: Retain`.
-        let mut changes = copied.split(',').zip(digest.split(',')).skip(1).map(|(was, is)| was != is);
-        let mut has_changed = || changes.next() == Some(true);
-        spec.capacity = spec.capacity.max(wanted.capacity);
-        copy_if(has_changed(), &mut spec.reclaim, wanted.reclaim);
-        copy_if(has_changed(), &mut spec.secret, wanted.secret);
-        copy_if(has_changed(), &mut spec.owner, wanted.owner);
-        copy_if(has_changed(), &mut spec.mount_flags, wanted.mount_flags);
-        copy_if(has_changed(), &mut spec.snapshots, wanted.snapshots);
+    let mut changes = copied.split(',').zip(digest.split(',')).skip(1).map(|(was, is)| was != is);
+    let mut has_changed = || changes.next() == Some(true);
+    copy_if(has_changed(), &mut spec.reclaim, wanted.reclaim);
+    copy_if(has_changed(), &mut spec.secret, wanted.secret);
+    copy_if(has_changed(), &mut spec.owner, wanted.owner);
+    copy_if(has_changed(), &mut spec.mount_flags, wanted.mount_flags);
+    copy_if(has_changed(), &mut spec.snapshots, wanted.snapshots);
+    if stored.disk().is_none() && stored.status.creation.is_none() {
+        // A Volume that was given a source is somebody's restore, whatever the template comes to say.
+        let own_source = spec.source.as_ref().map(|source| short_digest(source, 6));
+        let has_own_source = own_source.is_some_and(|own| !copied.split(',').any(|field| field == own));
+        copy_if(has_changed() && !has_own_source, &mut spec.source, wanted.source);
+        copy_if(has_changed() && !has_own_source, &mut spec.capacity, wanted.capacity);
+        copy_if(has_changed(), &mut spec.plugin, wanted.plugin);
+        copy_if(has_changed(), &mut spec.access_mode, wanted.access_mode);
+        copy_if(has_changed(), &mut spec.mode, wanted.mode);
+        copy_if(has_changed(), &mut spec.fs_type, wanted.fs_type);
+        copy_if(has_changed(), &mut spec.parameters, wanted.parameters);
+        copy_if(has_changed(), &mut spec.context, wanted.context);
+        copy_if(has_changed(), &mut spec.topology, wanted.topology);
+        copy_if(has_changed(), &mut spec.create_on, wanted.create_on);
     }
+    spec.capacity = spec.capacity.max(wanted.capacity);
     volume.metadata.generation += u64::from(volume.spec != stored.spec);
     volume.metadata.annotations.insert(COPIED_ANNOTATION.into(), digest.clone());
     Some(volume)

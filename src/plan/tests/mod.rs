@@ -299,17 +299,18 @@ fn a_template_passes_on_only_the_fields_that_it_changes() {
 }
 
 #[test]
-fn a_volume_without_a_disk_follows_its_template_in_full_only_if_nobody_else_wrote_it() {
+fn a_volume_without_a_disk_takes_its_templates_corrections_and_keeps_its_own_settings() {
     let mut world = World::with_nodes(&["a"]);
-    world.apply(Kind::Volume, "db-data-0", "plugin: own, capacity: 4Gi, createOn: FirstUse, owner: '5:5'");
-    for plugin in ["typo", "disks"] {
-        let template = with_template(&format!("spec: {{plugin: {plugin}, capacity: 1Gi, reclaim: Delete}}"));
+    world.apply(Kind::Volume, "db-data-0", "plugin: typo, capacity: 4Gi, source: {snapshot: s}, owner: '5:5'");
+    for wish in ["plugin: typo, capacity: 2Gi", "plugin: disks, capacity: 1Gi"] {
+        let template = with_template(&format!("spec: {{{wish}, reclaim: Delete}}"));
         world.apply(Kind::Job, "other", &template);
         world.apply(Kind::Job, "db", &template);
     }
     let [own, made] = ["db-data-0", "other-data-0"].map(|name| &world.view.volumes.get(&key(name)).unwrap().spec);
-    assert_eq!((&*own.plugin, own.reclaim, own.owner.as_deref()), ("own", Reclaim::Retain, Some("5:5")));
-    assert_eq!((&*made.plugin, made.reclaim), ("disks", Reclaim::Delete));
+    assert_eq!((&*own.plugin, own.capacity, own.reclaim), ("disks", "4Gi".parse().ok(), Reclaim::Retain));
+    assert_eq!((own.owner.as_deref(), own.source.is_some()), (Some("5:5"), true));
+    assert_eq!((&*made.plugin, made.capacity, made.reclaim), ("disks", "1Gi".parse().ok(), Reclaim::Delete));
 }
 
 #[test]

@@ -134,17 +134,12 @@ fn creation(draft: &mut Draft, volume: &Volume, plugin: &Plugin) -> Result<Creat
     let source = volume.spec.source.clone().unwrap_or_default();
     let (copied_plugin, least) = if let Some(name) = &source.snapshot {
         call::require(plugin, Capability::Snapshot, "spec.source.snapshot", "restore snapshots")?;
-        let is_whole = |it: &Snapshot| {
-            it.status.ready_to_use && it.status.external_id.is_some() && !has_begun_undo(&it.status.call)
-        };
-        let snapshot = usable(draft, &draft.view.snapshots, is_whole, volume, name)?;
+        let snapshot = usable(draft, &draft.view.snapshots, Snapshot::can_be_copied, volume, name)?;
         creation.from_snapshot = snapshot.status.external_id.clone();
         (snapshot.plugin(), snapshot.status.size)
     } else if let Some(name) = &source.volume {
         call::require(plugin, Capability::Clone, "spec.source.volume", "clone volumes")?;
-        let is_whole =
-            |it: &Volume| it.status.external_id.is_some() && !it.status.not_a_copy && !has_begun_undo(&it.status.call);
-        let original = usable(draft, &draft.view.volumes, is_whole, volume, name)?;
+        let original = usable(draft, &draft.view.volumes, Volume::can_be_copied, volume, name)?;
         creation.from_disk = original.status.external_id.clone();
         (Some(&original.spec.plugin), original.status.capacity)
     } else {
@@ -161,21 +156,17 @@ fn creation(draft: &mut Draft, volume: &Volume, plugin: &Plugin) -> Result<Creat
     Ok(creation)
 }
 
-fn has_begun_undo(call: &Attempts) -> bool {
-    call.method.is_some_and(Method::is_undo)
-}
-
 fn usable<'a, S: Spec>(
     draft: &mut Draft,
     sources: &'a Table<S>,
-    is_whole: impl Fn(&Record<S>) -> bool,
+    can_be_copied: impl Fn(&Record<S>) -> bool,
     volume: &Volume,
     name: &Name,
 ) -> Result<&'a Record<S>, Wait> {
     let record = Ref::new(S::KIND, &volume.key().sibling(name));
     draft.watch(Topic::Record(record.clone()));
     match sources.get(&record.key()) {
-        Some(source) if is_whole(source) && is_promised(source, volume) => Ok(source),
+        Some(source) if can_be_copied(source) && is_promised(source, volume) => Ok(source),
         Some(source) => Err(waiting_on(source, Reason::SourceNotReady, "is not ready")),
         None => Err(Wait::new(Reason::SourceNotReady, format!("spec.source: {record} does not exist")).on(record)),
     }
@@ -187,8 +178,8 @@ fn is_promised<S: Spec>(source: &Record<S>, copy: &Volume) -> bool {
 }
 
 /// The first of `copies` that a deletion of `source` waits for.
-pub fn promised_copy<S: Spec>(source: &Record<S>, copies: &[std::sync::Arc<Volume>]) -> Option<Ref> {
-    copies.iter().find(|copy| is_promised(source, copy)).map(|copy| copy.reference())
+pub fn promised_copy<S: Spec>(source: &Record<S>, plugin: &Name, copies: &[std::sync::Arc<Volume>]) -> Option<Ref> {
+    copies.iter().find(|copy| copy.spec.plugin == *plugin && is_promised(source, copy)).map(|copy| copy.reference())
 }
 
 /// A deletion of the source that was planned on the same state must not land as well.
@@ -341,5 +332,6 @@ fn reader_of(view: &View, volume: &Volume, disk: &Name) -> Option<Ref> {
     let mut unfinished = snapshots.filter(|snapshot| snapshot.status.origin.is_some() && !snapshot.status.ready_to_use);
     let clone = view.volumes_copying(&disk_key(&volume.spec.plugin, disk)).first();
     let reader = unfinished.next().map(|snapshot| snapshot.reference()).or(clone.map(|clone| clone.reference()));
-    reader.or_else(|| promised_copy(volume, view.volumes_to_clone(&volume.key())))
+    let promised = promised_copy(volume, &volume.spec.plugin, view.volumes_to_clone(&volume.key()));
+    reader.or(promised.filter(|_| volume.can_be_copied()))
 }

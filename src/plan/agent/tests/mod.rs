@@ -98,6 +98,8 @@ struct Bench {
     holds: BTreeSet<&'static str>,
     held: Vec<Action>,
     faults: BTreeMap<&'static str, CallError>,
+    /// The plugin says that it has mounted, and has not.
+    mounts_nothing: bool,
     calls: Vec<VolumeCall>,
     log: Vec<String>,
     reports: BTreeMap<u128, AllocationReport>,
@@ -274,8 +276,10 @@ impl Bench {
         let (task, news) = match action {
             Action::Call(call) => {
                 let may_land_until = self.now + landing_window(call.timeout);
-                let usage =
-                    Ok(Findings { usage: Some(Usage { total_bytes: 7, ..Usage::default() }), is_visible: true });
+                let usage = Ok(Findings {
+                    usage: Some(Usage { total_bytes: 7, ..Usage::default() }),
+                    is_visible: !self.mounts_nothing,
+                });
                 let result = fault.map_or(usage, |error| Err(CallFailure::Plugin { error, may_land_until }));
                 self.node.observe_call(call.attachment, result, self.now);
                 return self.calls.push(*call);

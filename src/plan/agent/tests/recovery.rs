@@ -41,6 +41,17 @@ fn after_a_power_cut_plugins_start_and_volumes_are_mounted_again_before_their_ta
 }
 
 #[test]
+fn a_plugin_that_mounts_nothing_after_a_power_cut_is_taken_through_the_undo_first() {
+    let mut bench = Bench::mounted(PluginSpec::default());
+    bench.synced = bench.journal.len();
+    bench.power_cut();
+    bench.did(&["start csi"]);
+    bench.mounts_nothing = true;
+    same_orders(&mut bench);
+    bench.did(&["stage 11", "unpublish 11 for 1", "unstage 11", "stage 11", "publish 11 for 1", "start db"]);
+}
+
+#[test]
 fn a_call_in_flight_at_a_crash_may_still_land_but_not_after_a_power_cut() {
     for is_power_cut in [false, true] {
         let mut bench = Bench::new();
