@@ -100,7 +100,7 @@ impl World {
             });
             let rivals = volume.disk().map(|id| view.volumes_with_disk(&Key::new(manifests::PLUGIN, id.clone())).len());
             let is_hopeless = match volume.disk() {
-                Some(id) => !storage.disks.contains_key(id) || volume.status.external_id.is_none() && rivals > Some(1),
+                Some(id) => !storage.disks.contains_key(id) || rivals > Some(1) && !volume.is_ready(),
                 None => lacks_source,
             };
             if is_hopeless && !volume.is_deleting() {

@@ -9,7 +9,7 @@ use super::faults::Fault;
 use super::manifests::{self, job_spec, mount, record, target, volume_spec};
 use super::plugin::Fate;
 use super::site::{Request, Site, simulate};
-use super::storage::Traits;
+use super::storage::{Reach, Traits};
 use super::world::{Check, NODES, World};
 use crate::api::*;
 use crate::view::View;
@@ -173,6 +173,52 @@ fn a_restore_undoes_in_order_what_the_backup_does_not_know() {
             site.restore().await;
             sleep(seconds(10)).await;
         }
+    });
+}
+
+#[test]
+fn a_local_disk_that_the_backup_does_not_know_is_detached_only_through_its_own_node() {
+    play(Traits { is_monolith: true, reach: Reach::Node, ..Traits::PLAIN }, async |site| {
+        site.delete(Kind::Job, "db").await;
+        site.settle().await;
+        assert!(site.back_up().await);
+        let spec = volume_spec(&site.traits, AccessMode::SingleNodeWriter, Reclaim::Retain);
+        site.apply(record(Kind::Volume, "v1", spec)).await;
+        site.apply(database("v1")).await;
+        site.settle().await;
+        let node = site.world.lock().users_of(&"disk2".into())[0].node.clone();
+        site.script("ControllerUnpublishVolume", Fate::LandsAndFails);
+        site.restore().await;
+        site.until(|view, _| view.attachments.iter().any(|it| it.status.call.last_error.is_some())).await;
+        site.world.lock().machine(&node).cut_off_until = Instant::now() + seconds(60);
+        sleep(seconds(60)).await;
+    });
+}
+
+#[test]
+fn a_disk_that_is_adopted_and_then_created_again_after_a_restore_has_one_writer() {
+    play(Traits::PLAIN, async |site| {
+        let mut spec = volume_spec(&site.traits, AccessMode::SingleNodeWriter, Reclaim::Delete);
+        let mut lazy = spec.clone();
+        lazy["createOn"] = "FirstUse".into();
+        site.apply(record(Kind::Volume, "v1", lazy)).await;
+        site.settle().await;
+        assert!(site.back_up().await);
+        site.apply(database("v1")).await;
+        site.settle().await;
+        site.restore().await;
+        site.settle().await;
+
+        spec["externalId"] = "disk2".into();
+        site.apply(record(Kind::Volume, "twin", spec)).await;
+        site.settle().await;
+        site.apply(database("v1")).await;
+        let twin = target(Kind::Volume, "twin").key();
+        site.until(|view, _| view.volumes.get(&twin).unwrap().status.conditions.reason() == Some(Reason::DiskTaken))
+            .await;
+        site.delete(Kind::Volume, "twin").await;
+        site.settle().await;
+        assert_eq!(site.world.lock().users_of(&"disk2".into()).len(), 1);
     });
 }
 

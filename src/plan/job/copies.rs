@@ -344,9 +344,16 @@ fn is_shared_on_one_node(mode: AccessMode) -> bool {
 
 /// Whether the copy must leave its node together with the other users of one of its volumes.
 pub fn moves_in_company(draft: &Draft, copy: &Allocation) -> bool {
-    let mut volumes =
-        copy.spec.volumes.iter().filter_map(|used| draft.view.volumes.get(&copy.key().sibling(&used.name)));
-    volumes.any(|volume| is_shared_on_one_node(volume.spec.access_mode))
+    copy.spec.volumes.iter().any(|used| {
+        let Some(volume) = draft.view.volumes.get(&copy.key().sibling(&used.name)) else { return false };
+        let could_serve = |node: &Arc<Node>| {
+            let instance = node.plugin(&used.plugin);
+            !node.is_draining() && instance.is_none_or(|it| reaches(&it.storage.topology, volume.topology()))
+        };
+        let strands_every_copy =
+            || used.template.is_none() && !volume.topology().is_empty() && !draft.view.nodes.iter().any(could_serve);
+        is_shared_on_one_node(volume.spec.access_mode) || strands_every_copy()
+    })
 }
 
 /// The Attachments that the copy must give up before it could run on another node.

@@ -168,6 +168,19 @@ fn a_template_volume_is_made_where_its_copy_lands_and_keeps_it_there() {
 }
 
 #[test]
+fn a_drain_does_not_wait_for_copies_that_share_a_volume_which_cannot_leave() {
+    let mut world = World::with_nodes(&["a:r1", "b:r2"]);
+    world.capabilities.insert(Capability::Topology);
+    world.run_plugin();
+    world.apply(Kind::Volume, "data", "plugin: disks, accessMode: MultiNodeMultiWriter, topology: [{zone: r1}]");
+    world.apply(Kind::Job, "web", &format!("count: 2, {}", mounting("data", false)));
+    assert_eq!(world.nodes_of("web"), ["a", "a"]);
+    world.pass(10);
+    world.apply(Kind::Node, "a", "drain: true");
+    assert!(world.view.node(&"a".into()).unwrap().status.conditions.is_true(ConditionType::Drained));
+}
+
+#[test]
 fn an_update_on_the_same_node_keeps_the_attachment() {
     let mut world = World::with_nodes(&["a", "b"]);
     world.run_plugin();

@@ -8,7 +8,7 @@ use crate::plan::Topic;
 use crate::plan::call::{self, Wish};
 use crate::plan::draft::{Draft, fitted};
 use crate::plan::liveness::excuse;
-use crate::plan::route::Route;
+use crate::plan::route::{Route, is_node_local};
 use crate::view::{disk_key, global};
 
 /// Predictable, so that there is only ever one for a volume and a node.
@@ -270,12 +270,11 @@ fn detach(draft: &mut Draft, attachment: &mut Attachment, volume: Option<&Volume
 
 fn ask(draft: &mut Draft, attachment: &mut Attachment, request: Request, volume: Option<&Volume>) -> Wait {
     let (spec, subject, is_undo) = (&attachment.spec, attachment.metadata.uid, request.method().is_undo());
-    let route = Route {
-        node: Some(&spec.node),
-        spread: subject.bits(),
-        topology: volume.map_or(&[], Volume::topology),
-        is_undo,
+    let topology = match place_of_disk(draft, spec, volume) {
+        Ok(topology) => topology,
+        Err(wait) => return wait,
     };
+    let route = Route { node: Some(&spec.node), spread: subject.bits(), topology, is_undo };
     let mount_flags = volume.filter(|_| !is_undo).map_or(&[][..], |volume| &volume.spec.mount_flags);
     let wish = Wish {
         subject,
@@ -287,4 +286,23 @@ fn ask(draft: &mut Draft, attachment: &mut Attachment, request: Request, volume:
         is_replay: false,
     };
     call::attempt(draft, &mut attachment.status.call, wish).wait()
+}
+
+/// After a restore no Volume may know the disk, and all that is sure is that its node could reach it.
+fn place_of_disk<'a>(
+    draft: &Draft<'a>,
+    spec: &AttachmentSpec,
+    volume: Option<&'a Volume>,
+) -> Result<&'a [Topology], Wait> {
+    if let Some(volume) = volume.filter(|volume| volume.status.external_id.as_ref() == Some(&spec.external_id)) {
+        return Ok(volume.topology());
+    }
+    if !is_node_local(draft.view, &spec.plugin) {
+        return Ok(&[]);
+    }
+    let instance = draft.view.node(&spec.node).and_then(|node| node.plugin(&spec.plugin));
+    instance.map(|instance| std::slice::from_ref(&instance.storage.topology)).ok_or_else(|| {
+        let message = format!("plugin {} has not said where node {} and its disks are", spec.plugin, spec.node);
+        Wait::new(Reason::NodePluginUnavailable, message).on(Ref::new(Kind::Node, &global(&spec.node)))
+    })
 }

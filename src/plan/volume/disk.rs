@@ -21,6 +21,7 @@ pub fn take_outcome(draft: &mut Draft, volume: &mut Volume) {
             (status.context, status.topology) = (context.clone(), topology.clone());
             status.capacity = capacity.or(asked.capacity);
             status.not_a_copy = !has_source && (asked.from_disk.is_some() || asked.from_snapshot.is_some());
+            unsettle_claimants(draft, volume);
             draft.note(volume, "Created", format!("created disk {disk}"));
         }
         (Request::CreateVolume(_), Err(error)) if call::made_nothing(call, error) => {
@@ -63,7 +64,7 @@ pub fn provide(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
             let message = format!("spec.source: the plugin made disk {disk} without saying that it is a copy");
             return Err(Wait::new(Reason::Refused, message));
         }
-        return Ok(());
+        return is_unrivalled(draft.view, volume);
     }
     if volume.status.creation.is_some() {
         return Err(replay(draft, volume));
@@ -81,10 +82,7 @@ pub fn provide(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
 }
 
 fn adopt(draft: &mut Draft, volume: &mut Volume, plugin: &Plugin, disk: Name) -> Result<(), Wait> {
-    if let Some(rival) = rival(draft.view, volume) {
-        let message = format!("spec.externalId: disk {disk} belongs to volume {}", rival.key());
-        return Err(Wait::new(Reason::DiskTaken, message).on(rival.reference()));
-    }
+    is_unrivalled(draft.view, volume)?;
     let runs_without_controller = plugin.spec.attach_required == Some(false) && plugin.status.controllers_expected == 0;
     match plugin.status.controller_required {
         None => return Err(call::unheard(plugin)),
@@ -103,17 +101,30 @@ fn adopt(draft: &mut Draft, volume: &mut Volume, plugin: &Plugin, disk: Name) ->
 fn rival<'a>(view: &'a View, volume: &Volume) -> Option<&'a Volume> {
     let rank =
         |volume: &Volume| (volume.status.external_id.is_none(), volume.metadata.creation_timestamp, volume.uid());
-    let claimants = view.volumes_with_disk(&disk_key(&volume.spec.plugin, volume.disk()?));
-    claimants.iter().map(AsRef::as_ref).find(|other| rank(other) < rank(volume))
+    other_claimants(view, volume).find(|other| rank(other) < rank(volume))
+}
+
+/// Even a Volume that has its disk can have a rival: after a restore, CreateVolume may return one that was adopted.
+pub fn is_unrivalled(view: &View, volume: &Volume) -> Result<(), Wait> {
+    let Some((rival, disk)) = rival(view, volume).zip(volume.disk()) else { return Ok(()) };
+    let message = format!("spec.externalId: disk {disk} belongs to volume {}", rival.key());
+    Err(Wait::new(Reason::DiskTaken, message).on(rival.reference()))
+}
+
+fn other_claimants<'a>(view: &'a View, volume: &Volume) -> impl Iterator<Item = &'a Volume> + use<'a> {
+    let (disk, uid) = (volume.disk().map(|disk| disk_key(&volume.spec.plugin, disk)), volume.uid());
+    let claimants = disk.map_or(&[][..], |disk| view.volumes_with_disk(&disk));
+    claimants.iter().map(AsRef::as_ref).filter(move |other| other.uid() != uid)
+}
+
+/// Rewriting them fails any binding or grant of theirs that was planned before this Volume had the disk.
+fn unsettle_claimants(draft: &mut Draft, volume: &Volume) {
+    other_claimants(draft.view, volume).take(draft.room()).for_each(|other| draft.write(other.clone()));
 }
 
 fn bind(draft: &mut Draft, volume: &mut Volume) {
     let Some(disk) = volume.spec.external_id.clone() else { return };
-    // Rewriting the other claimants fails any binding of theirs that was planned before this Volume existed.
-    let claimants = draft.view.volumes_with_disk(&disk_key(&volume.spec.plugin, &disk));
-    for other in claimants.iter().filter(|other| other.uid() != volume.uid()).take(draft.room()) {
-        draft.write(Volume::clone(other));
-    }
+    unsettle_claimants(draft, volume);
     draft.note(volume, "Adopted", format!("adopted disk {disk}"));
     let (spec, status) = (&volume.spec, &mut volume.status);
     (status.external_id, status.capacity) = (Some(disk), spec.capacity);
@@ -300,6 +311,14 @@ pub fn reclaim(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
         return Err(replay(draft, volume));
     }
     let Some(disk) = volume.status.external_id.clone() else { return Ok(()) };
+    let keeps_it = |other: &&Volume| {
+        let is_more_careful = volume.spec.reclaim == Reclaim::Delete && other.spec.reclaim == Reclaim::Retain;
+        other.status.external_id.is_some() && (!other.is_deleting() || is_more_careful)
+    };
+    if let Some(other) = other_claimants(draft.view, volume).find(keeps_it) {
+        draft.note(volume, "Retained", format!("disk {disk} is kept, as volume {} has it too", other.key()));
+        return Ok(());
+    }
     await_strangers(draft.view, volume, &disk)?;
     if let Some(reader) = reader_of(draft.view, volume, &disk) {
         return Err(

@@ -92,6 +92,7 @@ fn terms(draft: &Draft, volume: &Volume, user: &Allocation) -> Result<Attachment
     let disk = volume.status.external_id.as_ref().filter(|_| !volume.status.not_a_copy);
     let external_id = disk.ok_or_else(|| not_ready("is not ready"))?.clone();
 
+    disk::is_unrivalled(draft.view, volume)?;
     disk::await_strangers(draft.view, volume, &external_id)?;
     let plugin = call::plugin(draft, &volume.spec.plugin)?;
     let attach = match (plugin.spec.attach_required, plugin.status.attach_required) {
