@@ -1,5 +1,6 @@
 //! One agent's link: admits it, sends its orders, and files what it reports.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use tokio::sync::mpsc;
@@ -41,7 +42,11 @@ pub async fn serve(leader: Arc<Leader>, arrival: Arrival) {
 async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<Ticket, String> {
     let cluster = &leader.cluster;
     // A machine that was fenced while it was off must not get the orders from before.
-    cluster.catch_up().await.map_err(|error| error.to_string())?;
+    tokio::select! {
+        biased;
+        never = keep_hearing(leader, &hello) => match never {},
+        caught_up = cluster.catch_up() => caught_up.map_err(|error| error.to_string())?,
+    }
     for _ in 0..JOIN_ATTEMPTS {
         let admitted = leader.update(|view, state| {
             let record = plan::admit(view, &hello, invited, cluster.clock().now(), cluster.new_uid())?;
@@ -62,6 +67,17 @@ async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<Ticket, St
         }
     }
     Err(format!("cannot store node {} just now", hello.node))
+}
+
+/// A node that waits at the door, while the store is slow or out of reach, is not silent.
+async fn keep_hearing(leader: &Leader, hello: &Hello) -> Infallible {
+    loop {
+        if plan::is_owner(&leader.cluster.view(), hello) {
+            let facts = &mut leader.state().facts;
+            facts.nodes.entry(hello.node.clone()).and_modify(|presence| presence.heard = facts.uptime);
+        }
+        tokio::time::sleep(leader.node_timeout / HEARTBEATS_PER_TIMEOUT).await;
+    }
 }
 
 fn link(view: &View, state: &mut State, hello: &Hello) -> Ticket {

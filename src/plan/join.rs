@@ -4,11 +4,19 @@ use super::node::take_machine;
 use crate::api::*;
 use crate::view::{View, global};
 
+/// Whether this is the agent that the Node of its name belongs to.
+pub fn is_owner(view: &View, hello: &Hello) -> bool {
+    view.node(&hello.node).is_some_and(|node| node.status.identity == identity(hello))
+}
+
+fn identity(hello: &Hello) -> Name {
+    short_digest(&hello.key, 32)
+}
+
 /// The Node to store before the agent is welcomed, if there is any; or the reason to refuse it.
 pub fn admit(view: &View, hello: &Hello, invited: bool, now: Timestamp, uid: Uid) -> Result<Option<Node>, String> {
-    let (name, identity) = (&hello.node, short_digest(&hello.key, 32));
-    let known = view.node(name);
-    if known.is_some_and(|node| node.status.identity == identity) {
+    let name = &hello.node;
+    if is_owner(view, hello) {
         return Ok(None);
     }
     if !invited {
@@ -16,7 +24,7 @@ pub fn admit(view: &View, hello: &Hello, invited: bool, now: Timestamp, uid: Uid
             "node {name} is not known by this key, and the join token is not valid; copy a current one"
         ));
     }
-    let mut node = match known {
+    let mut node = match view.node(name) {
         None => {
             let mut node = Node::new(&global(name), NodeSpec::default());
             node.metadata.stamp(Kind::Node, uid, now);
@@ -41,7 +49,7 @@ pub fn admit(view: &View, hello: &Hello, invited: bool, now: Timestamp, uid: Uid
             node
         }
     };
-    node.status.identity = identity;
+    node.status.identity = identity(hello);
     take_machine(&mut node, &hello.machine);
     validate(&node.clone().into()).map_err(|errors| {
         let causes: Vec<_> = errors.iter().take(3).map(ToString::to_string).collect();

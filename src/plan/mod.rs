@@ -33,7 +33,7 @@ use draft::Draft;
 pub use draft::{Step, Topic};
 pub use events::Notice;
 pub use facts::{CallSlots, CallState, Facts, Sighting, TxnLimit};
-pub use join::admit;
+pub use join::{admit, is_owner};
 pub use liveness::{Journal, Presence, Verdict, judge};
 pub use loads::Loads;
 pub use orders::{Audience, Item, orders, stale_orders};

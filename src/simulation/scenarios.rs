@@ -162,6 +162,35 @@ fn a_node_that_returns_before_the_leader_sees_it_lost_has_its_allocations_back()
 }
 
 #[test]
+fn a_node_that_redials_a_leader_who_is_behind_the_store_is_not_lost() {
+    play(Traits { cuts_off: true, ..Traits::PLAIN }, async |site| {
+        let node = site.writer();
+        let copies = async || site.read(|view, _| view.allocations.iter().map(|it| it.uid()).collect::<Vec<_>>()).await;
+        let before = copies().await;
+        site.lag_leader(seconds(60));
+        site.patch(Kind::Node, &node, json!({"unschedulable": true})).await;
+        site.world.lock().machine(&node).cut_off_until = Instant::now() + seconds(6);
+        sleep(seconds(90)).await;
+        assert_eq!(copies().await, before);
+    });
+}
+
+#[test]
+fn a_sharer_follows_a_holder_whose_node_has_come_back() {
+    play(Traits::PLAIN, async |site| {
+        let spec = volume_spec(&site.traits, AccessMode::SingleNodeMultiWriter, Reclaim::Delete);
+        site.apply(record(Kind::Volume, "v1", spec)).await;
+        site.apply(database("v1")).await;
+        site.settle().await;
+        let node = site.world.lock().users_of(&"disk2".into())[0].node.clone();
+        site.world.lock().machine(&node).cut_off_until = Instant::now() + seconds(60);
+        site.until(|view, _| view.node(&node).unwrap().is_lost()).await;
+        site.apply(record(Kind::Job, "web", job_spec(JobType::Service, 1, vec![mount("v1", false)]))).await;
+        sleep(seconds(90)).await;
+    });
+}
+
+#[test]
 fn a_restore_undoes_in_order_what_the_backup_does_not_know() {
     play(Traits::PLAIN, async |site| {
         assert!(site.back_up().await);

@@ -286,18 +286,23 @@ impl<'a> Copies<'a> {
     }
 
     /// Whether facts that came after its placement rule the copy's node out, before it got its volumes.
-    pub fn is_misplaced(&self, draft: &Draft, copy: &Allocation) -> bool {
-        let Some(node) = draft.view.node(&copy.spec.node).filter(|_| copy.status.phase == AllocationPhase::Pending)
-        else {
+    pub fn is_misplaced(&self, draft: &mut Draft, copy: &Allocation) -> bool {
+        let view = draft.view;
+        let Some(node) = view.node(&copy.spec.node).filter(|_| copy.status.phase == AllocationPhase::Pending) else {
             return false;
         };
-        copy.spec.volumes.iter().filter(|used| claim_of(draft.view, copy, &used.name).is_none()).any(|used| {
-            let Some(volume) = draft.view.volumes.get(&copy.key().sibling(&used.name)) else { return false };
-            let is_reached = node
-                .plugin(&used.plugin)
-                .is_some_and(|instance| reaches(&instance.storage.topology, volume.topology()));
-            let shared_on =
-                is_shared_on_one_node(volume.spec.access_mode).then(|| self.sharer(draft, &volume.key(), Some(copy)));
+        copy.spec.volumes.iter().filter(|used| claim_of(view, copy, &used.name).is_none()).any(|used| {
+            let Some(volume) = view.volumes.get(&copy.key().sibling(&used.name)) else { return false };
+            let beside_source =
+                volume.awaited_source().map_or(&[][..], |_| source_topology(view, &volume.key(), &volume.spec));
+            let is_reached = node.plugin(&used.plugin).is_some_and(|instance| {
+                [volume.topology(), beside_source].iter().all(|places| reaches(&instance.storage.topology, places))
+            });
+            let shared_on = is_shared_on_one_node(volume.spec.access_mode).then(|| {
+                // The holder's node may come back into service, with nothing changed for this copy.
+                draft.watch(Topic::Capacity);
+                self.sharer(draft, &volume.key(), Some(copy))
+            });
             crate::plan::volume::is_meant_for(volume, copy)
                 && (volume.spec.plugin != used.plugin
                     || !is_reached

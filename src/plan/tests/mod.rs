@@ -168,6 +168,31 @@ fn a_template_volume_is_made_where_its_copy_lands_and_keeps_it_there() {
 }
 
 #[test]
+fn the_user_of_a_clone_moves_to_where_its_source_comes_to_be() {
+    let mut world = World::with_nodes(&["a:r1", "b:r2"]);
+    world.capabilities.extend([Capability::Topology, Capability::Clone]);
+    world.run_plugin();
+    world.apply(Kind::Volume, "original", "plugin: disks, createOn: FirstUse");
+    world.apply(Kind::Volume, "clone", "plugin: disks, source: {volume: original}, createOn: FirstUse");
+    world.apply(Kind::Job, "user", &mounting("clone", false));
+    assert_eq!(world.nodes_of("user"), ["a"]);
+    world.apply(Kind::Job, "owner", &format!("nodeSelector: {{rack: r2}}, {}", mounting("original", false)));
+    assert_eq!(world.nodes_of("user"), ["b"]);
+}
+
+#[test]
+fn a_capacity_that_is_raised_while_an_adoption_waits_grows_the_disk() {
+    let mut world = World::with_nodes(&["a"]);
+    for capacity in ["1Gi", "2Gi"] {
+        world.apply(Kind::Volume, "data", &format!("plugin: disks, externalId: d, capacity: {capacity}"));
+    }
+    world.run_plugin();
+    let status = &world.view.volumes.get(&key("data")).unwrap().status;
+    assert_eq!(status.capacity, "1Gi".parse().ok());
+    assert!(status.conditions.verdict(ConditionType::Resized).unwrap_err().message.contains("cannot grow"));
+}
+
+#[test]
 fn a_drain_does_not_wait_for_copies_that_share_a_volume_which_cannot_leave() {
     let mut world = World::with_nodes(&["a:r1", "b:r2"]);
     world.capabilities.insert(Capability::Topology);

@@ -69,6 +69,9 @@ pub fn provide(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
     if volume.status.creation.is_some() {
         return Err(replay(draft, volume));
     }
+    // A disk to adopt is taken to have the least size that was stated, so a raise while it waits still grows it.
+    let stated = volume.spec.capacity.filter(|_| volume.spec.external_id.is_some());
+    volume.status.capacity = stated.map(|stated| volume.status.capacity.map_or(stated, |earlier| earlier.min(stated)));
     let plugin = call::plugin(draft, &volume.spec.plugin)?;
     draft.watch(Topic::Record(plugin.reference()));
     volume.status.defaults = Some(Box::new(plugin.spec.volume_defaults.clone())).filter(|d| **d != Default::default());
@@ -127,7 +130,7 @@ fn bind(draft: &mut Draft, volume: &mut Volume) {
     unsettle_claimants(draft, volume);
     draft.note(volume, "Adopted", format!("adopted disk {disk}"));
     let (spec, status) = (&volume.spec, &mut volume.status);
-    (status.external_id, status.capacity) = (Some(disk), spec.capacity);
+    (status.external_id, status.capacity) = (Some(disk), status.capacity.or(spec.capacity));
     (status.context, status.topology) = (spec.context.clone(), spec.topology.clone());
 }
 
