@@ -143,6 +143,24 @@ fn a_late_detach_does_not_hit_the_volume_that_adopts_the_disk() {
 }
 
 #[test]
+fn a_late_detach_is_remembered_when_a_restore_leaves_two_records_on_one_node() {
+    play(Traits::PLAIN, async |site| {
+        let node = site.writer();
+        for other in NODES.into_iter().filter(|other| *other != node) {
+            site.patch(Kind::Node, other, json!({"unschedulable": true})).await;
+        }
+        assert!(site.back_up().await);
+        site.delete(Kind::Job, "db").await;
+        site.settle().await;
+        site.apply(database("v0")).await;
+        site.settle().await;
+        site.script("ControllerUnpublishVolume", Fate::Lands(Duration::from_millis(12_500)));
+        site.restore().await;
+        sleep(seconds(60)).await;
+    });
+}
+
+#[test]
 fn a_controller_stays_for_the_last_detach_when_all_are_deleted_at_once() {
     play(Traits { is_monolith: true, ..Traits::PLAIN }, async |site| {
         site.delete(Kind::Job, "db").await;

@@ -152,10 +152,11 @@ fn take_outcome(draft: &mut Draft, attachment: &mut Attachment, volume: Option<&
 /// A detach that got no answer could undo the next attach to the same node.
 fn remember_late_detach(draft: &Draft, attachment: &Attachment, volume: &mut Volume) {
     let late = &mut volume.status.late_detaches;
-    late.retain(|late| late.until > draft.now && late.node != attachment.spec.node);
-    if let Some(until) = attachment.status.call.may_land_until.filter(|until| *until > draft.now) {
-        late.push(LateDetach { node: attachment.spec.node.clone(), until });
-    }
+    // After a restore, another Attachment on that node may have left one already.
+    let on_node = late.extract_if(.., |late| late.node == attachment.spec.node).map(|late| late.until);
+    let until = on_node.chain(attachment.status.call.may_land_until).max();
+    late.extend(until.map(|until| LateDetach { node: attachment.spec.node.clone(), until }));
+    late.retain(|late| late.until > draft.now);
 }
 
 fn claimant<'a>(draft: &Draft<'a>, attachment: &Attachment, claim: &Claim) -> Option<&'a Arc<Allocation>> {
@@ -258,6 +259,12 @@ fn detach(draft: &mut Draft, attachment: &mut Attachment, volume: Option<&Volume
             excuse(draft, twin).map_err(|wait| wait.on(twin.reference()))?;
             is_excused = true;
         }
+        // With no Volume to remember a detach that may still land, this record has to.
+        let may_land_until = attachment.status.call.may_land_until.filter(|until| *until > draft.now);
+        if let Some(until) = may_land_until.filter(|_| holder_of_disk(spec, volume).is_none() && !call::is_busy(draft))
+        {
+            return Err(Wait::new(Reason::Settling, "an earlier call got no answer and may still land").until(until));
+        }
         let request = Request::Detach { disk: spec.external_id.clone(), storage_node: spec.storage_node.clone() };
         Err(ask(draft, attachment, request, volume))
     } else {
@@ -288,13 +295,18 @@ fn ask(draft: &mut Draft, attachment: &mut Attachment, request: Request, volume:
     call::attempt(draft, &mut attachment.status.call, wish).wait()
 }
 
-/// After a restore no Volume may know the disk, and all that is sure is that its node could reach it.
+/// After a restore, the Volume of an Attachment's name may be missing, or have another disk or none.
+fn holder_of_disk<'a>(spec: &AttachmentSpec, volume: Option<&'a Volume>) -> Option<&'a Volume> {
+    volume.filter(|volume| volume.status.external_id.as_ref() == Some(&spec.external_id))
+}
+
+/// If no Volume knows the disk, all that is sure is that its node could reach it.
 fn place_of_disk<'a>(
     draft: &Draft<'a>,
     spec: &AttachmentSpec,
     volume: Option<&'a Volume>,
 ) -> Result<&'a [Topology], Wait> {
-    if let Some(volume) = volume.filter(|volume| volume.status.external_id.as_ref() == Some(&spec.external_id)) {
+    if let Some(volume) = holder_of_disk(spec, volume) {
         return Ok(volume.topology());
     }
     if !is_node_local(draft.view, &spec.plugin) {
