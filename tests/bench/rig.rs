@@ -1,6 +1,7 @@
 //! The processes under test: a real controller and, if asked for, a real etcd, both on loopback.
 
 use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -8,6 +9,7 @@ use std::time::Duration;
 use anyhow::Context;
 use berth::api::Kind;
 use berth::client::{Client, Config, Query};
+use rustix::process::{Signal, set_parent_process_death_signal};
 use serde_json::Value;
 use tokio::time::sleep;
 
@@ -17,6 +19,8 @@ struct Process(Child);
 impl Process {
     fn start(command: &mut Command, log: &Path) -> anyhow::Result<Self> {
         let log = std::fs::File::options().create(true).append(true).open(log)?;
+        // SAFETY: one system call, which takes no lock and allocates nothing.
+        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
         let child = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn();
         Ok(Self(child.with_context(|| format!("cannot start {:?}", command.get_program()))?))
     }
