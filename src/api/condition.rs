@@ -19,6 +19,8 @@ pub enum ConditionType {
     Resized,
     /// Volume: the storage has it attached only where Berth does. Present only while it does not.
     InSync,
+    /// Node: only one agent shows its key. Present only while another does too.
+    Unique,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -151,6 +153,20 @@ reasons! {
     Fenced,
     /// Allocations or volumes are still on the draining node.
     Draining,
+    /// The node is fenced, but its agent is heard, so nothing leaves it until the agent has stopped its tasks.
+    FencedButHeard,
+    /// A second agent has shown this node's key, from a copy of its data folder, and was refused.
+    ClonedAgent,
+    /// The agent cannot read its record of a task, so the task may still run and is not started again.
+    TaskRecordUnreadable,
+    /// The agent cannot read its order, which comes from a newer release.
+    OrderUnreadable,
+    /// An agent or controller of an older release lacks a feature that is needed.
+    PeerTooOld,
+    /// A driver has reported an identity that differs from the one Berth knew, or that another instance has.
+    IdentityMismatch,
+    /// The disk may share its folder with other volumes, so deleting it could delete their data.
+    SharedFolder,
 }
 
 impl Reason {

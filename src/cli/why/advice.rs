@@ -224,5 +224,17 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
             run("A Batch job's copy is left to finish. To stop it instead:", "berth delete {allocation}").when(When::Batch),
             run("To call the drain off:", "berth uncordon {node-name}"),
         ],
+        FencedButHeard => vec![
+            say("It goes on by itself once the node has stopped its tasks and unmounted its volumes, or has been turned off."),
+            run("If the fence was a mistake, lift it:", "berth unfence {node-name}"),
+        ],
+        ClonedAgent => vec![say(
+            "Stop the agent on the copy, and start it with an empty data folder and a `--name` of its own.",
+        )],
+        TaskRecordUnreadable => vec![say("Follow the message, which names the file on the node.")],
+        OrderUnreadable => vec![run("Upgrade the node's agent. See which release each node runs:", "berth get nodes -o wide")],
+        PeerTooOld => vec![say("Upgrade the agent or controller that the message names. The work then goes on by itself.")],
+        IdentityMismatch => vec![PLUGIN_LOGS],
+        SharedFolder => vec![EVENTS],
     }
 }
