@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
+use std::time::Duration;
 
 use async_trait::async_trait;
 
@@ -12,6 +13,12 @@ use super::Resolver;
 pub trait Host: Send + Sync {
     /// Differs after every restart of the machine.
     fn boot_id(&self) -> String;
+
+    /// A monotonic clock that every process of this boot reads alike. Without one, a restarted agent cannot tell how
+    /// much of a wait has passed, and begins it again.
+    fn uptime(&self) -> Option<Duration> {
+        None
+    }
 
     /// Empty if there is none yet.
     async fn read_journal(&self) -> io::Result<Vec<u8>>;

@@ -42,6 +42,9 @@ pub trait Runtime: Send + Sync {
     /// runs, unless the error is [`Error::Engine`], where only `inspect` can tell.
     async fn start(&self, launch: &Launch) -> Result<Timestamp>;
 
+    /// Says what the caller knows of a task, which lets the runtime find its run if its own record of it is lost.
+    fn expect(&self, _id: &TaskId, _expected: Expected) {}
+
     /// Never reports a task as exited or absent while a process of it is alive. An error means "unknown".
     async fn inspect(&self, id: &TaskId) -> Result<State>;
 
@@ -72,6 +75,23 @@ pub trait Runtime: Send + Sync {
     /// This machine's address on the engine's bridge. Containers on the bridge and on the host's network both reach
     /// it, so a DNS server on its port 53 can go first in [`Dns::servers`]. `None` if the engine has no bridge.
     async fn container_gateway(&self) -> Result<Option<IpAddr>>;
+}
+
+/// What is known of a task apart from the runtime's record of it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Expected {
+    pub kind: TaskKind,
+    /// A run has begun, so a missing record has been lost.
+    pub has_started: bool,
+    /// As in [`Launch`].
+    pub stop_signal: Option<String>,
+    pub address: IpAddr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TaskKind {
+    Process,
+    Container,
 }
 
 /// The process driver is always there; this says what else is.
@@ -117,7 +137,7 @@ pub struct PullProgress {
     pub layers_total: usize,
 }
 
-/// Each message names its cause and holds no secret, so it can go in a condition as it is.
+/// Each message names its cause. One from `prepare` or `start` may quote the [`Launch`], with any secret in it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     /// The container engine is absent or did not answer. The call may have taken effect.
@@ -126,6 +146,9 @@ pub enum Error {
     /// The image is absent, or could not be pulled.
     #[error("{0}")]
     Image(String),
+    /// The record of the task cannot be read, and nothing else shows whether the task runs. It may.
+    #[error("{0}")]
+    Unreadable(String),
     /// Anything else: a missing binary or user, a taken port, a mount that needs root, a full disk.
     #[error("{0}")]
     Failed(String),
