@@ -65,6 +65,11 @@ impl Calls {
         jobs.spawn(async move { context.tell(Input::ControllerCall(ticket, plugin.controller(&call).await)).await });
     }
 
+    pub fn refuse_unreadable(&mut self, id: u64) {
+        let why = format!("the agent of node/{} cannot read the call; upgrade it", self.context.config.name);
+        self.answers.push_back(Up::Answer { id, result: Box::new(Err(CallError::NotSent(why))) });
+    }
+
     pub fn answer(&mut self, node: &mut Node, ticket: u64, result: Result<Reply, CallError>) {
         let Some(InFlight { id, instance, object }) = self.in_flight.remove(&ticket) else { return };
         node.end_controller_call(instance);

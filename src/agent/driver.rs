@@ -237,6 +237,7 @@ impl Driver {
                 let instance = plugin.zip(self.tasks.connection(call.instance));
                 self.calls.call_controller(&mut self.jobs, &mut self.node, id, *call, instance);
             }
+            Input::Down(Down::UnreadableCall { id }) => self.calls.refuse_unreadable(id),
             Input::Down(Down::Tunnel { id, request }) => {
                 self.tunnels.open(&mut self.jobs, id, self.node.order(request.allocation), *request);
             }
@@ -380,6 +381,7 @@ impl Driver {
             limitations: limitations.into_iter().flatten().collect(),
             agent_labels: config.labels.clone(),
             agent_version: env!("CARGO_PKG_VERSION").into(),
+            features: api::Features::ours(),
         }
     }
 }

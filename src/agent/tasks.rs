@@ -185,7 +185,7 @@ impl Tasks {
     /// Ends those of `found` that belong to no allocation, as happens when the journal was lost.
     pub fn remove_strays(&self, jobs: &mut JoinSet<()>, mut found: Vec<TaskId>, node: &Node) {
         let owner = |id: &TaskId| id.as_str().split_once('.').and_then(|(uid, _)| uid.parse().ok());
-        found.retain(|id| owner(id).is_none_or(|uid| node.order(uid).is_none()));
+        found.retain(|id| owner(id).is_none_or(|uid| !node.knows_of(uid)));
         for id in found {
             let runtime = self.context.parts.runtime.clone();
             jobs.spawn(async move {

@@ -53,7 +53,11 @@ async fn open(context: &Context) -> Result<(Link, Duration), String> {
     let hello = context.ask(Input::Hello).await.ok_or_else(leaving)?;
     let mut link = context.parts.dialer.dial(hello).await.map_err(|why| format!("cannot reach the leader: {why}"))?;
     match timeout(WELCOME_TIMEOUT, link.down.recv()).await {
-        Ok(Some(Down::Welcome { term, heartbeat })) => {
+        Ok(Some(Down::Welcome { term, heartbeat, features })) => {
+            let lacking = features.lacking();
+            if !lacking.is_empty() {
+                info!(node = %context.config.name, ?lacking, "the leader is of an older release");
+            }
             let up = link.up.clone();
             context.ask(|verdict| Input::Welcome { term, up, verdict }).await.ok_or_else(leaving)??;
             Ok((link, heartbeat.0.max(SHORTEST_HEARTBEAT)))

@@ -23,28 +23,63 @@ pub enum ConditionType {
     Unique,
 }
 
+impl ConditionType {
+    /// Release 1 can read it. Any other is stored and sent where release 1 does not look.
+    pub fn is_of_release_1(self) -> bool {
+        matches!(self, Self::Ready | Self::Drained | Self::Updated | Self::Complete | Self::Resized | Self::InSync)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum ConditionStatus {
     True,
     False,
 }
 
+/// A reason is either one of release 1, a list that never changes, or names the one of those that stands in for it.
 macro_rules! reasons {
-    ($($(#[doc = $doc:literal])+ $reason:ident,)+) => {
+    (
+        $($(#[doc = $doc:literal])+ $reason:ident,)+
+        @later
+        $($(#[doc = $later_doc:literal])+ $later:ident => $stand_in:ident,)+
+    ) => {
         /// Why a condition is what it is.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
         pub enum Reason {
-            $($(#[doc = $doc])+ $reason),+
+            $($(#[doc = $doc])+ $reason,)+
+            $($(#[doc = $later_doc])+ $later,)+
+            /// The reason comes from a newer release than this one. The message says what it is.
+            #[serde(other)]
+            Unrecognized,
         }
 
         impl Reason {
-            pub const ALL: &[Reason] = &[$(Reason::$reason),+];
+            pub const ALL: &[Reason] = &[$(Reason::$reason,)+ $(Reason::$later,)+ Reason::Unrecognized];
 
             /// The variant's documentation, for the manual.
             pub fn meaning(self) -> &'static str {
-                match self { $(Self::$reason => concat!($($doc),+).trim_ascii()),+ }
+                match self {
+                    $(Self::$reason => concat!($($doc),+).trim_ascii(),)+
+                    $(Self::$later => concat!($($later_doc),+).trim_ascii(),)+
+                    Self::Unrecognized => "The reason comes from a newer release than this one.",
+                }
+            }
+
+            /// What release 1 is told in its place.
+            pub const fn stand_in(self) -> Self {
+                match self {
+                    $(Self::$reason => Self::$reason,)+
+                    $(Self::$later => Self::$stand_in,)+
+                    Self::Unrecognized => Self::WaitingForAgent,
+                }
             }
         }
+
+        const _: () = {
+            let of_release_1 = [$(Reason::$reason),+].len();
+            assert!(of_release_1 == 52, "a new reason goes after `@later`, with a stand-in");
+            $(assert!((Reason::$stand_in as usize) < of_release_1, "a stand-in must be a reason of release 1");)+
+        };
     };
 }
 
@@ -153,20 +188,24 @@ reasons! {
     Fenced,
     /// Allocations or volumes are still on the draining node.
     Draining,
+
+    // A leader of release 1 decides on the stand-in, so choose one on which it does the right thing. It moves work on
+    // `NodeLost` and `Fenced`, holds still on `MassSilence`, and stalls a rollout on those that are `is_failure`.
+    @later
     /// The node is fenced, but its agent is heard, so nothing leaves it until the agent has stopped its tasks.
-    FencedButHeard,
+    FencedButHeard => Fenced,
     /// A second agent has shown this node's key, from a copy of its data folder, and was refused.
-    ClonedAgent,
+    ClonedAgent => Refused,
     /// The agent cannot read its record of a task, so the task may still run and is not started again.
-    TaskRecordUnreadable,
+    TaskRecordUnreadable => StartFailed,
     /// The agent cannot read its order, which comes from a newer release.
-    OrderUnreadable,
+    OrderUnreadable => StartFailed,
     /// An agent or controller of an older release lacks a feature that is needed.
-    PeerTooOld,
+    PeerTooOld => Refused,
     /// A driver has reported an identity that differs from the one Berth knew, or that another instance has.
-    IdentityMismatch,
+    IdentityMismatch => PluginUnhealthy,
     /// The disk may share its folder with other volumes, so deleting it could delete their data.
-    SharedFolder,
+    SharedFolder => StillNeeded,
 }
 
 impl Reason {
@@ -179,22 +218,19 @@ impl Reason {
     /// Something was tried, and went wrong.
     pub fn is_failure(self) -> bool {
         use Reason::*;
-        matches!(self, ImagePullFailed | SecretMissing | StartFailed | CrashLoop | MountFailed)
+        matches!(self.stand_in(), ImagePullFailed | SecretMissing | StartFailed | CrashLoop | MountFailed)
     }
 }
 
 super::shown_by_name!(Reason, ConditionType, ConditionStatus);
 
 /// Something that is not yet so, and why.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Wait {
     pub reason: Reason,
     pub message: String,
     /// The record whose own conditions say more.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiting_for: Option<Box<Ref>>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retry_at: Option<Timestamp>,
 }
 
@@ -232,9 +268,10 @@ pub struct Condition {
     pub retry_at: Option<Timestamp>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(transparent)]
-pub struct Conditions(Vec<Condition>);
+// `stand_in.rs` says how these and a `Wait` are written.
+#[derive(Clone, Debug, Default, PartialEq, JsonSchema)]
+#[schemars(transparent)]
+pub struct Conditions(pub(super) Vec<Condition>);
 
 impl Conditions {
     pub fn iter(&self) -> impl Iterator<Item = &Condition> {

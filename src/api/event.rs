@@ -22,6 +22,8 @@ pub struct EventSpec {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum EventType {
     Normal,
+    // A type that a later release adds reads as this.
+    #[serde(other)]
     Warning,
 }
 

@@ -2,6 +2,9 @@
 //!
 //! Both directions are level-triggered. A link opens with the whole state and goes on with the parts that change, so
 //! nothing depends on a message that an earlier link may have lost.
+//!
+//! Release 1 ignores a field that it does not know, but hangs up on a variant. Send a new variant only to a peer that
+//! has its [`Feature`].
 
 use std::collections::BTreeMap;
 
@@ -62,6 +65,9 @@ pub enum Down {
     Welcome {
         term: Term,
         heartbeat: Span,
+        /// The leader's. The agent's are in its hello's `machine`.
+        #[serde(default, skip_serializing_if = "is_default")]
+        features: Features,
     },
     /// The other answer to a hello. The link closes after it.
     Refused(String),
@@ -78,6 +84,11 @@ pub enum Down {
     Tunnel {
         id: Uid,
         request: Box<TunnelRequest>,
+    },
+    /// Never sent. The agent's end of the link makes it of a `Call` that this release cannot read.
+    #[serde(skip)]
+    UnreadableCall {
+        id: u64,
     },
 }
 
@@ -99,6 +110,18 @@ pub struct Orders {
     /// By job. A small cluster sends every job's; a large one only those that the agent follows.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub endpoints: Vec<(Key, Vec<Endpoint>)>,
+    /// Never sent. The agent's end of the link lists here the orders that this release cannot read.
+    #[serde(skip)]
+    pub unreadable_allocations: Vec<UnreadableOrder>,
+    #[serde(skip)]
+    pub unreadable_volumes: Vec<UnreadableOrder>,
+}
+
+/// The record that an order is about, which is all that could be read of it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct UnreadableOrder {
+    pub uid: Uid,
+    pub key: Key,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -190,6 +213,13 @@ pub struct VolumeReport {
     pub grown_to: Option<Size>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
+}
+
+impl VolumeReport {
+    /// What the agent waits for, if that is an order that it can read.
+    pub fn unreadable_order(&self) -> Option<&Wait> {
+        self.waiting.as_deref().filter(|wait| wait.reason == Reason::OrderUnreadable)
+    }
 }
 
 /// A stream to or from one task.

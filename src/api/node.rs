@@ -43,6 +43,7 @@ pub struct NodeStatus {
 pub struct Machine {
     pub address: Name,
     pub capacity: Resources,
+    #[serde(deserialize_with = "lenient::known_items")]
     pub drivers: Vec<Driver>,
     /// What tasks cannot have here, such as memory limits without cgroups.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -51,6 +52,9 @@ pub struct Machine {
     #[serde(skip_serializing_if = "is_default")]
     pub agent_labels: Labels,
     pub agent_version: Name,
+    /// What the agent can do that one of release 1 cannot.
+    #[serde(skip_serializing_if = "is_default")]
+    pub features: Features,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -110,7 +110,7 @@ pub struct PluginStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub attach_required: Option<bool>,
     /// What its instances last advertised, remembered while none is running.
-    #[serde(skip_serializing_if = "is_default")]
+    #[serde(skip_serializing_if = "is_default", deserialize_with = "lenient::known_items")]
     pub capabilities: BTreeSet<Capability>,
     pub controllers_expected: u32,
     pub controllers_healthy: u32,
@@ -177,6 +177,7 @@ pub struct PluginHealth {
 pub struct Fingerprint {
     pub provider: Name,
     pub version: Name,
+    #[serde(deserialize_with = "lenient::known_items")]
     pub capabilities: BTreeSet<Capability>,
     /// Present for an instance with a node service.
     #[serde(skip_serializing_if = "Option::is_none")]

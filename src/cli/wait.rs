@@ -47,7 +47,7 @@ fn goal(text: &str) -> Result<Goal, String> {
         ("delete", "") => Ok(Goal::Delete),
         ("condition", condition) => {
             let (name, status) = condition.split_once('=').unwrap_or((condition, "True"));
-            let types = [Ready, Drained, Updated, Complete, Resized, InSync];
+            let types = [Ready, Drained, Updated, Complete, Resized, InSync, Unique];
             let r#type = types.into_iter().find(|r#type| r#type.to_string().eq_ignore_ascii_case(name));
             let statuses = [ConditionStatus::True, ConditionStatus::False];
             let status = statuses.into_iter().find(|known| known.to_string().eq_ignore_ascii_case(status));
@@ -85,7 +85,8 @@ impl Goal {
             Self::Delete => Some("it has not been deleted".into()),
             Self::Condition(r#type, wanted) => progress::staleness(object).or_else(|| {
                 // These two are listed only while they are false.
-                let is_implied = matches!(r#type, ConditionType::Resized | ConditionType::InSync);
+                let is_implied =
+                    matches!(r#type, ConditionType::Resized | ConditionType::InSync | ConditionType::Unique);
                 match object.conditions().get(*r#type) {
                     Some(condition) if condition.status == *wanted => None,
                     Some(condition) => Some(format!("{type} is {}: {}", condition.status, cause(condition))),
@@ -93,13 +94,13 @@ impl Goal {
                     None => Some(format!("it has no {type} condition")),
                 }
             }),
-            Self::Value(path, wanted) => progress::staleness(object).or_else(|| {
-                match path.texts(&serde_json::to_value(object).unwrap_or_default()) {
+            Self::Value(path, wanted) => {
+                progress::staleness(object).or_else(|| match path.texts(&object.to_exact_json()) {
                     found if found.is_empty() => Some("it has no such field".into()),
                     found if wanted.as_ref().is_none_or(|wanted| found.iter().all(|value| value == wanted)) => None,
                     found => Some(format!("the value is {}", listed(found))),
-                }
-            }),
+                })
+            }
         }
     }
 }

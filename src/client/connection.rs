@@ -22,6 +22,7 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
 use super::{Call, Config, Error, Result, Status};
+use crate::api::{FEATURES_HEADER, Features};
 use crate::link::{Frame, Reader, crypto_provider, http2_client};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -110,6 +111,7 @@ impl Client {
             .uri(format!("https://{server}{}", call.path))
             .header(AUTHORIZATION, &self.shared.authorization)
             .header(USER_AGENT, concat!("berth/", env!("CARGO_PKG_VERSION")))
+            .header(FEATURES_HEADER, Features::ours().to_string())
             .header(ACCEPT, call.accept)
             .header(CONTENT_TYPE, call.content_type)
             .body(body)

@@ -94,7 +94,18 @@ fn link(view: &View, state: &mut State, hello: &Hello) -> Ticket {
     }
     state.agenda.plan(Ref::new(Kind::Node, &global(&hello.node)));
     reachability_changed(view, state, &hello.node);
+    forget_unreadable_orders(view, state, &hello.node);
     state.links.open(view, &hello.node)
+}
+
+/// The agent may have been upgraded, and says nothing of a volume that is in order. If it has not, it tells again.
+fn forget_unreadable_orders(view: &View, state: &mut State, node: &Name) {
+    for attachment in view.attachments_on_node(&global(node)) {
+        if state.facts.volumes.get(&attachment.uid()).is_some_and(|report| report.unreadable_order().is_some()) {
+            state.facts.volumes.remove(&attachment.uid());
+            state.agenda.plan(Ref::new(Kind::Volume, &attachment.volume_key()));
+        }
+    }
 }
 
 pub fn unlink(view: &View, state: &mut State, node: &Name) {
@@ -120,7 +131,7 @@ async fn converse(
 ) -> Option<()> {
     let millis = (leader.node_timeout / HEARTBEATS_PER_TIMEOUT).as_millis().max(1);
     let heartbeat = Span(std::time::Duration::from_millis(u64::try_from(millis).ok()?));
-    down.send(Down::Welcome { term: leader.term, heartbeat }).await.ok()?;
+    down.send(Down::Welcome { term: leader.term, heartbeat, features: Features::ours() }).await.ok()?;
     loop {
         tokio::select! {
             biased;

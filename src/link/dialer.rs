@@ -22,7 +22,7 @@ use super::round::{Answer, find_leader};
 use super::wire::{GRPC, LEADER_HEADER, TICKET_HEADER, enclose};
 use super::{
     Connector, DialError, Dialer, Digest, Frame, JoinToken, Link, OPEN_PATH, Outgoing, Reader, SERVER_NAME,
-    TUNNEL_PATH, Tunnel, WireError, hub, write_private,
+    TUNNEL_PATH, Tunnel, WireError, encoding, hub, write_private,
 };
 use crate::api::{Down, Hello, Sensitive, Uid, Up};
 
@@ -137,7 +137,7 @@ impl Dialer for TlsDialer {
 
         let node_key = hello.key.clone();
         let _ = greeting.send(hello);
-        let answer = match timeout(ANSWER_TIMEOUT, reader.message::<Down>(MAX_DOWN_BYTES)).await {
+        let answer = match timeout(ANSWER_TIMEOUT, reader.greeting::<Down>(MAX_DOWN_BYTES)).await {
             Ok(Ok(Some(answer))) => answer,
             Ok(Err(error @ WireError::Protocol(_))) => return Err(Misconfigured(format!("{address}: {error}"))),
             Ok(Err(error)) => return Err(Unreachable(format!("{address}: {error}"))),
@@ -219,19 +219,25 @@ async fn receive(
     memory: Arc<Memory>,
     pin: Digest,
 ) {
-    let mut message = first;
+    let mut message = Some(first);
+    let mut has_warned = false;
     loop {
         match message {
-            Down::Controllers(controllers) => memory.learn(pin, controllers).await,
-            message => drop(down.send(message).await),
+            Some(Down::Controllers(controllers)) => memory.learn(pin, controllers).await,
+            Some(message) => drop(down.send(message).await),
+            None if has_warned => {}
+            None => {
+                has_warned = true;
+                tracing::warn!("passing over messages of the leader that this release cannot read; upgrade this agent");
+            }
         }
         let next = tokio::select! {
             biased;
             () = down.closed() => return,
-            next = reader.message(MAX_DOWN_BYTES) => next,
+            next = reader.envelope(MAX_DOWN_BYTES) => next,
         };
         message = match next {
-            Ok(Some(message)) => message,
+            Ok(Some(envelope)) => encoding::decode_down(&envelope.json),
             Ok(None) | Err(WireError::Broken(_)) => return,
             Err(error) => return tracing::warn!("hanging up on the leader: {error}"),
         };

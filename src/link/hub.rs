@@ -14,7 +14,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::wire::{LEADER_HEADER, TICKET_HEADER, enclose};
-use super::{Arrival, Digest, Frame, Outgoing, Reader, Tunnel, WireError, random};
+use super::{Arrival, Digest, Frame, Outgoing, Reader, Tunnel, WireError, encoding, random};
 use crate::api::{Down, Hello, Name, Sensitive, TunnelRequest, Uid, Up};
 
 const ARRIVAL_QUEUE: usize = 256;
@@ -171,7 +171,7 @@ impl Hub {
     ) -> Option<(Name, Arc<Welcomed>, mpsc::Sender<Up>)> {
         let large = reader.next_size().await.ok()?? > SMALL_HELLO_BYTES;
         let _turn = if large { Some(self.large_hellos.acquire().await.ok()?) } else { None };
-        let hello: Hello = match reader.message(MAX_HELLO_BYTES).await {
+        let hello: Hello = match reader.greeting(MAX_HELLO_BYTES).await {
             Ok(hello) => hello?,
             Err(error) => {
                 let _ = down.try_send(Down::Refused(format!("the leader cannot take this hello: {error}")));
@@ -189,11 +189,22 @@ impl Hub {
         self.links.lock().insert(node.clone(), link.clone());
         self.introduce(&link);
         let pump = async {
-            while let Ok(slot) = up.reserve().await {
-                match reader.message(MAX_UP_BYTES).await {
-                    Ok(Some(report)) => slot.send(report),
+            let mut has_warned = false;
+            // Nothing is read until there is room for it.
+            while up.reserve().await.is_ok() {
+                let messages = match reader.envelope(MAX_UP_BYTES).await {
+                    Ok(Some(envelope)) => encoding::decode_up(&envelope.json),
                     Ok(None) | Err(WireError::Broken(_)) => return,
                     Err(error) => return tracing::warn!("hanging up on node/{node}: {error}"),
+                };
+                if messages.is_empty() && !has_warned {
+                    has_warned = true;
+                    tracing::warn!("passing over messages of node/{node} that this release cannot read");
+                }
+                for message in messages {
+                    if up.send(message).await.is_err() {
+                        return;
+                    }
                 }
             }
         };

@@ -4,6 +4,7 @@
 //! and the agent's note of where the controllers are. It stays away from the store and from every decision.
 
 mod dialer;
+pub mod encoding;
 mod file;
 mod hub;
 mod round;

@@ -20,7 +20,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tonic::Status;
 
-use super::Frame;
+use super::{Frame, encoding};
 use crate::proto::link::Envelope;
 
 pub const OPEN_PATH: &str = "/berth.link.v1.Link/Open";
@@ -28,6 +28,7 @@ pub const TUNNEL_PATH: &str = "/berth.link.v1.Link/Tunnel";
 pub(super) const LEADER_HEADER: &str = "berth-leader";
 pub(super) const TICKET_HEADER: &str = "berth-ticket";
 pub(super) const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
+/// Release 1 refuses any other, so it stays. Peers tell each other their features instead.
 pub(super) const PROTOCOL: u32 = 1;
 
 /// A flag for compression, which is never used, and a length.
@@ -62,8 +63,7 @@ pub(super) fn delimit(message: &impl Message) -> Bytes {
 }
 
 pub(super) fn enclose(message: &impl Serialize) -> Bytes {
-    // The link's messages have string keys and no fallible field, so they always serialise.
-    delimit(&Envelope { protocol: PROTOCOL, json: serde_json::to_vec(message).unwrap_or_default() })
+    delimit(&Envelope { protocol: PROTOCOL, json: encoding::encode(message) })
 }
 
 /// A body that sends delimited messages as they come.
@@ -130,17 +130,23 @@ impl<B: Body<Data = Bytes, Error: Display> + Unpin> Reader<B> {
         self.next(Frame::MAX_DATA + 16).await?.map(Frame::decode).transpose()
     }
 
-    pub(super) async fn message<T: DeserializeOwned>(&mut self, limit: usize) -> Result<Option<T>, WireError> {
-        let Some(bytes) = self.next(limit).await? else { return Ok(None) };
-        let envelope = Envelope::decode(bytes).map_err(WireError::malformed)?;
-        if envelope.protocol != PROTOCOL {
-            return Err(WireError::Protocol(envelope.protocol));
+    /// A link's first message, without which there is no link. The protocol's number only explains a failure.
+    pub(super) async fn greeting<T: DeserializeOwned>(&mut self, limit: usize) -> Result<Option<T>, WireError> {
+        let Some(envelope) = self.envelope(limit).await? else { return Ok(None) };
+        match serde_json::from_slice(&envelope.json) {
+            Ok(message) => Ok(Some(message)),
+            Err(_) if envelope.protocol != PROTOCOL => Err(WireError::Protocol(envelope.protocol)),
+            // serde's own message may quote a value, and some are secrets.
+            Err(error) => Err(WireError::malformed(format_args!(
+                "unexpected JSON at byte {}; is the other end newer?",
+                error.column()
+            ))),
         }
-        // serde's own message may quote a value, and some are secrets.
-        let unreadable = |error: serde_json::Error| {
-            WireError::malformed(format_args!("unexpected JSON at byte {}; is the other end newer?", error.column()))
-        };
-        serde_json::from_slice(&envelope.json).map(Some).map_err(unreadable)
+    }
+
+    pub(super) async fn envelope(&mut self, limit: usize) -> Result<Option<Envelope>, WireError> {
+        let Some(bytes) = self.next(limit).await? else { return Ok(None) };
+        Envelope::decode(bytes).map(Some).map_err(WireError::malformed)
     }
 
     /// How long the next message says that it is.

@@ -165,7 +165,14 @@ fn wind_down(
     }
     allocation.status.phase = AllocationPhase::Stopping;
     let is_about_stopping = |wait: &Wait| {
-        matches!(wait.reason, Reason::Stopping | Reason::MountFailed | Reason::NodePluginUnavailable | Reason::Settling)
+        matches!(
+            wait.reason,
+            Reason::Stopping
+                | Reason::MountFailed
+                | Reason::NodePluginUnavailable
+                | Reason::Settling
+                | Reason::OrderUnreadable
+        )
     };
     verdict
         .err()

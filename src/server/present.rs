@@ -17,6 +17,14 @@ pub struct Form {
     role: Role,
     /// A table is asked for, with this much of the record in each row.
     table: Option<RowObject>,
+    conditions: ConditionForm,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum ConditionForm {
+    Exact,
+    /// As they are stored, which a `berth` of release 1 can read.
+    StandIns,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,7 +41,9 @@ impl Form {
             "Object" => RowObject::Whole,
             _ => RowObject::Metadata,
         });
-        Self { role: call.role, table }
+        let reads_exact = call.features.has(Feature::ExactConditions);
+        let conditions = if reads_exact { ConditionForm::Exact } else { ConditionForm::StandIns };
+        Self { role: call.role, table, conditions }
     }
 
     /// The record, or a table with one row.
@@ -67,13 +77,13 @@ impl Form {
     /// Writes an item of a list, or a row of a table.
     pub fn item(self, object: &Object, now: Timestamp, out: &mut Vec<u8>) {
         let object = redact::shown_to(self.role, object);
-        let Some(row_object) = self.table else { return whole(&object, out) };
+        let Some(row_object) = self.table else { return whole(&object, self.conditions, out) };
         out.extend(br#"{"cells":"#);
         write(&columns::cells(&object, now), out);
         out.extend(br#","object":"#);
         match row_object {
             RowObject::None => out.extend(b"null"),
-            RowObject::Whole => whole(&object, out),
+            RowObject::Whole => whole(&object, self.conditions, out),
             RowObject::Metadata => {
                 out.extend(br#"{"apiVersion":"meta.k8s.io/v1","kind":"PartialObjectMetadata","metadata":"#);
                 write(object.metadata(), out);
@@ -93,9 +103,10 @@ pub fn write(value: &impl Serialize, out: &mut Vec<u8>) {
     let _ = serde_json::to_writer(out, value);
 }
 
-fn whole(object: &Object, out: &mut Vec<u8>) {
+fn whole(object: &Object, conditions: ConditionForm, out: &mut Vec<u8>) {
     match object {
         Object::Event(event) => write(&core_event(event), out),
+        _ if conditions == ConditionForm::Exact && object.has_stand_ins() => write(&object.to_exact_json(), out),
         _ => write(object, out),
     }
 }

@@ -12,7 +12,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::admission::Patch;
 use super::error::{ApiError, Result};
-use crate::api::{Role, limits};
+use crate::api::{FEATURES_HEADER, Features, Role, limits};
 
 /// A request, less its body.
 pub struct Call {
@@ -20,6 +20,8 @@ pub struct Call {
     pub query: Parameters,
     pub accept: String,
     pub content_type: String,
+    /// What the client can read.
+    pub features: Features,
 }
 
 /// Those that Berth acts on. Fields are always checked strictly, whatever `fieldValidation` says.
@@ -60,7 +62,13 @@ impl Call {
         let Query(query) = Query::try_from_uri(&parts.uri).map_err(|error| ApiError::bad_request(error.body_text()))?;
         let text = |name| parts.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
         let content_type = text(header::CONTENT_TYPE).split(';').next().unwrap_or_default().trim().to_lowercase();
-        Ok(Self { role, query, accept: text(header::ACCEPT).into(), content_type })
+        // Only `berth` reads records into closed types. Other clients, such as kubectl, take whatever comes.
+        let features = if text(header::USER_AGENT).starts_with("berth/") {
+            Features::parse(text(header::HeaderName::from_static(FEATURES_HEADER)))
+        } else {
+            Features::ours()
+        };
+        Ok(Self { role, query, accept: text(header::ACCEPT).into(), content_type, features })
     }
 
     /// A misspelt value must not turn a trial into a real write.

@@ -31,6 +31,8 @@ pub use memory::{Expired, Memory};
 pub use sealed::{Key, Sealed};
 pub use txn::{Guard, Outcome, Txn, Write};
 
+use crate::api::Controller;
+
 /// Rises with every transaction that changes something, though not always by one. Never 0.
 pub type Revision = u64;
 
@@ -104,4 +106,9 @@ pub trait Store: Send + Sync + 'static {
 
     /// The addresses of all who campaign, the leader first.
     fn candidates(&self) -> tokio::sync::watch::Receiver<Vec<String>>;
+
+    /// All who campaign now, with their features. Empty where no other release can share the store.
+    async fn controllers(&self) -> Result<Vec<Controller>> {
+        Ok(Vec::new())
+    }
 }

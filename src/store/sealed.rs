@@ -224,6 +224,10 @@ impl Store for Sealed {
     fn candidates(&self) -> watch::Receiver<Vec<String>> {
         self.inner.candidates()
     }
+
+    async fn controllers(&self) -> Result<Vec<crate::api::Controller>> {
+        self.inner.controllers().await
+    }
 }
 
 #[cfg(test)]

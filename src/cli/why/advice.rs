@@ -234,6 +234,7 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
         TaskRecordUnreadable => vec![say("Follow the message, which names the file on the node.")],
         OrderUnreadable => vec![run("Upgrade the node's agent. See which release each node runs:", "berth get nodes -o wide")],
         PeerTooOld => vec![say("Upgrade the agent or controller that the message names. The work then goes on by itself.")],
+        Unrecognized => vec![say("Follow the message, or ask again with a `berth` as new as the controllers.")],
         IdentityMismatch => vec![PLUGIN_LOGS],
         SharedFolder => vec![EVENTS],
     }

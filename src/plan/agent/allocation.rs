@@ -8,6 +8,8 @@ pub(super) struct AllocationState {
     pub order: AllocationOrder,
     /// This process has had the order from a leader, and it stands.
     pub ordered: bool,
+    /// A later order has come, and could not be read.
+    pub is_order_unreadable: bool,
     pub withdrawn: bool,
     pub stopping: bool,
     pub finished: Option<AllocationPhase>,
@@ -31,6 +33,7 @@ impl AllocationState {
             tasks: order.spec.tasks.iter().map(task).collect(),
             order,
             ordered: false,
+            is_order_unreadable: false,
             withdrawn: false,
             stopping: false,
             finished: None,
@@ -227,6 +230,9 @@ impl Node {
 
     /// The attachment behind each volume, if tasks may start.
     fn clearance(&self, uid: Uid, state: &AllocationState, now: Timestamp) -> Result<BTreeMap<Name, Uid>, Wait> {
+        if state.is_order_unreadable {
+            return Err(unreadable::wait());
+        }
         let order = &state.order;
         let mut attachments = BTreeMap::new();
         for used in &order.spec.volumes {

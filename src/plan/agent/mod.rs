@@ -12,6 +12,7 @@ mod report;
 mod task;
 #[cfg(test)]
 mod tests;
+mod unreadable;
 mod volume;
 mod volume_calls;
 
@@ -39,6 +40,8 @@ pub struct Node {
     woken: BTreeSet<Subject>,
     /// Their reports may differ from the last ones sent.
     unreported: BTreeSet<Subject>,
+    /// Their latest orders could not be read. Each has its record's key.
+    unreadable: BTreeMap<Subject, Key>,
     /// This process has had complete orders.
     heard: bool,
     link: Link,

@@ -33,19 +33,31 @@ impl Node {
         }
         let (mut allocations, mut volumes) = (orders.allocations, orders.volumes);
         if orders.complete {
-            withdraw_the_rest(&mut allocations, &self.allocations);
-            withdraw_the_rest(&mut volumes, &self.volumes);
+            withdraw_the_rest(&mut allocations, &orders.unreadable_allocations, &self.allocations);
+            withdraw_the_rest(&mut volumes, &orders.unreadable_volumes, &self.volumes);
+            self.unreadable.retain(|subject, _| match subject {
+                Subject::Allocation(uid) => allocations.iter().any(|(listed, _)| listed == uid),
+                Subject::Volume(uid) => volumes.iter().any(|(listed, _)| listed == uid),
+            });
             self.note_backlog(&allocations, &volumes);
             (self.heard, self.link) = (true, Link::CompleteOrders);
             self.woken.extend(self.subjects());
         }
         for (uid, order) in allocations {
             self.order_allocation(uid, order);
+            self.end_hold(Subject::Allocation(uid));
+        }
+        for order in orders.unreadable_allocations {
+            self.hold_allocation(order);
+        }
+        for order in orders.unreadable_volumes {
+            self.hold_volume(order);
         }
         // Until then the records may be a backup's, whose claims say nothing of who holds a volume now.
         if self.link == Link::CompleteOrders {
             for (uid, order) in volumes {
                 self.order_volume(uid, order);
+                self.end_hold(Subject::Volume(uid));
             }
         }
     }
@@ -146,7 +158,12 @@ impl Node {
     }
 }
 
-fn withdraw_the_rest<Order, State>(orders: &mut Vec<(Uid, Option<Order>)>, held: &BTreeMap<Uid, State>) {
-    let listed: BTreeSet<_> = orders.iter().map(|(uid, _)| *uid).collect();
+fn withdraw_the_rest<Order, State>(
+    orders: &mut Vec<(Uid, Option<Order>)>,
+    unreadable: &[UnreadableOrder],
+    held: &BTreeMap<Uid, State>,
+) {
+    let mut listed: BTreeSet<_> = orders.iter().map(|(uid, _)| *uid).collect();
+    listed.extend(unreadable.iter().map(|order| order.uid));
     orders.extend(held.keys().filter(|uid| !listed.contains(uid)).map(|uid| (*uid, None)));
 }

@@ -23,6 +23,11 @@ impl<Report> Default for Outbox<Report> {
 }
 
 impl<Report: Clone + PartialEq> Outbox<Report> {
+    /// The leader has been told something else, so the next report is sent even if it has nothing to say.
+    pub fn supersede(&mut self, told: Report) {
+        self.sent = Some(told);
+    }
+
     fn pass(&mut self, report: Report) -> Option<Report> {
         self.held_until = None;
         (self.sent.replace(report.clone()).as_ref() != Some(&report)).then_some(report)
@@ -40,11 +45,15 @@ impl Node {
         while self.has_reports() && allocations.len() + volumes.len() < MAX_REPORTS {
             match self.unreported.pop_first()? {
                 Subject::Allocation(uid) => {
-                    let Some(state) = self.allocations.get_mut(&uid) else { continue };
+                    let Some(state) = self.allocations.get_mut(&uid) else {
+                        allocations.extend(self.report_of_unread_allocation(uid));
+                        continue;
+                    };
                     let report = state.report(uid).filter(|report| is_journalled || !report.phase.is_finished());
                     allocations.extend(report.and_then(|report| state.outbox.pass(report)));
                 }
                 Subject::Volume(uid) => {
+                    volumes.extend(self.report_of_unread_volume(uid));
                     let report = self.volume_report(uid, now).filter(|report| is_journalled || !report.unmounted);
                     volumes.extend(report.and_then(|report| self.volumes.get_mut(&uid)?.outbox.pass(report)));
                 }
@@ -192,6 +201,9 @@ impl AllocationState {
                 })
             });
             return wait(Reason::Finished, message.unwrap_or_else(|| "its tasks have exited".into()));
+        }
+        if self.is_order_unreadable {
+            return Err(unreadable::wait());
         }
         if let Some(stuck) = self.tasks.iter().find_map(|task| task.stuck.as_ref()) {
             let reason = if self.stopping { Reason::Stopping } else { Reason::StartFailed };

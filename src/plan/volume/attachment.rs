@@ -86,7 +86,10 @@ impl<'a> Attachments<'a> {
                 continue;
             }
             let verdict = match (attachment.status.phase, volume) {
-                (AttachmentPhase::Attached, _) => Ok(()),
+                (AttachmentPhase::Attached, _) => {
+                    let report = draft.facts.volumes.get(&attachment.uid());
+                    report.and_then(VolumeReport::unreadable_order).cloned().map_or(Ok(()), Err)
+                }
                 (AttachmentPhase::Attaching, Some(volume)) => Err(attach(draft, attachment, volume, leaving.as_ref())),
                 _ => match detach(draft, attachment, volume) {
                     Ok(()) => {

@@ -19,7 +19,8 @@ use crate::reconcile::{Clock, Cluster};
 use crate::server::streams;
 use crate::store::Memory;
 
-const WELCOME: Down = Down::Welcome { term: Term { epoch: 0, leadership: 1 }, heartbeat: Span::seconds(3) };
+const WELCOME: Down =
+    Down::Welcome { term: Term { epoch: 0, leadership: 1 }, heartbeat: Span::seconds(3), features: Features::NONE };
 const TASK: &str = "/apis/berth.dev/v1/namespaces/default/allocations/db-0";
 
 async fn soon<T>(future: impl Future<Output = T>) -> T {

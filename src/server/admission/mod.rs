@@ -128,7 +128,13 @@ async fn store(
     let mut is_current = false;
     for _ in 0..TRIES {
         let old = cluster.view().object(target);
-        match decide(old.as_ref()) {
+        let mut decision = decide(old.as_ref());
+        if let Ok(admitted) = &decision
+            && let Err(refusal) = check_controllers(cluster, old.as_ref(), &admitted.object).await
+        {
+            decision = Err(refusal);
+        }
+        match decision {
             Ok(mut admitted) if !options.dry_run && old.as_ref() != Some(&admitted.object) => {
                 if let Some(revision) = commit(cluster, &admitted.object, options.half).await? {
                     admitted.object.metadata_mut().resource_version = revision;
@@ -142,6 +148,21 @@ async fn store(
         is_current = true;
     }
     Err(ApiError::conflict(format_args!("{target} is changing too often; try again")))
+}
+
+/// Any controller may come to lead, so a write that needs a feature is refused until all of them have it.
+async fn check_controllers(cluster: &Cluster, old: Option<&Object>, new: &Object) -> Result<()> {
+    let needs = Need::of_write(old, new);
+    if needs.is_empty() {
+        return Ok(());
+    }
+    let controllers = cluster.store().controllers().await?;
+    for need in needs {
+        if let Err(wait) = need.check_controllers(&controllers) {
+            return Err(ApiError::unprocessable(format_args!("{}: {}", wait.reason, wait.message)));
+        }
+    }
+    Ok(())
 }
 
 /// The revision that holds `object`, or none if another write came first.

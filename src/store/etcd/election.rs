@@ -1,10 +1,13 @@
 //! Each candidate holds a leased key, and the oldest key leads. Its creation revision is the term.
+//!
+//! Release 1 takes the whole of that key's value for an address, so a candidate's features are in a second key, under
+//! the same lease.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use etcd_client::{GetOptions, PutOptions};
+use etcd_client::{GetOptions, PutOptions, Txn, TxnOp};
 use futures::TryStreamExt;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -14,6 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::connection::{Connection, Patience};
 use super::fault::Fault;
 use super::{RETRY, reading, revision_of};
+use crate::api::{Controller, Features};
 use crate::store::leadership::Seat;
 use crate::store::{Fence, Leadership, Result, Revision, StoreError};
 
@@ -28,6 +32,7 @@ pub struct Election {
     pub addresses: watch::Receiver<Vec<String>>,
     connection: Arc<Connection>,
     root: String,
+    features_root: String,
     compact_every: Option<Duration>,
     roll: watch::Receiver<Roll>,
     _observer: AbortOnDropHandle<()>,
@@ -41,7 +46,9 @@ struct Roll {
 }
 
 impl Election {
-    pub fn observe(connection: Arc<Connection>, root: String, compact_every: Option<Duration>) -> Self {
+    pub fn observe(connection: Arc<Connection>, prefix: &str, compact_every: Option<Duration>) -> Self {
+        let root = format!("{prefix}/candidates/");
+        let features_root = format!("{prefix}/features/");
         let observer = Observer {
             connection: connection.clone(),
             root: root.clone(),
@@ -50,11 +57,27 @@ impl Election {
         };
         let (roll, addresses) = (observer.roll.subscribe(), observer.addresses.subscribe());
         let _observer = AbortOnDropHandle::new(tokio::spawn(observer.run()));
-        Self { addresses, connection, root, compact_every, roll, _observer }
+        Self { addresses, connection, root, features_root, compact_every, roll, _observer }
     }
 
     pub fn key(&self, seat: u64) -> String {
         format!("{}{seat:x}", self.root)
+    }
+
+    pub async fn controllers(&self) -> Result<Vec<Controller>> {
+        let candidates = self.connection.range(&self.root, Some(GetOptions::new().with_prefix())).await?;
+        let revision = revision_of(candidates.header()).cast_signed();
+        let at_that_revision = GetOptions::new().with_prefix().with_revision(revision);
+        let announcements = self.connection.range(&self.features_root, Some(at_that_revision)).await?;
+        let mut controllers = Vec::new();
+        for candidate in candidates.kvs() {
+            let features = match announcements.kvs().iter().find(|key| key.lease() == candidate.lease()) {
+                Some(announcement) => Features::parse(&String::from_utf8_lossy(announcement.value())),
+                None => Features::NONE,
+            };
+            controllers.push(Controller { address: String::from_utf8_lossy(candidate.value()).into_owned(), features });
+        }
+        Ok(controllers)
     }
 
     pub async fn campaign(&self, address: &str) -> Result<Leadership> {
@@ -72,8 +95,12 @@ impl Election {
         let lease = Lease::grant(self.connection.clone()).await?;
         let (id, seat) = (lease.id, lease.id.cast_unsigned());
         let key = &self.key(seat);
+        let features_key = &format!("{}{seat:x}", self.features_root);
         let entered = self.connection.write(|mut member| async move {
-            member.kv.put(key.as_str(), address, Some(PutOptions::new().with_lease(id))).await
+            let leased = || Some(PutOptions::new().with_lease(id));
+            let candidacy = TxnOp::put(key.as_str(), address, leased());
+            let features = TxnOp::put(features_key.as_str(), Features::ours().to_string(), leased());
+            member.kv.txn(Txn::new().and_then([candidacy, features])).await
         });
         let term = revision_of(entered.await?.header());
 

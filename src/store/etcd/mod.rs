@@ -1,7 +1,7 @@
 //! The store that several controllers share.
 //!
-//! Under the prefix, `format` holds the version of this layout, `entries/` the caller's keys, and
-//! `candidates/` one leased key for each controller.
+//! Under the prefix, `format` holds the version of this layout, `entries/` the caller's keys,
+//! `candidates/` one leased key for each controller, and `features/` one for each that came after release 1.
 
 #[cfg(test)]
 mod cluster;
@@ -25,6 +25,7 @@ use self::election::Election;
 use super::{
     Batch, Entry, EtcdOptions, Guard, Leadership, Outcome, Page, Result, Revision, Store, StoreError, Txn, Write,
 };
+use crate::api::Controller;
 
 const FORMAT: u64 = 1;
 const MAX_PREFIX_BYTES: usize = 256;
@@ -55,8 +56,7 @@ impl Etcd {
                 Err(error) => return Err(error),
             }
         }
-        let candidates = format!("{prefix}/candidates/");
-        let election = Election::observe(connection.clone(), candidates, options.compact_every);
+        let election = Election::observe(connection.clone(), prefix, options.compact_every);
         Ok(Self { connection, root: format!("{prefix}/entries/"), election })
     }
 
@@ -176,6 +176,10 @@ impl Store for Etcd {
 
     fn candidates(&self) -> watch::Receiver<Vec<String>> {
         self.election.addresses.clone()
+    }
+
+    async fn controllers(&self) -> Result<Vec<Controller>> {
+        self.election.controllers().await
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod allocations;
 mod recovery;
+mod unreadable;
 mod volumes;
 
 use std::time::Duration;

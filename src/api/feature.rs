@@ -1,0 +1,196 @@
+//! Features: what a release can do that release 1 cannot. `docs/upgrades.md` says how to add one.
+//!
+//! Peers tell each other their features by name. One that says nothing is of release 1, and has none.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Kind, Node, Object, Reason, Ref, Wait, lenient};
+
+macro_rules! features {
+    ($($(#[doc = $doc:literal])+ $feature:ident,)+) => {
+        /// A name is never changed or used again, since other releases know it.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        pub enum Feature {
+            $($(#[doc = $doc])+ $feature),+
+        }
+
+        impl Feature {
+            pub const ALL: &[Feature] = &[$(Feature::$feature),+];
+        }
+    };
+}
+
+features! {
+    /// Reads reasons and condition types that came after release 1, and passes over those that it does not know.
+    ExactConditions,
+    /// Keeps the link when a message, order or report cannot be read, and fails only that one.
+    TolerantLink,
+    /// As the leader, moves nothing from a fenced node that is still heard until the node has let go.
+    LiveFence,
+}
+
+super::shown_by_name!(Feature);
+
+/// The features of one peer. Those that this release does not know are left out.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct Features(
+    #[serde(deserialize_with = "lenient::known_items")]
+    #[schemars(with = "Vec<String>")]
+    BTreeSet<Feature>,
+);
+
+impl Features {
+    /// Those of release 1.
+    pub const NONE: Self = Self(BTreeSet::new());
+
+    /// Those of this release.
+    pub fn ours() -> Self {
+        Feature::ALL.iter().copied().collect()
+    }
+
+    pub fn has(&self, feature: Feature) -> bool {
+        self.0.contains(&feature)
+    }
+
+    /// The features of this release that the peer does not have.
+    pub fn lacking(&self) -> Vec<Feature> {
+        Feature::ALL.iter().copied().filter(|feature| !self.has(*feature)).collect()
+    }
+
+    /// Reads what [`Display`] writes.
+    pub fn parse(list: &str) -> Self {
+        let is_listed = |feature: &Feature| list.split(',').any(|name| name.trim() == feature.to_string());
+        Feature::ALL.iter().copied().filter(is_listed).collect()
+    }
+}
+
+impl FromIterator<Feature> for Features {
+    fn from_iter<I: IntoIterator<Item = Feature>>(features: I) -> Self {
+        Self(features.into_iter().collect())
+    }
+}
+
+/// The names, with commas between them.
+impl Display for Features {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let names: Vec<_> = self.0.iter().map(Feature::to_string).collect();
+        f.write_str(&names.join(","))
+    }
+}
+
+/// The request header in which `berth` tells the API its features.
+pub const FEATURES_HEADER: &str = "berth-features";
+
+/// One of the controllers that share a store. Any of them may come to lead.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Controller {
+    pub address: String,
+    pub features: Features,
+}
+
+/// Something that must not be done until a peer has a feature.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Need {
+    pub feature: Feature,
+    /// What is held back, as the subject of a sentence.
+    pub deed: String,
+}
+
+impl Need {
+    /// What a user's write needs of every controller. Admission refuses the write while one lacks it.
+    pub fn of_write(old: Option<&Object>, new: &Object) -> Vec<Self> {
+        let mut needs = Vec::new();
+        if let (Some(Object::Node(old)), Object::Node(new)) = (old, new)
+            && new.spec.fenced
+            && !old.spec.fenced
+            && old.status.heartbeating
+        {
+            let deed = format!("fencing {}, which still sends heartbeats,", new.reference());
+            needs.push(Self { feature: Feature::LiveFence, deed });
+        }
+        needs
+    }
+
+    pub fn check_controllers(&self, controllers: &[Controller]) -> Result<(), Wait> {
+        match controllers.iter().find(|controller| !controller.features.has(self.feature)) {
+            Some(old) => Err(self.wait_for(format_args!("the controller at {}", old.address))),
+            None => Ok(()),
+        }
+    }
+
+    /// The wait is on the Node, so a planner that follows it runs again when the agent has been upgraded.
+    pub fn check_agent(&self, node: &Node) -> Result<(), Wait> {
+        if node.status.machine.features.has(self.feature) {
+            return Ok(());
+        }
+        let target = Ref::new(Kind::Node, &node.key());
+        Err(self.wait_for(format_args!("the agent of {target}")).on(target))
+    }
+
+    fn wait_for(&self, peer: impl Display) -> Wait {
+        let Self { feature, deed } = self;
+        let message = format!("{deed} needs the feature {feature}, and {peer} is too old to have it; upgrade it first");
+        Wait::new(Reason::PeerTooOld, message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::{Key, NodeSpec};
+
+    fn node(fenced: bool, heartbeating: bool) -> Node {
+        let mut node = Node::new(&Key::global("a"), NodeSpec { fenced, ..NodeSpec::default() });
+        node.status.heartbeating = heartbeating;
+        node
+    }
+
+    fn live_fence() -> Need {
+        Need::of_write(Some(&node(false, true).into()), &node(true, true).into()).remove(0)
+    }
+
+    #[test]
+    fn features_of_a_later_release_are_passed_over() {
+        let known = Features::from_iter([Feature::LiveFence]);
+        assert_eq!(serde_json::from_str::<Features>(r#"["Teleport", "LiveFence"]"#).unwrap(), known);
+        assert_eq!(Features::parse("Teleport, LiveFence"), known);
+        assert_eq!(Features::parse(&Features::ours().to_string()), Features::ours());
+        assert_eq!(Features::parse(""), Features::NONE);
+    }
+
+    #[test]
+    fn only_the_fence_of_a_node_that_is_heard_needs_a_feature() {
+        assert_eq!(live_fence().feature, Feature::LiveFence);
+        let silent = (node(false, false), node(true, false));
+        let fenced_already = (node(true, true), node(true, true));
+        let lifted = (node(true, true), node(false, true));
+        for (old, new) in [silent, fenced_already, lifted] {
+            assert_eq!(Need::of_write(Some(&old.into()), &new.into()), []);
+        }
+    }
+
+    #[test]
+    fn the_controller_that_is_too_old_is_named() {
+        let new = Controller { address: "c1:7443".into(), features: Features::ours() };
+        let old = Controller { address: "c2:7443".into(), features: Features::NONE };
+        assert_eq!(live_fence().check_controllers(std::slice::from_ref(&new)), Ok(()));
+        let wait = live_fence().check_controllers(&[new, old]).unwrap_err();
+        assert_eq!(wait.reason, Reason::PeerTooOld);
+        assert!(wait.message.contains("the controller at c2:7443"), "{}", wait.message);
+    }
+
+    #[test]
+    fn the_agent_that_is_too_old_is_named_and_waited_for() {
+        let mut node = node(false, true);
+        let wait = live_fence().check_agent(&node).unwrap_err();
+        assert_eq!(wait.waiting_for.as_deref(), Some(&node.reference()));
+        assert!(wait.message.contains("the agent of node/a"), "{}", wait.message);
+        node.status.machine.features = Features::ours();
+        assert_eq!(live_fence().check_agent(&node), Ok(()));
+    }
+}

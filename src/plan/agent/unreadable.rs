@@ -1,0 +1,79 @@
+//! Orders that this release cannot read.
+//!
+//! Such an order may say anything, so nothing is done on its account: nothing is stopped or unmounted, and nothing is
+//! started or mounted on the strength of the order before it. Its record is told why.
+
+use super::Node;
+use super::index::Subject;
+use crate::api::{AllocationPhase, AllocationReport, Reason, Uid, UnreadableOrder, VolumeReport, Wait};
+
+pub(super) fn wait() -> Wait {
+    let message = "the node's agent cannot read its order, and leaves things as they are; upgrade the agent";
+    Wait::new(Reason::OrderUnreadable, message)
+}
+
+impl Node {
+    /// Whether the leader has ordered the allocation or the journal has it, so that its tasks are not strays.
+    pub fn knows_of(&self, allocation: Uid) -> bool {
+        self.allocations.contains_key(&allocation) || self.unreadable.contains_key(&Subject::Allocation(allocation))
+    }
+
+    pub(super) fn hold_allocation(&mut self, order: UnreadableOrder) {
+        if let Some(state) = self.allocations.get_mut(&order.uid) {
+            state.ordered = true;
+            state.is_order_unreadable = true;
+        }
+        self.hold(Subject::Allocation(order.uid), order);
+    }
+
+    pub(super) fn hold_volume(&mut self, order: UnreadableOrder) {
+        // Without an order a volume stays as it is, as it does after the agent's restart.
+        if let Some(volume) = self.volumes.get_mut(&order.uid) {
+            volume.order = None;
+        }
+        self.hold(Subject::Volume(order.uid), order);
+    }
+
+    fn hold(&mut self, subject: Subject, order: UnreadableOrder) {
+        self.unreadable.insert(subject, order.key);
+        self.unreported.insert(subject);
+        self.touch(subject);
+    }
+
+    /// The subject's order has been withdrawn, or replaced by one that can be read.
+    pub(super) fn end_hold(&mut self, subject: Subject) {
+        if self.unreadable.remove(&subject).is_none() {
+            return;
+        }
+        match subject {
+            Subject::Allocation(uid) => {
+                if let Some(state) = self.allocations.get_mut(&uid) {
+                    state.is_order_unreadable = false;
+                }
+            }
+            Subject::Volume(uid) => {
+                if let Some(volume) = self.volumes.get_mut(&uid) {
+                    volume.outbox.supersede(VolumeReport::default());
+                }
+            }
+        }
+    }
+
+    /// For an allocation that the node has never had a readable order for.
+    pub(super) fn report_of_unread_allocation(&self, uid: Uid) -> Option<AllocationReport> {
+        Some(AllocationReport {
+            uid,
+            key: self.unreadable.get(&Subject::Allocation(uid))?.clone(),
+            phase: AllocationPhase::Pending,
+            waiting: Some(Box::new(wait())),
+            tasks: Vec::new(),
+            plugin: None,
+            prepared: false,
+        })
+    }
+
+    pub(super) fn report_of_unread_volume(&self, uid: Uid) -> Option<VolumeReport> {
+        let key = self.unreadable.get(&Subject::Volume(uid))?.clone();
+        Some(VolumeReport { uid, key, waiting: Some(Box::new(wait())), ..VolumeReport::default() })
+    }
+}
