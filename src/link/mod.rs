@@ -6,6 +6,8 @@
 mod dialer;
 pub mod encoding;
 mod file;
+#[cfg(test)]
+mod golden;
 mod hub;
 mod round;
 mod tls;

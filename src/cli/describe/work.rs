@@ -70,6 +70,10 @@ pub fn node(sheet: &mut Sheet, node: &Node, here: Vec<Allocation>) {
     sheet.field("Marked", listed(marks.into_iter().filter_map(|(is_set, mark)| is_set.then_some(mark))));
     sheet.field("Address", &machine.address);
     sheet.field("Agent", &machine.agent_version);
+    let lacking = machine.features.lacking();
+    if !lacking.is_empty() && !machine.agent_version.is_empty() {
+        sheet.field("Agent lacks", listed(&lacking));
+    }
     sheet.field("Heartbeats", if status.heartbeating { "heard" } else { "not heard" });
     sheet.optional("Last heard", status.silent_since.map(relative));
     sheet.field("Drivers", listed(&machine.drivers));

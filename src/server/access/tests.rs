@@ -179,6 +179,23 @@ async fn a_refused_node_hears_why_and_nothing_else() {
 }
 
 #[tokio::test]
+async fn neither_a_higher_protocol_nor_an_unknown_message_ends_the_leaders_end_of_a_link() {
+    let controller = Controller::alone().await;
+    let mut arrivals = controller.hub.open();
+    let sender =
+        Connector::new(controller.tokens.authority().pin()).unwrap().connect(&controller.address).await.unwrap();
+    let transport = tower::service_fn(move |request| sender.clone().send_request(request));
+    let mut client =
+        crate::proto::link::link_client::LinkClient::with_origin(transport, "https://any".parse().unwrap());
+    let messages = [serde_json::to_vec(&hello("a")).unwrap(), br#"{"Weather":{}}"#.into(), br#""Heartbeat""#.into()];
+    let envelopes = messages.map(|json| Envelope { protocol: 2, json });
+    let _answers = client.open(tokio_stream::iter(envelopes)).await.unwrap();
+    let mut arrival = soon(arrivals.recv()).await.unwrap();
+    arrival.down.send(WELCOME).await.unwrap();
+    assert_eq!(soon(arrival.up.recv()).await, Some(Up::Heartbeat));
+}
+
+#[tokio::test]
 async fn a_stock_grpc_client_with_a_newer_protocol_is_told_which_end_to_upgrade() {
     let controller = Controller::alone().await;
     let _arrivals = controller.hub.open();

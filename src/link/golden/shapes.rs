@@ -1,0 +1,171 @@
+//! Fails when a stored or sent type changes in a way that release 1 cannot read.
+
+use std::collections::BTreeSet;
+
+use serde::de::value::Error;
+use serde::de::{DeserializeOwned, Error as _, Visitor};
+use serde::{Deserialize, Deserializer, forward_to_deserialize_any};
+use serde_json::{Value, json};
+
+use super::messages::golden;
+use crate::api::{
+    CallError, Code, ConditionType, Down, Feature, Kind, Reason, Reply, Request, TunnelPurpose, Up, schema,
+};
+
+/// What release 1 cannot read, as the failing test words it, with the feature that holds it back from such a peer.
+const HELD_BACK: &[(&str, Feature)] = &[];
+
+#[track_caller]
+fn assert_all_held_back(mut changes: Vec<String>) {
+    changes.retain(|change| !HELD_BACK.iter().any(|(held, _)| held == change));
+    assert!(changes.is_empty(), "release 1 cannot read these; see docs/upgrades.md: {changes:#?}");
+}
+
+/// Asks a type for the names of its variants.
+struct VariantProbe<'a>(&'a mut &'static [&'static str]);
+
+impl<'de> Deserializer<'de> for VariantProbe<'_> {
+    type Error = Error;
+
+    fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Error> {
+        Err(Error::custom("not an enum"))
+    }
+
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        variants: &'static [&'static str],
+        _: V,
+    ) -> Result<V::Value, Error> {
+        *self.0 = variants;
+        Err(Error::custom("only the names were wanted"))
+    }
+
+    forward_to_deserialize_any! {
+        bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf option unit unit_struct
+        newtype_struct seq tuple tuple_struct map struct identifier ignored_any
+    }
+}
+
+fn variants<Enum: DeserializeOwned>() -> BTreeSet<String> {
+    let mut names: &[&str] = &[];
+    assert!(Enum::deserialize(VariantProbe(&mut names)).is_err());
+    names.iter().map(ToString::to_string).collect()
+}
+
+/// The enums whose variants are the link's messages.
+fn message_enums() -> Vec<(&'static str, BTreeSet<String>)> {
+    vec![
+        ("Up", variants::<Up>()),
+        ("Down", variants::<Down>()),
+        ("TunnelPurpose", variants::<TunnelPurpose>()),
+        ("Request", variants::<Request>()),
+        ("Reply", variants::<Reply>()),
+        ("CallError", variants::<CallError>()),
+    ]
+}
+
+fn differences(what: &str, old: &BTreeSet<String>, new: &BTreeSet<String>) -> Vec<String> {
+    let added = new.difference(old).map(|name| format!("{what} gains {name}"));
+    let removed = old.difference(new).map(|name| format!("{what} loses {name}"));
+    added.chain(removed).collect()
+}
+
+#[test]
+fn no_variant_is_sent_that_release_1_does_not_know() {
+    let mut listed_types = variants::<ConditionType>();
+    listed_types.retain(|name| ConditionType::deserialize(json!(name)).unwrap().is_of_release_1());
+    let mut enums = message_enums();
+    enums.push(("Code", variants::<Code>()));
+    enums.push(("ConditionType", listed_types));
+    enums.push(("Reason", Reason::ALL.iter().map(|reason| reason.stand_in().to_string()).collect()));
+
+    let frozen = golden("release-1", "variants.txt");
+    let mut changes = Vec::new();
+    for (name, now) in enums {
+        let line = frozen.lines().find_map(|line| line.strip_prefix(&format!("{name}: "))).unwrap();
+        changes.extend(differences(name, &line.split(' ').map(String::from).collect(), &now));
+    }
+    assert_all_held_back(changes);
+}
+
+#[test]
+fn every_message_has_a_golden_line() {
+    let lines = golden("current", "up.jsonl") + &golden("current", "down.jsonl");
+    for (name, variants) in message_enums() {
+        for variant in variants {
+            assert!(lines.contains(&format!("\"{variant}\"")), "add a {name}::{variant} to golden/current");
+        }
+    }
+}
+
+fn names(list: &Value) -> BTreeSet<String> {
+    match list {
+        Value::Array(items) => items.iter().filter_map(Value::as_str).map(String::from).collect(),
+        Value::Object(fields) => fields.keys().cloned().collect(),
+        _ => BTreeSet::new(),
+    }
+}
+
+/// Collects what keeps a reader of one schema from reading what was written by the other.
+fn compare(at: &str, old: &Value, new: &Value, changes: &mut Vec<String>) {
+    if old["type"] != new["type"] || old["format"] != new["format"] {
+        changes.push(format!("{at} changes its type"));
+        return;
+    }
+    // Later condition types are not stored in the list, which the test of the variants sees to.
+    if !at.ends_with(".conditions[].type") {
+        changes.extend(differences(at, &names(&old["enum"]), &names(&new["enum"])));
+    }
+    changes.extend(differences(&format!("what {at} requires"), &names(&old["required"]), &names(&new["required"])));
+
+    let old_fields = names(&old["properties"]);
+    let mut new_fields = names(&new["properties"]);
+    if old["additionalProperties"] != false {
+        new_fields.retain(|field| old_fields.contains(field));
+    }
+    changes.extend(differences(at, &old_fields, &new_fields));
+    for field in old_fields.intersection(&new_fields) {
+        compare(&format!("{at}.{field}"), &old["properties"][field], &new["properties"][field], changes);
+    }
+    for inner in ["items", "additionalProperties"] {
+        if old[inner].is_object() {
+            compare(&format!("{at}[]"), &old[inner], &new[inner], changes);
+        }
+    }
+}
+
+fn schemas_of_release_1() -> Value {
+    serde_json::from_str(&golden("release-1", "records.json")).unwrap()
+}
+
+#[test]
+fn no_record_changes_in_a_way_that_release_1_cannot_read() {
+    let frozen = schemas_of_release_1();
+    let mut changes = differences("Kind", &names(&frozen), &variants::<Kind>());
+    for kind in Kind::ALL {
+        if let Some(old) = frozen.get(kind.to_string()) {
+            compare(&kind.to_string(), old, schema::of(*kind), &mut changes);
+        }
+    }
+    assert_all_held_back(changes);
+}
+
+#[test]
+fn a_new_spec_field_or_phase_is_noticed_and_a_new_status_field_is_not() {
+    let old = &schemas_of_release_1()["Attachment"];
+    let mut new = old.clone();
+    new["properties"]["spec"]["properties"]["speed"] = json!({"type": "string"});
+    let status = &mut new["properties"]["status"]["properties"];
+    status["speed"] = json!({"type": "string"});
+    status["phase"]["enum"].as_array_mut().unwrap().push(json!("Moving"));
+    status["unmounted"]["type"] = json!("string");
+    let mut changes = Vec::new();
+    compare("Attachment", old, &new, &mut changes);
+    let expected = [
+        "Attachment.spec gains speed",
+        "Attachment.status.phase gains Moving",
+        "Attachment.status.unmounted changes its type",
+    ];
+    assert_eq!(changes, expected);
+}
