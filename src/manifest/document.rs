@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::typing::typed;
 use super::{Fault, Manifest, Namespace, Origin};
 use crate::api::LAST_APPLIED;
-use crate::api::{self, API_VERSION, FINALIZER, FieldError, Kind, Object, schema};
+use crate::api::{self, API_VERSION, FINALIZER, FieldError, Kind, Object, limits, schema};
 use crate::yaml::{Content, Node};
 
 /// What `get -o yaml` prints, and only the server may set.
@@ -21,12 +21,17 @@ const STORED_METADATA: [&str; 8] = [
 ];
 
 /// A document is a record, a `List` of them, or a bare list.
-pub fn records(document: Node) -> Vec<Node> {
+pub fn records(mut document: Node) -> Vec<Node> {
     let is_list = document.get("kind").and_then(Node::text).is_some_and(|kind| kind.ends_with("List"));
-    let items = document.get("items").filter(|_| is_list).unwrap_or(&document);
-    match &items.content {
-        _ if items.is_null() => Vec::new(),
-        Content::List(items) => items.iter().cloned().flat_map(records).collect(),
+    if is_list
+        && let Content::Map(entries) = &mut document.content
+        && let Some(at) = entries.iter().position(|entry| entry.key == "items")
+    {
+        document = entries.swap_remove(at).value;
+    }
+    match document.content {
+        _ if document.is_null() => Vec::new(),
+        Content::List(items) => items.into_iter().flat_map(records).collect(),
         _ => vec![document],
     }
 }
@@ -35,7 +40,11 @@ pub fn read(origin: Origin, namespace: &Namespace) -> Result<Manifest, Vec<Fault
     match check(&origin.node, namespace) {
         Ok((object, written)) => Ok(Manifest { object, written, origin }),
         Err(errors) => {
-            let mut faults: Vec<_> = errors.iter().map(|error| origin.fault(&error.path, &error.message)).collect();
+            let mut faults: Vec<_> = errors
+                .iter()
+                .take(limits::FIELD_ERRORS)
+                .map(|error| origin.fault(&error.path, &error.message))
+                .collect();
             faults.sort_by_key(|fault| fault.place);
             Err(faults)
         }

@@ -21,6 +21,9 @@ pub use document::nearest_kind;
 use crate::api::{DEFAULT_NAMESPACE, Name, Object, Ref};
 use crate::yaml::{self, Content, Node, Place};
 
+/// Each takes memory, and nobody reads so many.
+const MOST_FAULTS_PER_FILE: usize = 1000;
+
 /// One record of a file, which has passed every check that needs no cluster.
 #[derive(Debug)]
 pub struct Manifest {
@@ -76,7 +79,13 @@ impl Reader<'_> {
     fn file(&mut self, file: Arc<str>, bytes: &[u8]) {
         match yaml::decode(bytes).and_then(|text| yaml::read(&text)) {
             Ok(documents) => {
+                let earlier_faults = self.faults.len();
                 for node in documents.into_iter().flat_map(document::records) {
+                    if self.faults.len() - earlier_faults >= MOST_FAULTS_PER_FILE {
+                        let message = format!("has {MOST_FAULTS_PER_FILE} faults or more; the rest was not checked");
+                        self.faults.push(Fault::of_file(&file, message));
+                        return;
+                    }
                     match document::read(Origin { file: file.clone(), node }, self.namespace) {
                         Ok(manifest) => self.manifests.push(manifest),
                         Err(faults) => self.faults.extend(faults),

@@ -1,5 +1,6 @@
 //! Builds documents from the parser's events, within limits.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use saphyr_parser::{Event, Marker, Parser, ScalarStyle, ScanError, Tag};
@@ -8,9 +9,18 @@ use serde::de::IgnoredAny;
 use super::{Content, Entry, Error, Node, Place};
 
 const MAX_DEPTH: usize = 64;
-/// The memory that the values of one file may take, with its aliases expanded.
-const MAX_WEIGHT: usize = 256 << 20;
-/// The share of that which aliases may add.
+/// Reading one file may take 256 MiB. This much of that is for its values, with aliases expanded, and the rest for its
+/// text and the parser. A value's weight covers all its forms: the node, its JSON, a copy of that, and the record.
+const MAX_WEIGHT: usize = 160 << 20;
+const SCALAR_WEIGHT: usize = 192;
+const WEIGHT_PER_BYTE: usize = 4;
+const LIST_WEIGHT: usize = 320;
+/// However few entries a JSON map has, it takes a whole node of a B-tree.
+const MAP_WEIGHT: usize = 1408;
+/// The parser holds all the tokens of a `[...]` or `{...}` that might be a key, before it gives the first event.
+const MAX_TOKENS_AHEAD: usize = 600_000;
+const TOO_MANY_VALUES: &str = "the file has too many values to be read within the limit of 256 MiB; split it";
+/// The share of the weight that aliases may add.
 const MAX_ALIASED_WEIGHT: usize = 32 << 20;
 
 /// The documents of `text` that are not empty.
@@ -72,6 +82,16 @@ fn place_of(marker: &Marker) -> Place {
     Place { line: marker.line().max(1), column: marker.col() + 1 }
 }
 
+/// How many tokens the parser may make of this character and the plain text after it. Those in strings count too.
+fn most_tokens_from(character: char) -> usize {
+    match character {
+        ':' | '?' => 3,
+        ',' | '[' | ']' | '{' | '}' | '&' | '*' | '!' => 2,
+        '"' | '\'' | '\n' => 1,
+        _ => 0,
+    }
+}
+
 /// A finished value, and what repeating it costs.
 #[derive(Clone)]
 struct Built {
@@ -98,9 +118,20 @@ struct Builder {
 
 impl Builder {
     fn read(&mut self, text: &str, start: Place) -> Result<(), Error> {
-        for event in Parser::new_from_str(text) {
+        let tokens_ahead = Cell::new(0);
+        let characters = text.chars().take_while(|character| {
+            tokens_ahead.set(tokens_ahead.get() + most_tokens_from(*character));
+            tokens_ahead.get() <= MAX_TOKENS_AHEAD
+        });
+        let mut place = start;
+        for event in Parser::new_from_iter(characters) {
+            // The text was cut short, so the event cannot be trusted.
+            if tokens_ahead.replace(0) > MAX_TOKENS_AHEAD {
+                return Err(Error::new(place, TOO_MANY_VALUES));
+            }
             let (event, span) = event.map_err(|error| explain(&error, text, start))?;
-            self.take(event, within(start, place_of(&span.start)))?;
+            place = within(start, place_of(&span.start));
+            self.take(event, place)?;
         }
         Ok(())
     }
@@ -109,8 +140,10 @@ impl Builder {
         match event {
             Event::Scalar(text, style, anchor, tag) => {
                 let is_text = is_tagged_as_text(tag.as_deref(), place)? || style != ScalarStyle::Plain;
-                let weight = self.spend(size_of::<Entry>() + text.len(), place)?;
-                let content = if is_text { Content::Quoted(text.into()) } else { Content::Plain(text.into()) };
+                let weight = self.spend(SCALAR_WEIGHT + WEIGHT_PER_BYTE * text.len(), place)?;
+                // The parser's string has spare room, which the weight does not cover.
+                let text = String::from(&*text);
+                let content = if is_text { Content::Quoted(text) } else { Content::Plain(text) };
                 self.finish(Built { node: Node { place, content }, weight, depth: 0 }, anchor)
             }
             Event::SequenceStart(anchor, tag) | Event::MappingStart(anchor, tag) => {
@@ -118,8 +151,8 @@ impl Builder {
                 self.open.push(Open { place, anchor, children: Vec::new() });
                 self.check_depth(0, place)
             }
-            Event::SequenceEnd => self.close(|items| Ok(Content::List(items))),
-            Event::MappingEnd => self.close(|children| pair_up(children).map(Content::Map)),
+            Event::SequenceEnd => self.close(LIST_WEIGHT, |items| Ok(Content::List(items))),
+            Event::MappingEnd => self.close(MAP_WEIGHT, |children| pair_up(children).map(Content::Map)),
             Event::Alias(anchor) => {
                 let Some(built) = self.anchors.get(&anchor).cloned() else {
                     return Err(Error::new(place, "an alias cannot stand inside the value that it refers to"));
@@ -138,11 +171,7 @@ impl Builder {
 
     fn spend(&mut self, weight: usize, place: Place) -> Result<usize, Error> {
         self.weight += weight;
-        if self.weight > MAX_WEIGHT {
-            Err(Error::new(place, "the file has too many values; split it"))
-        } else {
-            Ok(weight)
-        }
+        if self.weight > MAX_WEIGHT { Err(Error::new(place, TOO_MANY_VALUES)) } else { Ok(weight) }
     }
 
     fn check_depth(&self, below: usize, place: Place) -> Result<(), Error> {
@@ -152,11 +181,17 @@ impl Builder {
         Ok(())
     }
 
-    fn close(&mut self, content: impl FnOnce(Vec<Node>) -> Result<Content, Error>) -> Result<(), Error> {
+    fn close(
+        &mut self,
+        own_weight: usize,
+        content: impl FnOnce(Vec<Node>) -> Result<Content, Error>,
+    ) -> Result<(), Error> {
         let Some(Open { place, anchor, children }) = self.open.pop() else { return Ok(()) };
-        let weight = self.spend(size_of::<Entry>(), place)? + children.iter().map(|child| child.weight).sum::<usize>();
+        let weight = self.spend(own_weight, place)? + children.iter().map(|child| child.weight).sum::<usize>();
         let depth = 1 + children.iter().map(|child| child.depth).max().unwrap_or(0);
-        let content = content(children.into_iter().map(|child| child.node).collect())?;
+        let mut nodes: Vec<_> = children.into_iter().map(|child| child.node).collect();
+        nodes.shrink_to_fit();
+        let content = content(nodes)?;
         self.finish(Built { node: Node { place, content }, weight, depth }, anchor)
     }
 
@@ -189,7 +224,8 @@ fn is_tagged_as_text(tag: Option<&Tag>, place: Place) -> Result<bool, Error> {
 
 /// Makes entries of alternating keys and values. A map's own keys win over merged ones, and earlier merges over later.
 fn pair_up(children: Vec<Node>) -> Result<Vec<Entry>, Error> {
-    let (mut entries, mut merged, mut lines) = (Vec::new(), Vec::new(), BTreeMap::new());
+    let mut entries = Vec::with_capacity(children.len() / 2);
+    let (mut merged, mut lines) = (Vec::new(), BTreeMap::new());
     let mut children = children.into_iter();
     while let (Some(key), Some(value)) = (children.next(), children.next()) {
         let place = key.place;

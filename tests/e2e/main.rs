@@ -18,6 +18,7 @@ mod formats;
 mod install;
 mod jobs;
 mod kubectl;
+mod limits;
 mod local;
 mod manifests;
 mod mounts;
