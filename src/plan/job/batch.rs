@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::copies::{self, Copies, Vacancy, not_ready};
 use crate::api::*;
 use crate::plan::draft::{Draft, tally, waiting_on};
-use crate::plan::timetable::is_due;
+use crate::plan::timetable::Timetable;
 
 const DEFAULT_RETRIES: u32 = 3;
 /// The runs whose Allocations are kept, for their logs.
@@ -42,7 +42,11 @@ pub fn plan<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>, status: &mut Job
 fn begin_if_asked(draft: &mut Draft, copies: &Copies, status: &mut JobStatus) {
     let (job, last) = (copies.job, status.run.clone());
     let is_scheduled_now = match &job.spec.schedule {
-        Some(schedule) => is_due(draft, &schedule.cron, schedule.time_zone.as_deref(), &mut status.next_run_time),
+        Some(schedule) => {
+            let last_served = last.as_ref().map(|last| last.started_at);
+            let timetable = Timetable { cron: &schedule.cron, time_zone: schedule.time_zone.as_deref(), last_served };
+            timetable.is_due(draft, &mut status.next_run_time)
+        }
         None => status.next_run_time.take().is_some() && last.is_none(),
     };
     let is_new_version = last.as_ref().is_none_or(|last| last.version != copies.version);

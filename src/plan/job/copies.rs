@@ -16,6 +16,8 @@ use crate::plan::{Topic, allocation};
 
 /// On an Allocation: the nodes on which earlier copies kept failing.
 const FAILED_ON_ANNOTATION: &str = "berth.dev/failed-on";
+/// On a plugin instance: the uid of the one that serves on until this one is prepared.
+const SUCCEEDS_ANNOTATION: &str = "berth.dev/succeeds";
 /// Each stop rests on the Allocation's revision, and a transaction with very many would seldom land.
 const STOPS_PER_STEP: usize = 64;
 /// How many nodes one step may read before it lets other jobs have a turn.
@@ -31,6 +33,8 @@ pub struct Vacancy {
     /// The node to stay on, if it still fits.
     pub rather_on: Option<Name>,
     pub failed_on: Vec<Name>,
+    /// The copy that it is placed beside, and takes over from.
+    pub succeeds: Option<Uid>,
 }
 
 pub struct Copies<'a> {
@@ -174,6 +178,9 @@ impl<'a> Copies<'a> {
         copy.metadata.owner_references = vec![OwnerReference::new(Kind::Job, &job.metadata)];
         if !vacancy.failed_on.is_empty() {
             copy.metadata.annotations.insert(FAILED_ON_ANNOTATION.into(), vacancy.failed_on.join(","));
+        }
+        if let Some(predecessor) = vacancy.succeeds {
+            copy.metadata.annotations.insert(SUCCEEDS_ANNOTATION.into(), predecessor.to_string());
         }
         copy.status.observed_generation = 1;
         let wait = allocation::initial_wait(draft, &copy);
@@ -331,6 +338,11 @@ pub struct Placed<'a> {
 
 pub fn not_ready(copy: &Allocation) -> Wait {
     waiting_on(copy, Reason::AllocationNotReady, "is not ready")
+}
+
+/// Whether `copy` was placed to take over from `other`.
+pub fn succeeds(copy: &Allocation, other: &Allocation) -> bool {
+    copy.metadata.annotations.get(SUCCEEDS_ANNOTATION).is_some_and(|uid| uid.parse() == Ok(other.uid()))
 }
 
 pub fn failed_on(copy: &Allocation) -> Vec<Name> {

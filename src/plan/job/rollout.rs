@@ -100,7 +100,12 @@ fn slots<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>) -> Vec<Slot<'a>> {
         if is_system { copies.wanted().map(|copy| copy.spec.index).collect() } else { BTreeSet::new() };
     let mut free = (0..).filter(|index| !taken.contains(index));
     for slot in &mut slots {
-        slot.copies.sort_by_key(|copy| copy.metadata.creation_timestamp);
+        if slot.copies.len() > 1 {
+            let peers = slot.copies.clone();
+            slot.copies.sort_by_key(|copy| {
+                (peers.iter().any(|peer| copies::succeeds(copy, peer)), copy.metadata.creation_timestamp)
+            });
+        }
         if is_system {
             slot.vacancy.index = slot.copies.first().map(|copy| copy.spec.index).or_else(|| free.next()).unwrap_or(0);
         }
@@ -200,13 +205,15 @@ impl<'a> Rollout<'a, '_> {
         }
         // A failing copy may have been moved in beside another, so its place is not worth keeping.
         let rather_on = copies::failed_on(copy).is_empty().then(|| copy.spec.node.clone());
-        let vacancy = Vacancy { rather_on, ..slot.vacancy.clone() };
+        let mut vacancy = Vacancy { rather_on, ..slot.vacancy.clone() };
         if node.is_draining() || !copy.is_ready() {
             return self.replace(draft, &vacancy, copy, why);
         }
         // A working copy is not given up for a version that has nowhere to run.
         let placed = self.copies.place(draft, &vacancy, Some(copy))?;
-        if !is_plugin {
+        if is_plugin {
+            vacancy.succeeds = Some(copy.uid());
+        } else {
             self.copies.stop(draft, copy, why);
         }
         Err(self.copies.start(draft, &vacancy, placed))
