@@ -43,6 +43,10 @@ pub struct JobSpec {
     pub run_requested_at: Option<Timestamp>,
 }
 
+/// On a template's Volume: digests of the template as it was last copied, so that a user's edit of one Volume is left
+/// alone.
+pub const TEMPLATE_DIGEST_ANNOTATION: &str = "berth.dev/template-digest";
+
 /// Shared between a job and its allocations.
 pub type Tasks = Arc<Vec<Task>>;
 

@@ -10,6 +10,12 @@ pub const JOB_SPEC_BYTES: usize = 256 << 10;
 pub const REQUEST_BYTES: usize = 2 << 20;
 /// How long a client may take to send a body.
 pub const REQUEST_TIME: Duration = Duration::from_secs(30);
+/// How long a client may take to read a reply. A watch has [`WATCH_TIME`] besides.
+pub const REPLY_TIME: Duration = Duration::from_secs(60);
+/// A request's target, and the names and values of its headers.
+pub const HEADER_BYTES: usize = 64 << 10;
+/// Log and exec streams to one node.
+pub const STREAMS_PER_NODE: usize = 512;
 /// Requests that one controller serves at once, watches aside.
 pub const CONCURRENT_REQUESTS: usize = 1024;
 /// The bodies that one controller holds at once.

@@ -44,6 +44,7 @@ refusals! {
     unsupported: UNSUPPORTED_MEDIA_TYPE "UnsupportedMediaType",
     unprocessable: UNPROCESSABLE_ENTITY "Invalid",
     too_many: TOO_MANY_REQUESTS "TooManyRequests",
+    headers_too_large: REQUEST_HEADER_FIELDS_TOO_LARGE "BadRequest",
     internal: INTERNAL_SERVER_ERROR "InternalError",
     unavailable: SERVICE_UNAVAILABLE "ServiceUnavailable",
     unconfirmed: GATEWAY_TIMEOUT "Timeout",

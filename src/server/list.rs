@@ -7,7 +7,6 @@ use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use serde_json::json;
-use tokio::sync::OwnedSemaphorePermit;
 
 use super::error::{ApiError, Result};
 use super::filter::Filter;
@@ -22,7 +21,7 @@ pub const PIECE_BYTES: usize = 64 << 10;
 
 /// A later chunk shows its records as they are then, and carries the first chunk's version. A watch from that version
 /// therefore misses nothing, and a `continue` token never expires.
-pub async fn serve(cluster: &Cluster, filter: Filter, call: &Call, permit: OwnedSemaphorePermit) -> Result<Response> {
+pub async fn serve(cluster: &Cluster, filter: Filter, call: &Call) -> Result<Response> {
     let resumed =
         Some(&call.query.r#continue).filter(|token| !token.is_empty()).map(|token| read_token(token)).transpose()?;
     // As in Kubernetes, version 0 accepts a stale answer, so it works while the store is away.
@@ -42,8 +41,7 @@ pub async fn serve(cluster: &Cluster, filter: Filter, call: &Call, permit: Owned
     }
     let (form, mut opening) = (Form::of(call), Vec::new());
     form.open_list(filter.kind, &metadata, &mut opening);
-    let mut pieces =
-        Pieces { form, now: cluster.clock().now(), objects: objects.into_iter(), next: Some(opening), _permit: permit };
+    let mut pieces = Pieces { form, now: cluster.clock().now(), objects: objects.into_iter(), next: Some(opening) };
     let first = pieces.next().unwrap_or_default();
     let body = match pieces.next {
         None => Body::from(first),
@@ -67,8 +65,6 @@ struct Pieces {
     objects: std::vec::IntoIter<Object>,
     /// How the next piece begins; none once the list is closed.
     next: Option<Vec<u8>>,
-    /// The request counts as under way until its answer is sent.
-    _permit: OwnedSemaphorePermit,
 }
 
 impl Iterator for Pieces {

@@ -5,6 +5,7 @@
 
 pub mod access;
 pub mod admission;
+mod body;
 mod columns;
 mod discovery;
 mod error;
@@ -14,9 +15,12 @@ mod list;
 mod present;
 mod records;
 mod redact;
+mod reply;
 mod request;
 mod routes;
 mod scale;
+mod shares;
+mod status;
 pub mod streams;
 #[cfg(test)]
 mod tests;

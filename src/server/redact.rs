@@ -1,4 +1,6 @@
 //! Keeps Secrets' values from every reader, and mount flags from read-only ones.
+//!
+//! A digest of mount flags is hidden with them, since a guess could be checked against it.
 
 use std::sync::Arc;
 
@@ -12,11 +14,20 @@ pub fn shown_to(role: Role, object: &Object) -> Object {
     match &mut shown {
         Object::Secret(secret) => Arc::make_mut(secret).spec.data.values_mut().for_each(hide),
         _ if role == Role::Admin => return shown,
-        Object::Volume(volume) => Arc::make_mut(volume).spec.mount_flags.iter_mut().for_each(hide),
+        Object::Volume(volume) => {
+            let volume = Arc::make_mut(volume);
+            volume.spec.mount_flags.iter_mut().for_each(hide);
+            volume.metadata.annotations.remove(TEMPLATE_DIGEST_ANNOTATION);
+            hide_inputs(&mut volume.status.call);
+        }
         Object::Job(job) => hide_flags(&mut Arc::make_mut(job).spec.volume_templates),
         Object::JobVersion(version) => hide_flags(&mut Arc::make_mut(version).spec.volume_templates),
-        // A guess could be checked against it.
-        Object::Attachment(attachment) => Arc::make_mut(attachment).spec.mount_flags_digest = Name::default(),
+        Object::Attachment(attachment) => {
+            let attachment = Arc::make_mut(attachment);
+            attachment.spec.mount_flags_digest = Name::default();
+            hide_inputs(&mut attachment.status.call);
+        }
+        Object::Snapshot(snapshot) => hide_inputs(&mut Arc::make_mut(snapshot).status.call),
         _ => return shown,
     }
     hide_in_last_applied(&mut shown);
@@ -62,19 +73,28 @@ fn hide(value: &mut Sensitive) {
     *value = Sensitive::new(REDACTED);
 }
 
+fn hide_inputs(call: &mut Attempts) {
+    call.inputs = Name::default();
+}
+
 fn hide_flags(templates: &mut [VolumeTemplate]) {
     templates.iter_mut().flat_map(|template| &mut template.spec.mount_flags).for_each(hide);
 }
 
 /// An annotation that cannot be read cannot be searched for values, so it is dropped.
 fn hide_in_last_applied(object: &mut Object) {
-    let fields: &[&str] = if object.kind() == Kind::Secret { &["data", "stringData"] } else { &["mountFlags"] };
+    let fields: &[&str] =
+        if object.kind() == Kind::Secret { &["data", "stringData"] } else { &["mountFlags", "mountFlagsDigest"] };
     let annotations = &mut object.metadata_mut().annotations;
     let Some(text) = annotations.remove(LAST_APPLIED) else { return };
     let Ok(mut manifest @ Value::Object(_)) = serde_json::from_str(&text) else { return };
     // A manifest that was saved with `get` holds an earlier copy of itself.
     if let Some(Value::Object(inner)) = manifest.pointer_mut("/metadata/annotations") {
         inner.remove(LAST_APPLIED);
+        inner.remove(TEMPLATE_DIGEST_ANNOTATION);
+    }
+    if let Some(Value::Object(status)) = manifest.get_mut("status") {
+        status.remove("inputs");
     }
     hide_below(&mut manifest, fields, false);
     annotations.insert(LAST_APPLIED.into(), format!("{manifest}\n"));

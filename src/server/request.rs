@@ -1,18 +1,14 @@
-//! Reads a request's query, headers and body, within the limits.
+//! Reads a request's query and headers, and makes sense of its body.
 
-use axum::body::Body;
 use axum::extract::Query;
 use http::header;
 use http::request::Parts;
-use http_body_util::BodyExt;
-use hyper::body::Body as _;
 use serde::Deserialize;
 use serde_json::Value;
-use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::admission::Patch;
 use super::error::{ApiError, Result};
-use crate::api::{FEATURES_HEADER, Features, Role, limits};
+use crate::api::{FEATURES_HEADER, Features, Role};
 
 /// A request, less its body.
 pub struct Call {
@@ -117,31 +113,3 @@ impl Call {
 }
 
 pub const STRATEGIC: &str = "application/strategic-merge-patch+json";
-
-/// Reads a body, taking one permit of `room` for each byte. They are held for as long as the result is.
-pub async fn read_body(mut body: Body, room: &Semaphore) -> Result<(Vec<u8>, Option<SemaphorePermit<'_>>)> {
-    let too_large = || ApiError::too_large(format_args!("a request may be {} MiB", limits::REQUEST_BYTES >> 20));
-    if body.size_hint().lower() > limits::REQUEST_BYTES as u64 {
-        return Err(too_large());
-    }
-    let read = async {
-        let (mut bytes, mut permits) = (Vec::new(), None::<SemaphorePermit>);
-        while let Some(frame) = body.frame().await {
-            let frame = frame.map_err(|error| ApiError::bad_request(format_args!("cannot read the body: {error}")))?;
-            let Some(data) = frame.data_ref() else { continue };
-            if bytes.len() + data.len() > limits::REQUEST_BYTES {
-                return Err(too_large());
-            }
-            let permit = room.try_acquire_many(data.len() as u32);
-            let permit = permit.map_err(|_| ApiError::too_many("too many large requests at once; try again"))?;
-            match &mut permits {
-                Some(held) => held.merge(permit),
-                None => permits = Some(permit),
-            }
-            bytes.extend_from_slice(data);
-        }
-        Ok((bytes, permits))
-    };
-    let timely = tokio::time::timeout(limits::REQUEST_TIME, read).await;
-    timely.map_err(|_| ApiError::too_slow("the body did not arrive in time"))?
-}

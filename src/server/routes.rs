@@ -3,16 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
+use http::request::Parts;
 use http::{Method, header};
-use tokio::sync::Semaphore;
 
 use super::admission::Half;
+use super::body::read_body;
 use super::error::{ApiError, Result};
 use super::filter::Filter;
-use super::request::{Call, read_body};
+use super::reply::{SendWithin, holding};
+use super::request::Call;
+use super::shares::{Caller, Pool};
 use super::watch::{self, Hub};
 use super::{discovery, gauges, list, records, scale};
 use crate::api::*;
@@ -23,8 +27,9 @@ const READY_TIMEOUT: Duration = Duration::from_secs(3);
 struct Server {
     cluster: Arc<Cluster>,
     hub: Arc<Hub>,
-    requests: Arc<Semaphore>,
-    body_bytes: Semaphore,
+    requests: Arc<Pool>,
+    watches: Arc<Pool>,
+    body_bytes: Arc<Pool>,
 }
 
 /// The whole API, as the router's fallback. Apart from `/healthz` and `/readyz`, it refuses a request that has no
@@ -33,8 +38,9 @@ pub fn router(cluster: Arc<Cluster>) -> Router {
     let server = Server {
         hub: Hub::following(&cluster),
         cluster,
-        requests: Arc::new(Semaphore::new(limits::CONCURRENT_REQUESTS)),
-        body_bytes: Semaphore::new(limits::CONCURRENT_BODY_BYTES),
+        requests: Pool::new(limits::CONCURRENT_REQUESTS, "requests at once"),
+        watches: Pool::new(limits::OPEN_WATCHES, "open watches"),
+        body_bytes: Pool::new(limits::CONCURRENT_BODY_BYTES, "bytes in the bodies of requests"),
     };
     Router::new().fallback(serve).with_state(Arc::new(server))
 }
@@ -66,7 +72,14 @@ impl<'a> Resource<'a> {
     }
 }
 
-async fn serve(State(server): State<Arc<Server>>, request: Request) -> Result<Response> {
+async fn serve(State(server): State<Arc<Server>>, request: Request) -> Response {
+    let mut response = admit(&server, request).await.into_response();
+    response.extensions_mut().get_or_insert(SendWithin(limits::REPLY_TIME));
+    response
+}
+
+/// A request counts against its token's share until its reply is sent.
+async fn admit(server: &Server, request: Request) -> Result<Response> {
     let (parts, body) = request.into_parts();
     let path: Vec<_> = parts.uri.path().split('/').filter(|segment| !segment.is_empty()).take(10).collect();
     // These two need no token, so they must not use up the room of those who have one.
@@ -76,21 +89,34 @@ async fn serve(State(server): State<Arc<Server>>, request: Request) -> Result<Re
         _ => {}
     }
     let call = Call::read(&parts)?;
-    let permit = server.requests.clone().try_acquire_owned().map_err(|_| {
-        ApiError::too_many(format_args!("this controller already serves {} requests", limits::CONCURRENT_REQUESTS))
-    })?;
+    let caller = Caller::of(&parts.extensions);
+    let resource = Resource::at(&path);
+    let is_collection = resource.as_ref().is_some_and(|resource| resource.rest.is_empty());
+    let is_watch = is_collection && parts.method == Method::GET && call.query.watch.0;
+    let share = if is_watch { server.watches.take(&caller)? } else { server.requests.take(&caller)? };
+    let mut response = match resource {
+        Some(resource) => route(server, resource, &parts, &call, body).await?,
+        None => fixed(&server.cluster, &parts.method, &path)?,
+    };
+    if is_watch {
+        response.extensions_mut().insert(SendWithin(limits::WATCH_TIME + limits::REPLY_TIME));
+    }
+    Ok(holding(response, share))
+}
+
+async fn route(server: &Server, resource: Resource<'_>, parts: &Parts, call: &Call, body: Body) -> Result<Response> {
+    let Resource { kind, namespace, rest } = resource;
     let (cluster, method) = (&*server.cluster, &parts.method);
-    let Some(Resource { kind, namespace, rest }) = Resource::at(&path) else { return fixed(cluster, method, &path) };
     authorise(call.role, method, kind)?;
-    let (body, _room) =
-        if method == Method::GET { Default::default() } else { read_body(body, &server.body_bytes).await? };
+    let mut room = server.body_bytes.empty_share(&Caller::of(&parts.extensions));
+    let body = if method == Method::GET { Vec::new() } else { read_body(body, &mut room).await? };
     let Some((name, subresource)) = rest.split_first() else {
         return match *method {
             Method::GET if call.query.watch.0 => {
-                watch::serve(cluster, &server.hub, Filter::new(kind, namespace, &call.query)?, &call).await
+                watch::serve(cluster, &server.hub, Filter::new(kind, namespace, &call.query)?, call).await
             }
-            Method::GET => list::serve(cluster, Filter::new(kind, namespace, &call.query)?, &call, permit).await,
-            Method::POST => records::create(cluster, kind, namespace, &call, &body).await,
+            Method::GET => list::serve(cluster, Filter::new(kind, namespace, &call.query)?, call).await,
+            Method::POST => records::create(cluster, kind, namespace, call, &body).await,
             _ => Err(not_allowed(method, kind)),
         };
     };
@@ -98,14 +124,14 @@ async fn serve(State(server): State<Arc<Server>>, request: Request) -> Result<Re
     let half = match subresource {
         [] => Half::Spec,
         ["status"] if discovery::has_status(kind) && method != Method::DELETE => Half::Status,
-        ["scale"] if kind == Kind::Job => return scale::serve(cluster, method, &target, &call, &body).await,
+        ["scale"] if kind == Kind::Job => return scale::serve(cluster, method, &target, call, &body).await,
         _ => return Err(no_such_path()),
     };
     match *method {
-        Method::GET => records::get(cluster, &target, &call).await,
-        Method::PUT => records::replace(cluster, &target, half, &call, &body).await,
-        Method::PATCH => records::patch(cluster, &target, half, &call, &body).await,
-        Method::DELETE => records::delete(cluster, &target, &call, &body).await,
+        Method::GET => records::get(cluster, &target, call).await,
+        Method::PUT => records::replace(cluster, &target, half, call, &body).await,
+        Method::PATCH => records::patch(cluster, &target, half, call, &body).await,
+        Method::DELETE => records::delete(cluster, &target, call, &body).await,
         _ => Err(not_allowed(method, kind)),
     }
 }

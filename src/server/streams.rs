@@ -15,7 +15,9 @@ use tokio::time::timeout;
 
 use super::ApiError;
 use super::access::require_admin;
-use crate::api::{API_VERSION, Allocation, Key, Kind, Name, Ref, Role, TunnelPurpose, TunnelRequest};
+use super::reply::holding;
+use super::shares::{Caller, Pool, Share};
+use crate::api::{API_VERSION, Allocation, Key, Kind, Name, Ref, Role, TunnelPurpose, TunnelRequest, limits};
 use crate::link::{Connector, Frame, Hub, Reader, SERVER_NAME, Tunnel};
 use crate::reconcile::Cluster;
 
@@ -31,14 +33,17 @@ struct Streams {
     cluster: Arc<Cluster>,
     hub: Arc<Hub>,
     peers: Connector,
+    /// By node. An agent has the same limit, but does not know whose streams it serves.
+    open_streams: Arc<Pool>,
 }
 
 pub fn routes(cluster: Arc<Cluster>, hub: Arc<Hub>, peers: Connector) -> Router {
     let allocation = format!("/apis/{API_VERSION}/namespaces/{{namespace}}/allocations/{{name}}");
+    let open_streams = Pool::new(limits::STREAMS_PER_NODE, "log and exec streams to one node");
     Router::new()
         .route(&format!("{allocation}/log"), get(log))
         .route(&format!("{allocation}/exec"), post(exec))
-        .with_state(Arc::new(Streams { cluster, hub, peers }))
+        .with_state(Arc::new(Streams { cluster, hub, peers, open_streams }))
 }
 
 #[derive(serde::Deserialize)]
@@ -71,7 +76,8 @@ async fn log(
     if let Some(leader) = streams.hub.leader_elsewhere().await {
         return streams.forward(&leader, request).await;
     }
-    let tunnel = streams.open(Key::new(namespace, name), &asked, purpose).await?;
+    let caller = Caller::of(request.extensions());
+    let (tunnel, share) = streams.open(&caller, Key::new(namespace, name), &asked, purpose).await?;
     // An error aborts the body, so that a log that was cut short does not pass for a whole one.
     let text = stream::try_unfold(tunnel, |mut tunnel| async move {
         match tunnel.incoming.recv().await {
@@ -81,7 +87,7 @@ async fn log(
         }
     });
     let headers = [(CONTENT_TYPE, "text/plain; charset=utf-8"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
-    Ok((headers, Body::from_stream(text)).into_response())
+    Ok(holding((headers, Body::from_stream(text)).into_response(), share))
 }
 
 async fn exec(
@@ -101,7 +107,8 @@ async fn exec(
         return streams.forward(&leader, request).await;
     }
     let key = Key::new(namespace, name);
-    let Tunnel { outgoing, incoming } = streams.open(key.clone(), &asked, purpose).await?;
+    let caller = Caller::of(request.extensions());
+    let (Tunnel { outgoing, incoming }, share) = streams.open(&caller, key.clone(), &asked, purpose).await?;
     tracing::info!("running a command in the allocation {key}");
 
     // The response holds the tunnel open, so a caller may end its request and still read the output.
@@ -123,19 +130,26 @@ async fn exec(
         let rest = (!matches!(frame, Frame::Exit(_) | Frame::Error(_))).then_some((incoming, held));
         Some((Ok::<_, std::convert::Infallible>(frame.encode()), rest))
     });
-    Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(output)).into_response())
+    Ok(holding(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(output)).into_response(), share))
 }
 
 impl Streams {
     /// Returns once the agent has said that the stream is open.
-    async fn open(&self, key: Key, asked: &Parameters, purpose: TunnelPurpose) -> Result<Tunnel, ApiError> {
+    async fn open(
+        &self,
+        caller: &Caller,
+        key: Key,
+        asked: &Parameters,
+        purpose: TunnelPurpose,
+    ) -> Result<(Tunnel, Share), ApiError> {
         let allocation = self.cluster.view().allocations.get(&key).cloned();
         let allocation = allocation.ok_or_else(|| ApiError::not_found(&Ref::new(Kind::Allocation, &key)))?;
         let task = choose_task(&allocation, asked.get("task", "a name")?)?;
         let (node, request) = (&allocation.spec.node, TunnelRequest { allocation: allocation.uid(), task, purpose });
+        let share = self.open_streams.take_in(node, caller)?;
         let mut tunnel = self.hub.tunnel(node, request).await.map_err(|why| ApiError::unavailable(why.to_string()))?;
         match timeout(OPEN_TIMEOUT, tunnel.incoming.recv()).await {
-            Ok(Some(Frame::Opened)) => Ok(tunnel),
+            Ok(Some(Frame::Opened)) => Ok((tunnel, share)),
             Ok(Some(Frame::Error(why))) => {
                 Err(ApiError::bad_request(format!("{}: {why:.1000}", allocation.reference())))
             }

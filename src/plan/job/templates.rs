@@ -4,9 +4,6 @@ use crate::api::*;
 use crate::plan::Topic;
 use crate::plan::draft::{Draft, fitted};
 
-/// On a template's Volume: the template as it was last copied, so that a user's edit of one Volume is left alone.
-const COPIED_ANNOTATION: &str = "berth.dev/template-digest";
-
 /// `suffix` is the copy's index, or its node in a System job.
 pub fn volume_key(job: &Job, template: &Name, suffix: &str) -> Key {
     let name = format!("{}-{template}-{suffix}", job.name());
@@ -57,7 +54,7 @@ pub fn ensure(
     };
     let labels = [(JOB_LABEL, job.name()), (TEMPLATE_LABEL, &template.name)];
     volume.metadata.labels.extend(labels.map(|(label, value)| (Name::new_static(label), value.clone())));
-    volume.metadata.annotations.insert(COPIED_ANNOTATION.into(), template_digest(job, template));
+    volume.metadata.annotations.insert(TEMPLATE_DIGEST_ANNOTATION.into(), template_digest(job, template));
     draft.write(volume);
     Ok(())
 }
@@ -111,7 +108,7 @@ pub fn propagate(draft: &mut Draft, job: &Job) {
 }
 
 fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Option<Volume> {
-    let is_stale = stored.metadata.annotations.get(COPIED_ANNOTATION) != Some(digest);
+    let is_stale = stored.metadata.annotations.get(TEMPLATE_DIGEST_ANNOTATION) != Some(digest);
     if !is_stale && stored.spec.capacity >= template.spec.capacity {
         return None;
     }
@@ -122,7 +119,7 @@ fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Optio
     }
     let spec = &mut volume.spec;
     // Only what the template has changed: raising its capacity must not undo a Volume's own `reclaim: Retain`.
-    let copied = stored.metadata.annotations.get(COPIED_ANNOTATION).map_or("", String::as_str);
+    let copied = stored.metadata.annotations.get(TEMPLATE_DIGEST_ANNOTATION).map_or("", String::as_str);
     let mut changes = copied.split(',').zip(digest.split(',')).skip(1).map(|(was, is)| was != is);
     let mut has_changed = || changes.next() == Some(true);
     copy_if(has_changed(), &mut spec.reclaim, wanted.reclaim);
@@ -147,7 +144,7 @@ fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Optio
     }
     spec.capacity = spec.capacity.max(wanted.capacity);
     volume.metadata.generation += u64::from(volume.spec != stored.spec);
-    volume.metadata.annotations.insert(COPIED_ANNOTATION.into(), digest.clone());
+    volume.metadata.annotations.insert(TEMPLATE_DIGEST_ANNOTATION.into(), digest.clone());
     Some(volume)
 }
 

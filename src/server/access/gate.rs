@@ -16,9 +16,11 @@ use hyper::body::{Body as _, Frame, Incoming};
 use tower::ServiceExt;
 
 use super::Tokens;
-use crate::api::Role;
+use super::visit::Visit;
+use crate::api::{Role, limits};
 use crate::link::{Bearer, Hub, OPEN_PATH, TUNNEL_PATH};
 use crate::server::ApiError;
+use crate::server::shares::{Caller, TokenName};
 
 pub struct Gate {
     pub api: Router,
@@ -27,17 +29,24 @@ pub struct Gate {
 }
 
 impl Gate {
-    /// Calls `vouch` once the peer has shown that it belongs to the cluster.
-    pub(super) async fn pass(&self, mut request: Request<Incoming>, vouch: impl FnOnce() + Send + 'static) -> Response {
+    /// Tells `visit` once the peer has shown that it belongs to the cluster.
+    pub(super) async fn pass(&self, mut request: Request<Incoming>, visit: Arc<Visit>) -> Response {
+        if header_bytes(&request) > limits::HEADER_BYTES {
+            let message = format!("a request's target and headers may be {} KiB", limits::HEADER_BYTES >> 10);
+            return ApiError::headers_too_large(message).into_response();
+        }
         let caller = self.caller(request.headers()).await;
         match (request.uri().path(), caller) {
             (OPEN_PATH, caller) => {
                 let invited = matches!(caller, Some((_, Role::Join)));
-                self.hub.serve_link(request.into_body(), invited, vouch).await.map(Body::new)
+                self.hub.serve_link(request.into_body(), invited, move || visit.welcome_agent()).await.map(Body::new)
             }
-            (TUNNEL_PATH, _) => self.hub.serve_tunnel(request, vouch).map(Body::new),
+            (TUNNEL_PATH, _) => self.hub.serve_tunnel(request, || visit.welcome_agent()).map(Body::new),
             (_, Some((bearer, role @ (Role::Admin | Role::ReadOnly)))) => {
-                vouch();
+                if let Err(refusal) = visit.welcome_client(&Caller { token: bearer.name().clone(), role }) {
+                    return refusal.into_response();
+                }
+                request.extensions_mut().insert(TokenName(bearer.name().clone()));
                 request.extensions_mut().insert(role);
                 let request = request.map(|body| self.until_revoked(Body::new(body), &bearer));
                 let Ok(response) = self.api.clone().oneshot(request).await;
@@ -71,6 +80,13 @@ impl Gate {
         }
         Body::new(Revocable { body, revoked: Some(self.tokens.clone().revoked(bearer.clone()).boxed()) })
     }
+}
+
+/// hyper's own limits bound its buffers only roughly, and let larger headers through.
+fn header_bytes(request: &Request<Incoming>) -> usize {
+    let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
+    let headers = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
+    target + headers.sum::<usize>()
 }
 
 struct Revocable {

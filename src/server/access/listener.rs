@@ -8,7 +8,6 @@ use futures::FutureExt;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
-use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use rustls::ServerConfig;
 use tokio::net::{TcpListener, TcpStream};
@@ -19,7 +18,11 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::Gate;
+use super::visit::Visit;
+use crate::api::limits;
 use crate::link::tune_socket;
+use crate::server::reply::enforce_deadline;
+use crate::server::shares::Pool;
 
 const MAX_CONNECTIONS: u64 = 32_768;
 /// For the store, the data folder and connections to other controllers.
@@ -30,7 +33,6 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const STRANGER_TIMEOUT: Duration = Duration::from_secs(30);
 /// Also how long an HTTP/1.1 connection may be idle.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
-const MAX_HEADER_BYTES: u32 = 64 << 10;
 const MAX_STREAMS: u32 = 1024;
 const STREAM_WINDOW: u32 = 256 << 10;
 /// Long enough to answer a write that is under way. Watches would never finish.
@@ -42,28 +44,31 @@ struct Port {
     http1: Builder<TokioExecutor>,
     http2: Builder<TokioExecutor>,
     gate: Gate,
+    /// The connections of clients with tokens. They may be half of all, so that agents can always link.
+    clients: Arc<Pool>,
     shutdown: CancellationToken,
 }
 
 /// Returns after `shutdown`, once every connection has closed.
 pub async fn serve(listener: TcpListener, tls: Arc<ServerConfig>, gate: Gate, shutdown: CancellationToken) {
     let mut http = Builder::new(TokioExecutor::new());
-    http.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).max_buf_size(MAX_HEADER_BYTES as usize);
+    http.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).max_buf_size(limits::HEADER_BYTES);
     http.http2()
-        .max_header_list_size(MAX_HEADER_BYTES)
+        .max_header_list_size(limits::HEADER_BYTES as u32)
         .max_concurrent_streams(MAX_STREAMS)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(2 * STREAM_WINDOW);
     let (http1, http2) = (http.clone().http1_only(), http.http2_only());
-    let port = Arc::new(Port { tls: tls.into(), http1, http2, gate, shutdown });
+    let limit = connection_limit();
+    let clients = Pool::new(limit / 2, "connections of clients");
+    let port = Arc::new(Port { tls: tls.into(), http1, http2, gate, clients, shutdown });
     let connections = TaskTracker::new();
-    port.shutdown.run_until_cancelled(accept(listener, &port, &connections)).await;
+    port.shutdown.run_until_cancelled(accept(listener, limit, &port, &connections)).await;
     connections.close();
     connections.wait().await;
 }
 
-async fn accept(listener: TcpListener, port: &Arc<Port>, connections: &TaskTracker) {
-    let limit = connection_limit();
+async fn accept(listener: TcpListener, limit: usize, port: &Arc<Port>, connections: &TaskTracker) {
     let strangers = Arc::new(Semaphore::new(MAX_STRANGERS));
     let mut quiet_until = Instant::now();
     while let Ok(stranger) = strangers.clone().acquire_owned().await {
@@ -97,11 +102,11 @@ fn connection_limit() -> usize {
 
 impl Port {
     async fn converse(self: Arc<Self>, socket: TcpStream, stranger: OwnedSemaphorePermit) {
-        let stranger = Arc::new(Mutex::new(Some(stranger)));
+        let visit = Arc::new(Visit::new(stranger, self.clients.clone()));
         let service = service_fn(|request| {
-            let (port, stranger) = (self.clone(), stranger.clone());
-            let vouch = move || drop(stranger.lock().take());
-            async move { Ok::<_, Infallible>(port.gate.pass(request, vouch).await) }.boxed()
+            let (port, visit) = (self.clone(), visit.clone());
+            let hang_up = visit.hang_up.clone();
+            async move { Ok::<_, Infallible>(enforce_deadline(port.gate.pass(request, visit).await, hang_up)) }.boxed()
         });
         // Boxed, so that the task does not keep room for a handshake all its life.
         let greeting = Box::pin(async {
@@ -114,13 +119,14 @@ impl Port {
         let Some(mut connection) = greeting.await else { return };
         let overstayed = async {
             sleep(STRANGER_TIMEOUT).await;
-            if stranger.lock().is_none() {
+            if !visit.is_stranger() {
                 std::future::pending::<()>().await;
             }
         };
         tokio::select! {
             _ = &mut connection => return,
             () = overstayed => {}
+            () = visit.hang_up.cancelled() => {}
             () = self.shutdown.cancelled() => {}
         }
         connection.as_mut().graceful_shutdown();

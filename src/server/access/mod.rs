@@ -5,6 +5,8 @@
 
 mod authority;
 mod certificate;
+#[cfg(test)]
+mod crowding;
 mod files;
 mod gate;
 mod listener;
@@ -12,6 +14,7 @@ mod routes;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod visit;
 
 pub use authority::{ACCESS_KEYS, Authority};
 pub use certificate::tls_config;

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use axum::body::Body;
-use axum::extract::State;
-use axum::extract::rejection::JsonRejection;
+use axum::extract::{DefaultBodyLimit, FromRequest, Request, State};
 use axum::response::IntoResponse;
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
@@ -14,7 +13,7 @@ use http::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
 
 use super::{CredentialFiles, Tokens};
-use crate::api::{Key, Kind, Name, Ref, Role, Sensitive};
+use crate::api::{Key, Kind, Name, Ref, Role, Sensitive, limits};
 use crate::link::{Bearer, Digest, JoinToken, random};
 use crate::server::ApiError;
 use crate::store::{Store, backup};
@@ -23,6 +22,8 @@ pub const TOKENS_PATH: &str = "/berth/v1/tokens";
 pub const JOIN_TOKEN_PATH: &str = "/berth/v1/join-token";
 pub const BACKUP_PATH: &str = "/berth/v1/backup";
 const CONTROLLERS_PATH: &str = "/berth/v1/controllers";
+/// A name and a role. So small a body need not count among those that are held at once.
+const NEW_TOKEN_BYTES: usize = 4096;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -50,7 +51,7 @@ struct Shared {
 /// `store` is the back end itself, so that what is encrypted there stays so in a backup.
 pub fn routes(tokens: Arc<Tokens>, files: Arc<CredentialFiles>, store: Arc<dyn Store>) -> Router {
     Router::new()
-        .route(TOKENS_PATH, post(create_token))
+        .route(TOKENS_PATH, post(create_token).layer(DefaultBodyLimit::max(NEW_TOKEN_BYTES)))
         .route(JOIN_TOKEN_PATH, post(rotate_join_token))
         .route(BACKUP_PATH, get(take_backup))
         .route(CONTROLLERS_PATH, get(list_controllers))
@@ -64,9 +65,11 @@ pub fn require_admin(role: Role, deed: &str) -> Result<(), ApiError> {
 async fn create_token(
     State(shared): State<Shared>,
     Extension(caller): Extension<Role>,
-    wanted: Result<Json<NewToken>, JsonRejection>,
+    request: Request,
 ) -> Result<(StatusCode, Json<Issued>), ApiError> {
     require_admin(caller, "create tokens")?;
+    let wanted = tokio::time::timeout(limits::REQUEST_TIME, Json::<NewToken>::from_request(request, &())).await;
+    let wanted = wanted.map_err(|_| ApiError::too_slow("the body did not arrive in time"))?;
     let Json(NewToken { name, role }) = wanted.map_err(|error| ApiError::bad_request(error.body_text()))?;
     let secret = Digest(random().map_err(|error| ApiError::unavailable(error.to_string()))?);
     let bearer = Bearer::new(&name, secret).ok_or_else(|| {

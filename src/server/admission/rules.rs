@@ -6,7 +6,7 @@ use super::apply::APPLIED_FIELDS;
 use super::{Admitted, Half, Preconditions};
 use crate::api::*;
 use crate::server::error::{ApiError, Result};
-use crate::server::redact;
+use crate::server::{redact, status};
 
 fn is_made_by_berth(kind: Kind) -> bool {
     matches!(kind, Kind::Allocation | Kind::Attachment | Kind::JobVersion | Kind::Event | Kind::Epoch)
@@ -70,8 +70,7 @@ pub fn updated(old: &Object, mut new: Object) -> Result<Admitted> {
 
 pub fn with_status(old: &Object, new: &Object) -> Result<Admitted> {
     require(old, new.metadata().into())?;
-    let mut object = old.clone();
-    object.take_status_of(Some(new));
+    let object = status::accept(old, new).map_err(|faults| ApiError::invalid(&old.reference(), faults))?;
     if serde_json::to_vec(&object).map_or(0, |json| json.len()) > 2 * limits::RECORD_BYTES {
         return Err(ApiError::invalid_field(&old.reference(), "status", "is too large"));
     }

@@ -56,11 +56,12 @@ async fn every_kinds_table_has_a_cell_for_each_column() {
 #[tokio::test]
 async fn a_volumes_row_and_metrics_show_its_usage_and_its_wait() {
     let api = Api::new().await;
-    api.create("volumes", "data", json!({"plugin": "p"})).await.ok();
     let wait = json!({"type": "Ready", "status": "False", "reason": "NoController", "lastTransitionTime": "2026-01-01T00:00:00Z"});
     let status =
         json!({"capacity": "4Gi", "usage": {"usedBytes": 1 << 30, "totalBytes": 4u64 << 30}, "conditions": [wait]});
-    api.merge("volumes/data/status", json!({"status": status})).await.ok();
+    let mut volume = json!(sample(Kind::Volume, "data"));
+    volume["status"] = status;
+    api.plant([Object::deserialize_as(Kind::Volume, volume).unwrap()]).await;
     let cells = api.tables().get("volumes/data").await.ok()["rows"][0]["cells"].take();
     assert_eq!(cells.as_array().unwrap()[..6], ["data", "p", "4Gi", "1Gi (25%)", "<none>", "NoController"]);
     let metrics = api.read_only().get("/metrics").await.ok();

@@ -1,8 +1,10 @@
 //! The router over a store in memory, with no listener and no reconcilers.
 
+mod bounds;
 mod crowding;
 mod lists;
 mod secrets;
+mod status;
 mod watches;
 mod writes;
 
@@ -16,6 +18,7 @@ use http_body_util::BodyExt;
 use serde_json::{Value, json};
 use tower::ServiceExt;
 
+use super::shares::TokenName;
 use crate::api::*;
 use crate::reconcile::{Clock, Cluster};
 use crate::store::{Memory, Outcome, Store};
@@ -30,6 +33,7 @@ struct Api {
     cluster: Arc<Cluster>,
     router: Router,
     role: Option<Role>,
+    token: &'static str,
     accept: &'static str,
 }
 
@@ -62,11 +66,15 @@ impl Api {
         let (cluster, following) = Cluster::open(store, clock).await.unwrap();
         tokio::spawn(following);
         let router = super::router(cluster.clone());
-        Self { cluster, router, role: Some(Role::Admin), accept: "application/json" }
+        Self { cluster, router, role: Some(Role::Admin), token: "admin", accept: "application/json" }
     }
 
     fn read_only(&self) -> Self {
-        Self { role: Some(Role::ReadOnly), ..self.clone() }
+        Self { role: Some(Role::ReadOnly), token: "reader", ..self.clone() }
+    }
+
+    fn with_token(&self, token: &'static str) -> Self {
+        Self { token, ..self.clone() }
     }
 
     fn tables(&self) -> Self {
@@ -86,6 +94,7 @@ impl Api {
             request.header("content-type", content_type).header("accept", self.accept).body(body).unwrap();
         if let Some(role) = self.role {
             request.extensions_mut().insert(role);
+            request.extensions_mut().insert(TokenName(self.token.into()));
         }
         self.router.clone().oneshot(request).await.unwrap()
     }

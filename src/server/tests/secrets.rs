@@ -69,3 +69,25 @@ async fn mount_flags_are_hidden_from_a_read_only_token() {
     let saved = api.read_only().get("volumes/a").await.ok();
     api.send("PUT", "volumes/a", "", saved).await.refused(422, "spec.mountFlags");
 }
+
+#[tokio::test(start_paused = true)]
+async fn no_digest_of_mount_flags_reaches_a_read_only_token() {
+    const DIGEST: &str = "0123456789ab";
+    let api = Api::new().await;
+    for kind in [Kind::Volume, Kind::Attachment, Kind::Snapshot] {
+        let mut record = json!(sample(kind, "a"));
+        record["status"]["inputs"] = DIGEST.into();
+        match kind {
+            Kind::Volume => record["metadata"]["annotations"] = json!({TEMPLATE_DIGEST_ANNOTATION: DIGEST}),
+            Kind::Attachment => record["spec"]["mountFlagsDigest"] = DIGEST.into(),
+            _ => {}
+        }
+        // As after `get -o yaml` and `apply`.
+        record["metadata"]["annotations"][LAST_APPLIED] = record.to_string().into();
+        api.plant([Object::deserialize_as(kind, record).unwrap()]).await;
+        assert!(readings(&api, kind.plural()).await[0].contains(DIGEST));
+        for reading in readings(&api.read_only(), kind.plural()).await {
+            assert!(!reading.contains(DIGEST), "{reading}");
+        }
+    }
+}

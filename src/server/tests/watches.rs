@@ -90,14 +90,15 @@ async fn a_watcher_that_stops_reading_is_dropped_and_the_others_go_on() {
     let list = api.get("secrets").await.ok();
     let mut quiet = Watch::open(&api, "secrets?fieldSelector=metadata.name=quiet").await;
     let mut stalled = Vec::new();
-    for _ in 1..limits::OPEN_WATCHES {
-        stalled.push(Watch::open(&api, "secrets?").await);
+    for n in 1..limits::OPEN_WATCHES {
+        stalled.push(Watch::open(&api.with_token(["one", "other"][n % 2]), "secrets?").await);
     }
     api.get("secrets?watch=true").await.refused(429, "watches");
     let spec = SecretSpec { data: [("key".into(), Sensitive::new("x".repeat(1 << 19)))].into() };
     for n in 0..(limits::WATCH_HISTORY_BYTES >> 19) + 1 {
         api.plant([Secret::new(&Key::new("default", format!("s{n}")), spec.clone()).into()]).await;
     }
+    stalled.pop();
     let mut late = Watch::open(&api, &format!("secrets?resourceVersion={}", version(&list))).await;
     for watch in [&mut late, &mut stalled[0]] {
         let events = watch.events().await;

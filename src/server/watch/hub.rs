@@ -13,7 +13,6 @@ use super::Position;
 use super::history::{Entry, History};
 use crate::api::*;
 use crate::reconcile::{Cluster, Observation, Update};
-use crate::server::error::{ApiError, Result};
 use crate::server::filter::Filter;
 use crate::view::View;
 
@@ -79,14 +78,8 @@ impl Hub {
     }
 
     /// Holding `view` keeps the history in step with it.
-    pub fn subscribe(self: &Arc<Self>, view: &View, filter: Arc<Filter>, start: Start) -> Result<Subscription> {
+    pub fn subscribe(self: &Arc<Self>, view: &View, filter: Arc<Filter>, start: Start) -> Subscription {
         let mut state = self.state.lock();
-        if state.watchers.len() >= limits::OPEN_WATCHES {
-            return Err(ApiError::too_many(format_args!(
-                "this controller already has {} watches",
-                limits::OPEN_WATCHES
-            )));
-        }
         state.next_id += 1;
         let subscription = Subscription { hub: self.clone(), id: state.next_id, wake: Arc::default() };
         let mut watcher =
@@ -98,12 +91,12 @@ impl Hub {
             Start::Now => {}
             Start::At(position) => match state.resume(&filter, position) {
                 Some(number) => watcher.unsent = Some(number),
-                None => return Ok(subscription),
+                None => return subscription,
             },
         }
         state.routes.entry((filter.kind, filter.name().cloned())).or_default().insert(subscription.id);
         state.watchers.insert(subscription.id, watcher);
-        Ok(subscription)
+        subscription
     }
 }
 

@@ -69,7 +69,7 @@ pub async fn serve(cluster: &Cluster, hub: &Arc<Hub>, filter: Filter, call: &Cal
     }
     let asked = Some(Duration::from_secs(query.timeout_seconds)).filter(|asked| !asked.is_zero());
     let stream = Stream {
-        subscription: hub.subscribe(&cluster.view(), filter.clone(), start)?,
+        subscription: hub.subscribe(&cluster.view(), filter.clone(), start),
         filter,
         form: Form::of(call),
         clock: cluster.clock().clone(),

@@ -1,0 +1,56 @@
+//! One connection's standing: whose room it takes, and whether it must go.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio_util::sync::CancellationToken;
+
+use crate::server::ApiError;
+use crate::server::shares::{Caller, Pool, Share};
+
+pub(super) struct Visit {
+    standing: Mutex<Standing>,
+    clients: Arc<Pool>,
+    /// Closes the connection, after a moment for replies that are under way.
+    pub hang_up: CancellationToken,
+}
+
+enum Standing {
+    Stranger { _room: OwnedSemaphorePermit },
+    Client { _room: Share },
+    Agent,
+}
+
+impl Visit {
+    pub fn new(room: OwnedSemaphorePermit, clients: Arc<Pool>) -> Self {
+        Self { standing: Mutex::new(Standing::Stranger { _room: room }), clients, hang_up: CancellationToken::new() }
+    }
+
+    pub fn is_stranger(&self) -> bool {
+        matches!(*self.standing.lock(), Standing::Stranger { .. })
+    }
+
+    pub fn welcome_agent(&self) {
+        *self.standing.lock() = Standing::Agent;
+    }
+
+    /// The connection counts against the first token that it shows. If that has too many, it is closed, so that it does
+    /// not keep a stranger's room either.
+    pub fn welcome_client(&self, caller: &Caller) -> Result<(), ApiError> {
+        let mut standing = self.standing.lock();
+        if !matches!(*standing, Standing::Stranger { .. }) {
+            return Ok(());
+        }
+        match self.clients.take(caller) {
+            Ok(share) => {
+                *standing = Standing::Client { _room: share };
+                Ok(())
+            }
+            Err(refusal) => {
+                self.hang_up.cancel();
+                Err(refusal)
+            }
+        }
+    }
+}
