@@ -33,6 +33,7 @@ mod support;
 mod tasks;
 mod templates;
 mod test_plugin;
+mod upgrade;
 mod volumes;
 mod why;
 mod workload_bench;

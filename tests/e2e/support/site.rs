@@ -44,6 +44,8 @@ pub struct Site {
     /// What commands use. It is the first controller's until a test changes it.
     pub kubeconfig: PathBuf,
     pub cloud: Cloud,
+    /// The `berth` that commands and new daemons run. It is the one under test until a test changes it.
+    pub program: OsString,
     /// Set for every `berth` that starts from now on.
     pub variables: Vec<(&'static str, String)>,
     daemons: BTreeMap<String, Child>,
@@ -65,7 +67,8 @@ impl Site {
         let folder = tempfile::Builder::new().prefix("berth-").tempdir().unwrap();
         let cloud = Cloud::open(&folder.path().join("cloud"));
         let (variables, daemons, recipes, ports) = Default::default();
-        Self { kubeconfig: PathBuf::new(), cloud, variables, daemons, recipes, ports, folder }
+        let program = env!("CARGO_BIN_EXE_berth").into();
+        Self { kubeconfig: PathBuf::new(), cloud, program, variables, daemons, recipes, ports, folder }
     }
 
     pub fn path(&self, relative: &str) -> String {
@@ -101,6 +104,12 @@ impl Site {
     pub fn start_again(&mut self, name: &str) {
         let Recipe { program, arguments, variables } = self.recipes.remove(name).unwrap();
         self.spawn(name, Command::new(program).args(arguments).envs(variables).current_dir(self.path("")));
+    }
+
+    /// The same, from another binary.
+    pub fn start_again_as(&mut self, name: &str, program: OsString) {
+        self.recipes.get_mut(name).unwrap().program = program;
+        self.start_again(name);
     }
 
     /// Gives its URL, without waiting for it.
@@ -185,7 +194,7 @@ impl Site {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_berth"));
+        let mut command = Command::new(&self.program);
         command.args(arguments).env("BERTH_CONFIG", &self.kubeconfig).current_dir(self.folder.path());
         command.envs(self.variables.clone());
         command
