@@ -113,30 +113,18 @@ pub enum Reply {
     },
 }
 
-/// The CSI method behind a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum Method {
-    CreateVolume,
-    ValidateVolumeCapabilities,
-    DeleteVolume,
-    ControllerPublishVolume,
-    ControllerUnpublishVolume,
-    ControllerExpandVolume,
-    CreateSnapshot,
-    ListSnapshots,
-    DeleteSnapshot,
-    ListVolumes,
-}
-
-impl Method {
-    pub fn is_undo(self) -> bool {
-        matches!(self, Self::DeleteVolume | Self::ControllerUnpublishVolume | Self::DeleteSnapshot)
-    }
-
-    /// Whether landing late could reverse a later call.
-    pub fn has_opposite(self) -> bool {
-        use Method::{ControllerPublishVolume, ControllerUnpublishVolume, CreateSnapshot, CreateVolume};
-        matches!(self, CreateVolume | CreateSnapshot | ControllerPublishVolume | ControllerUnpublishVolume)
+impl Reply {
+    /// Refuses an id that is too long to be stored, or adopted later.
+    pub fn within_limits(self) -> Result<Self, CallError> {
+        match &self {
+            Self::Volume { disk: id, .. } | Self::Snapshot { snapshot: id, .. }
+                if id.len() > limits::EXTERNAL_ID_BYTES =>
+            {
+                let (length, limit) = (id.len(), limits::EXTERNAL_ID_BYTES);
+                Err(CallError::unusable(&format!("its id has {length} bytes, and the limit is {limit}")))
+            }
+            _ => Ok(self),
+        }
     }
 }
 
@@ -203,7 +191,7 @@ pub enum Code {
     Unauthenticated,
 }
 
-shown_by_name!(Method, Code);
+shown_by_name!(Code);
 
 /// How a call to a plugin failed. The messages are bounded, and hold no secret.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
@@ -220,6 +208,11 @@ pub enum CallError {
 }
 
 impl CallError {
+    /// The plugin said OK, so the call has probably taken effect.
+    pub fn unusable(why: &str) -> Self {
+        Self::Answered(Code::Internal, format!("the plugin's reply cannot be used: {why}"))
+    }
+
     /// Repeating the request unchanged is pointless.
     pub fn is_refusal(&self) -> bool {
         use Code::{AlreadyExists, InvalidArgument, OutOfRange, Unimplemented};
@@ -249,10 +242,37 @@ pub struct Attempts {
     pub refused: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry_at: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry_timer: Option<Timer>,
     /// A digest of what the last attempt rested on. When that changes, the back-off ends.
     #[serde(skip_serializing_if = "is_default")]
     pub inputs: Name,
     /// An attempt has had no answer, and may land until then.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub may_land_until: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub landing_timer: Option<Timer>,
+}
+
+impl Attempts {
+    /// The end of the back-off.
+    pub fn retry(&self) -> Option<Deadline> {
+        // A back-off without a timer is over: trying early does no harm.
+        Some(Deadline { at: self.retry_at?, timer: Some(self.retry_timer?) })
+    }
+
+    pub fn set_retry(&mut self, retry: Deadline) {
+        self.retry_at = Some(retry.at);
+        self.retry_timer = retry.timer;
+    }
+
+    /// The end of the time in which an attempt may still land.
+    pub fn window(&self) -> Option<Deadline> {
+        Some(Deadline { at: self.may_land_until?, timer: self.landing_timer })
+    }
+
+    pub fn set_window(&mut self, window: Option<Deadline>) {
+        self.may_land_until = window.map(|window| window.at);
+        self.landing_timer = window.and_then(|window| window.timer);
+    }
 }

@@ -39,7 +39,7 @@ impl EpochSpec {
 }
 
 /// Orders leaders in time. An agent refuses one that is older than the newest it has seen.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct Term {
     pub epoch: u64,
     pub leadership: u64,

@@ -151,6 +151,9 @@ pub struct VolumeOrder {
     pub phase: AttachmentPhase,
     /// The allocations that may have it published.
     pub claims: Vec<Claim>,
+    /// The driver that the disk belongs to. A leader of release 1 leaves it empty.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub provider: Name,
     #[serde(default, skip_serializing_if = "is_default")]
     pub context: Strings,
     #[serde(default, skip_serializing_if = "is_default")]

@@ -19,6 +19,12 @@ pub type Revision = u64;
 pub const FINALIZER: &str = "berth.dev/cleanup";
 /// Set to `true` on a Volume or Snapshot that is being deleted: give up on the calls that are owed.
 pub const ABANDON_ANNOTATION: &str = "berth.dev/abandon";
+/// Set to `true` on a Plugin: send each new volume's names as Kubernetes' `--extra-create-metadata` does.
+pub const EXTRA_METADATA_ANNOTATION: &str = "berth.dev/extra-create-metadata";
+/// Set on a Plugin to the driver's new name, when the same driver with the same disks has been renamed.
+pub const PROVIDER_ANNOTATION: &str = "berth.dev/provider";
+/// Berth sets it on a Volume whose folder holds the retained data of another, and does not delete such a disk.
+pub const SHARED_FOLDER_ANNOTATION: &str = "berth.dev/shares-folder-with";
 /// The manifest as it was last applied, under kubectl's name, so that `berth apply` and `kubectl apply` can alternate.
 pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 /// On Allocations and template Volumes: the job's name.

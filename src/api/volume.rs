@@ -159,6 +159,9 @@ pub struct VolumeStatus {
     /// The plugin made the disk without confirming `spec.source`. It may be empty, so it is never mounted.
     #[serde(skip_serializing_if = "is_default")]
     pub not_a_copy: bool,
+    /// The disk was made with the volume's names among its parameters, so the driver could fill in placeholders.
+    #[serde(skip_serializing_if = "is_default")]
+    pub names_sent: bool,
     /// When the snapshot schedule next takes one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next_snapshot_time: Option<Timestamp>,
@@ -180,6 +183,18 @@ pub struct Usage {
 pub struct LateDetach {
     pub node: Name,
     pub until: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timer: Option<Timer>,
+}
+
+impl LateDetach {
+    pub fn new(node: Name, window: Deadline) -> Self {
+        Self { node, until: window.at, timer: window.timer }
+    }
+
+    pub fn window(&self) -> Deadline {
+        Deadline { at: self.until, timer: self.timer }
+    }
 }
 
 impl Volume {

@@ -107,7 +107,9 @@ pub async fn make(leader: &Leader, subject: Ref, call: Call) {
 }
 
 async fn send(leader: &Leader, call: &Call) -> Result<Reply, CallError> {
-    let remaining = call.deadline.since(leader.cluster.clock().now()).min(call.call.timeout.0);
+    // The monotonic clock stands still while the machine is suspended, so the wall clock may shorten the time as well.
+    let by_uptime = call.deadline_uptime.saturating_sub(leader.state().facts.uptime);
+    let remaining = by_uptime.min(call.deadline.since(leader.cluster.clock().now()));
     if remaining.is_zero() {
         return Err(CallError::NotSent("storing the intent took longer than the call's timeout".into()));
     }
@@ -115,7 +117,7 @@ async fn send(leader: &Leader, call: &Call) -> Result<Reply, CallError> {
     let sent = leader.state().links.call(&call.node, outgoing);
     let (id, answer) = sent.ok_or_else(|| CallError::NotSent(format!("node {} has no link", call.node)))?;
     match timeout(remaining + ANSWER_GRACE, answer).await {
-        Ok(Ok(result)) => result,
+        Ok(Ok(result)) => result.and_then(Reply::within_limits),
         Ok(Err(_)) => Err(CallError::NoAnswer(format!("the link to node {} broke", call.node))),
         Err(_) => {
             leader.state().links.give_up(&call.node, id);

@@ -71,6 +71,7 @@ impl Leader {
         self.update(|view, state| {
             let store = self.cluster.store();
             let records = store.max_operations().saturating_sub(2).min(MOST_RECORDS_PER_TXN);
+            state.facts.term = self.term;
             state.facts.txn_limit = TxnLimit { records, bytes: store.max_bytes() };
             for object in [Kind::Node, Kind::Allocation].into_iter().flat_map(|kind| view.list(kind, None, None)) {
                 state.remember(&Change { old: None, new: Some(object) });

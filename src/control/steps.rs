@@ -39,9 +39,10 @@ pub fn plan_due(leader: &Arc<Leader>, tasks: &mut JoinSet<()>) -> Option<Instant
         metrics::queue_depth(state.agenda.queue.depth());
         let Some(subject) = due else { return state.agenda.queue.next_due() };
         state.facts.backlog = state.agenda.queue.depth() + state.commits_in_flight + calls::backlog(state);
-        let step = plan::plan(&view, &state.facts, &subject, leader.cluster.clock().now(), leader.cluster.new_uid());
+        let now = leader.cluster.clock().now();
+        let step = plan::plan(&view, &state.facts, &subject, now, leader.cluster.new_uid());
         metrics::reconcile(subject.kind.singular(), began.elapsed());
-        if let Some(work) = begin(leader, &view, state, subject, step) {
+        if let Some(work) = begin(&view, state, subject, step, now) {
             tasks.spawn(work.carry_out(leader.clone()));
         }
     }
@@ -61,12 +62,11 @@ struct Work {
 }
 
 /// Does all that must happen before the view moves on, so that no wake-up and no reservation is missed.
-fn begin(leader: &Leader, view: &View, state: &mut State, subject: Ref, step: Step) -> Option<Work> {
+fn begin(view: &View, state: &mut State, subject: Ref, step: Step, now: Timestamp) -> Option<Work> {
     let Step { mut txn, mut notices, call, topics, wake_at, rest } = step;
-    let clock = leader.cluster.clock();
     state.agenda.subscribe(&subject, topics);
     let next = Next {
-        at: wake_at.map(|time| clock.instant_of(time)),
+        at: wake_at.map(|time| Instant::now() + time.since(now)),
         not_before: (rest >= SHORTEST_REST).then(|| Instant::now() + rest),
     };
     if subject.kind == Kind::Volume {
@@ -75,7 +75,7 @@ fn begin(leader: &Leader, view: &View, state: &mut State, subject: Ref, step: St
     notices.extend(state.notices.remove(&subject).into_iter().flatten());
     let room = state.facts.txn_limit.records.saturating_sub(txn.writes.len());
     for notice in notices.into_iter().take(room).filter(|notice| state.event_budget.spend(notice, state.facts.uptime)) {
-        notice.record(view, &mut txn, clock.now());
+        notice.record(view, &mut txn, now);
     }
 
     let has_outcome = state.facts.calls.get(&subject).is_some_and(|call| call.result.is_some());

@@ -119,7 +119,7 @@ fn grpc_timeout(timeout: Span) -> String {
 }
 
 pub(super) fn malformed(why: &str) -> CallError {
-    CallError::Answered(Code::Internal, format!("the plugin's reply cannot be used: {why}"))
+    CallError::unusable(why)
 }
 
 fn not_sent(why: impl ToString) -> CallError {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Topic;
 use super::events::{EVENTS_KEPT, EVENTS_SLACK};
 use crate::api::*;
-use crate::view::{View, global};
+use crate::view::{View, global, storage_node_key};
 
 pub trait Wakes {
     fn plan(&mut self, subject: Ref);
@@ -56,6 +56,12 @@ pub fn affected(view: &View, change: &Change, wakes: &mut impl Wakes) {
         Object::Job(_) => job(view, change, wakes),
         Object::Allocation(record) => allocation(view, change, record, wakes),
         Object::Node(record) => node(view, change, record, wakes),
+        Object::Plugin(record) => {
+            if change.alters(|p: &Plugin| (&p.status.provider, p.status.attach_required, p.spec.attach_required)) {
+                wakes.plan_all(view.instances_of_plugin(&record.key()));
+                wakes.publish(Topic::Controllers(record.name().clone()));
+            }
+        }
         Object::Volume(_) => {
             let jobs = change
                 .sides()
@@ -116,6 +122,9 @@ fn allocation(view: &View, change: &Change, allocation: &Allocation, wakes: &mut
     }
     let Some(role) = allocation.spec.plugin() else { return };
     wakes.plan(plugin(&role.name));
+    if change.alters(storage_node_key) {
+        plan_namesakes(view, allocation, wakes);
+    }
     if change.alters(|a: &Allocation| (a.is_wanted(), a.status.prepared, &a.status.plugin)) {
         wakes.plan(Ref::new(Kind::Node, &node));
         let retiring = view.allocations_on_node(&node).iter().filter(|a| a.is_deleting() && a.spec.plugin().is_some());
@@ -126,12 +135,23 @@ fn allocation(view: &View, change: &Change, allocation: &Allocation, wakes: &mut
     }
 }
 
+/// The healthy instances that have the same id for their node as `instance`. The others already wait for a rival.
+fn plan_namesakes(view: &View, instance: &Allocation, wakes: &mut impl Wakes) {
+    let Some(id) = storage_node_key(instance) else { return };
+    for other in view.instances_with_storage_node(&id) {
+        if other.spec.node != instance.spec.node && other.is_healthy_plugin() {
+            wakes.plan(other.reference());
+        }
+    }
+}
+
 fn node(view: &View, change: &Change, node: &Node, wakes: &mut impl Wakes) {
     let allocations = view.allocations_on_node(&node.key());
     if change.alters(|n: &Node| {
         (&n.spec, n.is_deleting(), &n.metadata.labels, n.status.conditions.reason(), &n.status.machine)
     }) {
         wakes.plan_all(allocations);
+        allocations.iter().for_each(|instance| plan_namesakes(view, instance, wakes));
         allocations.iter().for_each(|a| wakes.plan(Ref::new(Kind::Job, &a.key().sibling(&a.spec.job))));
         let attachments = view.attachments_on_node(&node.key()).iter();
         attachments.for_each(|attachment| wakes.plan(Ref::new(Kind::Volume, &attachment.volume_key())));

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::draft::{Draft, release, waiting_on};
+use super::identity::{self, Doubt};
 use super::volume::{claim_of, wait_for_volume};
 use super::{Topic, retirement};
 use crate::api::*;
@@ -90,6 +91,18 @@ fn observe(draft: &mut Draft, allocation: &mut Allocation) -> Result<(), Wait> {
             plugin.fingerprint = plugin.fingerprint.take().or(known);
         }
     }
+    if !allocation.status.phase.is_finished()
+        && let Some(doubt) = identity::doubt(draft, allocation)
+    {
+        let (Doubt::Harmful(wait) | Doubt::Early(wait)) = &doubt;
+        if let Some(plugin) = &mut allocation.status.plugin {
+            plugin.healthy = false;
+            plugin.message = wait.message.clone();
+        }
+        if let Doubt::Harmful(wait) = doubt {
+            return Err(wait);
+        }
+    }
     if allocation.status.phase == AllocationPhase::Pending && !allocation.is_deleting() {
         // The agent knows only that a volume is not there yet. The records say why.
         if let Some(wait) = wait_for_volumes(draft, allocation) {
@@ -171,6 +184,7 @@ fn wind_down(
                 | Reason::MountFailed
                 | Reason::NodePluginUnavailable
                 | Reason::Settling
+                | Reason::IdentityMismatch
                 | Reason::OrderUnreadable
         )
     };

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::draft::{Draft, tally};
 use super::route::{Route, is_node_local, route};
-use super::{CallState, Topic};
+use super::{CallState, Topic, deadline};
 use crate::api::*;
 use crate::view::{disk_key, global};
 
@@ -20,15 +20,21 @@ pub struct Call {
     pub max_concurrent_calls: u32,
     /// Fixed when the intent is written, so that the stored `mayLandUntil` holds however late the call is sent.
     pub deadline: Timestamp,
+    /// The same moment, as the leader's uptime.
+    pub deadline_uptime: Duration,
     /// The view's revision when the call was planned.
     pub planned_at: Revision,
-    /// `mayLandUntil` before this attempt, which an answer restores.
-    pub earlier_may_land_until: Option<Timestamp>,
+    /// The window of earlier attempts, which is all that remains once this one is known to be over.
+    pub earlier_window: Option<Deadline>,
     /// An earlier attempt may already have taken effect.
     pub is_replay: bool,
 }
 
 impl Call {
+    pub fn method(&self) -> Method {
+        self.call.request.method()
+    }
+
     pub fn disk(&self) -> Option<Key> {
         self.call.request.disk().map(|disk| disk_key(&self.plugin, disk))
     }
@@ -79,9 +85,12 @@ fn prepare(draft: &mut Draft, attempts: &mut Attempts, wish: Wish) -> Result<Cal
     if is_busy(draft) {
         return Err(in_progress(attempts, method));
     }
-    if let Some(until) = attempts.may_land_until.filter(|until| is_new && method.is_undo() && *until > now) {
-        let message = format!("an earlier call got no answer and may still land, so {method} waits");
-        return Err(Wait::new(Reason::Settling, message).until(until));
+    if is_new && method.is_undo() {
+        await_window(
+            draft,
+            attempts.window(),
+            &format!("an earlier call got no answer and may still land, so {method} waits"),
+        )?;
     }
     let plugin = plugin(draft, wish.plugin)?;
     let secret = wish.secret.as_ref().map(|key| secret(draft, key)).transpose()?;
@@ -93,7 +102,9 @@ fn prepare(draft: &mut Draft, attempts: &mut Attempts, wish: Wish) -> Result<Cal
     let inputs = (&wish.request, secret_revision, plugin.metadata.generation, instance.uid(), starts);
     // Mount flags are hashed with the record's uid, so that the digest cannot be looked up in a table.
     let inputs = short_digest(&(inputs, wish.subject, wish.mount_flags), 12);
-    if !is_new && attempts.inputs == inputs && attempts.retry_at.is_some_and(|retry_at| retry_at > now) {
+    let is_repeat = !is_new && attempts.inputs == inputs;
+    if let Some(retry) = back_off(draft, attempts).filter(|_| is_repeat) {
+        deadline::wake_after(draft, retry);
         draft.watch(Topic::Controllers(wish.plugin.clone()));
         draft.watch(Topic::Record(plugin.reference()));
         secret.inspect(|secret| draft.watch(Topic::Record(secret.reference())));
@@ -110,26 +121,22 @@ fn prepare(draft: &mut Draft, attempts: &mut Attempts, wish: Wish) -> Result<Cal
         return Err(in_progress(attempts, method));
     }
 
-    let timeout = match method {
-        Method::ControllerPublishVolume => plugin.spec.timeouts.attach,
-        Method::ControllerUnpublishVolume => plugin.spec.timeouts.detach,
-        _ => plugin.spec.timeouts.default,
-    };
-    if method.has_opposite() && !method.is_undo() {
+    let timeout = method.timeout(&plugin.spec.timeouts);
+    if let Effect::Makes { .. } = method.effect() {
         // The instance must learn of the undo that this may owe before it decides whether it can exit.
         draft.rest_on(instance);
     }
-    let earlier_may_land_until = attempts.may_land_until.filter(|until| *until > now);
-    let may_land_until = method.has_opposite().then(|| now + landing_window(timeout));
+    let earlier_window = attempts.window().filter(|window| deadline::is_ahead(draft, *window));
+    let own_window = (method.effect() != Effect::Reads).then(|| deadline::after(draft, landing_window(timeout)));
     *attempts = Attempts {
         method: Some(method),
         attempts: if is_new { 1 } else { attempts.attempts.saturating_add(1) },
         last_error: attempts.last_error.take().filter(|_| !is_new),
         refused: attempts.refused && !is_new,
-        retry_at: None,
         inputs,
-        may_land_until: may_land_until.max(earlier_may_land_until),
+        ..Attempts::default()
     };
+    attempts.set_window(deadline::later(draft, own_window, earlier_window));
     let call = ControllerCall {
         instance: instance.uid(),
         request: wish.request,
@@ -144,10 +151,32 @@ fn prepare(draft: &mut Draft, attempts: &mut Attempts, wish: Wish) -> Result<Cal
         call,
         max_concurrent_calls: plugin.spec.max_concurrent_calls,
         deadline: now + timeout.0,
+        deadline_uptime: draft.facts.uptime + timeout.0,
         planned_at: draft.view.revision(),
-        earlier_may_land_until,
+        earlier_window,
         is_replay: wish.is_replay,
     })
+}
+
+/// The end of the back-off, while it lasts.
+fn back_off(draft: &Draft, attempts: &Attempts) -> Option<Deadline> {
+    attempts.retry().filter(|retry| deadline::is_ahead(draft, *retry))
+}
+
+/// Succeeds once no call can land in `window` any more.
+pub fn await_window(draft: &mut Draft, window: Option<Deadline>, message: &str) -> Result<(), Wait> {
+    let Some(window) = window.filter(|window| deadline::is_ahead(draft, *window)) else { return Ok(()) };
+    deadline::wake_after(draft, window);
+    Err(Wait::new(Reason::Settling, message).until(window.at))
+}
+
+/// Keeps the window of a record's calls to `plugin` on this leader's clock, and drops it when it has closed.
+pub fn follow_window(draft: &mut Draft, attempts: &mut Attempts, plugin: &Name) {
+    let window = attempts.window().and_then(|window| deadline::carry_on(draft, window, plugin));
+    attempts.set_window(window);
+    if let Some(window) = window {
+        deadline::wake_after(draft, window);
+    }
 }
 
 /// A disk or snapshot to adopt may be on any node of a plugin whose disks are local, so each instance is asked in turn.
@@ -160,7 +189,7 @@ fn turn(draft: &Draft, attempts: &Attempts, wish: &Wish) -> u32 {
     }
     let instances = tally(draft.view.controllers_of_plugin(&global(wish.plugin)).len());
     let is_resting =
-        (attempts.refused || attempts.attempts.is_multiple_of(instances)) && attempts.retry_at > Some(draft.now);
+        (attempts.refused || attempts.attempts.is_multiple_of(instances)) && back_off(draft, attempts).is_some();
     attempts.attempts.saturating_sub(is_resting.into())
 }
 
@@ -184,26 +213,30 @@ pub fn outcome<'a>(
     if call.subject != subject || attempts.method != Some(call.call.request.method()) {
         return None;
     }
-    if !matches!(result, Err(CallError::NoAnswer(_))) {
-        attempts.may_land_until = call.earlier_may_land_until;
+    let may_still_land = result.is_err_and(|error| call.method().proof(error) == Proof::MayStillLand);
+    if !may_still_land {
+        attempts.set_window(call.earlier_window);
     }
     match result {
         Ok(Reply::Snapshot { ready: false, .. }) => {
-            (attempts.last_error, attempts.refused) = (None, false);
-            attempts.retry_at = Some(draft.now + retry_delay(attempts));
+            attempts.last_error = None;
+            attempts.refused = false;
+            attempts.set_retry(deadline::after(draft, retry_delay(attempts)));
         }
         Ok(_) => {
-            *attempts =
-                Attempts { method: attempts.method, may_land_until: attempts.may_land_until, ..Attempts::default() };
+            let window = attempts.window();
+            *attempts = Attempts { method: attempts.method, ..Attempts::default() };
+            attempts.set_window(window);
         }
-        Err(error) => fail(attempts, error.to_string(), error.is_refusal(), draft.now),
+        Err(error) => fail(draft, attempts, error),
     }
     Some((call, result))
 }
 
-pub fn fail(attempts: &mut Attempts, error: String, refused: bool, now: Timestamp) {
-    (attempts.last_error, attempts.refused) = (Some(error), refused);
-    attempts.retry_at = Some(now + retry_delay(attempts));
+pub fn fail(draft: &Draft, attempts: &mut Attempts, error: &CallError) {
+    attempts.last_error = Some(error.to_string());
+    attempts.refused = error.is_refusal();
+    attempts.set_retry(deadline::after(draft, retry_delay(attempts)));
 }
 
 fn retry_delay(attempts: &Attempts) -> Duration {
@@ -216,15 +249,21 @@ fn retry_delay(attempts: &Attempts) -> Duration {
 
 /// Whether a failed CreateVolume or CreateSnapshot shows that no attempt has made anything, or can yet.
 pub fn made_nothing(call: &Call, error: &CallError) -> bool {
-    use Code::{FailedPrecondition, NotFound, PermissionDenied, ResourceExhausted, Unauthenticated};
-    match error {
-        // An idempotent call that had already made its disk would have returned it.
-        _ if error.is_refusal() => call.earlier_may_land_until.is_none(),
-        CallError::Answered(NotFound | ResourceExhausted, _) => call.earlier_may_land_until.is_none(),
-        CallError::NotSent(_) | CallError::Answered(PermissionDenied | Unauthenticated | FailedPrecondition, _) => {
-            !call.is_replay
-        }
-        _ => false,
+    match call.method().proof(error) {
+        Proof::NoAttemptActed => call.earlier_window.is_none(),
+        Proof::ThisAttemptDidNothing => !call.is_replay,
+        Proof::MayHaveActed | Proof::MayStillLand => false,
+    }
+}
+
+/// A refusal ends a creation even after an attempt whose outcome is unknown. Only the driver vouches for that, so the
+/// name to look for is kept in an event.
+pub fn warn_of_earlier_attempt<S: Spec>(draft: &mut Draft, about: &Record<S>, call: &Call, name: &str) {
+    if call.is_replay {
+        let method = call.method();
+        let message =
+            format!("{method} was refused after an attempt whose outcome is unknown; {name} may remain in the storage");
+        draft.warn(about, "MayRemain", message);
     }
 }
 

@@ -99,7 +99,8 @@ impl<'a> Draft<'a> {
     /// Asks for the deletion of a record, as a user would.
     pub fn delete(&mut self, mut object: Object) {
         if !object.metadata().is_deleting() {
-            object.metadata_mut().deletion_timestamp = Some(self.now);
+            let time = self.view.deletion_time(&object.reference(), self.now);
+            object.metadata_mut().deletion_timestamp = Some(time);
             self.write(object);
         }
     }

@@ -11,6 +11,8 @@ use crate::api::*;
 pub struct Facts {
     /// How long this leader has led. Silence is measured on it, since the wall clock can jump.
     pub uptime: Duration,
+    /// Tells this leader's `uptime` from any other's.
+    pub term: Term,
     pub txn_limit: TxnLimit,
     /// How many records wait for their turn, for the store or for a call slot.
     pub backlog: usize,

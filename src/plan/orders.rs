@@ -72,6 +72,7 @@ fn volume_order(view: &View, attachment: &Attachment) -> VolumeOrder {
         spec: attachment.spec.clone(),
         phase: attachment.status.phase,
         claims: if is_fenced { Vec::new() } else { attachment.status.claims.clone() },
+        provider: view.plugin(&attachment.spec.plugin).map(|plugin| plugin.status.provider.clone()).unwrap_or_default(),
         context: volume.map(|volume| volume.status.context.clone()).unwrap_or_default(),
         publish_context: attachment.status.publish_context.clone(),
         owner: volume.and_then(|volume| volume.spec.owner.clone()),
@@ -133,8 +134,13 @@ pub fn stale_orders(view: &View, change: &Change, tell: &mut impl FnMut(Audience
                 allocations(view.allocations_using_secret(&secret.key()), tell);
                 attachments(view.attachments_using_secret(&secret.key()), tell);
             }
-            Object::Plugin(plugin) if change.alters(|plugin: &Plugin| &plugin.spec) => {
-                allocations(view.instances_of_plugin(&plugin.key()), tell);
+            Object::Plugin(plugin) => {
+                if change.alters(|plugin: &Plugin| &plugin.spec) {
+                    allocations(view.instances_of_plugin(&plugin.key()), tell);
+                }
+                if change.alters(|plugin: &Plugin| &plugin.status.provider) {
+                    attachments(view.attachments_of_plugin(&plugin.key()), tell);
+                }
             }
             Object::Node(node) => {
                 if change.alters(|node: &Node| &node.metadata.labels) {

@@ -1,7 +1,7 @@
 //! A Plugin's status. Every number is derived from Jobs, Nodes and Allocations, never counted up or down.
 
 use super::draft::{Draft, release, tally, waiting_on};
-use super::{Topic, volume};
+use super::{Topic, identity, volume};
 use crate::api::*;
 use crate::view::{View, global};
 
@@ -17,7 +17,8 @@ pub fn plan(draft: &mut Draft, key: &Key) {
             plugin
         }
     };
-    let census = Census::take(draft, key);
+    take_provider(draft, &mut plugin);
+    let census = Census::take(draft, key, &plugin.status.provider);
     census.fill(&mut plugin.status);
     remember_fingerprints(view, &mut plugin);
 
@@ -52,6 +53,24 @@ pub fn plan(draft: &mut Draft, key: &Key) {
     }
 }
 
+/// What was remembered of one driver says nothing of another.
+fn take_provider(draft: &mut Draft, plugin: &mut Plugin) {
+    let provider = identity::provider(draft.view, plugin);
+    let instances = draft.view.instances_of_plugin(&plugin.key());
+    if instances.iter().any(|instance| !identity::is_of_driver(instance, &provider))
+        && let Some(holding) = identity::first_holding(draft.view, plugin.name())
+    {
+        draft.watch(Topic::Record(holding));
+    }
+    let before = std::mem::replace(&mut plugin.status.provider, provider);
+    if !before.is_empty() && before != plugin.status.provider {
+        plugin.status.capabilities.clear();
+        plugin.status.controller_required = None;
+        plugin.status.attach_required = None;
+        draft.note(plugin, "DriverChanged", format!("the driver is now {}, and was {before}", plugin.status.provider));
+    }
+}
+
 fn user_of(view: &View, plugin: &Key) -> Option<Ref> {
     fn first<S: Spec>(records: &[std::sync::Arc<Record<S>>]) -> Option<Ref> {
         records.first().map(|record| record.reference())
@@ -78,7 +97,7 @@ struct Census {
 }
 
 impl Census {
-    fn take(draft: &mut Draft, plugin: &Key) -> Self {
+    fn take(draft: &mut Draft, plugin: &Key, provider: &Name) -> Self {
         let (view, mut census) = (draft.view, Self::default());
         for job in view.jobs_running_plugin(plugin) {
             let Some(role) = plugin_of(&job.spec.tasks).map(|plugin| plugin.r#type) else { continue };
@@ -116,6 +135,13 @@ impl Census {
                     Some(new) if new.fingerprint().is_none() => {
                         waiting_on(new, Reason::PluginStarting, "has not answered yet")
                     }
+                    Some(instance) if instance.status.conditions.reason() == Some(Reason::IdentityMismatch) => {
+                        waiting_on(instance, Reason::IdentityMismatch, "is not trusted")
+                    }
+                    Some(instance) if !identity::is_of_driver(instance, provider) => {
+                        let message = format!("{} is another driver than {provider}", instance.reference());
+                        Wait::new(Reason::IdentityMismatch, message)
+                    }
                     Some(instance) => waiting_on(instance, Reason::PluginUnhealthy, "is not healthy"),
                     None => waiting_on(job, Reason::PluginStarting, "is short of copies"),
                 });
@@ -150,11 +176,12 @@ impl Census {
 /// Which steps a volume needs must not depend on who happens to be running, so what was advertised is kept until an
 /// instance in the same role says otherwise.
 fn remember_fingerprints(view: &View, plugin: &mut Plugin) {
-    let key = global(plugin.name());
+    let (key, provider) = (global(plugin.name()), plugin.status.provider.clone());
     let newest = |instances: &[std::sync::Arc<Allocation>], serves: fn(PluginType) -> bool| {
         let in_role =
             instances.iter().filter(|instance| instance.spec.plugin().is_some_and(|role| serves(role.r#type)));
-        let answered = in_role.filter(|instance| instance.fingerprint().is_some());
+        let answered =
+            in_role.filter(|instance| instance.fingerprint().is_some() && identity::is_of_driver(instance, &provider));
         answered
             .max_by_key(|instance| (instance.is_wanted(), instance.metadata.creation_timestamp))?
             .fingerprint()
@@ -172,7 +199,7 @@ fn remember_fingerprints(view: &View, plugin: &mut Plugin) {
     if let Some(node) = &node {
         status.capabilities.retain(|capability| !capability.is_of_node());
         status.capabilities.extend(&node.capabilities);
-        (status.provider, status.version) = (node.provider.clone(), node.version.clone());
+        status.version = node.version.clone();
         if !knows_controller {
             let required = awaits_controller || node.capabilities.contains(&Capability::ControllerService);
             (status.controller_required, status.attach_required) = (Some(required), (!required).then_some(false));
@@ -185,7 +212,7 @@ fn remember_fingerprints(view: &View, plugin: &mut Plugin) {
         let required = status.capabilities.contains(&Capability::ControllerService);
         (status.controller_required, status.attach_required) =
             (Some(required), Some(status.capabilities.contains(&Capability::Attach)));
-        (status.provider, status.version) = (controller.provider, controller.version);
+        status.version = controller.version;
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::draft::Draft;
 use super::route::{can_reach, confinement};
-use super::{Topic, snapshot};
+use super::{Topic, identity, snapshot};
 use crate::api::*;
 use crate::view::global;
 
@@ -11,6 +11,10 @@ pub fn may_exit(draft: &mut Draft, instance: &Allocation) -> Result<(), Wait> {
     // Only once its retirement is stored: until then a peer may count on it, and a call may be planned for it.
     if draft.view.allocations.get(&instance.key()).is_some_and(|stored| !stored.is_deleting()) {
         return Err(Wait::new(Reason::Retiring, "it has been told to stop"));
+    }
+    // Another driver can undo nothing.
+    if draft.view.plugin(&role.name).is_some_and(|plugin| !identity::is_of_driver(instance, &plugin.status.provider)) {
+        return Ok(());
     }
     let here = draft.view.allocations_on_node(&global(&instance.spec.node));
     // A successor on the same node cannot answer before this one is dead, so being prepared has to do.

@@ -1,7 +1,7 @@
 //! Which instance of a plugin serves a controller call. This comes from live health, never from what is remembered.
 
 use super::draft::Draft;
-use super::{Call, Topic};
+use super::{Call, Topic, identity};
 use crate::api::*;
 use crate::view::{View, global};
 
@@ -19,9 +19,11 @@ pub struct Route<'a> {
 pub fn route<'a>(draft: &mut Draft<'a>, plugin: &Name, route: &Route) -> Result<&'a Allocation, Wait> {
     let (view, facts) = (draft.view, draft.facts);
     let instances = view.controllers_of_plugin(&global(plugin));
+    let provider = view.plugin(plugin).map(|record| record.status.provider.clone()).unwrap_or_default();
     let serves = |instance: &Allocation, retiring: bool| {
         instance.is_deleting() == retiring
             && instance.is_healthy_plugin()
+            && identity::is_of_driver(instance, &provider)
             && !instance.must_stop()
             && facts.is_linked(&instance.spec.node)
             && can_reach(instance, route.topology)

@@ -5,11 +5,13 @@ use super::draft::{Draft, release, waiting_on};
 use super::route::{Route, place_of};
 use super::volume::promised_copy;
 use crate::api::*;
-use crate::view::disk_key;
+use crate::view::{View, disk_key};
 
 pub fn plan(draft: &mut Draft, stored: &Snapshot) {
     let mut snapshot = stored.clone();
     take_outcome(draft, &mut snapshot);
+    let plugin = snapshot.plugin().cloned().unwrap_or_default();
+    call::follow_window(draft, &mut snapshot.status.call, &plugin);
     let verdict = if snapshot.is_deleting() { retire(draft, &mut snapshot) } else { provide(draft, &mut snapshot) };
     draft.set_ready(&mut snapshot, verdict);
     draft.save(stored, snapshot);
@@ -20,6 +22,14 @@ fn take_outcome(draft: &mut Draft, snapshot: &mut Snapshot) {
     let status = &mut snapshot.status;
     match (&call.call.request, result) {
         (Request::FindSnapshot { snapshot: asked }, _) if snapshot.spec.external_id.as_ref() != Some(asked) => {}
+        (_, Ok(Reply::Snapshot { snapshot: id, .. }))
+            if status.external_id.as_ref().is_some_and(|known| known != id) =>
+        {
+            let known = status.external_id.clone().unwrap_or_default();
+            let error = CallError::unusable(&format!("it names snapshot {id}, where an earlier reply named {known}"));
+            call::fail(draft, &mut status.call, &error);
+            call::warn_of_failure(draft, snapshot, call, &error);
+        }
         (_, Ok(Reply::Snapshot { snapshot: id, size, ready })) => {
             (status.external_id, status.size, status.ready_to_use) = (Some(id.clone()), *size, *ready);
             status.origin.get_or_insert_with(|| SnapshotOrigin {
@@ -34,6 +44,9 @@ fn take_outcome(draft: &mut Draft, snapshot: &mut Snapshot) {
         (_, Err(error)) => {
             if status.external_id.is_none() && call::made_nothing(call, error) {
                 status.origin = None;
+                if let Request::CreateSnapshot { name, .. } = &call.call.request {
+                    call::warn_of_earlier_attempt(draft, snapshot, call, &format!("a snapshot named {name}"));
+                }
             }
             call::warn_of_failure(draft, snapshot, call, error);
         }
@@ -47,7 +60,7 @@ fn adopted_from(plugin: &Name) -> SnapshotOrigin {
 
 fn provide(draft: &mut Draft, snapshot: &mut Snapshot) -> Result<(), Wait> {
     match (snapshot.spec.plugin.clone(), snapshot.spec.external_id.clone()) {
-        _ if snapshot.status.ready_to_use => Ok(()),
+        _ if snapshot.status.ready_to_use => is_unrivalled(draft.view, snapshot),
         (Some(plugin), Some(id)) => adopt(draft, snapshot, &plugin, id),
         _ => {
             let origin = snapshot.status.origin.clone().map_or_else(|| origin(draft, snapshot), Ok)?;
@@ -56,15 +69,30 @@ fn provide(draft: &mut Draft, snapshot: &mut Snapshot) -> Result<(), Wait> {
     }
 }
 
-fn adopt(draft: &mut Draft, snapshot: &mut Snapshot, plugin: &Name, id: Name) -> Result<(), Wait> {
+/// The other Snapshots that have this one's id, or ask to adopt it.
+fn other_claimants<'a>(view: &'a View, snapshot: &Snapshot) -> Vec<&'a Snapshot> {
+    let id = snapshot.status.external_id.as_ref().or(snapshot.spec.external_id.as_ref());
+    let Some((plugin, id)) = snapshot.plugin().zip(id) else { return Vec::new() };
+    let claimants = view.snapshots_with_id(&disk_key(plugin, id)).iter().map(AsRef::as_ref);
+    claimants.filter(|other| other.uid() != snapshot.uid()).collect()
+}
+
+/// An id belongs to the record that has it already, or asked first. A driver may give two Snapshots the same one.
+fn is_unrivalled(view: &View, snapshot: &Snapshot) -> Result<(), Wait> {
     let rank =
         |record: &Snapshot| (record.status.external_id.is_none(), record.metadata.creation_timestamp, record.uid());
-    if let Some(rival) =
-        draft.view.snapshots_with_id(&disk_key(plugin, &id)).iter().find(|other| rank(other) < rank(snapshot))
-    {
-        let message = format!("spec.externalId: {id} belongs to snapshot {}", rival.key());
-        return Err(Wait::new(Reason::DiskTaken, message).on(rival.reference()));
-    }
+    let Some(rival) = other_claimants(view, snapshot).into_iter().find(|other| rank(other) < rank(snapshot)) else {
+        return Ok(());
+    };
+    let message = match &snapshot.spec.external_id {
+        Some(id) => format!("spec.externalId: {id} belongs to snapshot {}", rival.key()),
+        None => format!("the plugin returned the id of snapshot {}", rival.key()),
+    };
+    Err(Wait::new(Reason::DiskTaken, message).on(rival.reference()))
+}
+
+fn adopt(draft: &mut Draft, snapshot: &mut Snapshot, plugin: &Name, id: Name) -> Result<(), Wait> {
+    is_unrivalled(draft.view, snapshot)?;
     let record = call::plugin(draft, plugin)?;
     call::require(record, Capability::Snapshot, "spec.plugin", "keep snapshots")?;
     if record.can(Capability::ListSnapshots) {
@@ -122,6 +150,7 @@ fn retire(draft: &mut Draft, snapshot: &mut Snapshot) -> Result<(), Wait> {
     match (snapshot.status.origin.clone(), snapshot.status.external_id.clone()) {
         (None, _) => {}
         _ if snapshot.metadata.is_abandoned() => {
+            await_late_delete(draft, snapshot)?;
             draft.warn(snapshot, "Abandoned", "given up by an operator; the snapshot may remain in the storage");
         }
         (Some(origin), None) => return Err(take(draft, snapshot, origin)),
@@ -135,13 +164,42 @@ fn retire(draft: &mut Draft, snapshot: &mut Snapshot) -> Result<(), Wait> {
                 let message = format!("deletion waits: {copy} has yet to be restored from it");
                 return Err(Wait::new(Reason::StillNeeded, message).on(copy));
             }
-            if snapshot.spec.reclaim == Reclaim::Delete {
-                return Err(ask(draft, snapshot, &origin, Request::DeleteSnapshot { snapshot: id }).wait());
-            }
-            draft.note(snapshot, "Retained", format!("snapshot {id} is kept; adopt it with spec.externalId: {id}"));
+            reclaim(draft, snapshot, &origin, id)?;
         }
     }
     Err(release(snapshot))
+}
+
+/// Succeeds if the snapshot is to stay in the storage, and the record may go.
+fn reclaim(draft: &mut Draft, snapshot: &mut Snapshot, origin: &SnapshotOrigin, id: Name) -> Result<(), Wait> {
+    let keeps_it = |other: &&Snapshot| {
+        let is_more_careful = snapshot.spec.reclaim == Reclaim::Delete && other.spec.reclaim == Reclaim::Retain;
+        other.status.external_id.is_some() && (!other.is_deleting() || is_more_careful)
+    };
+    let keeper = other_claimants(draft.view, snapshot).into_iter().find(keeps_it);
+    if keeper.is_none() && snapshot.spec.reclaim == Reclaim::Delete {
+        return Err(ask(draft, snapshot, origin, Request::DeleteSnapshot { snapshot: id }).wait());
+    }
+    await_late_delete(draft, snapshot)?;
+    if let Some(keeper) = keeper {
+        draft.note(snapshot, "Retained", format!("snapshot {id} is kept, as {} has it too", keeper.reference()));
+    } else if has_tried_to_delete(snapshot) {
+        let message = format!("DeleteSnapshot was tried before reclaim became Retain, so snapshot {id} may be gone");
+        draft.warn(snapshot, "Retained", message);
+    } else {
+        draft.note(snapshot, "Retained", format!("snapshot {id} is kept; adopt it with spec.externalId: {id}"));
+    }
+    Ok(())
+}
+
+fn has_tried_to_delete(snapshot: &Snapshot) -> bool {
+    snapshot.status.call.method == Some(Method::DeleteSnapshot)
+}
+
+/// While the record stays, no other Snapshot can adopt what a late delete would destroy.
+fn await_late_delete(draft: &mut Draft, snapshot: &Snapshot) -> Result<(), Wait> {
+    let window = snapshot.status.call.window().filter(|_| has_tried_to_delete(snapshot));
+    call::await_window(draft, window, "deletion waits: a DeleteSnapshot got no answer, and may still land")
 }
 
 /// Whether a call to the plugin is owed if this Snapshot is deleted.

@@ -183,19 +183,19 @@ async fn land(world: Shared, memory: Memory, who: String, term: Option<u64>, txn
 
 /// Notes which disks and snapshots a user has given up, and which are to be kept.
 fn heed_user(world: &mut World, key: &str, value: &[u8]) {
-    let (metadata, adopted, reclaim) = if key.starts_with(&prefix_of(Kind::Volume)) {
+    let (metadata, adopted, reclaim, prefix) = if key.starts_with(&prefix_of(Kind::Volume)) {
         let Volume { metadata, spec, .. } = serde_json::from_slice(value).unwrap();
-        (metadata, spec.external_id, spec.reclaim)
+        (metadata, spec.external_id, spec.reclaim, "pvc")
     } else if key.starts_with(&prefix_of(Kind::Snapshot)) {
         let Snapshot { metadata, spec, .. } = serde_json::from_slice(value).unwrap();
-        (metadata, spec.external_id, spec.reclaim)
+        (metadata, spec.external_id, spec.reclaim, "berth")
     } else {
         return;
     };
     if metadata.is_deleting() {
         let storage = &mut world.storage;
         let wishes = if reclaim == Reclaim::Delete { &mut storage.given_up } else { &mut storage.kept };
-        wishes.insert(adopted.unwrap_or_else(|| format!("berth-{}", metadata.uid).into()));
+        wishes.insert(adopted.unwrap_or_else(|| format!("{prefix}-{}", metadata.uid).into()));
     }
 }
 

@@ -81,6 +81,7 @@ view! {
         allocations_using_volume: |allocation| siblings(allocation, allocation.spec.volumes.iter().map(|used| &used.name)),
         allocations_using_secret: |allocation| siblings(allocation, allocation.spec.tasks.iter().flat_map(Task::secrets)),
         instances_of_plugin: |allocation| allocation.spec.plugin().map(|plugin| global(&plugin.name)),
+        instances_with_storage_node: storage_node_key,
         controllers_of_plugin: |allocation| {
             allocation.spec.plugin().filter(|plugin| plugin.r#type.serves_controller()).map(|plugin| global(&plugin.name))
         },
@@ -133,6 +134,12 @@ pub fn disk_key(plugin: &Name, external_id: &Name) -> Key {
     Key::new(plugin.clone(), external_id.clone())
 }
 
+/// The index key of the id that a plugin instance has reported for its node.
+pub fn storage_node_key(instance: &Allocation) -> Option<Key> {
+    let id = &instance.fingerprint()?.node.as_ref()?.id;
+    Some(Key::new(instance.spec.plugin()?.name.clone(), id.clone())).filter(|_| !id.is_empty())
+}
+
 fn siblings<'a>(allocation: &Allocation, names: impl Iterator<Item = &'a Name>) -> Vec<Key> {
     names.map(|name| allocation.key().sibling(name)).collect()
 }
@@ -165,6 +172,17 @@ impl View {
     /// The records that name `owner` as theirs, other than Allocations and JobVersions.
     pub fn dependents(&self, owner: Uid) -> impl Iterator<Item = &Ref> {
         self.dependents.get(&owner).into_iter().flatten()
+    }
+
+    /// The time to stamp on a deletion that is asked for `now`. A source stays for the copies that were applied before
+    /// its deletion, so the stamp is never earlier than theirs, even if the clock has been set back.
+    pub fn deletion_time(&self, target: &Ref, now: Timestamp) -> Timestamp {
+        let copies = match target.kind {
+            Kind::Volume => self.volumes_to_clone(&target.key()),
+            Kind::Snapshot => self.volumes_to_restore(&target.key()),
+            _ => &[],
+        };
+        copies.iter().filter_map(|copy| copy.metadata.creation_timestamp).fold(now, Timestamp::max)
     }
 
     pub fn events_oldest_first(&self) -> impl Iterator<Item = &Arc<Event>> {

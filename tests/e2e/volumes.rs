@@ -33,6 +33,34 @@ fn an_unanswered_creation_is_replayed_and_leaks_no_disk() {
 }
 
 #[test]
+fn an_id_over_the_limit_is_not_stored_and_its_volume_stays() {
+    let site = Site::with_disks(&["a"], &[]);
+    site.cloud.edit_script(|script| script.id_suffix = "x".repeat(5000));
+    site.volume("data", json!({"reclaim": "Delete"}));
+    site.comes_to_say("volume/data", "CallFailed", &["the limit is 1024"]);
+    site.run("delete volume/data --wait=false");
+    site.cloud.edit_script(|script| script.id_suffix.clear());
+    site.gone("volume/data");
+    assert!(site.cloud.disks().is_empty());
+}
+
+#[test]
+fn a_disk_is_not_adopted_before_an_unanswered_delete_has_landed() {
+    let site = Site::with_disks(&["a"], &[]);
+    site.tune(json!({"timeouts": {"default": "3s"}}));
+    site.volume("old", json!({"reclaim": "Delete"}));
+    site.ready("volume/old");
+    let id = site.disk_id("old");
+    site.cloud.inject(Fault::new(Rpc::DeleteVolume, Effect::LandLate(std::time::Duration::from_secs(4))));
+    site.run("delete volume/old --wait=false");
+    site.comes_to_say("volume/old", "CallInProgress", &["DeleteVolume"]);
+    site.volume("old", json!({"reclaim": "Retain"}));
+    site.volume("new", json!({"externalId": id}));
+    site.comes_to_say("volume/new", "CallFailed", &["there is no disk"]);
+    assert_says(&site.run("events"), &["may be gone"]);
+}
+
+#[test]
 fn a_retained_disk_is_named_and_can_be_adopted_by_one_volume() {
     let site = Site::with_disks(&["a"], &[]);
     site.volume("data", json!({}));

@@ -70,8 +70,9 @@ impl Plugin {
                 disk
             }
         };
+        let volume_id = format!("{}{}", disk.id, self.cloud.script().id_suffix);
         Ok(CreateVolumeResponse {
-            volume: Some(Volume { content_source: request.volume_content_source, ..volume(disk) }),
+            volume: Some(Volume { volume_id, content_source: request.volume_content_source, ..volume(disk) }),
         })
     }
 

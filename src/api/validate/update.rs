@@ -56,9 +56,10 @@ fn may_be_taken(snapshot: &Snapshot) -> bool {
     snapshot.status.external_id.is_some() || snapshot.status.origin.is_some()
 }
 
-/// Only a refusal says that a call had no effect.
+/// Only a refusal says that a call had no effect, and only once no earlier one can land.
 fn may_have_grown(call: &Attempts) -> bool {
-    call.method == Some(Method::ControllerExpandVolume) && call.attempts > 0 && !call.refused
+    let is_ruled_out = call.refused && call.may_land_until.is_none();
+    call.method == Some(Method::ControllerExpandVolume) && call.attempts > 0 && !is_ruled_out
 }
 
 fn changed<const N: usize>(fields: [(&'static str, bool); N]) -> impl Iterator<Item = &'static str> {

@@ -235,7 +235,16 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
         OrderUnreadable => vec![run("Upgrade the node's agent. See which release each node runs:", "berth get nodes -o wide")],
         PeerTooOld => vec![say("Upgrade the agent or controller that the message names. The work then goes on by itself.")],
         Unrecognized => vec![say("Follow the message, or ask again with a `berth` as new as the controllers.")],
-        IdentityMismatch => vec![PLUGIN_LOGS],
-        SharedFolder => vec![EVENTS],
+        IdentityMismatch => vec![
+            say("If it is another driver, put the right one back, and give the other a `csiPlugin.name` of its own."),
+            UNDO_ROLLOUT,
+            say("If the same driver, with the same disks, was only renamed, set the annotation `berth.dev/provider` of its Plugin to the new name."),
+            say("If two nodes have one id, correct the driver's arguments, for instance with `$(BERTH_NODE)`. If a node's id has changed, restart the jobs whose volumes were attached under the old one."),
+            PLUGIN_LOGS,
+        ],
+        SharedFolder => vec![
+            say("Set the Volume's `reclaim` to `Retain`. The record then goes and the folder stays; remove by hand the files that nobody needs."),
+            say("If the message names retained data that you no longer need, remove the Volume's annotation `berth.dev/shares-folder-with` instead."),
+        ],
     }
 }

@@ -34,6 +34,23 @@ impl Instance<'_> {
     pub fn can(&self, capability: Capability) -> bool {
         self.fingerprint.capabilities.contains(&capability)
     }
+
+    /// Another driver would answer an unmount with OK and do nothing. And a mount under another id for the node would
+    /// look for a disk that was attached to some other machine.
+    pub fn check_identity(&self, order: &VolumeOrder, is_undo: bool) -> Result<(), Wait> {
+        let (spec, provider) = (&order.spec, &self.fingerprint.provider);
+        let node_id = self.fingerprint.node.as_ref().map(|node| &node.id);
+        let cause = match node_id {
+            _ if !order.provider.is_empty() && order.provider != *provider => {
+                format!("belongs to the driver {}, and plugin/{} is now {provider}", order.provider, spec.plugin)
+            }
+            Some(id) if spec.attach && !is_undo && *id != spec.storage_node => {
+                format!("is attached to {}, and plugin/{} now calls this node {id}", spec.storage_node, spec.plugin)
+            }
+            _ => return Ok(()),
+        };
+        Err(Wait::new(Reason::IdentityMismatch, format!("volume/{} {cause}", spec.volume)))
+    }
 }
 
 impl AllocationState {

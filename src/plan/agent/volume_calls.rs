@@ -150,6 +150,9 @@ impl Node {
                 .on(Ref::new(Kind::Plugin, &Key::global(spec.plugin.clone())))
         };
         let instance = self.instance(&spec.plugin).ok_or_else(|| unavailable("has no healthy instance"))?;
+        if let Some(order) = &volume.order {
+            instance.check_identity(order, step.is_undo())?;
+        }
         if instance.retiring && !step.is_undo() {
             return Err(unavailable("is retiring"));
         }

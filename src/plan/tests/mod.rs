@@ -1,5 +1,7 @@
 //! The leader's planners, case by case. The simulation covers them under faults.
 
+mod disks;
+mod drivers;
 mod world;
 
 use world::{World, key};

@@ -1,6 +1,6 @@
 //! Runs the planners to a standstill over a view, with agents that obey at once and no store.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +19,16 @@ pub struct World {
     /// What every instance of a plugin advertises.
     pub capabilities: BTreeSet<Capability>,
     pub max_volumes: u64,
+    /// How each call of a method fails.
+    pub failures: Vec<(Method, CallError)>,
+    /// The arguments of every CreateVolume.
+    pub creations: Vec<Creation>,
+    /// Every event, as `reason: message`.
+    pub events: Vec<String>,
+    /// The storage's ids for nodes, where they are not the nodes' names.
+    pub node_ids: BTreeMap<Name, Name>,
+    /// The id of every new snapshot, in place of its name.
+    pub snapshot_id: Option<Name>,
     uids: u128,
 }
 
@@ -37,6 +47,11 @@ impl World {
             calls: Vec::new(),
             capabilities: [Capability::ControllerService, Capability::CreateDelete, Capability::Attach].into(),
             max_volumes: 0,
+            failures: Vec::new(),
+            creations: Vec::new(),
+            events: Vec::new(),
+            node_ids: BTreeMap::new(),
+            snapshot_id: None,
             uids: 0,
         };
         for (name, rack) in nodes.iter().map(|node| node.split_once(':').unwrap_or((node, "r"))) {
@@ -110,6 +125,39 @@ impl World {
         self.settle();
     }
 
+    /// Changes a stored record in any way, as a user or an earlier release could have, and settles.
+    pub fn edit<S: Spec>(&mut self, name: &str, change: impl FnOnce(&mut Record<S>)) {
+        let mut record = self.record::<S>(name).unwrap();
+        change(&mut record);
+        self.put(record.into());
+        self.settle();
+    }
+
+    pub fn delete<S: Spec>(&mut self, name: &str) {
+        let time = self.view.deletion_time(&self.record::<S>(name).unwrap().reference(), self.now);
+        self.edit::<S>(name, |record| record.metadata.deletion_timestamp = Some(time));
+    }
+
+    pub fn record<S: Spec>(&self, name: &str) -> Option<Record<S>> {
+        let key = if S::KIND.is_namespaced() { key(name) } else { Key::global(name) };
+        let object = self.view.object(&Ref::new(S::KIND, &key))?;
+        S::find_in(&object).map(|record| Record::clone(record))
+    }
+
+    /// The reason of a record's `Ready` condition, or none if the record is gone.
+    pub fn reason_of<S: Spec>(&self, name: &str) -> Option<Reason> {
+        self.record::<S>(name)?.status.conditions().reason()
+    }
+
+    pub fn count_calls(&self, method: Method) -> usize {
+        self.calls.iter().filter(|call| call.split(' ').next() == Some(&method.to_string())).count()
+    }
+
+    /// Sets the wall clock forward or back.
+    pub fn step_clock(&mut self, hours: i64) {
+        self.now = Timestamp::from_millis(self.now.millis() + hours * 3_600_000);
+    }
+
     pub fn run_plugin(&mut self) {
         self.apply(
             Kind::Job,
@@ -152,12 +200,14 @@ impl World {
         let seed = self.uid();
         let step = plan::plan(&self.view, &self.facts, subject, self.now, seed);
         self.facts.calls.remove(subject);
+        self.events.extend(step.notices.iter().map(|notice| format!("{}: {}", notice.reason, notice.message)));
         if !step.txn.is_empty() {
             self.commit(step.txn);
         }
         let Some(call) = step.call else { return };
         let (reply, place) = match &call.call.request {
-            Request::CreateVolume(Creation { name, capacity, requisite, .. }) => {
+            Request::CreateVolume(creation @ Creation { name, capacity, requisite, .. }) => {
+                self.creations.push(creation.clone());
                 let topology = requisite.iter().take(1).cloned().collect();
                 (
                     Reply::Volume {
@@ -174,10 +224,18 @@ impl World {
                 (Reply::Attached { publish_context: Strings::new() }, &**storage_node)
             }
             Request::Detach { storage_node, .. } => (Reply::Done, &**storage_node),
+            Request::CreateSnapshot { name, .. } => {
+                let snapshot = self.snapshot_id.clone().unwrap_or(name.into());
+                (Reply::Snapshot { snapshot, size: None, ready: true }, "")
+            }
             _ => (Reply::Done, ""),
         };
         self.calls.push(format!("{} {place}", call.call.request.method()).trim().into());
-        self.facts.calls.insert(subject.clone(), CallState { call, result: Some(Ok(reply)) });
+        let result = match self.failures.iter().find(|(method, _)| *method == call.call.request.method()) {
+            Some((_, error)) => Err(error.clone()),
+            None => Ok(reply),
+        };
+        self.facts.calls.insert(subject.clone(), CallState { call, result: Some(result) });
     }
 
     /// Whether any agent had news.
@@ -218,8 +276,12 @@ impl World {
         let rack = &self.view.node(&allocation.spec.node).unwrap().metadata.labels["rack"];
         let zoned = self.capabilities.contains(&Capability::Topology);
         let topology = zoned.then(|| ("zone".to_owned(), rack.to_string())).into_iter().collect();
-        let node = Some(StorageNode { id: allocation.spec.node.clone(), topology, max_volumes: self.max_volumes });
-        let fingerprint = Some(Fingerprint { capabilities: self.capabilities.clone(), node, ..Fingerprint::default() });
+        let id = self.node_ids.get(&allocation.spec.node).unwrap_or(&allocation.spec.node).clone();
+        let node = Some(StorageNode { id, topology, max_volumes: self.max_volumes });
+        // A driver goes by its command.
+        let provider = allocation.spec.tasks[0].command[0].as_str().into();
+        let fingerprint =
+            Some(Fingerprint { provider, capabilities: self.capabilities.clone(), node, ..Fingerprint::default() });
         let health =
             PluginHealth { healthy: phase == AllocationPhase::Running, fingerprint, ..PluginHealth::default() };
         let plugin = allocation.spec.plugin().map(|_| Box::new(health));

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use super::{grant, growth};
 use crate::api::*;
-use crate::plan::Topic;
 use crate::plan::call::{self, Wish};
 use crate::plan::draft::{Draft, fitted};
 use crate::plan::liveness::excuse;
 use crate::plan::route::{Route, is_node_local};
+use crate::plan::{Topic, deadline};
 use crate::view::{disk_key, global};
 
 /// Predictable, so that there is only ever one for a volume and a node.
@@ -63,6 +63,7 @@ impl<'a> Attachments<'a> {
             }
             let attachment = &mut entry.planned;
             let is_detached = take_outcome(draft, attachment, volume.as_deref_mut());
+            call::follow_window(draft, &mut attachment.status.call, &attachment.spec.plugin);
             drop_finished_claims(draft, attachment);
             if is_unwanted(draft, attachment, volume.as_deref()) {
                 attachment.status.phase = AttachmentPhase::Detaching;
@@ -154,12 +155,27 @@ fn take_outcome(draft: &mut Draft, attachment: &mut Attachment, volume: Option<&
 
 /// A detach that got no answer could undo the next attach to the same node.
 fn remember_late_detach(draft: &Draft, attachment: &Attachment, volume: &mut Volume) {
-    let late = &mut volume.status.late_detaches;
+    let node = &attachment.spec.node;
     // After a restore, another Attachment on that node may have left one already.
-    let on_node = late.extract_if(.., |late| late.node == attachment.spec.node).map(|late| late.until);
-    let until = on_node.chain(attachment.status.call.may_land_until).max();
-    late.extend(until.map(|until| LateDetach { node: attachment.spec.node.clone(), until }));
-    late.retain(|late| late.until > draft.now);
+    let window = deadline::later(draft, late_detach_from(volume, node), attachment.status.call.window());
+    volume.status.late_detaches.retain(|late| late.node != *node);
+    if let Some(window) = window.and_then(|window| deadline::carry_on(draft, window, &volume.spec.plugin)) {
+        volume.status.late_detaches.push(LateDetach::new(node.clone(), window));
+    }
+}
+
+fn late_detach_from(volume: &Volume, node: &Name) -> Option<Deadline> {
+    volume.status.late_detaches.iter().find(|late| late.node == *node).map(LateDetach::window)
+}
+
+/// Keeps the windows of late detaches on this leader's clock, and drops those that have closed.
+pub fn follow_late_detaches(draft: &mut Draft, volume: &mut Volume) {
+    for late in std::mem::take(&mut volume.status.late_detaches) {
+        if let Some(window) = deadline::carry_on(draft, late.window(), &volume.spec.plugin) {
+            deadline::wake_after(draft, window);
+            volume.status.late_detaches.push(LateDetach::new(late.node, window));
+        }
+    }
 }
 
 fn claimant<'a>(draft: &Draft<'a>, attachment: &Attachment, claim: &Claim) -> Option<&'a Arc<Allocation>> {
@@ -221,10 +237,9 @@ fn attach(draft: &mut Draft, attachment: &mut Attachment, volume: &Volume, leavi
     if let Some(leaving) = leaving.filter(|_| volume.spec.access_mode.access().nodes == Limit::One) {
         return Wait::new(Reason::VolumeInUse, "the volume is still attached to another node").on(leaving.clone());
     }
-    if let Some(late) = volume.status.late_detaches.iter().find(|late| late.node == spec.node && late.until > draft.now)
-    {
-        let message = "an earlier detach from this node got no answer and may still land, so the attach waits";
-        return Wait::new(Reason::Settling, message).until(late.until);
+    let message = "an earlier detach from this node got no answer and may still land, so the attach waits";
+    if let Err(wait) = call::await_window(draft, late_detach_from(volume, &spec.node), message) {
+        return wait;
     }
     let only_reads = volume.spec.access_mode.access().writers == Limit::None;
     let request = Request::Attach {
@@ -256,17 +271,21 @@ fn detach(draft: &mut Draft, attachment: &mut Attachment, volume: Option<&Volume
     }
     let (node, uid) = (draft.view.node(&spec.node), attachment.uid());
     let verdict = if spec.attach {
-        // A restore can leave two records of one disk on one node, and a detach undoes both.
+        // A restore can leave two records of one disk on one node, and a driver can give two nodes one id. A detach
+        // undoes both.
         let twins = draft.view.attachments_with_disk(&disk_key(&spec.plugin, &spec.external_id)).iter();
-        for twin in twins.filter(|other| other.spec.node == spec.node && other.uid() != uid && !is_off(other)) {
+        let is_same_place = |other: &AttachmentSpec| other.node == spec.node || other.storage_node == spec.storage_node;
+        for twin in twins.filter(|other| is_same_place(&other.spec) && other.uid() != uid && !is_off(other)) {
             excuse(draft, twin).map_err(|wait| wait.on(twin.reference()))?;
             is_excused = true;
         }
         // With no Volume to remember a detach that may still land, this record has to.
-        let may_land_until = attachment.status.call.may_land_until.filter(|until| *until > draft.now);
-        if let Some(until) = may_land_until.filter(|_| holder_of_disk(spec, volume).is_none() && !call::is_busy(draft))
-        {
-            return Err(Wait::new(Reason::Settling, "an earlier call got no answer and may still land").until(until));
+        if holder_of_disk(spec, volume).is_none() && !call::is_busy(draft) {
+            call::await_window(
+                draft,
+                attachment.status.call.window(),
+                "an earlier call got no answer and may still land",
+            )?;
         }
         let request = Request::Detach { disk: spec.external_id.clone(), storage_node: spec.storage_node.clone() };
         Err(ask(draft, attachment, request, volume))

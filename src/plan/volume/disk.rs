@@ -1,6 +1,6 @@
-//! Creating, adopting and deleting the disk behind a Volume.
+//! Creating and adopting the disk behind a Volume.
 
-use super::{growth, shape};
+use super::{conventions, deletion, growth, shape};
 use crate::api::*;
 use crate::plan::call::{self, Attempt, Wish};
 use crate::plan::draft::{Draft, waiting_on};
@@ -21,10 +21,12 @@ pub fn take_outcome(draft: &mut Draft, volume: &mut Volume) {
             (status.context, status.topology) = (context.clone(), topology.clone());
             status.capacity = capacity.or(asked.capacity);
             status.not_a_copy = !has_source && (asked.from_disk.is_some() || asked.from_snapshot.is_some());
+            status.names_sent = conventions::has_names(&asked.parameters);
             unsettle_claimants(draft, volume);
             draft.note(volume, "Created", format!("created disk {disk}"));
         }
-        (Request::CreateVolume(_), Err(error)) if call::made_nothing(call, error) => {
+        (Request::CreateVolume(asked), Err(error)) if call::made_nothing(call, error) => {
+            call::warn_of_earlier_attempt(draft, volume, call, &format!("a disk named {}", asked.name));
             volume.status.creation = None;
             call::warn_of_failure(draft, volume, call, error);
         }
@@ -38,10 +40,7 @@ pub fn take_outcome(draft: &mut Draft, volume: &mut Volume) {
                 }
             }
         }
-        (Request::DeleteVolume { disk }, Ok(_)) => {
-            volume.status.external_id = None;
-            draft.note(volume, "Deleted", format!("deleted disk {disk}"));
-        }
+        (Request::DeleteVolume { disk }, Ok(_)) => deletion::disk_is_deleted(draft, volume, disk),
         (Request::Grow { .. }, Ok(Reply::Grown { capacity, node_must_grow })) => {
             growth::disk_has_grown(draft, volume, grown_to(call, *capacity), *node_must_grow);
         }
@@ -114,7 +113,7 @@ pub fn is_unrivalled(view: &View, volume: &Volume) -> Result<(), Wait> {
     Err(Wait::new(Reason::DiskTaken, message).on(rival.reference()))
 }
 
-fn other_claimants<'a>(view: &'a View, volume: &Volume) -> impl Iterator<Item = &'a Volume> + use<'a> {
+pub fn other_claimants<'a>(view: &'a View, volume: &Volume) -> impl Iterator<Item = &'a Volume> + use<'a> {
     let (disk, uid) = (volume.disk().map(|disk| disk_key(&volume.spec.plugin, disk)), volume.uid());
     let claimants = disk.map_or(&[][..], |disk| view.volumes_with_disk(&disk));
     claimants.iter().map(AsRef::as_ref).filter(move |other| other.uid() != uid)
@@ -137,10 +136,10 @@ fn bind(draft: &mut Draft, volume: &mut Volume) {
 fn creation(draft: &mut Draft, volume: &Volume, plugin: &Plugin) -> Result<Creation, Wait> {
     call::require(plugin, Capability::CreateDelete, "spec.externalId is not set", "create disks")?;
     let mut creation = Creation {
-        name: format!("berth-{}", volume.uid()),
+        name: conventions::disk_name(volume),
         capacity: volume.spec.capacity,
         shape: shape(volume, plugin),
-        parameters: volume.parameters(),
+        parameters: conventions::creation_parameters(volume, plugin)?,
         from_snapshot: None,
         from_disk: None,
         requisite: Vec::new(),
@@ -269,7 +268,7 @@ fn create(draft: &mut Draft, volume: &mut Volume, creation: Creation, is_replay:
     attempt.wait()
 }
 
-fn replay(draft: &mut Draft, volume: &mut Volume) -> Wait {
+pub fn replay(draft: &mut Draft, volume: &mut Volume) -> Wait {
     match volume.status.creation.clone() {
         Some(creation) => create(draft, volume, *creation, true),
         None => Wait::new(Reason::CallInProgress, "CreateVolume is under way"),
@@ -298,62 +297,10 @@ pub fn ask(draft: &mut Draft, volume: &mut Volume, request: Request, is_replay: 
     )
 }
 
-/// Succeeds once the disk of a Volume that is being deleted is dealt with as `reclaim` says.
-pub fn reclaim(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
-    if call::is_busy(draft) {
-        return Err(Wait::new(Reason::CallInProgress, "deletion waits for a call that is under way"));
-    }
-    if volume.metadata.is_abandoned() {
-        let disk = volume.status.external_id.take().map_or(format!("named berth-{}", volume.uid()), String::from);
-        volume.status.creation = None;
-        draft.warn(volume, "Abandoned", format!("given up by an operator; a disk {disk} may remain"));
-        return Ok(());
-    }
-    if volume.status.creation.is_some() {
-        // Only the answer to a repeat says whether there is a disk, and what its id is.
-        return Err(replay(draft, volume));
-    }
-    let Some(disk) = volume.status.external_id.clone() else { return Ok(()) };
-    let keeps_it = |other: &&Volume| {
-        let is_more_careful = volume.spec.reclaim == Reclaim::Delete && other.spec.reclaim == Reclaim::Retain;
-        other.status.external_id.is_some() && (!other.is_deleting() || is_more_careful)
-    };
-    if let Some(other) = other_claimants(draft.view, volume).find(keeps_it) {
-        draft.note(volume, "Retained", format!("disk {disk} is kept, as volume {} has it too", other.key()));
-        return Ok(());
-    }
-    await_strangers(draft.view, volume, &disk)?;
-    if let Some(reader) = reader_of(draft.view, volume, &disk) {
-        return Err(
-            Wait::new(Reason::StillNeeded, format!("deletion waits: {reader} has yet to be copied from it")).on(reader)
-        );
-    }
-    if volume.spec.reclaim == Reclaim::Retain {
-        if let Some(late) = volume.status.late_detaches.iter().find(|late| late.until > draft.now) {
-            let message = "deletion waits: a detach got no answer, and could hit the volume that adopts the disk";
-            return Err(Wait::new(Reason::Settling, message).until(late.until));
-        }
-        draft.note(volume, "Retained", format!("disk {disk} is kept; adopt it with spec.externalId: {disk}"));
-        return Ok(());
-    }
-    let plugin = call::plugin(draft, &volume.spec.plugin)?;
-    call::require(plugin, Capability::CreateDelete, "spec.reclaim", "delete disks; set it to Retain")?;
-    Err(ask(draft, volume, Request::DeleteVolume { disk }, false).wait())
-}
-
 /// After a restore, the disk may still be on a node for a Volume that the backup does not know.
 pub fn await_strangers(view: &View, volume: &Volume, disk: &Name) -> Result<(), Wait> {
     let mut attachments = view.attachments_with_disk(&disk_key(&volume.spec.plugin, disk)).iter();
     attachments.find(|attachment| attachment.volume_key() != volume.key()).map_or(Ok(()), |stranger| {
         Err(waiting_on(stranger, Reason::VolumeInUse, &format!("has the same disk on node {}", stranger.spec.node)))
     })
-}
-
-fn reader_of(view: &View, volume: &Volume, disk: &Name) -> Option<Ref> {
-    let snapshots = view.snapshots_of_volume(&volume.key()).iter();
-    let mut unfinished = snapshots.filter(|snapshot| snapshot.status.origin.is_some() && !snapshot.status.ready_to_use);
-    let clone = view.volumes_copying(&disk_key(&volume.spec.plugin, disk)).first();
-    let reader = unfinished.next().map(|snapshot| snapshot.reference()).or(clone.map(|clone| clone.reference()));
-    let promised = promised_copy(volume, &volume.spec.plugin, view.volumes_to_clone(&volume.key()));
-    reader.or(promised.filter(|_| volume.can_be_copied()))
 }

@@ -2,8 +2,11 @@
 //! controller call is in flight for a disk.
 
 mod attachment;
+mod conventions;
+mod deletion;
 mod disk;
 mod drift;
+mod folder;
 mod grant;
 mod growth;
 mod schedule;
@@ -12,6 +15,7 @@ pub use disk::{promised_copy, source_topology};
 pub use drift::{sightings, survey};
 pub use grant::{claim_of, is_meant_for, wait_for_volume};
 
+use super::call;
 use super::draft::{Draft, counted, release};
 use crate::api::*;
 
@@ -25,6 +29,7 @@ pub fn plan(draft: &mut Draft, key: &Key) {
 
     if let Some(volume) = &mut volume {
         disk::take_outcome(draft, volume);
+        call::follow_window(draft, &mut volume.status.call, &volume.spec.plugin);
         drift::compare(draft, volume, &mut attachments);
     }
     attachments.let_go(draft, volume.as_mut());
@@ -33,6 +38,7 @@ pub fn plan(draft: &mut Draft, key: &Key) {
         return attachments.save(draft);
     };
 
+    attachment::follow_late_detaches(draft, &mut volume);
     let ready = if volume.is_deleting() { Ok(()) } else { disk::provide(draft, &mut volume) };
     let granted =
         !growth::comes_first(draft, &mut volume, &attachments) && grant::grant(draft, &volume, &mut attachments);
@@ -67,7 +73,7 @@ fn retire(draft: &mut Draft, volume: &mut Volume, attachments: &attachment::Atta
         let message = format!("deletion waits: it is still attached to node {}", attachment.spec.node);
         return Err(Wait::new(Reason::StillNeeded, message).on(attachment.reference()));
     }
-    disk::reclaim(draft, volume)?;
+    deletion::reclaim(draft, volume)?;
     Err(release(volume))
 }
 
@@ -76,7 +82,8 @@ fn expire_with_owner(draft: &Draft, volume: &mut Volume) {
     let users = draft.view.allocations_using_volume(&volume.key());
     let owner = users.iter().find(|allocation| volume.metadata.is_owned_by(allocation.uid()));
     if owner.is_some_and(|owner| owner.status.phase.is_finished()) {
-        volume.metadata.deletion_timestamp.get_or_insert(draft.now);
+        let time = draft.view.deletion_time(&volume.reference(), draft.now);
+        volume.metadata.deletion_timestamp.get_or_insert(time);
     }
 }
 

@@ -90,7 +90,11 @@ pub async fn patch(cluster: &Cluster, target: &Ref, patch: &Patch, options: Opti
 
 /// Marks the record, which goes at once unless it has finalizers.
 pub async fn delete(cluster: &Cluster, target: &Ref, expected: Preconditions, options: Options) -> Result<Admitted> {
-    store(cluster, target, options, |old| rules::deleted(existing(target, old)?, expected, cluster.clock().now())).await
+    store(cluster, target, options, |old| {
+        let time = cluster.view().deletion_time(target, cluster.clock().now());
+        rules::deleted(existing(target, old)?, expected, time)
+    })
+    .await
 }
 
 /// Writes what `change` makes of the stored record. It is called again if the record changes meanwhile.

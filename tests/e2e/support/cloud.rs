@@ -183,6 +183,8 @@ pub struct Script {
     pub dead_nodes: BTreeSet<String>,
     pub zones: BTreeMap<String, String>,
     pub open_gates: BTreeSet<String>,
+    /// Added to the id in each reply to CreateVolume.
+    pub id_suffix: String,
 }
 
 #[derive(Clone, Debug)]

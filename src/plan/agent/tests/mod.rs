@@ -71,6 +71,7 @@ fn attached(volume: &str, users: &[u128]) -> VolumeOrder {
         },
         phase: AttachmentPhase::Attached,
         claims: users.iter().map(|user| Claim { allocation: "a".into(), uid: uid(*user), read_only: false }).collect(),
+        provider: Name::default(),
         context: Strings::new(),
         publish_context: Strings::new(),
         owner: None,
@@ -306,7 +307,8 @@ impl Bench {
                     return;
                 }
                 let capabilities = [Capability::Stage, Capability::Usage, Capability::NodeGrow].into();
-                (task, TaskNews::Plugin(Health::Healthy(Fingerprint { capabilities, ..Fingerprint::default() })))
+                let node = Some(StorageNode { id: "n1".into(), ..StorageNode::default() });
+                (task, TaskNews::Plugin(Health::Healthy(Fingerprint { capabilities, node, ..Fingerprint::default() })))
             }
             Action::CancelPull(_) | Action::Retune(_) | Action::Event { .. } => return,
         };

@@ -183,3 +183,28 @@ fn a_plugin_is_replaced_only_between_calls() {
     bench.release();
     bench.did(&["stop csi", "start next", "publish 11 for 1", "start db"]);
 }
+
+#[test]
+fn another_driver_is_asked_neither_to_mount_nor_to_unmount() {
+    let mut bench = with_plugin(PluginSpec::default());
+    bench.volume(11, VolumeOrder { provider: "other".into(), ..attached("data", &[1]) });
+    bench.did(&[]);
+    assert_eq!(bench.status(1).1, Some(Reason::IdentityMismatch));
+
+    let mut bench = Bench::mounted(PluginSpec::default());
+    bench.volume(11, VolumeOrder { provider: "other".into(), ..attached("data", &[1]) });
+    bench.order(1, stopped(consumer("db", "data")));
+    bench.volume(11, VolumeOrder { provider: "other".into(), ..detaching("data") });
+    bench.did(&["stop db"]);
+    assert!(!bench.is_unmounted(11));
+}
+
+#[test]
+fn a_disk_that_is_attached_under_another_id_for_the_node_is_not_mounted() {
+    let mut bench = with_plugin(PluginSpec::default());
+    let mut order = attached("data", &[1]);
+    order.spec.storage_node = "another machine".into();
+    bench.volume(11, order);
+    bench.did(&[]);
+    assert_eq!(bench.status(1).1, Some(Reason::IdentityMismatch));
+}

@@ -1,0 +1,166 @@
+//! The one table of calls to a plugin's controller: each call's timeout, its undo, and what each error proves.
+//!
+//! No match on a method or a code here has a catch-all arm, so the compiler lists what a new one needs.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{CallError, Code, Span, Timeouts};
+
+/// The CSI method behind a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Method {
+    CreateVolume,
+    ValidateVolumeCapabilities,
+    DeleteVolume,
+    ControllerPublishVolume,
+    ControllerUnpublishVolume,
+    ControllerExpandVolume,
+    CreateSnapshot,
+    ListSnapshots,
+    DeleteSnapshot,
+    ListVolumes,
+}
+
+super::shown_by_name!(Method);
+
+/// What a call does to the storage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// It only asks.
+    Reads,
+    /// It makes something, and once it has been tried, `undo` is owed.
+    Makes { undo: Method },
+    /// It changes a disk for good.
+    Alters,
+    /// It is the undo of another call.
+    Undoes,
+}
+
+/// What a failed call shows about the storage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Proof {
+    /// The plugin never takes these arguments, so no attempt with them has done anything.
+    NoAttemptActed,
+    /// This attempt did nothing. An earlier one may have, since drivers check room and sources before they look for it.
+    ThisAttemptDidNothing,
+    /// The attempt is over, and what it asked for may exist, in whole or in part.
+    MayHaveActed,
+    /// The work may still be going on.
+    MayStillLand,
+}
+
+/// One row of the table.
+struct Row {
+    timeout: fn(&Timeouts) -> Span,
+    effect: Effect,
+    proof: fn(Code) -> Proof,
+}
+
+impl Method {
+    fn row(self) -> Row {
+        let default = |timeouts: &Timeouts| timeouts.default;
+        match self {
+            Self::CreateVolume => {
+                Row { timeout: default, effect: Effect::Makes { undo: Self::DeleteVolume }, proof: after_create }
+            }
+            Self::CreateSnapshot => {
+                Row { timeout: default, effect: Effect::Makes { undo: Self::DeleteSnapshot }, proof: after_create }
+            }
+            Self::DeleteVolume | Self::DeleteSnapshot => {
+                Row { timeout: default, effect: Effect::Undoes, proof: after_delete }
+            }
+            Self::ControllerPublishVolume => Row {
+                timeout: |timeouts| timeouts.attach,
+                effect: Effect::Makes { undo: Self::ControllerUnpublishVolume },
+                proof: after_change,
+            },
+            Self::ControllerUnpublishVolume => {
+                Row { timeout: |timeouts| timeouts.detach, effect: Effect::Undoes, proof: after_change }
+            }
+            Self::ControllerExpandVolume => Row { timeout: default, effect: Effect::Alters, proof: after_change },
+            Self::ValidateVolumeCapabilities | Self::ListSnapshots | Self::ListVolumes => {
+                Row { timeout: default, effect: Effect::Reads, proof: |_| Proof::NoAttemptActed }
+            }
+        }
+    }
+
+    pub fn timeout(self, timeouts: &Timeouts) -> Span {
+        (self.row().timeout)(timeouts)
+    }
+
+    pub fn effect(self) -> Effect {
+        self.row().effect
+    }
+
+    pub fn is_undo(self) -> bool {
+        self.effect() == Effect::Undoes
+    }
+
+    pub fn proof(self, error: &CallError) -> Proof {
+        match error {
+            CallError::NotSent(_) => Proof::ThisAttemptDidNothing,
+            CallError::NoAnswer(_) => Proof::MayStillLand,
+            CallError::Answered(code, _) => (self.row().proof)(*code),
+        }
+    }
+}
+
+/// CreateVolume and CreateSnapshot. Their names hold the record's uid, so whatever has the name is the record's own.
+fn after_create(code: Code) -> Proof {
+    match code {
+        Code::InvalidArgument | Code::OutOfRange => Proof::NoAttemptActed,
+        Code::NotFound
+        | Code::ResourceExhausted
+        | Code::FailedPrecondition
+        | Code::Unimplemented
+        | Code::PermissionDenied
+        | Code::Unauthenticated => Proof::ThisAttemptDidNothing,
+        Code::AlreadyExists | Code::Unknown | Code::Internal | Code::Unavailable | Code::DataLoss => {
+            Proof::MayHaveActed
+        }
+        Code::Aborted | Code::Cancelled | Code::DeadlineExceeded => Proof::MayStillLand,
+    }
+}
+
+/// DeleteVolume and DeleteSnapshot. What is already gone is answered with OK, so no error, NOT_FOUND included, says
+/// that it is. UNAVAILABLE may come from a proxy before the storage, and a late delete destroys data, so it counts as
+/// no answer.
+fn after_delete(code: Code) -> Proof {
+    match code {
+        Code::InvalidArgument
+        | Code::FailedPrecondition
+        | Code::Unimplemented
+        | Code::PermissionDenied
+        | Code::Unauthenticated => Proof::ThisAttemptDidNothing,
+        Code::NotFound
+        | Code::AlreadyExists
+        | Code::OutOfRange
+        | Code::ResourceExhausted
+        | Code::Unknown
+        | Code::Internal
+        | Code::DataLoss => Proof::MayHaveActed,
+        Code::Aborted | Code::Cancelled | Code::DeadlineExceeded | Code::Unavailable => Proof::MayStillLand,
+    }
+}
+
+/// Attach, detach and growth. Drivers fail these half way under any code, so none is taken to mean that nothing
+/// happened. ABORTED says that another call on the disk is still running.
+fn after_change(code: Code) -> Proof {
+    match code {
+        Code::InvalidArgument
+        | Code::OutOfRange
+        | Code::NotFound
+        | Code::AlreadyExists
+        | Code::ResourceExhausted
+        | Code::FailedPrecondition
+        | Code::Unimplemented
+        | Code::PermissionDenied
+        | Code::Unauthenticated
+        | Code::Unknown
+        | Code::Internal
+        | Code::Unavailable
+        | Code::DataLoss => Proof::MayHaveActed,
+        Code::Aborted | Code::Cancelled | Code::DeadlineExceeded => Proof::MayStillLand,
+    }
+}

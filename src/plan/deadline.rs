@@ -1,0 +1,49 @@
+//! Sets and reads the stored deadlines of calls, by the leader's monotonic clock.
+
+use std::time::Duration;
+
+use super::draft::Draft;
+use crate::api::{Deadline, Name, Timeouts, Timer, landing_window};
+
+pub fn after(draft: &Draft, length: Duration) -> Deadline {
+    Deadline { at: draft.now + length, timer: Some(Timer::start(draft.facts.term, draft.facts.uptime, length)) }
+}
+
+/// One without a timer has no known end until [`carry_on`] has given it one.
+fn remaining(draft: &Draft, deadline: Deadline) -> Duration {
+    match deadline.timer {
+        Some(timer) => timer.remaining(draft.facts.term, draft.facts.uptime),
+        None => Duration::MAX,
+    }
+}
+
+pub fn is_ahead(draft: &Draft, deadline: Deadline) -> bool {
+    !remaining(draft, deadline).is_zero()
+}
+
+pub fn later(draft: &Draft, one: Option<Deadline>, other: Option<Deadline>) -> Option<Deadline> {
+    one.into_iter().chain(other).max_by_key(|deadline| remaining(draft, *deadline))
+}
+
+/// Plans the record again when the deadline has passed.
+pub fn wake_after(draft: &mut Draft, deadline: Deadline) {
+    if deadline.timer.is_some() {
+        draft.wake_at(draft.now + remaining(draft, deadline) + Duration::from_millis(1));
+    }
+}
+
+/// What becomes of the window in which a call to `plugin` may land. One that has closed is dropped, so that the next
+/// leader does not wait it out again. One that another leader opened goes on under a timer of this leader's.
+pub fn carry_on(draft: &Draft, window: Deadline, plugin: &Name) -> Option<Deadline> {
+    match window.timer {
+        None => Some(after(draft, longest_window(draft, plugin))),
+        Some(_) if !is_ahead(draft, window) => None,
+        Some(timer) if timer.term == draft.facts.term => Some(window),
+        Some(_) => Some(after(draft, remaining(draft, window))),
+    }
+}
+
+fn longest_window(draft: &Draft, plugin: &Name) -> Duration {
+    let timeouts = draft.view.plugin(plugin).map_or_else(Timeouts::default, |plugin| plugin.spec.timeouts);
+    landing_window(timeouts.default.max(timeouts.attach).max(timeouts.detach))
+}

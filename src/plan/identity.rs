@@ -1,0 +1,98 @@
+//! Whether a plugin instance is who Berth takes it for. A plugin's name is only what a Job says; the driver's own name
+//! and its id for the node are checked against what Berth knew, and against the other instances.
+
+use std::sync::Arc;
+
+use super::Topic;
+use super::draft::Draft;
+use crate::api::{Allocation, Name, PROVIDER_ANNOTATION, Plugin, Reason, Ref, Wait};
+use crate::view::{View, global, storage_node_key};
+
+/// A record that stands for something in the plugin's storage. While there is one, the driver cannot change.
+pub fn first_holding(view: &View, plugin: &Name) -> Option<Ref> {
+    let key = global(plugin);
+    let mut volumes = view.volumes_of_plugin(&key).iter();
+    if let Some(volume) = volumes.find(|it| it.status.external_id.is_some() || it.status.creation.is_some()) {
+        return Some(volume.reference());
+    }
+    if let Some(attachment) = view.attachments_of_plugin(&key).first() {
+        return Some(attachment.reference());
+    }
+    let mut snapshots = view.snapshots_of_plugin(&key).iter();
+    snapshots.find(|snapshot| snapshot.status.origin.is_some()).map(|snapshot| snapshot.reference())
+}
+
+fn provider_of(instance: &Allocation) -> Option<&Name> {
+    instance.fingerprint().map(|fingerprint| &fingerprint.provider)
+}
+
+/// Whether the instance has not answered yet, or is of the driver `provider`. An empty `provider` is not known yet.
+pub fn is_of_driver(instance: &Allocation, provider: &Name) -> bool {
+    provider.is_empty() || provider_of(instance).is_none_or(|reported| reported == provider)
+}
+
+/// The driver that the plugin stands for from now on.
+///
+/// It changes only when no instance of the old driver is left. A call that makes something is stored under a guard on
+/// its instance, so whatever the old driver made is in `view` by then.
+pub fn provider(view: &View, plugin: &Plugin) -> Name {
+    let known = &plugin.status.provider;
+    let instances = view.instances_of_plugin(&plugin.key());
+    let is_running = |name: &str| {
+        let is_it = |instance: &Arc<Allocation>| provider_of(instance).is_some_and(|reported| reported == name);
+        instances.iter().any(|instance| is_it(instance) && !instance.status.phase.is_finished())
+    };
+    if let Some(renamed) = plugin.metadata.annotations.get(PROVIDER_ANNOTATION).filter(|name| is_running(name)) {
+        return renamed.into();
+    }
+    if !known.is_empty() && (is_running(known) || first_holding(view, plugin.name()).is_some()) {
+        return known.clone();
+    }
+    let mut answers = instances.iter().filter(|instance| instance.is_wanted()).filter_map(|it| provider_of(it));
+    answers.next().unwrap_or(known).clone()
+}
+
+/// Why an instance is not trusted with calls.
+pub enum Doubt {
+    /// It must not be used, and a rollout must not go on to replace further instances with its like.
+    Harmful(Wait),
+    /// It is another driver, and nothing depends on the one before. It takes over when the last of those has gone.
+    Early(Wait),
+}
+
+pub fn doubt(draft: &mut Draft, instance: &Allocation) -> Option<Doubt> {
+    let plugin = draft.view.plugin(&instance.spec.plugin()?.name)?;
+    let (name, known, reported) = (plugin.name(), &plugin.status.provider, provider_of(instance)?);
+    if is_of_driver(instance, known) {
+        return shared_node_id(draft, plugin, instance).map(Doubt::Harmful);
+    }
+    let Some(holding) = first_holding(draft.view, name) else {
+        let message = format!("it is the driver {reported}, and other instances of plugin {name} are {known}");
+        return Some(Doubt::Early(Wait::new(Reason::IdentityMismatch, message)));
+    };
+    let message = format!("it is the driver {reported}, and {holding} of plugin {name} belongs to {known}");
+    draft.watch(Topic::Record(holding));
+    Some(Doubt::Harmful(Wait::new(Reason::IdentityMismatch, message)))
+}
+
+/// With one id for two nodes, an attach for either may go to the other machine, and a detach may cut the other off.
+/// Berth cannot tell whose id it really is, so it trusts neither. Without an attach step the id is never used.
+fn shared_node_id(draft: &mut Draft, plugin: &Plugin, instance: &Allocation) -> Option<Wait> {
+    if plugin.status.attach_required != Some(true) || plugin.spec.attach_required == Some(false) {
+        return None;
+    }
+    let (view, id) = (draft.view, storage_node_key(instance)?);
+    let (rival, node) = view.instances_with_storage_node(&id).iter().find_map(|other| {
+        let is_rival = other.spec.node != instance.spec.node
+            && !other.status.phase.is_finished()
+            && is_of_driver(other, &plugin.status.provider);
+        // A fenced machine may have come back under another name.
+        let node = view.node(&other.spec.node).filter(|node| is_rival && !node.spec.fenced)?;
+        Some((other, node))
+    })?;
+    draft.watch(Topic::Record(rival.reference()));
+    draft.watch(Topic::Record(node.reference()));
+    let message =
+        format!("the driver gives the id {} to both node {} and node {}", id.name, instance.spec.node, node.name());
+    Some(Wait::new(Reason::IdentityMismatch, message))
+}
