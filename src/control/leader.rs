@@ -88,6 +88,7 @@ impl Leader {
         let state = &mut *self.state();
         for change in update.changes {
             state.remember(change);
+            state.facts.moments.observe(change, state.facts.uptime);
             plan::affected(update.view, change, &mut state.agenda);
             plan::stale_orders(update.view, change, &mut |audience, item| {
                 state.links.tell(update.view, audience, item)

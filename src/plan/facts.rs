@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::{Call, Loads, Presence};
+use super::{Call, Loads, Moments, Presence};
 use crate::api::*;
 
 #[derive(Default)]
@@ -25,6 +25,7 @@ pub struct Facts {
     /// The latest report on each Attachment.
     pub volumes: HashMap<Uid, VolumeReport>,
     pub loads: Loads,
+    pub moments: Moments,
     /// At most one for each record that is planned. An Attachment's calls are its Volume's.
     pub calls: HashMap<Ref, CallState>,
     /// By plugin.

@@ -16,6 +16,7 @@ mod job;
 mod join;
 mod liveness;
 mod loads;
+mod moments;
 mod node;
 mod orders;
 mod plugin;
@@ -38,6 +39,7 @@ pub use facts::{CallSlots, CallState, Facts, Sighting, TxnLimit};
 pub use join::{admit, is_owner};
 pub use liveness::{Journal, Presence, Verdict, judge};
 pub use loads::Loads;
+pub use moments::Moments;
 pub use orders::{Audience, Item, orders, stale_orders};
 pub use volume::sightings;
 

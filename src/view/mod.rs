@@ -24,7 +24,7 @@ macro_rules! view {
             $($($index: Index<$spec>,)*)+
             /// Records other than a Job's own, which the indexes by job already find.
             dependents: HashMap<Uid, BTreeSet<Ref>>,
-            events_by_age: BTreeSet<(Timestamp, Key)>,
+            events_by_age: BTreeSet<(Revision, Key)>,
         }
 
         impl View {
@@ -227,7 +227,7 @@ impl View {
 
     fn link(&mut self, target: &Ref, object: &Object) {
         if let Object::Event(event) = object {
-            self.events_by_age.insert((event.spec.last_seen, event.key()));
+            self.events_by_age.insert((event.metadata.resource_version, event.key()));
         }
         for owner in owners(object) {
             self.dependents.entry(owner).or_default().insert(target.clone());
@@ -236,7 +236,7 @@ impl View {
 
     fn unlink(&mut self, target: &Ref, object: &Object) {
         if let Object::Event(event) = object {
-            self.events_by_age.remove(&(event.spec.last_seen, event.key()));
+            self.events_by_age.remove(&(event.metadata.resource_version, event.key()));
         }
         for owner in owners(object) {
             if self.dependents.get_mut(&owner).is_some_and(|rest| rest.remove(target) && rest.is_empty()) {

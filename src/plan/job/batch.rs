@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::copies::{self, Copies, Vacancy, not_ready};
 use crate::api::*;
 use crate::plan::draft::{Draft, tally, waiting_on};
+use crate::plan::moments;
 use crate::plan::timetable::Timetable;
 
 const DEFAULT_RETRIES: u32 = 3;
@@ -33,7 +34,7 @@ pub fn plan<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>, status: &mut Job
             status.last_success_time = run.finished_at;
             Ok(())
         }
-        RunPhase::Failed => Err(failure(copies, run)),
+        RunPhase::Failed => Err(failure(draft, copies, run)),
     };
     status.conditions.set(ConditionType::Complete, verdict.clone(), draft.now);
     verdict
@@ -129,7 +130,8 @@ fn advance<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>, run: &mut Run) ->
     }
     (run.phase, run.finished_at) = (if has_failed { RunPhase::Failed } else { RunPhase::Succeeded }, Some(draft.now));
     if has_failed {
-        draft.warn(copies.job, "RunFailed", failure(copies, run).message);
+        let message = failure(draft, copies, run).message;
+        draft.warn(copies.job, "RunFailed", message);
     } else {
         draft.note(copies.job, "RunSucceeded", format!("run {} has succeeded", run.number));
     }
@@ -155,16 +157,15 @@ fn tend<'a>(
     if failures > copies.job.spec.retries.unwrap_or(DEFAULT_RETRIES) {
         return Progress::Failed;
     }
-    let ended = |copy: &Allocation| {
-        copy.status.tasks.iter().filter_map(|task| task.finished_at).max().or(copy.metadata.creation_timestamp)
-    };
-    if let Some(last) = kept(AllocationPhase::Failed).max_by_key(|copy| ended(copy)) {
-        let retry_at =
-            ended(last).unwrap_or_default() + backoff(failures, Duration::from_secs(1), Duration::from_secs(60));
-        if retry_at > draft.now {
-            return Progress::Waiting(
-                waiting_on(last, Reason::RunInProgress, "has failed, and is tried again").until(retry_at),
-            );
+    if let Some(last) = kept(AllocationPhase::Failed).min_by_key(|copy| moments::since_finished(draft, copy)) {
+        let pause = backoff(failures, Duration::from_secs(1), Duration::from_secs(60));
+        let remaining = pause.saturating_sub(moments::since_finished(draft, last));
+        if !remaining.is_zero() {
+            moments::wake_after(draft, remaining);
+            // The time is for people. It comes from the record, so that planning again stores nothing.
+            let shown = moments::recorded_finish(last).unwrap_or_default() + pause;
+            let wait = waiting_on(last, Reason::RunInProgress, "has failed, and is tried again");
+            return Progress::Waiting(wait.until(shown));
         }
     }
     if !may_place {
@@ -212,10 +213,10 @@ fn watch_over<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>, copy: &'a Arc<
     }
 }
 
-fn failure(copies: &Copies, run: &Run) -> Wait {
+fn failure(draft: &Draft, copies: &Copies, run: &Run) -> Wait {
     let failed =
         copies.all.iter().filter(|copy| copy.spec.run == run.number && copy.status.phase == AllocationPhase::Failed);
-    match failed.max_by_key(|copy| copy.metadata.creation_timestamp) {
+    match failed.max_by_key(|copy| draft.facts.moments.seniority(copy)) {
         Some(copy) => waiting_on(copy, Reason::RunFailed, &format!("was the last try of run {}", run.number)),
         None => Wait::new(Reason::RunFailed, format!("run {} has used up its retries", run.number)),
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::copies::{self, Copies, Vacancy, not_ready};
 use crate::api::*;
 use crate::plan::draft::{Draft, tally, waiting_on};
+use crate::plan::moments;
 
 /// A task that fails this often in a row is tried on another node.
 const FAILURES_BEFORE_MOVING: u32 = 4;
@@ -103,7 +104,7 @@ fn slots<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>) -> Vec<Slot<'a>> {
         if slot.copies.len() > 1 {
             let peers = slot.copies.clone();
             slot.copies.sort_by_key(|copy| {
-                (peers.iter().any(|peer| copies::succeeds(copy, peer)), copy.metadata.creation_timestamp)
+                (peers.iter().any(|peer| copies::succeeds(copy, peer)), draft.facts.moments.seniority(copy))
             });
         }
         if is_system {
@@ -115,16 +116,16 @@ fn slots<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>) -> Vec<Slot<'a>> {
 
 fn is_available(draft: &mut Draft, copies: &Copies, slot: &Slot) -> bool {
     let [copy] = slot.copies.as_slice() else { return is_out_of_service(draft, slot) };
-    let Some(ready) = copy.status.conditions.get(ConditionType::Ready).filter(|_| copy.is_ready()) else {
+    if !copy.is_ready() {
         return is_out_of_service(draft, slot);
-    };
-    let trial = if copy.spec.version == copies.version { copies.job.spec.update.min_ready.0 } else { Duration::ZERO };
-    let steady_at =
-        ready.last_transition_time + trial.max(if has_crashed(copy) { STEADY_AFTER_CRASH } else { Duration::ZERO });
-    if steady_at > draft.now {
-        draft.wake_at(steady_at);
     }
-    steady_at <= draft.now
+    let trial = if copy.spec.version == copies.version { copies.job.spec.update.min_ready.0 } else { Duration::ZERO };
+    let steady_after = trial.max(if has_crashed(copy) { STEADY_AFTER_CRASH } else { Duration::ZERO });
+    let remaining = steady_after.saturating_sub(moments::since_readiness_changed(draft, copy));
+    if !remaining.is_zero() {
+        moments::wake_after(draft, remaining);
+    }
+    remaining.is_zero()
 }
 
 /// The agent forgives a task once it has run steadily.
@@ -321,8 +322,6 @@ fn progress(
 const OVERDUE_AFTER: Duration = Duration::from_secs(30);
 
 fn is_overdue(draft: &Draft, copy: &Allocation) -> bool {
-    let ready = copy.status.conditions.get(ConditionType::Ready);
-    ready.is_some_and(|ready| {
-        ready.reason == Reason::CheckFailing && draft.now.since(ready.last_transition_time) >= OVERDUE_AFTER
-    })
+    copy.status.conditions.reason() == Some(Reason::CheckFailing)
+        && moments::since_readiness_changed(draft, copy) >= OVERDUE_AFTER
 }

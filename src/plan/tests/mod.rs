@@ -1,5 +1,6 @@
 //! The leader's planners, case by case. The simulation covers them under faults.
 
+mod clocks;
 mod disks;
 mod drivers;
 mod world;

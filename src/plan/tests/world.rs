@@ -78,13 +78,13 @@ impl World {
         Uid::from_random(digest(&self.uids))
     }
 
-    fn put(&mut self, object: Object) {
+    pub fn put(&mut self, object: Object) {
         let mut txn = Txn::default();
         txn.put(object);
         self.commit(txn);
     }
 
-    fn commit(&mut self, txn: Txn) {
+    pub fn commit(&mut self, txn: Txn) {
         let revision = self.view.revision() + 1;
         assert!(txn.writes.len().max(txn.guards.len()) <= self.facts.txn_limit.records, "the transaction is too large");
         for (target, expected) in &txn.guards {
@@ -103,6 +103,7 @@ impl World {
                 Write::Delete(target) => self.view.apply(&target, None),
             };
             self.facts.loads.observe(&change);
+            self.facts.moments.observe(&change, self.facts.uptime);
         }
         self.view.advance_to(revision);
     }

@@ -46,7 +46,7 @@ pub fn grant(draft: &mut Draft, volume: &Volume, attachments: &mut Attachments) 
         attachments.iter().flat_map(|a| &a.status.claims).map(|c| c.uid).collect();
     let mut waiting: Vec<_> = users.iter().filter(|user| user.is_wanted() && !holders.contains(&user.uid())).collect();
     let is_attached = |user: &Allocation| attachments.iter().any(|attachment| attachment.spec.node == user.spec.node);
-    waiting.sort_by_cached_key(|user| (!is_attached(user), user.metadata.creation_timestamp));
+    waiting.sort_by_cached_key(|user| (!is_attached(user), draft.facts.moments.seniority(user)));
 
     let (mut granted, room) = (0, draft.room() / 4);
     for user in waiting {

@@ -14,6 +14,8 @@ mod schedule;
 pub use disk::{promised_copy, source_topology};
 pub use drift::{sightings, survey};
 pub use grant::{claim_of, is_meant_for, wait_for_volume};
+#[cfg(test)]
+pub use schedule::take_snapshots;
 
 use super::call;
 use super::draft::{Draft, counted, release};

@@ -1,0 +1,85 @@
+//! When the leader saw each Allocation appear, turn ready or unready, and finish.
+//!
+//! The times in a record come from wall clocks, which can be stepped and differ between machines. Waits are measured on
+//! the leader's uptime instead, and order comes from revisions.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::draft::Draft;
+use crate::api::{Allocation, AllocationSpec, Change, ConditionType, Revision, Spec, Timestamp, Uid};
+
+#[derive(Default)]
+pub struct Moments(HashMap<Uid, Seen>);
+
+/// The times are uptimes. Each is absent if it happened under an earlier leader, or has yet to happen.
+#[derive(Clone, Copy, Default)]
+struct Seen {
+    placed_in: Option<Revision>,
+    readiness_changed: Option<Duration>,
+    finished: Option<Duration>,
+}
+
+impl Moments {
+    /// Takes in a change as it happens. The records that a new leader finds are not changes.
+    pub fn observe(&mut self, change: &Change, uptime: Duration) {
+        let old = change.old.as_ref().and_then(AllocationSpec::find_in);
+        let new = change.new.as_ref().and_then(AllocationSpec::find_in);
+        if let Some(old) = old
+            && new.is_none_or(|new| new.uid() != old.uid())
+        {
+            self.0.remove(&old.uid());
+        }
+        let Some(new) = new else { return };
+        let old = old.filter(|old| old.uid() == new.uid());
+        let seen = self.0.entry(new.uid()).or_default();
+        if old.is_none() {
+            seen.placed_in = Some(new.metadata.resource_version);
+        }
+        if old.is_none_or(|old| old.is_ready() != new.is_ready()) {
+            seen.readiness_changed = Some(uptime);
+        }
+        if new.status.phase.is_finished() && old.is_none_or(|old| !old.status.phase.is_finished()) {
+            seen.finished = Some(uptime);
+        }
+    }
+
+    /// Sorts the Allocation that was placed first to the front. Those of earlier leaders come before this one's.
+    pub fn seniority(&self, allocation: &Allocation) -> (Option<Revision>, Option<Timestamp>) {
+        (self.of(allocation).placed_in, allocation.metadata.creation_timestamp)
+    }
+
+    fn of(&self, allocation: &Allocation) -> Seen {
+        self.0.get(&allocation.uid()).copied().unwrap_or_default()
+    }
+}
+
+/// How long it has been ready, or has not been.
+pub fn since_readiness_changed(draft: &Draft, allocation: &Allocation) -> Duration {
+    let recorded = allocation.status.conditions.get(ConditionType::Ready).map(|ready| ready.last_transition_time);
+    since(draft, draft.facts.moments.of(allocation).readiness_changed, recorded)
+}
+
+pub fn since_finished(draft: &Draft, allocation: &Allocation) -> Duration {
+    since(draft, draft.facts.moments.of(allocation).finished, recorded_finish(allocation))
+}
+
+/// When a finished Allocation ended, by its node's clock.
+pub fn recorded_finish(allocation: &Allocation) -> Option<Timestamp> {
+    let last_exit = allocation.status.tasks.iter().filter_map(|task| task.finished_at).max();
+    last_exit.or(allocation.metadata.creation_timestamp)
+}
+
+/// Plans again after `wait`. Timestamps count whole milliseconds, so it is rounded up.
+pub fn wake_after(draft: &mut Draft, wait: Duration) {
+    draft.wake_at(draft.now + wait + Duration::from_millis(1));
+}
+
+/// What happened under an earlier leader is at least as old as this one's term, whatever its recorded time says.
+fn since(draft: &Draft, seen: Option<Duration>, recorded: Option<Timestamp>) -> Duration {
+    match seen {
+        Some(seen) => draft.facts.uptime.saturating_sub(seen),
+        None => draft.now.since(recorded.unwrap_or_default()).max(draft.facts.uptime),
+    }
+}
