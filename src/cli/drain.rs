@@ -41,7 +41,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     here.retain(|allocation| allocation.spec.r#type != JobType::Batch && !allocation.status.phase.is_finished());
 
     let mut jobs: BTreeSet<_> = here.iter().map(|allocation| Ref::new(Kind::Job, &job_of(allocation))).collect();
-    let volumes = here.iter().flat_map(|allocation| movable(allocation).map(|(key, _)| Ref::new(Kind::Volume, &key)));
+    let volumes = here.iter().flat_map(movable_volumes).map(|key| Ref::new(Kind::Volume, &key));
     let mut queries = select::covering(&volumes.chain(jobs.iter().cloned()).collect::<BTreeSet<_>>());
     queries.push(Query::all(Kind::Node));
     let before = Mirror::open(&client, &queries).await?;
@@ -56,7 +56,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     jobs.retain(|job| !stranded.contains_key(&job.key()) && before.get(&job.key()).is_some_and(should_recover));
     drop(before);
 
-    let node: Object = client.patch::<NodeSpec>(&key, &json!({"spec": {"drain": true}})).await?.into();
+    // Without --force the annotation is removed, so that an earlier drain's does not speak for this one.
+    let force = options.force.then_some("true");
+    let patch = json!({"metadata": {"annotations": {FORCE_DRAIN_ANNOTATION: force}}, "spec": {"drain": true}});
+    let node: Object = client.patch::<NodeSpec>(&key, &patch).await?.into();
     say!("{record} draining");
     let mut mirror = Mirror::open(&client, &select::covering(jobs.iter().chain([&record]))).await?;
     let drained = |mirror: &Mirror| {
@@ -97,85 +100,16 @@ fn job_of(allocation: &Allocation) -> Key {
     allocation.key().sibling(&allocation.spec.job)
 }
 
-/// The volumes that the allocation's replacement will need. A System job's copy has no replacement.
-fn movable(allocation: &Allocation) -> impl Iterator<Item = (Key, &VolumeUse)> {
-    let volumes =
-        allocation.spec.volumes.iter().filter(|used| !used.ephemeral && allocation.spec.r#type == JobType::Service);
-    volumes.map(|used| (allocation.key().sibling(&used.name), used))
-}
-
-/// For each job that cannot leave, why not.
+/// For each job that cannot leave, why not. Admission refuses the drain by the same rule.
 fn stranded(mirror: &Mirror, here: &[Allocation]) -> BTreeMap<Key, BTreeSet<String>> {
     let mut stranded = BTreeMap::<_, BTreeSet<_>>::new();
     for allocation in here {
         let Some(job) = mirror.get::<JobSpec>(&job_of(allocation)) else { continue };
-        let volumes = movable(allocation).filter_map(|(key, _)| mirror.get(&key));
+        let volumes = movable_volumes(allocation).filter_map(|key| mirror.get(&key));
         let others = mirror.all::<NodeSpec>().filter(|node| *node.name() != allocation.spec.node);
-        if let Some((volume, why)) = obstacle(&job.spec, volumes, others.collect()) {
-            stranded.entry(job.key()).or_default().insert(format!(
-                "{} of job/{}: {why}",
-                volume.reference(),
-                job.key()
-            ));
+        if let Some(why) = why_stranded(job, volumes, others.collect()) {
+            stranded.entry(job.key()).or_default().insert(why);
         }
     }
     stranded
-}
-
-/// The first of a copy's volumes that leaves it none of `nodes`.
-fn obstacle<'a>(
-    job: &JobSpec,
-    volumes: impl Iterator<Item = &'a Volume>,
-    mut nodes: Vec<&Node>,
-) -> Option<(&'a Volume, String)> {
-    nodes.retain(|node| node.is_ready() && !node.spec.unschedulable && !node.spec.fenced && !node.is_draining());
-    nodes.retain(|node| job.selects(&node.metadata.labels));
-    for volume in volumes {
-        if nodes.is_empty() {
-            return Some((volume, "no other node that the job selects is ready and schedulable".into()));
-        }
-        let plugin = &volume.spec.plugin;
-        nodes.retain(|node| node.plugin(plugin).is_some());
-        if nodes.is_empty() {
-            return Some((volume, format!("no other node that could take the job has plugin/{plugin}")));
-        }
-        nodes.retain(|node| {
-            node.plugin(plugin).is_some_and(|there| reaches(&there.storage.topology, volume.topology()))
-        });
-        if nodes.is_empty() {
-            return Some((volume, "no other node that could take the job can reach its disk".into()));
-        }
-    }
-    None
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn zone(name: &str) -> Topology {
-        [("zone".into(), name.into())].into()
-    }
-
-    fn why_not(change: impl Fn(&mut Node, &mut JobSpec)) -> Option<String> {
-        let spec = VolumeSpec { plugin: "disks".into(), topology: vec![zone("a")], ..VolumeSpec::default() };
-        let volume = Volume::new(&Key::new("default", "data"), spec);
-        let (mut node, mut job) = (Node::new(&Key::global("other"), NodeSpec::default()), JobSpec::default());
-        node.status.conditions.set(ConditionType::Ready, Ok(()), Timestamp::default());
-        let storage = StorageNode { topology: zone("a"), ..StorageNode::default() };
-        node.status.plugins.push(NodePlugin { name: "disks".into(), healthy: true, storage });
-        change(&mut node, &mut job);
-        obstacle(&job, [&volume].into_iter(), vec![&node]).map(|(_, why)| why)
-    }
-
-    #[test]
-    fn a_volume_needs_a_usable_node_that_has_its_plugin_and_reaches_it() {
-        assert_eq!(why_not(|_, _| {}), None);
-        assert!(why_not(|node, _| node.spec.unschedulable = true).unwrap().contains("schedulable"));
-        assert!(
-            why_not(|_, job| job.node_selector = [("rack".into(), "a".into())].into()).unwrap().contains("selects")
-        );
-        assert!(why_not(|node, _| node.status.plugins.clear()).unwrap().contains("plugin/disks"));
-        assert!(why_not(|node, _| node.status.plugins[0].storage.topology = zone("b")).unwrap().contains("reach"));
-    }
 }

@@ -27,10 +27,10 @@ impl Nodes {
         Ok((client, nodes))
     }
 
-    async fn set(&self, spec: Value, verb: &str) -> anyhow::Result<Vec<Node>> {
+    async fn set(&self, patch: Value, verb: &str) -> anyhow::Result<Vec<Node>> {
         let (client, nodes) = self.fetch().await?;
         for node in &nodes {
-            let patched: Node = client.patch(&node.key(), &json!({"spec": spec})).await?;
+            let patched: Node = client.patch(&node.key(), &patch).await?;
             say!("{} {}{verb}", node.reference(), if patched.spec == node.spec { "already " } else { "" });
         }
         Ok(nodes)
@@ -38,11 +38,15 @@ impl Nodes {
 }
 
 pub async fn cordon(nodes: Nodes) -> anyhow::Result<()> {
-    nodes.set(json!({"unschedulable": true}), "cordoned").await.map(drop)
+    nodes.set(json!({"spec": {"unschedulable": true}}), "cordoned").await.map(drop)
 }
 
 pub async fn uncordon(nodes: Nodes) -> anyhow::Result<()> {
-    for node in nodes.set(json!({"unschedulable": false, "drain": false}), "uncordoned").await? {
+    let patch = json!({
+        "metadata": {"annotations": {FORCE_DRAIN_ANNOTATION: null}},
+        "spec": {"unschedulable": false, "drain": false},
+    });
+    for node in nodes.set(patch, "uncordoned").await? {
         if node.spec.fenced {
             out::warn(format_args!("{} is still fenced; `berth unfence {}` ends that", node.reference(), node.name()));
         }
@@ -52,14 +56,15 @@ pub async fn uncordon(nodes: Nodes) -> anyhow::Result<()> {
 
 /// Declare that a machine is off, so that its volumes may move without its word
 ///
-/// Power it off, or cut it from its storage, first. If it still runs, a volume can get two writers.
+/// Power it off, or cut it from its storage, first. If it still runs and is not heard, a volume can get two writers.
+/// A fenced node that is heard stops its tasks, and keeps each volume until it has unmounted it.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth fence node-2")]
 pub struct Fence {
     #[command(flatten)]
     nodes: Nodes,
-    /// Even though its agent is still heard
+    /// Even though its agent is still heard. Its tasks are then stopped at once
     #[arg(long)]
     force: bool,
 }
@@ -68,15 +73,15 @@ pub async fn fence(options: Fence) -> anyhow::Result<()> {
     let (_, nodes) = options.nodes.fetch().await?;
     if let Some(alive) = nodes.iter().find(|node| node.status.heartbeating && !node.spec.fenced && !options.force) {
         bail!(
-            "{} still sends heartbeats, so it is not off, and a fence could give its volumes a second writer; \
-             `berth drain {}` moves them safely, and --force fences it regardless",
+            "{} still sends heartbeats, so it is not off, and a fence would stop all its tasks at once; \
+             `berth drain {}` moves them in order, and --force fences it regardless",
             alive.reference(),
             alive.name()
         );
     }
-    options.nodes.set(json!({"fenced": true}), "fenced").await.map(drop)
+    options.nodes.set(json!({"spec": {"fenced": true}}), "fenced").await.map(drop)
 }
 
 pub async fn unfence(nodes: Nodes) -> anyhow::Result<()> {
-    nodes.set(json!({"fenced": false}), "unfenced").await.map(drop)
+    nodes.set(json!({"spec": {"fenced": false}}), "unfenced").await.map(drop)
 }

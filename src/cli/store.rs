@@ -6,17 +6,17 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use bytes::Bytes;
 use tokio::time::timeout;
 
 use super::connect::Cluster;
 use super::out::say;
-use crate::api::{Epoch, EpochSpec, Key, Object, Span};
+use crate::api::Span;
 use crate::client::Call;
+use crate::control::Restoration;
 use crate::link::PrivateFile;
-use crate::reconcile::{self, Clock};
+use crate::reconcile::Clock;
 use crate::server::access::BACKUP_PATH;
-use crate::store::backup::{self, Backup};
+use crate::store::backup::Backup;
 use crate::store::{EtcdOptions, Location};
 
 const STORE_FILE: &str = "store.redb";
@@ -144,52 +144,12 @@ async fn take(path: &Path, cluster: &Cluster) -> anyhow::Result<()> {
 
 async fn restore(path: &Path, backend: Backend) -> anyhow::Result<()> {
     let backup = Backup::verify(path)?;
-    let epoch = next_epoch(backup.entries()?, &Clock::system())?;
+    let restoration = Restoration::prepare(&backup, &Clock::system())?;
     let (location, _lock) = backend.claim()?;
     let silent = |_| anyhow!("the store does not answer; nothing was restored");
     let store = timeout(STALL_TIMEOUT, location.open_for_restore()).await.map_err(silent)??;
-    backup::restore(&*store, backup.entries()?.chain([Ok(epoch)])).await?;
+    restoration.load_into(&*store).await?;
     say!("Restored {} entries from {}.", backup.count, path.display());
     say!("Start a controller. No volume is granted, detached or deleted until every node has reported or is fenced.");
     Ok(())
-}
-
-/// The cluster may have been restored since this backup was taken, and only the clock is sure to be above that epoch.
-fn next_epoch(
-    entries: impl Iterator<Item = crate::store::Result<(String, Bytes)>>,
-    clock: &Clock,
-) -> anyhow::Result<(String, Bytes)> {
-    let record = |number| {
-        let mut epoch = Object::from(Epoch::new(&Key::global(EpochSpec::NAME), EpochSpec { number, recovering: true }));
-        epoch.stamp(clock.new_uid(), clock.now());
-        reconcile::encode(&epoch)
-    };
-    let (epoch_key, _) = record(0);
-    let mut highest = u64::try_from(clock.now().millis()).unwrap_or(0);
-    for entry in entries {
-        let (key, value) = entry?;
-        if key == epoch_key {
-            let old: Epoch =
-                serde_json::from_slice(&value).context("cannot read the backup's epoch; use a newer berth")?;
-            highest = highest.max(old.spec.number);
-        }
-    }
-    Ok(record(highest.saturating_add(1)))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::api::Timestamp;
-
-    #[tokio::test(start_paused = true)]
-    async fn a_restore_begins_an_epoch_above_both_the_backup_and_the_clock() {
-        let at = |millis| Clock::simulated(Timestamp::from_millis(millis), 0);
-        let spec = |entry: &(String, Bytes)| serde_json::from_slice::<Epoch>(&entry.1).unwrap().spec;
-        let first = next_epoch(std::iter::empty(), &at(500)).unwrap();
-        assert_eq!(spec(&first), EpochSpec { number: 501, recovering: true });
-        for (now, number) in [(100, 502), (900, 901)] {
-            assert_eq!(spec(&next_epoch([Ok(first.clone())].into_iter(), &at(now)).unwrap()).number, number);
-        }
-    }
 }

@@ -8,6 +8,7 @@ mod calls;
 mod leader;
 mod links;
 mod liveness;
+mod restore;
 mod session;
 mod steps;
 
@@ -17,6 +18,7 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+pub use self::restore::Restoration;
 use crate::link::Arrival;
 use crate::metrics;
 use crate::reconcile::Cluster;

@@ -67,6 +67,10 @@ fn absence(draft: &Draft, allocation: &Allocation) -> Option<Wait> {
     };
     let ready =
         node.status.conditions.get(ConditionType::Ready).filter(|ready| ready.status == ConditionStatus::False)?;
+    // A fenced node that is heard speaks for itself: it has to say that its tasks have stopped.
+    if node.status.heartbeating && matches!(ready.reason, Reason::Fenced | Reason::FencedButHeard) {
+        return None;
+    }
     Some(Wait::new(ready.reason, ready.message.clone()).on(target))
 }
 
@@ -212,7 +216,7 @@ fn can_be_forgotten(draft: &mut Draft, allocation: &Allocation, absence: &Wait, 
         used.ephemeral || allocation.spec.r#type == JobType::Batch && is_exclusive
     };
     match absence.reason {
-        Reason::MassSilence => false,
+        Reason::MassSilence | Reason::FencedButHeard => false,
         Reason::NodeLost => {
             let is_draining = draft.view.nodes.get(&node).is_some_and(|node| node.is_draining());
             !has_job || is_draining || allocation.spec.volumes.iter().any(is_in_the_way)

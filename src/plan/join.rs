@@ -1,5 +1,6 @@
 //! Whether an agent may be the node that it says it is. A name belongs to one data folder until the node is fenced.
 
+use super::liveness::is_recorded_as_off;
 use super::node::take_machine;
 use crate::api::*;
 use crate::view::{View, global};
@@ -13,11 +14,21 @@ fn identity(hello: &Hello) -> Name {
     short_digest(&hello.key, 32)
 }
 
+/// A step that rests on a fenced node's silence is guarded by the Node's revision, so this write makes it fail.
+fn on_return(stored: &Node) -> Option<Node> {
+    if !stored.spec.fenced || stored.status.heartbeating {
+        return None;
+    }
+    let mut node = stored.clone();
+    node.status.heartbeating = true;
+    Some(node)
+}
+
 /// The Node to store before the agent is welcomed, if there is any; or the reason to refuse it.
 pub fn admit(view: &View, hello: &Hello, invited: bool, now: Timestamp, uid: Uid) -> Result<Option<Node>, String> {
     let name = &hello.node;
     if is_owner(view, hello) {
-        return Ok(None);
+        return Ok(view.node(name).and_then(|node| on_return(node)));
     }
     if !invited {
         return Err(format!(
@@ -36,6 +47,9 @@ pub fn admit(view: &View, hello: &Hello, invited: bool, now: Timestamp, uid: Uid
                 "the name {name} belongs to another agent's data folder; choose another --name, \
                  or, if that machine is off for good, run `berth fence {name}`"
             ));
+        }
+        Some(node) if !is_recorded_as_off(node) => {
+            return Err(format!("the fenced machine {name} has not been found silent yet; trying again"));
         }
         Some(node)
             if view.is_recovering() || view.allocations_on_node(&node.key()).iter().any(|left| left.is_wanted()) =>

@@ -31,6 +31,8 @@ pub enum Verdict {
     #[default]
     Alive,
     Lost,
+    /// Lost by an earlier leader's word. This one has not yet listened for a whole node timeout.
+    PresumedLost,
     /// Silent along with most others.
     Held,
 }
@@ -45,11 +47,28 @@ impl Presence {
     pub fn inherited(node: &Node, uptime: Duration) -> Self {
         let verdict = match node.status.conditions.reason() {
             Some(Reason::MassSilence) => Verdict::Held,
-            _ if node.status.silent_since.is_some() => Verdict::Lost,
+            // A fenced node is not welcomed until its record says that it is heard, so this is still true.
+            _ if is_recorded_as_off(node) && node.status.silent_since.is_some() => Verdict::Lost,
+            _ if node.status.silent_since.is_some() => Verdict::PresumedLost,
             _ => Verdict::Alive,
         };
         Self { heard: uptime, verdict, ..Self::default() }
     }
+}
+
+/// Whether the stored status says that the node is both fenced and silent.
+pub fn is_recorded_as_off(node: &Node) -> bool {
+    node.spec.fenced && !node.status.heartbeating && node.status.conditions.reason() == Some(Reason::Fenced)
+}
+
+/// Whether the fence stands in for the node's word. Anyone who can write a Node can fence it, so the fence counts only
+/// once this leader has found the node silent and the record agrees.
+pub fn is_off(facts: &Facts, node: &Node) -> bool {
+    if !node.spec.fenced || node.status.heartbeating || facts.is_linked(node.name()) {
+        return false;
+    }
+    let is_silent = facts.nodes.get(node.name()).is_some_and(|presence| presence.verdict == Verdict::Lost);
+    is_silent || node.status.identity.is_empty()
 }
 
 /// The verdicts that must change, and the uptime before which no other can unless a node is heard or fenced.
@@ -64,7 +83,8 @@ pub fn judge(view: &View, facts: &Facts, timeout: Duration) -> (Vec<(Name, Verdi
         .filter_map(|node| Some((node, facts.nodes.get(node.name())?)))
         .filter(|(_, presence)| presence.verdict != Verdict::Lost)
         .collect();
-    let unfenced = || undecided.iter().filter(|(node, _)| !node.spec.fenced);
+    let may_be_held = |node: &Node, presence: &Presence| !node.spec.fenced && presence.verdict != Verdict::PresumedLost;
+    let unfenced = || undecided.iter().filter(|(node, presence)| may_be_held(node, presence));
     // Nodes that vanish together time out a heartbeat apart, so the ones that are about to count too.
     let quiet = unfenced().filter(|(_, p)| p.verdict == Verdict::Held || silence(p) >= timeout / 2).count();
     let is_mass = quiet >= 2 && quiet * 2 > unfenced().count();
@@ -75,7 +95,7 @@ pub fn judge(view: &View, facts: &Facts, timeout: Duration) -> (Vec<(Name, Verdi
             next = next.min(since(presence) + timeout);
             continue;
         }
-        let verdict = if is_mass && !node.spec.fenced { Verdict::Held } else { Verdict::Lost };
+        let verdict = if is_mass && may_be_held(node, presence) { Verdict::Held } else { Verdict::Lost };
         if verdict != presence.verdict {
             changes.push((node.name().clone(), verdict));
         }
@@ -83,8 +103,8 @@ pub fn judge(view: &View, facts: &Facts, timeout: Duration) -> (Vec<(Name, Verdi
     (changes, next)
 }
 
-/// Whether `attachment` may be undone without its node's word: the node is fenced, or it has been silent for
-/// `detachAfter` and a detach really cuts it off.
+/// Whether `attachment` may be undone without its node's word: the node is fenced and silent, or it has been
+/// silent for `detachAfter` and a detach really cuts it off.
 pub fn excuse(draft: &mut Draft, attachment: &Attachment) -> Result<(), Wait> {
     let name = &attachment.spec.node;
     let wait =
@@ -95,10 +115,11 @@ pub fn excuse(draft: &mut Draft, attachment: &Attachment) -> Result<(), Wait> {
             format!("node {name} has no record, and may still have the volume mounted"),
         ));
     };
-    if node.spec.fenced {
+    if is_off(draft.facts, node) {
         return Ok(());
     }
-    let lost = draft.facts.nodes.get(name).filter(|presence| presence.verdict == Verdict::Lost && node.is_lost());
+    let is_lost = |presence: &&Presence| matches!(presence.verdict, Verdict::Lost | Verdict::PresumedLost);
+    let lost = draft.facts.nodes.get(name).filter(|presence| is_lost(presence) && node.is_lost());
     let Some(presence) = lost else {
         return Err(wait(Reason::WaitingForUnmount, format!("node {name} has not unmounted the volume yet")));
     };
@@ -120,4 +141,12 @@ pub fn excuse(draft: &mut Draft, attachment: &Attachment) -> Result<(), Wait> {
     let message =
         format!("node {name} is lost; volume {volume} is taken from it after {} of silence", policy.detach_after);
     Err(wait(Reason::NodeLost, message))
+}
+
+/// Whether a detach that has succeeded must still wait for the node. It may have begun while the node was silent. If
+/// the node has come back since, its tasks may write until it says otherwise, unless a detach really cuts it off.
+pub fn has_returned_with_volume(draft: &Draft, attachment: &Attachment) -> bool {
+    let has_let_go = attachment.status.unmounted && attachment.status.claims.is_empty();
+    let policy = draft.view.plugin(&attachment.spec.plugin).map(|plugin| plugin.spec.on_node_loss);
+    !has_let_go && draft.facts.is_linked(&attachment.spec.node) && policy != Some(OnNodeLoss::Detach)
 }

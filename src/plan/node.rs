@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::draft::{Draft, counted, release};
+use super::liveness::is_off;
 use super::{Presence, Verdict};
 use crate::api::*;
 
@@ -49,10 +50,19 @@ fn liveness(draft: &Draft, node: &mut Node, presence: Option<&Presence>) -> Resu
     });
     let since = node.status.silent_since.unwrap_or_default();
     let (reason, message) = match verdict {
-        _ if node.spec.fenced => (Reason::Fenced, format!("node {name} is fenced")),
+        _ if is_off(draft.facts, node) => (Reason::Fenced, format!("node {name} is fenced")),
+        _ if node.spec.fenced => (
+            Reason::FencedButHeard,
+            format!(
+                "node {name} is fenced but has not been found silent, so each volume stays until the node has \
+                 stopped its tasks and unmounted it"
+            ),
+        ),
         _ if !has_joined => (Reason::NeverJoined, format!("no agent has joined as {name}")),
         Verdict::Alive => return Ok(()),
-        Verdict::Lost => (Reason::NodeLost, format!("node {name} has been silent since {since}")),
+        Verdict::Lost | Verdict::PresumedLost => {
+            (Reason::NodeLost, format!("node {name} has been silent since {since}"))
+        }
         Verdict::Held => (
             Reason::MassSilence,
             format!(

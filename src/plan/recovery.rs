@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use super::draft::{Draft, fitted, weight};
+use super::liveness::is_off;
 use super::{Journal, Topic};
 use crate::api::*;
 use crate::view::{View, disk_key, global};
@@ -23,8 +24,8 @@ pub fn plan(draft: &mut Draft, stored: &Epoch) {
     epoch.status.observed_generation = epoch.metadata.generation;
     let verdict = match draft.view.nodes.iter().find(|node| is_awaited(draft, node)) {
         Some(node) => {
-            let message =
-                format!("a backup was restored, and node {} has neither reported nor been fenced", node.name());
+            let state = if node.spec.fenced { "been found silent" } else { "been fenced" };
+            let message = format!("a backup was restored, and node {} has neither reported nor {state}", node.name());
             Err(Wait::new(Reason::Recovering, message).on(node.reference()))
         }
         None if draft.facts.uptime < LISTEN_FOR => {
@@ -62,7 +63,7 @@ fn repairing() -> Wait {
 }
 
 fn is_awaited(draft: &Draft, node: &Node) -> bool {
-    !node.spec.fenced && !node.status.identity.is_empty() && journal(draft, node.name()).is_none()
+    !is_off(draft.facts, node) && !node.status.identity.is_empty() && journal(draft, node.name()).is_none()
 }
 
 fn journal<'a>(draft: &Draft<'a>, node: &Name) -> Option<&'a Journal> {

@@ -23,6 +23,7 @@ mod local;
 mod manifests;
 mod mounts;
 mod names;
+mod nodes;
 mod outages;
 mod page;
 mod plugins;

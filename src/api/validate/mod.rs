@@ -1,7 +1,8 @@
 //! What makes a record acceptable: its shape, its rules, and what may change once it is stored.
 //!
-//! Everything here looks at one record alone, so that it also works offline. No message quotes a sensitive value.
+//! Everything here looks only at the records that it is given, so that it also works offline. No message quotes a sensitive value.
 
+mod drain;
 mod job;
 mod names;
 mod shape;
@@ -13,6 +14,7 @@ mod update;
 
 use std::fmt::{self, Display};
 
+pub use drain::{FORCE_DRAIN_ANNOTATION, movable_volumes, why_stranded};
 pub use names::{check_label, check_name};
 pub use shape::{parse, parse_with_status};
 pub use update::{validate_template_update, validate_update};

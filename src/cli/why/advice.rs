@@ -228,9 +228,10 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
             say("It goes on by itself once the node has stopped its tasks and unmounted its volumes, or has been turned off."),
             run("If the fence was a mistake, lift it:", "berth unfence {node-name}"),
         ],
-        ClonedAgent => vec![say(
-            "Stop the agent on the copy, and start it with an empty data folder and a `--name` of its own.",
-        )],
+        ClonedAgent => vec![
+            say("If it is a copy, stop its agent and its tasks, and start it with an empty data folder and a `--name` of its own."),
+            run("If the data folder was moved, and nothing runs from the old place, let it take the name:", "berth fence {node-name}"),
+        ],
         TaskRecordUnreadable => vec![say("Follow the message, which names the file on the node.")],
         OrderUnreadable => vec![run("Upgrade the node's agent. See which release each node runs:", "berth get nodes -o wide")],
         PeerTooOld => vec![say("Upgrade the agent or controller that the message names. The work then goes on by itself.")],

@@ -62,7 +62,7 @@ impl Mood {
             NotRunYet | WaitingForFirstUse | Finished | Fenced => Self::Resting,
             _ if reason.is_failure() => Self::Bad,
             RolloutStalled | RunFailed | VolumeNameTaken | OwnPluginVolume | PluginUnhealthy | DiskTaken
-            | CallFailed | Refused | UnknownAttachment | NodeLost | MassSilence => Self::Bad,
+            | CallFailed | Refused | UnknownAttachment | NodeLost | MassSilence | ClonedAgent => Self::Bad,
             _ => Self::Waiting,
         }
     }

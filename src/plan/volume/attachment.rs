@@ -6,7 +6,7 @@ use super::{grant, growth};
 use crate::api::*;
 use crate::plan::call::{self, Wish};
 use crate::plan::draft::{Draft, fitted};
-use crate::plan::liveness::excuse;
+use crate::plan::liveness::{excuse, has_returned_with_volume};
 use crate::plan::route::{Route, is_node_local};
 use crate::plan::{Topic, deadline};
 use crate::view::{disk_key, global};
@@ -70,7 +70,8 @@ impl<'a> Attachments<'a> {
             }
             let unmounted = draft.facts.volumes.get(&attachment.uid()).is_some_and(|report| report.unmounted);
             attachment.status.unmounted |= unmounted && attachment.status.phase == AttachmentPhase::Detaching;
-            entry.is_gone = is_detached || is_abandoned(draft, attachment, volume.as_deref_mut());
+            let is_done = is_detached && !has_returned_with_volume(draft, attachment);
+            entry.is_gone = is_done || is_abandoned(draft, attachment, volume.as_deref_mut());
             room -= usize::from(entry.is_gone || entry.stored != Some(&entry.planned));
         }
         self.0.sort_by(|a, b| a.planned.name().cmp(b.planned.name()));
@@ -219,7 +220,7 @@ fn is_abandoned(draft: &mut Draft, attachment: &Attachment, volume: Option<&mut 
     let AttachmentSpec { external_id, node, .. } = &attachment.spec;
     // An agent that only saw its order withdrawn would hold on to the mount, and with it the task and the plugin.
     let is_told = draft.facts.volumes.get(&attachment.uid()).is_some_and(|report| report.abandoned);
-    if !is_told && draft.view.node(node).is_some_and(|node| node.is_ready()) {
+    if !is_told && draft.view.node(node).is_some_and(|node| node.status.heartbeating) {
         return false;
     }
     let message =

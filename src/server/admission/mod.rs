@@ -91,8 +91,19 @@ pub async fn patch(cluster: &Cluster, target: &Ref, patch: &Patch, options: Opti
 /// Marks the record, which goes at once unless it has finalizers.
 pub async fn delete(cluster: &Cluster, target: &Ref, expected: Preconditions, options: Options) -> Result<Admitted> {
     store(cluster, target, options, |old| {
+        let old = existing(target, old)?;
         let time = cluster.view().deletion_time(target, cluster.clock().now());
-        rules::deleted(existing(target, old)?, expected, time)
+        let admitted = rules::deleted(old, expected, time)?;
+        // Deleting a Node drains it. The jobs of one that is not ready are down already.
+        if let (Object::Node(old), Object::Node(new)) = (old, &admitted.object)
+            && old.is_ready()
+        {
+            let faults = neighbours::stranded_by_drain(&cluster.view(), old, new);
+            if !faults.is_empty() {
+                return Err(ApiError::invalid(target, faults));
+            }
+        }
+        Ok(admitted)
     })
     .await
 }

@@ -7,6 +7,7 @@ use crate::view::{View, disk_key};
 pub fn check(view: &View, old: Option<&Object>, new: &Object) -> Result<Vec<String>, Vec<FieldError>> {
     let mut faults = Vec::new();
     let mut warnings = Vec::new();
+    faults.extend(early_abandon(old, new));
     match new {
         _ if old.is_some_and(|old| old.has_spec_of(new)) => {}
         Object::Volume(volume) => {
@@ -21,6 +22,11 @@ pub fn check(view: &View, old: Option<&Object>, new: &Object) -> Result<Vec<Stri
                 faults.extend(held_by_another(snapshot, view.snapshots_with_id(&id), |spec| spec.reclaim));
             }
         }
+        Object::Node(node) => {
+            if let Some(old) = old.and_then(NodeSpec::find_in) {
+                faults.extend(stranded_by_drain(view, old, node));
+            }
+        }
         Object::Job(job) => {
             templates(view, old.and_then(JobSpec::find_in).map(|old| &old.spec), job, &mut faults);
             warnings.extend(job.spec.volume_templates.iter().filter_map(|template| overruled(view, job, template)));
@@ -29,6 +35,49 @@ pub fn check(view: &View, old: Option<&Object>, new: &Object) -> Result<Vec<Stri
         _ => {}
     }
     if faults.is_empty() { Ok(warnings) } else { Err(faults) }
+}
+
+/// Set ahead of time, the annotation would make a later, ordinary deletion leave the disk behind.
+fn early_abandon(old: Option<&Object>, new: &Object) -> Option<FieldError> {
+    let has_storage = matches!(new, Object::Volume(_) | Object::Snapshot(_));
+    let is_newly_set = new.metadata().is_abandoned() && !old.is_some_and(|old| old.metadata().is_abandoned());
+    if !has_storage || !is_newly_set || new.metadata().is_deleting() {
+        return None;
+    }
+    let message = format!("{} is not being deleted, so there is nothing to give up on", new.reference());
+    Some(FieldError::new(format_args!("metadata.annotations.{ABANDON_ANNOTATION}"), message))
+}
+
+/// The volumes that would have nowhere to go, if this write begins a drain and does not force it.
+pub fn stranded_by_drain(view: &View, old: &Node, new: &Node) -> Vec<FieldError> {
+    let is_forced = new.metadata.annotations.get(FORCE_DRAIN_ANNOTATION).is_some_and(|value| value == "true");
+    // A fence has stopped the node's jobs already.
+    if old.is_draining() || !new.is_draining() || is_forced || new.spec.fenced {
+        return Vec::new();
+    }
+    let path = if new.spec.drain { "spec.drain" } else { "metadata.deletionTimestamp" };
+    let others: Vec<&Node> = view.nodes.iter().map(AsRef::as_ref).filter(|node| node.name() != new.name()).collect();
+    let mut faults = Vec::new();
+    for allocation in view.allocations_on_node(&new.key()) {
+        if faults.len() == limits::FIELD_ERRORS {
+            break;
+        }
+        let Some(job) = view.jobs.get(&allocation.key().sibling(&allocation.spec.job)) else { continue };
+        let volumes: Vec<&Volume> =
+            movable_volumes(allocation).filter_map(|key| view.volumes.get(&key)).map(AsRef::as_ref).collect();
+        if volumes.is_empty() {
+            continue;
+        }
+        if let Some(why) = why_stranded(job, volumes.into_iter(), others.clone()) {
+            let message = format!(
+                "a volume has nowhere else to go: {why}; to stop the job regardless, run `berth drain {} --force` or \
+                 set the annotation {FORCE_DRAIN_ANNOTATION} to \"true\"",
+                new.name()
+            );
+            faults.push(FieldError::new(path, message));
+        }
+    }
+    faults
 }
 
 fn newly_adopted<S: Spec>(

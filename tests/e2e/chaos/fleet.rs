@@ -100,7 +100,9 @@ impl Fleet {
     pub fn edit_node(&self, name: &str, spec: Value) {
         found(&format!("{name} takes {spec}"), || {
             let version = self.node(name)?["metadata"]["resourceVersion"].take();
-            let patch = json!({"metadata": {"resourceVersion": version}, "spec": spec});
+            // A drain must go ahead even while the other faults leave its volumes nowhere to go.
+            let metadata = json!({"resourceVersion": version, "annotations": {"berth.dev/force-drain": "true"}});
+            let patch = json!({"metadata": metadata, "spec": spec});
             self.ask_any(Call::merge_patch(node_path(name), &patch))
         });
     }
