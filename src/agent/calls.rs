@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::task::JoinSet;
 use tracing::{debug, warn};
@@ -14,6 +15,9 @@ use crate::plan::agent::{CallFailure, Findings, Node, Step, VolumeCall};
 
 /// Far above what leaders send, which is each plugin's `maxConcurrentCalls`.
 const MAX_CONTROLLER_CALLS: usize = 4096;
+
+/// A node call that is held up for longer could outlast the window that the journal holds for it.
+const LATEST_SEND: Duration = Duration::from_secs(5);
 
 /// A plugin, and the id or the name of a disk or snapshot.
 type Object = (Name, Name);
@@ -112,7 +116,8 @@ async fn take_step(
     plugin: Option<Arc<dyn Plugin>>,
     call: VolumeCall,
 ) -> Result<Findings, CallFailure> {
-    let VolumeCall { attachment, step, disk, shape, mount_flags, secret, publish_context, timeout, .. } = call;
+    let VolumeCall { attachment, step, disk, shape, mount_flags, secret, publish_context, timeout, planned_at, .. } =
+        call;
     let (host, layout) = (&context.parts.host, &context.config.layout);
     let (folder, staging) = (layout.attachment(&call.plugin, attachment), layout.staging(&call.plugin, attachment));
     let target = |allocation| layout.target(&call.plugin, attachment, allocation);
@@ -148,7 +153,11 @@ async fn take_step(
         publish_context,
         timeout,
     };
-    let may_land_until = context.parts.clock.now() + landing_window(timeout);
+    let now = context.clock.now();
+    if now.since(planned_at) > LATEST_SEND {
+        return Err(CallFailure::Host("the node's disk held up the call for too long, so it is made afresh".into()));
+    }
+    let may_land_until = now + landing_window(timeout);
     let usage = plugin.node(&call).await.map_err(|error| CallFailure::Plugin { error, may_land_until })?;
 
     if let (NodeRequest::Publish { target, .. }, Some(owner)) = (&call.request, owner) {

@@ -11,9 +11,10 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{error, info, warn};
 
 use super::calls::Calls;
+use super::clock::SteadyClock;
 use super::journal::{self, Journal, JournalError};
 use super::names::{Directory, Lookup, Resolver};
-use super::tasks::Tasks;
+use super::tasks::{STRAY_RETRY, Tasks};
 use super::{Config, Parts, Shutdown, tunnel, uplink};
 use crate::api::{self, CallError, Down, EventType, Hello, Machine, Reply, Term, Uid, Up};
 use crate::plan::agent::{Action, CallFailure, Entry, Findings, Node, TaskNews, TaskRef};
@@ -30,7 +31,11 @@ const ENGINE_SEARCH: Duration = Duration::from_secs(15);
 
 pub(super) enum Input {
     Hello(oneshot::Sender<Hello>),
-    Welcome { term: Term, up: mpsc::Sender<Up>, verdict: oneshot::Sender<Result<(), String>> },
+    Welcome {
+        term: Term,
+        up: mpsc::Sender<Up>,
+        verdict: oneshot::Sender<Result<(), String>>,
+    },
     Down(Down),
     Unlinked,
     Task(TaskRef, TaskNews),
@@ -38,6 +43,8 @@ pub(super) enum Input {
     VolumeCall(Uid, Result<Findings, CallFailure>),
     ControllerCall(u64, Result<Reply, CallError>),
     Drivers(Drivers),
+    /// The tasks that the runtime has.
+    Listed(Vec<TaskId>),
     Lookup(Lookup),
     PeersUnmounted,
 }
@@ -49,6 +56,8 @@ pub(super) struct Context(Arc<Shared>);
 pub(super) struct Shared {
     pub config: Config,
     pub parts: Parts,
+    /// Times every wait. The clock in `parts` is for what people read.
+    pub clock: SteadyClock,
     pub inputs: mpsc::Sender<Input>,
 }
 
@@ -100,12 +109,14 @@ pub(super) struct Driver {
 
 impl Driver {
     pub async fn open(config: Config, parts: Parts) -> Result<Self, JournalError> {
-        let entries = journal::parse(&parts.host.read_journal().await?)?;
+        let entries = journal::parse(&parts.host.read_journal().await?, &parts.host.boot_id())?;
         let directory = Directory::from_journal(&entries);
-        let node = Node::from_journal(entries, &parts.host.boot_id());
-        let (drivers, found) = futures::join!(parts.runtime.drivers(), parts.runtime.list());
+        let mut node = Node::from_journal(entries, &parts.host.boot_id());
+        let clock = SteadyClock::starting_at(parts.clock.now());
+        node.resume_waits(parts.host.uptime().map(|uptime| clock.at_boot(uptime)), clock.now());
+        let drivers = parts.runtime.drivers().await;
         let (sender, inputs) = mpsc::channel(INPUT_QUEUE);
-        let context = Context(Arc::new(Shared { config, parts, inputs: sender }));
+        let context = Context(Arc::new(Shared { config, parts, clock, inputs: sender }));
         Ok(Self {
             tasks: Tasks::new(context.clone()),
             calls: Calls::new(context.clone()),
@@ -122,13 +133,14 @@ impl Driver {
             told_machine: Machine::default(),
             up: None,
             events: VecDeque::new(),
-            found: found.unwrap_or_default(),
+            found: Vec::new(),
             is_winding_down: false,
             peers: None,
         })
     }
 
     pub async fn run(mut self, shutdown: impl Future<Output = Shutdown>) -> Vec<String> {
+        self.jobs.spawn(list_tasks(self.context.clone()));
         self.jobs.spawn(uplink::keep_linked(self.context.clone()));
         let context = self.context.clone();
         self.jobs.spawn(async move { context.parts.host.serve_names(Resolver(context.clone())).await });
@@ -144,7 +156,7 @@ impl Driver {
             {
                 return remaining;
             }
-            let planned = self.node.next_due().map(|at| self.context.parts.clock.instant_of(at));
+            let planned = self.node.next_due().map(|at| self.context.clock.instant_of(at));
             let retry = self.journal_fault.as_ref().map(|(_, at)| *at);
             let due = [planned, retry, deadline].into_iter().flatten().min();
             let blocked = self.send();
@@ -211,7 +223,7 @@ impl Driver {
     }
 
     async fn take(&mut self, input: Input) {
-        let now = self.context.parts.clock.now();
+        let now = self.context.clock.now();
         match input {
             Input::Hello(reply) => {
                 self.told_machine = self.machine();
@@ -228,9 +240,7 @@ impl Driver {
             Input::Down(Down::Orders(mut orders)) => {
                 self.directory.learn(std::mem::take(&mut orders.endpoints), orders.complete);
                 self.node.obey(*orders);
-                if self.node.has_heard() {
-                    self.tasks.remove_strays(&mut self.jobs, std::mem::take(&mut self.found), &self.node);
-                }
+                self.remove_strays();
             }
             Input::Down(Down::Call { id, call }) => {
                 let plugin = self.node.controller_instance(call.instance).cloned();
@@ -251,8 +261,18 @@ impl Driver {
             Input::VolumeCall(attachment, result) => self.node.observe_call(attachment, result, now),
             Input::ControllerCall(ticket, result) => self.calls.answer(&mut self.node, ticket, result),
             Input::PeersUnmounted => self.node.release_plugins(),
+            Input::Listed(found) => {
+                self.found = found;
+                self.remove_strays();
+            }
             Input::Drivers(drivers) => self.drivers = drivers,
             Input::Lookup(lookup) => self.directory.look_up(lookup),
+        }
+    }
+
+    fn remove_strays(&mut self) {
+        if self.node.has_heard() {
+            self.tasks.remove_strays(&mut self.jobs, std::mem::take(&mut self.found), &self.node);
         }
     }
 
@@ -270,7 +290,7 @@ impl Driver {
     }
 
     async fn step(&mut self) {
-        let mut plan = self.node.plan(self.context.parts.clock.now());
+        let mut plan = self.node.plan(self.context.clock.now());
         plan.entries.extend(self.directory.take_changes());
         let is_due = match &self.journal_fault {
             Some((_, retry_at)) => Instant::now() >= *retry_at,
@@ -305,7 +325,7 @@ impl Driver {
     }
 
     fn perform(&mut self, action: Action) {
-        let (jobs, now) = (&mut self.jobs, self.context.parts.clock.now());
+        let (jobs, now) = (&mut self.jobs, self.context.clock.now());
         match (action, self.journal_fault.as_ref().map(|(fault, _)| fault.clone())) {
             // A step that is not in the journal is not taken. It fails, and so gets a reason and a back-off.
             (Action::Start { task, .. }, Some(fault)) => self.node.observe_task(task, TaskNews::Failed(fault), now),
@@ -352,9 +372,13 @@ impl Driver {
     }
 
     fn next_message(&mut self) -> Option<Up> {
-        let now = self.context.parts.clock.now();
+        let now = self.context.clock.now();
         (self.calls.take_answer())
-            .or_else(|| self.node.take_reports(self.journal_fault.is_none(), now))
+            .or_else(|| {
+                let mut reports = self.node.take_reports(self.journal_fault.is_none(), now)?;
+                self.context.clock.translate(&mut reports, self.context.parts.clock.now());
+                Some(reports)
+            })
             .or_else(|| self.directory.take_request())
             .or_else(|| self.events.pop_front())
             .or_else(|| {
@@ -383,6 +407,16 @@ impl Driver {
             agent_version: env!("CARGO_PKG_VERSION").into(),
             features: api::Features::ours(),
         }
+    }
+}
+
+async fn list_tasks(context: Context) {
+    loop {
+        match context.parts.runtime.list().await {
+            Ok(found) => return context.tell(Input::Listed(found)).await,
+            Err(error) => warn!("cannot look for tasks that belong to no allocation: {error}; trying again"),
+        }
+        sleep(STRAY_RETRY).await;
     }
 }
 

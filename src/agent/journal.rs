@@ -1,7 +1,8 @@
 //! The journal's file: a line that names the format, then one line for each write.
 //!
 //! A line is a checksum, `S` if the write was synced or `-`, and a JSON list of entries. A crash can damage only what
-//! follows the last sync, and no step that matters after a power cut rests on that.
+//! follows the last sync, and no step that matters after a power cut rests on that. While the machine stays up nothing
+//! that was written is lost, so then only the last line can be cut short.
 
 use std::io;
 
@@ -72,7 +73,8 @@ fn intact(line: &[u8]) -> Option<(bool, &[u8])> {
     (sum == checksum(rest).as_bytes()).then_some((mark == b" S ", json))
 }
 
-pub(super) fn parse(file: &[u8]) -> Result<Vec<Entry>, JournalError> {
+/// `boot` is the machine's present one.
+pub(super) fn parse(file: &[u8], boot: &str) -> Result<Vec<Entry>, JournalError> {
     if file.is_empty() {
         return Ok(Vec::new());
     }
@@ -90,7 +92,9 @@ pub(super) fn parse(file: &[u8]) -> Result<Vec<Entry>, JournalError> {
             // The first line was written whole, and a sync with a line after it had returned.
             let mut later = lines.iter().take(lines.len() - 1).skip(index);
             let was_on_disk = index == 1 || later.any(|line| intact(line).is_some_and(|(synced, _)| synced));
-            return if was_on_disk { Err(damaged) } else { Ok(entries) };
+            let was_written_whole = index + 1 < lines.len() || file.ends_with(b"\n");
+            let is_of_this_boot = entries.iter().any(|entry| matches!(entry, Entry::Node(node) if node.boot == boot));
+            return if was_on_disk || was_written_whole && is_of_this_boot { Err(damaged) } else { Ok(entries) };
         };
         entries.extend(serde_json::from_slice::<Vec<Entry>>(json).map_err(|_| damaged)?);
     }
@@ -101,6 +105,10 @@ pub(super) fn parse(file: &[u8]) -> Result<Vec<Entry>, JournalError> {
 mod tests {
     use super::*;
     use crate::api::Uid;
+
+    fn parse(file: &[u8]) -> Result<Vec<Entry>, JournalError> {
+        super::parse(file, "another boot")
+    }
 
     fn entry(number: u128) -> Entry {
         Entry::ForgetVolume(Uid::from_random(number))
@@ -140,6 +148,20 @@ mod tests {
         jobs.sort_unstable();
         assert_eq!(jobs, ["db", "disks"]);
         assert_eq!(node.remaining().last().unwrap(), "volume default/db-data-0");
+    }
+
+    #[test]
+    fn without_a_restart_of_the_machine_only_a_write_that_was_cut_short_is_excused() {
+        let start = line(&crate::plan::agent::Node::from_journal([], "this boot").entries(), true).unwrap();
+        let lines = [start, line(&[entry(1)], false).unwrap(), line(&[entry(2)], false).unwrap()];
+        let whole = [format!("{HEADER}{FORMAT}\n").into_bytes(), lines.concat()].concat();
+        for (from_end, number) in [(10, 4), (lines[2].len() + 10, 3)] {
+            let mut damaged = whole.clone();
+            damaged[whole.len() - from_end] ^= 1;
+            assert!(matches!(super::parse(&damaged, "this boot"), Err(JournalError::Damaged(at)) if at == number));
+            assert_eq!(super::parse(&damaged, "the next boot").unwrap().len(), number - 2);
+        }
+        assert_eq!(super::parse(&whole[..whole.len() - 10], "this boot").unwrap().len(), 2);
     }
 
     #[test]

@@ -5,6 +5,7 @@
 
 mod calls;
 mod checks;
+mod clock;
 mod driver;
 mod host;
 mod journal;
@@ -13,6 +14,8 @@ mod layout;
 pub mod machine;
 mod monitor;
 mod names;
+mod redact;
+mod redacted_plugin;
 mod tasks;
 mod tunnel;
 mod uplink;

@@ -8,6 +8,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::driver::{Context, Input};
+use super::redact::Redactor;
+use super::redacted_plugin::{PluginSecrets, RedactedPlugin};
 use crate::api::{AllocationOrder, CallError, PluginSpec, PluginType, backoff};
 use crate::csi::{Connection, Plugin};
 use crate::plan::agent::{Health, TaskNews, TaskRef};
@@ -46,13 +48,30 @@ pub(super) struct Monitor {
     role: PluginType,
     connection: Slot,
     settings: watch::Receiver<PluginSpec>,
+    secrets: Arc<PluginSecrets>,
     told: Option<Health>,
 }
 
 pub(super) fn new(context: Context, task: TaskRef, role: PluginType, order: &AllocationOrder) -> (Instance, Monitor) {
     let ((sender, settings), connection) = (watch::channel(settings_of(order)), Slot::default());
     let instance = Instance { connection: connection.clone(), settings: sender };
-    (instance, Monitor { context, task, role, connection, settings, told: None })
+    let secrets = Arc::new(PluginSecrets::new(own_secrets(order)));
+    (instance, Monitor { context, task, role, connection, settings, secrets, told: None })
+}
+
+/// What the allocation's tasks get as variables and files.
+fn own_secrets(order: &AllocationOrder) -> Redactor {
+    let mut redactor = Redactor::default();
+    for task in order.spec.tasks.iter() {
+        let in_env = task.secret_env.values().map(|source| (&source.secret, &source.key));
+        let in_files = task.files.iter().filter_map(|file| file.secret.as_ref().zip(file.key.as_ref()));
+        for (name, key) in in_env.chain(in_files) {
+            if let Some(value) = order.secrets.get(name).and_then(|data| data.get(key)) {
+                redactor.add(value.expose());
+            }
+        }
+    }
+    redactor
 }
 
 impl Monitor {
@@ -60,6 +79,7 @@ impl Monitor {
         let mut drops = 0;
         loop {
             let Connection { plugin, closed } = self.connect().await;
+            let plugin: Arc<dyn Plugin> = Arc::new(RedactedPlugin { plugin, secrets: self.secrets.clone() });
             let connected = Instant::now();
             *self.connection.lock() = Some(plugin.clone());
             tokio::select! {

@@ -6,22 +6,23 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::task::{AbortHandle, JoinSet};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use super::driver::{Context, Input};
-use super::launch::Blueprint;
+use super::launch::{Blueprint, LaunchSecrets};
 use super::monitor::Instance;
 use super::{checks, monitor};
 use crate::api::{Name, Size, Task, Timestamp, Uid};
 use crate::csi::Plugin;
 use crate::plan::agent::{Exit, Node, Seen, TaskNews, TaskRef};
-use crate::workload::{self, PullProgress, State, TaskId};
+use crate::workload::{self, Expected, PullProgress, Runtime, State, TaskId, TaskKind};
 
 /// Between two events about one pull.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
 /// A task that is in no journal has no `stopTimeout` either.
 const STRAY_GRACE: Duration = Duration::from_secs(30);
+pub(super) const STRAY_RETRY: Duration = Duration::from_secs(30);
 
 pub(super) struct Tasks {
     context: Context,
@@ -60,7 +61,11 @@ impl Tasks {
     {
         let (context, work) = (self.context.clone(), work(self.context.clone()));
         jobs.spawn(async move {
-            let news = work.await.unwrap_or_else(|error| TaskNews::Failed(error.to_string()));
+            let news = match work.await {
+                Ok(news) => news,
+                Err(workload::Error::Unreadable(why)) => TaskNews::Unreadable(why),
+                Err(error) => TaskNews::Failed(error.to_string()),
+            };
             context.tell(Input::Task(task, news)).await;
         })
     }
@@ -77,7 +82,14 @@ impl Tasks {
     }
 
     pub fn inspect(&self, jobs: &mut JoinSet<()>, node: &Node, task: TaskRef) {
-        let Some((id, _)) = find(node, task) else { return };
+        let Some((id, spec)) = find(node, task) else { return };
+        let expected = Expected {
+            kind: if spec.image.is_some() { TaskKind::Container } else { TaskKind::Process },
+            has_started: node.has_started(task),
+            stop_signal: spec.stop_signal.clone(),
+            address: self.context.config.address,
+        };
+        self.context.parts.runtime.expect(&id, expected);
         self.spawn(jobs, task, |context| async move { context.parts.runtime.inspect(&id).await.map(found) });
     }
 
@@ -89,6 +101,7 @@ impl Tasks {
     pub fn pull(&mut self, jobs: &mut JoinSet<()>, node: &Node, task: TaskRef) {
         let Some(blueprint) = Blueprint::of(&self.context.config, node, task) else { return };
         let (launch, image) = (blueprint.for_pull(), blueprint.task.image.clone().unwrap_or_default());
+        let secrets = launch.as_ref().map(|launch| LaunchSecrets::of(blueprint.task, launch)).unwrap_or_default();
         let job = self.spawn(jobs, task, |context| async move {
             let last_told = Mutex::new(None::<Instant>);
             let tell = |progress: PullProgress| {
@@ -99,7 +112,7 @@ impl Tasks {
                     let _ = context.inputs.try_send(Input::PullProgress(task.allocation, describe(&image, progress)));
                 }
             };
-            context.parts.runtime.prepare(&launch?, &tell).await?;
+            context.parts.runtime.prepare(&launch?, &tell).await.map_err(|error| secrets.redact(error))?;
             if last_told.into_inner().is_some() {
                 context.tell(Input::PullProgress(task.allocation, format!("pulled {image}"))).await;
             }
@@ -111,6 +124,7 @@ impl Tasks {
     pub fn start(&self, jobs: &mut JoinSet<()>, node: &Node, task: TaskRef, attachments: &BTreeMap<Name, Uid>) {
         let Some(blueprint) = Blueprint::of(&self.context.config, node, task) else { return };
         let (launch, namespace) = (blueprint.for_start(attachments), blueprint.order.key.namespace.clone());
+        let secrets = launch.as_ref().map(|launch| LaunchSecrets::of(blueprint.task, launch)).unwrap_or_default();
         let mount = |(volume, attachment): (&Name, &Uid)| {
             let plugin = node.visible_mount(*attachment, task.allocation)?;
             Some((volume.clone(), *attachment, self.context.config.layout.target(plugin, *attachment, task.allocation)))
@@ -136,7 +150,7 @@ impl Tasks {
                 dns.servers = host.container_name_servers().await;
                 dns.search.extend(dns.servers.first().map(|_| format!("{namespace}.berth")));
             }
-            let since = context.parts.runtime.start(&launch).await?;
+            let since = context.parts.runtime.start(&launch).await.map_err(|error| secrets.redact(error))?;
             Ok(found(State::Running { since }))
         });
     }
@@ -189,13 +203,18 @@ impl Tasks {
         for id in found {
             let runtime = self.context.parts.runtime.clone();
             jobs.spawn(async move {
-                let removal = async { runtime.stop(&id, STRAY_GRACE).await.and(runtime.remove(&id).await) };
-                if let Err(error) = removal.await {
-                    warn!("task {id} belongs to no allocation, and cannot be removed: {error}");
+                while let Err(error) = stop_and_remove(&*runtime, &id).await {
+                    warn!("task {id} belongs to no allocation, and cannot be removed: {error}; trying again");
+                    sleep(STRAY_RETRY).await;
                 }
             });
         }
     }
+}
+
+async fn stop_and_remove(runtime: &dyn Runtime, id: &TaskId) -> workload::Result<()> {
+    runtime.stop(id, STRAY_GRACE).await?;
+    runtime.remove(id).await
 }
 
 fn describe(image: &str, progress: PullProgress) -> String {

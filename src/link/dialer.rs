@@ -272,6 +272,17 @@ mod tests {
     }
 
     #[test]
+    fn a_stored_note_of_format_1_still_names_the_cluster_and_its_controllers() {
+        let stored = include_str!("format-1.cluster.json");
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join(NOTE_FILE), stored).unwrap();
+        let dialer = TlsDialer::new(&[], PathBuf::new(), folder.path()).unwrap();
+        let (pin, controllers) = dialer.memory.known.lock().clone().unwrap();
+        assert!(stored.contains(&format!(r#""pin":"{pin}""#)));
+        assert_eq!(controllers, ["127.0.0.1:17651"]);
+    }
+
+    #[test]
     fn a_newer_or_damaged_note_is_refused_by_name() {
         let folder = tempfile::tempdir().unwrap();
         for (content, why) in [(r#"{"format": 2}"#, "use a newer berth"), ("{", "damaged")] {

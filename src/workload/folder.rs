@@ -5,7 +5,10 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use super::tree::remove_tree;
+use rustix::io::Errno;
+use serde::de::DeserializeOwned;
+
+use super::tree::{ignore_missing, remove_tree};
 use super::{ConfigFile, Context, Error, Result};
 
 /// Of the records in a task's folder.
@@ -129,16 +132,73 @@ pub fn replace_file(path: &Path, content: &[u8], sync: bool) -> Result<()> {
     replace().context(|| format!("cannot write {path:?}"))
 }
 
-/// Refuses a record that a newer Berth wrote. One too damaged to tell passes, for its reader to deal with.
-pub fn check_format(path: &Path, record: &[u8]) -> Result<()> {
-    #[derive(serde::Deserialize)]
-    struct Stamp {
-        format: u32,
+/// What reading a record has found.
+pub enum Stored<T> {
+    Missing,
+    /// With a sentence that names the file and the fault.
+    Damaged(String),
+    Intact(T),
+}
+
+impl<T> Stored<T> {
+    /// A fault of the file itself is damage. One of the machine, such as too many open files, says nothing of the file.
+    pub fn from_failure(path: &Path, error: io::Error) -> Result<Self> {
+        let fault = format!("cannot read {path:?}: {error}");
+        match Errno::from_io_error(&error) {
+            Some(Errno::NOENT) => Ok(Self::Missing),
+            Some(Errno::IO | Errno::ACCESS | Errno::ISDIR | Errno::LOOP | Errno::BADMSG | Errno::UCLEAN) => {
+                Ok(Self::Damaged(fault))
+            }
+            _ => Err(Error::Unreadable(fault)),
+        }
     }
-    match serde_json::from_slice(record) {
-        Ok(Stamp { format }) if format > FORMAT => Err(Error::Failed(format!(
-            "{path:?} has format {format}, and this Berth reads up to {FORMAT}; run the newer Berth that wrote it"
-        ))),
-        _ => Ok(()),
+
+    /// Refuses a record that a newer Berth wrote.
+    pub fn parse(path: &Path, json: &[u8]) -> Result<Self>
+    where
+        T: DeserializeOwned,
+    {
+        #[derive(serde::Deserialize)]
+        struct Stamp {
+            format: u32,
+        }
+        if let Ok(Stamp { format }) = serde_json::from_slice(json)
+            && format > FORMAT
+        {
+            return Err(Error::Unreadable(format!(
+                "{path:?} has format {format}, and this Berth reads up to {FORMAT}; run the newer Berth that wrote it"
+            )));
+        }
+        Ok(match serde_json::from_slice(json) {
+            Ok(record) => Self::Intact(record),
+            Err(error) => Self::Damaged(format!("{path:?} is damaged ({error})")),
+        })
     }
+
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Stored<U> {
+        match self {
+            Self::Missing => Stored::Missing,
+            Self::Damaged(fault) => Stored::Damaged(fault),
+            Self::Intact(record) => Stored::Intact(change(record)),
+        }
+    }
+
+    pub fn unless_damaged(self) -> Result<Option<T>> {
+        match self {
+            Self::Missing => Ok(None),
+            Self::Damaged(fault) => Err(Error::Unreadable(fault)),
+            Self::Intact(record) => Ok(Some(record)),
+        }
+    }
+}
+
+/// Moves a record that cannot be believed out of the way, if it is there, and keeps it for a person to look at.
+pub fn set_aside(path: &Path) -> Result<()> {
+    let kept = path.with_extension("damaged");
+    let moved = || {
+        path.symlink_metadata()?;
+        remove_tree(&kept)?;
+        fs::rename(path, &kept)
+    };
+    ignore_missing(moved()).context(|| format!("cannot move {path:?} aside"))
 }

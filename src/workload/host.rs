@@ -10,18 +10,19 @@ use jiff::Timestamp;
 use super::container::ContainerDriver;
 use super::folder::{TaskFolder, make_folder};
 use super::process::{self, ProcessDriver};
+use super::records::Records;
 use super::{
-    Context, Drivers, Error, Exec, ExecRequest, Launch, LogOptions, LogStream, PullProgress, Result, Runtime, State,
-    TaskId, blocking,
+    Context, Drivers, Error, Exec, ExecRequest, Expected, Launch, LogOptions, LogStream, PullProgress, Result, Runtime,
+    State, TaskId, TaskKind, blocking,
 };
 
 pub struct HostRuntime {
     tasks: PathBuf,
     processes: ProcessDriver,
     containers: ContainerDriver,
+    records: Records,
 }
 
-/// A task that has never started counts as a process, and that driver finds it absent.
 enum Task {
     Process(TaskFolder),
     Container(TaskFolder),
@@ -36,9 +37,10 @@ impl HostRuntime {
         };
         let (tasks, volumes) = (real(tasks.as_ref())?, real(volumes.as_ref())?);
         process::mark_volumes_folder(&volumes);
+        process::check_records(&tasks)?;
         // This path leads to the running binary even after an upgrade has replaced the file.
         let processes = ProcessDriver { binary: "/proc/self/exe".into(), volumes };
-        Ok(Self { containers: ContainerDriver::new(&tasks), processes, tasks })
+        Ok(Self { containers: ContainerDriver::new(&tasks), processes, tasks, records: Records::default() })
     }
 
     /// Names the `berth` binary, for a program that is not it.
@@ -55,9 +57,26 @@ impl HostRuntime {
 
     async fn find(&self, id: &TaskId) -> Result<Task> {
         let folder = self.folder(id);
-        let record = folder.container_record();
-        let is_container = tokio::fs::try_exists(&record).await.context(|| format!("cannot read {record:?}"))?;
-        Ok(if is_container { Task::Container(folder) } else { Task::Process(folder) })
+        Ok(match self.records.kind(id, &folder, &self.containers).await? {
+            TaskKind::Process => Task::Process(folder),
+            TaskKind::Container => Task::Container(folder),
+        })
+    }
+
+    async fn state(&self, kind: TaskKind, folder: &TaskFolder) -> Result<State> {
+        match kind {
+            TaskKind::Process => process::inspect(folder).await,
+            TaskKind::Container => self.containers.inspect(folder).await,
+        }
+    }
+
+    /// Deletes all that a task which does not run has left.
+    async fn clear(&self, kind: TaskKind, folder: TaskFolder) -> Result<()> {
+        match kind {
+            TaskKind::Process => process::release(&folder).await?,
+            TaskKind::Container => self.containers.release(&folder).await?,
+        }
+        blocking(move || folder.remove()).await
     }
 
     fn folder(&self, id: &TaskId) -> TaskFolder {
@@ -81,24 +100,36 @@ impl Runtime for HostRuntime {
 
     async fn start(&self, launch: &Launch) -> Result<Timestamp> {
         let id = &launch.id;
+        let folder = self.folder(id);
+        let kind = if launch.image.is_some() { TaskKind::Container } else { TaskKind::Process };
+        let expected =
+            Expected { kind, has_started: false, stop_signal: launch.stop_signal.clone(), address: launch.address };
+        self.records.expect(id, expected.clone());
+        let lock = self.records.lock(id).await;
+        let last_kind = self.records.mend(id, &folder, &self.containers, &lock).await?;
         // Neither driver would see a run that the other began.
-        if matches!(self.find(id).await?, Task::Container(_)) != launch.image.is_some() {
-            match self.inspect(id).await? {
+        if last_kind != kind {
+            match self.state(last_kind, &folder).await? {
                 State::Running { since } => return Ok(since),
-                _ => self.remove(id).await?,
+                _ => self.clear(last_kind, folder.clone()).await?,
             }
         }
-        match &launch.image {
-            Some(image) => self.containers.start(&self.folder(id), launch, image).await,
-            None => self.processes.start(self.folder(id), launch).await,
-        }
+        let since = match &launch.image {
+            Some(image) => self.containers.start(&folder, launch, image).await?,
+            None => self.processes.start(folder, launch).await?,
+        };
+        self.records.expect(id, Expected { has_started: true, ..expected });
+        Ok(since)
+    }
+
+    fn expect(&self, id: &TaskId, expected: Expected) {
+        self.records.expect(id, expected);
     }
 
     async fn inspect(&self, id: &TaskId) -> Result<State> {
-        match self.find(id).await? {
-            Task::Process(folder) => process::inspect(&folder).await,
-            Task::Container(folder) => self.containers.inspect(&folder).await,
-        }
+        let folder = self.folder(id);
+        let kind = self.records.kind(id, &folder, &self.containers).await?;
+        self.state(kind, &folder).await
     }
 
     async fn wait(&self, id: &TaskId) -> Result<State> {
@@ -116,15 +147,15 @@ impl Runtime for HostRuntime {
     }
 
     async fn remove(&self, id: &TaskId) -> Result<()> {
-        if let State::Running { .. } = self.inspect(id).await? {
+        let folder = self.folder(id);
+        let lock = self.records.lock(id).await;
+        let kind = self.records.mend(id, &folder, &self.containers, &lock).await?;
+        if let State::Running { .. } = self.state(kind, &folder).await? {
             return Err(Error::Failed(format!("task {id} is still running; stop it first")));
         }
-        match self.find(id).await? {
-            Task::Process(folder) => process::release(&folder).await?,
-            Task::Container(folder) => self.containers.release(&folder).await?,
-        }
-        let folder = self.folder(id);
-        blocking(move || folder.remove()).await
+        self.clear(kind, folder).await?;
+        self.records.forget(id);
+        Ok(())
     }
 
     async fn list(&self) -> Result<Vec<TaskId>> {

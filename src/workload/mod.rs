@@ -10,6 +10,7 @@ mod launch;
 mod mount_table;
 mod ports;
 mod process;
+mod records;
 mod signal;
 mod streams;
 mod tree;
@@ -21,6 +22,7 @@ use jiff::Timestamp;
 
 pub use host::HostRuntime;
 pub use launch::*;
+pub use mount_table::mount_points;
 pub use process::run_helper_if_asked;
 pub use streams::*;
 pub use tree::remove_tree;

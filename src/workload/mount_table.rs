@@ -22,6 +22,11 @@ pub fn read() -> Result<Vec<MountEntry>> {
     Ok(parse(&table))
 }
 
+/// Every path at which this process sees a mount.
+pub fn mount_points() -> Result<Vec<PathBuf>> {
+    Ok(read()?.into_iter().map(|entry| entry.point).collect())
+}
+
 pub fn parse(table: &[u8]) -> Vec<MountEntry> {
     let entry = |line: &[u8]| {
         let fields: Vec<&[u8]> = line.split(|byte| *byte == b' ').collect();

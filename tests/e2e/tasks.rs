@@ -1,5 +1,9 @@
 //! What a task is given, how it is checked, and what is said when it cannot run.
 
+mod clock;
+mod damage;
+mod secrets;
+
 use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpListener;

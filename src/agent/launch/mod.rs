@@ -1,11 +1,13 @@
 //! Turns an ordered task into all that the runtime needs to start it. Pure.
 
 mod registry;
+mod secrets;
 mod variables;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+pub(super) use self::secrets::LaunchSecrets;
 use super::Config;
 use super::layout::SOCKET_NAME;
 use super::tasks::task_id;

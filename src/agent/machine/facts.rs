@@ -26,7 +26,14 @@ pub(super) fn capacity(given: Resources) -> Resources {
 pub(super) fn boot_id() -> io::Result<String> {
     const START_TIME_AFTER_NAME: usize = 19;
     let kernel = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-    let first = fs::read_to_string("/proc/1/stat").unwrap_or_default();
+    let first = match fs::read("/proc/1/stat") {
+        Ok(stat) => String::from_utf8_lossy(&stat).into_owned(),
+        // It is hidden from this user. Any other failure would pass for a restart of the machine.
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) => {
+            String::new()
+        }
+        Err(error) => return Err(error),
+    };
     let started = first.rsplit_once(')').and_then(|(_, fields)| fields.split_whitespace().nth(START_TIME_AFTER_NAME));
     Ok(format!("{} {}", kernel.trim(), started.unwrap_or_default()))
 }

@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use async_trait::async_trait;
@@ -14,6 +15,7 @@ use http_body_util::Empty;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use rustix::fs::{AtFlags, CWD, FileType, StatxAttributes, StatxFlags, statx};
+use rustix::time::{ClockId, clock_gettime};
 use tokio::net::TcpStream;
 use tokio::task::spawn_blocking;
 
@@ -66,6 +68,10 @@ async fn aside(path: &Path, work: impl FnOnce(&Path) -> io::Result<()> + Send + 
 impl Host for LocalHost {
     fn boot_id(&self) -> String {
         self.boot_id.clone()
+    }
+
+    fn uptime(&self) -> Option<Duration> {
+        clock_gettime(ClockId::Monotonic).try_into().ok()
     }
 
     async fn read_journal(&self) -> io::Result<Vec<u8>> {

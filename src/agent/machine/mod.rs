@@ -3,6 +3,7 @@
 mod dns;
 mod facts;
 mod local_host;
+mod lost_journal;
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io;
@@ -20,6 +21,7 @@ use crate::{csi, link, workload};
 
 /// Tasks that run as other users must be able to pass through, and need not look around.
 const FOLDER_MODE: u32 = 0o711;
+const KEY_BYTES: usize = 32;
 
 pub struct Setup {
     pub name: Name,
@@ -57,7 +59,11 @@ pub async fn open(setup: Setup) -> anyhow::Result<(Config, Parts)> {
     let names = setup.dns.map(|address| dns::Server::new(address, setup.dns_upstreams, runtime.clone()));
     let host = local_host::LocalHost::new(&data_dir, lock, layout.sockets.clone(), names)?;
     // The agent would refuse it too, but only after whoever starts it has been told that all is well.
-    journal::parse(&host.read_journal().await?).with_context(|| format!("in {}", data_dir.display()))?;
+    let in_folder = || format!("in {}", data_dir.display());
+    let stored = host.read_journal().await.map_err(journal::JournalError::from).with_context(in_folder)?;
+    if journal::parse(&stored, &host.boot_id()).with_context(in_folder)?.is_empty() {
+        lost_journal::refuse_if_volumes_are_in_use(&layout.volumes, &*runtime).await.with_context(in_folder)?;
+    }
 
     let address = match setup.address {
         Some(address) => address,
@@ -101,15 +107,20 @@ async fn identity(data_dir: &Path, name: &Name) -> anyhow::Result<Sensitive> {
     let path = data_dir.join("identity");
     let text = match fs::read_to_string(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            let key: String = link::random::<32>()?.iter().map(|byte| format!("{byte:02x}")).collect();
+            let key: String = link::random::<KEY_BYTES>()?.iter().map(|byte| format!("{byte:02x}")).collect();
             let text = format!("{name} {key}\n");
             link::write_private(&path, text.clone()).await.map(|()| text)
         }
         read => read,
     };
     let text = text.with_context(|| format!("cannot use {}", path.display()))?;
-    let Some((owner, key)) = text.trim().split_once(' ') else {
-        bail!("{} is damaged; remove it, and fence node {name} so that it can join afresh", path.display())
+    let is_whole = |key: &str| key.len() == 2 * KEY_BYTES && key.bytes().all(|digit| digit.is_ascii_hexdigit());
+    let Some((owner, key)) = text.trim().split_once(' ').filter(|(_, key)| is_whole(key)) else {
+        bail!(
+            "{} is damaged; put back a copy of it, or else remove it, restart the machine so that no task is left, \
+             and fence node {name} so that it can join afresh",
+            path.display()
+        )
     };
     // Under another name, the node's tasks would be taken for orphans while the leader still counts on them.
     ensure!(

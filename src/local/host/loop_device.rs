@@ -94,7 +94,14 @@ impl LoopDevice {
         let mut found = Vec::new();
         for entry in fs::read_dir("/sys/block")? {
             let entry = entry?;
-            let backing = fs::read_to_string(entry.path().join("loop/backing_file")).unwrap_or_default();
+            let backing = match fs::read(entry.path().join("loop/backing_file")) {
+                Ok(backing) => String::from_utf8_lossy(&backing).into_owned(),
+                // It is no loop device, or has been released.
+                Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV | libc::ENXIO)) => {
+                    continue;
+                }
+                Err(error) => return Err(error),
+            };
             if !Path::new(backing.trim_end()).ends_with(tail) {
                 continue;
             }

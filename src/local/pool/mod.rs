@@ -7,10 +7,12 @@
 //! frozen/<hash>/<id>         a link to a file system that this node froze and has yet to thaw
 //! volumes/<id>/record.json   likewise under snapshots/
 //! volumes/<id>/data/         or disk.img
+//! volumes/<id>/used          there once the volume may hold a user's data
 //! ```
 //!
 //! A volume exists exactly while its record does. The record is written after the data and removed before it, so a
-//! crash leaves at worst a folder without a record, which the repeated call clears.
+//! crash leaves at worst a folder without a record, which the repeated call clears. A folder that is marked as used
+//! and has no record has lost it, and every call on it fails rather than take its data for such a leftover.
 
 mod id;
 mod lock;
@@ -33,7 +35,9 @@ use lock::{Lock, Sharing};
 pub use record::{Attachment, Backing, Record, Snapshot, Target, Volume};
 
 const FORMAT: u32 = 1;
+const HEADER: &str = "pool.json";
 const RECORD: &str = "record.json";
+const USED: &str = "used";
 
 #[derive(Serialize, Deserialize)]
 struct Header {
@@ -66,7 +70,7 @@ impl Pool {
         let take = |key: &str, sharing| {
             patiently(|| Lock::attempt(&locks, key, sharing))?.context("another instance is keeping it locked")
         };
-        let header = root.join("pool.json");
+        let header = root.join(HEADER);
         let owner = per_node.then(|| node.to_owned());
         if !header.try_exists()? {
             create_header(&header, &Header { format: FORMAT, node: owner.clone() }, node)?;
@@ -205,7 +209,13 @@ impl Held {
         read_record(&self.dir)
     }
 
+    /// Changes the record. No volume reaches a task without that, so this also marks it as used.
     pub fn write(&self, record: &impl Record) -> Result<()> {
+        File::create(self.dir.join(USED)).doing(format_args!("mark {} as used", self.id))?;
+        self.replace_record(record)
+    }
+
+    fn replace_record(&self, record: &impl Record) -> Result<()> {
         let draft = self.dir.join("record.new");
         write_synced(&draft, record)
             .and_then(|()| fs::rename(&draft, self.dir.join(RECORD)))
@@ -221,15 +231,18 @@ impl Held {
             // Gives the space back at once; if this fails too, the repeated call reports it.
             let _ = self.clear();
         })?;
-        self.write(&record)?;
+        self.replace_record(&record)?;
         self.dir.parent().map_or(Ok(()), sync).doing("sync the pool")?;
         Ok(record)
     }
 
     pub fn delete(&self) -> Result<()> {
         let action = format_args!("delete {}", self.id);
-        if if_present(fs::remove_file(self.dir.join(RECORD))).doing(action)?.is_some() {
-            sync(&self.dir).doing(action)?;
+        check_pool_is_there(&self.dir)?;
+        for file in [USED, RECORD] {
+            if if_present(fs::remove_file(self.dir.join(file))).doing(action)?.is_some() {
+                sync(&self.dir).doing(action)?;
+            }
         }
         self.clear()
     }
@@ -267,7 +280,27 @@ fn create_header(path: &Path, header: &Header, node: &str) -> io::Result<()> {
 fn read_record<R: Record>(dir: &Path) -> Result<Option<R>> {
     let path = dir.join(RECORD);
     let action = format_args!("read {}", path.display());
-    if_present(fs::read(&path)).doing(action)?.map(|bytes| serde_json::from_slice(&bytes).doing(action)).transpose()
+    if let Some(bytes) = if_present(fs::read(&path)).doing(action)? {
+        return serde_json::from_slice(&bytes).doing(action).map(Some);
+    }
+    check_pool_is_there(dir)?;
+    if dir.join(USED).try_exists().doing(action)? {
+        return Err(Status::internal(format!(
+            "{} is missing, and its volume has been used; put the file back, or move the data that you need out of \
+             that folder and delete the folder",
+            path.display()
+        )));
+    }
+    Ok(None)
+}
+
+/// With the pool's file system unmounted, every volume would seem to have been deleted.
+fn check_pool_is_there(dir: &Path) -> Result<()> {
+    let header = dir.ancestors().nth(2).unwrap_or(dir).join(HEADER);
+    match fs::metadata(&header) {
+        Ok(_) => Ok(()),
+        Err(error) => Err(Status::internal(format!("cannot read {}: {error}; is the pool mounted?", header.display()))),
+    }
 }
 
 fn write_synced(path: &Path, value: &impl Serialize) -> io::Result<()> {

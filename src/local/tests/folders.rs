@@ -177,6 +177,39 @@ fn a_damaged_record_is_an_error_and_costs_no_data() -> Result<()> {
 }
 
 #[test]
+fn a_used_volume_that_has_lost_its_record_is_not_taken_for_a_leftover() -> Result<()> {
+    let site = Site::new();
+    let node = site.node("a", UNPRIVILEGED);
+    let id = node.create("db", MIB)?;
+    fs::write(node.bring_up(&id)?.join("row"), "")?;
+    let dir = site.path("pool/volumes").join(&id);
+    fs::rename(dir.join("record.json"), site.path("record.json"))?;
+
+    assert_eq!(code(node.create("db", MIB)), Code::Internal);
+    assert_eq!(code(node.detach_from(&id, "a")), Code::Internal);
+    assert_eq!(code(node.delete(&id)), Code::Internal);
+    assert!(dir.join("data/row").exists());
+
+    fs::rename(site.path("record.json"), dir.join("record.json"))?;
+    node.take_down(&id)?;
+    node.delete(&id)?;
+    assert!(!dir.exists());
+    Ok(())
+}
+
+#[test]
+fn a_pool_that_has_been_unmounted_does_not_call_its_volumes_deleted() -> Result<()> {
+    let site = Site::new();
+    let node = site.node("a", UNPRIVILEGED);
+    let id = node.create("db", MIB)?;
+    fs::rename(site.path("pool"), site.path("elsewhere"))?;
+    fs::create_dir(site.path("pool"))?;
+    assert_eq!(code(node.delete(&id)), Code::Internal);
+    assert_eq!(code(node.detach_from(&id, "a")), Code::Internal);
+    Ok(())
+}
+
+#[test]
 fn a_target_that_holds_files_is_neither_replaced_nor_removed() -> Result<()> {
     let site = Site::new();
     let node = site.node("a", UNPRIVILEGED);

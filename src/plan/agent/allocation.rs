@@ -72,6 +72,10 @@ impl AllocationState {
         self.tasks.iter().any(TaskState::is_live)
     }
 
+    pub fn has_unreadable_task(&self) -> bool {
+        self.tasks.iter().any(TaskState::is_unreadable)
+    }
+
     pub fn is_batch(&self) -> bool {
         self.order.spec.r#type == JobType::Batch
     }
@@ -142,7 +146,12 @@ impl Node {
         };
         let is_answer = matches!(
             news,
-            TaskNews::Found(_) | TaskNews::Pulled | TaskNews::Removed | TaskNews::Failed(_) | TaskNews::Unmounted(..)
+            TaskNews::Found(_)
+                | TaskNews::Pulled
+                | TaskNews::Removed
+                | TaskNews::Failed(_)
+                | TaskNews::Unreadable(_)
+                | TaskNews::Unmounted(..)
         );
         let is_cancelled = is_answer && own.doing.is_none_or(|doing| news == TaskNews::Pulled && doing != Doing::Pull);
         if is_cancelled || task.run != own.run && !(is_answer && own.doing == Some(Doing::Stop)) {
@@ -153,6 +162,9 @@ impl Node {
         } else {
             let lost = if let TaskNews::Unmounted(attachment, _) = news { Some(attachment) } else { None };
             let note = own.observe(spec, batch, news, now);
+            if own.is_unreadable() {
+                self.woken.extend(self.behind_backlog.iter().copied().map(Subject::Allocation));
+            }
             if spec.csi_plugin.is_some() && !own.watched {
                 state.plugin = PluginState { fingerprint: state.plugin.fingerprint.take(), ..PluginState::default() };
             }
@@ -160,6 +172,12 @@ impl Node {
             lost.inspect(|attachment| self.publish_again(*attachment, uid));
         }
         self.touch(Subject::Allocation(uid));
+    }
+
+    /// Whether the journal knows of a run of the task.
+    pub fn has_started(&self, task: TaskRef) -> bool {
+        let task = self.allocations.get(&task.allocation).and_then(|state| state.tasks.get(task.index));
+        task.is_some_and(|task| task.entry.status.started_at.is_some())
     }
 
     pub(super) fn note(&mut self, uid: Uid, note: Option<Note>) {
@@ -250,7 +268,8 @@ impl Node {
         if let Some((_, rival)) = rival {
             return wait_for(Ref::new(Kind::Allocation, &rival.order.key), "to exit");
         }
-        for subject in self.backlog.iter().filter(|_| !attachments.is_empty()) {
+        let backlog = self.backlog.iter().filter(|subject| !self.may_pass(order, **subject));
+        for subject in backlog.filter(|_| !attachments.is_empty()) {
             match subject {
                 Subject::Allocation(replaced) => {
                     if let Some(replaced) = self.order(*replaced).filter(|replaced| replaced.spec.plugin().is_none()) {
@@ -268,6 +287,21 @@ impl Node {
             }
         }
         Ok(attachments)
+    }
+
+    /// A task whose record cannot be read may never be cleaned up, so it holds up only the users of its own volumes.
+    fn may_pass(&self, order: &AllocationOrder, in_backlog: Subject) -> bool {
+        let is_needed = |volume: Key| order.spec.volumes.iter().any(|used| order.key.sibling(&used.name) == volume);
+        match in_backlog {
+            Subject::Allocation(uid) => self.allocations.get(&uid).is_some_and(|old| {
+                let mut volumes = old.order.spec.volumes.iter().map(|used| old.order.key.sibling(&used.name));
+                old.has_unreadable_task() && !volumes.any(is_needed)
+            }),
+            Subject::Volume(uid) => {
+                let old = self.volumes.get(&uid);
+                old.is_some_and(|old| self.is_held_by_unreadable_task(old) && !is_needed(old.volume_key()))
+            }
+        }
     }
 
     fn plan_task(&mut self, uid: Uid, index: usize, aim: &Aim, now: Timestamp) {
@@ -304,7 +338,7 @@ impl Node {
             (Doing::Stop, Action::Stop(task_ref))
         } else if task.is_running() {
             let status = &mut task.entry.status;
-            if status.failures > 0 && status.ready && !is_init && reached(status.started_at.map(|at| at + STEADY)) {
+            if status.failures > 0 && status.ready && !is_init && reached(task.seen_running_at.map(|at| at + STEADY)) {
                 status.failures = 0;
             }
             if !std::mem::replace(&mut task.watched, true) {

@@ -27,6 +27,9 @@ pub struct NodeEntry {
     /// The newest seen.
     pub term: Term,
     pub labels: Labels,
+    /// When the machine started, on the clock that the journal's other times are on. Older journals lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub booted_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -160,6 +163,31 @@ impl Node {
         }
         node.next = Plan::default();
         node
+    }
+
+    /// Moves the windows that the journal holds onto this process's clock, on which the machine started at `booted_at`.
+    /// The wall clock may have been set since they were written, so one that cannot be moved begins again.
+    pub fn resume_waits(&mut self, booted_at: Option<Timestamp>, now: Timestamp) {
+        let earlier = std::mem::replace(&mut self.entry.booted_at, booted_at);
+        let step = earlier.zip(booted_at).map(|(old, new)| new.millis().saturating_sub(old.millis()));
+        for uid in self.volumes.keys().copied().collect::<Vec<_>>() {
+            let whole_window = now + landing_window(self.call_timeout(uid));
+            let Some(volume) = self.volumes.get_mut(&uid) else { continue };
+            for landing in volume.entry.points_mut().filter_map(|point| point.landing.as_mut()) {
+                landing.until = match step {
+                    Some(step) => Timestamp::from_millis(landing.until.millis().saturating_add(step)),
+                    None => whole_window,
+                };
+            }
+        }
+    }
+
+    /// The longest that any instance of the volume's plugin is given for a node call.
+    fn call_timeout(&self, volume: Uid) -> Span {
+        let topic = self.volumes.get(&volume).map(|volume| Topic::NodeRole(volume.entry.spec.plugin.clone()));
+        let instances = topic.iter().flat_map(|topic| self.allocations_in(topic));
+        let longest = instances.map(|(_, instance)| instance.settings().timeouts.default).max();
+        longest.unwrap_or_else(|| PluginSpec::default().timeouts.default)
     }
 
     /// All that the journal should hold.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::task::{Doing, TaskState};
+use super::task::{Doing, Fault, TaskState};
 use super::*;
 
 /// A wait that is usually over in moments is reported only if it lasts this long. Each report costs a store write.
@@ -206,7 +206,11 @@ impl AllocationState {
             return Err(unreadable::wait());
         }
         if let Some(stuck) = self.tasks.iter().find_map(|task| task.stuck.as_ref()) {
-            let reason = if self.stopping { Reason::Stopping } else { Reason::StartFailed };
+            let reason = match stuck.fault {
+                Fault::RecordUnreadable => Reason::TaskRecordUnreadable,
+                Fault::RuntimeFailed if self.stopping => Reason::Stopping,
+                Fault::RuntimeFailed => Reason::StartFailed,
+            };
             return wait(reason, stuck.message.clone());
         }
         if self.stopping {

@@ -48,6 +48,8 @@ pub enum TaskNews {
     Removed,
     /// The other answer to any of those.
     Failed(String),
+    /// As `Failed`, where the cause is that the runtime cannot read its record of the task.
+    Unreadable(String),
     /// Yet another answer to `Start`: the volume of this attachment is no longer mounted.
     Unmounted(Uid, Name),
     /// The end of a `Watch`, with nothing if the runtime could not say.
@@ -77,6 +79,8 @@ pub(super) struct TaskState {
     pub watched: bool,
     /// This process found it running.
     pub adopted: bool,
+    /// When this process first knew of the present run. The times in `entry` are the wall clock's, and time no wait.
+    pub seen_running_at: Option<Timestamp>,
     pub pulled: bool,
     /// This run is at fault, and is to be ended.
     pub condemned: bool,
@@ -89,7 +93,14 @@ pub(super) struct TaskState {
     pub stuck: Option<Stuck>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Fault {
+    RuntimeFailed,
+    RecordUnreadable,
+}
+
 pub(super) struct Stuck {
+    pub fault: Fault,
     pub message: String,
     pub failures: u32,
     pub retry_at: Timestamp,
@@ -106,6 +117,10 @@ impl TaskState {
     /// Whether a process of it may exist.
     pub fn is_live(&self) -> bool {
         !self.known || self.is_running() || self.lingers || matches!(self.doing, Some(Doing::Start | Doing::Stop))
+    }
+
+    pub fn is_unreadable(&self) -> bool {
+        self.stuck.as_ref().is_some_and(|stuck| stuck.fault == Fault::RecordUnreadable)
     }
 
     pub fn end_backoff(&mut self) {
@@ -129,6 +144,14 @@ impl TaskState {
             }
             TaskNews::Removed => (self.doing, self.removed, self.stuck) = (None, true, None),
             TaskNews::Failed(error) => return self.fail(spec, batch, error, now),
+            TaskNews::Unreadable(error) => {
+                let is_new = !self.is_unreadable();
+                let message = format!("task {name} may still run: {error}");
+                self.doing = None;
+                self.known = false;
+                self.get_stuck(Fault::RecordUnreadable, message.clone(), now);
+                return is_new.then_some((EventType::Warning, "TaskRecordUnreadable", message));
+            }
             TaskNews::Unmounted(_, volume) => {
                 return self.fail(
                     spec,
@@ -143,7 +166,7 @@ impl TaskState {
             }
             TaskNews::Ended(_) => {
                 (self.known, self.watched) = (false, false);
-                self.get_stuck(format!("task {name} could not be watched"), now);
+                self.get_stuck(Fault::RuntimeFailed, format!("task {name} could not be watched"), now);
             }
             TaskNews::Readiness(_) | TaskNews::Dead(_) if self.doing == Some(Doing::Stop) => {}
             TaskNews::Readiness(verdict) => {
@@ -175,7 +198,7 @@ impl TaskState {
                 (Reason::StartFailed, "StartFailed", format!("task {name} could not be started: {error}"))
             }
             Doing::Inspect | Doing::Stop | Doing::Remove => {
-                self.get_stuck(format!("task {name}: {error}"), now);
+                self.get_stuck(Fault::RuntimeFailed, format!("task {name}: {error}"), now);
                 return None;
             }
         };
@@ -187,10 +210,10 @@ impl TaskState {
         Some((EventType::Warning, event, message))
     }
 
-    fn get_stuck(&mut self, message: String, now: Timestamp) {
+    fn get_stuck(&mut self, fault: Fault, message: String, now: Timestamp) {
         let failures = self.stuck.as_ref().map_or(0, |stuck| stuck.failures).saturating_add(1);
         let retry_at = now + backoff(failures, FIRST_RETRY * 2, STEADY);
-        self.stuck = Some(Stuck { message, failures, retry_at });
+        self.stuck = Some(Stuck { fault, message, failures, retry_at });
     }
 
     fn back_off(&mut self, reason: Reason, message: &str, now: Timestamp) {
@@ -204,6 +227,7 @@ impl TaskState {
         match seen {
             Seen::Running { since } => {
                 self.pulled = true;
+                self.seen_running_at.get_or_insert(now);
                 (!was_running).then(|| {
                     self.begin_run(since);
                     self.entry.status.ready = !spec.init && spec.readiness.is_none();
@@ -211,12 +235,17 @@ impl TaskState {
                 })
             }
             Seen::Exited(exit) if was_running => self.end_run(spec, batch, exit, now),
-            // A whole run has passed between the start and the journal's word of it.
-            Seen::Exited(exit) if self.entry.status.started_at < Some(exit.started) => {
+            // A whole run has passed between the start and the journal's word of it. Its time need not be the later.
+            Seen::Exited(exit)
+                if self.entry.succeeded.is_none() && self.entry.status.started_at != Some(exit.started) =>
+            {
                 self.begin_run(exit.started);
                 self.end_run(spec, batch, exit, now)
             }
-            Seen::Absent if was_running => self.end_run(spec, batch, Exit { finished: now, ..Exit::default() }, now),
+            Seen::Absent if was_running => {
+                let started = self.entry.status.started_at.unwrap_or(now);
+                self.end_run(spec, batch, Exit { started, finished: now, ..Exit::default() }, now)
+            }
             Seen::Exited(_) | Seen::Absent => None,
         }
     }
@@ -231,13 +260,18 @@ impl TaskState {
     fn end_run(&mut self, spec: &Task, batch: bool, exit: Exit, now: Timestamp) -> Option<Note> {
         let interrupted = std::mem::take(&mut self.entry.interrupted);
         let condemned = std::mem::take(&mut self.condemned);
+        let length = match self.seen_running_at.take() {
+            Some(start) if !self.adopted => now.since(start),
+            // Only the wall clock saw the run begin.
+            seen => exit.finished.since(exit.started).max(seen.map_or(Duration::ZERO, |seen| now.since(seen))),
+        };
         (self.watched, self.adopted, self.trouble) = (false, false, None);
         self.run = self.run.wrapping_add(1);
         self.pulled &= spec.pull_policy != PullPolicy::Always;
         let status = &mut self.entry.status;
         (status.state, status.ready, status.finished_at) = (api::TaskState::Exited, false, Some(exit.finished));
         (status.exit_code, status.signal, status.oom_killed) = (exit.code, exit.signal, exit.out_of_memory);
-        status.started_at = status.started_at.max(Some(exit.started));
+        status.started_at = Some(exit.started);
 
         let message = format!("task {} {}", spec.name, describe(&exit));
         let succeeded = (spec.init || batch) && exit.code == Some(0) && !interrupted && !condemned;
@@ -248,7 +282,7 @@ impl TaskState {
         }
         let was_seen = exit.code.is_some() || exit.signal.is_some();
         if was_seen {
-            let was_steady = !spec.init && !condemned && exit.finished.since(exit.started) >= STEADY;
+            let was_steady = !spec.init && !condemned && length >= STEADY;
             status.failures = if was_steady { 0 } else { status.failures.saturating_add(1) };
         }
         self.back_off(Reason::CrashLoop, &message, now);

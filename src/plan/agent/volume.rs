@@ -75,7 +75,10 @@ impl VolumeState {
     }
 
     pub fn end_backoffs(&mut self) {
-        self.retries.values_mut().for_each(|retry| retry.wait.retry_at = None);
+        for retry in self.retries.values_mut() {
+            retry.wait.retry_at = None;
+            retry.needs_change = false;
+        }
     }
 
     fn undo_has_failed(&self) -> bool {
@@ -142,6 +145,12 @@ impl Node {
 
     pub(super) fn is_in_use_by(&self, allocation: Uid) -> bool {
         self.allocations.get(&allocation).is_some_and(AllocationState::is_live)
+    }
+
+    /// Whether it stays mounted for a task whose record cannot be read.
+    pub(super) fn is_held_by_unreadable_task(&self, volume: &VolumeState) -> bool {
+        let mut users = volume.entry.targets.keys().filter_map(|user| self.allocations.get(user));
+        users.any(AllocationState::has_unreadable_task)
     }
 
     pub(super) fn plan_volume(&mut self, uid: Uid, now: Timestamp) {

@@ -59,6 +59,8 @@ pub struct VolumeCall {
     /// The plugin's allocation.
     pub instance: Uid,
     pub timeout: Span,
+    /// The window that the journal holds for the call is counted from this.
+    pub planned_at: Timestamp,
     pub plugin: Name,
     pub disk: Name,
     pub shape: Shape,
@@ -96,6 +98,21 @@ pub enum CallFailure {
 pub(super) struct Retry {
     failures: u32,
     pub wait: Wait,
+    /// CSI forbids a repeat, so there is none until the order or the plugin changes, or the volume is mounted afresh.
+    pub needs_change: bool,
+}
+
+/// Whether the plugin may still be at work on a call that ended so. Any other answer says that the call is over,
+/// though not that it did nothing.
+fn may_still_land(error: &CallError) -> bool {
+    use Code::{Aborted, Cancelled, DeadlineExceeded, ResourceExhausted, Unavailable};
+    match error {
+        CallError::NotSent(_) => false,
+        CallError::NoAnswer(_) => true,
+        CallError::Answered(code, _) => {
+            matches!(code, Cancelled | DeadlineExceeded | Unavailable | Aborted | ResourceExhausted)
+        }
+    }
 }
 
 impl Node {
@@ -196,7 +213,7 @@ impl Node {
             return Err(Wait::new(Reason::Refused, message));
         }
         match volume.retries.get(&step) {
-            Some(retry) if retry.wait.retry_at > Some(now) => Err(retry.wait.clone()),
+            Some(retry) if retry.needs_change || retry.wait.retry_at > Some(now) => Err(retry.wait.clone()),
             _ => Ok(instance),
         }
     }
@@ -224,7 +241,7 @@ impl Node {
                 (Ok(instance), Step::Measure(_)) if !instance.can(Capability::Usage) => {}
                 (Ok(_), Step::Measure(_)) if volume.measure_at > Some(now) => due.extend(volume.measure_at),
                 (Ok(instance), _) => {
-                    chosen = Some(self.compose(uid, volume, step, &instance));
+                    chosen = Some(self.compose(uid, volume, step, &instance, now));
                     break;
                 }
             }
@@ -253,7 +270,14 @@ impl Node {
         self.slots.get_mut(&plugin.clone())?.queue.pop_first().map(Subject::Volume)
     }
 
-    fn compose(&self, uid: Uid, volume: &VolumeState, step: Step, instance: &Instance) -> (VolumeCall, Setup) {
+    fn compose(
+        &self,
+        uid: Uid,
+        volume: &VolumeState,
+        step: Step,
+        instance: &Instance,
+        now: Timestamp,
+    ) -> (VolumeCall, Setup) {
         use CsiAccessMode::*;
         let spec = &volume.entry.spec;
         let setup = volume.entry.setup.clone().unwrap_or_else(|| Setup {
@@ -277,6 +301,7 @@ impl Node {
             step,
             instance: instance.run.0,
             timeout: if matches!(step, Step::Measure(_)) { timeout.min(LONGEST_MEASURE) } else { timeout },
+            planned_at: now,
             plugin: spec.plugin.clone(),
             disk: spec.external_id.clone(),
             shape: Shape { access_mode: setup.access_mode, ..spec.shape.clone() },
@@ -337,7 +362,7 @@ impl Node {
         let mut is_hollow = false;
         if let Some(point) = step.point(&mut volume.entry) {
             match (&result, &mut point.landing) {
-                (Err(CallFailure::Plugin { error: CallError::NoAnswer(_), may_land_until }), Some(landing)) => {
+                (Err(CallFailure::Plugin { error, may_land_until }), Some(landing)) if may_still_land(error) => {
                     landing.until = landing.until.max(*may_land_until);
                 }
                 _ => point.landing = earlier,
@@ -385,12 +410,14 @@ impl Node {
 
 fn retry(volume: &VolumeState, step: Step, failure: CallFailure, now: Timestamp) -> Retry {
     let failures = volume.retries.get(&step).map_or(0, |retry| retry.failures).saturating_add(1);
+    // The plugin cannot grow a volume that is in use, or cannot grow one at all.
+    let needs_change = matches!(step, Step::Grow(..))
+        && matches!(
+            failure,
+            CallFailure::Plugin { error: CallError::Answered(Code::FailedPrecondition | Code::Unimplemented, _), .. }
+        );
     let (is_refusal, error) = match failure {
-        // The plugin cannot grow a volume that is in use.
-        CallFailure::Plugin { error: error @ CallError::Answered(Code::FailedPrecondition, _), .. } => {
-            (matches!(step, Step::Grow(..)), error.to_string())
-        }
-        CallFailure::Plugin { error, .. } => (error.is_refusal(), error.to_string()),
+        CallFailure::Plugin { error, .. } => (needs_change || error.is_refusal(), error.to_string()),
         CallFailure::Host(error) => (false, error),
         CallFailure::StageLost => (false, "it had lost its staging mount, and is staged again".into()),
     };
@@ -401,5 +428,6 @@ fn retry(volume: &VolumeState, step: Step, failure: CallFailure, now: Timestamp)
         _ => Reason::MountFailed,
     };
     let message = format!("{} of volume/{} failed: {error}", step.method(), volume.entry.spec.volume);
-    Retry { failures, wait: Wait::new(reason, message).until(now + pause) }
+    let wait = Wait::new(reason, message);
+    Retry { failures, wait: if needs_change { wait } else { wait.until(now + pause) }, needs_change }
 }

@@ -19,15 +19,22 @@ const GREETING: Duration = Duration::from_secs(5);
 pub struct Engine {
     /// Overrides `DOCKER_HOST`.
     pub host: Option<String>,
-    client: OnceCell<Docker>,
+    /// With the address at which it answered.
+    client: OnceCell<(Docker, String)>,
 }
 
 impl Engine {
     pub async fn client(&self) -> Result<&Docker> {
-        self.client.get_or_try_init(|| self.connect()).await
+        let (client, _) = self.client.get_or_try_init(|| self.connect()).await?;
+        Ok(client)
     }
 
-    async fn connect(&self) -> Result<Docker> {
+    /// Known once the engine has answered.
+    pub fn address(&self) -> Option<&str> {
+        self.client.get().map(|(_, address)| address.as_str())
+    }
+
+    async fn connect(&self) -> Result<(Docker, String)> {
         let host = self.host.clone().or_else(|| std::env::var("DOCKER_HOST").ok().filter(|host| !host.is_empty()));
         let host = host.unwrap_or_else(usual_socket);
         let absent = |cause: String| {
@@ -43,7 +50,8 @@ impl Engine {
             _ => return Err(absent("only unix:// and tcp:// without TLS are supported".into())),
         };
         let client = client.map_err(|error| absent(causes(&error)))?;
-        call(GREETING, client.negotiate_version()).await.map_err(|failure| absent(failure.message))
+        let client = call(GREETING, client.negotiate_version()).await.map_err(|failure| absent(failure.message))?;
+        Ok((client, host))
     }
 
     /// The engine's name and version, if it answers now.

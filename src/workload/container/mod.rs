@@ -6,6 +6,7 @@ mod binds;
 mod engine;
 mod exec;
 mod image;
+mod rebuild;
 mod request;
 mod runs;
 mod start;
@@ -24,9 +25,10 @@ use parking_lot::Mutex;
 
 use self::engine::{Engine, Failure, QUICK, SLOW, call, found};
 use self::runs::{Record, Run};
-use super::folder::TaskFolder;
+use super::folder::{FORMAT, Stored, TaskFolder};
 use super::{
-    Exec, ExecRequest, Image, LogOptions, LogStream, PullProgress, Result, State, blocking, not_running, run_to_read,
+    Error, Exec, ExecRequest, Image, LogOptions, LogStream, PullProgress, Result, State, TaskId, blocking, not_running,
+    run_to_read,
 };
 
 /// Keeps one who deletes an ended run's secret files from deleting those of the next.
@@ -52,8 +54,30 @@ impl ContainerDriver {
         image::prepare(self.engine.client().await?, image, report).await
     }
 
+    /// The record of a task that has had no run.
+    fn first_record(&self, id: &TaskId, address: IpAddr) -> Record {
+        let name = format!("{}-{id}", self.scope);
+        Record { format: FORMAT, name, run: 0, started_micros: 0, starting: false, address, engine: None }
+    }
+
+    /// An engine that never had the container, as when Podman answers while Docker is down, cannot say that it is gone.
+    async fn check_engine(&self, folder: &TaskFolder, record: &Record) -> Result<()> {
+        let docker = self.engine.client().await?;
+        let (Some(then), Some(now)) = (record.engine.as_deref(), self.engine.address()) else { return Ok(()) };
+        let has_run = record.run > 0 || record.starting;
+        if then == now || !has_run || !list_runs(docker, record).await?.is_empty() {
+            return Ok(());
+        }
+        Err(Error::Unreadable(format!(
+            "its container was started by the engine at {then}, and the engine at {now} does not know it; restart the \
+             agent with DOCKER_HOST={then}, or, if that engine is gone for good, delete {:?}",
+            folder.container_record()
+        )))
+    }
+
     async fn latest(&self, folder: &TaskFolder) -> Result<Option<(Record, Run)>> {
         let Some(record) = load(folder).await? else { return Ok(None) };
+        self.check_engine(folder, &record).await?;
         Ok(record.latest(self.engine.client().await?).await?.map(|run| (record, run)))
     }
 
@@ -88,6 +112,7 @@ impl ContainerDriver {
 
     pub async fn stop(&self, folder: &TaskFolder, grace: Duration) -> Result<State> {
         let Some(record) = load(folder).await? else { return Ok(State::Absent) };
+        self.check_engine(folder, &record).await?;
         let docker = self.engine.client().await?;
         let latest = record.latest(docker).await?;
         // A start that got no answer could otherwise still take effect.
@@ -161,6 +186,11 @@ fn gateway_of(range: &IpamConfig) -> Option<Ipv4Addr> {
     })
 }
 
+/// Whether the task has a record that can be read. Blocks.
+pub fn read_record(folder: &TaskFolder) -> Result<Stored<()>> {
+    Ok(Record::read(folder)?.map(drop))
+}
+
 async fn load(folder: &TaskFolder) -> Result<Option<Record>> {
     let folder = folder.clone();
     blocking(move || Record::load(&folder)).await
@@ -178,14 +208,20 @@ async fn kill(docker: &Docker, container: &str, signal: &str) -> Result<()> {
     }
 }
 
+/// The numbers of the runs of which the engine has a container.
+async fn list_runs(docker: &Docker, record: &Record) -> Result<Vec<u64>> {
+    let filters = [("label".to_string(), vec![format!("{}={}", request::TASK_LABEL, record.name)])].into();
+    let query = ListContainersOptions { all: true, filters: Some(filters), ..ListContainersOptions::default() };
+    let containers = call(QUICK, docker.list_containers(Some(query))).await;
+    let containers = containers.map_err(|failure| failure.during("list the task's containers"))?;
+    let number = |name: String| name.rsplit_once('-')?.1.parse().ok();
+    Ok(containers.into_iter().filter_map(|container| container.names?.into_iter().find_map(number)).collect())
+}
+
 /// Deletes the containers of the runs that `unwanted` picks, with the anonymous volumes that their image declared.
 async fn remove_containers(docker: &Docker, record: &Record, unwanted: impl Fn(u64) -> bool) -> Result<()> {
     let failed = |failure: Failure| failure.during("delete an old container");
-    let filters = [("label".to_string(), vec![format!("{}={}", request::TASK_LABEL, record.name)])].into();
-    let query = ListContainersOptions { all: true, filters: Some(filters), ..ListContainersOptions::default() };
-    let containers = call(QUICK, docker.list_containers(Some(query))).await.map_err(failed)?;
-    let number = |name: String| name.rsplit_once('-')?.1.parse().ok();
-    for run in containers.into_iter().filter_map(|container| container.names?.into_iter().find_map(number)) {
+    for run in list_runs(docker, record).await? {
         if unwanted(run) {
             let options = RemoveContainerOptions { force: true, v: true, link: false };
             found(call(SLOW, docker.remove_container(&record.container(run), Some(options))).await).map_err(failed)?;

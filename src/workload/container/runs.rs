@@ -1,7 +1,7 @@
 //! Which container is a task's latest run. Each run has its own, so that the one before keeps its log.
 
+use std::fs;
 use std::net::IpAddr;
-use std::{fs, io};
 
 use bollard::Docker;
 use bollard::models::{ContainerInspectResponse, ContainerState};
@@ -9,8 +9,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::engine::{QUICK, call, found};
-use crate::workload::folder::{TaskFolder, check_format, replace_file};
-use crate::workload::{Context, Exit, Result, State};
+use crate::workload::folder::{Stored, TaskFolder, replace_file};
+use crate::workload::{Context, Error, Exit, Result, State};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Record {
@@ -23,17 +23,22 @@ pub struct Record {
     /// Set before the engine is asked for the next run, and until its answer is known.
     pub starting: bool,
     pub address: IpAddr,
+    /// The address of the engine that was asked for the last run. Older records lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub engine: Option<String>,
 }
 
 impl Record {
-    pub fn load(folder: &TaskFolder) -> Result<Option<Self>> {
+    pub fn read(folder: &TaskFolder) -> Result<Stored<Self>> {
         let path = folder.container_record();
-        let text = match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            other => other.context(|| format!("cannot read {path:?}"))?,
-        };
-        check_format(&path, &text)?;
-        serde_json::from_slice(&text).context(|| format!("cannot read {path:?}"))
+        match fs::read(&path) {
+            Ok(text) => Stored::parse(&path, &text),
+            Err(error) => Stored::from_failure(&path, error),
+        }
+    }
+
+    pub fn load(folder: &TaskFolder) -> Result<Option<Self>> {
+        Self::read(folder)?.unless_damaged()
     }
 
     /// Synced, unlike a process's record, because containers are still there after a loss of power.
@@ -64,13 +69,16 @@ impl Record {
         })))
     }
 
-    async fn look_up(&self, docker: &Docker, number: u64) -> Result<Option<Run>> {
+    pub async fn look_up(&self, docker: &Docker, number: u64) -> Result<Option<Run>> {
         let container = self.container(number);
         let details = found(call(QUICK, docker.inspect_container(&container, None)).await);
         let Some(details) = details.map_err(|failure| failure.during("inspect the container"))? else {
             return Ok(None);
         };
-        let state = details.state.as_ref().and_then(read_state);
+        let Some(state) = &details.state else {
+            return Err(Error::Engine(format!("the container engine does not say whether {container} runs")));
+        };
+        let state = read_state(state);
         Ok(state.map(|state| Run { number, container, state, details: Box::new(details) }))
     }
 }
@@ -107,4 +115,24 @@ fn read_state(state: &ContainerState) -> Option<State> {
         started: started?,
         finished: time(&state.finished_at).or(started)?,
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_record_of_format_1_still_names_its_container() {
+        let stored = include_bytes!("format-1.record");
+        let dir = tempfile::tempdir().unwrap();
+        let folder = TaskFolder(dir.path().into());
+        fs::write(folder.container_record(), stored).unwrap();
+
+        let record = Record::load(&folder).unwrap().unwrap();
+        let container = record.container(record.run);
+        assert!(container.starts_with("berth-") && container.ends_with(".c-1"), "{container}");
+        assert!(!record.starting);
+        record.store(&folder).unwrap();
+        assert_eq!(fs::read(folder.container_record()).unwrap(), stored);
+    }
 }

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use super::engine::{QUICK, SLOW, call};
 use super::runs::{Record, Run};
 use super::{ContainerDriver, SECRETS, binds, image, load, remove_containers, request};
-use crate::workload::folder::{FORMAT, TaskFolder};
+use crate::workload::folder::TaskFolder;
 use crate::workload::{Context, Error, Image, Launch, Result, State, blocking, ports};
 
 const MAX_PASSWD_BYTES: usize = 1 << 20;
@@ -21,11 +21,8 @@ const MAX_PASSWD_BYTES: usize = 1 << 20;
 impl ContainerDriver {
     pub async fn start(&self, folder: &TaskFolder, launch: &Launch, image: &Image) -> Result<Timestamp> {
         let docker = self.engine.client().await?;
-        let first = || {
-            let name = format!("{}-{}", self.scope, launch.id);
-            Record { format: FORMAT, name, run: 0, started_micros: 0, starting: false, address: launch.address }
-        };
-        let mut record = load(folder).await?.unwrap_or_else(first);
+        let mut record = load(folder).await?.unwrap_or_else(|| self.first_record(&launch.id, launch.address));
+        self.check_engine(folder, &record).await?;
         if let Some(run) = record.latest(docker).await? {
             let since = record.advance(&run);
             if run.is_running() {
@@ -39,6 +36,7 @@ impl ContainerDriver {
         remove_containers(docker, &record, |run| run > record.run || run + 1 < record.run).await?;
 
         (record.starting, record.address) = (true, launch.address);
+        record.engine = self.engine.address().map(String::from);
         let outcome = match create_and_start(docker, folder, launch, image, &record).await {
             // The container may be running; the record, as it stands, lets the next look find it.
             Err(unknown @ Error::Engine(_)) => return Err(unknown),

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::Access;
 use serde::{Deserialize, Serialize};
 
+use super::pids::unless_gone;
 use crate::workload::mount_table::{self, MountEntry};
 use crate::workload::{CPU_PERIOD_MICROS, Context, Limits, Result, cpu_quota_micros};
 
@@ -139,9 +140,13 @@ impl Cgroups {
         self.0.iter().map(create).collect()
     }
 
-    pub fn members(&self) -> Vec<u32> {
-        let lists: Vec<String> = self.0.iter().map(|group| group.read("cgroup.procs")).collect();
-        lists.iter().flat_map(|list| list.lines()).filter_map(|pid| pid.parse().ok()).collect()
+    pub fn members(&self) -> io::Result<Vec<u32>> {
+        let mut members = Vec::new();
+        for group in &self.0 {
+            let list = unless_gone(fs::read_to_string(group.path.join("cgroup.procs")))?.unwrap_or_default();
+            members.extend(list.lines().filter_map(|pid| pid.parse::<u32>().ok()));
+        }
+        Ok(members)
     }
 
     pub fn ran_out_of_memory(&self) -> bool {

@@ -4,11 +4,13 @@
 //! its processes, so "the supervisor has exited" means "nothing is left". The agent signals the task directly.
 
 mod cgroup;
+mod evidence;
 mod exec;
 mod layout;
 mod logs;
 mod orders;
 pub(super) mod pids;
+mod rebuild;
 mod record;
 mod start;
 mod supervisor;
@@ -22,10 +24,11 @@ use jiff::Timestamp;
 use rustix::process::Signal;
 use tokio::time::timeout;
 
+pub(super) use self::rebuild::{check_records, rebuild};
 pub use self::supervisor::{mark_volumes_folder, run_helper_if_asked};
 use self::{cgroup::Controller, record::Record, record::Remains};
 pub(super) use self::{exec::exec, logs::logs};
-use super::folder::TaskFolder;
+use super::folder::{Stored, TaskFolder};
 use super::{Context, Drivers, Launch, Result, State, blocking, not_running};
 
 /// How long a supervisor gets to clear up after a killed task, before it is taken to be stuck and is killed too.
@@ -51,6 +54,11 @@ pub fn abilities() -> Drivers {
         cpu_unenforced: Controller::Cpu.obstacle(),
         memory_unenforced: Controller::Memory.obstacle(),
     }
+}
+
+/// Whether the task has a record that can be read. Blocks.
+pub fn read_record(folder: &TaskFolder) -> Result<Stored<()>> {
+    Ok(Record::read(folder)?.map(drop))
 }
 
 /// Runs `look` on the task's record, off the async threads. `None` if there is no record.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 use std::{fs, io};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -20,6 +21,14 @@ pub struct Identity {
 }
 
 impl Identity {
+    /// No process has it.
+    pub const NOBODY: Self = Self { pid: 0, ticks: 0 };
+
+    /// Sorts the oldest first.
+    pub fn age_order(self) -> (u64, u32) {
+        (self.ticks, self.pid)
+    }
+
     pub fn of(pid: u32) -> io::Result<Self> {
         Ok(stat(pid)?.ok_or(Errno::SRCH)?.identity)
     }
@@ -54,6 +63,14 @@ impl Process {
             Err(Errno::SRCH) => Ok(()),
             other => Ok(other?),
         }
+    }
+
+    /// Blocks until the process has exited, or `limit` has passed.
+    pub fn block_until_exit(&self, limit: Duration) -> io::Result<()> {
+        let limit = Timespec::try_from(limit).map_err(io::Error::other)?;
+        let mut exit = [PollFd::new(&self.0, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut exit, Some(&limit)))?;
+        Ok(())
     }
 
     pub async fn exited(self) -> io::Result<()> {
@@ -99,9 +116,34 @@ pub fn all() -> io::Result<Vec<Stat>> {
     Ok(all)
 }
 
+/// `None` where a process or cgroup has gone, or a process is another user's and so closed to the agent.
+pub fn unless_gone<T>(read: io::Result<T>) -> io::Result<Option<T>> {
+    match read {
+        Ok(value) => Ok(Some(value)),
+        Err(error) => match Errno::from_io_error(&error) {
+            Some(Errno::NOENT | Errno::SRCH | Errno::NODEV | Errno::PERM | Errno::ACCESS) => Ok(None),
+            _ => Err(error),
+        },
+    }
+}
+
+/// A supervisor's is its task's main process.
+pub fn oldest_child(parent: Identity) -> io::Result<Option<Identity>> {
+    let children = all()?.into_iter().filter(|stat| stat.parent == parent.pid);
+    Ok(children.map(|stat| stat.identity).min_by_key(|child| child.age_order()))
+}
+
 /// The processes that `belongs` picks, and all their descendants.
 pub fn family(belongs: impl Fn(Identity) -> bool) -> io::Result<Vec<Identity>> {
-    let (mut family, mut others): (Vec<_>, Vec<_>) = all()?.into_iter().partition(|stat| belongs(stat.identity));
+    try_family(|process| Ok(belongs(process)))
+}
+
+/// As [`family`], where telling can fail.
+pub fn try_family(belongs: impl Fn(Identity) -> io::Result<bool>) -> io::Result<Vec<Identity>> {
+    let (mut family, mut others) = (Vec::new(), Vec::new());
+    for stat in all()? {
+        if belongs(stat.identity)? { family.push(stat) } else { others.push(stat) }
+    }
     loop {
         let parents: BTreeSet<u32> = family.iter().map(|stat| stat.identity.pid).collect();
         family.extend(others.extract_if(.., |stat| parents.contains(&stat.parent)));

@@ -11,8 +11,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::cgroup::Cgroups;
-use super::pids::{self, Identity, Process};
-use crate::workload::folder::{TaskFolder, check_format};
+use super::pids::{self, Identity, Process, unless_gone};
+use crate::workload::folder::{Stored, TaskFolder};
 use crate::workload::{Context, Exit, Result, State};
 
 /// Holds [`Header::marker`] in the environment of every process of a run.
@@ -80,19 +80,21 @@ pub enum Remains {
 }
 
 impl Record {
-    /// A record with no readable first line was cut short by a loss of power, and counts as none.
-    pub fn load(folder: &TaskFolder) -> Result<Option<Self>> {
+    pub fn read(folder: &TaskFolder) -> Result<Stored<Self>> {
         let path = folder.process_record();
-        let mut file = match OpenOptions::new().read(true).append(true).open(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            other => other.context(|| format!("cannot open {path:?}"))?,
-        };
         let mut text = Vec::new();
-        file.read_to_end(&mut text).context(|| format!("cannot read {path:?}"))?;
+        let opened = OpenOptions::new().read(true).append(true).open(&path);
+        let file = match opened.and_then(|mut file| file.read_to_end(&mut text).map(|_| file)) {
+            Ok(file) => file,
+            Err(error) => return Stored::from_failure(&path, error),
+        };
         let first = text.split(|byte| *byte == b'\n').next().unwrap_or_default();
-        check_format(&path, first)?;
-        let Ok(header) = serde_json::from_slice(first) else { return Ok(None) };
-        Ok(Some(Self { header, started: None, ended: None, file, path, text }))
+        let header = Stored::parse(&path, first)?;
+        Ok(header.map(|header| Self { header, started: None, ended: None, file, path, text }))
+    }
+
+    pub fn load(folder: &TaskFolder) -> Result<Option<Self>> {
+        Self::read(folder)?.unless_damaged()
     }
 
     fn catch_up(&mut self) -> io::Result<()> {
@@ -153,7 +155,13 @@ impl Record {
 
     pub fn main(&mut self) -> io::Result<Option<Process>> {
         self.catch_up()?;
-        self.started.map_or(Ok(None), |started| self.open(started.main))
+        let main = match self.started {
+            Some(started) => Some(started.main),
+            // The line that names it has been lost, or is about to be written.
+            None if self.open(self.header.supervisor)?.is_some() => pids::oldest_child(self.header.supervisor)?,
+            None => None,
+        };
+        main.map_or(Ok(None), |main| self.open(main))
     }
 
     fn open(&self, process: Identity) -> io::Result<Option<Process>> {
@@ -172,17 +180,44 @@ impl Record {
         let Header { marker, supervisor, cgroups, .. } = &self.header;
         let variable = format!("{MARKER_VARIABLE}={marker}");
         let pipe = self.started.map(|started| PathBuf::from(format!("pipe:[{}]", started.pipe)));
-        let confined = cgroups.members();
-        pids::family(|process| {
+        let confined = cgroups.members()?;
+        pids::try_family(|process| {
             let Identity { pid, ticks } = process;
-            let writes_log = |fd| pipe.is_some() && fs::read_link(format!("/proc/{pid}/fd/{fd}")).ok() == pipe;
-            let is_marked = || {
-                let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-                environment.split(|byte| *byte == 0).any(|entry| entry == variable.as_bytes())
-            };
+            if ticks < supervisor.ticks {
+                return Ok(false);
+            }
             let is_known = process == *supervisor || self.started.is_some_and(|started| started.main == process);
-            ticks >= supervisor.ticks
-                && (is_known || confined.contains(&pid) || writes_log(1) || writes_log(2) || is_marked())
+            if is_known || confined.contains(&pid) {
+                return Ok(true);
+            }
+            for fd in [1, 2] {
+                if pipe.is_some() && unless_gone(fs::read_link(format!("/proc/{pid}/fd/{fd}")))? == pipe {
+                    return Ok(true);
+                }
+            }
+            let environment = unless_gone(fs::read(format!("/proc/{pid}/environ")))?.unwrap_or_default();
+            Ok(environment.split(|byte| *byte == 0).any(|entry| entry == variable.as_bytes()))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_record_of_format_1_still_says_how_its_run_ended() {
+        let dir = tempfile::tempdir().unwrap();
+        let folder = TaskFolder(dir.path().into());
+        fs::write(folder.process_record(), include_bytes!("format-1.record")).unwrap();
+
+        let mut record = Record::load(&folder).unwrap().unwrap();
+        let State::Exited(exit) = record.state().unwrap() else { panic!("the run is over") };
+        assert_eq!(exit.code, Some(0));
+        assert!(exit.started < exit.finished);
+        assert!(record.started.is_some());
+        assert_eq!(record.header.run, 1);
+        assert_eq!(record.header.stop_signal, libc::SIGINT);
+        assert!(record.header.marker.ends_with(&format!(".p.{}", exit.started.as_microsecond())));
     }
 }

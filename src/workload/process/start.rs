@@ -66,6 +66,10 @@ impl ProcessDriver {
             }
             // Nothing ran, so the last run's exit and log are still the latest.
             Ok(Err(cause)) => {
+                // A supervisor that outlived its record would be taken for a run whose record has been lost.
+                if let Ok(Some(supervisor)) = supervisor.open() {
+                    supervisor.block_until_exit(START_TIMEOUT).context(|| cause.clone())?;
+                }
                 match last {
                     Some(last) => replace_file(&folder.process_record(), &last.text, false)?,
                     None => fs::remove_file(folder.process_record()).context(|| cause.clone())?,

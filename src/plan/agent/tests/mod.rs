@@ -4,6 +4,7 @@ mod allocations;
 mod recovery;
 mod unreadable;
 mod volumes;
+mod waits;
 
 use std::time::Duration;
 
