@@ -78,12 +78,15 @@ impl Redactor {
 
 fn spellings(secret: &str) -> Vec<String> {
     let json = as_json(secret);
+    let go = as_go_string(secret);
     let mut all = vec![
         secret.to_owned(),
         secret.replace(char::is_control, " "),
         without_quotes(&format!("{secret:?}")),
         // An engine quotes its runtime's message, which has quoted the command.
         as_json(&json),
+        as_json(&go),
+        go,
         // Go's encoder escapes these too.
         json.replace('<', "\\u003c").replace('>', "\\u003e").replace('&', "\\u0026"),
         json,
@@ -98,6 +101,25 @@ fn spellings(secret: &str) -> Vec<String> {
 
 fn as_json(text: &str) -> String {
     without_quotes(&serde_json::Value::from(text).to_string())
+}
+
+/// As Go's `%q` writes it, which Docker, runc and most plugins use.
+fn as_go_string(text: &str) -> String {
+    let escape = |character: char| match character {
+        '"' | '\\' => format!("\\{character}"),
+        '\x07' => r"\a".into(),
+        '\x08' => r"\b".into(),
+        '\t' => r"\t".into(),
+        '\n' => r"\n".into(),
+        '\x0b' => r"\v".into(),
+        '\x0c' => r"\f".into(),
+        '\r' => r"\r".into(),
+        ' ' => " ".into(),
+        _ if character.is_ascii_control() => format!("\\x{:02x}", u32::from(character)),
+        _ if character.is_control() || character.is_whitespace() => format!("\\u{:04x}", u32::from(character)),
+        _ => character.to_string(),
+    };
+    text.chars().map(escape).collect()
 }
 
 fn without_quotes(quoted: &str) -> String {
@@ -133,6 +155,7 @@ mod tests {
             ("a\"b\\c", r#"a\\\"b\\\\c"#),
             ("one\ntwo", r"one\ntwo"),
             ("one\ntwo", "one two"),
+            ("one\0two\x07", r"one\x00two\a"),
             ("p@ss/w&rd", "p%40ss%2Fw%26rd"),
             ("p@ss/w&rd", r"p@ss/w\u0026rd"),
             ("hunter2", "aHVudGVyMg"),
