@@ -232,7 +232,10 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
             say("If it is a copy, stop its agent and its tasks, and start it with an empty data folder and a `--name` of its own."),
             run("If the data folder was moved, and nothing runs from the old place, let it take the name:", "berth fence {node-name}"),
         ],
-        TaskRecordUnreadable => vec![say("Follow the message, which names the file on the node.")],
+        TaskRecordUnreadable => vec![
+            say("The task may still run, so it is not started again and its volumes stay mounted."),
+            say("On the node, remove the cause that the message names. The agent then finds the run by itself."),
+        ],
         OrderUnreadable => vec![run("Upgrade the node's agent. See which release each node runs:", "berth get nodes -o wide")],
         PeerTooOld => vec![say("Upgrade the agent or controller that the message names. The work then goes on by itself.")],
         Unrecognized => vec![say("Follow the message, or ask again with a `berth` as new as the controllers.")],
