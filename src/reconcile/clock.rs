@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use parking_lot::Mutex;
 use ring::rand::{SecureRandom, SystemRandom};
 use tokio::time::Instant;
 
@@ -12,8 +13,8 @@ use crate::api::{Timestamp, Uid, digest};
 pub struct Clock(Arc<Source>);
 
 struct Source {
-    /// Where wall time follows tokio's clock: the two readings at the start.
-    origin: Option<(Instant, Timestamp)>,
+    /// Where wall time follows tokio's clock: the two readings when it was last set.
+    origin: Option<Mutex<(Instant, Timestamp)>>,
     seed: u128,
     drawn: AtomicU64,
 }
@@ -30,12 +31,24 @@ impl Clock {
     /// Starts at `start` and moves with tokio's clock, paused or not. The same seed gives the same uids.
     #[cfg(test)]
     pub fn simulated(start: Timestamp, seed: u64) -> Self {
-        Self(Arc::new(Source { origin: Some((Instant::now(), start)), seed: seed.into(), drawn: AtomicU64::new(0) }))
+        let origin = Some(Mutex::new((Instant::now(), start)));
+        Self(Arc::new(Source { origin, seed: seed.into(), drawn: AtomicU64::new(0) }))
+    }
+
+    /// Steps a simulated clock, as an operator or a time server steps a real one.
+    #[cfg(test)]
+    pub fn set(&self, now: Timestamp) {
+        if let Some(origin) = &self.0.origin {
+            *origin.lock() = (Instant::now(), now);
+        }
     }
 
     pub fn now(&self) -> Timestamp {
-        match self.0.origin {
-            Some((instant, start)) => start + instant.elapsed(),
+        match &self.0.origin {
+            Some(origin) => {
+                let (instant, start) = *origin.lock();
+                start + instant.elapsed()
+            }
             None => std::time::SystemTime::now().into(),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::manifests::{self, record, volume_spec};
@@ -32,13 +33,14 @@ impl Site {
             world.machines.values().for_each(|machine| machine.agent.crash_after(0));
         }
         NODES.iter().for_each(|node| self.power_on(node));
-        self.pursue(Check::Converges, World::next_correction, World::has_converged).await;
+        let next = |world: &mut World, view: &View| end_a_schedule(view).or_else(|| world.next_correction(view));
+        self.pursue(Check::Converges, next, World::has_converged).await;
         let is_silent = |world: &World, view: &View| {
             let (at, key) = &world.records.last_write;
             require(at.elapsed() >= SILENCE, || format!("{key} is still being written"))?;
             world.has_converged(view)
         };
-        self.pursue(Check::FallsSilent, World::next_correction, is_silent).await;
+        self.pursue(Check::FallsSilent, next, is_silent).await;
         self.note("deletes everything");
         self.pursue(Check::LeaksNothing, World::next_deletion, World::is_empty).await;
     }
@@ -178,8 +180,8 @@ impl World {
             require(storage.is_kept(id, &disk.name), || format!("{id} is left"))?;
             require(disk.attached.is_subset(&disk.forgotten_on), || format!("{id} is left on {:?}", disk.attached))?;
         }
-        for (id, (name, _)) in &storage.snapshots {
-            require(storage.is_kept(id, name), || format!("{id} is left"))?;
+        for (id, snapshot) in &storage.snapshots {
+            require(storage.is_kept(id, &snapshot.name), || format!("{id} is left"))?;
         }
         self.machines.iter().try_for_each(|(node, machine)| {
             let mounts = machine.mounts.values().map(|mount| &mount.disk);
@@ -187,6 +189,12 @@ impl World {
             require(left.is_empty(), || format!("{left:?} is left on {node}"))
         })
     }
+}
+
+/// A cluster with a schedule never falls silent.
+fn end_a_schedule(view: &View) -> Option<Request> {
+    let volume = view.volumes.iter().find(|volume| volume.spec.snapshots.is_some())?;
+    Some(Request::Patch(volume.reference(), json!({"snapshots": null})))
 }
 
 fn copies_of(job: &Job) -> usize {

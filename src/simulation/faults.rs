@@ -1,5 +1,7 @@
 //! What goes wrong. Each run has only some of the faults, so that none hides what another would show.
 
+use std::time::Duration;
+
 use tokio::time::{Instant, sleep};
 
 use super::machine::Machine;
@@ -65,10 +67,16 @@ pub enum Blow {
     TaskCrashes,
     PluginCrashes,
     Restore,
+    LiveNodeFenced,
+    AgentCloned,
+    AgentOutdated,
+    TaskRecordDamaged,
+    ControllerClockSteps,
+    AgentClockSteps,
 }
 
 impl Blow {
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 21] = [
         Self::ControllerCrashes,
         Self::AgentCrashes,
         Self::WatchLags,
@@ -84,6 +92,12 @@ impl Blow {
         Self::TaskCrashes,
         Self::PluginCrashes,
         Self::Restore,
+        Self::LiveNodeFenced,
+        Self::AgentCloned,
+        Self::AgentOutdated,
+        Self::TaskRecordDamaged,
+        Self::ControllerClockSteps,
+        Self::AgentClockSteps,
     ];
 }
 
@@ -105,7 +119,7 @@ impl World {
 impl Site {
     /// Counts the blow only if it found something to hit.
     pub async fn strike(&mut self, blow: Blow) -> Option<()> {
-        if matches!(blow, Blow::Fence | Blow::PowerOff) {
+        if matches!(blow, Blow::Fence | Blow::LiveNodeFenced | Blow::PowerOff) {
             // Otherwise most runs would soon have no machine left.
             let spare = self.world.lock().pick(NODES)?;
             self.power_on(spare);
@@ -115,6 +129,16 @@ impl Site {
         let whom = match blow {
             Blow::Fence => {
                 self.fence(node).await;
+                node.into()
+            }
+            Blow::LiveNodeFenced => self.fence_live(node).await.then(|| node.into())?,
+            Blow::AgentCloned => {
+                let lifetime = self.world.lock().millis(1000..=60_000);
+                self.clone_machine(node, lifetime).await?
+            }
+            Blow::AgentOutdated => {
+                let outage = self.world.lock().millis(1000..=60_000);
+                self.outdate_agent(node, outage);
                 node.into()
             }
             Blow::MachineReplaced => {
@@ -141,6 +165,19 @@ impl Site {
         Some(())
     }
 
+    /// The leader is of a later release than the agent, until that is upgraded and so restarts.
+    pub fn outdate_agent(&self, node: &str, upgraded_after: Duration) {
+        self.world.lock().machine(node).agent_is_outdated = true;
+        let (world, node) = (self.world.clone(), Name::new(node));
+        tokio::spawn(async move {
+            sleep(upgraded_after).await;
+            let mut world = world.lock();
+            let machine = world.machine(&node);
+            machine.agent_is_outdated = false;
+            machine.agent.ended.cancel();
+        });
+    }
+
     /// Another machine, with an empty data folder, takes the name.
     async fn replace_machine(&mut self, node: &str) -> Option<()> {
         self.fence(node).await;
@@ -150,7 +187,7 @@ impl Site {
         self.backup = None;
         let mut world = self.world.lock();
         let old = world.machine(node);
-        *old = Machine::new(old.predecessors + 1);
+        *old = Machine::new(node, old.predecessors + 1);
         drop(world);
         self.power_on(node);
         Some(())
@@ -166,6 +203,7 @@ impl World {
         let (memory, controller) = (self.records.memory.clone(), self.controllers.get_mut(&name)?);
         match blow {
             Blow::ControllerCrashes => controller.life.crash_after(steps),
+            Blow::ControllerClockSteps => self.step_clock(&name),
             Blow::WatchLags => controller.lags_until = until,
             Blow::StoreOutOfReach => controller.cut_off_until = until,
             Blow::WatchIsCompacted => {
@@ -195,6 +233,18 @@ impl World {
             Blow::AgentCrashes => machine.agent.crash_after(steps),
             Blow::Partition => machine.cut_off_until = machine.cut_off_until.max(until),
             Blow::PowerOff => self.power_off(node),
+            Blow::AgentClockSteps => self.step_clock(node),
+            Blow::TaskRecordDamaged => {
+                let tasks: Vec<_> = machine.tasks.keys().cloned().collect();
+                let victim = self.pick(tasks)?;
+                let unreadable_for = self.millis(0..=90_000);
+                let restarts_agent = self.chance(0.7);
+                let machine = self.machine(node);
+                machine.tasks.get_mut(&victim)?.damage_record(unreadable_for);
+                if restarts_agent {
+                    machine.agent.ended.cancel();
+                }
+            }
             _ => {
                 let running = machine.tasks.iter().filter(|(_, task)| task.is_running());
                 let victims = running.filter(|(_, task)| task.plugin.is_some() == (blow == Blow::PluginCrashes));

@@ -16,7 +16,7 @@ use super::faults::Fault;
 use super::manifests::DETACH_AFTER;
 use super::mounts::Mount;
 use super::process::{Life, Process};
-use super::world::{Check, World};
+use super::world::{Check, Milestone, World};
 use crate::agent::{Host, Resolver};
 use crate::api::{Name, Sensitive};
 use crate::workload::{self, Drivers, Error, Exit, Launch, PullProgress, Runtime, State, TaskId};
@@ -25,12 +25,17 @@ use crate::workload::{self, Drivers, Error, Exit, Launch, PullProgress, Runtime,
 const EXCUSE_OUTLASTS_SILENCE: Duration = Duration::from_secs(15);
 
 pub struct Machine {
+    /// The name under which its agent joins.
+    pub node: Name,
     /// Present while it is on.
     pub power: Option<CancellationToken>,
     pub boots: u32,
+    pub booted: Instant,
     /// How many machines have had this name before.
     pub predecessors: u32,
     pub agent: Life,
+    /// Its orders have a field that its agent does not know.
+    pub agent_is_outdated: bool,
     pub cut_off_until: Instant,
     pub tasks: BTreeMap<TaskId, Task>,
     pub task_started: Arc<Notify>,
@@ -42,6 +47,7 @@ pub struct Machine {
     excused_until: Instant,
 }
 
+#[derive(Clone)]
 pub struct Task {
     pub state: State,
     pub ended: CancellationToken,
@@ -51,21 +57,30 @@ pub struct Task {
     /// Each target path that it stands on, and whether it writes there.
     pub mounts: Vec<(PathBuf, bool)>,
     pub plugin: Option<workload::PluginPaths>,
+    /// Present if its record is damaged. Until then, the runtime cannot rebuild the record of a live run.
+    unreadable_until: Option<Instant>,
 }
 
 impl Task {
     pub fn is_running(&self) -> bool {
         matches!(self.state, State::Running { .. })
     }
+
+    pub fn damage_record(&mut self, unreadable_for: Duration) {
+        self.unreadable_until = Some(Instant::now() + unreadable_for);
+    }
 }
 
 impl Machine {
-    pub fn new(predecessors: u32) -> Self {
+    pub fn new(node: &str, predecessors: u32) -> Self {
         Self {
+            node: node.into(),
             power: None,
             boots: 0,
+            booted: Instant::now(),
             predecessors,
             agent: Life::default(),
+            agent_is_outdated: false,
             cut_off_until: Instant::now(),
             tasks: BTreeMap::new(),
             task_started: Arc::default(),
@@ -77,9 +92,38 @@ impl Machine {
         }
     }
 
+    /// Another machine, which is off. It has this one's key, journal and task records, and none of its processes.
+    pub fn with_copied_data_folder(&self) -> Self {
+        let mut tasks = self.tasks.clone();
+        for task in tasks.values_mut() {
+            if let State::Running { since } = task.state {
+                let unseen = Exit { code: None, signal: None, out_of_memory: false, started: since, finished: since };
+                task.state = State::Exited(unseen);
+                task.ended = CancellationToken::new();
+                task.ended.cancel();
+            }
+        }
+        Self {
+            tasks,
+            journal: self.journal.clone(),
+            synced: self.journal.len(),
+            ..Self::new(&self.node, self.predecessors)
+        }
+    }
+
     /// The identity in its data folder.
-    pub fn key(&self, name: &str) -> Sensitive {
-        Sensitive::new(format!("{name}-{}", self.predecessors))
+    pub fn key(&self) -> Sensitive {
+        Sensitive::new(format!("{}-{}", self.node, self.predecessors))
+    }
+
+    /// Whether it has a mount, or a task that is not a plugin.
+    pub fn is_in_use(&self) -> bool {
+        !self.mounts.is_empty() || self.running().any(|task| task.plugin.is_none())
+    }
+
+    /// For how long the true leader has not heard it.
+    pub fn silence(&self) -> Duration {
+        self.heard.elapsed()
     }
 
     pub fn running(&self) -> impl Iterator<Item = &Task> {
@@ -114,7 +158,7 @@ impl World {
 
     /// Without a code, nobody saw it end.
     pub fn end_task(&mut self, node: &str, id: &TaskId, code: Option<i32>) {
-        let finished = self.task_time();
+        let finished = self.task_time(node);
         let Some(task) = self.machine(node).tasks.get_mut(id) else { return };
         let State::Running { since } = task.state else { return };
         task.state = State::Exited(Exit { code, signal: None, out_of_memory: false, started: since, finished });
@@ -123,12 +167,23 @@ impl World {
         self.note(node, format_args!("task {allocation} exits with {code:?}"));
     }
 
-    fn task_time(&self) -> jiff::Timestamp {
-        jiff::Timestamp::from_millisecond(self.now().millis()).unwrap()
+    fn task_time(&self, node: &str) -> jiff::Timestamp {
+        jiff::Timestamp::from_millisecond(self.time_on(node).millis()).unwrap()
+    }
+
+    /// A machine that boots starts its plugins before it hears from the leader, and so does a clone of it.
+    fn check_runs_once(&mut self, node: &Name, launch: &Launch) {
+        let mut rivals = self.machines.iter().filter(|(name, _)| *name == node || launch.plugin.is_none());
+        let rival = rivals.find(|(_, machine)| machine.tasks.get(&launch.id).is_some_and(Task::is_running));
+        if let Some((other, _)) = rival {
+            let what = format!("{} starts on {node} while it runs on {other}", launch.env["BERTH_ALLOC"]);
+            self.violate(Check::RunsOnce, what);
+        }
     }
 
     fn start_task(&mut self, node: &Name, launch: &Launch) -> jiff::Timestamp {
-        let (since, env) = (self.task_time(), &launch.env);
+        let (since, env) = (self.task_time(node), &launch.env);
+        self.check_runs_once(node, launch);
         let task = Task {
             state: State::Running { since },
             ended: CancellationToken::new(),
@@ -137,6 +192,7 @@ impl World {
             version: env["VERSION"].clone(),
             mounts: launch.mounts.iter().map(|mount| (mount.source.clone(), !mount.read_only)).collect(),
             plugin: launch.plugin.clone(),
+            unreadable_until: None,
         };
         self.note(node, format_args!("task {} starts", task.allocation));
         let machine = self.machine(node);
@@ -156,6 +212,24 @@ impl Process {
         let mut world = self.world.lock();
         let task = world.machine(&self.name).tasks.get(id);
         task.map_or((State::Absent, None), |task| (task.state, Some(task.ended.clone())))
+    }
+
+    /// What the runtime makes of the task's record. How a run ended is lost with its record.
+    fn read_record(&self, id: &TaskId) -> workload::Result<State> {
+        let mut world = self.world.lock();
+        let tasks = &mut world.machine(&self.name).tasks;
+        let Some(task) = tasks.get_mut(id) else { return Ok(State::Absent) };
+        let Some(unreadable_until) = task.unreadable_until else { return Ok(task.state) };
+        if !task.is_running() {
+            tasks.remove(id);
+            return Ok(State::Absent);
+        }
+        if Instant::now() >= unreadable_until {
+            task.unreadable_until = None;
+            return Ok(task.state);
+        }
+        world.count(&self.name, Milestone::UnreadableRecordMet);
+        Err(Error::Unreadable("the task's record is damaged".into()))
     }
 
     /// Whatever becomes of the agent meanwhile.
@@ -203,7 +277,7 @@ impl Runtime for Process {
     async fn start(&self, launch: &Launch) -> workload::Result<jiff::Timestamp> {
         self.wait().await;
         self.engine()?;
-        if let (State::Running { since }, _) = self.state(&launch.id) {
+        if let State::Running { since } = self.read_record(&launch.id)? {
             return Ok(since);
         }
         let since = self.world.lock().start_task(&self.name, launch);
@@ -216,7 +290,8 @@ impl Runtime for Process {
 
     async fn inspect(&self, id: &TaskId) -> workload::Result<State> {
         self.wait().await;
-        self.engine().map(|()| self.state(id).0)
+        self.engine()?;
+        self.read_record(id)
     }
 
     async fn wait(&self, id: &TaskId) -> workload::Result<State> {
@@ -269,7 +344,13 @@ impl Runtime for Process {
 #[async_trait]
 impl Host for Process {
     fn boot_id(&self) -> String {
-        self.world.lock().machine(&self.name).boots.to_string()
+        let mut world = self.world.lock();
+        let machine = world.machine(&self.name);
+        format!("{}-{}-{}", self.name, machine.predecessors, machine.boots)
+    }
+
+    fn uptime(&self) -> Option<Duration> {
+        Some(self.world.lock().machine(&self.name).booted.elapsed())
     }
 
     async fn read_journal(&self) -> io::Result<Vec<u8>> {

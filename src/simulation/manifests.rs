@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::other_driver;
 use super::storage::Traits;
 use crate::api::*;
 
@@ -12,6 +13,7 @@ pub const CONTROLLER_JOB: &str = "ctl";
 pub const NODE_JOB: &str = "csi";
 pub const SECRET: &str = "keys";
 pub const DETACH_AFTER: Duration = Duration::from_secs(15);
+pub const SNAPSHOTS_KEPT: usize = 2;
 
 pub fn target(kind: Kind, name: &str) -> Ref {
     Ref::new(kind, &Key::new(if kind.is_namespaced() { DEFAULT_NAMESPACE } else { "" }, name))
@@ -46,6 +48,22 @@ pub fn plugin(traits: &Traits) -> Vec<Object> {
     }
     records.extend(traits.needs_secret.then(|| record(Kind::Secret, SECRET, json!({"data": {"key": "open"}}))));
     records
+}
+
+/// The plugin's jobs, with another driver's image in place of the right one.
+pub fn jobs_of_other_driver(traits: &Traits) -> Vec<Object> {
+    let jobs = plugin(traits).into_iter().filter(|part| part.kind() == Kind::Job);
+    let swap = |job: Object| {
+        let mut spec = json!(job)["spec"].take();
+        spec["tasks"][0]["env"]["VERSION"] = other_driver::VERSION.into();
+        record(Kind::Job, &job.metadata().name, spec)
+    };
+    jobs.map(swap).collect()
+}
+
+/// The storage tells a scheduled snapshot by its parameters.
+pub fn snapshot_schedule() -> Value {
+    json!({"cron": "*/15 * * * * *", "keep": SNAPSHOTS_KEPT, "parameters": {"scheduled": "true"}})
 }
 
 /// The storage reads the access mode from the parameters.

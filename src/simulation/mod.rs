@@ -4,17 +4,25 @@
 //! Admission, `control` and `agent` are the real ones. The store's wire, the links, machines, plugins and disks are
 //! simulated behind their traits, and safety is judged from those alone. It stays away from real I/O and real time.
 
+mod clocks;
+mod clones;
+mod codec;
 mod ending;
 mod faults;
+mod ledger;
+mod live_fence;
 mod machine;
 mod manifests;
 mod mounts;
 mod network;
+mod other_driver;
 mod plugin;
 mod process;
 mod scenarios;
+mod second_thoughts;
 mod seeds;
 mod site;
+mod status_writes;
 mod storage;
 mod store;
 mod users;

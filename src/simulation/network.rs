@@ -29,6 +29,7 @@ impl Dialer for Process {
         let doors: Vec<_> = doors.filter(|(_, door)| !door.is_closed()).collect();
         let (leader, door) = world.pick(doors).ok_or_else(unreachable)?;
 
+        let hello = world.transmit_hello(&self.name, hello).ok_or_else(unreachable)?;
         let ((up, agent_says), (to_leader, leader_hears)) = (mpsc::channel(16), mpsc::channel(16));
         let ((leader_down, leader_says), (to_agent, down)) = (mpsc::channel(256), mpsc::channel(256));
         door.try_send(Arrival { hello, invited: true, up: leader_hears, down: leader_down })
@@ -40,8 +41,8 @@ impl Dialer for Process {
             let heard = |world: &mut World| world.hear(&wire.agent.name, &wire.leader);
             tokio::select! {
                 biased;
-                _ = wire.carry(leader_says, to_agent, |message| matches!(message, Down::Call { .. }), |_| ()) => {}
-                _ = wire.carry(agent_says, to_leader, |_| false, heard) => {}
+                _ = wire.carry(leader_says, to_agent, World::transmit_down, |message| matches!(message, Down::Call { .. }), |_| ()) => {}
+                _ = wire.carry(agent_says, to_leader, World::transmit_up, |_| false, heard) => {}
             }
             wire.agent.world.lock().note(&wire.agent.name, format_args!("loses {}", wire.leader));
         });
@@ -64,6 +65,7 @@ impl Wire {
         &self,
         mut from: mpsc::Receiver<T>,
         to: mpsc::Sender<T>,
+        transmit: fn(&mut World, &str, T) -> Option<T>,
         is_call: fn(&T) -> bool,
         on_delivery: impl Fn(&mut World),
     ) -> Option<()> {
@@ -90,6 +92,7 @@ impl Wire {
             if is_call(&message) && waiting_since.elapsed() > LONGEST_CALL_DELAY {
                 return None;
             }
+            let message = transmit(&mut world.lock(), name, message)?;
             to.send(message).await.ok()?;
             on_delivery(&mut world.lock());
             backed_up_since.take_if(|_| from.is_empty());

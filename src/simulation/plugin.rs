@@ -11,9 +11,10 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::faults::Fault;
+use super::other_driver;
 use super::process::Process;
 use super::storage::{Reach, refusal};
-use super::world::World;
+use super::world::{Milestone, World};
 use crate::api::*;
 use crate::csi::{self, Connection, Connector, NodeCall, NodeRequest};
 
@@ -57,11 +58,15 @@ impl Connector for Process {
             self.wait().await;
             let another_start = started.notified();
             let listener = self.world.lock().machine(&self.name).running().find_map(|task| {
-                task.plugin.as_ref().filter(|paths| socket.starts_with(&paths.socket_dir)).map(|_| task.ended.clone())
+                task.plugin.as_ref().filter(|paths| socket.starts_with(&paths.socket_dir))?;
+                Some((task.ended.clone(), task.version == other_driver::VERSION))
             });
-            if let Some(ended) = listener {
+            if let Some((ended, is_other_driver)) = listener {
                 let closed = Box::pin(ended.clone().cancelled_owned());
-                return Connection { plugin: Arc::new(Instance { agent: self.clone(), ended }), closed };
+                return Connection {
+                    plugin: Arc::new(Instance { agent: self.clone(), ended, is_other_driver }),
+                    closed,
+                };
             }
             another_start.await;
         }
@@ -71,6 +76,7 @@ impl Connector for Process {
 struct Instance {
     agent: Process,
     ended: CancellationToken,
+    is_other_driver: bool,
 }
 
 impl Instance {
@@ -146,8 +152,11 @@ impl csi::Plugin for Instance {
             .filter(|it| {
                 (role.serves_controller() || !it.is_of_controller()) && (role.serves_node() || !it.is_of_node())
             });
+        if self.is_other_driver {
+            self.agent.world.lock().count(node, Milestone::OtherDriverAnswered);
+        }
         Ok(Fingerprint {
-            provider: "simulated".into(),
+            provider: if self.is_other_driver { other_driver::PROVIDER } else { "simulated" }.into(),
             version: "1".into(),
             capabilities: capabilities.collect(),
             node: role.serves_node().then(|| StorageNode {
@@ -168,6 +177,12 @@ impl csi::Plugin for Instance {
             request => request.disk().map(Name::to_string).unwrap_or_default(),
         };
         let (method, call) = (call.request.method().to_string(), call.clone());
+        if self.is_other_driver {
+            let about = format!("{about} (the other driver)");
+            return self
+                .call(&method, about, call.timeout, move |_, _| other_driver::serve_controller(&call.request))
+                .await;
+        }
         self.call(&method, about, call.timeout, move |world, node| world.serve_controller(node, &call)).await
     }
 
@@ -183,6 +198,10 @@ impl csi::Plugin for Instance {
         // An allocation's name ends as its uid begins.
         let user = path.and_then(|path| path.file_name()?.to_str()).unwrap_or_default();
         let (about, limit, call) = (format!("{} {user:.5}", call.disk), call.timeout, call.clone());
+        if self.is_other_driver {
+            let about = format!("{about} (the other driver)");
+            return self.call(method, about, limit, move |_, _| other_driver::serve_node(&call.request)).await;
+        }
         let power = self.agent.world.lock().machine(&self.agent.name).power.clone();
         let effect = move |world: &mut World, node: &Name| match power {
             Some(power) if !power.is_cancelled() => world.serve_node(node, &call),

@@ -1,5 +1,7 @@
 //! Stories with names, each of which once broke a promise. Seeds change their meaning as the code changes; these do not.
 
+mod hazards;
+
 use std::time::Duration;
 
 use serde_json::json;

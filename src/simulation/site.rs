@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::machine::Machine;
+use super::ledger;
 use super::manifests::target;
 use super::network::LONGEST_CALL_DELAY;
 use super::process::{Life, Process};
@@ -22,13 +22,13 @@ use super::world::{Check, NODES, Shared, Tally, Violation, World};
 use crate::api::*;
 use crate::link::Arrival;
 use crate::reconcile::{self, Cluster};
-use crate::server::admission::{self, Options, Patch, Preconditions};
+use crate::server::admission::{self, Half, Options, Patch, Preconditions};
 use crate::store::{Store, backup};
 use crate::view::View;
 use crate::{agent, control};
 
 pub const CONTROLLERS: [&str; 2] = ["c0", "c1"];
-const NODE_TIMEOUT: Duration = Duration::from_secs(10);
+pub const NODE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Far beyond every fault, deadline and back-off.
 pub const PATIENCE: Duration = Duration::from_secs(20 * 60);
 
@@ -56,6 +56,7 @@ pub enum Request {
     /// Replaces the record, unless it has changed since it was read.
     Update(Object),
     Patch(Ref, Value),
+    PatchStatus(Ref, Value),
     Delete(Ref),
 }
 
@@ -129,7 +130,7 @@ async fn run_controller(process: Process) -> String {
     let Process { world, name, life } = &process;
     let (life, now) = (life.clone(), Instant::now());
     let controller = Controller { life, cluster: None, door: None, term: 0, lags_until: now, cut_off_until: now };
-    let clock = world.lock().new_clock();
+    let clock = world.lock().new_clock(name);
     world.lock().controllers.insert(name.clone(), controller);
     let (cluster, following) = match Cluster::open(Arc::new(FaultyStore::new(&process)), clock).await {
         Ok(opened) => opened,
@@ -150,13 +151,15 @@ async fn run_controller(process: Process) -> String {
 }
 
 async fn run_agent(process: Process) -> String {
-    let (clock, key) = {
+    let clock = process.world.lock().new_clock(&process.name);
+    let (name, key) = {
         let mut world = process.world.lock();
-        world.machine(&process.name).agent = process.life.clone();
-        (world.new_clock(), world.machine(&process.name).key(&process.name))
+        let machine = world.machine(&process.name);
+        machine.agent = process.life.clone();
+        (machine.node.clone(), machine.key())
     };
     let config = agent::Config {
-        name: process.name.clone(),
+        name,
         key,
         address: Ipv4Addr::LOCALHOST.into(),
         capacity: Resources::default(),
@@ -170,6 +173,8 @@ async fn run_agent(process: Process) -> String {
 
 impl Site {
     fn start_controllers(&self) {
+        let memory = self.world.lock().records.memory.clone();
+        tokio::spawn(ledger::follow(self.world.clone(), memory));
         CONTROLLERS.iter().for_each(|name| supervise(&self.world, name, self.era.clone(), run_controller));
     }
 
@@ -178,6 +183,7 @@ impl Site {
         let machine = world.machine(node);
         if machine.power.is_none() {
             machine.boots += 1;
+            machine.booted = Instant::now();
             supervise(&self.world, node, machine.power.insert(CancellationToken::new()).clone(), run_agent);
         }
     }
@@ -221,8 +227,16 @@ impl Site {
                     self.note(format_args!("patches {target} {spec}"));
                     admission::patch(&cluster, target, &Patch::Merge(serde_json::json!({"spec": spec})), options).await
                 }
+                Request::PatchStatus(target, status) => {
+                    self.note(format_args!("patches the status of {target} {status}"));
+                    let patch = Patch::Merge(serde_json::json!({"status": status}));
+                    admission::patch(&cluster, target, &patch, Options { half: Half::Status, ..options }).await
+                }
                 Request::Delete(target) => {
                     self.note(format_args!("deletes {target}"));
+                    if target.kind == Kind::Node {
+                        self.world.lock().throw_away_clone(&target.name);
+                    }
                     admission::delete(&cluster, target, Preconditions::default(), options).await
                 }
             }
@@ -238,6 +252,7 @@ impl Site {
     /// Turns the machine off, and repeats the fence until it is acknowledged, so that none can land once it is on again.
     pub async fn fence(&self, node: &str) {
         self.world.lock().power_off(node);
+        self.world.lock().throw_away_clone(node);
         let (target, spec) = (target(Kind::Node, node), serde_json::json!({"fenced": true}));
         let request = Request::Patch(target.clone(), spec);
         if self.read(|view, _| view.object(&target).is_none()).await {
@@ -259,10 +274,11 @@ impl Site {
         let pages = self.world.lock().records.memory.list("");
         let pages: Vec<_> = pages.try_collect().await.unwrap();
         let entries: Vec<_> = pages.into_iter().flat_map(|page| page.entries).map(|it| (it.key, it.value)).collect();
-        let is_known = |(name, machine): (&Name, &Machine)| {
-            entries.iter().any(|(_, record)| mentions(record, "identity", &short_digest(&machine.key(name), 32)))
+        let is_known = |node: &str| {
+            let identity = short_digest(&self.world.lock().machine(node).key(), 32);
+            entries.iter().any(|(_, record)| mentions(record, "identity", &identity))
         };
-        let is_whole = self.world.lock().machines.iter().all(is_known);
+        let is_whole = NODES.into_iter().all(is_known);
         if is_whole {
             self.backup = Some(entries);
         }
@@ -279,6 +295,9 @@ impl Site {
         let (memory, epoch) = {
             let mut world = self.world.lock();
             world.note("user", "restores the backup");
+            for node in NODES {
+                world.throw_away_clone(node);
+            }
             world.forget_idle_attachments();
             let storage = &mut world.storage;
             let is_known = |id: &&Name| entries.iter().any(|(_, record)| mentions(record, "externalId", id));
@@ -287,7 +306,7 @@ impl Site {
             (storage.was_restored, world.records) = (true, Records::new());
             let spec = EpochSpec { number: world.now().millis().unsigned_abs(), recovering: true };
             let mut epoch = Object::from(Epoch::new(&Key::global(EpochSpec::NAME), spec));
-            epoch.stamp(world.new_clock().new_uid(), world.now());
+            epoch.stamp(world.new_clock("user").new_uid(), world.now());
             (world.records.memory.clone(), reconcile::encode(&epoch))
         };
         backup::restore(&memory, entries.into_iter().chain([epoch]).map(Ok)).await.unwrap();

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tokio::time::Instant;
 
+use super::manifests::SNAPSHOTS_KEPT;
 use super::world::{Check, Milestone, World};
 use crate::api::*;
 
@@ -94,11 +95,19 @@ impl Disk {
     }
 }
 
+pub struct StoredSnapshot {
+    pub name: Name,
+    size: Size,
+    /// The disk, if a schedule took the snapshot.
+    scheduled_for: Option<Name>,
+}
+
 pub struct Storage {
     pub traits: Traits,
     pub disks: BTreeMap<Name, Disk>,
-    /// The name and size of each.
-    pub snapshots: BTreeMap<Name, (Name, Size)>,
+    pub snapshots: BTreeMap<Name, StoredSnapshot>,
+    /// For each disk, the scheduled snapshots that have ever been ready, oldest first.
+    scheduled: BTreeMap<Name, Vec<Name>>,
     /// The names or ids of what users have deleted with `reclaim: Delete`.
     pub given_up: BTreeSet<Name>,
     /// The names or ids of what may rightly outlive all records.
@@ -115,6 +124,7 @@ impl Storage {
             traits,
             disks: BTreeMap::new(),
             snapshots: BTreeMap::new(),
+            scheduled: BTreeMap::new(),
             given_up: BTreeSet::new(),
             kept: BTreeSet::new(),
             quiet_at: Instant::now(),
@@ -176,15 +186,10 @@ impl World {
                 self.count(through, Milestone::DiskGrown);
                 Ok(Reply::Grown { capacity, node_must_grow: traits.stages })
             }
-            Request::CreateSnapshot { name, disk, .. } => self.take_snapshot(name, disk),
+            Request::CreateSnapshot { name, disk, parameters } => self.take_snapshot(name, disk, parameters),
             Request::FindSnapshot { .. } => Err(refusal(Code::Unimplemented, "snapshots are not listed")),
             Request::DeleteSnapshot { snapshot } => {
-                if let Some((name, _)) = self.storage.snapshots.remove(snapshot) {
-                    self.count(through, Milestone::SnapshotDeleted);
-                    if !self.storage.is_given_up(snapshot, &name) {
-                        self.violate(Check::NoUnaskedDeletion, format_args!("{snapshot} is deleted"));
-                    }
-                }
+                self.delete_snapshot(snapshot);
                 Ok(Reply::Done)
             }
             Request::ListPublished { .. } => {
@@ -242,6 +247,7 @@ impl World {
     fn delete(&mut self, id: &Name) -> Result<Reply, CallError> {
         let Some(disk) = self.storage.disks.remove(id) else { return Ok(Reply::Done) };
         self.count("", Milestone::DiskDeleted);
+        self.judge_destruction(id, &disk.name);
         if !disk.is_ephemeral && !self.storage.is_given_up(id, &disk.name) {
             self.violate(Check::NoUnaskedDeletion, format_args!("{id} is deleted"));
         }
@@ -291,14 +297,40 @@ impl World {
     }
 
     /// It is ready when it is asked for again.
-    fn take_snapshot(&mut self, name: &str, disk: &Name) -> Result<Reply, CallError> {
+    fn take_snapshot(&mut self, name: &str, disk: &Name, parameters: &Strings) -> Result<Reply, CallError> {
         let storage = &mut self.storage;
-        if let Some((id, (_, size))) = storage.snapshots.iter().find(|(_, (known, _))| known == name) {
-            return Ok(Reply::Snapshot { snapshot: id.clone(), size: Some(*size), ready: true });
+        if let Some((id, snapshot)) = storage.snapshots.iter().find(|(_, known)| known.name == name) {
+            if let Some(disk) = &snapshot.scheduled_for {
+                let series = storage.scheduled.entry(disk.clone()).or_default();
+                if !series.contains(id) {
+                    series.push(id.clone());
+                }
+            }
+            return Ok(Reply::Snapshot { snapshot: id.clone(), size: Some(snapshot.size), ready: true });
         }
         let (size, id) = (storage.disk(disk)?.size, storage.new_id("snap"));
-        storage.snapshots.insert(id.clone(), (name.into(), size));
+        let scheduled_for = parameters.contains_key("scheduled").then(|| disk.clone());
+        storage.snapshots.insert(id.clone(), StoredSnapshot { name: name.into(), size, scheduled_for });
         Ok(Reply::Snapshot { snapshot: id, size: Some(size), ready: false })
+    }
+
+    fn delete_snapshot(&mut self, id: &Name) {
+        let Some(snapshot) = self.storage.snapshots.remove(id) else { return };
+        self.count("", Milestone::SnapshotDeleted);
+        self.judge_destruction(id, &snapshot.name);
+        if self.storage.is_given_up(id, &snapshot.name) {
+            return;
+        }
+        let Some(disk) = snapshot.scheduled_for else {
+            return self.violate(Check::NoUnaskedDeletion, format_args!("{id} is deleted"));
+        };
+        self.count("", Milestone::SnapshotPruned);
+        let series = self.storage.scheduled.get(&disk).into_iter().flatten();
+        let newer = series.skip_while(|other| *other != id).skip(1).count();
+        if newer < SNAPSHOTS_KEPT {
+            let what = format!("{id} is pruned, and {disk} has had only {newer} newer snapshots");
+            self.violate(Check::NewestSnapshotsKept, what);
+        }
     }
 
     /// The records are about to go back in time, or a node that they may not know all about will not report.

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::manifests::{self, CONTROLLER_JOB, NODE_JOB, mount, record, target, volume_spec};
+use super::other_driver;
 use super::site::{Request, Site};
 use super::storage::Reach;
 use super::world::{NODES, World};
@@ -28,6 +29,15 @@ pub enum Action {
     DeleteVolume,
     TakeSnapshot,
     DeleteSnapshot,
+    AdoptSnapshot,
+    ScheduleSnapshots,
+    /// Changes `reclaim` on a record that is being deleted.
+    EditReclaim,
+    /// Retains and adopts something whose delete has been sent, and lands late.
+    TakeBackDeletion,
+    WriteStatus,
+    /// Runs another driver under the plugin's name.
+    SwapDriver,
     ApplyPlugin,
     ScalePlugin,
     UpgradePlugin,
@@ -42,7 +52,7 @@ pub enum Action {
 }
 
 /// With how often each comes.
-pub const ACTIONS: [(Action, usize); 23] = [
+pub const ACTIONS: [(Action, usize); 29] = [
     (Action::ApplyJob, 4),
     (Action::ScaleJob, 2),
     (Action::UpdateJob, 3),
@@ -56,6 +66,12 @@ pub const ACTIONS: [(Action, usize); 23] = [
     (Action::DeleteVolume, 3),
     (Action::TakeSnapshot, 1),
     (Action::DeleteSnapshot, 1),
+    (Action::AdoptSnapshot, 2),
+    (Action::ScheduleSnapshots, 2),
+    (Action::EditReclaim, 2),
+    (Action::TakeBackDeletion, 1),
+    (Action::WriteStatus, 3),
+    (Action::SwapDriver, 2),
     (Action::ApplyPlugin, 3),
     (Action::ScalePlugin, 1),
     (Action::UpgradePlugin, 1),
@@ -74,8 +90,15 @@ impl Site {
         if action == Action::Drain {
             self.make_room().await;
         }
+        if action == Action::AdoptSnapshot {
+            self.retain_a_snapshot().await;
+        }
         let is_done = match action {
             Action::BackUp => self.back_up().await,
+            Action::TakeBackDeletion => match self.read(|view, world| world.deletion_to_take_back(view)).await {
+                Some((owner, id, adopter)) => self.take_back_deletion(&owner, &id, adopter).await,
+                None => false,
+            },
             _ => match self.read(|view, world| world.request(view, action)).await {
                 Some(request) => self.send(&request).await,
                 None => false,
@@ -83,6 +106,17 @@ impl Site {
         };
         if is_done {
             self.world.lock().count("user", action);
+        }
+    }
+
+    /// Deletes the record of a snapshot and keeps the snapshot, so that there is one to adopt.
+    async fn retain_a_snapshot(&self) {
+        let pick = |view: &View, world: &mut World| {
+            world.pick(view.snapshots.iter().filter(|it| it.status.ready_to_use)).map(|it| it.reference())
+        };
+        let Some(snapshot) = self.read(pick).await else { return };
+        if self.send(&Request::Patch(snapshot.clone(), json!({"reclaim": Reclaim::Retain}))).await {
+            self.send(&Request::Delete(snapshot)).await;
         }
     }
 
@@ -120,7 +154,22 @@ impl World {
                 self.new_version(job)
             }
 
-            Action::ApplyVolume | Action::CopyVolume | Action::AdoptDisk => Request::Apply(self.volume(view, action)?),
+            Action::ApplyVolume | Action::CopyVolume => Request::Apply(self.volume(view, action)?),
+            Action::AdoptDisk => Request::Apply(self.adopt_spare(view, Kind::Volume)?),
+            Action::AdoptSnapshot => Request::Apply(self.adopt_spare(view, Kind::Snapshot)?),
+            Action::ScheduleSnapshots => {
+                let volume = self.pick(view.volumes.iter().filter(|it| it.metadata.owner_references.is_empty()))?;
+                patch(volume.reference(), json!({"snapshots": manifests::snapshot_schedule()}))
+            }
+            Action::EditReclaim => {
+                let records = view.list(Kind::Volume, None, None).chain(view.list(Kind::Snapshot, None, None));
+                let is_eligible =
+                    |it: &Object| it.metadata().is_deleting() && it.metadata().owner_references.is_empty();
+                let record = self.pick(records.filter(is_eligible))?;
+                patch(record.reference(), json!({"reclaim": self.pick([Reclaim::Retain, Reclaim::Delete])}))
+            }
+            Action::WriteStatus => self.status_write(view)?,
+            Action::SwapDriver => Request::Apply(self.pick(manifests::jobs_of_other_driver(&self.storage.traits))?),
             Action::GrowVolume => {
                 let volume = self.pick(view.volumes.iter())?;
                 patch(volume.reference(), json!({"capacity": Size::from_bytes(volume.spec.capacity?.bytes() * 2)}))
@@ -132,7 +181,7 @@ impl World {
             }
             Action::TakeSnapshot => {
                 let spec = json!({"volume": any(Kind::Volume)?.name, "reclaim": self.reclaim()});
-                Request::Apply(record(Kind::Snapshot, self.free_name(view, Kind::Snapshot, &SNAPSHOTS)?, spec))
+                Request::Apply(record(Kind::Snapshot, self.free_name(view, Kind::Snapshot)?, spec))
             }
 
             Action::ApplyPlugin => {
@@ -145,7 +194,7 @@ impl World {
                 let job = target(Kind::Job, self.pick([CONTROLLER_JOB, NODE_JOB])?);
                 self.new_version(view.jobs.get(&job.key())?)
             }
-            Action::BackUp => return None,
+            Action::BackUp | Action::TakeBackDeletion => return None,
         })
     }
 
@@ -159,7 +208,7 @@ impl World {
     /// Uncordons and unfences one. A new machine under an old name needs the fence in order to join.
     pub fn return_node(&mut self, view: &View) -> Option<Request> {
         let returned = |stored: &std::sync::Arc<Node>| {
-            let key = self.machines[stored.name()].key(stored.name());
+            let key = self.machines[stored.name()].key();
             let spec = NodeSpec { fenced: stored.status.identity != short_digest(&key, 32), ..NodeSpec::default() };
             (spec != stored.spec).then(|| Node { spec, ..Node::clone(stored) })
         };
@@ -177,7 +226,8 @@ impl World {
         Request::Patch(job.reference(), json!({"tasks": tasks}))
     }
 
-    fn free_name(&mut self, view: &View, kind: Kind, names: &[&'static str]) -> Option<&'static str> {
+    fn free_name(&mut self, view: &View, kind: Kind) -> Option<&'static str> {
+        let names: &[&str] = if kind == Kind::Volume { &VOLUMES } else { &SNAPSHOTS };
         self.pick(names.iter().copied().filter(|name| view.object(&target(kind, name)).is_none()))
     }
 
@@ -185,20 +235,33 @@ impl World {
         if self.chance(0.6) { Reclaim::Delete } else { Reclaim::Retain }
     }
 
+    /// Adopts a disk or snapshot that has been retained, even if it was given up before or since.
+    fn adopt_spare(&mut self, view: &View, kind: Kind) -> Option<Object> {
+        let storage = &self.storage;
+        let all: Vec<_> = match kind {
+            Kind::Volume => storage.disks.iter().map(|(id, disk)| (id, &disk.name)).collect(),
+            _ => storage.snapshots.iter().map(|(id, snapshot)| (id, &snapshot.name)).collect(),
+        };
+        let spare = all.into_iter().filter(|(id, name)| storage.is_kept(id, name));
+        let spare: Vec<_> = spare.map(|(id, _)| id.clone()).collect();
+        let id = self.pick(spare)?;
+        let name = self.free_name(view, kind)?;
+        let reclaim = self.reclaim();
+        self.adoption(&id, name, reclaim)
+    }
+
+    /// The record, its id in the storage, and a name for the adopter.
+    fn deletion_to_take_back(&mut self, view: &View) -> Option<(Ref, Name, &'static str)> {
+        let (owner, id) = self.deletable(view)?;
+        let adopter = self.free_name(view, owner.kind)?;
+        Some((owner, id, adopter))
+    }
+
     fn volume(&mut self, view: &View, action: Action) -> Option<Object> {
         let mode = if self.chance(0.4) { AccessMode::SingleNodeWriter } else { self.pick(AccessMode::ALL)? };
         let (traits, reclaim) = (self.storage.traits, self.reclaim());
         let mut spec = volume_spec(&traits, mode, reclaim);
-        if action == Action::AdoptDisk {
-            let storage = &self.storage;
-            let is_spare = |id, name| storage.is_kept(id, name) && !storage.is_given_up(id, name);
-            let spare = storage.disks.iter().filter(|(id, disk)| is_spare(id, &disk.name) && !disk.is_ephemeral);
-            let spare: Vec<_> = spare.map(|(id, disk)| (id.clone(), disk.mode, disk.place.clone())).collect();
-            let (id, mode, place) = self.pick(spare)?;
-            spec = volume_spec(&traits, mode, reclaim);
-            spec["externalId"] = id.as_str().into();
-            spec["topology"] = json!([place].iter().filter(|place| !place.is_empty()).collect::<Vec<_>>());
-        } else if self.chance(0.3) {
+        if self.chance(0.3) {
             spec["createOn"] = "FirstUse".into();
         }
         if action == Action::CopyVolume {
@@ -206,7 +269,7 @@ impl World {
                 .pick([Kind::Volume, Kind::Snapshot].map(|kind| view.list(kind, None, None)).into_iter().flatten())?;
             spec["source"] = json!({source.kind().singular(): source.metadata().name});
         }
-        Some(record(Kind::Volume, self.free_name(view, Kind::Volume, &VOLUMES)?, spec))
+        Some(record(Kind::Volume, self.free_name(view, Kind::Volume)?, spec))
     }
 
     /// Under a topology it has at most one lasting disk, since two might be in different places.
@@ -240,11 +303,11 @@ impl World {
     }
 }
 
-/// Whether a part of the plugin is missing, untuned or scaled to nothing.
+/// Whether a part of the plugin is missing, untuned, scaled to nothing or of the wrong driver.
 pub fn is_amiss(view: &View, part: &Object) -> bool {
     match view.object(&part.reference()) {
         None => true,
-        Some(Object::Job(job)) => job.spec.count == 0,
+        Some(Object::Job(job)) => job.spec.count == 0 || job.spec.tasks[0].env["VERSION"] == other_driver::VERSION,
         Some(stored) => !stored.has_spec_of(part),
     }
 }

@@ -10,14 +10,15 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::clocks::WallClock;
 use super::faults::Fault;
+use super::ledger::Ledger;
 use super::machine::Machine;
 use super::plugin::Fate;
 use super::site::Controller;
 use super::storage::{Storage, Traits};
 use super::store::Records;
 use crate::api::{Name, Timestamp};
-use crate::reconcile::Clock;
 
 pub const NODES: [&str; 3] = ["n0", "n1", "n2"];
 const START: Timestamp = Timestamp::from_millis(1_800_000_000_000);
@@ -35,7 +36,17 @@ pub enum Check {
     NoTeardownUnderUser,
     TaskHasItsMounts,
     OneNodePlugin,
+    /// No task of an allocation runs twice at once, on one machine or on two.
+    RunsOnce,
     NoUnaskedDeletion,
+    /// No call of an earlier owner destroys a disk or snapshot that has been adopted.
+    AdopterKeepsItsDisk,
+    /// A record goes before its disk or snapshot only if that is retained or abandoned.
+    RecordOutlastsItsDisk,
+    /// A schedule deletes a snapshot only once as many newer ones as it is to keep have been ready.
+    NewestSnapshotsKept,
+    /// A message arrives as it was sent, and an order that cannot be read fails alone.
+    MessagesAreRead,
     DeposedLeaderIsMute,
     /// No role panics, gives up, or spins.
     RolesKeepRunning,
@@ -68,12 +79,16 @@ pub enum Milestone {
     DiskCopied,
     DiskAdopted,
     SnapshotDeleted,
+    SnapshotPruned,
+    OrderFromLaterRelease,
+    UnreadableRecordMet,
+    OtherDriverAnswered,
     DeposedCommitRefused,
     Relisted,
 }
 
 impl Milestone {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 14] = [
         Self::VolumeMoved,
         Self::VolumeShared,
         Self::NodeCutOff,
@@ -82,6 +97,10 @@ impl Milestone {
         Self::DiskCopied,
         Self::DiskAdopted,
         Self::SnapshotDeleted,
+        Self::SnapshotPruned,
+        Self::OrderFromLaterRelease,
+        Self::UnreadableRecordMet,
+        Self::OtherDriverAnswered,
         Self::DeposedCommitRefused,
         Self::Relisted,
     ];
@@ -92,9 +111,12 @@ pub type Tally = BTreeMap<String, u64>;
 pub struct World {
     pub dice: fastrand::Rng,
     pub storage: Storage,
+    /// Each has the name of its node, unless it is a clone.
     pub machines: BTreeMap<Name, Machine>,
     pub controllers: BTreeMap<Name, Controller>,
     pub records: Records,
+    pub ledger: Ledger,
+    pub wall_clocks: BTreeMap<Name, WallClock>,
     /// The faults that may strike, each with its chance at every opportunity.
     pub weather: BTreeMap<Fault, f64>,
     /// What becomes of the next call of each method, whatever the weather.
@@ -111,9 +133,11 @@ impl World {
         Arc::new(Mutex::new(Self {
             dice,
             storage: Storage::new(traits),
-            machines: NODES.map(|name| (name.into(), Machine::new(0))).into(),
+            machines: NODES.map(|name| (name.into(), Machine::new(name, 0))).into(),
             controllers: BTreeMap::new(),
             records: Records::new(),
+            ledger: Ledger::new(),
+            wall_clocks: BTreeMap::new(),
             weather: BTreeMap::new(),
             script: Vec::new(),
             tally: Tally::new(),
@@ -124,13 +148,9 @@ impl World {
         }))
     }
 
+    /// The true time, whatever the hosts' clocks say.
     pub fn now(&self) -> Timestamp {
         START + self.began.elapsed()
-    }
-
-    /// For a new process, which must not repeat the uids of the last.
-    pub fn new_clock(&mut self) -> Clock {
-        Clock::simulated(self.now(), self.dice.u64(..))
     }
 
     pub fn machine(&mut self, node: &str) -> &mut Machine {

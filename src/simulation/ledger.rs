@@ -1,0 +1,106 @@
+//! Holds what becomes of disks and snapshots against the records that stand for them.
+//!
+//! Only metadata and specs are read. They say what users asked for, where a status says what Berth believes.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use serde::Deserialize;
+
+use super::world::{Check, Shared, World};
+use crate::api::{Kind, Metadata, Name, Reclaim};
+use crate::reconcile::prefix_of;
+use crate::store::{Event, Memory, Store};
+
+/// The stored Volumes and Snapshots, by key. They are parsed only when something is deleted.
+pub type Ledger = BTreeMap<String, Bytes>;
+
+/// What a Volume and a Snapshot have in common.
+#[derive(Deserialize)]
+struct Owner {
+    metadata: Metadata,
+    spec: OwnerSpec,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct OwnerSpec {
+    external_id: Option<Name>,
+    reclaim: Reclaim,
+}
+
+impl Owner {
+    fn parse(record: &[u8]) -> Self {
+        serde_json::from_slice(record).unwrap()
+    }
+
+    /// Berth names what it makes after the record's uid.
+    fn made(&self, name: &str) -> bool {
+        name.ends_with(&self.metadata.uid.to_string())
+    }
+
+    fn adopts(&self, id: &Name) -> bool {
+        self.spec.external_id.as_ref() == Some(id)
+    }
+}
+
+/// Keeps the world's ledger in step with `memory`, without any of a controller's lag.
+pub async fn follow(world: Shared, memory: Memory) {
+    let mut batches = memory.watch("", memory.revision());
+    let pages: Vec<_> = memory.list("").try_collect().await.unwrap();
+    let prefixes = [prefix_of(Kind::Volume), prefix_of(Kind::Snapshot)];
+    let is_owner = |key: &str| prefixes.iter().any(|prefix| key.starts_with(prefix));
+    let owners = pages.into_iter().flat_map(|page| page.entries).filter(|entry| is_owner(&entry.key));
+    world.lock().ledger = owners.map(|entry| (entry.key, entry.value)).collect();
+
+    loop {
+        let batch = batches.next().await.unwrap().expect("the ledger never falls behind the store");
+        let mut world = world.lock();
+        for event in batch.events.into_iter().filter(|event| is_owner(event.key())) {
+            match event {
+                Event::Put(entry) => drop(world.ledger.insert(entry.key, entry.value)),
+                Event::Delete { key } => world.judge_removed_record(&key),
+            }
+        }
+    }
+}
+
+impl World {
+    fn owners(&self) -> Vec<Owner> {
+        self.ledger.values().map(|record| Owner::parse(record)).collect()
+    }
+
+    /// The storage has just destroyed the disk or snapshot `id`, which it knew as `name`.
+    pub fn judge_destruction(&mut self, id: &Name, name: &str) {
+        let mut owners = self.owners();
+        owners.retain(|owner| owner.made(name) || owner.adopts(id));
+        if owners.iter().any(|owner| owner.metadata.is_deleting()) {
+            return;
+        }
+        match owners.iter().find(|owner| owner.adopts(id)) {
+            Some(adopter) => {
+                let adopter = &adopter.metadata.name;
+                self.violate(Check::AdopterKeepsItsDisk, format_args!("{id} is destroyed under its adopter {adopter}"));
+            }
+            None => self.violate(Check::NoUnaskedDeletion, format_args!("{id} is destroyed, and no record asks that")),
+        }
+    }
+
+    fn judge_removed_record(&mut self, key: &str) {
+        let Some(record) = self.ledger.remove(key) else { return };
+        let gone = Owner::parse(&record);
+        if gone.spec.reclaim == Reclaim::Retain || gone.metadata.is_abandoned() {
+            return;
+        }
+        let disks = self.storage.disks.iter().map(|(id, disk)| (id, &disk.name));
+        let snapshots = self.storage.snapshots.iter().map(|(id, snapshot)| (id, &snapshot.name));
+        let Some((id, _)) = disks.chain(snapshots).find(|(_, name)| gone.made(name)) else { return };
+        // A restore may have made Berth forget it, or have left it with two records.
+        if self.storage.kept.contains(id) || self.owners().iter().any(|other| other.adopts(id)) {
+            return;
+        }
+        let what = format!("{key} is gone with reclaim: Delete, and {id} remains");
+        self.violate(Check::RecordOutlastsItsDisk, what);
+    }
+}

@@ -1,0 +1,63 @@
+//! The fence of a machine that is running and heard.
+
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use super::manifests::target;
+use super::site::{NODE_TIMEOUT, Request, Site};
+use super::world::{Shared, World};
+use crate::api::{Kind, Name, Node};
+use crate::reconcile::prefix_of;
+use crate::store::Store;
+
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// No leader takes a node for silent before this.
+const NEARLY_SILENT: Duration = NODE_TIMEOUT.saturating_sub(Duration::from_secs(2));
+/// A user's write has landed by then, or never will.
+const LONGEST_WRITE: Duration = Duration::from_secs(20);
+
+impl Site {
+    /// Whether the fence was acknowledged.
+    pub async fn fence_live(&self, node: &str) -> bool {
+        let is_stored_as_heard = stored_node(&self.world, node).await.is_some_and(|node| node.status.heartbeating);
+        if !is_stored_as_heard || !self.world.lock().is_steadily_heard(node) {
+            return false;
+        }
+        self.world.lock().throw_away_clone(node);
+        tokio::spawn(turn_off_if_silent(self.world.clone(), node.into()));
+        self.send(&Request::Patch(target(Kind::Node, node), json!({"fenced": true}))).await
+    }
+}
+
+impl World {
+    fn is_steadily_heard(&self, node: &str) -> bool {
+        let machine = &self.machines[node];
+        machine.power.is_some() && machine.silence() < NODE_TIMEOUT / 2 && !machine.has_been_silent()
+    }
+}
+
+pub async fn stored_node(world: &Shared, node: &str) -> Option<Node> {
+    let memory = world.lock().records.memory.clone();
+    let entry = memory.get(&format!("{}/{node}", prefix_of(Kind::Node))).await.unwrap()?;
+    Some(serde_json::from_slice(&entry.value).unwrap())
+}
+
+/// Berth takes the fence of a silent node on trust. So if the machine falls silent while the fence stands, and has not
+/// let go of everything, the operator makes the fence true.
+async fn turn_off_if_silent(world: Shared, node: Name) {
+    let began = Instant::now();
+    while began.elapsed() < LONGEST_WRITE || stored_node(&world, &node).await.is_some_and(|node| node.spec.fenced) {
+        {
+            let mut world = world.lock();
+            if world.machine(&node).silence() >= NEARLY_SILENT && world.machine(&node).is_in_use() {
+                world.power_off(&node);
+            }
+            if world.machine(&node).silence() >= NEARLY_SILENT && world.storage.was_restored {
+                world.forget_idle_attachments();
+            }
+        }
+        sleep(LOOK_EVERY).await;
+    }
+}
