@@ -38,6 +38,8 @@ pub(super) enum Input {
     },
     Down(Down),
     Unlinked,
+    /// The leader says that another machine is this node.
+    StandDown,
     Task(TaskRef, TaskNews),
     PullProgress(Uid, String),
     VolumeCall(Uid, Result<Findings, CallFailure>),
@@ -82,11 +84,22 @@ impl Context {
     }
 }
 
+/// Whether this agent may act as its node.
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    Acting,
+    /// The data folder has been copied or moved. The tasks in its journal may be another agent's, so it touches none.
+    AwaitingWelcome,
+    /// The leader has given the node to another machine, so this one stops its tasks.
+    StoodDown,
+}
+
 pub(super) struct Driver {
     context: Context,
     inputs: mpsc::Receiver<Input>,
     jobs: JoinSet<()>,
     node: Node,
+    standing: Standing,
     directory: Directory,
     tasks: Tasks,
     calls: Calls,
@@ -114,6 +127,13 @@ impl Driver {
         let mut node = Node::from_journal(entries, &parts.host.boot_id());
         let clock = SteadyClock::starting_at(parts.clock.now());
         node.resume_waits(parts.host.uptime().map(|uptime| clock.at_boot(uptime)), clock.now());
+        let standing = if node.is_from_elsewhere(&config.place) {
+            warn!(node = %config.name, "the data folder has been copied or moved; nothing runs until the leader agrees");
+            Standing::AwaitingWelcome
+        } else {
+            node.settle_in(&config.place);
+            Standing::Acting
+        };
         let drivers = parts.runtime.drivers().await;
         let (sender, inputs) = mpsc::channel(INPUT_QUEUE);
         let context = Context(Arc::new(Shared { config, parts, clock, inputs: sender }));
@@ -125,6 +145,7 @@ impl Driver {
             inputs,
             jobs: JoinSet::new(),
             node,
+            standing,
             directory,
             journal: Journal::default(),
             journal_fault: None,
@@ -156,7 +177,8 @@ impl Driver {
             {
                 return remaining;
             }
-            let planned = self.node.next_due().map(|at| self.context.clock.instant_of(at));
+            let planned = self.node.next_due().filter(|_| self.standing != Standing::AwaitingWelcome);
+            let planned = planned.map(|at| self.context.clock.instant_of(at));
             let retry = self.journal_fault.as_ref().map(|(_, at)| *at);
             let due = [planned, retry, deadline].into_iter().flatten().min();
             let blocked = self.send();
@@ -187,6 +209,9 @@ impl Driver {
                 let _ = timeout(patience, peers.wait()).await;
                 context.tell(Input::PeersUnmounted).await;
             });
+        }
+        if self.standing == Standing::AwaitingWelcome {
+            return Some(Vec::new());
         }
         let remaining = if self.is_winding_down { self.node.remaining() } else { Vec::new() };
         if (!remaining.is_empty() || self.node.is_busy()) && Instant::now() < deadline {
@@ -229,13 +254,20 @@ impl Driver {
                 self.told_machine = self.machine();
                 let Config { name, key, .. } = self.context.config.clone();
                 let (held, allocations) = (self.node.held(), self.node.allocations().collect());
-                let _ = reply.send(Hello { node: name, key, machine: self.machine(), held, allocations });
+                let boot = api::short_digest(&self.context.parts.host.boot_id(), 16);
+                let _ = reply.send(Hello { node: name, key, boot, machine: self.machine(), held, allocations });
             }
             Input::Welcome { term, up, verdict } => drop(verdict.send(self.welcome(term, up).await)),
             Input::Unlinked => {
                 self.up = None;
                 self.calls.drop_answers();
                 self.directory.set_linked(false);
+            }
+            Input::StandDown => {
+                if self.standing == Standing::Acting {
+                    self.standing = Standing::StoodDown;
+                    self.node.wind_down();
+                }
             }
             Input::Down(Down::Orders(mut orders)) => {
                 self.directory.learn(std::mem::take(&mut orders.endpoints), orders.complete);
@@ -251,7 +283,9 @@ impl Driver {
             Input::Down(Down::Tunnel { id, request }) => {
                 self.tunnels.open(&mut self.jobs, id, self.node.order(request.allocation), *request);
             }
-            Input::Down(Down::Welcome { .. } | Down::Refused(_) | Down::Heartbeat | Down::Controllers(_)) => {}
+            Input::Down(
+                Down::Welcome { .. } | Down::Refused(_) | Down::StandDown(_) | Down::Heartbeat | Down::Controllers(_),
+            ) => {}
             Input::Task(task, news) => self.node.observe_task(task, news, now),
             Input::PullProgress(uid, message) => {
                 if let Some(allocation) = self.node.order(uid).map(|order| order.key.clone()) {
@@ -280,6 +314,11 @@ impl Driver {
         if !self.node.welcome(term) {
             return Err(format!("this leader's {term:?} is older than {:?}, which was seen before", self.node.term()));
         }
+        match std::mem::replace(&mut self.standing, Standing::Acting) {
+            Standing::AwaitingWelcome => self.node.settle_in(&self.context.config.place),
+            Standing::StoodDown if !self.is_winding_down => self.node.resume(),
+            Standing::StoodDown | Standing::Acting => {}
+        }
         self.step().await;
         if let Some((fault, _)) = self.journal_fault.as_ref().filter(|_| self.stored_term != Some(term)) {
             return Err(fault.clone());
@@ -290,6 +329,9 @@ impl Driver {
     }
 
     async fn step(&mut self) {
+        if self.standing == Standing::AwaitingWelcome {
+            return;
+        }
         let mut plan = self.node.plan(self.context.clock.now());
         plan.entries.extend(self.directory.take_changes());
         let is_due = match &self.journal_fault {
@@ -405,6 +447,7 @@ impl Driver {
             limitations: limitations.into_iter().flatten().collect(),
             agent_labels: config.labels.clone(),
             agent_version: env!("CARGO_PKG_VERSION").into(),
+            place: config.place.clone(),
             features: api::Features::ours(),
         }
     }

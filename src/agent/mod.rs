@@ -38,6 +38,8 @@ pub struct Config {
     pub name: Name,
     /// The node's identity.
     pub key: Sensitive,
+    /// Tells this data folder from a copy of it, as far as the machine can.
+    pub place: Name,
     pub address: IpAddr,
     pub capacity: Resources,
     pub labels: Labels,

@@ -63,6 +63,10 @@ async fn open(context: &Context) -> Result<(Link, Duration), String> {
             Ok((link, heartbeat.0.max(SHORTEST_HEARTBEAT)))
         }
         Ok(Some(Down::Refused(why))) => Err(format!("the leader refuses this node: {why}")),
+        Ok(Some(Down::StandDown(why))) => {
+            context.tell(Input::StandDown).await;
+            Err(format!("the leader refuses this node, so its tasks are stopped: {why}"))
+        }
         Ok(_) | Err(_) => Err("the leader did not answer the hello".into()),
     }
 }

@@ -31,6 +31,8 @@ features! {
     TolerantLink,
     /// As the leader, moves nothing from a fenced node that is still heard until the node has let go.
     LiveFence,
+    /// As an agent, stops its tasks when it is told that another machine is its node.
+    StandDown,
 }
 
 super::shown_by_name!(Feature);

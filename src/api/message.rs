@@ -18,6 +18,9 @@ pub struct Hello {
     pub node: Name,
     /// The random key in the agent's data folder. The Node stores its hash.
     pub key: Sensitive,
+    /// Differs after every restart of the machine. An agent of release 1 leaves it empty.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub boot: Name,
     pub machine: Machine,
     /// Every attachment in the journal. After a restore, the records may not know them.
     pub held: Vec<HeldVolume>,
@@ -71,6 +74,8 @@ pub enum Down {
     },
     /// The other answer to a hello. The link closes after it.
     Refused(String),
+    /// A refusal that also says that another machine is this node. The agent stops its tasks until it is welcomed.
+    StandDown(String),
     /// Answers each heartbeat, so that the agent notices a leader that has hung.
     Heartbeat,
     /// Where the controllers are, as `host:port`, the leader first.

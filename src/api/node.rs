@@ -24,6 +24,9 @@ pub struct NodeStatus {
     /// A hash of the key in the agent's data folder. The name belongs to it until the node is fenced.
     #[serde(skip_serializing_if = "is_default")]
     pub identity: Name,
+    /// The starts of machines on which a copy of the data folder was found. They are refused until the node is fenced.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub refused_boots: Vec<Name>,
     #[serde(flatten)]
     pub machine: Machine,
     /// Whether the node's agent is being heard, fenced or not.
@@ -52,6 +55,9 @@ pub struct Machine {
     #[serde(skip_serializing_if = "is_default")]
     pub agent_labels: Labels,
     pub agent_version: Name,
+    /// A hash of where the agent's data folder is. It differs for a copy of the folder, and on another machine.
+    #[serde(skip_serializing_if = "is_default")]
+    pub place: Name,
     /// What the agent can do that one of release 1 cannot.
     #[serde(skip_serializing_if = "is_default")]
     pub features: Features,

@@ -106,6 +106,9 @@ impl State {
         match (&change.old, &change.new) {
             (_, Some(Object::Node(node))) => {
                 facts.nodes.entry(node.name().clone()).or_insert_with(|| Presence::inherited(node, facts.uptime));
+                if let Some(presence) = facts.nodes.get_mut(node.name()) {
+                    presence.forget_if_replaced(change);
+                }
                 if change.alters(|node: &Node| node.spec.fenced) {
                     self.vigil.reconsider();
                 }

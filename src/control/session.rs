@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::mpsc;
 
@@ -9,7 +10,7 @@ use super::leader::{Leader, State};
 use super::links::Ticket;
 use crate::api::*;
 use crate::link::Arrival;
-use crate::plan::{self, Journal, Notice, Topic, Verdict, Wakes};
+use crate::plan::{self, Claimant, Journal, Notice, Refusal, Topic, Verdict, Wakes};
 use crate::store::Outcome;
 use crate::view::{View, global};
 
@@ -21,12 +22,14 @@ const NOTICES_HELD: usize = 8;
 pub async fn serve(leader: Arc<Leader>, arrival: Arrival) {
     let Arrival { hello, invited, mut up, down } = arrival;
     let node = hello.node.clone();
+    let can_stand_down = hello.machine.features.has(Feature::StandDown);
     // Boxed, since a future is as large as its largest state for all the life of the link.
     let ticket = match Box::pin(join(&leader, hello, invited)).await {
         Ok(ticket) => ticket,
-        Err(reason) => {
-            tracing::debug!(%node, %reason, "refused an agent");
-            let _ = down.try_send(Down::Refused(reason));
+        Err(Refusal { message, must_stand_down }) => {
+            tracing::debug!(%node, reason = message, "refused an agent");
+            let stand_down = must_stand_down && can_stand_down;
+            let _ = down.try_send(if stand_down { Down::StandDown(message) } else { Down::Refused(message) });
             return;
         }
     };
@@ -39,7 +42,7 @@ pub async fn serve(leader: Arc<Leader>, arrival: Arrival) {
     });
 }
 
-async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<Ticket, String> {
+async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<Ticket, Refusal> {
     let cluster = &leader.cluster;
     // A machine that was fenced while it was off must not get the orders from before.
     tokio::select! {
@@ -48,14 +51,17 @@ async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<Ticket, St
         caught_up = cluster.catch_up() => caught_up.map_err(|error| error.to_string())?,
     }
     for _ in 0..JOIN_ATTEMPTS {
-        let admitted = leader.update(|view, state| {
-            let record = plan::admit(view, &hello, invited, cluster.clock().now(), cluster.new_uid())?;
-            Ok::<_, String>(record.map_or_else(|| Ok(link(view, state, &hello)), |node| Err(Object::from(node))))
+        let admission = leader.update(|view, state| -> Result<_, Refusal> {
+            let claimant = identify(view, state, &hello, leader.node_timeout / HEARTBEATS_PER_TIMEOUT);
+            Ok(match plan::admit(view, &hello, claimant, invited, cluster.clock().now(), cluster.new_uid())? {
+                Some(node) => Admission::StoreFirst(node.into()),
+                None => Admission::Linked(link(view, state, &hello)),
+            })
         })?;
         let mut txn = Txn::default();
-        match admitted {
-            Ok(ticket) => return Ok(ticket),
-            Err(record) => txn.put(record),
+        match admission {
+            Admission::Linked(ticket) => return Ok(ticket),
+            Admission::StoreFirst(node) => txn.put(node),
         }
         match cluster.commit(txn, Some(leader.fence)).await {
             Ok(Outcome::Committed(_) | Outcome::Conflict) => {}
@@ -63,20 +69,47 @@ async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<Ticket, St
                 leader.deposed.cancel();
                 break;
             }
-            Err(error) => return Err(format!("cannot store node {}: {error}", hello.node)),
+            Err(error) => return Err(format!("cannot store node {}: {error}", hello.node).into()),
         }
     }
-    Err(format!("cannot store node {} just now", hello.node))
+    Err(format!("cannot store node {} just now", hello.node).into())
+}
+
+enum Admission {
+    Linked(Ticket),
+    StoreFirst(Object),
+}
+
+/// None unless the agent has its Node's key.
+fn identify(view: &View, state: &mut State, hello: &Hello, heartbeat: Duration) -> Option<Claimant> {
+    let node = plan::node_with_key(view, hello)?;
+    let presence = state.facts.nodes.entry(hello.node.clone()).or_default();
+    let knew_of_copy = presence.contenders.iter().any(plan::Contender::is_proven_copy);
+    let claimant = plan::identify(node, presence, hello, state.facts.uptime, heartbeat);
+    if matches!(claimant, Claimant::Copy { .. }) {
+        if !knew_of_copy {
+            tracing::warn!(node = %hello.node, address = %hello.machine.address, "refused a second agent");
+        }
+        state.agenda.plan(node.reference());
+    }
+    Some(claimant)
 }
 
 /// A node that waits at the door, while the store is slow or out of reach, is not silent.
 async fn keep_hearing(leader: &Leader, hello: &Hello) -> Infallible {
     loop {
-        if plan::is_owner(&leader.cluster.view(), hello) {
-            let facts = &mut leader.state().facts;
-            facts.nodes.entry(hello.node.clone()).and_modify(|presence| presence.heard = facts.uptime);
-        }
+        note_waiting(&leader.cluster.view(), leader, hello);
         tokio::time::sleep(leader.node_timeout / HEARTBEATS_PER_TIMEOUT).await;
+    }
+}
+
+fn note_waiting(view: &View, leader: &Leader, hello: &Hello) {
+    let facts = &mut leader.state().facts;
+    if let Some(node) = plan::node_with_key(view, hello)
+        && let Some(presence) = facts.nodes.get_mut(&hello.node)
+        && !plan::is_known_copy(node, presence, hello)
+    {
+        presence.heard = facts.uptime;
     }
 }
 
@@ -88,6 +121,10 @@ fn link(view: &View, state: &mut State, hello: &Hello) -> Ticket {
     }
     (presence.linked, presence.heard, presence.verdict) = (true, state.facts.uptime, Verdict::Alive);
     presence.machine = Some(hello.machine.clone());
+    presence.link_heard = state.facts.uptime;
+    presence.boot = hello.boot.clone();
+    // What a contender has yet to prove was about the link before this one.
+    presence.contenders.retain(plan::Contender::is_proven_copy);
     if let Some(epoch) = view.epoch().filter(|epoch| epoch.spec.recovering) {
         presence.journal = Some(Journal { volumes: hello.held.clone(), allocations: hello.allocations.clone() });
         state.agenda.plan(epoch.reference());
@@ -130,7 +167,7 @@ async fn converse(
     down: &mpsc::Sender<Down>,
 ) -> Option<()> {
     let millis = (leader.node_timeout / HEARTBEATS_PER_TIMEOUT).as_millis().max(1);
-    let heartbeat = Span(std::time::Duration::from_millis(u64::try_from(millis).ok()?));
+    let heartbeat = Span(Duration::from_millis(u64::try_from(millis).ok()?));
     down.send(Down::Welcome { term: leader.term, heartbeat, features: Features::ours() }).await.ok()?;
     loop {
         tokio::select! {
@@ -159,6 +196,7 @@ async fn converse(
 fn hear(state: &mut State, node: &Name, link: u64) -> Option<()> {
     let presence = state.facts.nodes.get_mut(node).filter(|_| state.links.is_current(node, link))?;
     presence.heard = state.facts.uptime;
+    presence.link_heard = state.facts.uptime;
     Some(())
 }
 

@@ -51,7 +51,7 @@ fn is_too_young_to_explain(draft: &mut Draft, allocation: &Allocation) -> bool {
     if allocation.status.phase != AllocationPhase::Pending || draft.facts.allocations.contains_key(&allocation.uid()) {
         return false;
     }
-    let age = draft.now.since(allocation.metadata.creation_timestamp.unwrap_or_default());
+    let age = super::moments::since_placed(draft, allocation);
     let remaining = (Duration::from_millis(100) + draft.facts.lag() * 2).saturating_sub(age);
     if !remaining.is_zero() {
         draft.wake_at(draft.now + remaining.min(Duration::from_secs(5)));

@@ -1,13 +1,28 @@
 //! Whether an agent may be the node that it says it is. A name belongs to one data folder until the node is fenced.
 
+use super::Claimant;
 use super::liveness::is_recorded_as_off;
 use super::node::take_machine;
 use crate::api::*;
 use crate::view::{View, global};
 
-/// Whether this is the agent that the Node of its name belongs to.
-pub fn is_owner(view: &View, hello: &Hello) -> bool {
-    view.node(&hello.node).is_some_and(|node| node.status.identity == identity(hello))
+/// Why an agent gets no link.
+#[derive(Debug, PartialEq)]
+pub struct Refusal {
+    pub message: String,
+    /// Another machine is the node, so this agent should stop what it runs.
+    pub must_stand_down: bool,
+}
+
+impl From<String> for Refusal {
+    fn from(message: String) -> Self {
+        Self { message, must_stand_down: false }
+    }
+}
+
+/// The Node of the agent's name, if the agent has its key.
+pub fn node_with_key<'a>(view: &'a View, hello: &Hello) -> Option<&'a Node> {
+    view.node(&hello.node).map(|node| &**node).filter(|node| node.status.identity == identity(hello))
 }
 
 fn identity(hello: &Hello) -> Name {
@@ -24,12 +39,36 @@ fn on_return(stored: &Node) -> Option<Node> {
     Some(node)
 }
 
-/// The Node to store before the agent is welcomed, if there is any; or the reason to refuse it.
-pub fn admit(view: &View, hello: &Hello, invited: bool, now: Timestamp, uid: Uid) -> Result<Option<Node>, String> {
+/// The Node to store before the agent is welcomed, if there is any. `claimant` is present if it has the Node's key.
+pub fn admit(
+    view: &View,
+    hello: &Hello,
+    claimant: Option<Claimant>,
+    invited: bool,
+    now: Timestamp,
+    uid: Uid,
+) -> Result<Option<Node>, Refusal> {
     let name = &hello.node;
-    if is_owner(view, hello) {
-        return Ok(view.node(name).and_then(|node| on_return(node)));
+    let is_fenced = view.node(name).is_some_and(|node| node.spec.fenced);
+    match claimant {
+        Some(Claimant::Owner) => Ok(view.node(name).and_then(|node| on_return(node))),
+        Some(Claimant::Undecided) => Err(format!("node {name} has a link that may still be alive").into()),
+        Some(Claimant::Copy { runs_elsewhere }) if !is_fenced => Err(Refusal {
+            message: format!(
+                "this data folder is a copy of node {name}'s, or has been moved. Give a copy an empty --data-dir \
+                 and a --name of its own. If nothing runs from the old place, run `berth fence {name}`"
+            ),
+            must_stand_down: runs_elsewhere,
+        }),
+        // The key is as good as an invitation.
+        Some(Claimant::Copy { .. }) => Ok(Some(take_name(view, hello, true, now, uid)?)),
+        None => Ok(Some(take_name(view, hello, invited, now, uid)?)),
     }
+}
+
+/// Gives the name to this agent if it is free: new, never joined, or of a machine that is fenced and silent.
+fn take_name(view: &View, hello: &Hello, invited: bool, now: Timestamp, uid: Uid) -> Result<Node, String> {
+    let name = &hello.node;
     if !invited {
         return Err(format!(
             "node {name} is not known by this key, and the join token is not valid; copy a current one"
@@ -49,14 +88,14 @@ pub fn admit(view: &View, hello: &Hello, invited: bool, now: Timestamp, uid: Uid
             ));
         }
         Some(node) if !is_recorded_as_off(node) => {
-            return Err(format!("the fenced machine {name} has not been found silent yet; trying again"));
+            return Err(format!("the fenced machine {name} has not been found silent yet"));
         }
         Some(node)
             if view.is_recovering() || view.allocations_on_node(&node.key()).iter().any(|left| left.is_wanted()) =>
         {
-            return Err(format!("what the fenced machine {name} ran is still being replaced; trying again"));
+            return Err(format!("what the fenced machine {name} ran is still being replaced"));
         }
-        // The fence was about the old machine, whose key no longer opens anything.
+        // The fence was about the old machine, which is a stranger from now on.
         Some(node) => {
             let mut node = Node::clone(node);
             (node.spec.fenced, node.metadata.generation) = (false, node.metadata.generation + 1);
@@ -64,10 +103,11 @@ pub fn admit(view: &View, hello: &Hello, invited: bool, now: Timestamp, uid: Uid
         }
     };
     node.status.identity = identity(hello);
+    node.status.refused_boots.clear();
     take_machine(&mut node, &hello.machine);
     validate(&node.clone().into()).map_err(|errors| {
         let causes: Vec<_> = errors.iter().take(3).map(ToString::to_string).collect();
         format!("the node's name or labels are not valid: {}", causes.join("; "))
     })?;
-    Ok(Some(node))
+    Ok(node)
 }

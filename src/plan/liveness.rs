@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::draft::Draft;
-use super::{Facts, Topic};
+use super::{Contender, Facts, Topic};
 use crate::api::*;
 use crate::view::View;
 
@@ -13,6 +13,11 @@ pub struct Presence {
     pub linked: bool,
     /// The leader's uptime at the last message, or when it began to listen.
     pub heard: Duration,
+    /// The same, but of messages on its link alone. An agent that waits to be admitted does not count.
+    pub link_heard: Duration,
+    /// Of the agent that last had the link.
+    pub boot: Name,
+    pub contenders: Vec<Contender>,
     pub verdict: Verdict,
     /// What the agent has said of its machine, once it has linked to this leader.
     pub machine: Option<Machine>,
@@ -41,6 +46,17 @@ impl Presence {
     /// It is one of a crowd that is expected back: after a mass silence, or at a new leader.
     pub fn is_awaited(&self) -> bool {
         self.verdict == Verdict::Held || self.machine.is_none()
+    }
+
+    /// When a moved data folder has taken the name, what was heard of the machine before it no longer counts.
+    pub fn forget_if_replaced(&mut self, change: &Change) {
+        let (Some(Object::Node(old)), Some(Object::Node(new))) = (&change.old, &change.new) else { return };
+        let has_moved = old.status.machine.place != new.status.machine.place
+            || old.status.refused_boots.len() > new.status.refused_boots.len();
+        if has_moved && old.spec.fenced && !new.spec.fenced {
+            self.machine = Some(new.status.machine.clone());
+            self.contenders.clear();
+        }
     }
 
     /// A new leader takes over the old one's verdict, and starts the clock again.

@@ -17,6 +17,7 @@ pub struct Moments(HashMap<Uid, Seen>);
 #[derive(Clone, Copy, Default)]
 struct Seen {
     placed_in: Option<Revision>,
+    placed: Option<Duration>,
     readiness_changed: Option<Duration>,
     finished: Option<Duration>,
 }
@@ -36,6 +37,7 @@ impl Moments {
         let seen = self.0.entry(new.uid()).or_default();
         if old.is_none() {
             seen.placed_in = Some(new.metadata.resource_version);
+            seen.placed = Some(uptime);
         }
         if old.is_none_or(|old| old.is_ready() != new.is_ready()) {
             seen.readiness_changed = Some(uptime);
@@ -53,6 +55,10 @@ impl Moments {
     fn of(&self, allocation: &Allocation) -> Seen {
         self.0.get(&allocation.uid()).copied().unwrap_or_default()
     }
+}
+
+pub fn since_placed(draft: &Draft, allocation: &Allocation) -> Duration {
+    since(draft, draft.facts.moments.of(allocation).placed, allocation.metadata.creation_timestamp)
 }
 
 /// How long it has been ready, or has not been.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::draft::{Draft, counted, release};
 use super::liveness::is_off;
-use super::{Presence, Verdict};
+use super::{Presence, Verdict, clones};
 use crate::api::*;
 
 pub fn plan(draft: &mut Draft, stored: &Node) {
@@ -16,6 +16,7 @@ pub fn plan(draft: &mut Draft, stored: &Node) {
     let verdict = liveness(draft, &mut node, presence);
     node.status.plugins = plugins(draft, stored);
     draft.set_ready(&mut node, verdict);
+    clones::report(draft, &mut node, presence);
 
     if node.is_draining() {
         let drained = remains(draft, stored);

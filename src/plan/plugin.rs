@@ -20,7 +20,7 @@ pub fn plan(draft: &mut Draft, key: &Key) {
     take_provider(draft, &mut plugin);
     let census = Census::take(draft, key, &plugin.status.provider);
     census.fill(&mut plugin.status);
-    remember_fingerprints(view, &mut plugin);
+    remember_fingerprints(draft, &mut plugin);
 
     let user = user_of(view, key);
     let verdict = match user {
@@ -175,7 +175,8 @@ impl Census {
 
 /// Which steps a volume needs must not depend on who happens to be running, so what was advertised is kept until an
 /// instance in the same role says otherwise.
-fn remember_fingerprints(view: &View, plugin: &mut Plugin) {
+fn remember_fingerprints(draft: &Draft, plugin: &mut Plugin) {
+    let view = draft.view;
     let (key, provider) = (global(plugin.name()), plugin.status.provider.clone());
     let newest = |instances: &[std::sync::Arc<Allocation>], serves: fn(PluginType) -> bool| {
         let in_role =
@@ -183,7 +184,7 @@ fn remember_fingerprints(view: &View, plugin: &mut Plugin) {
         let answered =
             in_role.filter(|instance| instance.fingerprint().is_some() && identity::is_of_driver(instance, &provider));
         answered
-            .max_by_key(|instance| (instance.is_wanted(), instance.metadata.creation_timestamp))?
+            .max_by_key(|instance| (instance.is_wanted(), draft.facts.moments.seniority(instance)))?
             .fingerprint()
             .cloned()
     };

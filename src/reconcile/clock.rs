@@ -53,11 +53,6 @@ impl Clock {
         }
     }
 
-    /// When tokio's clock will read `time`.
-    pub fn instant_of(&self, time: Timestamp) -> Instant {
-        Instant::now() + time.since(self.now())
-    }
-
     pub fn new_uid(&self) -> Uid {
         Uid::from_random(digest(&(self.0.seed, self.0.drawn.fetch_add(1, Ordering::Relaxed))))
     }

@@ -166,6 +166,7 @@ fn state(object: &Object) -> (String, &str) {
 fn node_state(node: &Node, state: String) -> String {
     let mark = match &node.spec {
         spec if spec.fenced => "Fenced",
+        _ if node.status.conditions.get(ConditionType::Unique).is_some() => "Cloned",
         _ if node.status.conditions.is_true(ConditionType::Drained) => "Drained",
         spec if spec.drain => "Draining",
         spec if spec.unschedulable => "Cordoned",

@@ -27,6 +27,8 @@ const EXCUSE_OUTLASTS_SILENCE: Duration = Duration::from_secs(15);
 pub struct Machine {
     /// The name under which its agent joins.
     pub node: Name,
+    /// What tells its data folder from a copy.
+    pub place: Name,
     /// Present while it is on.
     pub power: Option<CancellationToken>,
     pub boots: u32,
@@ -75,6 +77,7 @@ impl Machine {
     pub fn new(node: &str, predecessors: u32) -> Self {
         Self {
             node: node.into(),
+            place: node.into(),
             power: None,
             boots: 0,
             booted: Instant::now(),
@@ -105,6 +108,7 @@ impl Machine {
         }
         Self {
             tasks,
+            place: format!("a copy of {}", self.place).into(),
             journal: self.journal.clone(),
             synced: self.journal.len(),
             ..Self::new(&self.node, self.predecessors)
@@ -171,7 +175,7 @@ impl World {
         jiff::Timestamp::from_millisecond(self.time_on(node).millis()).unwrap()
     }
 
-    /// A machine that boots starts its plugins before it hears from the leader, and so does a clone of it.
+    /// A machine that boots starts its plugins before it hears from the leader, and so does an exact image of it.
     fn check_runs_once(&mut self, node: &Name, launch: &Launch) {
         let mut rivals = self.machines.iter().filter(|(name, _)| *name == node || launch.plugin.is_none());
         let rival = rivals.find(|(_, machine)| machine.tasks.get(&launch.id).is_some_and(Task::is_running));

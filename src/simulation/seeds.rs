@@ -17,12 +17,9 @@ const SEEDS: Range<u64> = 0..200;
 /// A batch stops after this many, since the rest are likely to be the same fault.
 const MOST_FAILURES: usize = 20;
 
-/// Their fixes are on the way.
-const NOT_YET: &str = "AgentCloned TaskRecordDamaged UnreadableRecordMet AgentClockSteps";
-
 /// `BERTH_WITHOUT` names blows and actions to leave out, which shows what a failure depends on.
 fn is_left_out(name: &str) -> bool {
-    std::env::var("BERTH_WITHOUT").unwrap_or(NOT_YET.into()).split(' ').any(|left_out| left_out == name)
+    std::env::var("BERTH_WITHOUT").unwrap_or_default().split(' ').any(|left_out| left_out == name)
 }
 
 fn run(seed: u64, is_traced: bool) -> Report {

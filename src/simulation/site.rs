@@ -152,15 +152,16 @@ async fn run_controller(process: Process) -> String {
 
 async fn run_agent(process: Process) -> String {
     let clock = process.world.lock().new_clock(&process.name);
-    let (name, key) = {
+    let (name, key, place) = {
         let mut world = process.world.lock();
         let machine = world.machine(&process.name);
         machine.agent = process.life.clone();
-        (machine.node.clone(), machine.key())
+        (machine.node.clone(), machine.key(), machine.place.clone())
     };
     let config = agent::Config {
         name,
         key,
+        place,
         address: Ipv4Addr::LOCALHOST.into(),
         capacity: Resources::default(),
         labels: Labels::new(),

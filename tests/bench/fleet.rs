@@ -93,6 +93,7 @@ impl SimulatedNode {
         };
         let key = Sensitive::new(format!("{:032x}", digest(&self.name)));
         Hello {
+            boot: Name::default(),
             node: self.name.clone(),
             key,
             machine,

@@ -122,7 +122,9 @@ fn a_moved_data_folder_gets_its_node_back_through_a_fence() {
     site.job("web", site.idler(""), json!({}));
     site.running("web", 1);
     site.power_off("a");
-    fs::rename(site.path("a"), site.path("moved")).unwrap();
+    // As `mv` does between file systems. A folder that is only renamed is still the same one.
+    copy_folder(&site, "a", "moved");
+    fs::remove_dir_all(site.path("a")).unwrap();
     spawn_as_a(&mut site, "moved");
     until("the agent names the way through", || site.log("moved").contains("berth fence a"));
     site.waits("node/a", "NodeLost");

@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use tracing::warn;
 
-use crate::api::{Cpu, Resources, Size};
+use crate::api::{Cpu, Name, Resources, Size, short_digest};
 use crate::link;
 
 const ADDRESS_RETRY: Duration = Duration::from_secs(1);
@@ -36,6 +36,15 @@ pub(super) fn boot_id() -> io::Result<String> {
     };
     let started = first.rsplit_once(')').and_then(|(_, fields)| fields.split_whitespace().nth(START_TIME_AFTER_NAME));
     Ok(format!("{} {}", kernel.trim(), started.unwrap_or_default()))
+}
+
+/// A copy of a folder is born later than the folder, and a cloned virtual machine gets a firmware id of its own.
+/// Neither changes with a restart or a rename, as inode numbers and `/etc/machine-id` do on some systems.
+pub(super) fn place(data_dir: &Path) -> io::Result<Name> {
+    // Some file systems keep no such time, and the id is only for root on machines that have one.
+    let born = data_dir.metadata()?.created().ok();
+    let firmware_id = fs::read_to_string("/sys/class/dmi/id/product_uuid").unwrap_or_default();
+    Ok(short_digest(&(born, firmware_id.trim().to_lowercase()), 16))
 }
 
 /// Any local address of the same family as `peer`.

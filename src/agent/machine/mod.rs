@@ -70,7 +70,8 @@ pub async fn open(setup: Setup) -> anyhow::Result<(Config, Parts)> {
         None => facts::address_towards(&setup.servers, &data_dir.join("address")).await,
     };
     let capacity = facts::capacity(setup.capacity);
-    let config = Config { name: setup.name, key, address, capacity, labels: setup.labels, layout };
+    let place = facts::place(&data_dir)?;
+    let config = Config { name: setup.name, key, place, address, capacity, labels: setup.labels, layout };
     let (connector, dialer, host) = (Arc::new(csi::UnixConnector), Arc::new(dialer), Arc::new(host));
     Ok((config, Parts { runtime, connector, dialer, host, clock: Clock::system() }))
 }

@@ -13,7 +13,7 @@ use crate::api::{
 };
 
 /// What release 1 cannot read, as the failing test words it, with the feature that holds it back from such a peer.
-const HELD_BACK: &[(&str, Feature)] = &[];
+const HELD_BACK: &[(&str, Feature)] = &[("Down gains StandDown", Feature::StandDown)];
 
 #[track_caller]
 fn assert_all_held_back(mut changes: Vec<String>) {

@@ -30,6 +30,9 @@ pub struct NodeEntry {
     /// When the machine started, on the clock that the journal's other times are on. Older journals lack it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub booted_at: Option<Timestamp>,
+    /// Where the data folder was. Older journals lack it.
+    #[serde(default, skip_serializing_if = "Name::is_empty")]
+    pub place: Name,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -163,6 +166,15 @@ impl Node {
         }
         node.next = Plan::default();
         node
+    }
+
+    /// Whether the journal was written in another place, and so may describe what another agent runs.
+    pub fn is_from_elsewhere(&self, place: &Name) -> bool {
+        !self.entry.place.is_empty() && self.entry.place != *place
+    }
+
+    pub fn settle_in(&mut self, place: &Name) {
+        self.entry.place = place.clone();
     }
 
     /// Moves the windows that the journal holds onto this process's clock, on which the machine started at `booted_at`.

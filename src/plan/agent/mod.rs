@@ -170,6 +170,12 @@ impl Node {
         self.woken.extend(self.subjects());
     }
 
+    /// Ends a wind-down, and brings back what it took down.
+    pub fn resume(&mut self) {
+        self.winding_down = false;
+        self.release_plugins();
+    }
+
     /// Whether a wind-down has got as far as it goes before [`Node::release_plugins`].
     pub fn has_only_plugins_left(&self) -> bool {
         self.keeps_plugins

@@ -88,6 +88,7 @@ fn a_disk_is_detached_from_the_id_that_it_was_attached_to() {
     let mut world = with_a_disk_of_ceph(&["a"]);
     world.apply(Kind::Job, "db", &mounting("v", false));
     world.node_ids.insert("a".into(), "new".into());
+    world.settle();
     world.apply(Kind::Job, "db", &mounting("v", false).replace("v1", "v2"));
     world.pass(20);
     assert_eq!(

@@ -61,11 +61,17 @@ impl World {
                 agent_labels: [("rack".into(), rack.into())].into(),
                 ..Machine::default()
             };
-            let hello =
-                Hello { node: name.into(), key: Sensitive::new(name), machine, held: vec![], allocations: vec![] };
+            let hello = Hello {
+                node: name.into(),
+                key: Sensitive::new(name),
+                boot: "1".into(),
+                machine,
+                held: vec![],
+                allocations: vec![],
+            };
             let uid = world.uid();
             let presence = Presence { linked: true, machine: Some(hello.machine.clone()), ..Presence::default() };
-            let node = plan::admit(&world.view, &hello, true, world.now, uid).unwrap().unwrap();
+            let node = plan::admit(&world.view, &hello, None, true, world.now, uid).unwrap().unwrap();
             world.facts.nodes.insert(name.into(), presence);
             world.put(node.into());
         }

@@ -39,7 +39,7 @@ pub fn take_snapshots(draft: &mut Draft, volume: &mut Volume) {
             let message = format!("{} is not ready, so no other is taken", pending.reference());
             draft.warn(volume, "SnapshotSkipped", message);
         }
-        None => take(draft, volume, schedule, last_sequence.saturating_add(1)),
+        None => take(draft, volume, *schedule, last_sequence.saturating_add(1)),
     }
 }
 
@@ -75,7 +75,7 @@ fn number_the_rest(draft: &mut Draft, oldest_first: &[&Arc<Snapshot>], mut seque
     }
 }
 
-fn take(draft: &mut Draft, volume: &Volume, schedule: Box<SnapshotSchedule>, sequence: u64) {
+fn take(draft: &mut Draft, volume: &Volume, schedule: SnapshotSchedule, sequence: u64) {
     let Some(key) = free_key(draft, volume, sequence) else { return };
     let spec = SnapshotSpec {
         volume: Some(volume.name().clone()),

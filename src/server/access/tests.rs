@@ -93,7 +93,14 @@ impl Controller {
 
 fn hello(node: &str) -> Hello {
     let key = Sensitive::new(format!("key of {node}"));
-    Hello { node: node.into(), key, machine: Machine::default(), held: Vec::new(), allocations: Vec::new() }
+    Hello {
+        node: node.into(),
+        key,
+        boot: Name::default(),
+        machine: Machine::default(),
+        held: Vec::new(),
+        allocations: Vec::new(),
+    }
 }
 
 /// Returns once the hub knows the link, which it does before it passes on any report.

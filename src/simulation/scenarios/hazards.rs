@@ -61,7 +61,6 @@ fn the_fence_of_a_live_node_moves_nothing_until_its_tasks_have_stopped() {
 }
 
 #[test]
-#[ignore = "its fix is on the way"]
 fn a_cloned_agent_runs_nothing_and_disturbs_nothing() {
     play(UNATTACHED, async |site| {
         let writer = site.writers_life();
@@ -72,7 +71,6 @@ fn a_cloned_agent_runs_nothing_and_disturbs_nothing() {
 }
 
 #[test]
-#[ignore = "its fix is on the way"]
 fn a_cloned_agent_does_not_take_over_when_the_leader_changes() {
     play(UNATTACHED, async |site| {
         site.clone_machine(&site.writer(), seconds(120)).await.unwrap();
@@ -87,7 +85,30 @@ fn a_cloned_agent_does_not_take_over_when_the_leader_changes() {
 }
 
 #[test]
-#[ignore = "its fix is on the way"]
+fn an_exact_image_of_a_machine_stays_refused_when_the_original_restarts_under_a_new_leader() {
+    play(UNATTACHED, async |site| {
+        let node = site.writer();
+        let writer = site.writers_life();
+        let clone = site.clone_machine(&node, seconds(200)).await.unwrap();
+        let place = site.world.lock().machine(&node).place.clone();
+        site.world.lock().machine(&clone).place = place;
+        site.until(|view, _| !view.node(&node).unwrap().status.refused_boots.is_empty()).await;
+        for _ in 0..4 {
+            site.restart_agent(&node);
+            {
+                let world = site.world.lock();
+                if let Some(leader) = world.leader() {
+                    world.controllers[&leader].life.ended.cancel();
+                }
+            }
+            sleep(seconds(40)).await;
+        }
+        assert!(!writer.is_cancelled());
+        assert!(!site.world.lock().machine(&clone).is_in_use());
+    });
+}
+
+#[test]
 fn a_task_whose_record_is_damaged_is_not_started_again() {
     play(Traits::PLAIN, async |site| {
         let node = site.writer();
@@ -198,7 +219,6 @@ fn a_controllers_clock_that_is_set_forward_does_not_cut_the_wait_for_a_late_atta
 }
 
 #[test]
-#[ignore = "its fix is on the way"]
 fn an_agents_clock_that_is_set_back_does_not_stall_a_retry() {
     play(Traits::PLAIN, async |site| {
         site.stop_database().await;
@@ -216,7 +236,6 @@ fn an_agents_clock_that_is_set_back_does_not_stall_a_retry() {
 }
 
 #[test]
-#[ignore = "its fix is on the way"]
 fn an_agents_clock_that_is_set_forward_does_not_cut_the_wait_for_a_late_mount_short() {
     play(Traits::PLAIN, async |site| {
         site.stop_database().await;
