@@ -29,6 +29,7 @@ impl Site {
         {
             let mut world = self.world.lock();
             world.weather.clear();
+            world.faults_have_ended = true;
             world.controllers.values().for_each(|controller| controller.life.crash_after(0));
             world.machines.values().for_each(|machine| machine.agent.crash_after(0));
         }

@@ -6,7 +6,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::manifests::target;
-use super::site::{NODE_TIMEOUT, Request, Site};
+use super::site::{NODE_TIMEOUT, Request, Site, power_on};
 use super::world::{Shared, World};
 use crate::api::{Kind, Name, Node};
 use crate::reconcile::prefix_of;
@@ -59,5 +59,9 @@ async fn turn_off_if_silent(world: Shared, node: Name) {
             }
         }
         sleep(LOOK_EVERY).await;
+    }
+    // The other machines were turned on when the faults ended.
+    if world.lock().faults_have_ended {
+        power_on(&world, &node);
     }
 }

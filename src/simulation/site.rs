@@ -172,6 +172,16 @@ async fn run_agent(process: Process) -> String {
     format!("{:?}", agent::run(config, parts, std::future::pending()).await)
 }
 
+pub fn power_on(shared: &Shared, node: &str) {
+    let mut world = shared.lock();
+    let machine = world.machine(node);
+    if machine.power.is_none() {
+        machine.boots += 1;
+        machine.booted = Instant::now();
+        supervise(shared, node, machine.power.insert(CancellationToken::new()).clone(), run_agent);
+    }
+}
+
 impl Site {
     fn start_controllers(&self) {
         let memory = self.world.lock().records.memory.clone();
@@ -180,13 +190,7 @@ impl Site {
     }
 
     pub fn power_on(&self, node: &str) {
-        let mut world = self.world.lock();
-        let machine = world.machine(node);
-        if machine.power.is_none() {
-            machine.boots += 1;
-            machine.booted = Instant::now();
-            supervise(&self.world, node, machine.power.insert(CancellationToken::new()).clone(), run_agent);
-        }
+        power_on(&self.world, node);
     }
 
     /// Any controller that answers, with its life.

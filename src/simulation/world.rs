@@ -119,6 +119,7 @@ pub struct World {
     pub wall_clocks: BTreeMap<Name, WallClock>,
     /// The faults that may strike, each with its chance at every opportunity.
     pub weather: BTreeMap<Fault, f64>,
+    pub faults_have_ended: bool,
     /// What becomes of the next call of each method, whatever the weather.
     pub script: Vec<(&'static str, Fate)>,
     pub tally: Tally,
@@ -139,6 +140,7 @@ impl World {
             ledger: Ledger::new(),
             wall_clocks: BTreeMap::new(),
             weather: BTreeMap::new(),
+            faults_have_ended: false,
             script: Vec::new(),
             tally: Tally::new(),
             trace: is_traced.then(Vec::new),
