@@ -131,7 +131,7 @@ impl Driver {
             warn!(node = %config.name, "the data folder has been copied or moved; nothing runs until the leader agrees");
             Standing::AwaitingWelcome
         } else {
-            node.settle_in(&config.place);
+            node.settle_in(&config.place, &config.layout.volumes.to_string_lossy());
             Standing::Acting
         };
         let drivers = parts.runtime.drivers().await;
@@ -255,7 +255,9 @@ impl Driver {
                 let Config { name, key, .. } = self.context.config.clone();
                 let (held, allocations) = (self.node.held(), self.node.allocations().collect());
                 let boot = api::short_digest(&self.context.parts.host.boot_id(), 16);
-                let _ = reply.send(Hello { node: name, key, boot, machine: self.machine(), held, allocations });
+                let displaced = self.standing == Standing::AwaitingWelcome;
+                let _ =
+                    reply.send(Hello { node: name, key, boot, displaced, machine: self.machine(), held, allocations });
             }
             Input::Welcome { term, up, verdict } => drop(verdict.send(self.welcome(term, up).await)),
             Input::Unlinked => {
@@ -315,7 +317,10 @@ impl Driver {
             return Err(format!("this leader's {term:?} is older than {:?}, which was seen before", self.node.term()));
         }
         match std::mem::replace(&mut self.standing, Standing::Acting) {
-            Standing::AwaitingWelcome => self.node.settle_in(&self.context.config.place),
+            Standing::AwaitingWelcome => {
+                let config = &self.context.config;
+                self.node.settle_in(&config.place, &config.layout.volumes.to_string_lossy());
+            }
             Standing::StoodDown if !self.is_winding_down => self.node.resume(),
             Standing::StoodDown | Standing::Acting => {}
         }

@@ -21,6 +21,9 @@ pub struct Hello {
     /// Differs after every restart of the machine. An agent of release 1 leaves it empty.
     #[serde(default, skip_serializing_if = "is_default")]
     pub boot: Name,
+    /// The agent's journal was written in another place, and no leader has welcomed it here.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub displaced: bool,
     pub machine: Machine,
     /// Every attachment in the journal. After a restore, the records may not know them.
     pub held: Vec<HeldVolume>,

@@ -24,9 +24,9 @@ pub struct NodeStatus {
     /// A hash of the key in the agent's data folder. The name belongs to it until the node is fenced.
     #[serde(skip_serializing_if = "is_default")]
     pub identity: Name,
-    /// The starts of machines on which a copy of the data folder was found. They are refused until the node is fenced.
+    /// Hashes of the copies of the data folder that were found. Each is refused until its machine restarts.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub refused_boots: Vec<Name>,
+    pub refused_copies: Vec<Name>,
     #[serde(flatten)]
     pub machine: Machine,
     /// Whether the node's agent is being heard, fenced or not.

@@ -178,7 +178,10 @@ pub async fn rehearse<'a>(client: &Client, manifests: &'a [Manifest]) -> anyhow:
         }
     }
     for change in changes.iter().filter(|change| change.after["metadata"].get("deletionTimestamp").is_some()) {
-        out::warn(format_args!("{} is being deleted; apply it again once it has gone", change.manifest.reference()));
+        out::warn(format_args!(
+            "{} is being deleted; the change counts until it has gone, and does not bring it back",
+            change.manifest.reference()
+        ));
     }
     if faults.is_empty() { Ok(changes) } else { Err(select::refuse(Faults(faults))) }
 }

@@ -109,7 +109,9 @@ fn what_stays(object: &Object) -> String {
         id.map(|id| format!("; its {what} is kept, and can be adopted with externalId: {id}"))
     };
     let stays = match object {
-        Object::Volume(volume) if volume.spec.reclaim == Reclaim::Retain => kept("disk", volume.disk()),
+        Object::Volume(volume) if volume.spec.reclaim == Reclaim::Retain => {
+            kept("disk", volume.status.external_id.as_ref())
+        }
         Object::Snapshot(snapshot) if snapshot.spec.reclaim == Reclaim::Retain => {
             kept("copy in the storage", snapshot.status.external_id.as_ref())
         }

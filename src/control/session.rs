@@ -85,7 +85,8 @@ fn identify(view: &View, state: &mut State, hello: &Hello, heartbeat: Duration) 
     let node = plan::node_with_key(view, hello)?;
     let presence = state.facts.nodes.entry(hello.node.clone()).or_default();
     let knew_of_copy = presence.contenders.iter().any(plan::Contender::is_proven_copy);
-    let claimant = plan::identify(node, presence, hello, state.facts.uptime, heartbeat);
+    let now = plan::Circumstances { uptime: state.facts.uptime, heartbeat, is_recovering: view.is_recovering() };
+    let claimant = plan::identify(node, presence, hello, now);
     if matches!(claimant, Claimant::Copy { .. }) {
         if !knew_of_copy {
             tracing::warn!(node = %hello.node, address = %hello.machine.address, "refused a second agent");
@@ -107,7 +108,7 @@ fn note_waiting(view: &View, leader: &Leader, hello: &Hello) {
     let facts = &mut leader.state().facts;
     if let Some(node) = plan::node_with_key(view, hello)
         && let Some(presence) = facts.nodes.get_mut(&hello.node)
-        && !plan::is_known_copy(node, presence, hello)
+        && !plan::is_known_copy(node, presence, hello, view.is_recovering())
     {
         presence.heard = facts.uptime;
     }

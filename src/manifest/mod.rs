@@ -83,7 +83,8 @@ impl Reader<'_> {
                 for node in documents.into_iter().flat_map(document::records) {
                     if self.faults.len() - earlier_faults >= MOST_FAULTS_PER_FILE {
                         let message = format!("has {MOST_FAULTS_PER_FILE} faults or more; the rest was not checked");
-                        self.faults.push(Fault::of_file(&file, message));
+                        // First, since only the first few are printed.
+                        self.faults.insert(earlier_faults, Fault::of_file(&file, message));
                         return;
                     }
                     match document::read(Origin { file: file.clone(), node }, self.namespace) {

@@ -190,6 +190,7 @@ fn wind_down(
                 | Reason::Settling
                 | Reason::IdentityMismatch
                 | Reason::OrderUnreadable
+                | Reason::TaskRecordUnreadable
         )
     };
     verdict

@@ -7,23 +7,23 @@ use std::time::Duration;
 
 use super::Presence;
 use super::draft::Draft;
-use crate::api::{ConditionType, Hello, Name, Node, Reason, Wait};
+use crate::api::{ConditionType, Hello, Name, Node, Reason, Wait, short_digest};
 
 /// An agent that is refused dials twice a second, so one that has been quiet for this long has gone.
 const FORGET_AFTER: Duration = Duration::from_secs(5);
-/// How many contenders and refused boots are remembered for one node.
+/// How many contenders and refused copies are remembered for one node.
 const MOST_REMEMBERED: usize = 8;
 
 /// An agent that has shown a node's key and was not given the link. Times are the leader's uptime.
 #[derive(Clone, Debug)]
 pub struct Contender {
-    boot: Name,
+    mark: Name,
     address: Name,
     first_dialled: Duration,
     last_dialled: Duration,
     is_proven_copy: bool,
-    /// It runs on another machine than the node's agent, or on a later start of it.
-    has_boot_of_its_own: bool,
+    /// Its mark is not that of the node's agent, and so can be held against it later.
+    has_mark_of_its_own: bool,
 }
 
 /// What an agent that shows a node's key is taken for.
@@ -38,54 +38,86 @@ pub enum Claimant {
     },
 }
 
+/// What the leader knows when an agent dials. Times are its uptime.
+#[derive(Clone, Copy)]
+pub struct Circumstances {
+    pub uptime: Duration,
+    pub heartbeat: Duration,
+    /// The records are a backup's, and may be from before the data folder was moved.
+    pub is_recovering: bool,
+}
+
 /// Judges an agent that has the key of `node`, and notes it in `presence` unless it is the owner.
-pub fn identify(
-    node: &Node,
-    presence: &mut Presence,
-    hello: &Hello,
-    uptime: Duration,
-    heartbeat: Duration,
-) -> Claimant {
-    presence.contenders.retain(|contender| uptime < contender.last_dialled + FORGET_AFTER);
+pub fn identify(node: &Node, presence: &mut Presence, hello: &Hello, now: Circumstances) -> Claimant {
+    presence.contenders.retain(|contender| now.uptime < contender.last_dialled + FORGET_AFTER);
     let earlier = presence.contenders.iter().position(|contender| contender.is(hello));
     let earlier = earlier.map(|position| presence.contenders.remove(position));
-    let first_dialled = earlier.as_ref().map_or(uptime, |earlier| earlier.first_dialled);
+    let first_dialled = earlier.as_ref().map_or(now.uptime, |earlier| earlier.first_dialled);
+    let owner = presence.machine.as_ref().unwrap_or(&node.status.machine);
+    let mark = mark_of(hello);
+    let has_mark_of_its_own = !mark.is_empty() && mark != self::mark(&owner.place, &presence.boot);
+    let is_known_copy = is_known_copy(node, presence, hello, now.is_recovering);
+
+    // An agent of release 1 cannot show that it is in the right place, so it yields to one that can.
+    let shows_known_place = !hello.machine.place.is_empty() && hello.machine.place == node.status.machine.place;
+    if shows_known_place && owner.place.is_empty() && !is_known_copy {
+        return Claimant::Owner;
+    }
 
     // An agent hangs up after two heartbeats without an answer, so a link that is quiet for longer is dead.
-    let link_may_be_alive = presence.linked && uptime < presence.link_heard + heartbeat * 2;
+    let link_may_be_alive = presence.linked && now.uptime < presence.link_heard + now.heartbeat * 2;
     // A dead link may still deliver what was on its way, but not a whole heartbeat later.
-    let link_outlives_dialling = link_may_be_alive && presence.link_heard > first_dialled + heartbeat;
-    let was_proven_copy = earlier.is_some_and(|earlier| earlier.is_proven_copy && earlier.has_boot_of_its_own);
-    let is_proven_copy = is_known_copy(node, presence, hello) || was_proven_copy || link_outlives_dialling;
+    let link_outlives_dialling = link_may_be_alive && presence.link_heard > first_dialled + now.heartbeat;
+    // An earlier proof holds only if this agent cannot be the owner itself, dialling again.
+    let is_distinct = has_mark_of_its_own || hello.machine.address != owner.address;
+    let was_proven_copy = is_distinct && earlier.is_some_and(|earlier| earlier.is_proven_copy);
+    let is_proven_copy = is_known_copy || was_proven_copy || link_outlives_dialling;
     if !is_proven_copy && !link_may_be_alive {
         return Claimant::Owner;
     }
 
-    let has_boot_of_its_own = !hello.boot.is_empty() && !presence.boot.is_empty() && hello.boot != presence.boot;
     if presence.contenders.len() < MOST_REMEMBERED {
         presence.contenders.push(Contender {
-            boot: hello.boot.clone(),
+            mark,
             address: hello.machine.address.clone(),
             first_dialled,
-            last_dialled: uptime,
+            last_dialled: now.uptime,
             is_proven_copy,
-            has_boot_of_its_own,
+            has_mark_of_its_own,
         });
     }
-    if is_proven_copy { Claimant::Copy { runs_elsewhere: has_boot_of_its_own } } else { Claimant::Undecided }
+    if is_proven_copy {
+        Claimant::Copy { runs_elsewhere: differs(&hello.boot, &presence.boot) }
+    } else {
+        Claimant::Undecided
+    }
 }
 
-/// Whether the records alone show that the agent is a copy. An agent of release 1 names no place and no boot.
-pub fn is_known_copy(node: &Node, presence: &Presence, hello: &Hello) -> bool {
-    let known_place = &presence.machine.as_ref().unwrap_or(&node.status.machine).place;
-    let place = &hello.machine.place;
-    let is_elsewhere = !place.is_empty() && !known_place.is_empty() && place != known_place;
-    is_elsewhere || node.status.refused_boots.contains(&hello.boot)
+/// Whether the records alone show that the agent is a copy.
+pub fn is_known_copy(node: &Node, presence: &Presence, hello: &Hello, is_recovering: bool) -> bool {
+    let has_moved_since_backup = is_recovering && presence.machine.is_none() && !hello.displaced;
+    let heard_place = presence.machine.as_ref().map(|machine| &machine.place).filter(|place| !place.is_empty());
+    let is_elsewhere = differs(&hello.machine.place, heard_place.unwrap_or(&node.status.machine.place));
+    is_elsewhere && !has_moved_since_backup || node.status.refused_copies.contains(&mark_of(hello))
+}
+
+/// Names one data folder during one start of a machine. It is empty for an agent of release 1.
+fn mark(place: &Name, boot: &Name) -> Name {
+    if boot.is_empty() { Name::default() } else { short_digest(&(place, boot), 16) }
+}
+
+fn mark_of(hello: &Hello) -> Name {
+    mark(&hello.machine.place, &hello.boot)
+}
+
+/// An agent of release 1 names no place and no boot, and what is not named proves nothing.
+fn differs(one: &Name, other: &Name) -> bool {
+    !one.is_empty() && !other.is_empty() && one != other
 }
 
 impl Contender {
     fn is(&self, hello: &Hello) -> bool {
-        self.boot == hello.boot && self.address == hello.machine.address
+        self.mark == mark_of(hello) && self.address == hello.machine.address
     }
 
     pub fn is_proven_copy(&self) -> bool {
@@ -93,7 +125,7 @@ impl Contender {
     }
 }
 
-/// Sets the Node's `Unique` condition, and stores the boots of copies so that the next leader refuses them too.
+/// Sets the Node's `Unique` condition, and stores the marks of copies so that the next leader refuses them too.
 pub fn report(draft: &mut Draft, node: &mut Node, presence: Option<&Presence>) {
     let uptime = draft.facts.uptime;
     let contenders = presence.into_iter().flat_map(|presence| &presence.contenders);
@@ -103,10 +135,10 @@ pub fn report(draft: &mut Draft, node: &mut Node, presence: Option<&Presence>) {
         node.status.conditions.remove(ConditionType::Unique);
         return;
     };
-    let refused = &mut node.status.refused_boots;
-    for copy in copies.iter().filter(|copy| copy.has_boot_of_its_own) {
-        if !refused.contains(&copy.boot) {
-            refused.push(copy.boot.clone());
+    let refused = &mut node.status.refused_copies;
+    for copy in copies.iter().filter(|copy| copy.has_mark_of_its_own) {
+        if !refused.contains(&copy.mark) {
+            refused.push(copy.mark.clone());
         }
     }
     refused.drain(..refused.len().saturating_sub(MOST_REMEMBERED));
@@ -136,6 +168,7 @@ mod tests {
             node: "a".into(),
             key: Sensitive::new("k"),
             boot: boot.into(),
+            displaced: false,
             machine,
             held: vec![],
             allocations: vec![],
@@ -146,18 +179,80 @@ mod tests {
     struct Leader {
         node: Node,
         presence: Presence,
+        is_recovering: bool,
     }
 
     impl Leader {
         fn new(linked: bool) -> Self {
             let mut node = Node::new(&Key::global("a"), NodeSpec::default());
             node.status.machine.place = "here".into();
-            Self { node, presence: Presence { linked, boot: "1".into(), ..Presence::default() } }
+            Self { node, is_recovering: false, presence: Presence { linked, boot: "1".into(), ..Presence::default() } }
         }
 
         fn dialled(&mut self, second: u64, place: &str, boot: &str) -> Claimant {
-            identify(&self.node, &mut self.presence, &hello(place, boot), Duration::from_secs(second), HEARTBEAT)
+            self.greeted(second, &hello(place, boot))
         }
+
+        fn greeted(&mut self, second: u64, hello: &Hello) -> Claimant {
+            let (uptime, is_recovering) = (Duration::from_secs(second), self.is_recovering);
+            identify(
+                &self.node,
+                &mut self.presence,
+                hello,
+                Circumstances { uptime, heartbeat: HEARTBEAT, is_recovering },
+            )
+        }
+    }
+
+    #[test]
+    fn a_copy_of_release_1_stays_refused_while_the_original_restarts() {
+        let mut leader = Leader::new(true);
+        let mut copy = hello("", "");
+        copy.machine.address = "10.0.0.9".into();
+        leader.greeted(1, &copy);
+        leader.presence.link_heard = Duration::from_secs(4);
+        leader.greeted(4, &copy);
+        leader.presence.linked = false;
+        assert_eq!(leader.greeted(5, &copy), Claimant::Copy { runs_elsewhere: false });
+        assert_eq!(leader.dialled(5, "", ""), Claimant::Owner);
+    }
+
+    #[test]
+    fn a_copy_found_beside_an_agent_of_release_1_stays_refused_when_that_is_upgraded() {
+        let mut leader = Leader::new(true);
+        leader.node.status.machine.place = Name::default();
+        leader.presence.boot = Name::default();
+        leader.dialled(1, "there", "1");
+        leader.presence.link_heard = Duration::from_secs(4);
+        leader.dialled(4, "there", "1");
+        leader.presence.linked = false;
+        assert_eq!(leader.dialled(5, "there", "1"), Claimant::Copy { runs_elsewhere: false });
+        assert_eq!(leader.dialled(5, "here", "1"), Claimant::Owner);
+    }
+
+    #[test]
+    fn the_folder_that_the_node_remembers_takes_the_link_back_from_an_agent_of_release_1() {
+        let mut leader = Leader::new(true);
+        leader.presence.machine = Some(Machine::default());
+        leader.presence.boot = Name::default();
+        assert!(matches!(leader.dialled(1, "there", "1"), Claimant::Copy { .. }));
+        assert_eq!(leader.dialled(1, "here", "1"), Claimant::Owner);
+    }
+
+    #[test]
+    fn a_copy_beside_the_original_does_not_get_their_boot_refused() {
+        let mut leader = Leader::new(false);
+        leader.dialled(1, "there", "2");
+        leader.node.status.refused_copies.push(leader.presence.contenders[0].mark.clone());
+        assert_eq!(leader.dialled(1, "here", "2"), Claimant::Owner);
+    }
+
+    #[test]
+    fn a_backup_from_before_a_move_refuses_only_a_folder_that_was_never_welcomed_in_its_place() {
+        let mut leader = Leader { is_recovering: true, ..Leader::new(false) };
+        let copy = Hello { displaced: true, ..hello("yonder", "3") };
+        assert!(matches!(leader.greeted(1, &copy), Claimant::Copy { .. }));
+        assert_eq!(leader.dialled(1, "there", "2"), Claimant::Owner);
     }
 
     #[test]

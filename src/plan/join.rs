@@ -56,12 +56,15 @@ pub fn admit(
         Some(Claimant::Copy { runs_elsewhere }) if !is_fenced => Err(Refusal {
             message: format!(
                 "this data folder is a copy of node {name}'s, or has been moved. Give a copy an empty --data-dir \
-                 and a --name of its own. If nothing runs from the old place, run `berth fence {name}`"
+                 and a --name of its own. If no task of {name} runs anywhere, run `berth fence {name}` once it is lost"
             ),
             must_stand_down: runs_elsewhere,
         }),
-        // The key is as good as an invitation.
-        Some(Claimant::Copy { .. }) => Ok(Some(take_name(view, hello, true, now, uid)?)),
+        // The key is as good as an invitation. The fence says that none of the node's tasks runs, here or elsewhere.
+        Some(Claimant::Copy { runs_elsewhere }) => {
+            let must_stand_down = runs_elsewhere || view.node(name).is_some_and(|node| is_recorded_as_off(node));
+            take_name(view, hello, true, now, uid).map(Some).map_err(|message| Refusal { message, must_stand_down })
+        }
         None => Ok(Some(take_name(view, hello, invited, now, uid)?)),
     }
 }
@@ -103,7 +106,8 @@ fn take_name(view: &View, hello: &Hello, invited: bool, now: Timestamp, uid: Uid
         }
     };
     node.status.identity = identity(hello);
-    node.status.refused_boots.clear();
+    node.status.refused_copies.clear();
+    node.status.machine.place = Name::default();
     take_machine(&mut node, &hello.machine);
     validate(&node.clone().into()).map_err(|errors| {
         let causes: Vec<_> = errors.iter().take(3).map(ToString::to_string).collect();

@@ -52,7 +52,7 @@ impl Presence {
     pub fn forget_if_replaced(&mut self, change: &Change) {
         let (Some(Object::Node(old)), Some(Object::Node(new))) = (&change.old, &change.new) else { return };
         let has_moved = old.status.machine.place != new.status.machine.place
-            || old.status.refused_boots.len() > new.status.refused_boots.len();
+            || old.status.refused_copies.len() > new.status.refused_copies.len();
         if has_moved && old.spec.fenced && !new.spec.fenced {
             self.machine = Some(new.status.machine.clone());
             self.contenders.clear();

@@ -33,7 +33,7 @@ mod volume;
 
 pub use affected::{Wakes, affected, everything};
 pub use call::Call;
-pub use clones::{Claimant, Contender, identify, is_known_copy};
+pub use clones::{Circumstances, Claimant, Contender, identify, is_known_copy};
 use draft::Draft;
 pub use draft::{Step, Topic};
 pub use events::Notice;

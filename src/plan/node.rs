@@ -37,7 +37,12 @@ pub fn take_machine(node: &mut Node, machine: &Machine) {
         node.metadata.labels.retain(|label, _| !node.status.machine.agent_labels.contains_key(label));
         node.metadata.labels.extend(machine.agent_labels.clone());
     }
+    let known_place = std::mem::take(&mut node.status.machine.place);
     node.status.machine = machine.clone();
+    // An agent of release 1 names no place, and the one from before it still tells the original from a copy.
+    if machine.place.is_empty() {
+        node.status.machine.place = known_place;
+    }
 }
 
 fn liveness(draft: &Draft, node: &mut Node, presence: Option<&Presence>) -> Result<(), Wait> {

@@ -166,13 +166,12 @@ fn state(object: &Object) -> (String, &str) {
 fn node_state(node: &Node, state: String) -> String {
     let mark = match &node.spec {
         spec if spec.fenced => "Fenced",
-        _ if node.status.conditions.get(ConditionType::Unique).is_some() => "Cloned",
         _ if node.status.conditions.is_true(ConditionType::Drained) => "Drained",
         spec if spec.drain => "Draining",
         spec if spec.unschedulable => "Cordoned",
         _ => return state,
     };
-    if state.ends_with(mark) { state } else { format!("{state},{mark}") }
+    if state.contains(mark) { state } else { format!("{state},{mark}") }
 }
 
 /// A plugin's or a user's text must neither break the row nor reach a terminal as a command.

@@ -94,6 +94,7 @@ impl SimulatedNode {
         let key = Sensitive::new(format!("{:032x}", digest(&self.name)));
         Hello {
             boot: Name::default(),
+            displaced: false,
             node: self.name.clone(),
             key,
             machine,

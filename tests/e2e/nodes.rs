@@ -137,6 +137,24 @@ fn a_moved_data_folder_gets_its_node_back_through_a_fence() {
 }
 
 #[test]
+fn a_data_folder_that_was_renamed_under_a_mounted_volume_is_refused_until_it_is_back() {
+    let mut site = Site::with_disks(&["a"], &[]);
+    site.volume("data", json!({}));
+    site.user("db", "data", json!({}));
+    let user = site.running("db", 1);
+    site.end("a", Signal::TERM);
+    fs::rename(site.path("a"), site.path("renamed")).unwrap();
+    spawn_as_a(&mut site, "renamed");
+    assert!(!site.exit("renamed").success());
+    assert_says(&site.log("renamed"), &[&site.path("a/volumes"), "old name"]);
+
+    fs::rename(site.path("renamed"), site.path("a")).unwrap();
+    site.start_again("a");
+    site.let_things_happen();
+    assert_eq!(site.running("db", 1), user);
+}
+
+#[test]
 fn no_client_strands_a_volume_or_abandons_a_disk_by_mistake() {
     let site = Site::with_disks(&["a"], &[]);
     site.volume("data", json!({}));

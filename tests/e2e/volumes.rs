@@ -53,7 +53,7 @@ fn a_disk_is_not_adopted_before_an_unanswered_delete_has_landed() {
     let id = site.disk_id("old");
     site.cloud.inject(Fault::new(Rpc::DeleteVolume, Effect::LandLate(std::time::Duration::from_secs(4))));
     site.run("delete volume/old --wait=false");
-    site.comes_to_say("volume/old", "CallInProgress", &["DeleteVolume"]);
+    site.await_calls(Rpc::DeleteVolume, 1);
     site.volume("old", json!({"reclaim": "Retain"}));
     site.volume("new", json!({"externalId": id}));
     site.comes_to_say("volume/new", "CallFailed", &["there is no disk"]);

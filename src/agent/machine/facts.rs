@@ -43,7 +43,12 @@ pub(super) fn boot_id() -> io::Result<String> {
 pub(super) fn place(data_dir: &Path) -> io::Result<Name> {
     // Some file systems keep no such time, and the id is only for root on machines that have one.
     let born = data_dir.metadata()?.created().ok();
-    let firmware_id = fs::read_to_string("/sys/class/dmi/id/product_uuid").unwrap_or_default();
+    let firmware_id = match fs::read_to_string("/sys/class/dmi/id/product_uuid") {
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) => {
+            String::new()
+        }
+        read => read?,
+    };
     Ok(short_digest(&(born, firmware_id.trim().to_lowercase()), 16))
 }
 

@@ -16,6 +16,7 @@ use anyhow::{Context, bail, ensure};
 
 use super::{Config, Host, Layout, Parts, journal};
 use crate::api::{Labels, Name, Resources, Sensitive, short_digest};
+use crate::plan::agent::Node;
 use crate::reconcile::Clock;
 use crate::{csi, link, workload};
 
@@ -61,8 +62,14 @@ pub async fn open(setup: Setup) -> anyhow::Result<(Config, Parts)> {
     // The agent would refuse it too, but only after whoever starts it has been told that all is well.
     let in_folder = || format!("in {}", data_dir.display());
     let stored = host.read_journal().await.map_err(journal::JournalError::from).with_context(in_folder)?;
-    if journal::parse(&stored, &host.boot_id()).with_context(in_folder)?.is_empty() {
+    let entries = journal::parse(&stored, &host.boot_id()).with_context(in_folder)?;
+    if entries.is_empty() {
         lost_journal::refuse_if_volumes_are_in_use(&layout.volumes, &*runtime).await.with_context(in_folder)?;
+    }
+    let place = facts::place(&data_dir).context("cannot read the machine's firmware id, or the data folder's age")?;
+    let node = Node::from_journal(entries, &host.boot_id());
+    if !node.is_from_elsewhere(&place) {
+        refuse_if_renamed(&node, &layout.volumes)?;
     }
 
     let address = match setup.address {
@@ -70,10 +77,20 @@ pub async fn open(setup: Setup) -> anyhow::Result<(Config, Parts)> {
         None => facts::address_towards(&setup.servers, &data_dir.join("address")).await,
     };
     let capacity = facts::capacity(setup.capacity);
-    let place = facts::place(&data_dir)?;
     let config = Config { name: setup.name, key, place, address, capacity, labels: setup.labels, layout };
     let (connector, dialer, host) = (Arc::new(csi::UnixConnector), Arc::new(dialer), Arc::new(host));
     Ok((config, Parts { runtime, connector, dialer, host, clock: Clock::system() }))
+}
+
+/// A plugin undoes a mount only at the path that it was given.
+fn refuse_if_renamed(node: &Node, volumes: &Path) -> anyhow::Result<()> {
+    match node.folder_of_mounts() {
+        Some(old) if Path::new(old) != volumes => bail!(
+            "the data folder has been renamed while volumes were mounted under {old}; give it its old name again, \
+             start the agent, and drain the node before you rename it"
+        ),
+        _ => Ok(()),
+    }
 }
 
 fn make_folder(path: &Path) -> io::Result<()> {

@@ -225,16 +225,17 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
             run("To call the drain off:", "berth uncordon {node-name}"),
         ],
         FencedButHeard => vec![
-            say("It goes on by itself once the node has stopped its tasks and unmounted its volumes, or has been turned off."),
+            say("Each volume moves once the node has let go of it. The node reads `Fenced` once it is turned off."),
             run("If the fence was a mistake, lift it:", "berth unfence {node-name}"),
         ],
         ClonedAgent => vec![
             say("If it is a copy, stop its agent and its tasks, and start it with an empty data folder and a `--name` of its own."),
-            run("If the data folder was moved, and nothing runs from the old place, let it take the name:", "berth fence {node-name}"),
+            run("If the data folder was moved, and no task of the node runs anywhere, wait until the node is lost, and let it take the name:", "berth fence {node-name}"),
         ],
         TaskRecordUnreadable => vec![
             say("The task may still run, so it is not started again and its volumes stay mounted."),
             say("On the node, remove the cause that the message names. The agent then finds the run by itself."),
+            say("If the record cannot be mended, delete that file. The agent rebuilds it from the running task."),
         ],
         OrderUnreadable => vec![run("Upgrade the node's agent. See which release each node runs:", "berth get nodes -o wide")],
         PeerTooOld => vec![say("Upgrade the agent or controller that the message names. The work then goes on by itself.")],

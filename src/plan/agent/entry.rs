@@ -33,6 +33,9 @@ pub struct NodeEntry {
     /// Where the data folder was. Older journals lack it.
     #[serde(default, skip_serializing_if = "Name::is_empty")]
     pub place: Name,
+    /// The folder under which plugins were told to mount. Older journals lack it.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub volumes_folder: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -173,7 +176,14 @@ impl Node {
         !self.entry.place.is_empty() && self.entry.place != *place
     }
 
-    pub fn settle_in(&mut self, place: &Name) {
+    /// The folder under which volumes may still be mounted, if the journal knows of any.
+    pub fn folder_of_mounts(&self) -> Option<&str> {
+        let has_mounts = self.volumes.values().any(|volume| volume.entry.owes_undo());
+        Some(self.entry.volumes_folder.as_str()).filter(|folder| has_mounts && !folder.is_empty())
+    }
+
+    pub fn settle_in(&mut self, place: &Name, volumes_folder: &str) {
+        self.entry.volumes_folder = volumes_folder.into();
         self.entry.place = place.clone();
     }
 

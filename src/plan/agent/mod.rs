@@ -170,9 +170,13 @@ impl Node {
         self.woken.extend(self.subjects());
     }
 
-    /// Ends a wind-down, and brings back what it took down.
+    /// Ends a wind-down. Its volumes may have moved on meanwhile, so none is mounted until complete orders have come.
     pub fn resume(&mut self) {
         self.winding_down = false;
+        self.heard = false;
+        for volume in self.volumes.values_mut() {
+            volume.order = None;
+        }
         self.release_plugins();
     }
 

@@ -283,6 +283,21 @@ fn a_disk_is_not_deleted_while_another_volume_is_in_its_folder() {
 }
 
 #[test]
+fn a_disk_is_not_deleted_while_another_in_its_folder_is_being_cloned() {
+    let mut world = world();
+    world.capabilities.insert(Capability::Clone);
+    world.settle();
+    world.apply(Kind::Volume, "first", &in_folder("data"));
+    world.apply(Kind::Volume, "second", &in_folder("data"));
+    world.failures = vec![(Method::CreateVolume, silence())];
+    world.apply(Kind::Volume, "clone", "plugin: disks, source: {volume: second}");
+    world.delete::<VolumeSpec>("second");
+    world.delete::<VolumeSpec>("first");
+    assert_eq!(world.reason_of::<VolumeSpec>("first"), Some(Reason::SharedFolder));
+    assert_eq!(world.count_calls(Method::DeleteVolume), 0);
+}
+
+#[test]
 fn a_disk_is_not_deleted_with_the_retained_data_of_a_volume_that_has_gone() {
     let mut world = world();
     world.apply(Kind::Volume, "kept", &in_folder("data").replace("Delete", "Retain"));

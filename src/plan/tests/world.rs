@@ -65,6 +65,7 @@ impl World {
                 node: name.into(),
                 key: Sensitive::new(name),
                 boot: "1".into(),
+                displaced: false,
                 machine,
                 held: vec![],
                 allocations: vec![],

@@ -111,7 +111,8 @@ fn finish_without_disk(draft: &mut Draft, volume: &Volume) -> Result<(), Wait> {
     Ok(())
 }
 
-fn reader_of(view: &View, volume: &Volume, disk: &Name) -> Option<Ref> {
+/// A snapshot or a clone that has yet to be made from the disk.
+pub fn reader_of(view: &View, volume: &Volume, disk: &Name) -> Option<Ref> {
     let snapshots = view.snapshots_of_volume(&volume.key()).iter();
     let mut unfinished = snapshots.filter(|snapshot| snapshot.status.origin.is_some() && !snapshot.status.ready_to_use);
     let clone = view.volumes_copying(&disk_key(&volume.spec.plugin, disk)).first();

@@ -4,6 +4,7 @@
 use std::path::PathBuf;
 
 use super::conventions::{sent_parameters, setting, sub_dir, unfilled};
+use super::deletion::reader_of;
 use crate::api::{Reason, Reclaim, SHARED_FOLDER_ANNOTATION, Strings, Volume, Wait};
 use crate::plan::draft::Draft;
 use crate::view::View;
@@ -54,7 +55,9 @@ pub fn check_unshared(draft: &mut Draft, volume: &Volume) -> Result<(), Wait> {
     let view = draft.view;
     for other in sharers(view, volume) {
         let is_given_up = other.is_deleting() && other.spec.reclaim == Reclaim::Delete;
-        if !is_given_up || !view.attachments_of_volume(&other.key()).is_empty() {
+        let is_being_copied =
+            other.status.external_id.as_ref().is_some_and(|disk| reader_of(view, other, disk).is_some());
+        if !is_given_up || is_being_copied || !view.attachments_of_volume(&other.key()).is_empty() {
             return Err(held(format!("volume {} is in the same folder", other.key())).on(other.reference()));
         }
         if draft.room() > 0 {

@@ -97,6 +97,7 @@ fn hello(node: &str) -> Hello {
         node: node.into(),
         key,
         boot: Name::default(),
+        displaced: false,
         machine: Machine::default(),
         held: Vec::new(),
         allocations: Vec::new(),

@@ -92,7 +92,7 @@ fn an_exact_image_of_a_machine_stays_refused_when_the_original_restarts_under_a_
         let clone = site.clone_machine(&node, seconds(200)).await.unwrap();
         let place = site.world.lock().machine(&node).place.clone();
         site.world.lock().machine(&clone).place = place;
-        site.until(|view, _| !view.node(&node).unwrap().status.refused_boots.is_empty()).await;
+        site.until(|view, _| !view.node(&node).unwrap().status.refused_copies.is_empty()).await;
         for _ in 0..4 {
             site.restart_agent(&node);
             {

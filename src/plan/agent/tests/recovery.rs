@@ -152,3 +152,17 @@ fn a_wind_down_goes_in_order_finishes_nothing_and_is_resumed() {
     same_orders(&mut bench);
     bench.did(&["start csi", "stage 11", "publish 11 for 1", "start db"]);
 }
+
+#[test]
+fn a_node_that_stood_down_mounts_nothing_on_the_orders_from_before() {
+    let mut bench = Bench::mounted(PluginSpec::default());
+    bench.node.wind_down();
+    bench.run();
+    bench.did(&["stop db", "unpublish 11 for 1", "unstage 11"]);
+    bench.node.resume();
+    bench.run();
+    bench.pass(60);
+    bench.did(&[]);
+    same_orders(&mut bench);
+    bench.did(&["stage 11", "publish 11 for 1", "start db"]);
+}
