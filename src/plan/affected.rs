@@ -56,11 +56,11 @@ pub fn affected(view: &View, change: &Change, wakes: &mut impl Wakes) {
         Object::Job(_) => job(view, change, wakes),
         Object::Allocation(record) => allocation(view, change, record, wakes),
         Object::Node(record) => node(view, change, record, wakes),
-        Object::Plugin(record) => {
-            if change.alters(|p: &Plugin| (&p.status.provider, p.status.attach_required, p.spec.attach_required)) {
-                wakes.plan_all(view.instances_of_plugin(&record.key()));
-                wakes.publish(Topic::Controllers(record.name().clone()));
-            }
+        Object::Plugin(record)
+            if change.alters(|p: &Plugin| (&p.status.provider, p.status.attach_required, p.spec.attach_required)) =>
+        {
+            wakes.plan_all(view.instances_of_plugin(&record.key()));
+            wakes.publish(Topic::Controllers(record.name().clone()));
         }
         Object::Volume(_) => {
             let jobs = change
