@@ -3,10 +3,12 @@
 //! The library's only interface is [`main`]. The hidden modules are open to this repository's tests and benchmark, and
 //! may change in any release.
 
-// In import order: each uses only those above it.
+// Each module imports only those above it.
 
 #[doc(hidden)]
 pub mod api;
+
+mod words;
 
 #[doc(hidden)]
 pub mod yaml;
@@ -17,12 +19,8 @@ mod metrics;
 
 mod view;
 
-mod plan;
-
 #[doc(hidden)]
 pub mod store;
-
-mod reconcile;
 
 #[doc(hidden)]
 pub mod proto;
@@ -33,18 +31,31 @@ mod csi;
 pub mod workload;
 
 #[doc(hidden)]
+pub mod credentials;
+
+#[doc(hidden)]
 pub mod link;
 
 #[doc(hidden)]
 pub mod client;
 
+mod reconcile;
+
+mod cache;
+
 mod server;
 
-mod control;
+mod leader;
 
 mod agent;
 
-mod local;
+mod csi_local;
+
+mod why;
+
+mod web;
+
+mod roles;
 
 mod cli;
 

@@ -8,10 +8,11 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 use tracing::{debug, warn};
 
-use super::driver::{Context, Input};
+use super::context::Context;
+use super::decide::{CallFailure, Findings, Node, Step, VolumeCall};
+use super::inputs::Input;
 use crate::api::{CallError, ControllerCall, Name, Reply, Request, Uid, Up, VolumeMode, landing_window};
 use crate::csi::{NodeCall, NodeRequest, Plugin};
-use crate::plan::agent::{CallFailure, Findings, Node, Step, VolumeCall};
 
 /// Far above what leaders send, which is each plugin's `maxConcurrentCalls`.
 const MAX_CONTROLLER_CALLS: usize = 4096;
@@ -66,7 +67,9 @@ impl Calls {
         self.in_flight.insert(self.last_ticket, InFlight { id: Some(id), instance: call.instance, object });
         node.begin_controller_call(call.instance);
         let (context, ticket) = (self.context.clone(), self.last_ticket);
-        jobs.spawn(async move { context.tell(Input::ControllerCall(ticket, plugin.controller(&call).await)).await });
+        jobs.spawn(
+            async move { context.inbox.tell(Input::ControllerCall(ticket, plugin.controller(&call).await)).await },
+        );
     }
 
     pub fn refuse_unreadable(&mut self, id: u64) {
@@ -98,7 +101,7 @@ impl Calls {
             let (attachment, disk, method) = (call.attachment, call.disk.clone(), call.step.method());
             let result = take_step(&context, plugin, call).await;
             debug!(node = %context.config.name, %disk, ?result, "{method}");
-            context.tell(Input::VolumeCall(attachment, result)).await;
+            context.inbox.tell(Input::VolumeCall(attachment, result)).await;
         });
     }
 }

@@ -5,10 +5,11 @@ use std::time::Duration;
 use futures::StreamExt;
 use tokio::time::{sleep, timeout};
 
-use super::driver::{Context, Input};
-use super::tasks::task_id;
+use super::context::Context;
+use super::decide::{TaskNews, TaskRef};
+use super::inputs::Input;
+use super::layout::task_id;
 use crate::api::{Check, Span, Task, backoff};
-use crate::plan::agent::{TaskNews, TaskRef};
 use crate::workload::{ExecRequest, TaskId};
 
 const LIVENESS_DELAY: Span = Span::seconds(10);
@@ -67,7 +68,7 @@ impl Checker {
     }
 
     async fn tell(&self, news: TaskNews) {
-        self.context.tell(Input::Task(self.task, news)).await;
+        self.context.inbox.tell(Input::Task(self.task, news)).await;
     }
 
     async fn check(&self, check: &Check) -> Result<(), String> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::Resolver;
+use super::resolver::Resolver;
 
 #[async_trait]
 pub trait Host: Send + Sync {

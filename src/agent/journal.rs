@@ -6,8 +6,8 @@
 
 use std::io;
 
-use super::Host;
-use crate::plan::agent::Entry;
+use super::decide::Entry;
+use super::host::Host;
 
 const HEADER: &str = "berth agent journal, format ";
 const FORMAT: u32 = 1;
@@ -143,7 +143,7 @@ mod tests {
     #[test]
     fn a_stored_journal_of_format_1_still_says_what_runs_and_is_mounted() {
         let entries = parse(include_bytes!("format-1.journal")).unwrap();
-        let node = crate::plan::agent::Node::from_journal(entries, "another boot");
+        let node = crate::agent::decide::Node::from_journal(entries, "another boot");
         let mut jobs: Vec<_> = node.allocations().map(|uid| node.order(uid).unwrap().spec.job.as_str()).collect();
         jobs.sort_unstable();
         assert_eq!(jobs, ["db", "disks"]);
@@ -152,7 +152,7 @@ mod tests {
 
     #[test]
     fn without_a_restart_of_the_machine_only_a_write_that_was_cut_short_is_excused() {
-        let start = line(&crate::plan::agent::Node::from_journal([], "this boot").entries(), true).unwrap();
+        let start = line(&crate::agent::decide::Node::from_journal([], "this boot").entries(), true).unwrap();
         let lines = [start, line(&[entry(1)], false).unwrap(), line(&[entry(2)], false).unwrap()];
         let whole = [format!("{HEADER}{FORMAT}\n").into_bytes(), lines.concat()].concat();
         for (from_end, number) in [(10, 4), (lines[2].len() + 10, 3)] {

@@ -3,8 +3,13 @@
 use std::path::PathBuf;
 
 use crate::api::{Name, Uid, short_digest};
+use crate::workload::TaskId;
 
 pub(super) const SOCKET_NAME: &str = "csi.sock";
+
+pub(super) fn task_id(allocation: Uid, task: &Name) -> TaskId {
+    TaskId::new(&allocation.to_string(), task)
+}
 
 #[derive(Clone, Debug)]
 pub struct Layout {

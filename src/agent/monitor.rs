@@ -7,12 +7,13 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::driver::{Context, Input};
+use super::context::Context;
+use super::decide::{Health, TaskNews, TaskRef};
+use super::inputs::Input;
 use super::redact::Redactor;
 use super::redacted_plugin::{PluginSecrets, RedactedPlugin};
 use crate::api::{AllocationOrder, CallError, PluginSpec, PluginType, backoff};
 use crate::csi::{Connection, Plugin};
-use crate::plan::agent::{Health, TaskNews, TaskRef};
 
 /// An instance that is not healthy is asked again soon, whatever its `probeInterval`.
 const FIRST_RETRY: Duration = Duration::from_millis(10);
@@ -149,7 +150,7 @@ impl Monitor {
 
     async fn tell(&mut self, health: Health) {
         if self.told.as_ref() != Some(&health) {
-            self.context.tell(Input::Task(self.task, TaskNews::Plugin(health.clone()))).await;
+            self.context.inbox.tell(Input::Task(self.task, TaskNews::Plugin(health.clone()))).await;
             self.told = Some(health);
         }
     }

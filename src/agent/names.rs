@@ -1,41 +1,17 @@
 //! Where each job's copies are, as far as this node has heard.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use super::driver::{Context, Input};
+use super::decide::Entry;
+use super::inputs::Lookup;
 use crate::api::{Endpoint, Key, Up};
-use crate::plan::agent::Entry;
 
-/// How long a query waits for the leader before it makes do with what is known.
-const LEADER_PATIENCE: Duration = Duration::from_secs(1);
 /// On one link, for jobs that the node has never heard of. A task can ask for any number of such names.
 const MAX_UNKNOWN_FOLLOWS: usize = 10_000;
 
-/// The name server's way to the directory.
-#[derive(Clone)]
-pub struct Resolver(pub(super) Context);
-
-impl Resolver {
-    /// Empty for a job without copies. Nothing if the node has not heard of the job and cannot ask.
-    pub async fn endpoints(&self, job: &Key) -> Option<Vec<Endpoint>> {
-        let ask = |may_wait| self.0.ask(move |reply| Input::Lookup(Lookup { job: job.clone(), may_wait, reply }));
-        match tokio::time::timeout(LEADER_PATIENCE, ask(true)).await {
-            Ok(Some(answer)) => answer,
-            _ => ask(false).await?,
-        }
-    }
-}
-
 type Reply = oneshot::Sender<Option<Vec<Endpoint>>>;
-
-pub(super) struct Lookup {
-    job: Key,
-    may_wait: bool,
-    reply: Reply,
-}
 
 #[derive(Default)]
 pub(super) struct Directory {

@@ -9,13 +9,15 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep};
 use tracing::warn;
 
-use super::driver::{Context, Input};
+use super::checks;
+use super::context::Context;
+use super::decide::{Exit, Node, Seen, TaskNews, TaskRef};
+use super::inputs::Input;
 use super::launch::{Blueprint, LaunchSecrets};
-use super::monitor::Instance;
-use super::{checks, monitor};
+use super::layout::task_id;
+use super::monitor::{self, Instance};
 use crate::api::{Name, Size, Task, Timestamp, Uid};
 use crate::csi::Plugin;
-use crate::plan::agent::{Exit, Node, Seen, TaskNews, TaskRef};
 use crate::workload::{self, Expected, PullProgress, Runtime, State, TaskId, TaskKind};
 
 /// Between two events about one pull.
@@ -29,10 +31,6 @@ pub(super) struct Tasks {
     /// Each task's latest pull or watch.
     attended: BTreeMap<(Uid, usize), AbortHandle>,
     instances: BTreeMap<Uid, Instance>,
-}
-
-pub(super) fn task_id(allocation: Uid, task: &Name) -> TaskId {
-    TaskId::new(&allocation.to_string(), task)
 }
 
 fn find(node: &Node, task: TaskRef) -> Option<(TaskId, &Task)> {
@@ -66,7 +64,7 @@ impl Tasks {
                 Err(workload::Error::Unreadable(why)) => TaskNews::Unreadable(why),
                 Err(error) => TaskNews::Failed(error.to_string()),
             };
-            context.tell(Input::Task(task, news)).await;
+            context.inbox.tell(Input::Task(task, news)).await;
         })
     }
 
@@ -109,12 +107,12 @@ impl Tasks {
                 if last_told.is_none_or(|at| at.elapsed() >= PROGRESS_INTERVAL) {
                     *last_told = Some(Instant::now());
                     // Progress that finds the queue full is not worth waiting for.
-                    let _ = context.inputs.try_send(Input::PullProgress(task.allocation, describe(&image, progress)));
+                    let _ = context.inbox.0.try_send(Input::PullProgress(task.allocation, describe(&image, progress)));
                 }
             };
             context.parts.runtime.prepare(&launch?, &tell).await.map_err(|error| secrets.redact(error))?;
             if last_told.into_inner().is_some() {
-                context.tell(Input::PullProgress(task.allocation, format!("pulled {image}"))).await;
+                context.inbox.tell(Input::PullProgress(task.allocation, format!("pulled {image}"))).await;
             }
             Ok(TaskNews::Pulled)
         });

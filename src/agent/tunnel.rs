@@ -10,8 +10,8 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use super::driver::Context;
-use super::tasks::task_id;
+use super::context::Context;
+use super::layout::task_id;
 use crate::api::{AllocationOrder, TunnelPurpose, TunnelRequest, Uid};
 use crate::link::{Frame, Tunnel};
 use crate::workload::{Exec, ExecOutput, ExecRequest, LogOptions, Result, Runtime, TaskId, TerminalSize};

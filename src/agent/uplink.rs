@@ -6,7 +6,8 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{info, warn};
 
-use super::driver::{Context, Input};
+use super::context::Context;
+use super::inputs::Input;
 use crate::api::{Down, Up, backoff};
 use crate::link::Link;
 
@@ -31,7 +32,7 @@ pub(super) async fn keep_linked(context: Context) {
                     why = listen(&context, down, heartbeat) => why,
                     why = beat(up, heartbeat) => why,
                 };
-                context.tell(Input::Unlinked).await;
+                context.inbox.tell(Input::Unlinked).await;
                 if began.elapsed() > LONGEST_REDIAL {
                     failures = 0;
                 }
@@ -50,7 +51,7 @@ pub(super) async fn keep_linked(context: Context) {
 
 async fn open(context: &Context) -> Result<(Link, Duration), String> {
     let leaving = || "the agent is stopping".to_owned();
-    let hello = context.ask(Input::Hello).await.ok_or_else(leaving)?;
+    let hello = context.inbox.ask(Input::Hello).await.ok_or_else(leaving)?;
     let mut link = context.parts.dialer.dial(hello).await.map_err(|why| format!("cannot reach the leader: {why}"))?;
     match timeout(WELCOME_TIMEOUT, link.down.recv()).await {
         Ok(Some(Down::Welcome { term, heartbeat, features })) => {
@@ -59,12 +60,12 @@ async fn open(context: &Context) -> Result<(Link, Duration), String> {
                 info!(node = %context.config.name, ?lacking, "the leader is of an older release");
             }
             let up = link.up.clone();
-            context.ask(|verdict| Input::Welcome { term, up, verdict }).await.ok_or_else(leaving)??;
+            context.inbox.ask(|verdict| Input::Welcome { term, up, verdict }).await.ok_or_else(leaving)??;
             Ok((link, heartbeat.0.max(SHORTEST_HEARTBEAT)))
         }
         Ok(Some(Down::Refused(why))) => Err(format!("the leader refuses this node: {why}")),
         Ok(Some(Down::StandDown(why))) => {
-            context.tell(Input::StandDown).await;
+            context.inbox.tell(Input::StandDown).await;
             Err(format!("the leader refuses this node, so its tasks are stopped: {why}"))
         }
         Ok(_) | Err(_) => Err("the leader did not answer the hello".into()),
@@ -75,7 +76,7 @@ async fn listen(context: &Context, mut down: mpsc::Receiver<Down>, heartbeat: Du
     loop {
         match timeout(heartbeat * 2, down.recv()).await {
             Ok(Some(Down::Heartbeat)) => {}
-            Ok(Some(message)) => context.tell(Input::Down(message)).await,
+            Ok(Some(message)) => context.inbox.tell(Input::Down(message)).await,
             Ok(None) => return "the link closed",
             Err(_) => return "it fell silent",
         }

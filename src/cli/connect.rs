@@ -55,7 +55,7 @@ impl Cluster {
 pub fn warn_once(warning: &str) {
     static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if GIVEN.lock().insert(warning.into()) {
-        super::out::warn(warning);
+        crate::cli::terminal::out::warn(warning);
     }
 }
 

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::words::listed;
 use crate::api::{Access, AccessMode, Kind, schema};
+use crate::words::listed;
 
 const MARK: &str =
     "<!-- The rest of this page is generated from the source: UPDATE_DOCS=1 cargo test --lib cli:: -->\n";

@@ -6,12 +6,12 @@ use std::path::PathBuf;
 use futures::StreamExt;
 
 use super::connect::{Cluster, Session};
-use super::exit::{self, Exit, bad_input};
-use super::words::{counted, listed};
+use super::terminal::exit::{self, Exit, bad_input};
 use crate::api::selector::Selector;
 use crate::api::{GROUP, Key, Kind, Name, Object, Ref};
 use crate::client::{self, Query};
 use crate::manifest::{self, Faults, Manifest, Namespace};
+use crate::words::{counted, listed};
 
 /// How many calls a command has under way at once.
 pub const PARALLEL_CALLS: usize = 64;

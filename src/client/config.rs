@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{Error, Result};
 use crate::api::{Name, Sensitive};
-use crate::{link, yaml};
+use crate::{credentials, yaml};
 
 /// Where a cluster is, and how to prove who is calling.
 #[derive(Clone, Debug)]
@@ -71,7 +71,7 @@ impl Config {
         for peer in peers.and_then(|peers| peers["extension"]["servers"].as_array()).into_iter().flatten() {
             servers.extend(Some(address(peer)?).filter(|peer| !servers.contains(peer)));
         }
-        let server_name = cluster["tls-server-name"].as_str().unwrap_or(link::SERVER_NAME).into();
+        let server_name = cluster["tls-server-name"].as_str().unwrap_or(credentials::SERVER_NAME).into();
         Ok(Self { servers, authority, server_name, token, namespace: context["namespace"].as_str().map(Name::from) })
     }
 }

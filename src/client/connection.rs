@@ -23,7 +23,8 @@ use tokio_rustls::TlsConnector;
 
 use super::{Call, Config, Error, Result, Status};
 use crate::api::{FEATURES_HEADER, Features};
-use crate::link::{Frame, Reader, crypto_provider, http2_client};
+use crate::credentials::{crypto_provider, http2_client};
+use crate::link::{Frame, Reader};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long each controller is dialled alone before the next is tried as well.

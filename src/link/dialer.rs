@@ -17,14 +17,12 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::DialError::{Misconfigured, Unreachable};
 use super::round::{Answer, find_leader};
 use super::wire::{GRPC, LEADER_HEADER, TICKET_HEADER, enclose};
-use super::{
-    Connector, DialError, Dialer, Digest, Frame, JoinToken, Link, OPEN_PATH, Outgoing, Reader, SERVER_NAME,
-    TUNNEL_PATH, Tunnel, WireError, encoding, hub, write_private,
-};
+use super::{Dialer, Frame, Link, OPEN_PATH, Outgoing, Reader, TUNNEL_PATH, Tunnel, WireError, encoding, hub};
 use crate::api::{Down, Hello, Sensitive, Uid, Up};
+use crate::credentials::DialError::{self, Misconfigured, Unreachable};
+use crate::credentials::{Connector, Digest, JoinToken, SERVER_NAME, write_private};
 
 const NOTE_FILE: &str = "cluster.json";
 const NOTE_FORMAT: u32 = 1;

@@ -14,8 +14,9 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::wire::{LEADER_HEADER, TICKET_HEADER, enclose};
-use super::{Arrival, Digest, Frame, Outgoing, Reader, Tunnel, WireError, encoding, random};
+use super::{Arrival, Frame, Outgoing, Reader, Tunnel, WireError, encoding};
 use crate::api::{Down, Hello, Name, Sensitive, TunnelRequest, Uid, Up};
+use crate::credentials::{Digest, random};
 
 const ARRIVAL_QUEUE: usize = 256;
 const DOWN_QUEUE: usize = 256;

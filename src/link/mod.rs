@@ -1,17 +1,14 @@
 //! Both ends of the link between an agent and the leader, and the tunnels that carry a task's streams.
 //!
-//! To its users a link is a pair of channels, so a simulation needs no network. This folder touches `api`, TLS, HTTP/2
-//! and the agent's note of where the controllers are. It stays away from the store and from every decision.
+//! To its users a link is a pair of channels, so a simulation needs no network. This folder touches `api`, HTTP/2 and
+//! the agent's note of where the controllers are. It stays away from the store and from every decision.
 
 mod dialer;
 pub mod encoding;
-mod file;
 #[cfg(test)]
 mod golden;
 mod hub;
 mod round;
-mod tls;
-mod token;
 mod tunnel;
 mod wire;
 
@@ -19,14 +16,12 @@ use async_trait::async_trait;
 use tokio::sync::mpsc;
 
 pub use dialer::TlsDialer;
-pub use file::{PrivateFile, write_private};
 pub use hub::{Hub, TunnelError};
-pub use tls::{Connector, SERVER_NAME, crypto_provider, http2_client, tune_socket};
-pub use token::{Bearer, Digest, JoinToken, random};
 pub use tunnel::{Frame, Tunnel};
 pub use wire::{OPEN_PATH, Outgoing, Reader, TUNNEL_PATH, WireError};
 
 use crate::api::{Down, Hello, Uid, Up};
+use crate::credentials::DialError;
 
 /// A new link, as the leader sees it. The leader answers `Welcome` or `Refused`, and ends it by dropping both ends.
 pub struct Arrival {
@@ -51,15 +46,4 @@ pub trait Dialer: Send + Sync {
 
     /// Opens the stream that `Down::Tunnel` asked for, to the controller of the latest link.
     async fn tunnel(&self, id: Uid) -> Result<Tunnel, DialError>;
-}
-
-/// Every kind is worth another try: controllers come back, and token files get written or mended.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum DialError {
-    /// No controller answered, or none leads.
-    #[error("{0}")]
-    Unreachable(String),
-    /// It lasts until someone acts: a missing or malformed token, another cluster's controller, another protocol.
-    #[error("{0}")]
-    Misconfigured(String),
 }

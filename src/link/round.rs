@@ -7,7 +7,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep_until};
 
-use super::DialError;
+use crate::credentials::DialError;
 
 const DEADLINE: Duration = Duration::from_secs(5);
 /// The head start of each controller over the next.

@@ -4,8 +4,7 @@ use serde_json::{Value, json};
 
 use super::typing::typed;
 use super::{Fault, Manifest, Namespace, Origin};
-use crate::api::LAST_APPLIED;
-use crate::api::{self, API_VERSION, FINALIZER, FieldError, Kind, Object, limits, schema};
+use crate::api::{self, API_VERSION, FINALIZER, FieldError, Kind, LAST_APPLIED, Object, limits, schema};
 use crate::yaml::{Content, Node};
 
 /// What `get -o yaml` prints, and only the server may set.

@@ -1,17 +1,84 @@
-//! The machinery of level-triggered work: a live view of the store, guarded commits, a work queue and a clock.
+//! Every decision, as a pure function of the records, what the leader has been told, and the time.
 //!
-//! It uses `api`, `view`, `store` and tokio, and stays away from particular kinds and from transports.
+//! It uses `api` and `view`, and stays away from `async`, clocks and ambient randomness. A planner takes one step and
+//! is then run afresh: progress lives in the records, so a restart is just another pass.
 
-mod clock;
-mod cluster;
-mod codec;
-mod echo;
-mod follow;
-mod queue;
-
-pub use clock::Clock;
-pub use cluster::{Cluster, Observation, Update};
+mod affected;
+mod allocation;
+mod call;
+mod clones;
+mod deadline;
+mod draft;
+mod events;
+mod facts;
+mod identity;
+mod job;
+mod join;
+mod liveness;
+mod loads;
+mod moments;
+mod node;
+mod orders;
+mod plugin;
+mod recovery;
+mod retirement;
+mod route;
+mod secret;
+mod snapshot;
 #[cfg(test)]
-pub use codec::RECORDS;
-pub use codec::{encode, prefix_of};
-pub use queue::{Lane, Next, Queue};
+mod tests;
+mod timetable;
+mod volume;
+
+pub use affected::{Wakes, affected, everything};
+pub use call::Call;
+pub use clones::{Circumstances, Claimant, Contender, identify, is_known_copy};
+use draft::Draft;
+pub use draft::{Step, Topic};
+pub use events::Notice;
+pub use facts::{CallSlots, CallState, Facts, Sighting, TxnLimit};
+pub use join::{Refusal, admit, node_with_key};
+pub use liveness::{Journal, Presence, Verdict, judge};
+pub use loads::Loads;
+pub use moments::Moments;
+pub use orders::{Audience, Item, orders, stale_orders};
+pub use volume::sightings;
+
+use crate::api::{Kind, Object, Ref, Timestamp, Uid};
+use crate::view::View;
+
+/// The next step for `subject`. New uids are derived from `seed`.
+pub fn plan(view: &View, facts: &Facts, subject: &Ref, now: Timestamp, seed: Uid) -> Step {
+    let mut draft = Draft::new(view, facts, subject, now, seed);
+    match (subject.kind, view.object(subject)) {
+        (Kind::Event, _) => events::trim(&mut draft),
+        (_, Some(Object::Epoch(epoch))) => recovery::plan(&mut draft, &epoch),
+        (_, Some(Object::Node(node))) => node::plan(&mut draft, &node),
+        (_, object) if view.is_recovering() => match object {
+            Some(Object::Job(job)) => recovery::hold(&mut draft, &job),
+            Some(Object::Volume(volume)) => recovery::hold(&mut draft, &volume),
+            Some(Object::Snapshot(snapshot)) => recovery::hold(&mut draft, &snapshot),
+            _ => {}
+        },
+        (_, Some(Object::Allocation(allocation))) => allocation::plan(&mut draft, &allocation),
+        (_, Some(object)) if is_orphan(view, &object) => draft.delete(object),
+        (Kind::Volume, _) => volume::plan(&mut draft, &subject.key()),
+        (Kind::Plugin, _) => plugin::plan(&mut draft, &subject.key()),
+        (Kind::Job, _) => {
+            view.jobs.get(&subject.key()).filter(|job| !job.is_deleting()).inspect(|job| job::plan(&mut draft, job));
+        }
+        (_, Some(Object::Snapshot(snapshot))) => snapshot::plan(&mut draft, &snapshot),
+        (_, Some(Object::Secret(secret))) => secret::plan(&mut draft, &secret),
+        _ => {}
+    }
+    draft.finish()
+}
+
+/// It has owners, and all of them are gone.
+fn is_orphan(view: &View, object: &Object) -> bool {
+    let metadata = object.metadata();
+    let exists = |owner: &crate::api::OwnerReference| {
+        view.object(&owner.target(&metadata.namespace)).is_some_and(|found| found.metadata().uid == owner.uid)
+    };
+    !metadata.is_deleting() && !metadata.owner_references.is_empty() && !metadata.owner_references.iter().any(exists)
+}

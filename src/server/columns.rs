@@ -5,6 +5,7 @@ use std::fmt::Display;
 use serde_json::{Value, json};
 
 use crate::api::*;
+use crate::words::roughly;
 
 const NONE: &str = "<none>";
 /// Names in one cell.
@@ -58,7 +59,7 @@ macro_rules! row {
 
 pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
     let name = &object.metadata().name;
-    let age = optional(object.metadata().creation_timestamp.map(|created| age(created, now)));
+    let age = optional(object.metadata().creation_timestamp.map(|created| roughly(now.since(created))));
     let (state, message) = state(object);
     match object {
         Object::Job(job) => {
@@ -137,7 +138,7 @@ pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
         }
         Object::Event(event) => {
             let it = &event.spec;
-            row![self::age(it.last_seen, now), it.r#type, &it.reason, &it.about, &it.message, it.count, name]
+            row![self::roughly(now.since(it.last_seen)), it.r#type, &it.reason, &it.about, &it.message, it.count, name]
         }
         Object::Token(token) => row![name, token.spec.role, age],
         Object::Epoch(_) => row![name, age],
@@ -207,13 +208,4 @@ fn list(values: impl IntoIterator<Item: Display>) -> String {
 /// Each task's image or program.
 fn runs(tasks: &[Task]) -> String {
     list(tasks.iter().filter_map(|task| task.image.as_ref().or(task.command.first())))
-}
-
-fn age(then: Timestamp, now: Timestamp) -> String {
-    match now.since(then).as_secs() {
-        seconds @ ..120 => format!("{seconds}s"),
-        seconds @ ..10_800 => format!("{}m", seconds / 60),
-        seconds @ ..172_800 => format!("{}h", seconds / 3600),
-        seconds => format!("{}d", seconds / 86_400),
-    }
 }

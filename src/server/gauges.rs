@@ -9,7 +9,7 @@ use http::header;
 
 use super::error::{ApiError, Result};
 use crate::api::*;
-use crate::reconcile::Cluster;
+use crate::cache::Cluster;
 use crate::view::View;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";

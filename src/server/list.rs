@@ -14,7 +14,7 @@ use super::present::{Form, JSON, LIST_END};
 use super::request::Call;
 use super::watch::Position;
 use crate::api::{Key, Object, Revision, Timestamp};
-use crate::reconcile::Cluster;
+use crate::cache::Cluster;
 
 /// A long answer is serialised this much at a time, as its reader takes it.
 pub const PIECE_BYTES: usize = 64 << 10;

@@ -10,7 +10,7 @@ use super::error::{ApiError, Result};
 use super::present::{Form, JSON};
 use super::request::{Call, STRATEGIC};
 use crate::api::*;
-use crate::reconcile::Cluster;
+use crate::cache::Cluster;
 
 /// The record as it is now, whichever controller last wrote it.
 pub async fn fresh(cluster: &Cluster, target: &Ref) -> Result<Object> {

@@ -20,7 +20,7 @@ use super::shares::{Caller, Pool};
 use super::watch::{self, Hub};
 use super::{discovery, gauges, list, records, scale};
 use crate::api::*;
-use crate::reconcile::Cluster;
+use crate::cache::Cluster;
 
 const READY_TIMEOUT: Duration = Duration::from_secs(3);
 

@@ -12,7 +12,7 @@ use super::error::{ApiError, Result};
 use super::records;
 use super::request::Call;
 use crate::api::*;
-use crate::reconcile::Cluster;
+use crate::cache::Cluster;
 
 pub async fn serve(cluster: &Cluster, method: &Method, target: &Ref, call: &Call, body: &[u8]) -> Result<Response> {
     let (body, options) = (call.json(body)?, records::options(call, Half::Spec)?);

@@ -18,8 +18,9 @@ use super::access::require_admin;
 use super::reply::holding;
 use super::shares::{Caller, Pool, Share};
 use crate::api::{API_VERSION, Allocation, Key, Kind, Name, Ref, Role, TunnelPurpose, TunnelRequest, limits};
-use crate::link::{Connector, Frame, Hub, Reader, SERVER_NAME, Tunnel};
-use crate::reconcile::Cluster;
+use crate::cache::Cluster;
+use crate::credentials::{Connector, SERVER_NAME};
+use crate::link::{Frame, Hub, Reader, Tunnel};
 
 /// Marks a request that one controller has passed to another, which must not pass it on.
 const FORWARDED: &str = "berth-forwarded";

@@ -2,7 +2,7 @@
 
 use super::world::World;
 use crate::api::Timestamp;
-use crate::reconcile::Clock;
+use crate::cache::Clock;
 
 const MILLIS_PER_HOUR: i64 = 3_600_000;
 /// Any two are further apart than the time that a cluster is given to converge.

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::world::{Check, Shared, World};
 use crate::api::{Kind, Metadata, Name, Reclaim};
-use crate::reconcile::prefix_of;
+use crate::cache::prefix_of;
 use crate::store::{Event, Memory, Store};
 
 /// The stored Volumes and Snapshots, by key. They are parsed only when something is deleted.

@@ -9,7 +9,7 @@ use super::manifests::target;
 use super::site::{NODE_TIMEOUT, Request, Site, power_on};
 use super::world::{Shared, World};
 use crate::api::{Kind, Name, Node};
-use crate::reconcile::prefix_of;
+use crate::cache::prefix_of;
 use crate::store::Store;
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);

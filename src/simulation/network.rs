@@ -10,7 +10,8 @@ use super::faults::Fault;
 use super::process::Process;
 use super::world::World;
 use crate::api::{Down, Hello, Name, Uid};
-use crate::link::{Arrival, DialError, Dialer, Link, Tunnel};
+use crate::credentials::DialError;
+use crate::link::{Arrival, Dialer, Link, Tunnel};
 
 /// A call's grace covers its time on the link and its lateness in the plugin together. This is the link's share.
 pub const LONGEST_CALL_DELAY: Duration = Duration::from_secs(2);

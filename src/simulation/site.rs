@@ -20,12 +20,12 @@ use super::storage::Traits;
 use super::store::{BY_USER, FaultyStore, Records};
 use super::world::{Check, NODES, Shared, Tally, Violation, World};
 use crate::api::*;
+use crate::cache::{self, Cluster};
 use crate::link::Arrival;
-use crate::reconcile::{self, Cluster};
 use crate::server::admission::{self, Half, Options, Patch, Preconditions};
 use crate::store::{Store, backup};
 use crate::view::View;
-use crate::{agent, control};
+use crate::{agent, leader};
 
 pub const CONTROLLERS: [&str; 2] = ["c0", "c1"];
 pub const NODE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -142,11 +142,11 @@ async fn run_controller(process: Process) -> String {
         world.lock().controllers.get_mut(name).unwrap().door = Some(door);
         arrivals
     };
-    let settings = control::Settings { advertise: name.to_string(), node_timeout: NODE_TIMEOUT };
+    let settings = leader::Settings { advertise: name.to_string(), node_timeout: NODE_TIMEOUT };
     tokio::select! {
         biased;
         error = following => error.to_string(),
-        result = control::run(cluster, settings, open_door, CancellationToken::new()) => format!("{result:?}"),
+        result = leader::run(cluster, settings, open_door, CancellationToken::new()) => format!("{result:?}"),
     }
 }
 
@@ -312,7 +312,7 @@ impl Site {
             let spec = EpochSpec { number: world.now().millis().unsigned_abs(), recovering: true };
             let mut epoch = Object::from(Epoch::new(&Key::global(EpochSpec::NAME), spec));
             epoch.stamp(world.new_clock("user").new_uid(), world.now());
-            (world.records.memory.clone(), reconcile::encode(&epoch))
+            (world.records.memory.clone(), cache::encode(&epoch))
         };
         backup::restore(&memory, entries.into_iter().chain([epoch]).map(Ok)).await.unwrap();
         self.start_controllers();

@@ -11,7 +11,7 @@ use super::faults::Fault;
 use super::process::Process;
 use super::world::{Check, Milestone, Shared, World};
 use crate::api::{Kind, Reclaim, Snapshot, Volume};
-use crate::reconcile::{RECORDS, prefix_of};
+use crate::cache::{RECORDS, prefix_of};
 use crate::store::*;
 
 tokio::task_local! {

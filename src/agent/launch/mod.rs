@@ -8,11 +8,10 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 pub(super) use self::secrets::LaunchSecrets;
-use super::Config;
-use super::layout::SOCKET_NAME;
-use super::tasks::task_id;
+use super::context::Config;
+use super::decide::{Node, TaskRef};
+use super::layout::{SOCKET_NAME, task_id};
 use crate::api::{self, AllocationOrder, Labels, Name, Sensitive, Strings, Task, Uid};
-use crate::plan::agent::{Node, TaskRef};
 use crate::workload::{self, Error, Launch, Result};
 
 pub(super) struct Blueprint<'a> {

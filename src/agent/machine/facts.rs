@@ -8,7 +8,7 @@ use std::{fs, io};
 use tracing::warn;
 
 use crate::api::{Cpu, Name, Resources, Size, short_digest};
-use crate::link;
+use crate::credentials;
 
 const ADDRESS_RETRY: Duration = Duration::from_secs(1);
 
@@ -75,7 +75,7 @@ pub(super) async fn address_towards(servers: &[String], note: &Path) -> IpAddr {
             peers.sort_by_key(SocketAddr::is_ipv6);
             if let Some(address) = peers.into_iter().find_map(|peer| source_for(peer).ok()) {
                 // Without the note, the worst is a wait at some later start.
-                let _ = link::write_private(note, format!("{address}\n")).await;
+                let _ = credentials::write_private(note, format!("{address}\n")).await;
                 return address;
             }
         }

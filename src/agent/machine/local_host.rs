@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,9 +20,10 @@ use rustix::time::{ClockId, clock_gettime};
 use tokio::net::TcpStream;
 use tokio::task::spawn_blocking;
 
-use super::{dns, facts, make_folder};
-use crate::agent::{Host, Resolver};
-use crate::link::PrivateFile;
+use super::{dns, facts};
+use crate::agent::host::Host;
+use crate::agent::resolver::Resolver;
+use crate::credentials::PrivateFile;
 
 pub(super) struct LocalHost {
     _lock: File,
@@ -173,4 +175,11 @@ async fn get(stream: TcpStream, address: SocketAddr, path: &str) -> anyhow::Resu
         _ = connection => response.await,
     };
     Ok(response?.status())
+}
+
+/// Tasks that run as other users must be able to pass through, and need not look around.
+const FOLDER_MODE: u32 = 0o711;
+
+pub fn make_folder(path: &Path) -> io::Result<()> {
+    std::fs::DirBuilder::new().recursive(true).mode(FOLDER_MODE).create(path)
 }

@@ -5,23 +5,25 @@ mod facts;
 mod local_host;
 mod lost_journal;
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 
-use super::{Config, Host, Layout, Parts, journal};
+use self::local_host::make_folder;
+use super::context::{Config, Parts};
+use super::decide::Node;
+use super::host::Host;
+use super::journal;
+use super::layout::Layout;
 use crate::api::{Labels, Name, Resources, Sensitive, short_digest};
-use crate::plan::agent::Node;
-use crate::reconcile::Clock;
-use crate::{csi, link, workload};
+use crate::cache::Clock;
+use crate::{credentials, csi, link, workload};
 
-/// Tasks that run as other users must be able to pass through, and need not look around.
-const FOLDER_MODE: u32 = 0o711;
 const KEY_BYTES: usize = 32;
 
 pub struct Setup {
@@ -93,10 +95,6 @@ fn refuse_if_renamed(node: &Node, volumes: &Path) -> anyhow::Result<()> {
     }
 }
 
-fn make_folder(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(FOLDER_MODE).create(path)
-}
-
 /// Plugins are sent paths as text, and compare them with the mount table's.
 fn real_folder(path: &Path) -> anyhow::Result<PathBuf> {
     let real = make_folder(path).and_then(|()| path.canonicalize());
@@ -125,9 +123,9 @@ async fn identity(data_dir: &Path, name: &Name) -> anyhow::Result<Sensitive> {
     let path = data_dir.join("identity");
     let text = match fs::read_to_string(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            let key: String = link::random::<KEY_BYTES>()?.iter().map(|byte| format!("{byte:02x}")).collect();
+            let key: String = credentials::random::<KEY_BYTES>()?.iter().map(|byte| format!("{byte:02x}")).collect();
             let text = format!("{name} {key}\n");
-            link::write_private(&path, text.clone()).await.map(|()| text)
+            credentials::write_private(&path, text.clone()).await.map(|()| text)
         }
         read => read,
     };

@@ -10,7 +10,7 @@ use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
 
 use crate::api::{Sensitive, Uid};
-use crate::link::{Digest, random};
+use crate::credentials::{Digest, random};
 use crate::store::{Guard, Store, StoreError, Txn, Write};
 
 /// The prefix of the keys that are kept here. Their values are as sensitive as Secrets.

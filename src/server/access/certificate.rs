@@ -16,8 +16,8 @@ use rustls::sign::CertifiedKey;
 
 use super::Authority;
 use crate::api::Timestamp;
-use crate::link::{SERVER_NAME, crypto_provider};
-use crate::reconcile::Clock;
+use crate::cache::Clock;
+use crate::credentials::{SERVER_NAME, crypto_provider};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const LIFETIME: Duration = DAY.saturating_mul(90);

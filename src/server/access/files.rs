@@ -11,7 +11,7 @@ use serde_json::json;
 use tokio::sync::{Mutex, watch};
 
 use super::Tokens;
-use crate::link::{Bearer, JoinToken, write_private};
+use crate::credentials::{Bearer, JoinToken, write_private};
 
 pub struct CredentialFiles {
     pub kubeconfig: PathBuf,

@@ -18,7 +18,8 @@ use tower::ServiceExt;
 use super::Tokens;
 use super::visit::Visit;
 use crate::api::{Role, limits};
-use crate::link::{Bearer, Hub, OPEN_PATH, TUNNEL_PATH};
+use crate::credentials::Bearer;
+use crate::link::{Hub, OPEN_PATH, TUNNEL_PATH};
 use crate::server::ApiError;
 use crate::server::shares::{Caller, TokenName};
 

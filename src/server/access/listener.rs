@@ -20,7 +20,7 @@ use tokio_util::task::TaskTracker;
 use super::Gate;
 use super::visit::Visit;
 use crate::api::limits;
-use crate::link::tune_socket;
+use crate::credentials::tune_socket;
 use crate::server::reply::enforce_deadline;
 use crate::server::shares::Pool;
 

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{CredentialFiles, Tokens};
 use crate::api::{Key, Kind, Name, Ref, Role, Sensitive, limits};
-use crate::link::{Bearer, Digest, JoinToken, random};
+use crate::credentials::{Bearer, Digest, JoinToken, random};
 use crate::server::ApiError;
 use crate::store::{Store, backup};
 

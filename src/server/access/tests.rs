@@ -11,11 +11,13 @@ use tokio::sync::{mpsc, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::*;
-use crate::api::{self, *};
+use crate::api;
+use crate::api::*;
+use crate::cache::{Clock, Cluster};
 use crate::client::{Call, Client, Config};
+use crate::credentials::*;
 use crate::link::*;
 use crate::proto::link::Envelope;
-use crate::reconcile::{Clock, Cluster};
 use crate::server::streams;
 use crate::store::Memory;
 

@@ -7,8 +7,8 @@ use tokio::sync::{Semaphore, watch};
 
 use super::Authority;
 use crate::api::{Key, Kind, Object, Role, Token, TokenSpec, Txn, Uid};
-use crate::link::{Bearer, Digest, JoinToken};
-use crate::reconcile::{Cluster, Observation};
+use crate::cache::{Cluster, Observation};
+use crate::credentials::{Bearer, Digest, JoinToken};
 use crate::store::{Outcome, StoreError};
 
 /// A token that always exists: when it is revoked, the controllers make another and write it to their data folders.

@@ -12,7 +12,7 @@ pub use rules::place;
 
 use super::error::{ApiError, Result};
 use crate::api::*;
-use crate::reconcile::Cluster;
+use crate::cache::Cluster;
 use crate::store::{Outcome, StoreError};
 
 /// Each lost race means that another write to the record has landed, so this is reached only on a very busy one.

@@ -20,7 +20,7 @@ use tower::ServiceExt;
 
 use super::shares::TokenName;
 use crate::api::*;
-use crate::reconcile::{Clock, Cluster};
+use crate::cache::{Clock, Cluster};
 use crate::store::{Memory, Outcome, Store};
 
 const TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";

@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use super::Position;
 use super::history::{Entry, History};
 use crate::api::*;
-use crate::reconcile::{Cluster, Observation, Update};
+use crate::cache::{Cluster, Observation, Update};
 use crate::server::filter::Filter;
 use crate::view::View;
 

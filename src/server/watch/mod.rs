@@ -26,7 +26,7 @@ use super::list::PIECE_BYTES;
 use super::present::{Form, JSON, api_version};
 use super::request::{Call, Flag};
 use crate::api::{Object, Revision, limits};
-use crate::reconcile::{Clock, Cluster};
+use crate::cache::{Clock, Cluster};
 
 const BOOKMARK_INTERVAL: Duration = Duration::from_secs(60);
 

@@ -34,7 +34,8 @@ pub fn request(kubeconfig: impl AsRef<Path>, token: Option<&str>, line: &str) ->
     let config = Config::load(kubeconfig.as_ref()).unwrap();
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(&config.authority).unwrap()).unwrap();
-    let tls = ClientConfig::builder_with_provider(berth::link::crypto_provider()).with_safe_default_protocol_versions();
+    let tls = ClientConfig::builder_with_provider(berth::credentials::crypto_provider())
+        .with_safe_default_protocol_versions();
     let tls = tls.unwrap().with_root_certificates(roots).with_no_client_auth();
     let socket = TcpStream::connect(&config.servers[0]).unwrap();
     socket.set_read_timeout(Some(Duration::from_secs(90))).unwrap();

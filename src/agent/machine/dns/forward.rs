@@ -7,8 +7,10 @@ use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 
-use super::{MAX_DATAGRAM_BYTES, PORT, facts};
+use crate::agent::machine::facts;
 
+pub const PORT: u16 = 53;
+pub const MAX_DATAGRAM_BYTES: usize = 4096;
 /// For each server, so that a second one is asked before the client's usual five seconds are up.
 const TIMEOUT: Duration = Duration::from_secs(2);
 

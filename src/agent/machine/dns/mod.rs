@@ -17,17 +17,15 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use self::forward::Transport;
+use self::forward::{MAX_DATAGRAM_BYTES, PORT, Transport};
 use self::zone::Question;
 use super::facts;
-use crate::agent::Resolver;
+use crate::agent::resolver::Resolver;
 use crate::workload::Runtime;
 
-const PORT: u16 = 53;
 /// For each socket. Past them, queries and connections wait in the kernel's queue.
 const MAX_QUERIES: usize = 512;
 const MAX_CONNECTIONS: usize = 64;
-const MAX_DATAGRAM_BYTES: usize = 4096;
 const CONNECTION_IDLE: Duration = Duration::from_secs(10);
 /// After an error on a socket, such as a want of file descriptors.
 const ERROR_PAUSE: Duration = Duration::from_millis(100);

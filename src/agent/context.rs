@@ -1,0 +1,61 @@
+//! What the agent's loop shares with the work that it spawns.
+
+use std::net::IpAddr;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::clock::SteadyClock;
+use super::host::Host;
+use super::inputs::Inbox;
+use super::layout::Layout;
+use crate::api::{Labels, Name, Resources, Sensitive};
+use crate::cache::Clock;
+use crate::{csi, link, workload};
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub name: Name,
+    /// The node's identity.
+    pub key: Sensitive,
+    /// Tells this data folder from a copy of it, as far as the machine can.
+    pub place: Name,
+    pub address: IpAddr,
+    pub capacity: Resources,
+    pub labels: Labels,
+    pub layout: Layout,
+}
+
+/// Every way in which an agent affects the world.
+#[derive(Clone)]
+pub struct Parts {
+    pub runtime: Arc<dyn workload::Runtime>,
+    pub connector: Arc<dyn csi::Connector>,
+    pub dialer: Arc<dyn link::Dialer>,
+    pub host: Arc<dyn Host>,
+    pub clock: Clock,
+}
+
+pub(super) struct Shared {
+    pub config: Config,
+    pub parts: Parts,
+    /// Times every wait. The clock in `parts` is for what people read.
+    pub clock: SteadyClock,
+    pub inbox: Inbox,
+}
+
+#[derive(Clone)]
+pub(super) struct Context(Arc<Shared>);
+
+impl Context {
+    pub fn new(shared: Shared) -> Self {
+        Self(Arc::new(shared))
+    }
+}
+
+impl Deref for Context {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}

@@ -1,0 +1,435 @@
+//! The agent's one loop: take in what has happened, plan, write the journal, act, report.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Barrier, mpsc};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tracing::{error, info, warn};
+
+use super::calls::Calls;
+use super::clock::SteadyClock;
+use super::context::{Config, Context, Parts, Shared};
+use super::decide::{Action, CallFailure, Entry, Node, TaskNews};
+use super::inputs::{Inbox, Input};
+use super::journal::{self, Journal, JournalError};
+use super::names::Directory;
+use super::resolver::Resolver;
+use super::tasks::{STRAY_RETRY, Tasks};
+use super::{tunnel, uplink};
+use crate::api::{self, Down, EventType, Hello, Machine, Term, Up};
+use crate::workload::{Drivers, TaskId};
+
+const INPUT_QUEUE: usize = 256;
+/// While there is no link, the oldest are dropped.
+const MAX_EVENTS: usize = 512;
+const JOURNAL_RETRY: Duration = Duration::from_secs(1);
+/// How long an agent that leaves its tasks behind waits for the starts and calls under way.
+const LEAVE_WITHIN: Duration = Duration::from_secs(2);
+/// How often an agent without a container engine looks for one. No event marks its coming.
+const ENGINE_SEARCH: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Debug)]
+pub enum Shutdown {
+    /// Leave every task running and every volume mounted, for the next agent to adopt.
+    Leave,
+    /// Stop the consumers, unmount, then stop the plugins. Nothing is finished: the next start brings it all back.
+    /// The node stops its plugins only after it and all of its `peers` have unmounted.
+    WindDown { within: Duration, peers: Arc<tokio::sync::Barrier> },
+}
+
+/// Whether this agent may act as its node.
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    Acting,
+    /// The data folder has been copied or moved. The tasks in its journal may be another agent's, so it touches none.
+    AwaitingWelcome,
+    /// The leader has given the node to another machine, so this one stops its tasks.
+    StoodDown,
+}
+
+pub(super) struct EventLoop {
+    context: Context,
+    inputs: mpsc::Receiver<Input>,
+    jobs: JoinSet<()>,
+    node: Node,
+    standing: Standing,
+    directory: Directory,
+    tasks: Tasks,
+    calls: Calls,
+    tunnels: tunnel::Tunnels,
+    journal: Journal,
+    /// Why the journal is behind, and when to try it again.
+    journal_fault: Option<(String, Instant)>,
+    stored_term: Option<Term>,
+    drivers: Drivers,
+    /// As the leader knows it.
+    told_machine: Machine,
+    up: Option<mpsc::Sender<Up>>,
+    events: VecDeque<Up>,
+    /// The tasks that the runtime had at the start, until complete orders show which are nobody's.
+    found: Vec<TaskId>,
+    is_winding_down: bool,
+    /// Until this node has joined the wait.
+    peers: Option<Arc<Barrier>>,
+}
+
+impl EventLoop {
+    pub async fn open(config: Config, parts: Parts) -> Result<Self, JournalError> {
+        let entries = journal::parse(&parts.host.read_journal().await?, &parts.host.boot_id())?;
+        let directory = Directory::from_journal(&entries);
+        let mut node = Node::from_journal(entries, &parts.host.boot_id());
+        let clock = SteadyClock::starting_at(parts.clock.now());
+        node.resume_waits(parts.host.uptime().map(|uptime| clock.at_boot(uptime)), clock.now());
+        let standing = if node.is_from_elsewhere(&config.place) {
+            warn!(node = %config.name, "the data folder has been copied or moved; nothing runs until the leader agrees");
+            Standing::AwaitingWelcome
+        } else {
+            node.settle_in(&config.place, &config.layout.volumes.to_string_lossy());
+            Standing::Acting
+        };
+        let drivers = parts.runtime.drivers().await;
+        let (sender, inputs) = mpsc::channel(INPUT_QUEUE);
+        let context = Context::new(Shared { config, parts, clock, inbox: Inbox(sender) });
+        Ok(Self {
+            tasks: Tasks::new(context.clone()),
+            calls: Calls::new(context.clone()),
+            tunnels: tunnel::Tunnels::new(context.clone()),
+            context,
+            inputs,
+            jobs: JoinSet::new(),
+            node,
+            standing,
+            directory,
+            journal: Journal::default(),
+            journal_fault: None,
+            stored_term: None,
+            drivers,
+            told_machine: Machine::default(),
+            up: None,
+            events: VecDeque::new(),
+            found: Vec::new(),
+            is_winding_down: false,
+            peers: None,
+        })
+    }
+
+    pub async fn run(mut self, shutdown: impl Future<Output = Shutdown>) -> Vec<String> {
+        self.jobs.spawn(list_tasks(self.context.clone()));
+        self.jobs.spawn(uplink::keep_linked(self.context.clone()));
+        let context = self.context.clone();
+        self.jobs.spawn(async move { context.parts.host.serve_names(Resolver(context.inbox.clone())).await });
+        if self.drivers.container_engine.is_none() {
+            self.jobs.spawn(search_for_engine(self.context.clone()));
+        }
+        let mut shutdown = std::pin::pin!(shutdown);
+        let mut deadline = None;
+        loop {
+            self.step().await;
+            if let Some(deadline) = deadline
+                && let Some(remaining) = self.continue_shutdown(deadline).await
+            {
+                return remaining;
+            }
+            let planned = self.node.next_due().filter(|_| self.standing != Standing::AwaitingWelcome);
+            let planned = planned.map(|at| self.context.clock.instant_of(at));
+            let retry = self.journal_fault.as_ref().map(|(_, at)| *at);
+            let due = [planned, retry, deadline].into_iter().flatten().min();
+            let blocked = self.send();
+            tokio::select! {
+                biased;
+                mode = &mut shutdown, if deadline.is_none() => deadline = Some(self.begin_shutdown(mode)),
+                Some(input) = self.inputs.recv() => self.take(input).await,
+                () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
+                Some(_) = async { blocked?.reserve().await.map(drop).ok() } => {}
+                Some(_) = self.jobs.join_next() => {}
+            }
+            // Whatever else has piled up shares the plan and its write.
+            for _ in 0..INPUT_QUEUE {
+                let Ok(input) = self.inputs.try_recv() else { break };
+                self.take(input).await;
+            }
+            while self.jobs.try_join_next().is_some() {}
+        }
+    }
+
+    /// Gives what remains, once it is time to end.
+    async fn continue_shutdown(&mut self, deadline: Instant) -> Option<Vec<String>> {
+        if let Some(peers) = self.peers.take_if(|_| self.node.has_only_plugins_left()) {
+            let context = self.context.clone();
+            // A peer that is stuck must leave this node some time to stop its own plugins.
+            let patience = deadline.saturating_duration_since(Instant::now()) * 3 / 4;
+            self.jobs.spawn(async move {
+                let _ = timeout(patience, peers.wait()).await;
+                context.inbox.tell(Input::PeersUnmounted).await;
+            });
+        }
+        if self.standing == Standing::AwaitingWelcome {
+            return Some(Vec::new());
+        }
+        let remaining = if self.is_winding_down { self.node.remaining() } else { Vec::new() };
+        if (!remaining.is_empty() || self.node.is_busy()) && Instant::now() < deadline {
+            return None;
+        }
+        if self.is_winding_down {
+            let _ = timeout(LEAVE_WITHIN, self.send_last_reports()).await;
+        }
+        Some(remaining)
+    }
+
+    async fn send_last_reports(&mut self) -> Option<()> {
+        let up = self.up.take()?;
+        for reports in self.node.last_reports() {
+            up.send(reports).await.ok()?;
+        }
+        // With all of the channel's room free again, the link has taken them.
+        up.reserve_many(up.max_capacity()).await.ok().map(drop)
+    }
+
+    /// Returns the deadline.
+    fn begin_shutdown(&mut self, mode: Shutdown) -> Instant {
+        match mode {
+            Shutdown::Leave => {
+                self.node.pause();
+                Instant::now() + LEAVE_WITHIN
+            }
+            Shutdown::WindDown { within, peers } => {
+                (self.is_winding_down, self.peers) = (true, Some(peers));
+                self.node.wind_down();
+                Instant::now() + within
+            }
+        }
+    }
+
+    async fn take(&mut self, input: Input) {
+        let now = self.context.clock.now();
+        match input {
+            Input::Hello(reply) => {
+                self.told_machine = self.machine();
+                let Config { name, key, .. } = self.context.config.clone();
+                let (held, allocations) = (self.node.held(), self.node.allocations().collect());
+                let boot = api::short_digest(&self.context.parts.host.boot_id(), 16);
+                let displaced = self.standing == Standing::AwaitingWelcome;
+                let _ =
+                    reply.send(Hello { node: name, key, boot, displaced, machine: self.machine(), held, allocations });
+            }
+            Input::Welcome { term, up, verdict } => drop(verdict.send(self.welcome(term, up).await)),
+            Input::Unlinked => {
+                self.up = None;
+                self.calls.drop_answers();
+                self.directory.set_linked(false);
+            }
+            Input::StandDown => {
+                if self.standing == Standing::Acting {
+                    self.standing = Standing::StoodDown;
+                    self.node.wind_down();
+                }
+            }
+            Input::Down(Down::Orders(mut orders)) => {
+                self.directory.learn(std::mem::take(&mut orders.endpoints), orders.complete);
+                self.node.obey(*orders);
+                self.remove_strays();
+            }
+            Input::Down(Down::Call { id, call }) => {
+                let plugin = self.node.controller_instance(call.instance).cloned();
+                let instance = plugin.zip(self.tasks.connection(call.instance));
+                self.calls.call_controller(&mut self.jobs, &mut self.node, id, *call, instance);
+            }
+            Input::Down(Down::UnreadableCall { id }) => self.calls.refuse_unreadable(id),
+            Input::Down(Down::Tunnel { id, request }) => {
+                self.tunnels.open(&mut self.jobs, id, self.node.order(request.allocation), *request);
+            }
+            Input::Down(
+                Down::Welcome { .. } | Down::Refused(_) | Down::StandDown(_) | Down::Heartbeat | Down::Controllers(_),
+            ) => {}
+            Input::Task(task, news) => self.node.observe_task(task, news, now),
+            Input::PullProgress(uid, message) => {
+                if let Some(allocation) = self.node.order(uid).map(|order| order.key.clone()) {
+                    self.event(allocation, EventType::Normal, "Pulling", message);
+                }
+            }
+            Input::VolumeCall(attachment, result) => self.node.observe_call(attachment, result, now),
+            Input::ControllerCall(ticket, result) => self.calls.answer(&mut self.node, ticket, result),
+            Input::PeersUnmounted => self.node.release_plugins(),
+            Input::Listed(found) => {
+                self.found = found;
+                self.remove_strays();
+            }
+            Input::Drivers(drivers) => self.drivers = drivers,
+            Input::Lookup(lookup) => self.directory.look_up(lookup),
+        }
+    }
+
+    fn remove_strays(&mut self) {
+        if self.node.has_heard() {
+            self.tasks.remove_strays(&mut self.jobs, std::mem::take(&mut self.found), &self.node);
+        }
+    }
+
+    async fn welcome(&mut self, term: Term, up: mpsc::Sender<Up>) -> Result<(), String> {
+        if !self.node.welcome(term) {
+            return Err(format!("this leader's {term:?} is older than {:?}, which was seen before", self.node.term()));
+        }
+        match std::mem::replace(&mut self.standing, Standing::Acting) {
+            Standing::AwaitingWelcome => {
+                let config = &self.context.config;
+                self.node.settle_in(&config.place, &config.layout.volumes.to_string_lossy());
+            }
+            Standing::StoodDown if !self.is_winding_down => self.node.resume(),
+            Standing::StoodDown | Standing::Acting => {}
+        }
+        self.step().await;
+        if let Some((fault, _)) = self.journal_fault.as_ref().filter(|_| self.stored_term != Some(term)) {
+            return Err(fault.clone());
+        }
+        self.up = Some(up);
+        self.directory.set_linked(true);
+        Ok(())
+    }
+
+    async fn step(&mut self) {
+        if self.standing == Standing::AwaitingWelcome {
+            return;
+        }
+        let mut plan = self.node.plan(self.context.clock.now());
+        plan.entries.extend(self.directory.take_changes());
+        let is_due = match &self.journal_fault {
+            Some((_, retry_at)) => Instant::now() >= *retry_at,
+            None => plan.sync || !plan.entries.is_empty() || self.stored_term.is_none(),
+        };
+        if is_due {
+            self.write(&plan.entries, plan.sync).await;
+        }
+        for action in plan.actions {
+            self.perform(action);
+        }
+    }
+
+    async fn write(&mut self, changes: &[Entry], sync: bool) {
+        let (node, directory, name) = (&self.node, &self.directory, &self.context.config.name);
+        let everything = || node.entries().into_iter().chain(directory.entries()).collect();
+        match self.journal.write(&*self.context.parts.host, changes, sync, everything).await {
+            Ok(()) => {
+                self.stored_term = Some(self.node.term());
+                if self.journal_fault.take().is_some() {
+                    info!(node = %name, "the journal can be written again");
+                    self.node.report_all_again();
+                }
+            }
+            Err(why) => {
+                let fault = format!("the agent cannot write its journal: {why}");
+                if self.journal_fault.replace((fault.clone(), Instant::now() + JOURNAL_RETRY)).is_none() {
+                    error!(node = %name, "{fault}; nothing starts or is mounted until it can");
+                }
+            }
+        }
+    }
+
+    fn perform(&mut self, action: Action) {
+        let (jobs, now) = (&mut self.jobs, self.context.clock.now());
+        match (action, self.journal_fault.as_ref().map(|(fault, _)| fault.clone())) {
+            // A step that is not in the journal is not taken. It fails, and so gets a reason and a back-off.
+            (Action::Start { task, .. }, Some(fault)) => self.node.observe_task(task, TaskNews::Failed(fault), now),
+            (Action::Call(call), Some(fault)) => {
+                self.node.observe_call(call.attachment, Err(CallFailure::Host(fault)), now)
+            }
+            (Action::Start { task, attachments }, None) => self.tasks.start(jobs, &self.node, task, &attachments),
+            (Action::Call(call), None) => self.calls.call_node(jobs, self.tasks.connection(call.instance), *call),
+            (Action::Inspect(task), _) => self.tasks.inspect(jobs, &self.node, task),
+            (Action::Pull(task), _) => self.tasks.pull(jobs, &self.node, task),
+            (Action::CancelPull(task), _) => self.tasks.cancel(task),
+            (Action::Watch(task), _) => self.tasks.watch(jobs, &self.node, task),
+            (Action::Stop(task), _) => self.tasks.stop(jobs, &self.node, task),
+            (Action::Remove(task), _) => self.tasks.remove(jobs, &self.node, task),
+            (Action::Retune(instance), _) => self.tasks.retune(&self.node, instance),
+            (Action::Event { allocation, r#type, reason, message }, _) => {
+                self.event(allocation, r#type, reason, message)
+            }
+        }
+    }
+
+    fn event(&mut self, allocation: api::Key, r#type: EventType, reason: &'static str, message: String) {
+        let node = &self.context.config.name;
+        match r#type {
+            EventType::Normal => info!(%node, %allocation, "{message}"),
+            EventType::Warning => warn!(%node, %allocation, "{message}"),
+        }
+        if self.events.len() == MAX_EVENTS {
+            self.events.pop_front();
+        }
+        self.events.push_back(Up::Event { allocation: Box::new(allocation), r#type, reason: reason.into(), message });
+    }
+
+    /// Sends what there is to say. Returns the link if it has no room, in which case all the rest stays unsaid for now.
+    fn send(&mut self) -> Option<mpsc::Sender<Up>> {
+        let up = self.up.clone()?;
+        loop {
+            match up.try_reserve() {
+                Ok(room) => room.send(self.next_message()?),
+                Err(mpsc::error::TrySendError::Full(())) => return Some(up.clone()),
+                Err(mpsc::error::TrySendError::Closed(())) => return None,
+            }
+        }
+    }
+
+    fn next_message(&mut self) -> Option<Up> {
+        let now = self.context.clock.now();
+        (self.calls.take_answer())
+            .or_else(|| {
+                let mut reports = self.node.take_reports(self.journal_fault.is_none(), now)?;
+                self.context.clock.translate(&mut reports, self.context.parts.clock.now());
+                Some(reports)
+            })
+            .or_else(|| self.directory.take_request())
+            .or_else(|| self.events.pop_front())
+            .or_else(|| {
+                let machine = self.machine();
+                (machine != std::mem::replace(&mut self.told_machine, machine.clone()))
+                    .then_some(Up::Machine(machine.into()))
+            })
+    }
+
+    fn machine(&self) -> Machine {
+        let (config, drivers) = (&self.context.config, &self.drivers);
+        let unprivileged = "the agent is not root, so process tasks cannot have a user or absolute mount paths";
+        let limitations = [
+            (!drivers.root).then(|| unprivileged.to_owned()),
+            drivers.cpu_unenforced.clone(),
+            drivers.memory_unenforced.clone(),
+            self.journal_fault.as_ref().map(|(fault, _)| fault.clone()),
+        ];
+        let container = drivers.container_engine.as_ref().map(|_| api::Driver::Container);
+        Machine {
+            address: config.address.to_string().into(),
+            capacity: config.capacity.clone(),
+            drivers: [api::Driver::Process].into_iter().chain(container).collect(),
+            limitations: limitations.into_iter().flatten().collect(),
+            agent_labels: config.labels.clone(),
+            agent_version: env!("CARGO_PKG_VERSION").into(),
+            place: config.place.clone(),
+            features: api::Features::ours(),
+        }
+    }
+}
+
+async fn list_tasks(context: Context) {
+    loop {
+        match context.parts.runtime.list().await {
+            Ok(found) => return context.inbox.tell(Input::Listed(found)).await,
+            Err(error) => warn!("cannot look for tasks that belong to no allocation: {error}; trying again"),
+        }
+        sleep(STRAY_RETRY).await;
+    }
+}
+
+async fn search_for_engine(context: Context) {
+    loop {
+        sleep(ENGINE_SEARCH).await;
+        let drivers = context.parts.runtime.drivers().await;
+        if drivers.container_engine.is_some() {
+            return context.inbox.tell(Input::Drivers(drivers)).await;
+        }
+    }
+}

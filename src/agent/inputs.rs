@@ -1,0 +1,54 @@
+//! All that can reach the agent's loop.
+
+use tokio::sync::{mpsc, oneshot};
+
+use super::decide::{CallFailure, Findings, TaskNews, TaskRef};
+use crate::api::{CallError, Down, Endpoint, Hello, Key, Reply, Term, Uid, Up};
+use crate::workload::{Drivers, TaskId};
+
+pub(super) enum Input {
+    Hello(oneshot::Sender<Hello>),
+    Welcome {
+        term: Term,
+        up: mpsc::Sender<Up>,
+        verdict: oneshot::Sender<Result<(), String>>,
+    },
+    Down(Down),
+    Unlinked,
+    /// The leader says that another machine is this node.
+    StandDown,
+    Task(TaskRef, TaskNews),
+    PullProgress(Uid, String),
+    VolumeCall(Uid, Result<Findings, CallFailure>),
+    ControllerCall(u64, Result<Reply, CallError>),
+    Drivers(Drivers),
+    /// The tasks that the runtime has.
+    Listed(Vec<TaskId>),
+    Lookup(Lookup),
+    PeersUnmounted,
+}
+
+/// The name server asks where a job's allocations are.
+pub(super) struct Lookup {
+    pub job: Key,
+    /// The answer may wait for the leader.
+    pub may_wait: bool,
+    pub reply: oneshot::Sender<Option<Vec<Endpoint>>>,
+}
+
+#[derive(Clone)]
+pub(super) struct Inbox(pub mpsc::Sender<Input>);
+
+impl Inbox {
+    pub async fn tell(&self, input: Input) {
+        // It fails only when the loop has ended, and then nobody needs the input.
+        let _ = self.0.send(input).await;
+    }
+
+    /// Gives nothing if the loop has ended.
+    pub async fn ask<T>(&self, question: impl FnOnce(oneshot::Sender<T>) -> Input) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        self.tell(question(reply)).await;
+        answer.await.ok()
+    }
+}

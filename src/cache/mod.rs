@@ -1,0 +1,17 @@
+//! The machinery of level-triggered work: a live view of the store, guarded commits, a work queue and a clock.
+//!
+//! It uses `api`, `view`, `store` and tokio, and stays away from particular kinds and from transports.
+
+mod clock;
+mod cluster;
+mod codec;
+mod follow;
+mod own_writes;
+mod queue;
+
+pub use clock::Clock;
+pub use cluster::{Cluster, Observation, Update};
+#[cfg(test)]
+pub use codec::RECORDS;
+pub use codec::{encode, prefix_of};
+pub use queue::{Lane, Next, Queue};

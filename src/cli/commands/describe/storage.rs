@@ -1,0 +1,140 @@
+//! Plugins, volumes, attachments and snapshots.
+
+use super::Sheet;
+use crate::api::*;
+use crate::cli::terminal::time::from_now;
+use crate::words::{counted, listed, pairs};
+
+pub fn plugin(sheet: &mut Sheet, plugin: &Plugin, mut instances: Vec<Allocation>) {
+    let (spec, status) = (&plugin.spec, &plugin.status);
+    let known = |fact: Option<bool>| fact.map_or("not known yet", |fact| if fact { "yes" } else { "no" });
+    sheet.field("Provider", format!("{} {}", status.provider, status.version).trim());
+    sheet.field("Controllers", format_args!("{}/{} healthy", status.controllers_healthy, status.controllers_expected));
+    sheet.field("Nodes", format_args!("{}/{} healthy", status.nodes_healthy, status.nodes_expected));
+    sheet.field("Needs a controller", known(status.controller_required));
+    sheet.field("Needs an attach", known(status.attach_required));
+    sheet.field("Capabilities", listed(&status.capabilities));
+    let Timeouts { default, attach, detach, probe, start } = spec.timeouts;
+    sheet.field(
+        "Timeouts",
+        format_args!("attach {attach}, detach {detach}, probe {probe}, start {start}, others {default}"),
+    );
+    sheet.field("Probed every", spec.probe_interval);
+    match spec.on_node_loss {
+        OnNodeLoss::Wait => sheet.field("On node loss", "wait until the node is back or fenced"),
+        OnNodeLoss::Detach => sheet.field("On node loss", format_args!("detach after {}", spec.detach_after)),
+    }
+    sheet.field("Default parameters", pairs(&spec.volume_defaults.parameters));
+    sheet.optional("Default secret", spec.volume_defaults.secret.as_ref());
+
+    instances.sort_by_key(|instance| (instance.is_healthy_plugin(), instance.spec.node.clone()));
+    let row = |instance: &Allocation| {
+        let r#type = instance.spec.plugin().map(|plugin| plugin.r#type.to_string()).unwrap_or_default();
+        let version = instance.fingerprint().map(|print| print.version.to_string()).unwrap_or_default();
+        [instance.key().to_string(), r#type, instance.spec.node.to_string(), version, health(instance)]
+    };
+    sheet.table("Instances", ["ALLOCATION", "TYPE", "NODE", "VERSION", "HEALTH"], instances.iter().map(row));
+}
+
+pub fn health(instance: &Allocation) -> String {
+    let health = match &instance.status.plugin {
+        Some(health) if health.healthy => "healthy".into(),
+        Some(health) if !health.message.is_empty() => format!("unhealthy: {}", health.message),
+        _ => format!("not answering ({})", instance.status.phase),
+    };
+    if instance.is_deleting() { format!("retiring, {health}") } else { health }
+}
+
+pub fn volume(sheet: &mut Sheet, volume: &Volume) {
+    let (spec, status) = (&volume.spec, &volume.status);
+    sheet.field("Plugin", &spec.plugin);
+    sheet.field("Disk", volume.disk().map_or("none yet", Name::as_str));
+    match (status.capacity, spec.capacity) {
+        (Some(real), Some(asked)) if real < asked => {
+            sheet.field("Capacity", format_args!("{real}, growing to {asked}"))
+        }
+        (real, asked) => sheet.optional("Capacity", real.or(asked)),
+    }
+    if let Some(usage) = status.usage {
+        let size = |bytes| Size::from_bytes(bytes).rounded();
+        sheet.optional("Used", share(usage.used_bytes, usage.total_bytes, size));
+        sheet.optional("Inodes used", share(usage.used_inodes, usage.total_inodes, |count| count.to_string()));
+    }
+    sheet.field("Held by", if status.allocations.is_empty() { "nobody".into() } else { listed(&status.allocations) });
+    sheet.field("Access mode", spec.access_mode);
+    sheet.field("Mode", spec.mode);
+    sheet.optional("File system", volume.fs_type());
+    sheet.optional(
+        "Mount flags",
+        (!spec.mount_flags.is_empty()).then(|| counted(spec.mount_flags.len(), "flag") + ", not shown"),
+    );
+    sheet.optional("Owner", spec.owner.as_ref());
+    sheet.field("Reclaim", spec.reclaim);
+    sheet.field("Topology", topology(volume.topology()));
+    sheet.field("Parameters", pairs(volume.parameters()));
+    sheet.optional("Secret", volume.secret());
+    sheet.optional("Restored from", spec.source.as_ref().and_then(|source| source.snapshot.as_ref()));
+    sheet.optional("Cloned from", spec.source.as_ref().and_then(|source| source.volume.as_ref()));
+    sheet.optional(
+        "Snapshots",
+        spec.snapshots.as_ref().map(|schedule| format!("{}, keeping {}", schedule.cron, schedule.keep)),
+    );
+    sheet.optional("Next snapshot", status.next_snapshot_time.map(from_now));
+    attempts(sheet, &status.call);
+}
+
+fn share(used: u64, total: u64, spell: impl Fn(u64) -> String) -> Option<String> {
+    let percent = (u128::from(used) * 100).checked_div(total.into())?;
+    Some(format!("{} of {} ({percent}%)", spell(used), spell(total)))
+}
+
+fn topology(alternatives: &[Topology]) -> String {
+    alternatives.iter().map(pairs).collect::<Vec<_>>().join(" or ")
+}
+
+fn attempts(sheet: &mut Sheet, call: &Attempts) {
+    let method = call.method.filter(|_| call.attempts > 0);
+    sheet.optional("Call", method.map(|method| format!("{method}, {}", counted(call.attempts as usize, "attempt"))));
+    sheet.optional("Last error", call.last_error.as_ref());
+    sheet.optional("Next try", call.retry_at.map(from_now));
+}
+
+fn holders(attachment: &Attachment) -> String {
+    let holder = |claim: &Claim| format!("{}{}", claim.allocation, if claim.read_only { " (read-only)" } else { "" });
+    listed(attachment.status.claims.iter().map(holder))
+}
+
+pub fn attachments(sheet: &mut Sheet, all: Vec<Attachment>) {
+    let row = |attachment: &Attachment| {
+        let (spec, phase) = (&attachment.spec, attachment.status.phase.to_string());
+        [attachment.name().to_string(), spec.volume.to_string(), spec.node.to_string(), phase, holders(attachment)]
+    };
+    sheet.table("Attachments", ["NAME", "VOLUME", "NODE", "PHASE", "HELD BY"], all.iter().map(row));
+}
+
+pub fn attachment(sheet: &mut Sheet, attachment: &Attachment) {
+    let (spec, status) = (&attachment.spec, &attachment.status);
+    sheet.field("Volume", format_args!("{} (disk {})", spec.volume, spec.external_id));
+    sheet.field("Node", format_args!("{} ({} to the storage)", spec.node, spec.storage_node));
+    sheet.field("Plugin", format_args!("{}{}", spec.plugin, if spec.attach { "" } else { " (no attach step)" }));
+    sheet.field("Phase", format_args!("{}{}", status.phase, if status.unmounted { ", unmounted" } else { "" }));
+    sheet.field("Held by", holders(attachment));
+    sheet.field("Access", format_args!("{}, {}", spec.shape.access_mode, spec.shape.mode));
+    sheet.optional("Secret", spec.secret.as_ref());
+    sheet.optional("Abandoned", spec.abandoned.then_some("yes"));
+    attempts(sheet, &status.call);
+}
+
+pub fn snapshot(sheet: &mut Sheet, snapshot: &Snapshot) {
+    let (spec, status) = (&snapshot.spec, &snapshot.status);
+    sheet.optional("Volume", spec.volume.as_ref());
+    sheet.optional("Plugin", snapshot.plugin());
+    sheet.optional("Id in the storage", status.external_id.as_ref().or(spec.external_id.as_ref()));
+    sheet.optional("Size", status.size);
+    sheet.field("Ready to use", if status.ready_to_use { "yes" } else { "no" });
+    sheet.field("Reclaim", spec.reclaim);
+    sheet.optional("Topology", status.origin.as_ref().map(|origin| topology(&origin.topology)));
+    sheet.field("Parameters", pairs(&spec.parameters));
+    sheet.optional("Secret", snapshot.secret());
+    attempts(sheet, &status.call);
+}

@@ -1,0 +1,115 @@
+//! `berth drain`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, bail};
+use serde_json::json;
+
+use crate::api::*;
+use crate::cli::connect::{Cluster, Session};
+use crate::cli::select;
+use crate::cli::terminal::out::{self, say};
+use crate::cli::terminal::progress::{self, Progress, Standing};
+use crate::client::{Mirror, Query};
+
+/// Move everything off a node
+///
+/// It returns once the node's volumes are off and the jobs that ran there are ready elsewhere. At its deadline it fails
+/// and kills nothing; the drain goes on until `berth uncordon`.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  berth drain node-2 --timeout 30m
+  berth uncordon node-2")]
+pub struct Options {
+    #[arg(value_name = "NODE")]
+    name: String,
+    /// How long to wait; 0 is no limit
+    #[arg(long, default_value = "10m", value_name = "DURATION")]
+    timeout: Span,
+    /// Even where a volume has nowhere else to go. Its job is then down until the node is back
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    cluster: Cluster,
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let Session { client, namespace } = options.cluster.session()?;
+    let key = select::one(&[options.name], &[Kind::Node], &namespace)?.key();
+    let record = client.get::<NodeSpec>(&key).await?.reference();
+    let mut here: Vec<Allocation> = client.list(&Query::all(Kind::Allocation).field("spec.node", &key.name)).await?;
+    here.retain(|allocation| allocation.spec.r#type != JobType::Batch && !allocation.status.phase.is_finished());
+
+    let mut jobs: BTreeSet<_> = here.iter().map(|allocation| Ref::new(Kind::Job, &job_of(allocation))).collect();
+    let volumes = here.iter().flat_map(movable_volumes).map(|key| Ref::new(Kind::Volume, &key));
+    let mut queries = select::covering(&volumes.chain(jobs.iter().cloned()).collect::<BTreeSet<_>>());
+    queries.push(Query::all(Kind::Node));
+    let before = Mirror::open(&client, &queries).await?;
+    let stranded = stranded(&before, &here);
+    if !stranded.is_empty() && !options.force {
+        let reasons: String = stranded.values().flatten().map(|reason| format!("\n  {reason}")).collect();
+        bail!(
+            "{record} was not drained, as a volume has nowhere else to go:{reasons}\n--force stops these jobs until the node is back"
+        );
+    }
+    stranded.values().flatten().for_each(out::warn);
+    jobs.retain(|job| !stranded.contains_key(&job.key()) && before.get(&job.key()).is_some_and(should_recover));
+    drop(before);
+
+    // Without --force the annotation is removed, so that an earlier drain's does not speak for this one.
+    let force = options.force.then_some("true");
+    let patch = json!({"metadata": {"annotations": {FORCE_DRAIN_ANNOTATION: force}}, "spec": {"drain": true}});
+    let node: Object = client.patch::<NodeSpec>(&key, &patch).await?.into();
+    say!("{record} draining");
+    let mut mirror = Mirror::open(&client, &select::covering(jobs.iter().chain([&record]))).await?;
+    let drained = |mirror: &Mirror| {
+        progress::after_write(mirror, &node, |node| match progress::unmet(node, ConditionType::Drained) {
+            _ if NodeSpec::find_in(node).is_some_and(|node| !node.is_draining()) => {
+                Standing::Failed("was uncordoned".into())
+            }
+            why => why.map_or(Standing::Done("is empty".into()), Standing::Waiting),
+        })
+    };
+    let still_draining = || format!("{record} is not drained yet, and nothing was killed");
+    let mut progress = Progress::new(options.timeout);
+    progress.follow(&mut mirror, |mirror| vec![drained(mirror)]).await.with_context(still_draining)?;
+    if !jobs.is_empty() {
+        // Listed afresh, so that a job is not found ready by what it said before its copy left.
+        let mut mirror = Mirror::open(&client, &select::covering(&jobs)).await?;
+        let standing =
+            |mirror: &Mirror, job| match mirror.object(job).map(|job| progress::unmet(job, ConditionType::Ready)) {
+                Some(why) => why.map_or(Standing::Done("is ready".into()), Standing::Waiting),
+                None => Standing::Done("is gone".into()),
+            };
+        let judge = |mirror: &Mirror| jobs.iter().map(|job| (job.clone(), standing(mirror, job))).collect();
+        progress
+            .follow(&mut mirror, judge)
+            .await
+            .with_context(|| format!("{record} is empty, but not every job is ready"))?;
+    }
+    say!("{record} drained");
+    Ok(())
+}
+
+/// A System job's copy is not replaced, so the drain cannot make that job ready, and may leave it no node at all.
+fn should_recover(job: &Job) -> bool {
+    job.spec.r#type != JobType::System || job.is_ready() && job.status.desired > 1
+}
+
+fn job_of(allocation: &Allocation) -> Key {
+    allocation.key().sibling(&allocation.spec.job)
+}
+
+/// For each job that cannot leave, why not. Admission refuses the drain by the same rule.
+fn stranded(mirror: &Mirror, here: &[Allocation]) -> BTreeMap<Key, BTreeSet<String>> {
+    let mut stranded = BTreeMap::<_, BTreeSet<_>>::new();
+    for allocation in here {
+        let Some(job) = mirror.get::<JobSpec>(&job_of(allocation)) else { continue };
+        let volumes = movable_volumes(allocation).filter_map(|key| mirror.get(&key));
+        let others = mirror.all::<NodeSpec>().filter(|node| *node.name() != allocation.spec.node);
+        if let Some(why) = why_stranded(job, volumes, others.collect()) {
+            stranded.entry(job.key()).or_default().insert(why);
+        }
+    }
+    stranded
+}

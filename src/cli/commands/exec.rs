@@ -1,0 +1,141 @@
+//! `berth exec`.
+
+use std::io::{self, IsTerminal, Write};
+
+use anyhow::{Context, bail};
+use rustix::termios::{self, OptionalActions, Termios};
+use tokio::io::AsyncReadExt;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+
+use super::logs::Copies;
+use crate::api::*;
+use crate::cli::connect::Cluster;
+use crate::cli::terminal::exit::Exit;
+use crate::cli::terminal::out;
+use crate::client::{Call, path_of};
+use crate::link::Frame;
+
+/// Run a command inside a running task
+///
+/// For a job, it takes the first copy that is running, and in it the first task. It exits with the command's code.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  berth exec job/db -- df -h /data
+  berth exec -it job/db -- psql -U postgres
+  berth exec -i job/db -- psql -U postgres < dump.sql")]
+pub struct Options {
+    /// job/NAME or allocation/NAME, or just the name
+    record: String,
+    /// The task to enter
+    #[arg(short = 'c', long, alias = "container")]
+    task: Option<Name>,
+    /// Pass standard input to the command
+    #[arg(short = 'i', long)]
+    stdin: bool,
+    /// Give the command a terminal
+    #[arg(short, long)]
+    tty: bool,
+    #[command(flatten)]
+    cluster: Cluster,
+    /// The program and its arguments
+    #[arg(required = true, last = true)]
+    command: Vec<String>,
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let session = options.cluster.session()?;
+    let copies = Copies::find(&session, &[options.record]).await?;
+    copies.check_task(options.task.as_ref())?;
+    let is_wanted = |task: &&TaskStatus| {
+        task.state == TaskState::Running && options.task.as_ref().is_none_or(|name| *name == task.name)
+    };
+    let running = copies.allocations.iter().filter_map(|copy| Some((copy, copy.status.tasks.iter().find(is_wanted)?)));
+    let unfit = |copy: &Allocation| (copy.status.phase == AllocationPhase::Lost, copy.is_deleting());
+    let Some((allocation, task)) = running.min_by_key(|(copy, _)| unfit(copy)) else {
+        return Err(copies.lacks(&session, "running task").await);
+    };
+
+    let has_tty = options.tty && (!options.stdin || io::stdin().is_terminal());
+    if has_tty != options.tty {
+        out::warn("standard input is not a terminal, so the command gets none");
+    }
+    let call = Call::post(path_of(&allocation.reference()) + "/exec")
+        .with("task", &task.name)
+        .with_any("tty", has_tty.then_some(true))
+        .with_any("stdin", options.stdin.then_some(true));
+    let call = options.command.iter().fold(call, |call, word| call.with("command", word));
+    let (frames, mut answer) = session.client.tunnel(call).await?;
+    let _raw_mode =
+        (has_tty && options.stdin).then(RawMode::enter).transpose().context("cannot set up the terminal")?;
+
+    let receive = async {
+        while let Some(frame) = answer.frame().await? {
+            match frame {
+                Frame::Stdout(bytes) if has_tty || !io::stdout().is_terminal() => out::raw(&bytes),
+                Frame::Stdout(bytes) => out::raw(out::filtered(&bytes).as_bytes()),
+                Frame::Stderr(bytes) if io::stderr().is_terminal() => {
+                    drop(io::stderr().write_all(out::filtered(&bytes).as_bytes()))
+                }
+                Frame::Stderr(bytes) => drop(io::stderr().write_all(&bytes)),
+                Frame::Exit(0) => return Ok(()),
+                Frame::Exit(code) => bail!(Exit::Silent(u8::try_from(code).unwrap_or(u8::MAX))),
+                Frame::Error(message) => bail!("{}: {message}", allocation.reference()),
+                _ => {}
+            }
+            if out::is_closed() {
+                return Ok(());
+            }
+        }
+        bail!("the connection closed before the command had ended")
+    };
+    // Leaving by a return, not by the signal, gives the terminal its settings back.
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        outcome = receive => outcome,
+        Err(error) = send_input(&frames), if options.stdin => Err(error).context("cannot read standard input"),
+        Err(error) = send_sizes(&frames), if has_tty => Err(error).context("cannot follow the terminal's size"),
+        _ = terminate.recv() => Err(Exit::Silent(128 + 15).into()),
+    }
+}
+
+async fn send_input(frames: &mpsc::Sender<Frame>) -> io::Result<()> {
+    let mut stdin = tokio::io::stdin();
+    loop {
+        let mut bytes = Vec::with_capacity(32 << 10);
+        let is_end = stdin.read_buf(&mut bytes).await? == 0;
+        let frame = if is_end { Frame::StdinClosed } else { Frame::Stdin(bytes.into()) };
+        if frames.send(frame).await.is_err() || is_end {
+            return Ok(());
+        }
+    }
+}
+
+async fn send_sizes(frames: &mpsc::Sender<Frame>) -> io::Result<()> {
+    let mut resized = signal(SignalKind::window_change())?;
+    loop {
+        if let Ok(size) = termios::tcgetwinsize(io::stdout()).or_else(|_| termios::tcgetwinsize(io::stdin())) {
+            let _ = frames.send(Frame::Resize { rows: size.ws_row, columns: size.ws_col }).await;
+        }
+        resized.recv().await;
+    }
+}
+
+/// While it lives, every key goes to the command, Ctrl-C included.
+struct RawMode(Termios);
+
+impl RawMode {
+    fn enter() -> io::Result<Self> {
+        let before = termios::tcgetattr(io::stdin())?;
+        let mut raw = before.clone();
+        raw.make_raw();
+        termios::tcsetattr(io::stdin(), OptionalActions::Drain, &raw)?;
+        Ok(Self(before))
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Drain, &self.0);
+    }
+}

@@ -1,0 +1,92 @@
+//! `berth why`.
+
+#[cfg(test)]
+mod tests;
+
+use crate::api::*;
+use crate::cli::connect::{Cluster, Session};
+use crate::cli::select;
+use crate::cli::terminal::out::{self, Line, Notation, Tone};
+use crate::cli::terminal::time::from_now;
+use crate::why::answer::{Answer, Chain, Mood, Step};
+use crate::why::investigate;
+
+/// Explain what a record waits for, down to the cause, and what would end the wait
+///
+/// It exits with 0 whenever it has an answer, even if that is that nothing is waited for.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  berth why job/db
+  berth why volume/db-data-0
+  berth why node/node-2")]
+pub struct Options {
+    #[arg(value_name = "KIND/NAME", required = true, num_args = 1..=2)]
+    words: Vec<String>,
+    /// Print the answer as data
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<Notation>,
+    #[command(flatten)]
+    cluster: Cluster,
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let Session { client, namespace } = options.cluster.session()?;
+    let record = select::one(&options.words, &[], &namespace)?;
+    // The commands in the advice are typed without this one's --namespace.
+    let home = options.cluster.config()?.namespace.clone().unwrap_or(Name::new_static(DEFAULT_NAMESPACE));
+    let Some(answer) = investigate(&client, &record, &home).await? else {
+        // The server's own words for a missing record.
+        client.object(&record).await?;
+        anyhow::bail!("{record} has only just been created; ask again");
+    };
+    match options.output {
+        Some(notation) => notation.print(&serde_json::to_value(&answer)?),
+        None => lines(&answer).iter().for_each(out::print),
+    }
+    Ok(())
+}
+
+fn lines(answer: &Answer) -> Vec<Line> {
+    answer.chains.iter().map(chain_lines).collect::<Vec<_>>().join(&Line::default())
+}
+
+fn chain_lines(chain: &Chain) -> Vec<Line> {
+    let mut lines: Vec<_> = chain.steps.iter().enumerate().flat_map(|(depth, step)| step_lines(depth, step)).collect();
+    if let Some(cause) = &chain.cause {
+        lines.extend([Line::default(), Line::new(Tone::Strong, "Cause: ").and(Tone::Plain, cause)]);
+    }
+    lines.extend(chain.notes.iter().map(|note| Line::from(format!("  {note}"))));
+    if !chain.remedies.is_empty() {
+        lines.extend([Line::default(), Line::new(Tone::Strong, "What to do:")]);
+    }
+    for remedy in &chain.remedies {
+        lines.push(Line::from(format!("  {}", remedy.text)));
+        lines.extend(remedy.command.iter().map(|command| Line::from("    ").and(Tone::Accent, command)));
+    }
+    // A line end in a plugin's message must not pass for a line of ours.
+    lines.into_iter().map(|line| line.fitted(usize::MAX)).collect()
+}
+
+fn step_lines(depth: usize, step: &Step) -> Vec<Line> {
+    let branch = if depth == 0 { String::new() } else { format!("{}└─ ", "   ".repeat(depth - 1)) };
+    let tone = match step.mood {
+        Mood::Good => Tone::Good,
+        Mood::Resting => Tone::Plain,
+        Mood::Waiting => Tone::Waiting,
+        Mood::Bad => Tone::Bad,
+    };
+    let mut head =
+        Line::new(Tone::Faint, branch).and(Tone::Strong, &step.record).and(tone, format!("  {}", step.state));
+    let context: Vec<_> =
+        step.facts.iter().cloned().chain(step.since.map(|since| format!("since {}", from_now(since)))).collect();
+    if !context.is_empty() {
+        head = head.and(Tone::Faint, format!("  ({})", context.join(", ")));
+    }
+    let detail =
+        |label: &str, text: &str| Line::from("   ".repeat(depth + 1)).and(Tone::Faint, label).and(Tone::Plain, text);
+    let mut lines = vec![head];
+    lines.extend(step.message.iter().map(|message| detail("", message)));
+    lines.extend(step.last_error.iter().map(|error| detail("the plugin's last error: ", error)));
+    lines.extend(step.retry_at.map(|time| detail("next try: ", &format!("{} ({time})", from_now(time)))));
+    lines
+}

@@ -1,0 +1,179 @@
+//! Waiting for records, and saying meanwhile what for.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use anyhow::anyhow;
+use tokio::time::{Instant, sleep_until};
+
+use super::exit::Exit;
+use super::out::{self, Line, Tone};
+use super::screen;
+use crate::api::*;
+use crate::client::Mirror;
+use crate::words::cause;
+
+/// A wait that is over by then is not worth a word.
+const GRACE: Duration = Duration::from_millis(200);
+pub const STALE: &str = "its latest change has not been taken up";
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Standing {
+    /// What to say after the record's name.
+    Done(String),
+    Waiting(String),
+    /// Waiting longer would not help.
+    Failed(String),
+}
+
+pub struct Progress {
+    timeout: Option<Span>,
+    started: Instant,
+    is_quiet: bool,
+    done: BTreeSet<Ref>,
+    waiting: BTreeMap<Ref, String>,
+}
+
+impl Progress {
+    /// A timeout of zero is none, as for kubectl.
+    pub fn new(timeout: Span) -> Self {
+        let timeout = Some(timeout).filter(|timeout| !timeout.0.is_zero());
+        Self { timeout, started: Instant::now(), is_quiet: false, done: BTreeSet::new(), waiting: BTreeMap::new() }
+    }
+
+    /// For scripts: a timeout of zero looks once, and only a terminal is told of the waits.
+    pub fn quiet(timeout: Span) -> Self {
+        Self { timeout: Some(timeout), is_quiet: true, ..Self::new(timeout) }
+    }
+
+    /// Returns once `judge` has found each record done.
+    pub async fn follow(
+        &mut self,
+        mirror: &mut Mirror,
+        judge: impl FnMut(&Mirror) -> Vec<(Ref, Standing)>,
+    ) -> anyhow::Result<()> {
+        let outcome = self.run(mirror, judge).await;
+        screen::show(&[]);
+        outcome
+    }
+
+    async fn run(
+        &mut self,
+        mirror: &mut Mirror,
+        mut judge: impl FnMut(&Mirror) -> Vec<(Ref, Standing)>,
+    ) -> anyhow::Result<()> {
+        let deadline = self.started + self.timeout.unwrap_or(Span::MAX).0;
+        loop {
+            let mut waiting = BTreeMap::new();
+            for (record, standing) in judge(mirror) {
+                match standing {
+                    _ if self.done.contains(&record) => {}
+                    Standing::Waiting(why) => drop(waiting.insert(record, why)),
+                    Standing::Failed(why) => return Err(anyhow!("{record} {why}")),
+                    Standing::Done(how) => {
+                        out::print(&Line::from(format!("{record} ")).and(Tone::Good, how));
+                        self.done.insert(record);
+                    }
+                }
+            }
+            if waiting.is_empty() {
+                return Ok(());
+            }
+            if Instant::now() >= deadline {
+                return Err(self.late(&waiting).into());
+            }
+            let mut wake = deadline.min(self.started + GRACE);
+            if Instant::now() >= wake {
+                self.show(waiting);
+                wake = deadline;
+            }
+            tokio::select! {
+                changed = mirror.changed() => drop(changed?),
+                () = sleep_until(wake) => {}
+            }
+        }
+    }
+
+    fn show(&mut self, waiting: BTreeMap<Ref, String>) {
+        let line =
+            |(record, why)| Line::new(Tone::Waiting, "waiting for ").and(Tone::Plain, format_args!("{record}: {why}"));
+        if out::is_styled() {
+            screen::show(&waiting.iter().take(100).map(line).collect::<Vec<_>>());
+        } else if !self.is_quiet {
+            let news = waiting.iter().filter(|(record, why)| self.waiting.get(record) != Some(why));
+            news.for_each(|news| out::eprint(&line(news)));
+        }
+        self.waiting = waiting;
+    }
+
+    fn late(&self, waiting: &BTreeMap<Ref, String>) -> Exit {
+        const SHOWN: usize = 20;
+        let mut message = format!("timed out after {}, waiting for", self.timeout.unwrap_or(Span::MAX));
+        message.extend(waiting.iter().take(SHOWN).map(|(record, why)| format!("\n  {record}: {why}")));
+        if waiting.len() > SHOWN {
+            message += &format!("\n  and {} more", waiting.len() - SHOWN);
+        }
+        Exit::Deadline(message)
+    }
+}
+
+/// Why the status does not yet speak of the present spec.
+pub fn staleness(object: &Object) -> Option<String> {
+    (object.observed_generation() < object.metadata().generation).then(|| STALE.into())
+}
+
+/// Why the condition is not true for the present spec.
+pub fn unmet(object: &Object, r#type: ConditionType) -> Option<String> {
+    staleness(object).or_else(|| match object.conditions().get(r#type) {
+        Some(condition) => (condition.status == ConditionStatus::False).then(|| cause(condition)),
+        None => Some(format!("it has no {type} condition yet")),
+    })
+}
+
+/// Whether a record has become all that its spec asks.
+pub fn readiness(object: &Object) -> Standing {
+    let done = |how: &str| Standing::Done(how.into());
+    let conditions = object.conditions();
+    match (object, staleness(object)) {
+        (Object::Secret(_), _) => return done("is ready"),
+        (_, Some(why)) => return Standing::Waiting(why),
+        (Object::Job(job), _) if job.spec.r#type == JobType::Batch => {
+            return match &job.status.run {
+                _ if job.spec.schedule.is_some() => done("is scheduled"),
+                Some(run) if run.version == job.spec.version() => outcome(job, run),
+                _ => unmet(object, ConditionType::Ready).map_or(done("is ready"), Standing::Waiting),
+            };
+        }
+        _ if conditions.reason() == Some(Reason::WaitingForFirstUse) => return done("gets its disk at first use"),
+        _ => {}
+    }
+    let needed =
+        [ConditionType::Updated, ConditionType::Resized].into_iter().filter_map(|r#type| conditions.get(r#type));
+    // These last until the volume is next used, or next unused.
+    let mut needed = needed.filter(|condition| !matches!(condition.reason, Reason::GrowsOnNode | Reason::GrowsOffline));
+    let why =
+        needed.find_map(|condition| unmet(object, condition.r#type)).or_else(|| unmet(object, ConditionType::Ready));
+    why.map_or(done("is ready"), Standing::Waiting)
+}
+
+/// How a run of a Batch job stands.
+pub fn outcome(job: &Job, run: &Run) -> Standing {
+    let conditions = [ConditionType::Ready, ConditionType::Complete].map(|r#type| job.status.conditions.get(r#type));
+    let why = conditions.into_iter().flatten().find(|condition| condition.status == ConditionStatus::False).map(cause);
+    match run.phase {
+        RunPhase::Succeeded => Standing::Done(format!("run {} succeeded", run.number)),
+        RunPhase::Running => Standing::Waiting(why.unwrap_or_else(|| format!("run {} is under way", run.number))),
+        RunPhase::Failed => Standing::Failed(format!("run {} failed: {}", run.number, why.unwrap_or_default())),
+    }
+}
+
+/// Judges the record that a write returned, once the mirror has caught up with that write.
+pub fn after_write(mirror: &Mirror, written: &Object, judge: impl FnOnce(&Object) -> Standing) -> (Ref, Standing) {
+    let (record, written) = (written.reference(), written.metadata());
+    let standing = match mirror.object(&record) {
+        Some(object) if object.metadata().resource_version >= written.resource_version => judge(object),
+        Some(_) => Standing::Waiting(STALE.into()),
+        None => Standing::Waiting("it does not exist".into()),
+    };
+    (record, standing)
+}

@@ -1,0 +1,85 @@
+//! Which records are due to be planned, and which wait for what.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use foldhash::HashMap;
+
+use crate::api::{Name, Ref};
+use crate::cache::{Lane, Queue};
+use crate::reconcile::{Topic, Wakes};
+
+/// Records whose names begin alike mostly come from one job, so they queue behind each other and not before others.
+impl Lane for Ref {
+    fn lane(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (self.kind, &self.namespace, self.name.split('-').next()).hash(&mut hasher);
+        hasher.finish()
+    }
+}
+
+#[derive(Default)]
+pub struct Agenda {
+    pub queue: Queue<Ref>,
+    subscribers: HashMap<Topic, BTreeSet<Ref>>,
+    subscriptions: HashMap<Ref, Vec<Topic>>,
+    /// By plugin, in order of arrival. An entry whose record no longer subscribes is skipped.
+    slot_queues: BTreeMap<Name, VecDeque<Ref>>,
+}
+
+impl Agenda {
+    /// Replaces what `subject` waits for.
+    pub fn subscribe(&mut self, subject: &Ref, mut topics: Vec<Topic>) {
+        topics.sort();
+        topics.dedup();
+        for topic in
+            self.subscriptions.remove(subject).into_iter().flatten().filter(|old| topics.binary_search(old).is_err())
+        {
+            if self.subscribers.get_mut(&topic).is_some_and(|rest| rest.remove(subject) && rest.is_empty()) {
+                self.subscribers.remove(&topic);
+            }
+        }
+        for topic in &topics {
+            let is_new = self.subscribers.entry(topic.clone()).or_default().insert(subject.clone());
+            if let (Topic::CallSlot(plugin), true) = (topic, is_new) {
+                self.slot_queues.entry(plugin.clone()).or_default().push_back(subject.clone());
+            }
+        }
+        if !topics.is_empty() {
+            self.subscriptions.insert(subject.clone(), topics);
+        }
+    }
+
+    /// Wakes the `count` records that have waited longest for one of the plugin's call slots.
+    pub fn offer_slots(&mut self, plugin: &Name, count: usize) {
+        let Some(line) = self.slot_queues.get_mut(plugin) else { return };
+        let topic = Topic::CallSlot(plugin.clone());
+        let waiting = self.subscribers.entry(topic.clone()).or_default();
+        for subject in std::iter::from_fn(|| line.pop_front()).filter(|subject| waiting.remove(subject)).take(count) {
+            self.queue.wake(subject);
+        }
+        if waiting.is_empty() {
+            self.slot_queues.remove(plugin);
+            self.subscribers.remove(&topic);
+        }
+    }
+
+    /// Each plugin that has a line for its call slots, and the length of that line.
+    pub fn slot_lines(&self) -> impl Iterator<Item = (&Name, usize)> {
+        self.slot_queues.iter().map(|(plugin, line)| (plugin, line.len()))
+    }
+}
+
+impl Wakes for Agenda {
+    fn plan(&mut self, subject: Ref) {
+        self.queue.wake(subject);
+    }
+
+    fn hurry(&mut self, subject: Ref) {
+        self.queue.hurry(subject);
+    }
+
+    fn publish(&mut self, topic: Topic) {
+        self.subscribers.remove(&topic).into_iter().flatten().for_each(|subject| self.queue.wake(subject));
+    }
+}

@@ -1,0 +1,123 @@
+//! Sends a planned call to the node that serves it, and hands its outcome back to the planner.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout};
+
+use super::state::{Leader, State};
+use crate::api::*;
+use crate::metrics;
+use crate::reconcile::{self, Call, CallSlots, CallState, Topic, Wakes};
+use crate::view::View;
+
+/// The agent enforces the deadline and reports it. This is for an agent that does not.
+const ANSWER_GRACE: Duration = Duration::from_secs(1);
+
+const MOST_PAGES: u32 = 1000;
+const QUICK: Duration = Duration::from_millis(100);
+
+/// Takes a call slot and the disk, from the moment that the call is planned.
+pub fn reserve(state: &mut State, subject: &Ref, call: &Call) {
+    state.facts.call_slots.entry(call.plugin.clone()).or_default().taken += 1;
+    state.facts.busy_disks.extend(call.disk().map(|disk| (disk, subject.clone())));
+}
+
+pub fn release(state: &mut State, subject: &Ref, call: &Call) {
+    state.facts.call_slots.entry(call.plugin.clone()).and_modify(|slots| slots.taken = slots.taken.saturating_sub(1));
+    call.disk().inspect(|disk| drop(state.facts.busy_disks.remove(disk)));
+    state.agenda.publish(Topic::Disk(subject.clone()));
+    state.agenda.offer_slots(&call.plugin, 1);
+}
+
+/// A record that was offered a slot may no longer have wanted it, or the limit may have been raised.
+pub fn offer_free_slots(view: &View, state: &mut State) {
+    let plugins: Vec<_> = state.agenda.slot_lines().map(|(plugin, _)| plugin.clone()).collect();
+    for plugin in plugins {
+        let limit = view.plugin(&plugin).map_or(u32::MAX, |plugin| plugin.spec.max_concurrent_calls);
+        let free = state.facts.call_slots.get(&plugin).copied().unwrap_or_default().free(limit);
+        state.agenda.offer_slots(&plugin, free as usize);
+    }
+}
+
+/// How many records wait for a quick plugin. A slow one's line says nothing of how busy the leader is.
+pub fn backlog(state: &State) -> usize {
+    let is_quick = |plugin: &Name| state.facts.call_slots.get(plugin).is_some_and(|slots| slots.is_quick);
+    state.agenda.slot_lines().filter(|(plugin, _)| is_quick(plugin)).map(|(_, length)| length).sum()
+}
+
+pub fn mark_in_flight(state: &mut State, subject: &Ref, call: &Call) {
+    state.facts.calls.insert(subject.clone(), CallState { call: call.clone(), result: None });
+}
+
+pub async fn make(leader: &Leader, subject: Ref, call: Call) {
+    // Waiting for a turn comes out of the call's timeout, so it may take only a small part of that.
+    let patience = call.call.timeout.0 / 10;
+    let turns = leader.state().call_limits.turns_for(&call);
+    let turn = timeout(patience, turns.acquire()).await;
+    let (began, method) = (Instant::now(), call.call.request.method());
+    let result = match turn {
+        Ok(_turn) => send(leader, &call).await,
+        Err(_) => Err(CallError::NotSent("the plugin has maxConcurrentCalls under way".into())),
+    };
+    let is_quick = result.is_ok() && began.elapsed() < QUICK.min(patience / (2 * CallSlots::AHEAD));
+    let code = match &result {
+        Ok(_) => "OK".into(),
+        Err(CallError::NotSent(_)) => "NotSent".into(),
+        Err(CallError::NoAnswer(_)) => "NoAnswer".into(),
+        Err(CallError::Answered(code, _)) => code.to_string(),
+    };
+    metrics::csi_call(&call.plugin, &method.to_string(), &code, began.elapsed());
+    if let Err(error) = &result {
+        tracing::warn!(record = %subject, namespace = %subject.namespace, %method, %error, "a call failed");
+    }
+    leader.update(|view, state| {
+        state.facts.call_slots.entry(call.plugin.clone()).and_modify(|slots| slots.is_quick = is_quick);
+        release(state, &subject, &call);
+        if method == Method::ListVolumes {
+            state.facts.calls.remove(&subject);
+            take_page(view, state, &call, result);
+        } else {
+            state.facts.calls.insert(subject.clone(), CallState { call, result: Some(result) });
+        }
+        state.agenda.publish(Topic::Record(subject.clone()));
+        state.agenda.plan(subject);
+    });
+}
+
+async fn send(leader: &Leader, call: &Call) -> Result<Reply, CallError> {
+    // The monotonic clock stands still while the machine is suspended, so the wall clock may shorten the time as well.
+    let by_uptime = call.deadline_uptime.saturating_sub(leader.state().facts.uptime);
+    let remaining = by_uptime.min(call.deadline.since(leader.cluster.clock().now()));
+    if remaining.is_zero() {
+        return Err(CallError::NotSent("storing the intent took longer than the call's timeout".into()));
+    }
+    let outgoing = ControllerCall { timeout: Span(remaining), ..call.call.clone() };
+    let sent = leader.state().links.call(&call.node, outgoing);
+    let (id, answer) = sent.ok_or_else(|| CallError::NotSent(format!("node {} has no link", call.node)))?;
+    match timeout(remaining + ANSWER_GRACE, answer).await {
+        Ok(Ok(result)) => result.and_then(Reply::within_limits),
+        Ok(Err(_)) => Err(CallError::NoAnswer(format!("the link to node {} broke", call.node))),
+        Err(_) => {
+            leader.state().links.give_up(&call.node, id);
+            Err(CallError::NoAnswer(format!("node {} said nothing within {}", call.node, call.call.timeout)))
+        }
+    }
+}
+
+fn take_page(view: &View, state: &mut State, call: &Call, result: Result<Reply, CallError>) {
+    let (disks, next) = match result {
+        Ok(Reply::Published { disks, next }) => (disks, next),
+        _ => Default::default(),
+    };
+    let survey = state.facts.surveys.entry(call.plugin.clone()).or_default();
+    // A plugin whose tokens go round in a circle would be asked for ever.
+    survey.pages += 1;
+    survey.token = if next == survey.token || survey.pages >= MOST_PAGES { String::new() } else { next };
+    if survey.token.is_empty() {
+        (survey.ended, survey.round, survey.pages) = (state.facts.uptime, survey.round + 1, 0);
+    }
+    for (volume, sighting) in reconcile::sightings(view, &call.plugin, disks, call.planned_at) {
+        state.agenda.plan(Ref::new(Kind::Volume, &volume));
+        state.facts.sightings.insert(volume, sighting);
+    }
+}

@@ -1,0 +1,150 @@
+//! What each linked node has yet to be sent. Orders are kept as marks and built when they go out, so a slow node
+//! holds at most one mark for each of its records.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use tokio::sync::{Notify, oneshot};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::api::*;
+use crate::reconcile::{self, Audience, Item};
+use crate::view::View;
+
+/// In a cluster within these limits every node hears of every job, and can answer for any name when it is cut off.
+const BROADCAST_NODES: usize = 64;
+/// Nodes times jobs and allocations.
+const BROADCAST_LIMIT: usize = 20_000;
+const MOST_FOLLOWED: usize = 10_000;
+
+type Answer = Result<Reply, CallError>;
+
+/// What waits to go down one node's link.
+struct Outbox {
+    id: u64,
+    stale: BTreeSet<Item>,
+    calls: Vec<Down>,
+    answers: BTreeMap<u64, oneshot::Sender<Answer>>,
+    follows: BTreeSet<Key>,
+    has_mail: Arc<Notify>,
+    _ends_the_session: DropGuard,
+}
+
+impl Outbox {
+    fn mark(&mut self, item: Item) {
+        self.stale.insert(item);
+        self.has_mail.notify_one();
+    }
+}
+
+/// A session's hold on its link.
+pub struct Ticket {
+    pub id: u64,
+    pub has_mail: Arc<Notify>,
+    pub closed: CancellationToken,
+}
+
+#[derive(Default)]
+pub struct Links {
+    by_node: BTreeMap<Name, Outbox>,
+    followers: HashMap<Key, BTreeSet<Name>>,
+    last_id: u64,
+}
+
+fn is_small(view: &View) -> bool {
+    let nodes = view.count(Kind::Node);
+    nodes <= BROADCAST_NODES && nodes * (view.count(Kind::Job) + view.count(Kind::Allocation)) <= BROADCAST_LIMIT
+}
+
+impl Links {
+    /// Ends any earlier link of the node.
+    pub fn open(&mut self, view: &View, node: &Name) -> Ticket {
+        self.close(node);
+        self.last_id += 1;
+        let ticket = Ticket { id: self.last_id, has_mail: Arc::default(), closed: CancellationToken::new() };
+        let mut link = Outbox {
+            id: ticket.id,
+            stale: BTreeSet::new(),
+            calls: Vec::new(),
+            answers: BTreeMap::new(),
+            follows: BTreeSet::new(),
+            has_mail: ticket.has_mail.clone(),
+            _ends_the_session: ticket.closed.clone().drop_guard(),
+        };
+        link.mark(Item::Everything);
+        self.by_node.insert(node.clone(), link);
+        view.jobs.iter().take_while(|_| is_small(view)).for_each(|job| self.follow(node, job.key()));
+        ticket
+    }
+
+    pub fn is_current(&self, node: &Name, id: u64) -> bool {
+        self.by_node.get(node).is_some_and(|link| link.id == id)
+    }
+
+    pub fn close(&mut self, node: &Name) {
+        for job in self.by_node.remove(node).into_iter().flat_map(|link| link.follows) {
+            if self.followers.get_mut(&job).is_some_and(|rest| rest.remove(node) && rest.is_empty()) {
+                self.followers.remove(&job);
+            }
+        }
+    }
+
+    pub fn follow(&mut self, node: &Name, job: Key) {
+        let Some(link) = self.by_node.get_mut(node).filter(|link| link.stale.len() < MOST_FOLLOWED) else { return };
+        if link.follows.len() < MOST_FOLLOWED && link.follows.insert(job.clone()) {
+            self.followers.entry(job.clone()).or_default().insert(node.clone());
+        }
+        link.mark(Item::Endpoints(job));
+    }
+
+    pub fn tell(&mut self, view: &View, audience: Audience, item: Item) {
+        match (audience, item) {
+            (Audience::Node(node), item) => {
+                self.by_node.get_mut(node).into_iter().for_each(|link| link.mark(item.clone()))
+            }
+            (Audience::Followers, Item::Endpoints(job)) => {
+                let nodes: Vec<_> = if is_small(view) {
+                    self.by_node.keys().cloned().collect()
+                } else {
+                    self.followers.get(&job).into_iter().flatten().cloned().collect()
+                };
+                nodes.iter().for_each(|node| self.follow(node, job.clone()));
+            }
+            (_, item) => self.by_node.values_mut().for_each(|link| link.mark(item.clone())),
+        }
+    }
+
+    /// The answer never comes if the link breaks first.
+    pub fn call(&mut self, node: &Name, call: ControllerCall) -> Option<(u64, oneshot::Receiver<Answer>)> {
+        let link = self.by_node.get_mut(node)?;
+        self.last_id += 1;
+        let (sender, answer) = oneshot::channel();
+        link.answers.insert(self.last_id, sender);
+        link.calls.push(Down::Call { id: self.last_id, call: Box::new(call) });
+        link.has_mail.notify_one();
+        Some((self.last_id, answer))
+    }
+
+    pub fn answer(&mut self, node: &Name, id: u64, answer: Answer) {
+        if let Some(caller) = self.by_node.get_mut(node).and_then(|link| link.answers.remove(&id)) {
+            let _ = caller.send(answer);
+        }
+    }
+
+    /// A call whose deadline has passed must not be sent after all.
+    pub fn give_up(&mut self, node: &Name, id: u64) {
+        if let Some(link) = self.by_node.get_mut(node) {
+            link.answers.remove(&id);
+            link.calls.retain(|call| !matches!(call, Down::Call { id: queued, .. } if *queued == id));
+        }
+    }
+
+    /// Everything that is waiting for the node, as of `view`.
+    pub fn collect(&mut self, view: &View, node: &Name, id: u64) -> Vec<Down> {
+        let Some(link) = self.by_node.get_mut(node).filter(|link| link.id == id) else { return Vec::new() };
+        let orders = reconcile::orders(view, node, std::mem::take(&mut link.stale));
+        let orders = (orders != Orders::default()).then(|| Down::Orders(orders.into()));
+        orders.into_iter().chain(std::mem::take(&mut link.calls)).collect()
+    }
+}

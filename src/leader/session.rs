@@ -1,0 +1,230 @@
+//! One agent's link: admits it, sends its orders, and files what it reports.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+
+use super::links::Ticket;
+use super::state::{Leader, State};
+use crate::api::*;
+use crate::link::Arrival;
+use crate::reconcile::{self, Claimant, Journal, Notice, Refusal, Verdict, Wakes};
+use crate::store::Outcome;
+use crate::view::{View, global};
+
+const HEARTBEATS_PER_TIMEOUT: u32 = 4;
+const JOIN_ATTEMPTS: usize = 5;
+/// How many of an agent's events may wait for one allocation's next step.
+const NOTICES_HELD: usize = 8;
+
+pub async fn serve(leader: Arc<Leader>, arrival: Arrival) {
+    let Arrival { hello, invited, mut up, down } = arrival;
+    let node = hello.node.clone();
+    let can_stand_down = hello.machine.features.has(Feature::StandDown);
+    // Boxed, since a future is as large as its largest state for all the life of the link.
+    let ticket = match Box::pin(join(&leader, hello, invited)).await {
+        Ok(ticket) => ticket,
+        Err(Refusal { message, must_stand_down }) => {
+            tracing::debug!(%node, reason = message, "refused an agent");
+            let stand_down = must_stand_down && can_stand_down;
+            let _ = down.try_send(if stand_down { Down::StandDown(message) } else { Down::Refused(message) });
+            return;
+        }
+    };
+    tracing::debug!(%node, "linked");
+    ticket.closed.run_until_cancelled(converse(&leader, &node, &ticket, &mut up, &down)).await;
+    leader.update(|view, state| {
+        if state.links.is_current(&node, ticket.id) {
+            state.unlink(view, &node);
+        }
+    });
+}
+
+async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<Ticket, Refusal> {
+    let cluster = &leader.cluster;
+    // A machine that was fenced while it was off must not get the orders from before.
+    tokio::select! {
+        biased;
+        never = keep_hearing(leader, &hello) => match never {},
+        caught_up = cluster.catch_up() => caught_up.map_err(|error| error.to_string())?,
+    }
+    for _ in 0..JOIN_ATTEMPTS {
+        let admission = leader.update(|view, state| -> Result<_, Refusal> {
+            let claimant = identify(view, state, &hello, leader.node_timeout / HEARTBEATS_PER_TIMEOUT);
+            Ok(match reconcile::admit(view, &hello, claimant, invited, cluster.clock().now(), cluster.new_uid())? {
+                Some(node) => Admission::StoreFirst(node.into()),
+                None => Admission::Linked(link(view, state, &hello)),
+            })
+        })?;
+        let mut txn = Txn::default();
+        match admission {
+            Admission::Linked(ticket) => return Ok(ticket),
+            Admission::StoreFirst(node) => txn.put(node),
+        }
+        match cluster.commit(txn, Some(leader.fence)).await {
+            Ok(Outcome::Committed(_) | Outcome::Conflict) => {}
+            Ok(Outcome::Deposed) => {
+                leader.deposed.cancel();
+                break;
+            }
+            Err(error) => return Err(format!("cannot store node {}: {error}", hello.node).into()),
+        }
+    }
+    Err(format!("cannot store node {} just now", hello.node).into())
+}
+
+enum Admission {
+    Linked(Ticket),
+    StoreFirst(Object),
+}
+
+/// None unless the agent has its Node's key.
+fn identify(view: &View, state: &mut State, hello: &Hello, heartbeat: Duration) -> Option<Claimant> {
+    let node = reconcile::node_with_key(view, hello)?;
+    let presence = state.facts.nodes.entry(hello.node.clone()).or_default();
+    let knew_of_copy = presence.contenders.iter().any(reconcile::Contender::is_proven_copy);
+    let now = reconcile::Circumstances { uptime: state.facts.uptime, heartbeat, is_recovering: view.is_recovering() };
+    let claimant = reconcile::identify(node, presence, hello, now);
+    if matches!(claimant, Claimant::Copy { .. }) {
+        if !knew_of_copy {
+            tracing::warn!(node = %hello.node, address = %hello.machine.address, "refused a second agent");
+        }
+        state.agenda.plan(node.reference());
+    }
+    Some(claimant)
+}
+
+/// A node that waits at the door, while the store is slow or out of reach, is not silent.
+async fn keep_hearing(leader: &Leader, hello: &Hello) -> Infallible {
+    loop {
+        note_waiting(&leader.cluster.view(), leader, hello);
+        tokio::time::sleep(leader.node_timeout / HEARTBEATS_PER_TIMEOUT).await;
+    }
+}
+
+fn note_waiting(view: &View, leader: &Leader, hello: &Hello) {
+    let facts = &mut leader.state().facts;
+    if let Some(node) = reconcile::node_with_key(view, hello)
+        && let Some(presence) = facts.nodes.get_mut(&hello.node)
+        && !reconcile::is_known_copy(node, presence, hello, view.is_recovering())
+    {
+        presence.heard = facts.uptime;
+    }
+}
+
+fn link(view: &View, state: &mut State, hello: &Hello) -> Ticket {
+    let presence = state.facts.nodes.entry(hello.node.clone()).or_default();
+    if presence.is_awaited() {
+        state.facts.last_return = state.facts.uptime;
+        state.silence_timer.judge_soon();
+    }
+    (presence.linked, presence.heard, presence.verdict) = (true, state.facts.uptime, Verdict::Alive);
+    presence.machine = Some(hello.machine.clone());
+    presence.link_heard = state.facts.uptime;
+    presence.boot = hello.boot.clone();
+    // What a contender has yet to prove was about the link before this one.
+    presence.contenders.retain(reconcile::Contender::is_proven_copy);
+    if let Some(epoch) = view.epoch().filter(|epoch| epoch.spec.recovering) {
+        presence.journal = Some(Journal { volumes: hello.held.clone(), allocations: hello.allocations.clone() });
+        state.agenda.plan(epoch.reference());
+    }
+    state.agenda.plan(Ref::new(Kind::Node, &global(&hello.node)));
+    state.reachability_changed(view, &hello.node);
+    forget_unreadable_orders(view, state, &hello.node);
+    state.links.open(view, &hello.node)
+}
+
+/// The agent may have been upgraded, and says nothing of a volume that is in order. If it has not, it tells again.
+fn forget_unreadable_orders(view: &View, state: &mut State, node: &Name) {
+    for attachment in view.attachments_on_node(&global(node)) {
+        if state.facts.volumes.get(&attachment.uid()).is_some_and(|report| report.unreadable_order().is_some()) {
+            state.facts.volumes.remove(&attachment.uid());
+            state.agenda.plan(Ref::new(Kind::Volume, &attachment.volume_key()));
+        }
+    }
+}
+
+/// Ends when the link breaks.
+async fn converse(
+    leader: &Leader,
+    node: &Name,
+    ticket: &Ticket,
+    up: &mut mpsc::Receiver<Up>,
+    down: &mpsc::Sender<Down>,
+) -> Option<()> {
+    let millis = (leader.node_timeout / HEARTBEATS_PER_TIMEOUT).as_millis().max(1);
+    let heartbeat = Span(Duration::from_millis(u64::try_from(millis).ok()?));
+    down.send(Down::Welcome { term: leader.term, heartbeat, features: Features::ours() }).await.ok()?;
+    loop {
+        tokio::select! {
+            biased;
+            () = ticket.has_mail.notified() => {
+                let mail = {
+                    let view = leader.cluster.view();
+                    leader.state().links.collect(&view, node, ticket.id)
+                };
+                for message in mail {
+                    down.send(message).await.ok()?;
+                }
+            }
+            message = up.recv() => match message? {
+                Up::Heartbeat => {
+                    hear(&mut leader.state(), node, ticket.id)?;
+                    down.send(Down::Heartbeat).await.ok()?;
+                }
+                message => leader.update(|view, state| hear(state, node, ticket.id).map(|()| file(view, state, node, message)))?,
+            },
+        }
+    }
+}
+
+/// Nothing from a link that has been replaced is believed.
+fn hear(state: &mut State, node: &Name, link: u64) -> Option<()> {
+    let presence = state.facts.nodes.get_mut(node).filter(|_| state.links.is_current(node, link))?;
+    presence.heard = state.facts.uptime;
+    presence.link_heard = state.facts.uptime;
+    Some(())
+}
+
+/// A node speaks only for its own records.
+fn file(view: &View, state: &mut State, node: &Name, message: Up) {
+    let own_allocation = |key: &Key| view.allocations.get(key).filter(|allocation| allocation.spec.node == *node);
+    match message {
+        Up::Heartbeat => {}
+        Up::Machine(machine) => {
+            state.facts.nodes.entry(node.clone()).and_modify(|presence| presence.machine = Some(*machine));
+            state.agenda.plan(Ref::new(Kind::Node, &global(node)));
+        }
+        Up::Reports { allocations, volumes } => {
+            for mut report in allocations {
+                report.tasks.shrink_to_fit();
+                if let Some(allocation) =
+                    own_allocation(&report.key).filter(|allocation| allocation.uid() == report.uid)
+                {
+                    state.agenda.plan(allocation.reference());
+                    state.facts.allocations.insert(report.uid, report);
+                }
+            }
+            for report in volumes {
+                let attachment =
+                    view.attachments.get(&report.key).filter(|a| a.uid() == report.uid && a.spec.node == *node);
+                if let Some(attachment) = attachment {
+                    state.agenda.plan(Ref::new(Kind::Volume, &attachment.volume_key()));
+                    state.facts.volumes.insert(report.uid, report);
+                }
+            }
+        }
+        Up::Event { allocation, r#type, reason, message } => {
+            let Some(allocation) = own_allocation(&allocation) else { return };
+            let notices = state.notices.entry(allocation.reference()).or_default();
+            if notices.len() < NOTICES_HELD {
+                notices.push(Notice::new(allocation, r#type, &reason, message));
+            }
+            state.agenda.plan(allocation.reference());
+        }
+        Up::Answer { id, result } => state.links.answer(node, id, *result),
+        Up::Follow(job) => state.links.follow(node, job),
+    }
+}

@@ -1,0 +1,145 @@
+//! What the parts of the leader share. All of it belongs to one term.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::Notify;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::agenda::Agenda;
+use super::call_limits::CallLimits;
+use super::event_budget::EventBudget;
+use super::links::Links;
+use crate::api::*;
+use crate::cache::Cluster;
+use crate::reconcile::{Facts, Notice, Presence, Topic, Wakes};
+use crate::store::Fence;
+use crate::view::{View, global};
+
+pub struct Leader {
+    pub cluster: Arc<Cluster>,
+    pub fence: Fence,
+    pub term: Term,
+    pub node_timeout: Duration,
+    /// Tells the loop that the agenda may have something new.
+    pub nudge: Notify,
+    pub deposed: CancellationToken,
+    pub began: Instant,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub facts: Facts,
+    pub agenda: Agenda,
+    pub links: Links,
+    pub silence_timer: SilenceTimer,
+    pub call_limits: CallLimits,
+    pub commits_in_flight: usize,
+    pub event_budget: EventBudget,
+    /// The uptime at which a failure of the store was last logged.
+    pub store_warned_at: Option<Duration>,
+    /// What agents have said of each allocation, to be stored with its next step.
+    pub notices: HashMap<Ref, Vec<Notice>>,
+}
+
+impl Leader {
+    pub fn new(cluster: Arc<Cluster>, fence: Fence, term: Term, node_timeout: Duration) -> Self {
+        Self {
+            cluster,
+            fence,
+            term,
+            node_timeout,
+            nudge: Notify::new(),
+            deposed: CancellationToken::new(),
+            began: Instant::now(),
+            state: Mutex::default(),
+        }
+    }
+
+    /// A caller that also needs the view must lock that first, or the two locks could deadlock.
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        state.facts.uptime = self.began.elapsed();
+        state
+    }
+
+    /// Changes the state, and has the loop look at it.
+    pub fn update<T>(&self, change: impl FnOnce(&View, &mut State) -> T) -> T {
+        let result = change(&self.cluster.view(), &mut self.state());
+        self.nudge.notify_one();
+        result
+    }
+}
+
+impl State {
+    /// Keeps the facts in step with the records that they are about.
+    pub fn remember(&mut self, change: &Change) {
+        let facts = &mut self.facts;
+        facts.loads.observe(change);
+        match (&change.old, &change.new) {
+            (_, Some(Object::Node(node))) => {
+                facts.nodes.entry(node.name().clone()).or_insert_with(|| Presence::inherited(node, facts.uptime));
+                if let Some(presence) = facts.nodes.get_mut(node.name()) {
+                    presence.forget_if_replaced(change);
+                }
+                if change.alters(|node: &Node| node.spec.fenced) {
+                    self.silence_timer.judge_soon();
+                }
+            }
+            (Some(Object::Node(node)), None) => {
+                facts.nodes.remove(node.name());
+                self.links.close(node.name());
+            }
+            (Some(Object::Allocation(allocation)), None) => drop(facts.allocations.remove(&allocation.uid())),
+            (Some(Object::Attachment(attachment)), None) => drop(facts.volumes.remove(&attachment.uid())),
+            (Some(Object::Plugin(plugin)), None) => {
+                facts.surveys.remove(plugin.name());
+                facts.call_slots.remove(plugin.name());
+                self.call_limits.forget(plugin.name());
+            }
+            (_, Some(Object::Epoch(epoch))) if !epoch.spec.recovering => {
+                facts.nodes.values_mut().for_each(|presence| presence.journal = None);
+            }
+            _ => {}
+        }
+    }
+
+    pub fn unlink(&mut self, view: &View, node: &Name) {
+        self.links.close(node);
+        if let Some(presence) = self.facts.nodes.get_mut(node) {
+            presence.linked = false;
+        }
+        self.reachability_changed(view, node);
+    }
+
+    /// Wakes the records that wait for a controller instance on this node.
+    pub fn reachability_changed(&mut self, view: &View, node: &Name) {
+        let roles = view.allocations_on_node(&global(node)).iter().filter_map(|allocation| allocation.spec.plugin());
+        for role in roles.filter(|role| role.r#type.serves_controller()) {
+            self.agenda.publish(Topic::Controllers(role.name.clone()));
+        }
+    }
+}
+
+/// When the leader looks for silent nodes. The times are its uptime.
+#[derive(Default)]
+pub struct SilenceTimer {
+    /// When the leader's loop last ran, which shows whether the leader itself was held up.
+    pub last_awake: Duration,
+    pub last_judged: Duration,
+    pub judge_at: Duration,
+}
+
+impl SilenceTimer {
+    /// Judging reads every node, so it is not done more often than this.
+    pub const LEAST_INTERVAL: Duration = Duration::from_millis(100);
+
+    /// Something other than time may have changed a verdict.
+    pub fn judge_soon(&mut self) {
+        self.judge_at = self.judge_at.min(self.last_judged + Self::LEAST_INTERVAL);
+    }
+}

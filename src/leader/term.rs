@@ -1,0 +1,99 @@
+//! One term of leadership: the loop that drives it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::task::{JoinError, JoinSet};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::state::Leader;
+use super::{liveness, session, steps};
+use crate::api::*;
+use crate::cache::{Cluster, Observation, Update};
+use crate::link::Arrival;
+use crate::reconcile::{self, TxnLimit};
+use crate::store::Leadership;
+
+/// Larger transactions would gain little, and make a small job wait behind a large one's.
+const MOST_RECORDS_PER_TXN: usize = 256;
+
+/// Starts from the view as it is, and follows it from there.
+fn follow(leader: &Arc<Leader>) -> Observation {
+    leader.update(|view, state| {
+        let store = leader.cluster.store();
+        let records = store.max_operations().saturating_sub(2).min(MOST_RECORDS_PER_TXN);
+        state.facts.term = leader.term;
+        state.facts.txn_limit = TxnLimit { records, bytes: store.max_bytes() };
+        for object in [Kind::Node, Kind::Allocation].into_iter().flat_map(|kind| view.list(kind, None, None)) {
+            state.remember(&Change { old: None, new: Some(object) });
+        }
+        reconcile::everything(view, &mut state.agenda);
+        let weak = Arc::downgrade(leader);
+        leader.cluster.observe(move |update| {
+            if let Some(leader) = weak.upgrade() {
+                observe(&leader, update);
+            }
+        })
+    })
+}
+
+/// Wakes the records that a change bears on, and marks the orders that it has made stale.
+fn observe(leader: &Leader, update: &Update) {
+    let state = &mut *leader.state();
+    for change in update.changes {
+        state.remember(change);
+        state.facts.moments.observe(change, state.facts.uptime);
+        reconcile::affected(update.view, change, &mut state.agenda);
+        reconcile::stale_orders(update.view, change, &mut |audience, item| {
+            state.links.tell(update.view, audience, item)
+        });
+    }
+    leader.nudge.notify_one();
+}
+
+/// Returns when the store says that another controller leads. Dropping it ends everything that it started.
+pub async fn lead(
+    cluster: &Arc<Cluster>,
+    node_timeout: Duration,
+    leadership: &Leadership,
+    accept_links: impl Fn() -> mpsc::Receiver<Arrival>,
+) {
+    // Nothing is planned, and no order is given, on less than the last leader knew.
+    while let Err(error) = cluster.reach_head().await {
+        tracing::warn!(%error, "cannot catch up with the store; trying again");
+        sleep(Duration::from_millis(250)).await;
+    }
+    let epoch = cluster.view().epoch().map_or(0, |epoch| epoch.spec.number);
+    let term = Term { epoch, leadership: leadership.term() };
+    let leader = Arc::new(Leader::new(cluster.clone(), leadership.fence(), term, node_timeout));
+    let _observation = follow(&leader);
+    let mut arrivals = accept_links();
+    let mut tasks = JoinSet::new();
+    loop {
+        while let Some(ended) = tasks.try_join_next() {
+            pass_on_panic(ended);
+        }
+        let next_watch = leader.began + liveness::check(&leader);
+        let next_step = steps::plan_due(&leader, &mut tasks);
+        let wake = next_step.map_or(next_watch, |step| step.min(next_watch));
+        tokio::select! {
+            biased;
+            () = leader.deposed.cancelled() => return,
+            Some(arrival) = arrivals.recv() => {
+                tasks.spawn(session::serve(leader.clone(), arrival));
+            }
+            () = tokio::task::yield_now(), if wake <= Instant::now() => {}
+            () = leader.nudge.notified() => {}
+            () = sleep_until(wake) => {}
+        }
+    }
+}
+
+fn pass_on_panic(ended: Result<(), JoinError>) {
+    if let Err(error) = ended
+        && let Ok(panic) = error.try_into_panic()
+    {
+        std::panic::resume_unwind(panic);
+    }
+}

@@ -1,0 +1,223 @@
+//! Batch jobs: runs that never overlap, each of `count` copies that must succeed within a retry limit.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::copies::{self, Copies, Vacancy, not_ready};
+use crate::api::*;
+use crate::reconcile::draft::{Draft, tally, waiting_on};
+use crate::reconcile::moments;
+use crate::reconcile::timetable::Timetable;
+
+const DEFAULT_RETRIES: u32 = 3;
+/// The runs whose Allocations are kept, for their logs.
+const RUNS_KEPT: u64 = 3;
+
+pub fn plan<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>, status: &mut JobStatus) -> Result<(), Wait> {
+    status.desired = copies.job.spec.count;
+    begin_if_asked(draft, copies, status);
+    let Some(run) = &mut status.run else {
+        let waiting =
+            Wait { retry_at: status.next_run_time, ..Wait::new(Reason::NotRunYet, "the job waits for its schedule") };
+        status.conditions.set(ConditionType::Complete, Err(waiting), draft.now);
+        return Ok(());
+    };
+    for old in copies.all.clone().into_iter().filter(|old| !old.is_deleting() && old.spec.run < run.number) {
+        if (old.is_wanted() || old.spec.run + RUNS_KEPT <= run.number) && copies.has_room(draft) {
+            copies.stop(draft, old, "a newer run has begun");
+        }
+    }
+    let progress = if run.phase == RunPhase::Running { advance(draft, copies, run) } else { Ok(()) };
+    let verdict = match run.phase {
+        RunPhase::Running => progress,
+        RunPhase::Succeeded => {
+            status.last_success_time = run.finished_at;
+            Ok(())
+        }
+        RunPhase::Failed => Err(failure(draft, copies, run)),
+    };
+    status.conditions.set(ConditionType::Complete, verdict.clone(), draft.now);
+    verdict
+}
+
+fn begin_if_asked(draft: &mut Draft, copies: &Copies, status: &mut JobStatus) {
+    let (job, last) = (copies.job, status.run.clone());
+    let is_scheduled_now = match &job.spec.schedule {
+        Some(schedule) => {
+            let last_served = last.as_ref().map(|last| last.started_at);
+            let timetable = Timetable { cron: &schedule.cron, time_zone: schedule.time_zone.as_deref(), last_served };
+            timetable.is_due(draft, &mut status.next_run_time)
+        }
+        None => status.next_run_time.take().is_some() && last.is_none(),
+    };
+    let is_new_version = last.as_ref().is_none_or(|last| last.version != copies.version);
+    let is_requested = job.spec.run_requested_at.is_some()
+        && last.as_ref().is_none_or(|last| last.requested_at != job.spec.run_requested_at);
+    let begins = match &last {
+        Some(last) if last.phase == RunPhase::Running => {
+            if is_scheduled_now {
+                draft.warn(
+                    job,
+                    "RunSkipped",
+                    format!("run {} is still under way, so a scheduled one is skipped", last.number),
+                );
+            }
+            // A run that has got nowhere starts over with the corrected version; one that is at work is left to finish.
+            let is_at_work = |copy: &&Arc<Allocation>| {
+                copy.spec.run == last.number
+                    && matches!(
+                        copy.status.phase,
+                        AllocationPhase::Running | AllocationPhase::Succeeded | AllocationPhase::Lost
+                    )
+            };
+            is_new_version && !copies.all.iter().any(is_at_work)
+        }
+        _ => is_scheduled_now || is_requested || is_new_version && job.spec.schedule.is_none(),
+    };
+    if begins {
+        let number = last.map_or(1, |last| last.number + 1);
+        draft.note(job, "RunStarted", format!("run {number} has begun"));
+        status.run = Some(Run {
+            number,
+            phase: RunPhase::Running,
+            version: copies.version.clone(),
+            requested_at: job.spec.run_requested_at,
+            started_at: draft.now,
+            finished_at: None,
+            succeeded: 0,
+            failed: 0,
+        });
+    }
+}
+
+/// How far one index of a run has come.
+enum Progress {
+    Succeeded,
+    Failed,
+    Waiting(Wait),
+}
+
+fn advance<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>, run: &mut Run) -> Result<(), Wait> {
+    let mut tries: Vec<Vec<&Arc<Allocation>>> = vec![Vec::new(); copies.job.spec.count as usize];
+    for copy in copies.all.clone() {
+        match tries.get_mut(copy.spec.index as usize) {
+            Some(tries) if copy.spec.run == run.number || !copy.status.phase.is_finished() => tries.push(copy),
+            None if copy.is_wanted() && copies.has_room(draft) => {
+                copies.stop(draft, copy, "the job no longer wants it")
+            }
+            _ => {}
+        }
+    }
+    let ended =
+        |phase| tally(tries.iter().flatten().filter(|copy| !copy.is_deleting() && copy.status.phase == phase).count());
+    (run.succeeded, run.failed) = (ended(AllocationPhase::Succeeded), ended(AllocationPhase::Failed));
+
+    let (mut has_failed, mut waiting) = (false, None);
+    for (index, tries) in (0..).zip(&tries) {
+        let may_place =
+            copies.has_room(draft) && waiting.as_ref().is_none_or(|wait: &Wait| wait.reason != Reason::Unplaceable);
+        match tend(draft, copies, Vacancy { index, run: run.number, ..Vacancy::default() }, tries, may_place) {
+            Progress::Succeeded => {}
+            Progress::Failed => has_failed = true,
+            Progress::Waiting(wait) => {
+                draft.follow(&Err::<(), _>(wait.clone()));
+                waiting = waiting.filter(|_| wait.reason != Reason::Unplaceable).or(Some(wait));
+            }
+        }
+    }
+    if let Some(wait) = waiting {
+        return Err(wait);
+    }
+    (run.phase, run.finished_at) = (if has_failed { RunPhase::Failed } else { RunPhase::Succeeded }, Some(draft.now));
+    if has_failed {
+        let message = failure(draft, copies, run).message;
+        draft.warn(copies.job, "RunFailed", message);
+    } else {
+        draft.note(copies.job, "RunSucceeded", format!("run {} has succeeded", run.number));
+    }
+    Ok(())
+}
+
+fn tend<'a>(
+    draft: &mut Draft<'a>,
+    copies: &mut Copies<'a>,
+    vacancy: Vacancy,
+    tries: &[&'a Arc<Allocation>],
+    may_place: bool,
+) -> Progress {
+    let kept = |phase| tries.iter().filter(move |copy| !copy.is_deleting() && copy.status.phase == phase);
+    if kept(AllocationPhase::Succeeded).next().is_some() {
+        return Progress::Succeeded;
+    }
+    // One that was told to stop counts until it has: nothing of this index runs twice at once.
+    if let Some(copy) = tries.iter().find(|copy| !copy.status.phase.is_finished()) {
+        return Progress::Waiting(watch_over(draft, copies, copy));
+    }
+    let failures = tally(kept(AllocationPhase::Failed).count());
+    if failures > copies.job.spec.retries.unwrap_or(DEFAULT_RETRIES) {
+        return Progress::Failed;
+    }
+    if let Some(last) = kept(AllocationPhase::Failed).min_by_key(|copy| moments::since_finished(draft, copy)) {
+        let pause = backoff(failures, Duration::from_secs(1), Duration::from_secs(60));
+        let remaining = pause.saturating_sub(moments::since_finished(draft, last));
+        if !remaining.is_zero() {
+            moments::wake_after(draft, remaining);
+            // The time is for people. It comes from the record, so that planning again stores nothing.
+            let shown = moments::recorded_finish(last).unwrap_or_default() + pause;
+            let wait = waiting_on(last, Reason::RunInProgress, "has failed, and is tried again");
+            return Progress::Waiting(wait.until(shown));
+        }
+    }
+    if !may_place {
+        return Progress::Waiting(Wait::new(Reason::RunInProgress, "copies are being placed"));
+    }
+    // A node on which it could not even start may lack its program, so any other comes first.
+    let failed_on = kept(AllocationPhase::Failed).filter(|copy| !has_begun(copy)).map(|copy| copy.spec.node.clone());
+    let elsewhere = Vacancy { failed_on: failed_on.collect(), ..vacancy.clone() };
+    let placed = (!elsewhere.failed_on.is_empty()).then(|| copies.place(draft, &elsewhere, None).ok()).flatten();
+    Progress::Waiting(match placed {
+        Some(placed) => copies.start(draft, &vacancy, placed),
+        None => copies.fill(draft, &vacancy),
+    })
+}
+
+fn has_begun(copy: &Allocation) -> bool {
+    copy.status.phase == AllocationPhase::Running || copy.status.tasks.iter().any(|task| task.started_at.is_some())
+}
+
+/// A drain lets a running copy finish. One on a lost node may still be running, so it is given up only when the node
+/// is fenced or its volumes are taken from it.
+fn watch_over<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>, copy: &'a Arc<Allocation>) -> Wait {
+    let node = draft.view.node(&copy.spec.node);
+    let why = match node {
+        _ if !copies.is_wanted(copy) || !copies.has_room(draft) => None,
+        None => Some("its node is gone"),
+        Some(node) if node.spec.fenced => Some("its node is fenced"),
+        Some(node) if node.is_lost() => {
+            let is_cut_off =
+                !copies::exclusive_claims(draft, copy).is_empty() && copies::can_be_given_up(draft, copy).is_ok();
+            is_cut_off.then_some("its node is lost")
+        }
+        Some(node) if node.is_draining() && !has_begun(copy) => Some("its node is draining"),
+        Some(_) => copies.is_misplaced(draft, copy).then_some("its volumes cannot be used on its node"),
+    };
+    match why {
+        Some(why) => copies.stop(draft, copy, why),
+        None if copies.is_wanted(copy) => copies.supply(draft, copy),
+        None => {}
+    }
+    if copy.is_ready() {
+        Wait::new(Reason::RunInProgress, format!("{} is running", copy.reference())).on(copy.reference())
+    } else {
+        not_ready(copy)
+    }
+}
+
+fn failure(draft: &Draft, copies: &Copies, run: &Run) -> Wait {
+    let failed =
+        copies.all.iter().filter(|copy| copy.spec.run == run.number && copy.status.phase == AllocationPhase::Failed);
+    match failed.max_by_key(|copy| draft.facts.moments.seniority(copy)) {
+        Some(copy) => waiting_on(copy, Reason::RunFailed, &format!("was the last try of run {}", run.number)),
+        None => Wait::new(Reason::RunFailed, format!("run {} has used up its retries", run.number)),
+    }
+}

@@ -1,0 +1,182 @@
+//! Whether one copy fits one node, on reported facts.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use crate::api::*;
+use crate::reconcile::draft::Draft;
+use crate::words::counted;
+
+/// What a copy asks of a node.
+pub struct Needs<'a> {
+    pub job: &'a Job,
+    pub index: u32,
+    pub volumes: Vec<VolumeNeed>,
+    /// Nodes on which it has kept failing.
+    pub avoid: &'a [Name],
+}
+
+pub struct VolumeNeed {
+    pub used: VolumeUse,
+    /// From where the disk can be reached, or may be made. Each list must be satisfied.
+    pub topologies: [Vec<Topology>; 2],
+    /// The one node on which others share it.
+    pub shared_on: Option<Name>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Obstacle {
+    Fenced,
+    NotReady,
+    Draining,
+    Cordoned,
+    NotSelected,
+    NoDriver(Driver),
+    FailedHere,
+    NoPlugin(Name),
+    OutOfReach(Name),
+    SharedElsewhere(Name),
+    VolumeLimit(Name),
+    PluginTaken(Name),
+    PortTaken(u16),
+    Cpu,
+    Memory,
+    NoSpreadLabel(Name),
+    Spread(Name),
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Fenced => f.write_str("fenced"),
+            Self::NotReady => f.write_str("not ready"),
+            Self::Draining => f.write_str("draining"),
+            Self::Cordoned => f.write_str("cordoned"),
+            Self::NotSelected => f.write_str("not matching nodeSelector"),
+            Self::NoDriver(Driver::Container) => f.write_str("without a container engine"),
+            Self::NoDriver(Driver::Process) => f.write_str("without the process driver"),
+            Self::FailedHere => f.write_str("where it has failed"),
+            Self::NoPlugin(plugin) => write!(f, "without a healthy plugin {plugin}"),
+            Self::OutOfReach(volume) => write!(f, "outside the topology of volume {volume}"),
+            Self::SharedElsewhere(volume) => write!(f, "away from the other users of volume {volume}"),
+            Self::VolumeLimit(plugin) => write!(f, "at the volume limit of plugin {plugin}"),
+            Self::PluginTaken(plugin) => write!(f, "already running a node instance of plugin {plugin}"),
+            Self::PortTaken(port) => write!(f, "with port {port} taken"),
+            Self::Cpu => f.write_str("short of CPU"),
+            Self::Memory => f.write_str("short of memory"),
+            Self::NoSpreadLabel(label) => write!(f, "without the label {label} to spread by"),
+            Self::Spread(by) => write!(f, "ruled out by the required spread by {by}"),
+        }
+    }
+}
+
+/// `no node can take copy 0: 2 nodes cordoned, 1 node short of memory`
+pub fn unplaceable(what: &str, obstacles: &BTreeMap<Obstacle, usize>) -> Wait {
+    let reasons: Vec<_> =
+        obstacles.iter().map(|(obstacle, nodes)| format!("{} {obstacle}", counted(*nodes, "node"))).collect();
+    let reasons = if reasons.is_empty() { "no node has joined".into() } else { reasons.join(", ") };
+    Wait::new(Reason::Unplaceable, format!("no node can take {what}: {reasons}"))
+}
+
+/// `placed` are the copies that this step has already put on the node.
+pub fn fits(draft: &Draft, needs: &Needs, node: &Node, placed: &[Allocation]) -> Result<(), Obstacle> {
+    let spec = &needs.job.spec;
+    refuse(node.spec.fenced, || Obstacle::Fenced)?;
+    refuse(!node.is_ready(), || Obstacle::NotReady)?;
+    refuse(node.is_draining(), || Obstacle::Draining)?;
+    refuse(node.spec.unschedulable && spec.r#type != JobType::System, || Obstacle::Cordoned)?;
+    refuse(!spec.selects(&node.metadata.labels), || Obstacle::NotSelected)?;
+    for driver in spec.tasks.iter().map(Task::driver) {
+        refuse(!node.status.machine.drivers.contains(&driver), || Obstacle::NoDriver(driver))?;
+    }
+    refuse(needs.avoid.contains(node.name()), || Obstacle::FailedHere)?;
+
+    let stored = draft.view.allocations_on_node(&node.key());
+    let assumed =
+        draft.facts.loads.assumed_on(node.name()).iter().filter(|new| draft.view.allocations.get(&new.key()).is_none());
+    let neighbours = stored.iter().chain(assumed).map(AsRef::as_ref).chain(placed);
+    let neighbours = neighbours.filter(|other| !other.status.phase.is_finished());
+    for need in &needs.volumes {
+        reach(node, need)?;
+        within_limit(draft, needs, need, node, neighbours.clone())?;
+    }
+    // The copy that this one replaces makes way before it starts.
+    let is_predecessor = |other: &Allocation| {
+        other.spec.job == *needs.job.name()
+            && other.metadata.namespace == needs.job.metadata.namespace
+            && (other.spec.index == needs.index || spec.r#type == JobType::System)
+    };
+    share(needs.job, node, neighbours.filter(|other| !is_predecessor(other)))
+}
+
+fn refuse(is_in_the_way: bool, obstacle: impl FnOnce() -> Obstacle) -> Result<(), Obstacle> {
+    if is_in_the_way { Err(obstacle()) } else { Ok(()) }
+}
+
+fn reach(node: &Node, need: &VolumeNeed) -> Result<(), Obstacle> {
+    let VolumeUse { name, plugin, .. } = &need.used;
+    let instance =
+        node.plugin(plugin).filter(|instance| instance.healthy).ok_or_else(|| Obstacle::NoPlugin(plugin.clone()))?;
+    refuse(!need.topologies.iter().all(|places| reaches(&instance.storage.topology, places)), || {
+        Obstacle::OutOfReach(name.clone())
+    })?;
+    refuse(need.shared_on.as_ref().is_some_and(|shared| shared != node.name()), || {
+        Obstacle::SharedElsewhere(name.clone())
+    })
+}
+
+/// A volume that is still detaching keeps its place.
+fn within_limit<'a>(
+    draft: &'a Draft,
+    needs: &'a Needs,
+    need: &VolumeNeed,
+    node: &Node,
+    neighbours: impl Iterator<Item = &'a Allocation>,
+) -> Result<(), Obstacle> {
+    let plugin = &need.used.plugin;
+    let Some(limit) = node.plugin(plugin).map(|instance| instance.storage.max_volumes).filter(|limit| *limit > 0)
+    else {
+        return Ok(());
+    };
+    let attached = draft
+        .view
+        .attachments_on_node(&node.key())
+        .iter()
+        .map(|a| (&a.metadata.namespace, &a.spec.volume, &a.spec.plugin));
+    let wanted =
+        neighbours.flat_map(|a| a.spec.volumes.iter().map(|used| (&a.metadata.namespace, &used.name, &used.plugin)));
+    let own = needs.volumes.iter().map(|need| (&needs.job.metadata.namespace, &need.used.name, &need.used.plugin));
+    let volumes: BTreeSet<_> = attached.chain(wanted).chain(own).filter(|(_, _, of)| *of == plugin).collect();
+    refuse(volumes.len() as u64 > limit, || Obstacle::VolumeLimit(plugin.clone()))
+}
+
+fn share<'a>(job: &Job, node: &Node, neighbours: impl Iterator<Item = &'a Allocation> + Clone) -> Result<(), Obstacle> {
+    let tasks = &job.spec.tasks;
+    // The agent makes a newcomer wait for the port or plugin role of one that is on its way out.
+    let staying = neighbours.clone().filter(|other| !other.is_deleting());
+    if let Some(role) = plugin_of(tasks).filter(|role| role.r#type.serves_node()) {
+        let mut roles = staying.clone().filter_map(|other| other.spec.plugin());
+        refuse(roles.any(|other| other.name == role.name && other.r#type.serves_node()), || {
+            Obstacle::PluginTaken(role.name.clone())
+        })?;
+    }
+    for port in tasks.iter().flat_map(|task| &task.ports) {
+        let mut taken = staying.clone().flat_map(|other| other.spec.tasks.iter()).flat_map(|task| &task.ports);
+        let clashes = |other: &Port| (other.on_node(), other.protocol) == (port.on_node(), port.protocol);
+        refuse(taken.any(clashes), || Obstacle::PortTaken(port.on_node()))?;
+    }
+    let exceeds = |amount: fn(&Resources) -> Option<u64>| {
+        let own = demand(tasks, amount);
+        let used = || neighbours.clone().fold(own, |sum, other| sum.saturating_add(demand(&other.spec.tasks, amount)));
+        own > 0 && amount(&node.status.machine.capacity).is_some_and(|capacity| used() > capacity)
+    };
+    refuse(exceeds(|resources| resources.cpu.map(|cpu| cpu.0.into())), || Obstacle::Cpu)?;
+    refuse(exceeds(|resources| resources.memory.map(Size::bytes)), || Obstacle::Memory)
+}
+
+/// Init tasks run one at a time, before the rest.
+fn demand(tasks: &[Task], amount: fn(&Resources) -> Option<u64>) -> u64 {
+    let amounts =
+        |init: bool| tasks.iter().filter(move |task| task.init == init).filter_map(|task| amount(&task.resources));
+    amounts(false).fold(0, u64::saturating_add).max(amounts(true).max().unwrap_or(0))
+}

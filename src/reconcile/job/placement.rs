@@ -1,0 +1,117 @@
+//! Chooses a node for each copy: first apart from the job's other copies, then the least busy.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+use std::iter::Peekable;
+
+use foldhash::HashMap;
+
+use super::fit::{Needs, Obstacle, fits};
+use crate::api::*;
+use crate::reconcile::draft::Draft;
+
+/// Copies of the job in the node's domain, then allocations on the node.
+type Score = (usize, usize);
+
+/// Nodes are drawn from the ranking by load only until none that is left could win, so placing a copy on a large
+/// cluster reads a few nodes, not all.
+pub struct Placer<'a> {
+    spread: &'a Spread,
+    undrawn: Peekable<Box<dyn Iterator<Item = &'a (usize, Name)> + 'a>>,
+    /// With the load that each had before this step. A score here may be too low, never too high.
+    drawn: BinaryHeap<Reverse<(Score, &'a Name, usize)>>,
+    copies: HashMap<Option<&'a Name>, usize>,
+    placed: HashMap<Name, Vec<Allocation>>,
+    pub nodes_read: usize,
+}
+
+impl<'a> Placer<'a> {
+    pub fn new(draft: &Draft<'a>, spread: &'a Spread, copies: impl Iterator<Item = &'a Allocation>) -> Self {
+        let ranking: Box<dyn Iterator<Item = _>> = Box::new(draft.facts.loads.lightest_first());
+        let mut placer = Self {
+            spread,
+            undrawn: ranking.peekable(),
+            drawn: BinaryHeap::new(),
+            copies: HashMap::default(),
+            placed: HashMap::default(),
+            nodes_read: 0,
+        };
+        for node in copies.filter_map(|copy| draft.view.node(&copy.spec.node)) {
+            *placer.copies.entry(placer.domain(node)).or_default() += 1;
+        }
+        placer
+    }
+
+    fn domain(&self, node: &'a Node) -> Option<&'a Name> {
+        if self.spread.by == Spread::BY_NODE { Some(node.name()) } else { node.metadata.labels.get(&self.spread.by) }
+    }
+
+    fn copies_near(&self, node: &'a Node) -> usize {
+        self.copies.get(&self.domain(node)).copied().unwrap_or(0)
+    }
+
+    fn placed_on(&self, node: &Name) -> &[Allocation] {
+        self.placed.get(node).map_or(&[], Vec::as_slice)
+    }
+
+    /// A copy is leaving, so it no longer counts against its domain.
+    pub fn vacate(&mut self, draft: &Draft<'a>, copy: &Allocation) {
+        if let Some(count) = draft.view.node(&copy.spec.node).and_then(|node| self.copies.get_mut(&self.domain(node))) {
+            *count = count.saturating_sub(1);
+        }
+    }
+
+    /// Undoes [`Self::vacate`].
+    pub fn reoccupy(&mut self, node: &'a Node) {
+        *self.copies.entry(self.domain(node)).or_default() += 1;
+    }
+
+    pub fn occupy(&mut self, node: &'a Node, copy: Allocation) {
+        self.reoccupy(node);
+        self.placed.entry(node.name().clone()).or_default().push(copy);
+    }
+
+    pub fn check(&mut self, draft: &Draft, needs: &Needs, node: &'a Node) -> Result<(), Obstacle> {
+        self.nodes_read += 1;
+        fits(draft, needs, node, self.placed_on(node.name()))?;
+        match self.domain(node) {
+            _ if !self.spread.required || needs.job.spec.r#type == JobType::System => Ok(()),
+            None => Err(Obstacle::NoSpreadLabel(self.spread.by.clone())),
+            Some(_) if self.copies_near(node) > 0 => Err(Obstacle::Spread(self.spread.by.clone())),
+            Some(_) => Ok(()),
+        }
+    }
+
+    /// The best node that fits, or how many nodes each obstacle rules out.
+    pub fn choose(&mut self, draft: &Draft<'a>, needs: &Needs) -> Result<&'a Node, BTreeMap<Obstacle, usize>> {
+        let (mut tried, mut obstacles) = (Vec::new(), BTreeMap::new());
+        let chosen = loop {
+            let Some((node, entry)) = self.next_best(draft) else { break Err(obstacles) };
+            tried.push(Reverse(entry));
+            match self.check(draft, needs, node) {
+                Ok(()) => break Ok(node),
+                Err(obstacle) => *obstacles.entry(obstacle).or_default() += 1,
+            }
+        };
+        self.drawn.extend(tried);
+        chosen
+    }
+
+    fn next_best(&mut self, draft: &Draft<'a>) -> Option<(&'a Node, (Score, &'a Name, usize))> {
+        loop {
+            let best = self.drawn.peek().map(|Reverse((score, ..))| *score);
+            let (claimed, name, load) =
+                match self.undrawn.next_if(|(load, _)| best.is_none_or(|best| (0, *load) < best)) {
+                    Some((load, name)) => ((0, *load), name, *load),
+                    None => self.drawn.pop()?.0,
+                };
+            let Some(node) = draft.view.node(name) else { continue };
+            let score = (self.copies_near(node), load + self.placed_on(name).len());
+            if score <= claimed {
+                return Some((node, (score, name, load)));
+            }
+            self.nodes_read += 1;
+            self.drawn.push(Reverse((score, name, load)));
+        }
+    }
+}

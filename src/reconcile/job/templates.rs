@@ -1,0 +1,155 @@
+//! The Volumes that a job's `volumeTemplates` stand for.
+
+use crate::api::*;
+use crate::reconcile::Topic;
+use crate::reconcile::draft::{Draft, fitted};
+
+/// `suffix` is the copy's index, or its node in a System job.
+pub fn volume_key(job: &Job, template: &Name, suffix: &str) -> Key {
+    let name = format!("{}-{template}-{suffix}", job.name());
+    job.key().sibling(&if name.len() <= 240 { name.into() } else { fitted(&name, &short_digest(&name, 8)) })
+}
+
+pub fn spec_of(template: &VolumeTemplate) -> VolumeSpec {
+    let mut spec = template.spec.clone();
+    spec.create_on.get_or_insert(CreateOn::FirstUse);
+    if template.ephemeral {
+        (spec.reclaim, spec.create_on) = (Reclaim::Delete, Some(CreateOn::FirstUse));
+    }
+    spec
+}
+
+/// Makes the Volume, or marks one that already has its name as this template's. An ephemeral one needs its `owner`.
+pub fn ensure(
+    draft: &mut Draft,
+    job: &Job,
+    template: &VolumeTemplate,
+    key: &Key,
+    owner: Option<&Allocation>,
+) -> Result<(), Wait> {
+    let mut volume = match draft.view.volumes.get(key) {
+        Some(volume) if is_marked(volume, job, template) => return Ok(()),
+        Some(volume) => {
+            if let Some(rival) = claimant(draft, volume) {
+                let message = format!(
+                    "{} belongs to a template of {}; rename this job or its template",
+                    volume.reference(),
+                    rival
+                );
+                draft.watch(Topic::Record(volume.reference()));
+                return Err(Wait::new(Reason::VolumeNameTaken, message).on(rival));
+            }
+            Volume::clone(volume)
+        }
+        None if template.ephemeral && owner.is_none() => return Ok(()),
+        None => {
+            let mut volume = draft.make(key, spec_of(template));
+            let owner = owner.filter(|_| template.ephemeral);
+            volume
+                .metadata
+                .owner_references
+                .extend(owner.map(|owner| OwnerReference::new(Kind::Allocation, &owner.metadata)));
+            volume
+        }
+    };
+    let labels = [(JOB_LABEL, job.name()), (TEMPLATE_LABEL, &template.name)];
+    volume.metadata.labels.extend(labels.map(|(label, value)| (Name::new_static(label), value.clone())));
+    volume.metadata.annotations.insert(TEMPLATE_DIGEST_ANNOTATION.into(), template_digest(job, template));
+    draft.write(volume);
+    Ok(())
+}
+
+/// Of the whole template, and then of each field, in the order in which [`updated`] copies them.
+fn template_digest(job: &Job, template: &VolumeTemplate) -> String {
+    let spec = &template.spec;
+    let digests = [
+        short_digest(&(job.key(), spec), 10),
+        short_digest(&spec.reclaim, 6),
+        short_digest(&spec.secret, 6),
+        short_digest(&spec.owner, 6),
+        short_digest(&(job.key(), &spec.mount_flags), 6),
+        short_digest(&spec.snapshots, 6),
+        short_digest(&spec.source, 6),
+        short_digest(&spec.capacity, 6),
+        short_digest(&spec.plugin, 6),
+        short_digest(&spec.access_mode, 6),
+        short_digest(&spec.mode, 6),
+        short_digest(&spec.fs_type, 6),
+        short_digest(&spec.parameters, 6),
+        short_digest(&spec.context, 6),
+        short_digest(&spec.topology, 6),
+        short_digest(&spec.create_on, 6),
+    ];
+    digests.join(",")
+}
+
+fn is_marked(volume: &Volume, job: &Job, template: &VolumeTemplate) -> bool {
+    let labels = &volume.metadata.labels;
+    labels.get(JOB_LABEL) == Some(job.name()) && labels.get(TEMPLATE_LABEL) == Some(&template.name)
+}
+
+fn claimant(draft: &Draft, volume: &Volume) -> Option<Ref> {
+    let labels = &volume.metadata.labels;
+    let job = draft.view.jobs.get(&volume.key().sibling(labels.get(JOB_LABEL)?))?;
+    job.spec.template(labels.get(TEMPLATE_LABEL)?).map(|_| job.reference())
+}
+
+/// Carries a change of a template to its Volumes, those that a scale-down left included.
+pub fn propagate(draft: &mut Draft, job: &Job) {
+    let volumes = draft.view.volumes_of_job(&job.key());
+    draft.spend(volumes.len());
+    let room = draft.room() / 4;
+    let changed = job.spec.volume_templates.iter().flat_map(|template| {
+        let digest = template_digest(job, template);
+        let own = volumes.iter().filter(move |volume| is_marked(volume, job, template) && !volume.is_deleting());
+        own.filter_map(move |volume| updated(volume, template, &digest))
+    });
+    changed.take(room).for_each(|volume| draft.write(volume));
+}
+
+fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Option<Volume> {
+    let is_stale = stored.metadata.annotations.get(TEMPLATE_DIGEST_ANNOTATION) != Some(digest);
+    if !is_stale && stored.spec.capacity >= template.spec.capacity {
+        return None;
+    }
+    let (mut volume, mut wanted) = (stored.clone(), spec_of(template));
+    // Turning a template ephemeral, or back, must not change what becomes of a disk that exists.
+    if template.ephemeral || !stored.metadata.owner_references.is_empty() {
+        wanted.reclaim = stored.spec.reclaim;
+    }
+    let spec = &mut volume.spec;
+    // Only what the template has changed: raising its capacity must not undo a Volume's own `reclaim: Retain`.
+    let copied = stored.metadata.annotations.get(TEMPLATE_DIGEST_ANNOTATION).map_or("", String::as_str);
+    let mut changes = copied.split(',').zip(digest.split(',')).skip(1).map(|(was, is)| was != is);
+    let mut has_changed = || changes.next() == Some(true);
+    copy_if(has_changed(), &mut spec.reclaim, wanted.reclaim);
+    copy_if(has_changed(), &mut spec.secret, wanted.secret);
+    copy_if(has_changed(), &mut spec.owner, wanted.owner);
+    copy_if(has_changed(), &mut spec.mount_flags, wanted.mount_flags);
+    copy_if(has_changed(), &mut spec.snapshots, wanted.snapshots);
+    if stored.disk().is_none() && stored.status.creation.is_none() {
+        // A Volume that was given a source is somebody's restore, whatever the template comes to say.
+        let own_source = spec.source.as_ref().map(|source| short_digest(source, 6));
+        let has_own_source = own_source.is_some_and(|own| !copied.split(',').any(|field| field == own));
+        copy_if(has_changed() && !has_own_source, &mut spec.source, wanted.source);
+        copy_if(has_changed() && !has_own_source, &mut spec.capacity, wanted.capacity);
+        copy_if(has_changed(), &mut spec.plugin, wanted.plugin);
+        copy_if(has_changed(), &mut spec.access_mode, wanted.access_mode);
+        copy_if(has_changed(), &mut spec.mode, wanted.mode);
+        copy_if(has_changed(), &mut spec.fs_type, wanted.fs_type);
+        copy_if(has_changed(), &mut spec.parameters, wanted.parameters);
+        copy_if(has_changed(), &mut spec.context, wanted.context);
+        copy_if(has_changed(), &mut spec.topology, wanted.topology);
+        copy_if(has_changed(), &mut spec.create_on, wanted.create_on);
+    }
+    spec.capacity = spec.capacity.max(wanted.capacity);
+    volume.metadata.generation += u64::from(volume.spec != stored.spec);
+    volume.metadata.annotations.insert(TEMPLATE_DIGEST_ANNOTATION.into(), digest.clone());
+    Some(volume)
+}
+
+fn copy_if<T>(has_changed: bool, field: &mut T, value: T) {
+    if has_changed {
+        *field = value;
+    }
+}

@@ -1,0 +1,143 @@
+//! A Node's status: whether it is heard, which plugins have answered on it, and how far its drain has come.
+
+use std::collections::BTreeMap;
+
+use super::draft::{Draft, release};
+use super::liveness::is_off;
+use super::{Presence, Verdict, clones};
+use crate::api::*;
+use crate::words::counted;
+
+pub fn plan(draft: &mut Draft, stored: &Node) {
+    let mut node = stored.clone();
+    let presence = draft.facts.nodes.get(stored.name());
+    if let Some(machine) = presence.and_then(|presence| presence.machine.as_ref()) {
+        take_machine(&mut node, machine);
+    }
+    let verdict = liveness(draft, &mut node, presence);
+    node.status.plugins = plugins(draft, stored);
+    draft.set_ready(&mut node, verdict);
+    clones::report(draft, &mut node, presence);
+
+    if node.is_draining() {
+        let drained = remains(draft, stored);
+        if drained.is_ok() && node.is_deleting() && !draft.view.is_recovering() {
+            release(&mut node);
+        }
+        node.status.conditions.set(ConditionType::Drained, drained, draft.now);
+    } else {
+        node.status.conditions.remove(ConditionType::Drained);
+    }
+    announce(draft, stored, &node);
+    draft.save(stored, node);
+}
+
+/// Labels that the agent no longer passes go; those that users added stay.
+pub fn take_machine(node: &mut Node, machine: &Machine) {
+    if node.status.machine.agent_labels != machine.agent_labels {
+        node.metadata.labels.retain(|label, _| !node.status.machine.agent_labels.contains_key(label));
+        node.metadata.labels.extend(machine.agent_labels.clone());
+    }
+    let known_place = std::mem::take(&mut node.status.machine.place);
+    node.status.machine = machine.clone();
+    // An agent of release 1 names no place, and the one from before it still tells the original from a copy.
+    if machine.place.is_empty() {
+        node.status.machine.place = known_place;
+    }
+}
+
+fn liveness(draft: &Draft, node: &mut Node, presence: Option<&Presence>) -> Result<(), Wait> {
+    let name = node.name().clone();
+    let has_joined = !node.status.identity.is_empty();
+    let verdict = presence.map_or(Verdict::Alive, |presence| presence.verdict);
+    node.status.heartbeating = has_joined && verdict == Verdict::Alive;
+    node.status.silent_since = presence.filter(|_| verdict != Verdict::Alive).map(|presence| {
+        let silence = i64::try_from(draft.facts.uptime.saturating_sub(presence.heard).as_millis()).unwrap_or(0);
+        node.status.silent_since.unwrap_or(Timestamp::from_millis(draft.now.millis() - silence))
+    });
+    let since = node.status.silent_since.unwrap_or_default();
+    let (reason, message) = match verdict {
+        _ if is_off(draft.facts, node) => (Reason::Fenced, format!("node {name} is fenced")),
+        _ if node.spec.fenced => (
+            Reason::FencedButHeard,
+            format!(
+                "node {name} is fenced but has not been found silent, so each volume stays until the node has \
+                 stopped its tasks and unmounted it"
+            ),
+        ),
+        _ if !has_joined => (Reason::NeverJoined, format!("no agent has joined as {name}")),
+        Verdict::Alive => return Ok(()),
+        Verdict::Lost | Verdict::PresumedLost => {
+            (Reason::NodeLost, format!("node {name} has been silent since {since}"))
+        }
+        Verdict::Held => (
+            Reason::MassSilence,
+            format!(
+                "most nodes fell silent at once, {name} among them, so nothing is moved until they return or are fenced"
+            ),
+        ),
+    };
+    Err(Wait::new(reason, message))
+}
+
+/// What a plugin has said of the node is kept through its restarts and upgrades, and goes with its last instance.
+fn plugins(draft: &Draft, node: &Node) -> Vec<NodePlugin> {
+    let mut plugins: BTreeMap<&Name, NodePlugin> = BTreeMap::new();
+    for instance in draft.view.allocations_on_node(&node.key()) {
+        let Some(role) = instance.spec.plugin().filter(|role| role.r#type.serves_node()) else { continue };
+        let reported = instance.fingerprint().and_then(|fingerprint| fingerprint.node.as_ref());
+        let Some(storage) = reported.or(node.plugin(&role.name).map(|known| &known.storage)) else { continue };
+        let healthy = instance.is_wanted() && instance.is_healthy_plugin();
+        if plugins.get(&role.name).is_none_or(|other| !other.healthy) {
+            plugins.insert(&role.name, NodePlugin { name: role.name.clone(), healthy, storage: storage.clone() });
+        }
+    }
+    plugins.into_values().collect()
+}
+
+/// Names what leaves next: consumers, then their volumes, then plugins.
+fn remains(draft: &Draft, node: &Node) -> Result<(), Wait> {
+    let attachments = draft.view.attachments_on_node(&node.key());
+    let unfinished = draft.view.allocations_on_node(&node.key()).iter().filter(|left| !left.status.phase.is_finished());
+    let (plugins, consumers): (Vec<_>, Vec<_>) = unfinished.partition(|left| left.spec.plugin().is_some());
+    let next = consumers.first().map(|consumer| consumer.reference());
+    let next = next.or(attachments.first().map(|attachment| attachment.reference()));
+    let Some(next) = next.or(plugins.first().map(|plugin| plugin.reference())) else { return Ok(()) };
+    let message = format!(
+        "{}, {} and {} remain",
+        counted(consumers.len(), "allocation"),
+        counted(attachments.len(), "volume"),
+        counted(plugins.len(), "plugin instance")
+    );
+    Err(Wait::new(Reason::Draining, message).on(next))
+}
+
+fn announce(draft: &mut Draft, old: &Node, new: &Node) {
+    let ready = new.status.conditions.get(ConditionType::Ready);
+    match ready.filter(|ready| old.status.conditions.reason() != Some(ready.reason)) {
+        Some(ready) if ready.reason == Reason::AsWanted => draft.note(new, "NodeReady", "the node is ready"),
+        Some(ready) => draft.warn(new, &ready.reason.to_string(), ready.message.clone()),
+        None => {}
+    }
+    let drained = |node: &Node| node.status.conditions.get(ConditionType::Drained).map(|drained| drained.status);
+    match (drained(old), drained(new)) {
+        (before, after) if before == after => {}
+        (_, Some(ConditionStatus::False)) => draft.note(new, "Draining", "the node is being drained"),
+        (_, Some(ConditionStatus::True)) => draft.note(new, "Drained", "nothing is left on the node"),
+        (_, None) => draft.note(new, "Uncordoned", "the node takes work again"),
+    }
+    for plugin in &new.status.plugins {
+        let name = &plugin.name;
+        match (old.plugin(name).is_some_and(|before| before.healthy), plugin.healthy) {
+            (false, true) => draft.note(new, "PluginHealthy", format!("plugin {name} is healthy")),
+            (true, false) if new.is_draining() => {
+                draft.note(new, "PluginRetiring", format!("plugin {name} is retiring"))
+            }
+            (true, false) => draft.warn(new, "PluginUnhealthy", format!("plugin {name} is not healthy")),
+            _ => {}
+        }
+    }
+    for gone in old.status.plugins.iter().filter(|before| new.plugin(&before.name).is_none()) {
+        draft.note(new, "PluginStopped", format!("plugin {} has left the node", gone.name));
+    }
+}

@@ -1,0 +1,306 @@
+//! Creating and adopting the disk behind a Volume.
+
+use super::{conventions, deletion, growth, shape};
+use crate::api::*;
+use crate::reconcile::call::{self, Attempt, Wish};
+use crate::reconcile::draft::{Draft, waiting_on};
+use crate::reconcile::route::{Route, confinement, is_node_local, place_of, route};
+use crate::reconcile::{Call, Topic};
+use crate::view::{Table, View, disk_key, global};
+
+/// How many node plugins are asked where a disk without a first user may go.
+const SAMPLED_NODES: usize = 256;
+
+/// Records how the Volume's own call ended.
+pub fn take_outcome(draft: &mut Draft, volume: &mut Volume) {
+    let Some((call, result)) = call::outcome(draft, volume.uid(), &mut volume.status.call) else { return };
+    match (&call.call.request, result) {
+        (Request::CreateVolume(asked), Ok(Reply::Volume { disk, capacity, context, topology, has_source })) => {
+            let status = &mut volume.status;
+            (status.external_id, status.creation) = (Some(disk.clone()), None);
+            (status.context, status.topology) = (context.clone(), topology.clone());
+            status.capacity = capacity.or(asked.capacity);
+            status.not_a_copy = !has_source && (asked.from_disk.is_some() || asked.from_snapshot.is_some());
+            status.names_sent = conventions::has_names(&asked.parameters);
+            unsettle_claimants(draft, volume);
+            draft.note(volume, "Created", format!("created disk {disk}"));
+        }
+        (Request::CreateVolume(asked), Err(error)) if call::made_nothing(call, error) => {
+            call::warn_of_earlier_attempt(draft, volume, call, &format!("a disk named {}", asked.name));
+            volume.status.creation = None;
+            call::warn_of_failure(draft, volume, call, error);
+        }
+        // Drivers that leave this mandatory call out cannot be asked, and the first attach will tell.
+        (Request::ValidateVolume { disk, .. }, Ok(_) | Err(CallError::Answered(Code::Unimplemented, _))) => {
+            if volume.spec.external_id.as_ref() == Some(disk) && rival(draft.view, volume).is_none() {
+                volume.status.call = Attempts::default();
+                bind(draft, volume);
+                if result.is_ok() && volume.spec.topology.is_empty() {
+                    volume.status.topology = place_of(draft.view, call);
+                }
+            }
+        }
+        (Request::DeleteVolume { disk }, Ok(_)) => deletion::disk_is_deleted(draft, volume, disk),
+        (Request::Grow { .. }, Ok(Reply::Grown { capacity, node_must_grow })) => {
+            growth::disk_has_grown(draft, volume, grown_to(call, *capacity), *node_must_grow);
+        }
+        (_, Err(error)) => call::warn_of_failure(draft, volume, call, error),
+        (_, Ok(_)) => {}
+    }
+}
+
+fn grown_to(call: &Call, reported: Size) -> Size {
+    match &call.call.request {
+        Request::Grow { capacity, .. } => reported.max(*capacity),
+        _ => reported,
+    }
+}
+
+/// Succeeds once the Volume has a disk that can be used.
+pub fn provide(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
+    if let Some(disk) = &volume.status.external_id {
+        if volume.status.not_a_copy {
+            let message = format!("spec.source: the plugin made disk {disk} without saying that it is a copy");
+            return Err(Wait::new(Reason::Refused, message));
+        }
+        return is_unrivalled(draft.view, volume);
+    }
+    if volume.status.creation.is_some() {
+        return Err(replay(draft, volume));
+    }
+    // A disk to adopt is taken to have the least size that was stated, so a raise while it waits still grows it.
+    let stated = volume.spec.capacity.filter(|_| volume.spec.external_id.is_some());
+    volume.status.capacity = stated.map(|stated| volume.status.capacity.map_or(stated, |earlier| earlier.min(stated)));
+    let plugin = call::plugin(draft, &volume.spec.plugin)?;
+    draft.watch(Topic::Record(plugin.reference()));
+    volume.status.defaults = Some(Box::new(plugin.spec.volume_defaults.clone())).filter(|d| **d != Default::default());
+    match volume.spec.external_id.clone() {
+        Some(disk) => adopt(draft, volume, plugin, disk),
+        None => {
+            let creation = creation(draft, volume, plugin)?;
+            Err(create(draft, volume, creation, false))
+        }
+    }
+}
+
+fn adopt(draft: &mut Draft, volume: &mut Volume, plugin: &Plugin, disk: Name) -> Result<(), Wait> {
+    is_unrivalled(draft.view, volume)?;
+    let runs_without_controller = plugin.spec.attach_required == Some(false) && plugin.status.controllers_expected == 0;
+    match plugin.status.controller_required {
+        None => return Err(call::unheard(plugin)),
+        Some(true) if !runs_without_controller => {}
+        Some(_) => {
+            bind(draft, volume);
+            return Ok(());
+        }
+    }
+    let (context, parameters) = (volume.spec.context.clone(), volume.parameters());
+    let request = Request::ValidateVolume { disk, shape: shape(volume, plugin), context, parameters };
+    Err(ask(draft, volume, request, false).wait())
+}
+
+/// Another Volume with a better claim to the disk: it has it already, or asked first.
+fn rival<'a>(view: &'a View, volume: &Volume) -> Option<&'a Volume> {
+    let rank =
+        |volume: &Volume| (volume.status.external_id.is_none(), volume.metadata.creation_timestamp, volume.uid());
+    other_claimants(view, volume).find(|other| rank(other) < rank(volume))
+}
+
+/// Even a Volume that has its disk can have a rival: after a restore, CreateVolume may return one that was adopted.
+pub fn is_unrivalled(view: &View, volume: &Volume) -> Result<(), Wait> {
+    let Some((rival, disk)) = rival(view, volume).zip(volume.disk()) else { return Ok(()) };
+    let message = format!("spec.externalId: disk {disk} belongs to volume {}", rival.key());
+    Err(Wait::new(Reason::DiskTaken, message).on(rival.reference()))
+}
+
+pub fn other_claimants<'a>(view: &'a View, volume: &Volume) -> impl Iterator<Item = &'a Volume> + use<'a> {
+    let (disk, uid) = (volume.disk().map(|disk| disk_key(&volume.spec.plugin, disk)), volume.uid());
+    let claimants = disk.map_or(&[][..], |disk| view.volumes_with_disk(&disk));
+    claimants.iter().map(AsRef::as_ref).filter(move |other| other.uid() != uid)
+}
+
+/// Rewriting them fails any binding or grant of theirs that was planned before this Volume had the disk.
+fn unsettle_claimants(draft: &mut Draft, volume: &Volume) {
+    other_claimants(draft.view, volume).take(draft.room()).for_each(|other| draft.write(other.clone()));
+}
+
+fn bind(draft: &mut Draft, volume: &mut Volume) {
+    let Some(disk) = volume.spec.external_id.clone() else { return };
+    unsettle_claimants(draft, volume);
+    draft.note(volume, "Adopted", format!("adopted disk {disk}"));
+    let (spec, status) = (&volume.spec, &mut volume.status);
+    (status.external_id, status.capacity) = (Some(disk), status.capacity.or(spec.capacity));
+    (status.context, status.topology) = (spec.context.clone(), spec.topology.clone());
+}
+
+fn creation(draft: &mut Draft, volume: &Volume, plugin: &Plugin) -> Result<Creation, Wait> {
+    call::require(plugin, Capability::CreateDelete, "spec.externalId is not set", "create disks")?;
+    let mut creation = Creation {
+        name: conventions::disk_name(volume),
+        capacity: volume.spec.capacity,
+        shape: shape(volume, plugin),
+        parameters: conventions::creation_parameters(volume, plugin)?,
+        from_snapshot: None,
+        from_disk: None,
+        requisite: Vec::new(),
+    };
+    let source = volume.spec.source.clone().unwrap_or_default();
+    let (copied_plugin, least) = if let Some(name) = &source.snapshot {
+        call::require(plugin, Capability::Snapshot, "spec.source.snapshot", "restore snapshots")?;
+        let snapshot = usable(draft, &draft.view.snapshots, Snapshot::can_be_copied, volume, name)?;
+        creation.from_snapshot = snapshot.status.external_id.clone();
+        (snapshot.plugin(), snapshot.status.size)
+    } else if let Some(name) = &source.volume {
+        call::require(plugin, Capability::Clone, "spec.source.volume", "clone volumes")?;
+        let original = usable(draft, &draft.view.volumes, Volume::can_be_copied, volume, name)?;
+        creation.from_disk = original.status.external_id.clone();
+        (Some(&original.spec.plugin), original.status.capacity)
+    } else {
+        (None, None)
+    };
+    if let Some(other) = copied_plugin.filter(|other| **other != volume.spec.plugin) {
+        return Err(Wait::new(
+            Reason::Refused,
+            format!("spec.source belongs to plugin {other}, not {}", plugin.name()),
+        ));
+    }
+    creation.capacity = creation.capacity.or(least);
+    creation.requisite = requisite(draft, volume, plugin)?;
+    Ok(creation)
+}
+
+fn usable<'a, S: Spec>(
+    draft: &mut Draft,
+    sources: &'a Table<S>,
+    can_be_copied: impl Fn(&Record<S>) -> bool,
+    volume: &Volume,
+    name: &Name,
+) -> Result<&'a Record<S>, Wait> {
+    let record = Ref::new(S::KIND, &volume.key().sibling(name));
+    draft.watch(Topic::Record(record.clone()));
+    match sources.get(&record.key()) {
+        Some(source) if can_be_copied(source) && is_promised(source, volume) => Ok(source),
+        Some(source) => Err(waiting_on(source, Reason::SourceNotReady, "is not ready")),
+        None => Err(Wait::new(Reason::SourceNotReady, format!("spec.source: {record} does not exist")).on(record)),
+    }
+}
+
+/// A source that is being deleted stays for the copies that were asked for before.
+fn is_promised<S: Spec>(source: &Record<S>, copy: &Volume) -> bool {
+    source.metadata.deletion_timestamp.is_none_or(|deleted| copy.metadata.creation_timestamp <= Some(deleted))
+}
+
+/// The first of `copies` that a deletion of `source` waits for.
+pub fn promised_copy<S: Spec>(source: &Record<S>, plugin: &Name, copies: &[std::sync::Arc<Volume>]) -> Option<Ref> {
+    copies.iter().find(|copy| copy.spec.plugin == *plugin && is_promised(source, copy)).map(|copy| copy.reference())
+}
+
+/// A deletion of the source that was planned on the same state must not land as well.
+fn hold_source(draft: &mut Draft, volume: &Volume) {
+    let (view, Some(source)) = (draft.view, &volume.spec.source) else { return };
+    let key = |name: &Option<Name>| name.as_ref().map(|name| volume.key().sibling(name));
+    key(&source.snapshot).and_then(|key| view.snapshots.get(&key)).inspect(|snapshot| draft.hold(snapshot));
+    key(&source.volume).and_then(|key| view.volumes.get(&key)).inspect(|original| draft.hold(original));
+}
+
+/// Where a copy must be made: beside its source, if the plugin's disks are local to nodes.
+pub fn source_topology<'a>(view: &'a View, key: &Key, spec: &VolumeSpec) -> &'a [Topology] {
+    let Some(source) = spec.source.as_ref().filter(|_| is_node_local(view, &spec.plugin)) else { return &[] };
+    let snapshot =
+        source.snapshot.as_ref().and_then(|name| view.snapshots.get(&key.sibling(name))?.status.origin.as_ref());
+    let original = source.volume.as_ref().and_then(|name| view.volumes.get(&key.sibling(name)));
+    snapshot.map(|origin| &origin.topology[..]).or(original.map(|volume| volume.topology())).unwrap_or_default()
+}
+
+fn requisite(draft: &mut Draft, volume: &Volume, plugin: &Plugin) -> Result<Vec<Topology>, Wait> {
+    let (view, name) = (draft.view, plugin.name());
+    let beside_source = source_topology(view, &volume.key(), &volume.spec);
+    let allowed = if beside_source.is_empty() { &volume.spec.topology } else { beside_source };
+    let place = if volume.spec.create_on == Some(CreateOn::FirstUse) {
+        let users = view.allocations_using_volume(&volume.key());
+        let users = users.iter().filter(|user| user.is_wanted() && super::is_meant_for(volume, user));
+        let mut places = users.filter_map(|user| Some(&view.node(&user.spec.node)?.plugin(name)?.storage.topology));
+        let unused = || Wait::new(Reason::WaitingForFirstUse, "the disk is made when a job that mounts it is placed");
+        Some(places.find(|place| reaches(place, allowed)).ok_or_else(unused)?)
+    } else if is_node_local(view, name) {
+        // A repeat must reach the same instance, or a second disk is made on another node.
+        confinement(route(
+            draft,
+            name,
+            &Route { node: None, spread: volume.uid().bits(), topology: allowed, is_undo: false },
+        )?)
+    } else {
+        None
+    };
+    match place {
+        _ if !plugin.can(Capability::Topology) => Ok(Vec::new()),
+        Some(place) if !place.is_empty() => Ok(vec![place.clone()]),
+        _ if !allowed.is_empty() => Ok(allowed.to_vec()),
+        _ => wherever_nodes_are(view, volume, plugin),
+    }
+}
+
+fn wherever_nodes_are(view: &View, volume: &Volume, plugin: &Plugin) -> Result<Vec<Topology>, Wait> {
+    let instances = view.instances_of_plugin(&global(plugin.name())).iter().filter(|instance| instance.is_wanted());
+    let nodes = instances.filter_map(|instance| instance.fingerprint()?.node.as_ref()).take(SAMPLED_NODES);
+    let mut places: Vec<_> = nodes.map(|node| node.topology.clone()).collect();
+    if places.is_empty() && plugin.status.nodes_expected > 0 {
+        let message = format!("no node of plugin {} has said where it is yet", plugin.name());
+        return Err(Wait::new(Reason::PluginStarting, message).on(plugin.reference()));
+    }
+    places.retain(|place| !place.is_empty());
+    // The first is preferred, so each volume gets its own order.
+    places.sort_by_cached_key(|place| digest(&(volume.uid(), place)));
+    places.dedup();
+    places.truncate(16);
+    Ok(places)
+}
+
+fn create(draft: &mut Draft, volume: &mut Volume, creation: Creation, is_replay: bool) -> Wait {
+    let attempt = ask(draft, volume, Request::CreateVolume(creation.clone()), is_replay);
+    if let Attempt::Made(_) = attempt {
+        volume.status.creation = Some(Box::new(creation));
+        hold_secret(draft, volume);
+        if !is_replay {
+            hold_source(draft, volume);
+        }
+    }
+    attempt.wait()
+}
+
+pub fn replay(draft: &mut Draft, volume: &mut Volume) -> Wait {
+    match volume.status.creation.clone() {
+        Some(creation) => create(draft, volume, *creation, true),
+        None => Wait::new(Reason::CallInProgress, "CreateVolume is under way"),
+    }
+}
+
+pub fn hold_secret(draft: &mut Draft, volume: &Volume) {
+    if let Some(secret) = volume.secret().and_then(|key| draft.view.secrets.get(&key)) {
+        draft.hold(secret);
+    }
+}
+
+/// Attempts one of the Volume's own calls.
+pub fn ask(draft: &mut Draft, volume: &mut Volume, request: Request, is_replay: bool) -> Attempt {
+    let topology = match &request {
+        Request::CreateVolume(creation) => creation.requisite.clone(),
+        _ => volume.topology().to_vec(),
+    };
+    let route = Route { node: None, spread: volume.uid().bits(), topology: &topology, is_undo: volume.is_deleting() };
+    let (subject, secret) = (volume.uid(), volume.secret());
+    let (plugin, mount_flags) = (&volume.spec.plugin, &volume.spec.mount_flags);
+    call::attempt(
+        draft,
+        &mut volume.status.call,
+        Wish { subject, plugin, request, secret, mount_flags, route, is_replay },
+    )
+}
+
+/// After a restore, the disk may still be on a node for a Volume that the backup does not know.
+pub fn await_strangers(view: &View, volume: &Volume, disk: &Name) -> Result<(), Wait> {
+    let mut attachments = view.attachments_with_disk(&disk_key(&volume.spec.plugin, disk)).iter();
+    attachments.find(|attachment| attachment.volume_key() != volume.key()).map_or(Ok(()), |stranger| {
+        Err(waiting_on(stranger, Reason::VolumeInUse, &format!("has the same disk on node {}", stranger.spec.node)))
+    })
+}

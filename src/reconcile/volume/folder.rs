@@ -1,0 +1,86 @@
+//! Disks that are folders named by their parameters, as with NFS and SMB. Two Volumes can then have different ids and
+//! the same data, and deleting one disk deletes both.
+
+use std::path::PathBuf;
+
+use super::conventions::{sent_parameters, setting, sub_dir, unfilled};
+use super::deletion::reader_of;
+use crate::api::{Reason, Reclaim, SHARED_FOLDER_ANNOTATION, Strings, Volume, Wait};
+use crate::reconcile::draft::Draft;
+use crate::view::View;
+
+/// The settings that say on which share the folder is: `server` and `share` for NFS, and `source` for SMB.
+const SHARE_KEYS: [&str; 3] = ["server", "share", "source"];
+
+/// What the driver returned says more than what it was asked, since it has filled in the placeholders.
+fn settings(volume: &Volume) -> Strings {
+    match &volume.status.creation {
+        Some(creation) => creation.parameters.clone(),
+        None if setting(&volume.status.context, "subDir").is_some() => volume.status.context.clone(),
+        None => sent_parameters(volume),
+    }
+}
+
+/// The share and the folder as one path, if the volume has or may have a disk in a folder that its user named.
+pub fn folder_of(volume: &Volume) -> Option<PathBuf> {
+    if volume.status.external_id.is_none() && volume.status.creation.is_none() {
+        return None;
+    }
+    let settings = settings(volume);
+    let folder = sub_dir(&settings)?;
+    let parts = SHARE_KEYS.iter().filter_map(|key| setting(&settings, key)).chain([folder.as_str()]);
+    Some(parts.flat_map(|part| part.split('/')).collect())
+}
+
+/// The other Volumes whose folder is the same, or lies within or around this one's. Two plugins can reach one share.
+fn sharers<'a>(view: &'a View, volume: &Volume) -> Vec<&'a Volume> {
+    let Some(own) = folder_of(volume) else { return Vec::new() };
+    let overlaps = |theirs: PathBuf| theirs.starts_with(&own) || own.starts_with(&theirs);
+    let others = view.volumes.iter().map(AsRef::as_ref).filter(|other| other.uid() != volume.uid());
+    others.filter(|other| folder_of(other).is_some_and(overlaps)).collect()
+}
+
+/// Succeeds if deleting the volume's disk can take no other volume's data with it.
+pub fn check_unshared(draft: &mut Draft, volume: &Volume) -> Result<(), Wait> {
+    let held = |cause: String| {
+        let message = format!("deletion waits: {cause}, and deleting the disk would delete the whole folder");
+        Wait::new(Reason::SharedFolder, message)
+    };
+    if let Some(other) = volume.metadata.annotations.get(SHARED_FOLDER_ANNOTATION) {
+        return Err(held(format!("its folder also holds the retained data of volume {other}")));
+    }
+    if let Some(placeholder) = unfilled(&settings(volume)) {
+        return Err(held(format!("{placeholder} was never filled in, so every volume made so has the same folder")));
+    }
+    let view = draft.view;
+    for other in sharers(view, volume) {
+        let is_given_up = other.is_deleting() && other.spec.reclaim == Reclaim::Delete;
+        let is_being_copied =
+            other.status.external_id.as_ref().is_some_and(|disk| reader_of(view, other, disk).is_some());
+        if !is_given_up || is_being_copied || !view.attachments_of_volume(&other.key()).is_empty() {
+            return Err(held(format!("volume {} is in the same folder", other.key())).on(other.reference()));
+        }
+        if draft.room() > 0 {
+            draft.rest_on(other);
+        }
+    }
+    Ok(())
+}
+
+/// A Volume that goes and keeps its disk leaves a note on those that share its folder. Succeeds once all have it.
+pub fn mark_sharers(draft: &mut Draft, volume: &Volume) -> Result<(), Wait> {
+    for other in sharers(draft.view, volume) {
+        if other.metadata.annotations.contains_key(SHARED_FOLDER_ANNOTATION) {
+            continue;
+        }
+        if draft.room() == 0 {
+            let message = "deletion waits: the volumes in the same folder are being marked";
+            draft.wake_at(draft.now);
+            return Err(Wait::new(Reason::StillNeeded, message));
+        }
+        let mut marked = other.clone();
+        marked.metadata.annotations.insert(SHARED_FOLDER_ANNOTATION.into(), volume.key().to_string());
+        draft.write(marked);
+    }
+    Ok(())
+}

@@ -1,0 +1,100 @@
+//! Growing a volume: the disk through the controller, then its file system on the node.
+
+use super::attachment::Attachments;
+use super::{disk, shape};
+use crate::api::*;
+use crate::reconcile::call::{self, Attempt};
+use crate::reconcile::draft::Draft;
+
+/// The size that the disk has yet to be given.
+fn shortfall(volume: &Volume) -> Option<Size> {
+    let has = volume.status.growing_to.or(volume.status.capacity);
+    volume
+        .spec
+        .capacity
+        .filter(|wanted| volume.status.external_id.is_some() && !volume.is_deleting() && Some(*wanted) > has)
+}
+
+pub fn needs_offline(draft: &Draft, volume: &Volume) -> bool {
+    let only_offline = |plugin: &std::sync::Arc<Plugin>| {
+        plugin.can(Capability::ControllerGrow)
+            && plugin.can(Capability::GrowOffline)
+            && !plugin.can(Capability::GrowOnline)
+    };
+    shortfall(volume).is_some() && draft.view.plugin(&volume.spec.plugin).is_some_and(only_offline)
+}
+
+/// Whether grants wait for an offline growth. One that is failing holds nobody up.
+pub fn comes_first(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) -> bool {
+    if !needs_offline(draft, volume) || attachments.iter().next().is_some() {
+        return false;
+    }
+    grow(draft, volume, attachments);
+    let resized = volume.status.conditions.get(ConditionType::Resized);
+    call::is_busy(draft) || resized.is_some_and(|resized| resized.reason == Reason::CallInProgress)
+}
+
+pub fn disk_has_grown(draft: &mut Draft, volume: &mut Volume, size: Size, node_must_grow: bool) {
+    if node_must_grow || volume.status.growing_to.is_some() {
+        volume.status.growing_to = Some(size);
+    } else {
+        finish(draft, volume, size);
+    }
+}
+
+fn finish(draft: &mut Draft, volume: &mut Volume, size: Size) {
+    (volume.status.capacity, volume.status.growing_to) = (Some(size), None);
+    draft.note(volume, "Grown", format!("grown to {size}"));
+}
+
+pub fn grow(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) {
+    let verdict = grow_disk(draft, volume, attachments).and_then(|()| grow_file_system(draft, volume, attachments));
+    draft.follow(&verdict);
+    volume.status.conditions.set_if_waiting(ConditionType::Resized, verdict, draft.now);
+}
+
+fn grow_disk(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) -> Result<(), Wait> {
+    let (Some(capacity), Some(disk)) = (shortfall(volume), volume.status.external_id.clone()) else { return Ok(()) };
+    let plugin = call::plugin(draft, &volume.spec.plugin)?;
+    if !plugin.can(Capability::ControllerGrow)
+        && plugin.can(Capability::NodeGrow)
+        && plugin.status.attach_required.is_some()
+    {
+        volume.status.growing_to = Some(capacity);
+        return Ok(());
+    }
+    call::require(plugin, Capability::ControllerGrow, "spec.capacity", "grow volumes")?;
+    if let Some(attachment) = attachments.iter().next().filter(|_| needs_offline(draft, volume)) {
+        let message = format!("plugin {} grows a volume only while it is detached; restart its job", plugin.name());
+        return Err(Wait::new(Reason::GrowsOffline, message).on(attachment.reference()));
+    }
+    let request = Request::Grow { disk, capacity, shape: shape(volume, plugin) };
+    Err(Attempt::wait(disk::ask(draft, volume, request, false)))
+}
+
+fn grow_file_system(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) -> Result<(), Wait> {
+    let Some(size) = volume.status.growing_to else { return Ok(()) };
+    let mounted = attachments.iter().filter(|attachment| attachment.status.phase != AttachmentPhase::Detaching);
+    let reports: Vec<_> = mounted.map(|attachment| (attachment, draft.facts.volumes.get(&attachment.uid()))).collect();
+    if reports.is_empty() {
+        if draft.view.plugin(&volume.spec.plugin).is_some_and(|plugin| plugin.can(Capability::ControllerGrow)) {
+            volume.status.capacity = Some(size);
+        }
+        return Err(Wait::new(Reason::GrowsOnNode, format!("the file system grows to {size} at the next mount")));
+    }
+    match reports.iter().find(|(_, report)| report.is_none_or(|report| report.grown_to < Some(size))) {
+        Some((attachment, report)) => {
+            Err(report.and_then(|report| report.waiting.as_deref().cloned()).unwrap_or_else(|| {
+                Wait::new(
+                    Reason::GrowsOnNode,
+                    format!("the file system grows to {size} on node {}", attachment.spec.node),
+                )
+                .on(attachment.reference())
+            }))
+        }
+        None => {
+            finish(draft, volume, size);
+            Ok(())
+        }
+    }
+}

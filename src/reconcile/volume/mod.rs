@@ -1,0 +1,122 @@
+//! A Volume and its Attachments. They are planned together, so one decision sees every contender and at most one
+//! controller call is in flight for a disk.
+
+mod attachment;
+mod conventions;
+mod deletion;
+mod disk;
+mod drift;
+mod folder;
+mod grant;
+mod growth;
+mod schedule;
+
+pub use disk::{promised_copy, source_topology};
+pub use drift::{sightings, survey};
+pub use grant::{claim_of, is_meant_for, wait_for_volume};
+#[cfg(test)]
+pub use schedule::take_snapshots;
+
+use super::call;
+use super::draft::{Draft, release};
+use crate::api::*;
+use crate::words::counted;
+
+/// How many names `status.nodes` and `status.allocations` hold, so that a record's size does not grow with the cluster.
+const LISTED: usize = 16;
+
+pub fn plan(draft: &mut Draft, key: &Key) {
+    let stored = draft.view.volumes.get(key);
+    let mut volume = stored.map(|volume| Volume::clone(volume));
+    let mut attachments = attachment::Attachments::load(draft, key);
+
+    if let Some(volume) = &mut volume {
+        disk::take_outcome(draft, volume);
+        call::follow_window(draft, &mut volume.status.call, &volume.spec.plugin);
+        drift::compare(draft, volume, &mut attachments);
+    }
+    attachments.let_go(draft, volume.as_mut());
+    let (Some(stored), Some(mut volume)) = (stored, volume) else {
+        attachments.advance(draft, None);
+        return attachments.save(draft);
+    };
+
+    attachment::follow_late_detaches(draft, &mut volume);
+    let ready = if volume.is_deleting() { Ok(()) } else { disk::provide(draft, &mut volume) };
+    let granted =
+        !growth::comes_first(draft, &mut volume, &attachments) && grant::grant(draft, &volume, &mut attachments);
+    attachments.advance(draft, Some(&volume));
+    growth::grow(draft, &mut volume, &attachments);
+    let ready = if volume.is_deleting() { retire(draft, &mut volume, &attachments) } else { ready };
+    schedule::take_snapshots(draft, &mut volume);
+    expire_with_owner(draft, &mut volume);
+    summarise(draft, &mut volume, &attachments);
+    draft.set_ready(&mut volume, ready);
+
+    attachments.save(draft);
+    if granted {
+        // Every grant writes the Volume, so of two that were planned on the same state only one can land.
+        draft.write(Volume::clone(stored));
+    }
+    draft.save(stored, volume);
+}
+
+/// Completes a deletion, once nothing holds the volume.
+fn retire(draft: &mut Draft, volume: &mut Volume, attachments: &attachment::Attachments) -> Result<(), Wait> {
+    let holders: Vec<_> = attachments.iter().flat_map(|attachment| &attachment.status.claims).collect();
+    if let Some(first) = holders.first() {
+        let others =
+            if holders.len() > 1 { format!(" and {}", counted(holders.len() - 1, "other")) } else { String::new() };
+        let holder = Ref::new(Kind::Allocation, &volume.key().sibling(&first.allocation));
+        return Err(
+            Wait::new(Reason::StillNeeded, format!("deletion waits: it is held by {holder}{others}")).on(holder)
+        );
+    }
+    if let Some(attachment) = attachments.iter().next() {
+        let message = format!("deletion waits: it is still attached to node {}", attachment.spec.node);
+        return Err(Wait::new(Reason::StillNeeded, message).on(attachment.reference()));
+    }
+    deletion::reclaim(draft, volume)?;
+    Err(release(volume))
+}
+
+/// An ephemeral volume goes when its allocation has finished, though a Batch job keeps that record for its logs.
+fn expire_with_owner(draft: &Draft, volume: &mut Volume) {
+    let users = draft.view.allocations_using_volume(&volume.key());
+    let owner = users.iter().find(|allocation| volume.metadata.is_owned_by(allocation.uid()));
+    if owner.is_some_and(|owner| owner.status.phase.is_finished()) {
+        let time = draft.view.deletion_time(&volume.reference(), draft.now);
+        volume.metadata.deletion_timestamp.get_or_insert(time);
+    }
+}
+
+fn summarise(draft: &mut Draft, volume: &mut Volume, attachments: &attachment::Attachments) {
+    let status = &mut volume.status;
+    status.nodes = attachments.iter().map(|attachment| attachment.spec.node.clone()).take(LISTED).collect();
+    let claims = attachments.iter().flat_map(|attachment| &attachment.status.claims);
+    status.allocations = claims.map(|claim| claim.allocation.clone()).take(LISTED).collect();
+    let usage = attachments.iter().find_map(|attachment| draft.facts.volumes.get(&attachment.uid())?.usage);
+    if let Some(usage) = usage.filter(|usage| status.usage.is_none_or(|shown| is_news(&shown, usage))) {
+        status.usage = Some(usage);
+    }
+}
+
+/// Usage changes all the time, and the store should not: it is news at 1% of the volume, or a quarter of what was shown.
+fn is_news(shown: &Usage, measured: &Usage) -> bool {
+    let moved = |shown: u64, measured: u64, total: u64, noise: u64| {
+        let step = if total == 0 { shown / 4 } else { (total / 100).min(shown / 4) };
+        shown.abs_diff(measured) > step.max(noise)
+    };
+    shown.total_bytes.abs_diff(measured.total_bytes) > shown.total_bytes / 100
+        || moved(shown.used_bytes, measured.used_bytes, measured.total_bytes, 64 << 10)
+        || moved(shown.used_inodes, measured.used_inodes, measured.total_inodes, 100)
+}
+
+fn shape(volume: &Volume, plugin: &Plugin) -> Shape {
+    let judge = match plugin.status.controller_required {
+        Some(true) if plugin.status.attach_required.is_some() => Capability::ControllerMultiWriter,
+        _ => Capability::NodeMultiWriter,
+    };
+    let fs_type = volume.fs_type().filter(|_| volume.spec.mode == VolumeMode::Filesystem);
+    Shape { access_mode: volume.spec.access_mode.for_csi(plugin.can(judge)), mode: volume.spec.mode, fs_type }
+}

@@ -1,0 +1,143 @@
+//! A controller in this process: the store, the API and the election, wired together.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use tokio::net::TcpSocket;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use super::data_folder;
+use crate::api::{Kind, Span};
+use crate::cache::{self, Clock, Cluster};
+use crate::credentials::Connector;
+use crate::link::Hub;
+use crate::server::access::{self, Authority, CredentialFiles, Gate, Tokens};
+use crate::store::{Key, Location, Sealed};
+use crate::{leader, server};
+
+pub const DEFAULT_NODE_TIMEOUT: Span = Span::seconds(10);
+const BACKLOG: u32 = 4096;
+/// Resigning needs the store, which may be what is wrong.
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Setup {
+    /// Holds the kubeconfig and the join token.
+    pub data_dir: PathBuf,
+    pub location: Location,
+    /// Encrypts Secrets and the CA's key in the store.
+    pub secrets_key: Option<Key>,
+    pub listen: SocketAddr,
+    /// Where others reach this controller. The default is derived from `listen`.
+    pub advertise: Option<String>,
+    /// Further DNS names and IP addresses for the certificate.
+    pub other_hosts: Vec<String>,
+    pub node_timeout: Span,
+}
+
+/// Dropping it stops it without waiting.
+pub struct Running {
+    pub address: SocketAddr,
+    pub kubeconfig: PathBuf,
+    pub join_token: PathBuf,
+    /// The election and the port, which end by themselves after `shutdown`.
+    orderly: JoinSet<anyhow::Result<()>>,
+    /// What those need until their end.
+    background: JoinSet<anyhow::Result<()>>,
+    shutdown: CancellationToken,
+    _lock: std::fs::File,
+}
+
+impl Running {
+    /// Resolves only if the controller fails. Cancel safe.
+    pub async fn wait(&mut self) -> anyhow::Error {
+        let ended = tokio::select! {
+            ended = self.orderly.join_next() => ended,
+            ended = self.background.join_next() => ended,
+        };
+        match ended {
+            Some(Ok(Err(error))) => error,
+            Some(Err(crash)) => crash.into(),
+            Some(Ok(Ok(()))) | None => anyhow!("the controller has stopped"),
+        }
+    }
+
+    /// Resigns, and closes the port. No task on any node is affected.
+    pub async fn stop(mut self) {
+        self.shutdown.cancel();
+        let _ = tokio::time::timeout(STOP_TIMEOUT, async { while self.orderly.join_next().await.is_some() {} }).await;
+        self.orderly.shutdown().await;
+        self.background.shutdown().await;
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.shutdown.cancel();
+    }
+}
+
+/// Returns once the credentials are written and the port is open. It waits for an etcd that is still starting.
+pub async fn start(setup: Setup) -> anyhow::Result<Running> {
+    let Setup { data_dir, location, secrets_key, listen, advertise, other_hosts: mut hosts, node_timeout } = setup;
+    let _lock = data_folder::lock(&data_dir)?;
+    // Bound now, so that a busy port fails at once; opened last, so that callers move on rather than hang.
+    let busy = || format!("cannot listen on {listen}; stop what uses that address, or choose another with --listen");
+    let socket = bind(listen).with_context(busy)?;
+    let address = socket.local_addr()?;
+    let (server, advertise) = advertise.map_or_else(|| default_addresses(address), |given| (given.clone(), given));
+
+    let raw = location.open().await?;
+    let sealed = Sealed::new(raw.clone(), secrets_key, &[access::ACCESS_KEYS, &cache::prefix_of(Kind::Secret)]);
+    sealed.seal_existing().await?;
+    let authority = Arc::new(Authority::open(&sealed).await?);
+    let (cluster, follow) = Cluster::open(Arc::new(sealed), Clock::system()).await?;
+    let mut background = JoinSet::new();
+    background.spawn(async { Err(follow.await.into()) });
+
+    hosts.extend(advertise.rsplit_once(':').map(|(host, _)| host.trim_matches(['[', ']']).to_owned()));
+    hosts.extend(Some(address.ip()).filter(|ip| !ip.is_unspecified()).map(|ip| ip.to_string()));
+    let tls = access::tls_config(authority.clone(), hosts, cluster.clock().clone())?;
+    let tokens = Arc::new(Tokens::new(cluster.clone(), authority.clone()));
+    let files = Arc::new(CredentialFiles::new(&data_dir, server, tokens.clone(), raw.candidates()));
+    let hub = Arc::new(Hub::new(advertise.clone(), raw.candidates()));
+    let api = server::router(cluster.clone())
+        .merge(server::streams::routes(cluster.clone(), hub.clone(), Connector::new(authority.pin())?))
+        .merge(access::routes(tokens.clone(), files.clone(), raw));
+    files.write().await?;
+    let listener = socket.listen(BACKLOG).with_context(busy)?;
+
+    let (kubeconfig, join_token) = (files.kubeconfig.clone(), files.join_token.clone());
+    let (shutdown, mut orderly) = (CancellationToken::new(), JoinSet::new());
+    let serving = access::serve(listener, tls, Gate { api, hub: hub.clone(), tokens }, shutdown.clone());
+    orderly.spawn(futures::FutureExt::map(serving, Ok));
+    let settings = leader::Settings { advertise, node_timeout: node_timeout.0 };
+    let links = hub.clone();
+    let leading = leader::run(cluster.clone(), settings, move || links.open(), shutdown.clone());
+    orderly.spawn(async { Ok(leading.await?) });
+    background.spawn(async move {
+        tokio::join!(hub.announce(), files.keep_current());
+        Ok(())
+    });
+    Ok(Running { address, kubeconfig, join_token, orderly, background, shutdown, _lock })
+}
+
+fn bind(address: SocketAddr) -> std::io::Result<TcpSocket> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address).map(|()| socket)
+}
+
+/// Where the controller is reached from this machine, and from others.
+fn default_addresses(bound: SocketAddr) -> (String, String) {
+    if !bound.ip().is_unspecified() {
+        return (bound.to_string(), bound.to_string());
+    }
+    let loopback = if bound.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+    let advertised = format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), bound.port());
+    tracing::info!("advertising {advertised}; if other machines cannot reach that, give --advertise");
+    (SocketAddr::new(loopback, bound.port()).to_string(), advertised)
+}

@@ -1,0 +1,30 @@
+//! A controller's data folder.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use anyhow::{Context, bail};
+
+use crate::store::Location;
+
+const STORE_FILE: &str = "store.redb";
+const LOCK_FILE: &str = "controller.lock";
+
+pub fn embedded_store(folder: &Path) -> Location {
+    Location::Embedded(folder.join(STORE_FILE))
+}
+
+/// Makes the folder if it is missing. It is this process's for as long as the returned file is held.
+pub fn lock(folder: &Path) -> anyhow::Result<File> {
+    let unusable = || format!("cannot use the data folder {}", folder.display());
+    DirBuilder::new().recursive(true).mode(0o700).create(folder).with_context(unusable)?;
+    let file = File::options().create(true).append(true).open(folder.join(LOCK_FILE)).with_context(unusable)?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::Error(error)) => Err(error).with_context(unusable),
+        Err(TryLockError::WouldBlock) => {
+            bail!("the data folder {} is in use; stop the berth that has it, or choose another", folder.display())
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! What the page is told of each record. `page/model.js` declares the same shapes.
+//!
+//! Arguments, environments, files and parameters may hold passwords, and stay behind.
+
+use serde_json::{Value, json};
+
+use crate::api::*;
+use crate::why::answer::Mood;
+use crate::words::{listed, pairs};
+
+pub const SHOWN: [Kind; 8] = [
+    Kind::Plugin,
+    Kind::Node,
+    Kind::Job,
+    Kind::Allocation,
+    Kind::Volume,
+    Kind::Attachment,
+    Kind::Snapshot,
+    Kind::Event,
+];
+
+pub fn id_of(record: &Ref) -> String {
+    format!("{}/{}/{}", record.kind, record.namespace, record.name)
+}
+
+pub fn row(object: &Object) -> Value {
+    let (metadata, (mood, state, message)) = (object.metadata(), state(object));
+    let mut row = json!({
+        "id": id_of(&object.reference()),
+        "kind": object.kind(),
+        "namespace": metadata.namespace,
+        "name": metadata.name,
+        "mood": mood,
+        "state": state,
+        "message": message,
+        "time": metadata.creation_timestamp.unwrap_or_default().millis(),
+        "parents": [],
+    });
+    json_patch::merge(&mut row, &particulars(object));
+    row
+}
+
+fn state(object: &Object) -> (Mood, String, &str) {
+    let waiting = object.conditions().iter().find(|condition| condition.status == ConditionStatus::False);
+    let is_deleting = object.metadata().is_deleting();
+    let (mood, word) = match (object, waiting.map(|condition| condition.reason)) {
+        (Object::Allocation(it), _) if it.status.phase.is_finished() && !is_deleting => {
+            (Mood::Resting, it.status.phase.to_string())
+        }
+        (_, Some(reason)) => (Mood::of(reason), reason.to_string()),
+        _ if is_deleting => (Mood::Waiting, "Deleting".into()),
+        (Object::Node(_), _) if object.conditions().is_true(ConditionType::Drained) => {
+            (Mood::Resting, "Drained".into())
+        }
+        (Object::Node(node), _) if node.is_draining() => (Mood::Waiting, "Draining".into()),
+        (Object::Node(node), _) if node.spec.unschedulable => (Mood::Resting, "Cordoned".into()),
+        _ if object.conditions().is_true(ConditionType::Complete) => (Mood::Good, "Complete".into()),
+        _ if object.conditions().is_true(ConditionType::Ready) => (Mood::Good, "Ready".into()),
+        _ => (Mood::Waiting, "Pending".into()),
+    };
+    (mood, word, waiting.map_or("", |condition| &condition.message))
+}
+
+/// `parents` are the records under which the page lists this one.
+fn particulars(object: &Object) -> Value {
+    let key = object.metadata().key();
+    let sibling = |kind, name: &Name| id_of(&Ref::new(kind, &key.sibling(name)));
+    let global = |kind, name: &Name| id_of(&Ref::new(kind, &Key::global(name.clone())));
+    match object {
+        Object::Job(job) => json!({
+            "type": job.spec.r#type,
+            "ready": job.status.run.as_ref().map_or(job.status.ready, |run| job.status.ready.max(run.succeeded)),
+            "desired": job.status.desired,
+            "runs": listed(job.spec.tasks.iter().filter_map(|task| task.image.as_ref().or(task.command.first()))),
+        }),
+        Object::Allocation(it) => {
+            let mut parents = vec![sibling(Kind::Job, &it.spec.job), global(Kind::Node, &it.spec.node)];
+            parents.extend(it.spec.plugin().map(|role| global(Kind::Plugin, &role.name)));
+            parents.extend(it.spec.volumes.iter().map(|used| sibling(Kind::Volume, &used.name)));
+            json!({
+                "parents": parents,
+                "job": it.spec.job,
+                "node": it.spec.node,
+                "phase": it.status.phase,
+                "tasks": listed(it.spec.tasks.iter().filter(|task| !task.init).map(|task| &task.name)),
+                "restarts": it.status.tasks.iter().map(|task| u64::from(task.restarts)).sum::<u64>(),
+                "plugin": it.spec.plugin().map(|role| &role.name),
+                "role": it.spec.plugin().map(|role| role.r#type),
+            })
+        }
+        Object::Plugin(plugin) => json!({
+            "provider": format!("{} {}", plugin.status.provider, plugin.status.version).trim(),
+            "controllers": [plugin.status.controllers_healthy, plugin.status.controllers_expected],
+            "nodes": [plugin.status.nodes_healthy, plugin.status.nodes_expected],
+        }),
+        Object::Volume(volume) => json!({
+            "parents": [global(Kind::Plugin, &volume.spec.plugin)],
+            "plugin": volume.spec.plugin,
+            "disk": volume.disk(),
+            "size": volume.status.capacity.or(volume.spec.capacity).map(|size| size.rounded().to_string()),
+            "usage": volume.status.usage.map(|usage| [usage.used_bytes, usage.total_bytes]),
+        }),
+        Object::Attachment(it) => json!({
+            "parents": [sibling(Kind::Volume, &it.spec.volume), global(Kind::Node, &it.spec.node)],
+            "volume": it.spec.volume,
+            "node": it.spec.node,
+            "phase": it.status.phase,
+            "claims": it.status.claims.iter().map(|claim| &claim.allocation).collect::<Vec<_>>(),
+        }),
+        Object::Snapshot(it) => json!({
+            "parents": it.spec.volume.iter().map(|volume| sibling(Kind::Volume, volume)).collect::<Vec<_>>(),
+            "volume": it.spec.volume,
+            "disk": it.status.external_id,
+            "size": it.status.size.map(|size| size.rounded().to_string()),
+        }),
+        Object::Node(node) => {
+            let Machine { address, capacity, .. } = &node.status.machine;
+            let cores = capacity.cpu.map(|cpu| format!("{cpu} CPU"));
+            json!({
+                "address": address,
+                "size": listed(cores.into_iter().chain(capacity.memory.map(|size| size.rounded().to_string()))),
+                "labels": pairs(&*node.metadata.labels),
+            })
+        }
+        Object::Event(event) => {
+            let (it, about) = (&event.spec, &event.spec.about);
+            let namespace = if about.kind.is_namespaced() { about.namespace.clone() } else { Name::default() };
+            json!({
+                "parents": [id_of(&Ref { namespace, ..about.clone() })],
+                "mood": if it.r#type == EventType::Warning { Mood::Waiting } else { Mood::Resting },
+                "state": it.reason,
+                "message": it.message,
+                "time": it.last_seen.millis(),
+                "count": it.count,
+            })
+        }
+        _ => json!({}),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_has_nothing_of_a_task_but_its_program() {
+        let task = json!({
+            "name": "t", "command": ["serve", "hidden"], "args": ["hidden"], "env": {"A": "hidden"},
+            "files": [{"path": "f", "text": "hidden"}],
+        });
+        let job = json!({"metadata": {"name": "db", "annotations": {"a": "hidden"}}, "spec": {"tasks": [task]}});
+        let row = row(&Object::deserialize_as(Kind::Job, job).unwrap());
+        assert_eq!(row["runs"], "serve");
+        assert!(!row.to_string().contains("hidden"), "{row}");
+    }
+}

@@ -1,0 +1,362 @@
+//! A trail in words: a step for each record, the cause, and the advice with real names filled in.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::advice::{Advice, When, advice};
+use super::question::{Question, Records};
+use super::walk::{Link, Trail, trails};
+use crate::api::*;
+use crate::words::{counted, listed, quoted};
+
+/// How many of a lost node's volumes are named.
+const VOLUMES_NAMED: usize = 8;
+
+#[derive(Serialize)]
+pub struct Answer {
+    /// One for each different cause.
+    pub chains: Vec<Chain>,
+}
+
+#[derive(Serialize)]
+pub struct Chain {
+    pub steps: Vec<Step>,
+    pub reason: Option<Reason>,
+    pub cause: Option<String>,
+    pub notes: Vec<String>,
+    pub remedies: Vec<Remedy>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Step {
+    pub record: Ref,
+    pub mood: Mood,
+    /// The reason, or what stands in its place.
+    pub state: String,
+    pub facts: Vec<String>,
+    pub message: Option<String>,
+    /// Only if the message does not have it.
+    pub last_error: Option<String>,
+    pub since: Option<Timestamp>,
+    pub retry_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mood {
+    Good,
+    /// Not ready, and meant to be so.
+    Resting,
+    Waiting,
+    Bad,
+}
+
+impl Mood {
+    pub fn of(reason: Reason) -> Self {
+        use Reason::*;
+        match reason {
+            AsWanted => Self::Good,
+            NotRunYet | WaitingForFirstUse | Finished | Fenced => Self::Resting,
+            _ if reason.is_failure() => Self::Bad,
+            RolloutStalled | RunFailed | VolumeNameTaken | OwnPluginVolume | PluginUnhealthy | DiskTaken
+            | CallFailed | Refused | UnknownAttachment | NodeLost | MassSilence | ClonedAgent => Self::Bad,
+            _ => Self::Waiting,
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Remedy {
+    pub text: String,
+    pub command: Option<String>,
+}
+
+/// `home` is the namespace that commands need not name. None if there is no such record.
+pub fn answer(record: &Ref, home: &Name, ask: &mut dyn FnMut(Question) -> Vec<Object>) -> Option<Answer> {
+    let records = &mut Records(ask);
+    let chains: Vec<_> = trails(record, records).iter().map(|trail| chain(trail, home, records)).collect();
+    (!chains.is_empty()).then_some(Answer { chains })
+}
+
+fn chain(trail: &Trail, home: &Name, records: &mut Records) -> Chain {
+    let steps = trail.links.iter().enumerate().map(|(at, link)| step(link, trail.links.get(at + 1))).collect();
+    let mut chain = Chain { steps, reason: None, cause: None, notes: Vec::new(), remedies: Vec::new() };
+    if let Some(unseen) = trail.links.iter().filter_map(|link| link.object.as_ref()).find(|object| is_unseen(object)) {
+        chain.notes.push(format!(
+            "The leader has not yet looked at the latest change to {}. If that lasts, read the controllers' logs.",
+            unseen.reference()
+        ));
+    }
+    if let Some((first, last)) = trail.circles_to.as_ref().zip(trail.links.last()) {
+        chain
+            .notes
+            .push(format!("{} waits in turn for {first}. If that lasts, one of them must give way.", last.record));
+    }
+    let Some((cause, mut reason)) = trail.cause().and_then(|link| Some((link, link.reason()?))) else { return chain };
+    let scene = Scene::of(trail, cause, records);
+    if trail.links.last().is_some_and(|last| last.record.kind == Kind::Plugin && last.object.is_none()) {
+        reason = Reason::PluginMissing;
+    }
+    chain.notes.extend(scene.held.iter().take(VOLUMES_NAMED).map(Held::describe));
+    if let Some(more) = scene.held.len().checked_sub(VOLUMES_NAMED).filter(|more| *more > 0) {
+        chain.notes.push(format!("It holds {} besides.", counted(more, "volume")));
+    }
+    chain.remedies = advice(reason).iter().filter_map(|advice| scene.apply(advice, home)).collect();
+    (chain.reason, chain.cause) = (Some(reason), Some(reason.meaning().into()));
+    chain
+}
+
+fn is_unseen(object: &Object) -> bool {
+    let has_status = object.kind().needs_cleanup() || object.kind() == Kind::Job;
+    has_status && object.observed_generation() < object.metadata().generation
+}
+
+fn step(link: &Link, next: Option<&Link>) -> Step {
+    let (mood, state) = match (&link.object, &link.wait) {
+        (_, Some(wait)) if wait.r#type == ConditionType::Ready => (Mood::of(wait.reason), wait.reason.to_string()),
+        (_, Some(wait)) => (Mood::of(wait.reason), format!("not {}: {}", wait.r#type, wait.reason)),
+        (None, _) if next.is_some() => (Mood::Waiting, "deleted, and its allocations are winding down".into()),
+        (None, _) => (Mood::Bad, "does not exist".into()),
+        (Some(object), _) => match object.conditions().reason() {
+            Some(Reason::AsWanted) => (Mood::Good, "Ready".into()),
+            Some(reason) => (Mood::of(reason), reason.to_string()),
+            None if is_unseen(object) => (Mood::Waiting, "new".into()),
+            None => (Mood::Good, "waits for nothing".into()),
+        },
+    };
+    let wait = link.wait.as_ref();
+    // A message repeats that of the record it waits for, which is printed next.
+    let repeated = next.and_then(|next| next.wait.as_ref()).map(|next| next.message.as_str());
+    let message = wait.map(|wait| {
+        let own = repeated.and_then(|repeated| wait.message.strip_suffix(repeated));
+        own.map_or(wait.message.as_str(), |own| own.trim_end_matches(": ")).to_owned()
+    });
+    let attempts = link.object.as_ref().and_then(attempts).zip(wait);
+    Step {
+        record: link.record.clone(),
+        mood,
+        state,
+        facts: link.object.iter().flat_map(facts).collect(),
+        message: message.filter(|message| !message.is_empty()),
+        last_error: attempts
+            .and_then(|(call, wait)| call.last_error.clone().filter(|error| !wait.message.contains(error))),
+        since: wait.map(|wait| wait.last_transition_time),
+        retry_at: wait.and_then(|wait| wait.retry_at),
+    }
+}
+
+fn attempts(object: &Object) -> Option<&Attempts> {
+    match object {
+        Object::Volume(volume) => Some(&volume.status.call),
+        Object::Attachment(attachment) => Some(&attachment.status.call),
+        Object::Snapshot(snapshot) => Some(&snapshot.status.call),
+        _ => None,
+    }
+}
+
+fn facts(object: &Object) -> Vec<String> {
+    let mut facts = match object {
+        Object::Job(job) => vec![format!("{}/{} ready", job.status.ready, job.status.desired)],
+        Object::Allocation(copy) => vec![format!("{} on {}", copy.status.phase, copy.spec.node)],
+        Object::Attachment(it) => vec![format!("{}, volume {} on {}", it.status.phase, it.spec.volume, it.spec.node)],
+        Object::Volume(volume) => vec![format!("plugin {}", volume.spec.plugin)],
+        Object::Plugin(plugin) => vec![
+            format!("controllers {}/{}", plugin.status.controllers_healthy, plugin.status.controllers_expected),
+            format!("nodes {}/{}", plugin.status.nodes_healthy, plugin.status.nodes_expected),
+        ],
+        Object::Node(node) if node.spec.unschedulable && !node.is_draining() => vec!["cordoned".into()],
+        Object::Node(node) if node.status.conditions.is_true(ConditionType::Drained) => vec!["drained".into()],
+        _ => Vec::new(),
+    };
+    if !matches!(object.metadata().namespace.as_str(), "" | DEFAULT_NAMESPACE) {
+        facts.insert(0, format!("namespace {}", object.metadata().namespace));
+    }
+    facts.extend(
+        attempts(object).filter(|call| call.attempts > 1).map(|call| counted(call.attempts as usize, "attempt")),
+    );
+    facts.extend(object.metadata().is_deleting().then(|| "being deleted".into()));
+    facts
+}
+
+/// A volume on a lost node.
+struct Held {
+    attachment: Arc<Attachment>,
+    /// After how much silence it is detached without a fence.
+    detach_after: Option<Span>,
+}
+
+impl Held {
+    fn describe(&self) -> String {
+        let Record { spec: AttachmentSpec { volume, node, plugin, attach, .. }, status, .. } = &*self.attachment;
+        let users = listed(status.claims.iter().map(|claim| format!("allocation/{}", claim.allocation)));
+        let users = if users.is_empty() { users } else { format!(" for {users}") };
+        let fate = match self.detach_after {
+            Some(silence) => {
+                format!("Plugin {plugin} says onNodeLoss: Detach, so it is taken after {silence} of silence")
+            }
+            None if *attach => {
+                format!("Plugin {plugin} says onNodeLoss: Wait, so it stays until the node returns or is fenced")
+            }
+            None => format!("Plugin {plugin} has no attach step, so it stays until the node returns or is fenced"),
+        };
+        format!("Node {node} holds volume/{volume}{users}. {fate}.")
+    }
+}
+
+/// What advice may speak of.
+struct Scene<'a> {
+    cause: &'a Link,
+    /// By kind, the record nearest the cause.
+    names: BTreeMap<&'static str, Ref>,
+    is_batch: bool,
+    has_changed: bool,
+    held: Vec<Held>,
+}
+
+impl<'a> Scene<'a> {
+    fn of(trail: &'a Trail, cause: &'a Link, records: &mut Records) -> Self {
+        let mut scene = Self { cause, names: BTreeMap::new(), is_batch: false, has_changed: false, held: Vec::new() };
+        for link in &trail.links {
+            scene.meet(link);
+        }
+        scene.names.insert("record", cause.record.clone());
+        let other = trail.links.last().filter(|last| last.record != cause.record && last.object.is_some());
+        scene.names.extend(other.map(|other| ("other", other.record.clone())));
+
+        let job = scene.names.get("job").and_then(|job| records.get::<JobSpec>(&job.key()));
+        scene.has_changed = job.is_some_and(|job| job.status.revision > 1);
+        let node = scene.names.get("node").map(|node| node.name.clone());
+        if let (Some(Reason::NodeLost), Some(node)) = (cause.reason(), node) {
+            scene.held = held_on(node, trail, records);
+        }
+        // "Stop the job" must mean the one that is in the way, never the one that waits.
+        if matches!(
+            cause.reason(),
+            Some(Reason::VolumeInUse | Reason::StillNeeded | Reason::Retiring | Reason::GrowsOffline)
+        ) {
+            scene.names.remove("job");
+            let holder = other.and_then(|other| holder(other.object.as_ref()?, records));
+            let is_scalable = |copy: &Arc<Allocation>| {
+                copy.spec.r#type != JobType::System || cause.reason() == Some(Reason::GrowsOffline)
+            };
+            scene.names.extend(holder.filter(is_scalable).map(|copy| ("job", job_of(&copy))));
+        }
+        scene
+    }
+
+    fn meet(&mut self, link: &Link) {
+        let global = |kind, name: &Name| Ref::new(kind, &Key::global(name.clone()));
+        let mut met = vec![link.record.clone()];
+        match &link.object {
+            Some(Object::Allocation(copy)) => {
+                let plugin =
+                    copy.spec.plugin().map(|role| &role.name).or(copy.spec.volumes.first().map(|used| &used.plugin));
+                met.extend([job_of(copy), global(Kind::Node, &copy.spec.node)]);
+                met.extend(plugin.map(|plugin| global(Kind::Plugin, plugin)));
+                self.is_batch = copy.spec.r#type == JobType::Batch;
+            }
+            Some(Object::Attachment(it)) => met.extend([
+                Ref::new(Kind::Volume, &it.volume_key()),
+                global(Kind::Node, &it.spec.node),
+                global(Kind::Plugin, &it.spec.plugin),
+            ]),
+            Some(Object::Volume(volume)) => met.push(global(Kind::Plugin, &volume.spec.plugin)),
+            Some(Object::Snapshot(snapshot)) => {
+                met.extend(snapshot.plugin().map(|plugin| global(Kind::Plugin, plugin)))
+            }
+            _ => {}
+        }
+        self.names.extend(met.into_iter().map(|record| (record.kind.singular(), record)));
+    }
+
+    fn holds(&self, when: When) -> bool {
+        let object = self.cause.object.as_ref();
+        match when {
+            When::Always => true,
+            When::Undoing => match object {
+                Some(Object::Attachment(attachment)) => attachment.status.phase == AttachmentPhase::Detaching,
+                Some(it @ (Object::Volume(_) | Object::Snapshot(_))) => it.metadata().is_deleting(),
+                _ => false,
+            },
+            When::Batch => self.is_batch,
+            When::Changed => self.has_changed,
+            When::OutOfMemory => object
+                .and_then(AllocationSpec::find_in)
+                .is_some_and(|copy| copy.status.tasks.iter().any(|task| task.oom_killed)),
+            When::Finalizers => object.is_some_and(|it| !it.metadata().finalizers.iter().any(|name| name == FINALIZER)),
+            When::CouldDetach => {
+                self.held.iter().any(|held| held.attachment.spec.attach && held.detach_after.is_none())
+            }
+            When::HoldsVolumes => !self.held.is_empty(),
+        }
+    }
+
+    fn apply(&self, advice: &Advice, home: &Name) -> Option<Remedy> {
+        if !self.holds(advice.when) {
+            return None;
+        }
+        let command = match advice.command {
+            Some(template) => Some(self.command(template, home)?),
+            None => None,
+        };
+        Some(Remedy { text: advice.text.into(), command })
+    }
+
+    fn command(&self, template: &str, home: &Name) -> Option<String> {
+        let lists_namespaced = template.strip_prefix("berth get ").and_then(|kinds| kinds.split([',', ' ']).next());
+        let lists_namespaced = lists_namespaced.and_then(Kind::from_name).is_some_and(Kind::is_namespaced);
+        let mut namespace = if lists_namespaced { self.cause.record.namespace.clone() } else { Name::default() };
+        let command = fill(template, |word, is_bare| {
+            let record = self.names.get(word)?;
+            namespace = record.namespace.clone();
+            Some(quoted(&if is_bare { record.name.to_string() } else { record.to_string() }))
+        })?;
+        Some(if namespace.is_empty() || namespace == *home {
+            command
+        } else {
+            format!("{command} -n {}", quoted(&namespace))
+        })
+    }
+}
+
+/// Replaces each `{word}` and `{word-name}` with what `spell` makes of the word, and of whether it was the second.
+pub fn fill(template: &str, mut spell: impl FnMut(&str, bool) -> Option<String>) -> Option<String> {
+    let words = template.split(' ').map(|word| match word.strip_prefix('{').and_then(|word| word.strip_suffix('}')) {
+        Some(word) => spell(word.trim_end_matches("-name"), word.ends_with("-name")),
+        None => Some(word.to_owned()),
+    });
+    Some(words.collect::<Option<Vec<_>>>()?.join(" "))
+}
+
+fn job_of(copy: &Allocation) -> Ref {
+    Ref::new(Kind::Job, &copy.key().sibling(&copy.spec.job))
+}
+
+fn holder(object: &Object, records: &mut Records) -> Option<Arc<Allocation>> {
+    match object {
+        Object::Allocation(copy) => Some(copy.clone()),
+        Object::Attachment(it) => records.get(&it.key().sibling(&it.status.claims.first()?.allocation)),
+        _ => None,
+    }
+}
+
+/// Those that the trail passes through come first.
+fn held_on(node: Name, trail: &Trail, records: &mut Records) -> Vec<Held> {
+    let mut attachments = records.all::<AttachmentSpec>(Question::AttachmentsOn(node));
+    let is_involved =
+        |attachment: &Attachment| {
+            trail.links.iter().filter_map(|link| link.object.as_ref()).any(|object| {
+                object.metadata().uid == attachment.uid() || attachment.is_claimed_by(object.metadata().uid)
+            })
+        };
+    attachments.sort_by_key(|attachment| !is_involved(attachment));
+    let held = |attachment: Arc<Attachment>| {
+        let plugin = records.get::<PluginSpec>(&Key::global(attachment.spec.plugin.clone()));
+        let detaches = |plugin: &Arc<Plugin>| plugin.spec.on_node_loss == OnNodeLoss::Detach && attachment.spec.attach;
+        Held { detach_after: plugin.filter(detaches).map(|plugin| plugin.spec.detach_after), attachment }
+    };
+    attachments.into_iter().map(held).collect()
+}
