@@ -3,7 +3,7 @@
 //! The library's only interface is [`main`]. The hidden modules are open to this repository's tests and benchmark, and
 //! may change in any release.
 
-// Each module imports only those above it.
+// Each module imports only those above it. `layout_tests` reads this order and checks that.
 
 #[doc(hidden)]
 pub mod api;
@@ -25,7 +25,11 @@ pub mod store;
 #[doc(hidden)]
 pub mod proto;
 
+mod grpc_frame;
+
 mod csi;
+
+mod file_tree;
 
 #[doc(hidden)]
 pub mod workload;
@@ -61,6 +65,9 @@ mod cli;
 
 #[cfg(test)]
 mod simulation;
+
+#[cfg(test)]
+mod layout_tests;
 
 /// Runs the `berth` program with this process's arguments.
 pub fn main() -> std::process::ExitCode {

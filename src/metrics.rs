@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
@@ -15,6 +16,7 @@ struct Metrics {
     reconciles: Timings<[(&'static str, &'static str); 1]>,
     commits: Timings<[(&'static str, &'static str); 1]>,
     calls: Timings<[(&'static str, String); 3]>,
+    missed_wake_ups: Family<[(&'static str, &'static str); 1], Counter>,
     queue_depth: Gauge,
     leader: Gauge,
 }
@@ -22,15 +24,20 @@ struct Metrics {
 static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
     let quick: fn() -> Histogram = || Histogram::new(exponential_buckets(0.000_025, 4.0, 10));
     let slow: fn() -> Histogram = || Histogram::new(exponential_buckets(0.001, 4.0, 10));
-    let (reconciles, commits) = (Family::new_with_constructor(quick), Family::new_with_constructor(quick));
-    let (calls, queue_depth, leader) = (Family::new_with_constructor(slow), Gauge::default(), Gauge::default());
+    let reconciles = Family::new_with_constructor(quick);
+    let commits = Family::new_with_constructor(quick);
+    let calls = Family::new_with_constructor(slow);
+    let queue_depth = Gauge::default();
+    let leader = Gauge::default();
+    let missed_wake_ups = Family::default();
     let mut registry = Registry::with_prefix("berth");
     registry.register("reconcile_duration_seconds", "Time spent planning one record", reconciles.clone());
     registry.register("store_commit_duration_seconds", "Time until a transaction is on disk", commits.clone());
     registry.register("csi_call_duration_seconds", "Calls to plugins, by method and gRPC code", calls.clone());
+    registry.register("missed_wake_ups", "Records for which only the sweep found work", missed_wake_ups.clone());
     registry.register("queue_depth", "Records that wait to be planned", queue_depth.clone());
     registry.register("leader", "1 on the controller that leads", leader.clone());
-    Metrics { registry, reconciles, commits, calls, queue_depth, leader }
+    Metrics { registry, reconciles, commits, calls, missed_wake_ups, queue_depth, leader }
 });
 
 pub fn reconcile(kind: &'static str, took: Duration) {
@@ -44,6 +51,10 @@ pub fn store_commit(took: Duration, outcome: &'static str) {
 pub fn csi_call(plugin: &str, method: &str, code: &str, took: Duration) {
     let labels = [("plugin", plugin.into()), ("method", method.into()), ("code", code.into())];
     METRICS.calls.get_or_create(&labels).observe(took.as_secs_f64());
+}
+
+pub fn missed_wake_up(kind: &'static str) {
+    METRICS.missed_wake_ups.get_or_create(&[("kind", kind)]).inc();
 }
 
 pub fn queue_depth(depth: usize) {

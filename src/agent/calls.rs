@@ -9,9 +9,11 @@ use tokio::task::JoinSet;
 use tracing::{debug, warn};
 
 use super::context::Context;
-use super::decide::{CallFailure, Findings, Node, Step, VolumeCall};
+use super::decide::{CallFailure, Findings, MountStep, NodeState, VolumeCall};
 use super::inputs::Input;
-use crate::api::{CallError, ControllerCall, Name, Reply, Request, Uid, Up, VolumeMode, landing_window};
+use crate::api::{
+    AllocationId, CallError, ControllerCall, DiskId, Name, Reply, Request, Up, VolumeMode, landing_window,
+};
 use crate::csi::{NodeCall, NodeRequest, Plugin};
 
 /// Far above what leaders send, which is each plugin's `maxConcurrentCalls`.
@@ -35,7 +37,7 @@ pub(super) struct Calls {
 struct InFlight {
     /// The leader's, which means nothing once its link has gone.
     id: Option<u64>,
-    instance: Uid,
+    instance: AllocationId,
     object: Option<Object>,
 }
 
@@ -48,7 +50,7 @@ impl Calls {
     pub fn call_controller(
         &mut self,
         jobs: &mut JoinSet<()>,
-        node: &mut Node,
+        node: &mut NodeState,
         id: u64,
         call: ControllerCall,
         instance: Option<(Name, Arc<dyn Plugin>)>,
@@ -66,7 +68,8 @@ impl Calls {
         self.last_ticket += 1;
         self.in_flight.insert(self.last_ticket, InFlight { id: Some(id), instance: call.instance, object });
         node.begin_controller_call(call.instance);
-        let (context, ticket) = (self.context.clone(), self.last_ticket);
+        let context = self.context.clone();
+        let ticket = self.last_ticket;
         jobs.spawn(
             async move { context.inbox.tell(Input::ControllerCall(ticket, plugin.controller(&call).await)).await },
         );
@@ -77,7 +80,7 @@ impl Calls {
         self.answers.push_back(Up::Answer { id, result: Box::new(Err(CallError::NotSent(why))) });
     }
 
-    pub fn answer(&mut self, node: &mut Node, ticket: u64, result: Result<Reply, CallError>) {
+    pub fn answer(&mut self, node: &mut NodeState, ticket: u64, result: Result<Reply, CallError>) {
         let Some(InFlight { id, instance, object }) = self.in_flight.remove(&ticket) else { return };
         node.end_controller_call(instance);
         if let Some(object) = object {
@@ -98,7 +101,9 @@ impl Calls {
     pub fn call_node(&self, jobs: &mut JoinSet<()>, plugin: Option<Arc<dyn Plugin>>, call: VolumeCall) {
         let context = self.context.clone();
         jobs.spawn(async move {
-            let (attachment, disk, method) = (call.attachment, call.disk.clone(), call.step.method());
+            let attachment = call.attachment;
+            let disk = call.disk.clone();
+            let method = call.step.method();
             let result = take_step(&context, plugin, call).await;
             debug!(node = %context.config.name, %disk, ?result, "{method}");
             context.inbox.tell(Input::VolumeCall(attachment, result)).await;
@@ -109,8 +114,8 @@ impl Calls {
 fn object_of(request: &Request) -> Option<Name> {
     match request {
         Request::CreateVolume(creation) => Some(creation.name.as_str().into()),
-        Request::DeleteSnapshot { snapshot } => Some(snapshot.clone()),
-        request => request.disk().cloned(),
+        Request::DeleteSnapshot { snapshot } => Some(snapshot.as_name().clone()),
+        request => request.disk().map(DiskId::as_name).cloned(),
     }
 }
 
@@ -121,23 +126,25 @@ async fn take_step(
 ) -> Result<Findings, CallFailure> {
     let VolumeCall { attachment, step, disk, shape, mount_flags, secret, publish_context, timeout, planned_at, .. } =
         call;
-    let (host, layout) = (&context.parts.host, &context.config.layout);
-    let (folder, staging) = (layout.attachment(&call.plugin, attachment), layout.staging(&call.plugin, attachment));
+    let host = &context.parts.host;
+    let layout = &context.config.layout;
+    let folder = layout.attachment(&call.plugin, attachment);
+    let staging = layout.staging(&call.plugin, attachment);
     let target = |allocation| layout.target(&call.plugin, attachment, allocation);
     let failed = |what: &str, error: io::Error| CallFailure::Host(format!("{what}: {error}"));
     let plugin = plugin.ok_or_else(|| CallFailure::Host("the connection to the plugin has dropped".into()))?;
 
     let (request, needed, spent) = match step {
-        Step::Stage => (NodeRequest::Stage, Some(&staging), None),
-        Step::Publish(user) => {
+        MountStep::Stage => (NodeRequest::Stage, Some(&staging), None),
+        MountStep::Publish(user) => {
             (NodeRequest::Publish { target: target(user), read_only: call.read_only }, Some(&folder), None)
         }
-        Step::Unpublish(user) => (NodeRequest::Unpublish { target: target(user) }, None, Some(target(user))),
-        Step::Unstage => (NodeRequest::Unstage, None, Some(staging.clone())),
-        Step::Grow(user, capacity) => (NodeRequest::Grow { path: target(user), capacity }, None, None),
-        Step::Measure(user) => (NodeRequest::Stats { path: target(user) }, None, None),
+        MountStep::Unpublish(user) => (NodeRequest::Unpublish { target: target(user) }, None, Some(target(user))),
+        MountStep::Unstage => (NodeRequest::Unstage, None, Some(staging.clone())),
+        MountStep::Grow(user, capacity) => (NodeRequest::Grow { path: target(user), capacity }, None, None),
+        MountStep::Measure(user) => (NodeRequest::Stats { path: target(user) }, None, None),
     };
-    if matches!(step, Step::Publish(_)) && call.is_stage_visible && !host.is_mounted(&staging).await {
+    if matches!(step, MountStep::Publish(_)) && call.is_stage_visible && !host.is_mounted(&staging).await {
         return Err(CallFailure::StageLost);
     }
     if let Some(folder) = needed {

@@ -39,7 +39,9 @@ impl Checker {
         let Some(check) = &self.spec.readiness else { return };
         let (interval, allowed) = pace(check);
         sleep(check.delay.unwrap_or_default().0).await;
-        let (mut failures, mut was_ready, mut told) = (0, false, None);
+        let mut failures = 0;
+        let mut was_ready = false;
+        let mut told = None;
         loop {
             let verdict = self.check(check).await;
             failures = if verdict.is_ok() { 0 } else { u32::saturating_add(failures, 1) };

@@ -12,7 +12,7 @@ use tracing::{error, info, warn};
 use super::calls::Calls;
 use super::clock::SteadyClock;
 use super::context::{Config, Context, Parts, Shared};
-use super::decide::{Action, CallFailure, Entry, Node, TaskNews};
+use super::decide::{Action, CallFailure, Entry, NodeState, TaskNews};
 use super::inputs::{Inbox, Input};
 use super::journal::{self, Journal, JournalError};
 use super::names::Directory;
@@ -54,7 +54,7 @@ pub(super) struct EventLoop {
     context: Context,
     inputs: mpsc::Receiver<Input>,
     jobs: JoinSet<()>,
-    node: Node,
+    node: NodeState,
     standing: Standing,
     directory: Directory,
     tasks: Tasks,
@@ -80,7 +80,7 @@ impl EventLoop {
     pub async fn open(config: Config, parts: Parts) -> Result<Self, JournalError> {
         let entries = journal::parse(&parts.host.read_journal().await?, &parts.host.boot_id())?;
         let directory = Directory::from_journal(&entries);
-        let mut node = Node::from_journal(entries, &parts.host.boot_id());
+        let mut node = NodeState::from_journal(entries, &parts.host.boot_id());
         let clock = SteadyClock::starting_at(parts.clock.now());
         node.resume_waits(parts.host.uptime().map(|uptime| clock.at_boot(uptime)), clock.now());
         let standing = if node.is_from_elsewhere(&config.place) {
@@ -196,7 +196,8 @@ impl EventLoop {
                 Instant::now() + LEAVE_WITHIN
             }
             Shutdown::WindDown { within, peers } => {
-                (self.is_winding_down, self.peers) = (true, Some(peers));
+                self.is_winding_down = true;
+                self.peers = Some(peers);
                 self.node.wind_down();
                 Instant::now() + within
             }
@@ -209,7 +210,8 @@ impl EventLoop {
             Input::Hello(reply) => {
                 self.told_machine = self.machine();
                 let Config { name, key, .. } = self.context.config.clone();
-                let (held, allocations) = (self.node.held(), self.node.allocations().collect());
+                let held = self.node.held();
+                let allocations = self.node.allocations().collect();
                 let boot = api::short_digest(&self.context.parts.host.boot_id(), 16);
                 let displaced = self.standing == Standing::AwaitingWelcome;
                 let _ =
@@ -308,7 +310,9 @@ impl EventLoop {
     }
 
     async fn write(&mut self, changes: &[Entry], sync: bool) {
-        let (node, directory, name) = (&self.node, &self.directory, &self.context.config.name);
+        let node = &self.node;
+        let directory = &self.directory;
+        let name = &self.context.config.name;
         let everything = || node.entries().into_iter().chain(directory.entries()).collect();
         match self.journal.write(&*self.context.parts.host, changes, sync, everything).await {
             Ok(()) => {
@@ -328,7 +332,8 @@ impl EventLoop {
     }
 
     fn perform(&mut self, action: Action) {
-        let (jobs, now) = (&mut self.jobs, self.context.clock.now());
+        let jobs = &mut self.jobs;
+        let now = self.context.clock.now();
         match (action, self.journal_fault.as_ref().map(|(fault, _)| fault.clone())) {
             // A step that is not in the journal is not taken. It fails, and so gets a reason and a back-off.
             (Action::Start { task, .. }, Some(fault)) => self.node.observe_task(task, TaskNews::Failed(fault), now),
@@ -392,7 +397,8 @@ impl EventLoop {
     }
 
     fn machine(&self) -> Machine {
-        let (config, drivers) = (&self.context.config, &self.drivers);
+        let config = &self.context.config;
+        let drivers = &self.drivers;
         let unprivileged = "the agent is not root, so process tasks cannot have a user or absolute mount paths";
         let limitations = [
             (!drivers.root).then(|| unprivileged.to_owned()),

@@ -3,7 +3,7 @@
 use tokio::sync::{mpsc, oneshot};
 
 use super::decide::{CallFailure, Findings, TaskNews, TaskRef};
-use crate::api::{CallError, Down, Endpoint, Hello, Key, Reply, Term, Uid, Up};
+use crate::api::{AllocationId, AttachmentId, CallError, Down, Endpoint, Hello, Key, Reply, Term, Up};
 use crate::workload::{Drivers, TaskId};
 
 pub(super) enum Input {
@@ -18,8 +18,8 @@ pub(super) enum Input {
     /// The leader says that another machine is this node.
     StandDown,
     Task(TaskRef, TaskNews),
-    PullProgress(Uid, String),
-    VolumeCall(Uid, Result<Findings, CallFailure>),
+    PullProgress(AllocationId, String),
+    VolumeCall(AttachmentId, Result<Findings, CallFailure>),
     ControllerCall(u64, Result<Reply, CallError>),
     Drivers(Drivers),
     /// The tasks that the runtime has.

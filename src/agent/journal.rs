@@ -63,7 +63,7 @@ fn line(entries: &[Entry], sync: bool) -> io::Result<Vec<u8>> {
 
 fn checksum(bytes: &[u8]) -> String {
     let hash = ring::digest::digest(&ring::digest::SHA256, bytes);
-    hash.as_ref().iter().take(CHECKSUM_DIGITS / 2).map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(&hash.as_ref()[..CHECKSUM_DIGITS / 2])
 }
 
 /// Whether the line was synced, and its JSON.
@@ -104,14 +104,14 @@ pub(super) fn parse(file: &[u8], boot: &str) -> Result<Vec<Entry>, JournalError>
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::Uid;
+    use crate::api::{AttachmentId, Uid};
 
     fn parse(file: &[u8]) -> Result<Vec<Entry>, JournalError> {
         super::parse(file, "another boot")
     }
 
     fn entry(number: u128) -> Entry {
-        Entry::ForgetVolume(Uid::from_random(number))
+        Entry::ForgetVolume(AttachmentId::new(Uid::from_random(number)))
     }
 
     fn file(syncs: &[bool]) -> Vec<u8> {
@@ -121,7 +121,8 @@ mod tests {
 
     #[test]
     fn a_write_that_was_cut_short_is_dropped_whole() {
-        let (before, after) = (file(&[true, false]), file(&[true, false, true]));
+        let before = file(&[true, false]);
+        let after = file(&[true, false, true]);
         for length in before.len()..after.len() - 1 {
             assert_eq!(parse(&after[..length]).unwrap(), [entry(0), entry(1)], "cut at {length}");
         }
@@ -143,7 +144,7 @@ mod tests {
     #[test]
     fn a_stored_journal_of_format_1_still_says_what_runs_and_is_mounted() {
         let entries = parse(include_bytes!("format-1.journal")).unwrap();
-        let node = crate::agent::decide::Node::from_journal(entries, "another boot");
+        let node = crate::agent::decide::NodeState::from_journal(entries, "another boot");
         let mut jobs: Vec<_> = node.allocations().map(|uid| node.order(uid).unwrap().spec.job.as_str()).collect();
         jobs.sort_unstable();
         assert_eq!(jobs, ["db", "disks"]);
@@ -152,7 +153,7 @@ mod tests {
 
     #[test]
     fn without_a_restart_of_the_machine_only_a_write_that_was_cut_short_is_excused() {
-        let start = line(&crate::agent::decide::Node::from_journal([], "this boot").entries(), true).unwrap();
+        let start = line(&crate::agent::decide::NodeState::from_journal([], "this boot").entries(), true).unwrap();
         let lines = [start, line(&[entry(1)], false).unwrap(), line(&[entry(2)], false).unwrap()];
         let whole = [format!("{HEADER}{FORMAT}\n").into_bytes(), lines.concat()].concat();
         for (from_end, number) in [(10, 4), (lines[2].len() + 10, 3)] {

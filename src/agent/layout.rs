@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use crate::api::{Name, Uid, short_digest};
+use crate::api::{AllocationId, AttachmentId, Name, short_digest};
 use crate::workload::TaskId;
 
 pub(super) const SOCKET_NAME: &str = "csi.sock";
 
-pub(super) fn task_id(allocation: Uid, task: &Name) -> TaskId {
+pub(super) fn task_id(allocation: AllocationId, task: &Name) -> TaskId {
     TaskId::new(&allocation.to_string(), task)
 }
 
@@ -24,14 +24,14 @@ pub struct Layout {
 impl Layout {
     /// The kernel takes a socket's path only if it is under 108 bytes.
     pub(super) fn sockets_fit(&self) -> bool {
-        self.socket(Uid::default()).as_os_str().len() < 108
+        self.socket(AllocationId::default()).as_os_str().len() < 108
     }
 
-    pub fn socket_folder(&self, instance: Uid) -> PathBuf {
+    pub fn socket_folder(&self, instance: AllocationId) -> PathBuf {
         self.sockets.join(short_digest(&instance, 12))
     }
 
-    pub fn socket(&self, instance: Uid) -> PathBuf {
+    pub fn socket(&self, instance: AllocationId) -> PathBuf {
         self.socket_folder(instance).join(SOCKET_NAME)
     }
 
@@ -40,15 +40,15 @@ impl Layout {
         self.volumes.join(short_digest(plugin, 8))
     }
 
-    pub(super) fn attachment(&self, plugin: &Name, attachment: Uid) -> PathBuf {
+    pub(super) fn attachment(&self, plugin: &Name, attachment: AttachmentId) -> PathBuf {
         self.plugin_tree(plugin).join(attachment.to_string())
     }
 
-    pub(super) fn staging(&self, plugin: &Name, attachment: Uid) -> PathBuf {
+    pub(super) fn staging(&self, plugin: &Name, attachment: AttachmentId) -> PathBuf {
         self.attachment(plugin, attachment).join("stage")
     }
 
-    pub(super) fn target(&self, plugin: &Name, attachment: Uid, allocation: Uid) -> PathBuf {
+    pub(super) fn target(&self, plugin: &Name, attachment: AttachmentId, allocation: AllocationId) -> PathBuf {
         self.attachment(plugin, attachment).join(allocation.to_string())
     }
 }

@@ -12,7 +12,7 @@ use super::decide::{Health, TaskNews, TaskRef};
 use super::inputs::Input;
 use super::redact::Redactor;
 use super::redacted_plugin::{PluginSecrets, RedactedPlugin};
-use crate::api::{AllocationOrder, CallError, PluginSpec, PluginType, backoff};
+use crate::api::{AllocationOrder, CallError, PluginSpec, PluginType, StorageNodeId, backoff};
 use crate::csi::{Connection, Plugin};
 
 /// An instance that is not healthy is asked again soon, whatever its `probeInterval`.
@@ -140,7 +140,7 @@ impl Monitor {
                 Err(error) => failing(&format!("asking what this {} plugin can do", self.role), error),
                 Ok(mut fingerprint) => {
                     if let Some(node) = fingerprint.node.as_mut().filter(|node| node.id.is_empty()) {
-                        node.id = self.context.config.name.clone();
+                        node.id = StorageNodeId::new(self.context.config.name.clone());
                     }
                     Health::Healthy(fingerprint)
                 }

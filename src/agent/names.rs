@@ -119,8 +119,8 @@ mod tests {
 
     #[test]
     fn a_miss_asks_the_leader_once_and_the_answer_outlives_link_and_process() {
-        let (job, copies) =
-            (Key::new("default", "db"), vec![Endpoint { index: 0, address: "10.0.0.1".into(), ready: true }]);
+        let job = Key::new("default", "db");
+        let copies = vec![Endpoint { index: 0, address: "10.0.0.1".into(), ready: true }];
         let mut directory = Directory::default();
         directory.set_linked(true);
         let waiting = [ask(&mut directory, &job), ask(&mut directory, &job)];

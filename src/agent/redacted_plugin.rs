@@ -70,7 +70,7 @@ impl Plugin for RedactedPlugin {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::{Code, CsiAccessMode, Sensitive, Shape, Strings, VolumeMode};
+    use crate::api::{Code, CsiAccessMode, DiskId, Sensitive, Shape, Strings, VolumeMode};
     use crate::csi::NodeRequest;
 
     struct Talkative;
@@ -105,7 +105,7 @@ mod tests {
         let plugin = RedactedPlugin { plugin: Arc::new(Talkative), secrets: Arc::new(PluginSecrets::new(own)) };
         let mut call = NodeCall {
             request: NodeRequest::Stage,
-            disk: "disk".into(),
+            disk: DiskId::new("disk"),
             staging: None,
             shape: Shape { access_mode: CsiAccessMode::SingleNodeWriter, mode: VolumeMode::Filesystem, fs_type: None },
             mount_flags: vec![Sensitive::new("ro,password=p@ss")],

@@ -11,12 +11,12 @@ use tracing::warn;
 
 use super::checks;
 use super::context::Context;
-use super::decide::{Exit, Node, Seen, TaskNews, TaskRef};
+use super::decide::{Exit, NodeState, Seen, TaskNews, TaskRef};
 use super::inputs::Input;
 use super::launch::{Blueprint, LaunchSecrets};
 use super::layout::task_id;
 use super::monitor::{self, Instance};
-use crate::api::{Name, Size, Task, Timestamp, Uid};
+use crate::api::{AllocationId, AttachmentId, Name, Size, Task, Timestamp};
 use crate::csi::Plugin;
 use crate::workload::{self, Expected, PullProgress, Runtime, State, TaskId, TaskKind};
 
@@ -29,11 +29,11 @@ pub(super) const STRAY_RETRY: Duration = Duration::from_secs(30);
 pub(super) struct Tasks {
     context: Context,
     /// Each task's latest pull or watch.
-    attended: BTreeMap<(Uid, usize), AbortHandle>,
-    instances: BTreeMap<Uid, Instance>,
+    attended: BTreeMap<(AllocationId, usize), AbortHandle>,
+    instances: BTreeMap<AllocationId, Instance>,
 }
 
-fn find(node: &Node, task: TaskRef) -> Option<(TaskId, &Task)> {
+fn find(node: &NodeState, task: TaskRef) -> Option<(TaskId, &Task)> {
     let spec = node.order(task.allocation)?.spec.tasks.get(task.index)?;
     Some((task_id(task.allocation, &spec.name), spec))
 }
@@ -43,11 +43,11 @@ impl Tasks {
         Self { context, attended: BTreeMap::new(), instances: BTreeMap::new() }
     }
 
-    pub fn connection(&self, instance: Uid) -> Option<Arc<dyn Plugin>> {
+    pub fn connection(&self, instance: AllocationId) -> Option<Arc<dyn Plugin>> {
         self.instances.get(&instance)?.connection()
     }
 
-    pub fn retune(&self, node: &Node, uid: Uid) {
+    pub fn retune(&self, node: &NodeState, uid: AllocationId) {
         if let (Some(instance), Some(order)) = (self.instances.get(&uid), node.order(uid)) {
             instance.retune(order);
         }
@@ -57,7 +57,8 @@ impl Tasks {
     where
         Work: Future<Output = workload::Result<TaskNews>> + Send + 'static,
     {
-        let (context, work) = (self.context.clone(), work(self.context.clone()));
+        let context = self.context.clone();
+        let work = work(self.context.clone());
         jobs.spawn(async move {
             let news = match work.await {
                 Ok(news) => news,
@@ -79,7 +80,7 @@ impl Tasks {
         self.attended.insert((task.allocation, task.index), job);
     }
 
-    pub fn inspect(&self, jobs: &mut JoinSet<()>, node: &Node, task: TaskRef) {
+    pub fn inspect(&self, jobs: &mut JoinSet<()>, node: &NodeState, task: TaskRef) {
         let Some((id, spec)) = find(node, task) else { return };
         let expected = Expected {
             kind: if spec.image.is_some() { TaskKind::Container } else { TaskKind::Process },
@@ -91,14 +92,15 @@ impl Tasks {
         self.spawn(jobs, task, |context| async move { context.parts.runtime.inspect(&id).await.map(found) });
     }
 
-    pub fn stop(&self, jobs: &mut JoinSet<()>, node: &Node, task: TaskRef) {
+    pub fn stop(&self, jobs: &mut JoinSet<()>, node: &NodeState, task: TaskRef) {
         let Some((id, grace)) = find(node, task).map(|(id, spec)| (id, spec.stop_timeout().0)) else { return };
         self.spawn(jobs, task, |context| async move { context.parts.runtime.stop(&id, grace).await.map(found) });
     }
 
-    pub fn pull(&mut self, jobs: &mut JoinSet<()>, node: &Node, task: TaskRef) {
+    pub fn pull(&mut self, jobs: &mut JoinSet<()>, node: &NodeState, task: TaskRef) {
         let Some(blueprint) = Blueprint::of(&self.context.config, node, task) else { return };
-        let (launch, image) = (blueprint.for_pull(), blueprint.task.image.clone().unwrap_or_default());
+        let launch = blueprint.for_pull();
+        let image = blueprint.task.image.clone().unwrap_or_default();
         let secrets = launch.as_ref().map(|launch| LaunchSecrets::of(blueprint.task, launch)).unwrap_or_default();
         let job = self.spawn(jobs, task, |context| async move {
             let last_told = Mutex::new(None::<Instant>);
@@ -119,17 +121,25 @@ impl Tasks {
         self.attend(task, job);
     }
 
-    pub fn start(&self, jobs: &mut JoinSet<()>, node: &Node, task: TaskRef, attachments: &BTreeMap<Name, Uid>) {
+    pub fn start(
+        &self,
+        jobs: &mut JoinSet<()>,
+        node: &NodeState,
+        task: TaskRef,
+        attachments: &BTreeMap<Name, AttachmentId>,
+    ) {
         let Some(blueprint) = Blueprint::of(&self.context.config, node, task) else { return };
-        let (launch, namespace) = (blueprint.for_start(attachments), blueprint.order.key.namespace.clone());
+        let launch = blueprint.for_start(attachments);
+        let namespace = blueprint.order.key.namespace.clone();
         let secrets = launch.as_ref().map(|launch| LaunchSecrets::of(blueprint.task, launch)).unwrap_or_default();
-        let mount = |(volume, attachment): (&Name, &Uid)| {
+        let mount = |(volume, attachment): (&Name, &AttachmentId)| {
             let plugin = node.visible_mount(*attachment, task.allocation)?;
             Some((volume.clone(), *attachment, self.context.config.layout.target(plugin, *attachment, task.allocation)))
         };
         let mounts: Vec<_> = attachments.iter().filter_map(mount).collect();
         self.spawn(jobs, task, |context| async move {
-            let (mut launch, host) = (launch?, &context.parts.host);
+            let mut launch = launch?;
+            let host = &context.parts.host;
             for (volume, attachment, target) in mounts {
                 if !host.is_mounted(&target).await {
                     return Ok(TaskNews::Unmounted(attachment, volume));
@@ -153,7 +163,7 @@ impl Tasks {
         });
     }
 
-    pub fn watch(&mut self, jobs: &mut JoinSet<()>, node: &Node, task: TaskRef) {
+    pub fn watch(&mut self, jobs: &mut JoinSet<()>, node: &NodeState, task: TaskRef) {
         let (Some((id, spec)), Some(order)) = (find(node, task), node.order(task.allocation)) else { return };
         let monitor = spec.csi_plugin.as_ref().map(|plugin| {
             let (instance, monitor) = monitor::new(self.context.clone(), task, plugin.r#type, order);
@@ -177,7 +187,7 @@ impl Tasks {
         self.attend(task, job);
     }
 
-    pub fn remove(&mut self, jobs: &mut JoinSet<()>, node: &Node, task: TaskRef) {
+    pub fn remove(&mut self, jobs: &mut JoinSet<()>, node: &NodeState, task: TaskRef) {
         let Some((id, is_plugin)) = find(node, task).map(|(id, spec)| (id, spec.csi_plugin.is_some())) else { return };
         self.cancel(task);
         self.instances.remove(&task.allocation);
@@ -195,9 +205,9 @@ impl Tasks {
     }
 
     /// Ends those of `found` that belong to no allocation, as happens when the journal was lost.
-    pub fn remove_strays(&self, jobs: &mut JoinSet<()>, mut found: Vec<TaskId>, node: &Node) {
+    pub fn remove_strays(&self, jobs: &mut JoinSet<()>, mut found: Vec<TaskId>, node: &NodeState) {
         let owner = |id: &TaskId| id.as_str().split_once('.').and_then(|(uid, _)| uid.parse().ok());
-        found.retain(|id| owner(id).is_none_or(|uid| !node.knows_of(uid)));
+        found.retain(|id| owner(id).is_none_or(|uid| !node.knows_of(AllocationId::new(uid))));
         for id in found {
             let runtime = self.context.parts.runtime.clone();
             jobs.spawn(async move {

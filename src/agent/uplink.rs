@@ -19,7 +19,8 @@ const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(10);
 
 pub(super) async fn keep_linked(context: Context) {
     let node = &context.config.name;
-    let (mut failures, mut last_complaint) = (0, String::new());
+    let mut failures = 0;
+    let mut last_complaint = String::new();
     loop {
         let began = Instant::now();
         let complaint = match open(&context).await {

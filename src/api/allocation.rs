@@ -1,9 +1,12 @@
-//! Allocation: one copy of a job on one node.
+//! Allocation: one set of a Job's tasks on one node.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::*;
+use super::{
+    Allocation, AllocationId, Conditions, CsiPlugin, Fingerprint, JobType, Mount, Name, PluginHealth, Port, Tasks,
+    Timestamp, is_default, plugin_of, shown_by_name,
+};
 
 /// One copy of a Job on one node. Made by Berth; deleting one replaces it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -137,6 +140,10 @@ pub enum TaskState {
 shown_by_name!(AllocationPhase, TaskState);
 
 impl Allocation {
+    pub fn id(&self) -> AllocationId {
+        AllocationId::new(self.uid())
+    }
+
     /// Neither told to stop nor finished.
     pub fn is_wanted(&self) -> bool {
         !self.is_deleting() && !self.status.phase.is_finished()

@@ -3,7 +3,10 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::*;
+use super::{
+    AllocationId, Attachment, AttachmentId, Attempts, Conditions, DiskId, Key, LastCall, Method, Name, Shape,
+    StorageNodeId, Strings, Uid, is_default, shown_by_name,
+};
 
 /// A Volume on a node. Made by Berth. It carries all that its undo needs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -14,9 +17,9 @@ pub struct AttachmentSpec {
     pub volume_uid: Uid,
     pub plugin: Name,
     /// The disk's id.
-    pub external_id: Name,
+    pub external_id: DiskId,
     /// The node's id, as the storage knows it.
-    pub storage_node: Name,
+    pub storage_node: StorageNodeId,
     /// The plugin has an attach step.
     pub attach: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -64,17 +67,56 @@ shown_by_name!(AttachmentPhase);
 #[serde(rename_all = "camelCase")]
 pub struct Claim {
     pub allocation: Name,
-    pub uid: Uid,
+    pub uid: AllocationId,
     #[serde(default, skip_serializing_if = "is_default")]
     pub read_only: bool,
 }
 
+/// What must be undone before an Attachment may go. An undo is owed from the moment that its call is first tried.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OwedUndo {
+    Nothing,
+    /// The node may have the volume mounted, and the driver has no attach step.
+    Unmount,
+    /// The node may have the volume mounted, and the disk may be attached.
+    UnmountThenDetach,
+    /// The node has let go, and the disk may be attached.
+    Detach,
+}
+
 impl Attachment {
+    pub fn id(&self) -> AttachmentId {
+        AttachmentId::new(self.uid())
+    }
+
+    pub fn owed_undo(&self) -> OwedUndo {
+        match (self.spec.attach, self.status.call.last) {
+            // A node mounts only what has been attached.
+            (true, LastCall::NeverCalled) => OwedUndo::Nothing,
+            (true, _) if self.is_released_by_node() => OwedUndo::Detach,
+            (true, _) => OwedUndo::UnmountThenDetach,
+            (false, _) if self.is_released_by_node() => OwedUndo::Nothing,
+            (false, _) => OwedUndo::Unmount,
+        }
+    }
+
+    /// The node has reported that every allocation with a claim has finished, and that nothing is mounted.
+    pub fn is_released_by_node(&self) -> bool {
+        self.status.unmounted && self.status.claims.is_empty()
+    }
+
+    /// Makes the detach owed. A restored record cannot know whether the attach was made after the backup.
+    pub fn assume_attached(&mut self) {
+        if self.spec.attach && self.status.call.last == LastCall::NeverCalled {
+            self.status.call.last = LastCall::Done(Method::ControllerPublishVolume);
+        }
+    }
+
     pub fn volume_key(&self) -> Key {
         self.key().sibling(&self.spec.volume)
     }
 
-    pub fn is_claimed_by(&self, allocation: Uid) -> bool {
+    pub fn is_claimed_by(&self, allocation: AllocationId) -> bool {
         self.status.claims.iter().any(|claim| claim.uid == allocation)
     }
 }

@@ -1,11 +1,14 @@
-//! Calls to a plugin's controller service, and the stored trace that each leaves.
+//! Calls to a driver's controller service: their arguments, their replies and how they fail.
 
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::*;
+use super::{
+    AllocationId, CsiAccessMode, DiskId, Method, MountFlags, Name, SecretData, Size, SnapshotId, Span, StorageNodeId,
+    Strings, Topology, VolumeMode, is_default, limits, shown_by_name,
+};
 
 /// CSI's volume capability, less the mount flags, which are looked up at call time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -28,9 +31,9 @@ pub struct Creation {
     #[serde(default, skip_serializing_if = "is_default")]
     pub parameters: Strings,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub from_snapshot: Option<Name>,
+    pub from_snapshot: Option<SnapshotId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub from_disk: Option<Name>,
+    pub from_disk: Option<DiskId>,
     /// Sent as both the requisite and the preferred topologies.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub requisite: Vec<Topology>,
@@ -40,41 +43,41 @@ pub struct Creation {
 pub enum Request {
     CreateVolume(Creation),
     ValidateVolume {
-        disk: Name,
+        disk: DiskId,
         shape: Shape,
         context: Strings,
         parameters: Strings,
     },
     DeleteVolume {
-        disk: Name,
+        disk: DiskId,
     },
     Attach {
-        disk: Name,
-        storage_node: Name,
+        disk: DiskId,
+        storage_node: StorageNodeId,
         shape: Shape,
         read_only: bool,
         context: Strings,
     },
     Detach {
-        disk: Name,
-        storage_node: Name,
+        disk: DiskId,
+        storage_node: StorageNodeId,
     },
     Grow {
-        disk: Name,
+        disk: DiskId,
         capacity: Size,
         shape: Shape,
     },
     CreateSnapshot {
         name: String,
-        disk: Name,
+        disk: DiskId,
         parameters: Strings,
     },
     /// ListSnapshots for one id. A snapshot that is not listed is a `NotFound` failure.
     FindSnapshot {
-        snapshot: Name,
+        snapshot: SnapshotId,
     },
     DeleteSnapshot {
-        snapshot: Name,
+        snapshot: SnapshotId,
     },
     /// One page of ListVolumes.
     ListPublished {
@@ -88,7 +91,7 @@ pub enum Reply {
     Done,
     /// `capacity` is absent where the plugin does not know it. `has_source` says that it echoed a content source.
     Volume {
-        disk: Name,
+        disk: DiskId,
         capacity: Option<Size>,
         context: Strings,
         topology: Vec<Topology>,
@@ -102,13 +105,13 @@ pub enum Reply {
         node_must_grow: bool,
     },
     Snapshot {
-        snapshot: Name,
+        snapshot: SnapshotId,
         size: Option<Size>,
         ready: bool,
     },
     /// Each disk with the storage nodes that it is attached to. `next` is empty on the last page.
     Published {
-        disks: Vec<(Name, Vec<Name>)>,
+        disks: Vec<(DiskId, Vec<StorageNodeId>)>,
         next: String,
     },
 }
@@ -116,15 +119,16 @@ pub enum Reply {
 impl Reply {
     /// Refuses an id that is too long to be stored, or adopted later.
     pub fn within_limits(self) -> Result<Self, CallError> {
-        match &self {
-            Self::Volume { disk: id, .. } | Self::Snapshot { snapshot: id, .. }
-                if id.len() > limits::EXTERNAL_ID_BYTES =>
-            {
-                let (length, limit) = (id.len(), limits::EXTERNAL_ID_BYTES);
-                Err(CallError::unusable(&format!("its id has {length} bytes, and the limit is {limit}")))
-            }
-            _ => Ok(self),
+        let length = match &self {
+            Self::Volume { disk, .. } => disk.len(),
+            Self::Snapshot { snapshot, .. } => snapshot.len(),
+            Self::Done | Self::Attached { .. } | Self::Grown { .. } | Self::Published { .. } => return Ok(self),
+        };
+        let limit = limits::EXTERNAL_ID_BYTES;
+        if length > limit {
+            return Err(CallError::unusable(&format!("its id has {length} bytes, and the limit is {limit}")));
         }
+        Ok(self)
     }
 }
 
@@ -144,8 +148,13 @@ impl Request {
         }
     }
 
+    /// It asks whether a disk or snapshot that a user has named exists.
+    pub fn is_adoption(&self) -> bool {
+        matches!(self, Self::ValidateVolume { .. } | Self::FindSnapshot { .. })
+    }
+
     /// The existing disk that the call is about. At most one call is in flight for each.
-    pub fn disk(&self) -> Option<&Name> {
+    pub fn disk(&self) -> Option<&DiskId> {
         match self {
             Self::ValidateVolume { disk, .. }
             | Self::DeleteVolume { disk }
@@ -153,7 +162,10 @@ impl Request {
             | Self::Detach { disk, .. }
             | Self::Grow { disk, .. }
             | Self::CreateSnapshot { disk, .. } => Some(disk),
-            _ => None,
+            Self::CreateVolume(_)
+            | Self::FindSnapshot { .. }
+            | Self::DeleteSnapshot { .. }
+            | Self::ListPublished { .. } => None,
         }
     }
 }
@@ -161,8 +173,7 @@ impl Request {
 /// A request with all that the agent needs to make it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ControllerCall {
-    /// The plugin's Allocation.
-    pub instance: Uid,
+    pub instance: AllocationId,
     pub request: Request,
     pub secret: SecretData,
     pub mount_flags: MountFlags,
@@ -213,6 +224,13 @@ impl CallError {
         Self::Answered(Code::Internal, format!("the plugin's reply cannot be used: {why}"))
     }
 
+    pub fn code(&self) -> Option<Code> {
+        match self {
+            Self::Answered(code, _) => Some(*code),
+            Self::NotSent(_) | Self::NoAnswer(_) => None,
+        }
+    }
+
     /// Repeating the request unchanged is pointless.
     pub fn is_refusal(&self) -> bool {
         use Code::{AlreadyExists, InvalidArgument, OutOfRange, Unimplemented};
@@ -223,56 +241,4 @@ impl CallError {
 /// How long after it was sent a call with no answer is taken to be able to land: its deadline, and a grace.
 pub fn landing_window(timeout: Span) -> Duration {
     timeout.0 + timeout.0.min(Duration::from_secs(5))
-}
-
-/// The calls made so far for one step. It is stored before each, so that a crash forgets none.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", default)]
-pub struct Attempts {
-    /// The CSI call.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub method: Option<Method>,
-    /// How often it has been made without success.
-    #[serde(skip_serializing_if = "is_default")]
-    pub attempts: u32,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub last_error: Option<String>,
-    /// The plugin refused the request as it stands.
-    #[serde(skip_serializing_if = "is_default")]
-    pub refused: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub retry_at: Option<Timestamp>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub retry_timer: Option<Timer>,
-    /// A digest of what the last attempt rested on. When that changes, the back-off ends.
-    #[serde(skip_serializing_if = "is_default")]
-    pub inputs: Name,
-    /// An attempt has had no answer, and may land until then.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub may_land_until: Option<Timestamp>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub landing_timer: Option<Timer>,
-}
-
-impl Attempts {
-    /// The end of the back-off.
-    pub fn retry(&self) -> Option<Deadline> {
-        // A back-off without a timer is over: trying early does no harm.
-        Some(Deadline { at: self.retry_at?, timer: Some(self.retry_timer?) })
-    }
-
-    pub fn set_retry(&mut self, retry: Deadline) {
-        self.retry_at = Some(retry.at);
-        self.retry_timer = retry.timer;
-    }
-
-    /// The end of the time in which an attempt may still land.
-    pub fn window(&self) -> Option<Deadline> {
-        Some(Deadline { at: self.may_land_until?, timer: self.landing_timer })
-    }
-
-    pub fn set_window(&mut self, window: Option<Deadline>) {
-        self.may_land_until = window.map(|window| window.at);
-        self.landing_timer = window.and_then(|window| window.timer);
-    }
 }

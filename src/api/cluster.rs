@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::*;
+use super::shown_by_name;
 
 /// A bearer token. Deleting the record revokes it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

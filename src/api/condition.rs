@@ -211,14 +211,23 @@ reasons! {
 impl Reason {
     /// No wait at all, or one that ends by itself in moments. Records that wait in turn do not repeat its message.
     pub fn is_passing(self) -> bool {
-        use Reason::*;
-        matches!(self, AsWanted | WaitingForAgent | CallInProgress | Mounting | Starting | Stopping)
+        matches!(
+            self,
+            Self::AsWanted
+                | Self::WaitingForAgent
+                | Self::CallInProgress
+                | Self::Mounting
+                | Self::Starting
+                | Self::Stopping
+        )
     }
 
     /// Something was tried, and went wrong.
     pub fn is_failure(self) -> bool {
-        use Reason::*;
-        matches!(self.stand_in(), ImagePullFailed | SecretMissing | StartFailed | CrashLoop | MountFailed)
+        matches!(
+            self.stand_in(),
+            Self::ImagePullFailed | Self::SecretMissing | Self::StartFailed | Self::CrashLoop | Self::MountFailed
+        )
     }
 }
 

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::*;
+use super::{
+    Conditions, Labels, Name, Schedule, Span, Task, Timestamp, VolumeSpec, is_default, short_digest, shown_by_name,
+};
 
 /// Runs copies of a group of tasks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -10,7 +10,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::*;
+use super::{
+    AllocationId, AllocationPhase, AllocationSpec, AttachmentId, AttachmentPhase, AttachmentSpec, CallError, Claim,
+    ControllerCall, EventType, Features, Key, Labels, Machine, MountFlags, Name, PluginHealth, PluginSpec, Reason,
+    Reply, SecretData, Sensitive, Size, Span, Strings, TaskStatus, Term, Uid, Usage, Wait, is_default,
+};
 
 /// The agent's first message.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,12 +32,12 @@ pub struct Hello {
     /// Every attachment in the journal. After a restore, the records may not know them.
     pub held: Vec<HeldVolume>,
     /// Every allocation in the journal.
-    pub allocations: Vec<Uid>,
+    pub allocations: Vec<AllocationId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HeldVolume {
-    pub uid: Uid,
+    pub uid: AttachmentId,
     pub key: Key,
     pub spec: AttachmentSpec,
 }
@@ -112,23 +116,23 @@ pub struct Orders {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub labels: Option<Labels>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub allocations: Vec<(Uid, Option<AllocationOrder>)>,
+    pub allocations: Vec<(AllocationId, Option<AllocationOrder>)>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub volumes: Vec<(Uid, Option<VolumeOrder>)>,
+    pub volumes: Vec<(AttachmentId, Option<VolumeOrder>)>,
     /// By job. A small cluster sends every job's; a large one only those that the agent follows.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub endpoints: Vec<(Key, Vec<Endpoint>)>,
     /// Never sent. The agent's end of the link lists here the orders that this release cannot read.
     #[serde(skip)]
-    pub unreadable_allocations: Vec<UnreadableOrder>,
+    pub unreadable_allocations: Vec<UnreadableOrder<AllocationId>>,
     #[serde(skip)]
-    pub unreadable_volumes: Vec<UnreadableOrder>,
+    pub unreadable_volumes: Vec<UnreadableOrder<AttachmentId>>,
 }
 
 /// The record that an order is about, which is all that could be read of it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct UnreadableOrder {
-    pub uid: Uid,
+pub struct UnreadableOrder<Id> {
+    pub uid: Id,
     pub key: Key,
 }
 
@@ -189,7 +193,7 @@ pub struct Endpoint {
 /// Sent for ordered allocations only. A finished phase is a promise, and is in the journal before it is sent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AllocationReport {
-    pub uid: Uid,
+    pub uid: AllocationId,
     pub key: Key,
     pub phase: AllocationPhase,
     /// Why it is not ready; absent when it is.
@@ -208,7 +212,7 @@ pub struct AllocationReport {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct VolumeReport {
-    pub uid: Uid,
+    pub uid: AttachmentId,
     /// The Attachment's.
     pub key: Key,
     /// The order says `Detaching`, nothing is mounted, and no call that would mount it can still land.
@@ -236,7 +240,7 @@ impl VolumeReport {
 /// A stream to or from one task.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TunnelRequest {
-    pub allocation: Uid,
+    pub allocation: AllocationId,
     pub task: Name,
     pub purpose: TunnelPurpose,
 }

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use super::{API_VERSION, Kind, Shared, Strings, Timestamp, is_default};
 
@@ -36,24 +37,21 @@ pub const SCHEDULE_LABEL: &str = "berth.dev/schedule";
 
 /// Tells a record from every other that had or will have its name. Spelled as a UUID.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Uid([u8; 16]);
+pub struct Uid(Uuid);
 
 impl Uid {
     pub fn from_random(bits: u128) -> Self {
-        const VERSION_AND_VARIANT: u128 = 0xf << 76 | 0x3 << 62;
-        Self((bits & !VERSION_AND_VARIANT | 0x4 << 76 | 0x2 << 62).to_be_bytes())
+        Self(uuid::Builder::from_random_bytes(bits.to_be_bytes()).into_uuid())
     }
 
     pub fn bits(self) -> u128 {
-        u128::from_be_bytes(self.0)
+        self.0.as_u128()
     }
 }
 
 impl fmt::Display for Uid {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let bits = self.bits();
-        let (a, b, c, d) = ((bits >> 96) as u32, (bits >> 80) as u16, (bits >> 64) as u16, (bits >> 48) as u16);
-        write!(f, "{a:08x}-{b:04x}-{c:04x}-{d:04x}-{:012x}", bits as u64 & 0xffff_ffff_ffff)
+        self.0.hyphenated().fmt(f)
     }
 }
 
@@ -67,12 +65,7 @@ impl FromStr for Uid {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut digits = text.chars().filter(|c| *c != '-');
-        let bits = (0..32).try_fold(0u128, |bits, _| Some(bits << 4 | u128::from(digits.next()?.to_digit(16)?)));
-        match (bits, digits.next()) {
-            (Some(bits), None) => Ok(Self(bits.to_be_bytes())),
-            _ => Err(format!("{text:?} is not a uid")),
-        }
+        Uuid::try_parse(text).map(Self).map_err(|_| format!("{text:?} is not a uid"))
     }
 }
 
@@ -201,8 +194,11 @@ impl Metadata {
 
     /// Fills in what a record gets when it is first stored.
     pub fn stamp(&mut self, kind: Kind, uid: Uid, now: Timestamp) {
-        (self.uid, self.generation, self.resource_version) = (uid, 1, 0);
-        (self.creation_timestamp, self.deletion_timestamp) = (Some(now), None);
+        self.uid = uid;
+        self.generation = 1;
+        self.resource_version = 0;
+        self.creation_timestamp = Some(now);
+        self.deletion_timestamp = None;
         self.finalizers.retain(|finalizer| finalizer != FINALIZER);
         if kind.needs_cleanup() {
             self.finalizers.reserve_exact(1);
@@ -242,7 +238,8 @@ impl OwnerReference {
 }
 
 mod revision_as_text {
-    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
 
     pub fn serialize<S: Serializer>(revision: &u64, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(revision)

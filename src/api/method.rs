@@ -1,4 +1,4 @@
-//! The one table of calls to a plugin's controller: each call's timeout, its undo, and what each error proves.
+//! The one table of calls about a disk or snapshot: each call's timeout, its undo, and what each error proves.
 //!
 //! No match on a method or a code here has a catch-all arm, so the compiler lists what a new one needs.
 
@@ -22,15 +22,30 @@ pub enum Method {
     ListVolumes,
 }
 
-super::shown_by_name!(Method);
+/// A call to a driver's node service. An agent makes these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(clippy::enum_variant_names, reason = "they are CSI's names, and are shown as such")]
+pub enum NodeMethod {
+    NodeStageVolume,
+    NodeUnstageVolume,
+    NodePublishVolume,
+    NodeUnpublishVolume,
+    NodeExpandVolume,
+    NodeGetVolumeStats,
+}
+
+super::shown_by_name!(Method, NodeMethod);
+
+/// An unmount may be waiting behind a measurement, which is not worth that.
+const LONGEST_MEASUREMENT: Span = Span::seconds(10);
 
 /// What a call does to the storage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Effect {
+pub enum Effect<M> {
     /// It only asks.
     Reads,
     /// It makes something, and once it has been tried, `undo` is owed.
-    Makes { undo: Method },
+    Makes { undo: M },
     /// It changes a disk for good.
     Alters,
     /// It is the undo of another call.
@@ -51,14 +66,39 @@ pub enum Proof {
 }
 
 /// One row of the table.
-struct Row {
+pub struct Row<M> {
     timeout: fn(&Timeouts) -> Span,
-    effect: Effect,
+    effect: Effect<M>,
     proof: fn(Code) -> Proof,
 }
 
-impl Method {
-    fn row(self) -> Row {
+/// What the table says of a call.
+pub trait CsiMethod: Copy + PartialEq {
+    fn row(self) -> Row<Self>;
+
+    fn timeout(self, timeouts: &Timeouts) -> Span {
+        (self.row().timeout)(timeouts)
+    }
+
+    fn effect(self) -> Effect<Self> {
+        self.row().effect
+    }
+
+    fn is_undo(self) -> bool {
+        self.effect() == Effect::Undoes
+    }
+
+    fn proof(self, error: &CallError) -> Proof {
+        match error {
+            CallError::NotSent(_) => Proof::ThisAttemptDidNothing,
+            CallError::NoAnswer(_) => Proof::MayStillLand,
+            CallError::Answered(code, _) => (self.row().proof)(*code),
+        }
+    }
+}
+
+impl CsiMethod for Method {
+    fn row(self) -> Row<Self> {
         let default = |timeouts: &Timeouts| timeouts.default;
         match self {
             Self::CreateVolume => {
@@ -84,24 +124,31 @@ impl Method {
             }
         }
     }
+}
 
-    pub fn timeout(self, timeouts: &Timeouts) -> Span {
-        (self.row().timeout)(timeouts)
-    }
-
-    pub fn effect(self) -> Effect {
-        self.row().effect
-    }
-
-    pub fn is_undo(self) -> bool {
-        self.effect() == Effect::Undoes
-    }
-
-    pub fn proof(self, error: &CallError) -> Proof {
-        match error {
-            CallError::NotSent(_) => Proof::ThisAttemptDidNothing,
-            CallError::NoAnswer(_) => Proof::MayStillLand,
-            CallError::Answered(code, _) => (self.row().proof)(*code),
+impl CsiMethod for NodeMethod {
+    fn row(self) -> Row<Self> {
+        let default = |timeouts: &Timeouts| timeouts.default;
+        match self {
+            Self::NodeStageVolume => Row {
+                timeout: default,
+                effect: Effect::Makes { undo: Self::NodeUnstageVolume },
+                proof: after_node_call,
+            },
+            Self::NodePublishVolume => Row {
+                timeout: default,
+                effect: Effect::Makes { undo: Self::NodeUnpublishVolume },
+                proof: after_node_call,
+            },
+            Self::NodeUnstageVolume | Self::NodeUnpublishVolume => {
+                Row { timeout: default, effect: Effect::Undoes, proof: after_node_call }
+            }
+            Self::NodeExpandVolume => Row { timeout: default, effect: Effect::Alters, proof: after_node_call },
+            Self::NodeGetVolumeStats => Row {
+                timeout: |timeouts| timeouts.default.min(LONGEST_MEASUREMENT),
+                effect: Effect::Reads,
+                proof: |_| Proof::NoAttemptActed,
+            },
         }
     }
 }
@@ -162,5 +209,26 @@ fn after_change(code: Code) -> Proof {
         | Code::Unavailable
         | Code::DataLoss => Proof::MayHaveActed,
         Code::Aborted | Code::Cancelled | Code::DeadlineExceeded => Proof::MayStillLand,
+    }
+}
+
+/// Mounts, unmounts and the growth of a file system. These too fail half way under any code. A driver that is busy or
+/// overloaded may have left a mount command running.
+fn after_node_call(code: Code) -> Proof {
+    match code {
+        Code::InvalidArgument
+        | Code::OutOfRange
+        | Code::NotFound
+        | Code::AlreadyExists
+        | Code::FailedPrecondition
+        | Code::Unimplemented
+        | Code::PermissionDenied
+        | Code::Unauthenticated
+        | Code::Unknown
+        | Code::Internal
+        | Code::DataLoss => Proof::MayHaveActed,
+        Code::Aborted | Code::Cancelled | Code::DeadlineExceeded | Code::Unavailable | Code::ResourceExhausted => {
+            Proof::MayStillLand
+        }
     }
 }

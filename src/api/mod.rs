@@ -5,12 +5,15 @@
 mod access;
 mod allocation;
 mod attachment;
+mod attempts;
 mod call;
 mod cluster;
 mod condition;
 mod deadline;
+mod disk;
 mod event;
 mod feature;
+mod id;
 mod job;
 mod lenient;
 pub mod limits;
@@ -35,32 +38,58 @@ mod txn;
 mod validate;
 mod volume;
 
-pub use access::*;
-pub use allocation::*;
-pub use attachment::*;
-pub use call::*;
-pub use cluster::*;
-pub use condition::*;
-pub use deadline::*;
-pub use event::*;
+pub use access::{Access, AccessMode, CsiAccessMode, Limit};
+pub use allocation::{AllocationPhase, AllocationSpec, AllocationStatus, TaskState, TaskStatus, VolumeUse};
+pub use attachment::{AttachmentPhase, AttachmentSpec, AttachmentStatus, Claim, OwedUndo};
+pub use attempts::{Attempts, LastCall, LastError, Retry};
+pub use call::{CallError, Code, ControllerCall, Creation, Reply, Request, Shape, landing_window};
+pub use cluster::{EpochSpec, Role, Term, TokenSpec};
+pub use condition::{Condition, ConditionStatus, ConditionType, Conditions, Reason, Wait};
+pub use deadline::{Deadline, Timer};
+pub use disk::DiskState;
+pub use event::{EventSpec, EventType};
 pub use feature::{Controller, FEATURES_HEADER, Feature, Features, Need};
-pub use job::*;
-pub use message::*;
-pub use meta::*;
-pub use method::*;
-pub use node::*;
-pub use plugin::*;
-pub use quantity::*;
-pub use record::*;
-pub use schedule::*;
-pub use secret::*;
-pub use shared::*;
-pub use snapshot::*;
-pub use task::*;
-pub use time::*;
-pub use txn::*;
-pub use validate::*;
-pub use volume::*;
+pub use id::{AllocationId, AttachmentId, DiskId, SnapshotId, StorageNodeId};
+pub use job::{
+    JobSpec, JobStatus, JobType, JobVersionSpec, Run, RunPhase, Spread, TEMPLATE_DIGEST_ANNOTATION, Tasks,
+    UpdatePolicy, VolumeTemplate,
+};
+pub use message::{
+    AllocationOrder, AllocationReport, Down, Endpoint, HeldVolume, Hello, Orders, TunnelPurpose, TunnelRequest,
+    UnreadableOrder, Up, VolumeOrder, VolumeReport,
+};
+pub use meta::{
+    ABANDON_ANNOTATION, EXTRA_METADATA_ANNOTATION, FINALIZER, JOB_LABEL, Key, LAST_APPLIED, Labels, Metadata, Name,
+    OwnerReference, PROVIDER_ANNOTATION, Ref, Revision, SCHEDULE_LABEL, SHARED_FOLDER_ANNOTATION, TEMPLATE_LABEL, Uid,
+};
+pub use method::{CsiMethod, Effect, Method, NodeMethod, Proof, Row};
+pub use node::{Machine, NodePlugin, NodeSpec, NodeStatus, Standing};
+pub use plugin::{
+    Capability, Fingerprint, OnNodeLoss, PluginHealth, PluginKnowledge, PluginSpec, PluginStatus, Service, StorageNode,
+    Timeouts, Topology, VolumeDefaults, reaches,
+};
+pub use quantity::{Cpu, Size};
+pub use record::{
+    Allocation, Attachment, Epoch, Event, Job, JobVersion, Kind, Node, Object, PlainStatus, Plugin, Record, Secret,
+    Snapshot, Spec, Status, Token, Volume,
+};
+pub use schedule::{Schedule, ScheduleError, next_occurrence};
+pub use secret::{MountFlags, REDACTED, SecretData, SecretSpec, Sensitive};
+pub use shared::Shared;
+pub use snapshot::{SnapshotOrigin, SnapshotSpec, SnapshotStatus};
+pub use task::{
+    Check, ConfigFile, CsiPlugin, Driver, HostMount, HttpCheck, Mount, Network, PluginType, Port, PortRef, Propagation,
+    Protocol, PullPolicy, Resources, SecretKey, Task, plugin_of,
+};
+pub use time::{Span, Timestamp, backoff};
+pub use txn::{Change, Txn, Write};
+pub use validate::{
+    FORCE_DRAIN_ANNOTATION, FieldError, check_label, check_name, movable_volumes, parse, parse_with_status, validate,
+    validate_template_update, validate_update, why_stranded,
+};
+pub use volume::{
+    CreateOn, LateDetach, Reclaim, SnapshotSchedule, Usage, VolumeMode, VolumeSource, VolumeSpec, VolumeStatus,
+};
 
 pub const GROUP: &str = "berth.dev";
 pub const API_VERSION: &str = "berth.dev/v1";

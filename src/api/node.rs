@@ -3,7 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::*;
+use super::{
+    Conditions, Driver, Features, Labels, Name, Node, Reason, Resources, StorageNode, Timestamp, is_default, lenient,
+};
 
 /// A machine. It appears when its agent joins.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -72,7 +74,47 @@ pub struct NodePlugin {
     pub storage: StorageNode,
 }
 
+/// What a leader last stored of whether a node is heard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// No leader has planned the record yet.
+    Unjudged,
+    NeverJoined,
+    Heard,
+    /// It has been silent for the node timeout. Its tasks may still run.
+    Lost,
+    /// It is silent along with most others, so nothing is moved.
+    InMassSilence,
+    /// It is fenced, and has not been found silent.
+    FencedButHeard,
+    /// It is fenced, and has been found silent. Release 1 stores this of every fenced node.
+    Fenced,
+}
+
+impl Standing {
+    const JUDGED: [Self; 6] =
+        [Self::NeverJoined, Self::Heard, Self::Lost, Self::InMassSilence, Self::FencedButHeard, Self::Fenced];
+
+    /// A standing is stored as the reason of the Node's `Ready` condition, where leaders of every release look for it.
+    pub fn stored_as(self) -> Reason {
+        match self {
+            Self::Unjudged => Reason::WaitingForAgent,
+            Self::NeverJoined => Reason::NeverJoined,
+            Self::Heard => Reason::AsWanted,
+            Self::Lost => Reason::NodeLost,
+            Self::InMassSilence => Reason::MassSilence,
+            Self::FencedButHeard => Reason::FencedButHeard,
+            Self::Fenced => Reason::Fenced,
+        }
+    }
+}
+
 impl Node {
+    pub fn standing(&self) -> Standing {
+        let stored = self.status.conditions.reason();
+        Standing::JUDGED.into_iter().find(|standing| stored == Some(standing.stored_as())).unwrap_or(Standing::Unjudged)
+    }
+
     pub fn plugin(&self, name: &str) -> Option<&NodePlugin> {
         self.status.plugins.iter().find(|plugin| plugin.name == name)
     }
@@ -83,10 +125,10 @@ impl Node {
     }
 
     pub fn is_lost(&self) -> bool {
-        self.status.conditions.reason() == Some(Reason::NodeLost)
+        self.standing() == Standing::Lost
     }
 
-    /// Whether a System job that selects the node should have a copy on it.
+    /// Whether a System job that selects the node should have an allocation on it.
     pub fn expects_system_jobs(&self) -> bool {
         !self.is_draining() && !self.spec.fenced && !self.status.identity.is_empty()
     }

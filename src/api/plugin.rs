@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::*;
+use super::{Conditions, Name, Plugin, Span, StorageNodeId, Strings, is_default, lenient, shown_by_name};
 
 /// A CSI driver. It appears when a Job names it; apply one only to tune it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -119,7 +119,68 @@ pub struct PluginStatus {
     pub conditions: Conditions,
 }
 
+/// What Berth knows of the steps that a plugin's volumes need. A step that is not known yet is waited for, never skipped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PluginKnowledge {
+    /// No instance has answered.
+    Nothing,
+    /// A node instance has answered. The driver has a controller service too, which has not.
+    AwaitingController,
+    /// The driver has no controller service.
+    NodeOnly,
+    Controller {
+        attaches: bool,
+    },
+}
+
+impl PluginKnowledge {
+    /// Whether a capability that has not been advertised is known to be missing.
+    pub fn is_complete(self) -> bool {
+        matches!(self, Self::NodeOnly | Self::Controller { .. })
+    }
+}
+
+impl PluginStatus {
+    /// With [`Self::set_knowledge`], the only place that knows how the status spells each state.
+    pub fn knowledge(&self) -> PluginKnowledge {
+        match (self.controller_required, self.attach_required) {
+            (None, _) => PluginKnowledge::Nothing,
+            (Some(false), _) => PluginKnowledge::NodeOnly,
+            (Some(true), None) => PluginKnowledge::AwaitingController,
+            (Some(true), Some(attaches)) => PluginKnowledge::Controller { attaches },
+        }
+    }
+
+    pub fn set_knowledge(&mut self, knowledge: PluginKnowledge) {
+        self.controller_required = match knowledge {
+            PluginKnowledge::Nothing => None,
+            PluginKnowledge::NodeOnly => Some(false),
+            PluginKnowledge::AwaitingController | PluginKnowledge::Controller { .. } => Some(true),
+        };
+        self.attach_required = match knowledge {
+            PluginKnowledge::Nothing | PluginKnowledge::AwaitingController => None,
+            PluginKnowledge::NodeOnly => Some(false),
+            PluginKnowledge::Controller { attaches } => Some(attaches),
+        };
+    }
+}
+
 impl Plugin {
+    /// The operator has said that the driver is deployed without its controller.
+    pub fn is_deployed_without_controller(&self) -> bool {
+        self.spec.attach_required == Some(false)
+    }
+
+    /// Whether its volumes are attached before they are mounted, once that is known.
+    pub fn attaches(&self) -> Option<bool> {
+        match self.status.knowledge() {
+            _ if self.is_deployed_without_controller() => Some(false),
+            PluginKnowledge::Nothing | PluginKnowledge::AwaitingController => None,
+            PluginKnowledge::NodeOnly => Some(false),
+            PluginKnowledge::Controller { attaches } => Some(attaches),
+        }
+    }
+
     pub fn can(&self, capability: Capability) -> bool {
         self.status.capabilities.contains(&capability)
     }
@@ -147,15 +208,30 @@ pub enum Capability {
     NodeMultiWriter,
 }
 
-impl Capability {
-    /// Whether only an instance with a controller service can report it.
-    pub fn is_of_controller(self) -> bool {
-        (Self::CreateDelete..=Self::ControllerMultiWriter).contains(&self)
-    }
+/// The services of a CSI driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    Identity,
+    Controller,
+    Node,
+}
 
-    /// Whether only an instance with a node service can report it.
-    pub fn is_of_node(self) -> bool {
-        self >= Self::Stage
+impl Capability {
+    /// The service that advertises it. Every instance has the identity service.
+    pub fn service(self) -> Service {
+        match self {
+            Self::ControllerService | Self::Topology | Self::GrowOnline | Self::GrowOffline => Service::Identity,
+            Self::CreateDelete
+            | Self::Attach
+            | Self::AttachReadOnly
+            | Self::Snapshot
+            | Self::ListSnapshots
+            | Self::Clone
+            | Self::ControllerGrow
+            | Self::ListPublishedNodes
+            | Self::ControllerMultiWriter => Service::Controller,
+            Self::Stage | Self::Usage | Self::NodeGrow | Self::NodeMultiWriter => Service::Node,
+        }
     }
 }
 
@@ -188,7 +264,7 @@ pub struct Fingerprint {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct StorageNode {
-    pub id: Name,
+    pub id: StorageNodeId,
     #[serde(skip_serializing_if = "is_default")]
     pub topology: Topology,
     /// How many of the plugin's volumes the node can hold; 0 is no limit.

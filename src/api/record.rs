@@ -8,7 +8,12 @@ use serde::de::DeserializeOwned;
 use serde::ser::SerializeStruct;
 use serde::{Deserialize, Serialize};
 
-use super::*;
+use super::{
+    API_VERSION, AllocationSpec, AllocationStatus, AttachmentSpec, AttachmentStatus, Attempts, ConditionType,
+    Conditions, EpochSpec, EventSpec, JobSpec, JobStatus, JobVersionSpec, Key, Metadata, Name, NodeSpec, NodeStatus,
+    PluginSpec, PluginStatus, Ref, SecretSpec, SnapshotSpec, SnapshotStatus, Timestamp, TokenSpec, Uid, VolumeSpec,
+    VolumeStatus, is_default, shown_by_name,
+};
 
 /// A kind's `spec`, which stands for the kind in generic code.
 pub trait Spec: Clone + Debug + PartialEq + Serialize + DeserializeOwned + Send + Sync + 'static {
@@ -249,14 +254,32 @@ impl Kind {
     /// Whether records of this kind carry [`FINALIZER`] from their creation. A Job does not: it goes at once, so that
     /// its name is free again, and its Allocations wind down without it.
     pub fn needs_cleanup(self) -> bool {
-        use Kind::*;
-        matches!(self, Allocation | Plugin | Volume | Attachment | Snapshot | Secret | Node)
+        matches!(
+            self,
+            Self::Allocation
+                | Self::Plugin
+                | Self::Volume
+                | Self::Attachment
+                | Self::Snapshot
+                | Self::Secret
+                | Self::Node
+        )
     }
 }
 
 impl Object {
     pub fn reference(&self) -> Ref {
         Ref::new(self.kind(), &self.metadata().key())
+    }
+
+    /// What the record remembers of its calls to a driver, if it is of a kind that makes any.
+    pub fn attempts(&self) -> Option<&Attempts> {
+        match self {
+            Self::Volume(volume) => Some(&volume.status.call),
+            Self::Attachment(attachment) => Some(&attachment.status.call),
+            Self::Snapshot(snapshot) => Some(&snapshot.status.call),
+            _ => None,
+        }
     }
 
     /// Fills in what a record gets when it is first stored.

@@ -6,7 +6,10 @@ use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
 
-use super::*;
+use super::{
+    API_VERSION, AllocationSpec, AttachmentSpec, EpochSpec, EventSpec, GROUP, JobSpec, JobVersionSpec, Kind, Metadata,
+    NodeSpec, PluginSpec, PullPolicy, SecretSpec, SnapshotSpec, Spec, TokenSpec, VolumeSpec,
+};
 
 /// The kinds that people write manifests for.
 pub const WRITTEN: [Kind; 6] = [Kind::Job, Kind::Plugin, Kind::Volume, Kind::Snapshot, Kind::Secret, Kind::Node];

@@ -3,7 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::*;
+use super::{
+    Attempts, Conditions, DiskId, Key, Method, Name, Reclaim, Size, Snapshot, SnapshotId, Strings, Topology, is_default,
+};
 
 /// A copy of a Volume at one moment. It outlives the Volume.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -17,7 +19,7 @@ pub struct SnapshotSpec {
     pub plugin: Option<Name>,
     /// The snapshot to adopt.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub external_id: Option<Name>,
+    pub external_id: Option<SnapshotId>,
     /// Passed to the plugin.
     #[serde(skip_serializing_if = "is_default")]
     pub parameters: Strings,
@@ -33,7 +35,7 @@ pub struct SnapshotSpec {
 pub struct SnapshotStatus {
     pub observed_generation: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub external_id: Option<Name>,
+    pub external_id: Option<SnapshotId>,
     /// The least capacity that a Volume restored from it needs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub size: Option<Size>,
@@ -52,7 +54,7 @@ pub struct SnapshotOrigin {
     pub plugin: Name,
     /// The disk that was copied; unknown for an adopted snapshot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub disk: Option<Name>,
+    pub disk: Option<DiskId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret: Option<Key>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -62,7 +64,11 @@ pub struct SnapshotOrigin {
 impl Snapshot {
     /// It is ready, and no call to delete it has been made.
     pub fn can_be_copied(&self) -> bool {
-        self.status.ready_to_use && self.status.call.method != Some(Method::DeleteSnapshot)
+        self.status.ready_to_use && !self.has_tried_to_delete()
+    }
+
+    pub fn has_tried_to_delete(&self) -> bool {
+        self.status.call.last.is_of(Method::DeleteSnapshot)
     }
 
     pub fn plugin(&self) -> Option<&Name> {

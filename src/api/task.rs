@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::*;
+use super::{Cpu, Name, Size, Span, Strings, is_default, shown_by_name, spelled_as_text};
 
 /// A container if it has an `image`, otherwise a process on the host.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

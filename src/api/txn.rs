@@ -20,7 +20,8 @@ impl Txn {
     /// Stores `object` if the stored record is still at the object's `resourceVersion`, which is 0 for a new one.
     /// A record that is being deleted and has no finalizer left is removed instead.
     pub fn put(&mut self, object: Object) {
-        let (target, metadata) = (object.reference(), object.metadata());
+        let target = object.reference();
+        let metadata = object.metadata();
         self.guards.push((target.clone(), metadata.resource_version));
         let finished = metadata.is_deleting() && metadata.finalizers.is_empty();
         self.writes.push(if finished { Write::Delete(target) } else { Write::Put(object) });

@@ -3,7 +3,10 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::*;
+use super::{
+    AccessMode, Attempts, Conditions, Creation, Deadline, DiskId, Key, MountFlags, Name, Size, Strings, Timer,
+    Timestamp, Topology, Volume, VolumeDefaults, is_default, shown_by_name,
+};
 
 /// A disk, which Berth creates or adopts.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -13,7 +16,7 @@ pub struct VolumeSpec {
     pub plugin: Name,
     /// Adopt this disk. Without it, Berth creates one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub external_id: Option<Name>,
+    pub external_id: Option<DiskId>,
     /// Raise it to grow the volume.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Size>,
@@ -126,7 +129,7 @@ pub struct VolumeStatus {
     pub observed_generation: u64,
     /// The disk's id, once it is created or adopted.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub external_id: Option<Name>,
+    pub external_id: Option<DiskId>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Size>,
     /// What the plugin returned, and is sent back with each attach and mount.
@@ -215,33 +218,8 @@ impl Volume {
         defaults.chain(self.spec.parameters.clone()).collect()
     }
 
-    /// Whether a call to the plugin is owed if the record is deleted.
-    pub fn owes_deletion(&self) -> bool {
-        self.status.creation.is_some() || self.status.external_id.is_some() && self.spec.reclaim == Reclaim::Delete
-    }
-
-    /// The disk that it holds, or asks to adopt.
-    pub fn disk(&self) -> Option<&Name> {
-        self.status.external_id.as_ref().or(self.spec.external_id.as_ref())
-    }
-
-    /// Its disk is whole, and no call to delete it has been made.
-    pub fn can_be_copied(&self) -> bool {
-        let status = &self.status;
-        status.external_id.is_some() && !status.not_a_copy && status.call.method != Some(Method::DeleteVolume)
-    }
-
     /// What its disk is to be copied from, while it still wants one.
     pub fn awaited_source(&self) -> Option<&VolumeSource> {
         self.spec.source.as_ref().filter(|_| self.disk().is_none() && !self.is_deleting())
-    }
-
-    /// From where the disk can be reached, or may be made.
-    pub fn topology(&self) -> &[Topology] {
-        match &self.status.creation {
-            _ if self.status.external_id.is_some() => &self.status.topology,
-            Some(creation) if !creation.requisite.is_empty() => &creation.requisite,
-            _ => &self.spec.topology,
-        }
     }
 }

@@ -25,7 +25,8 @@ pub async fn load(store: &dyn Store) -> Result<View, StoreError> {
 }
 
 async fn load_once(store: &dyn Store) -> Result<View, StoreError> {
-    let (mut view, mut pages) = (View::default(), store.list(RECORDS));
+    let mut view = View::default();
+    let mut pages = store.list(RECORDS);
     while let Some(page) = pages.try_next().await? {
         for entry in &page.entries {
             if let Some(target) = codec::target_of(&entry.key)? {
@@ -80,7 +81,8 @@ async fn watch(cluster: &Cluster) -> Result<Infallible, StoreError> {
 /// Lists again and applies the difference as one step, so that nobody plans on half a listing.
 async fn relist(cluster: &Cluster) -> Result<(), StoreError> {
     let mut records: Vec<(Ref, Option<Object>)> = Vec::new();
-    let (mut listed, mut revision) = (HashSet::new(), 0);
+    let mut listed = HashSet::new();
+    let mut revision = 0;
     let mut pages = cluster.store().list(RECORDS);
     while let Some(page) = pages.try_next().await? {
         revision = page.revision;

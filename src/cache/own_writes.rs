@@ -16,7 +16,8 @@ pub struct Expected<'a>(&'a OwnWrites, Vec<String>);
 impl OwnWrites {
     /// `encoded` is `writes`, in the same order.
     pub fn expect(&self, writes: Vec<api::Write>, encoded: &[store::Write]) -> Expected<'_> {
-        let (mut keys, mut own_writes) = (Vec::with_capacity(writes.len()), self.0.lock());
+        let mut keys = Vec::with_capacity(writes.len());
+        let mut own_writes = self.0.lock();
         for pair in writes.into_iter().zip(encoded) {
             if let (api::Write::Put(object), store::Write::Put { key, value }) = pair {
                 own_writes.insert(key.clone(), (value.clone(), object));

@@ -109,6 +109,15 @@ impl<K: Clone + Ord + Hash + Lane> Queue<K> {
         Some(key)
     }
 
+    /// Hands out a key as [`Self::pop`] would, unless it is waiting, running or has a timer.
+    pub fn start_if_idle(&mut self, key: &K) -> bool {
+        let is_idle = !self.states.contains_key(key);
+        if is_idle {
+            self.states.insert(key.clone(), State::Running { woken: false, may_rest: true });
+        }
+        is_idle
+    }
+
     pub fn finish(&mut self, key: K, next: Next) {
         let (woken, may_rest) = match self.states.remove(&key) {
             Some(State::Running { woken, may_rest }) => (woken, may_rest),
@@ -190,7 +199,8 @@ mod tests {
 
     #[test]
     fn hurrying_ends_a_rest_and_forestalls_one() {
-        let (mut queue, now) = (Queue::default(), Instant::now());
+        let mut queue = Queue::default();
+        let now = Instant::now();
         let rest = Next { at: None, not_before: Some(now + Duration::from_secs(5)) };
         queue.finish("resting", rest);
         queue.wake("running");
@@ -204,7 +214,8 @@ mod tests {
 
     #[test]
     fn a_key_woken_while_it_runs_runs_again_afterwards() {
-        let (mut queue, now) = (Queue::default(), Instant::now());
+        let mut queue = Queue::default();
+        let now = Instant::now();
         queue.wake("a");
         assert_eq!(queue.pop(now), Some("a"));
         queue.wake("a");
@@ -215,7 +226,8 @@ mod tests {
 
     #[test]
     fn a_wake_up_overtakes_a_timer_but_not_a_rest() {
-        let (mut queue, now) = (Queue::default(), Instant::now());
+        let mut queue = Queue::default();
+        let now = Instant::now();
         let after = |seconds| now + Duration::from_secs(seconds);
         queue.finish("timed", Next { at: Some(after(9)), not_before: None });
         queue.finish("resting", Next { at: Some(after(9)), not_before: Some(after(1)) });

@@ -115,7 +115,8 @@ impl Selection {
 impl Targets {
     /// The records, and the refusal for each name that has none.
     pub async fn fetch(&self, session: &Session) -> client::Result<(Vec<Object>, Vec<client::Error>)> {
-        let (mut found, mut missing) = (Vec::new(), Vec::new());
+        let mut found = Vec::new();
+        let mut missing = Vec::new();
         match self {
             Self::Matching(queries) => {
                 for query in queries {

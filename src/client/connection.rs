@@ -168,7 +168,8 @@ impl Client {
                 Err(_) => Err(format!("{server}: silent for {}s", CONNECT_TIMEOUT.as_secs())),
             }
         });
-        let (mut attempts, mut faults) = (attempts.collect::<FuturesUnordered<_>>(), Vec::new());
+        let mut attempts = attempts.collect::<FuturesUnordered<_>>();
+        let mut faults = Vec::new();
         while let Some(attempt) = attempts.next().await {
             match attempt {
                 Ok(connected) => return Ok(connected),

@@ -36,7 +36,8 @@ impl Mirror {
     /// Waits for a change, and gives it with those that have come with it, oldest first. Safe to cancel.
     pub async fn changed(&mut self) -> Result<Vec<Change>> {
         const MAX_BATCH: usize = 1000;
-        let (first, mut changes) = (self.updates.next().await, Vec::new());
+        let first = self.updates.next().await;
+        let mut changes = Vec::new();
         self.take(first, &mut changes)?;
         for _ in 0..MAX_BATCH {
             let Some(update) = self.updates.next().now_or_never() else { break };

@@ -55,7 +55,8 @@ struct Line {
 
 impl Watcher {
     async fn next(&mut self) -> Result<Update> {
-        let (mut failures, mut failing_since) = (0, None);
+        let mut failures = 0;
+        let mut failing_since = None;
         loop {
             let error = match self.step().await {
                 Ok(Some(update)) => return Ok(update),

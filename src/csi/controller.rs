@@ -1,14 +1,16 @@
 //! The controller service's calls.
 
-use super::grpc::{Caller, malformed};
+use super::grpc::Caller;
 use super::{Result, at_least, capability, count, exposed, wire};
-use crate::api::{CallError, Code, ControllerCall, Creation, Name, Reply, Request, Size, Strings};
+use crate::api::{
+    CallError, Code, ControllerCall, Creation, DiskId, Name, Reply, Request, Size, SnapshotId, StorageNodeId, Strings,
+};
 
 const VOLUMES_PER_PAGE: i32 = 500;
 
 pub(super) async fn call(caller: Caller<'_>, call: &ControllerCall) -> Result<Reply> {
     let method = &format!("Controller/{}", call.request.method());
-    let volume_id = call.request.disk().map(Name::to_string).unwrap_or_default();
+    let volume_id = call.request.disk().map(DiskId::to_string).unwrap_or_default();
     let secrets = exposed(&call.secret);
     let capability = |shape| capability(shape, &call.mount_flags);
     match &call.request {
@@ -60,7 +62,8 @@ pub(super) async fn call(caller: Caller<'_>, call: &ControllerCall) -> Result<Re
             Ok(Reply::Grown { capacity, node_must_grow: reply.node_expansion_required })
         }
         Request::CreateSnapshot { name, parameters, .. } => {
-            let (name, parameters) = (name.clone(), parameters.clone());
+            let name = name.clone();
+            let parameters = parameters.clone();
             let request = wire::CreateSnapshotRequest { source_volume_id: volume_id, name, secrets, parameters };
             let reply: wire::CreateSnapshotResponse = caller.call(method, request).await?;
             taken(reply.snapshot.unwrap_or_default())
@@ -71,7 +74,7 @@ pub(super) async fn call(caller: Caller<'_>, call: &ControllerCall) -> Result<Re
             let reply: wire::ListSnapshotsResponse = caller.call(method, request).await?;
             let mut listed = reply.entries.into_iter().filter_map(|entry| entry.snapshot);
             let absent = || CallError::Answered(Code::NotFound, format!("the plugin lists no snapshot {snapshot}"));
-            taken(listed.find(|listed| listed.snapshot_id == *snapshot).ok_or_else(absent)?)
+            taken(listed.find(|listed| listed.snapshot_id == **snapshot).ok_or_else(absent)?)
         }
         Request::DeleteSnapshot { snapshot } => {
             let request = wire::DeleteSnapshotRequest { snapshot_id: snapshot.to_string(), secrets };
@@ -79,7 +82,7 @@ pub(super) async fn call(caller: Caller<'_>, call: &ControllerCall) -> Result<Re
         }
         Request::ListPublished { token } => {
             let request = wire::ListVolumesRequest { max_entries: VOLUMES_PER_PAGE, starting_token: token.clone() };
-            caller.call(method, request).await.map(published)
+            caller.expecting_a_list().call(method, request).await.map(published)
         }
     }
 }
@@ -105,7 +108,7 @@ fn create(creation: &Creation, capability: wire::VolumeCapability, secrets: Stri
 fn created(reply: wire::CreateVolumeResponse) -> Result<Reply> {
     let volume = reply.volume.unwrap_or_default();
     Ok(Reply::Volume {
-        disk: id(volume.volume_id)?,
+        disk: DiskId::new(id(volume.volume_id)?),
         capacity: size(volume.capacity_bytes),
         context: volume.volume_context,
         topology: volume.accessible_topology.into_iter().map(|topology| topology.segments).collect(),
@@ -134,7 +137,7 @@ fn validated(
 
 fn taken(snapshot: wire::Snapshot) -> Result<Reply> {
     Ok(Reply::Snapshot {
-        snapshot: id(snapshot.snapshot_id)?,
+        snapshot: SnapshotId::new(id(snapshot.snapshot_id)?),
         size: size(snapshot.size_bytes),
         ready: snapshot.ready_to_use,
     })
@@ -143,13 +146,13 @@ fn taken(snapshot: wire::Snapshot) -> Result<Reply> {
 fn published(reply: wire::ListVolumesResponse) -> Reply {
     let disks = reply.entries.into_iter().filter_map(|entry| {
         let nodes = entry.status.unwrap_or_default().published_node_ids;
-        Some((entry.volume?.volume_id.into(), nodes.into_iter().map(Name::from).collect()))
+        Some((DiskId::new(entry.volume?.volume_id), nodes.into_iter().map(StorageNodeId::new).collect()))
     });
     Reply::Published { disks: disks.collect(), next: reply.next_token }
 }
 
 fn id(text: String) -> Result<Name> {
-    if text.is_empty() { Err(malformed("it has no id")) } else { Ok(text.into()) }
+    if text.is_empty() { Err(CallError::unusable("it has no id")) } else { Ok(text.into()) }
 }
 
 /// Zero is CSI's word for unknown.

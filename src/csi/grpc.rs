@@ -3,13 +3,14 @@
 //! tonic's client reports its own timeouts, broken connections and oversized replies under the codes that a plugin also
 //! uses. Whether a call may still land hangs on that difference, so the framing is done here.
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::Bytes;
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::client::conn::http2::SendRequest;
 use prost::Message;
 
 use super::Result;
 use crate::api::{CallError, Code, MountFlags, REDACTED, SecretData, Span};
+use crate::grpc_frame::{self, HEADER_BYTES};
 
 /// Sixteen times what CSI allows a reply's largest map.
 const MAX_REPLY_BYTES: usize = 64 << 10;
@@ -18,14 +19,12 @@ const MAX_LIST_BYTES: usize = 16 << 20;
 pub(super) const MAX_ERROR_BYTES: usize = 1024;
 /// Hiding anything shorter, such as the flag `ro`, would garble the text and protect nothing.
 const MIN_HIDDEN_BYTES: usize = 3;
-/// A flag for compression, and the length.
-const FRAME_HEADER_BYTES: usize = 5;
 
 pub(super) struct Channel(pub SendRequest<Full<Bytes>>);
 
 impl Channel {
     pub fn with(&self, timeout: Span) -> Caller<'_> {
-        Caller { channel: self, timeout, hidden: Vec::new() }
+        Caller { channel: self, timeout, hidden: Vec::new(), max_reply_bytes: MAX_REPLY_BYTES }
     }
 }
 
@@ -34,6 +33,7 @@ pub(super) struct Caller<'a> {
     timeout: Span,
     /// Longest first, so that no part of one survives the hiding of another.
     hidden: Vec<&'a str>,
+    max_reply_bytes: usize,
 }
 
 impl<'a> Caller<'a> {
@@ -47,32 +47,27 @@ impl<'a> Caller<'a> {
         self
     }
 
+    pub fn expecting_a_list(self) -> Self {
+        Self { max_reply_bytes: MAX_LIST_BYTES, ..self }
+    }
+
     /// `method` is spelled `Service/Method`.
     pub async fn call<R: Message + Default>(&self, method: &str, request: impl Message) -> Result<R> {
         let late = || CallError::NoAnswer(format!("timed out after {}", self.timeout));
-        let mut body =
-            tokio::time::timeout(self.timeout.0, self.exchange(method, request)).await.map_err(|_| late())??;
-        let is_one_frame = body.len() >= FRAME_HEADER_BYTES && body.get_u8() == 0 && {
-            let length = body.get_u32();
-            usize::try_from(length) == Ok(body.len())
-        };
-        if !is_one_frame {
-            return Err(malformed("it is not one uncompressed message"));
+        let body = tokio::time::timeout(self.timeout.0, self.exchange(method, request)).await.map_err(|_| late())??;
+        if grpc_frame::message_length(&body).is_none_or(|length| length != body.len() - HEADER_BYTES) {
+            return Err(CallError::unusable("it is not one uncompressed message"));
         }
-        R::decode(body).map_err(|error| malformed(&error.to_string()))
+        R::decode(body.slice(HEADER_BYTES..)).map_err(|error| CallError::unusable(&error.to_string()))
     }
 
     async fn exchange(&self, method: &str, message: impl Message) -> Result<Bytes> {
-        let mut frame = Vec::with_capacity(FRAME_HEADER_BYTES + message.encoded_len());
-        frame.put_u8(0);
-        frame.put_u32(u32::try_from(message.encoded_len()).map_err(not_sent)?);
-        message.encode(&mut frame).map_err(not_sent)?;
         // Some servers refuse any other authority.
         let request = http::Request::post(format!("http://localhost/csi.v1.{method}"))
             .header("content-type", "application/grpc")
             .header("te", "trailers")
             .header("grpc-timeout", grpc_timeout(self.timeout))
-            .body(Full::new(frame.into()))
+            .body(Full::new(grpc_frame::encode(&message)))
             .map_err(not_sent)?;
 
         let response =
@@ -81,9 +76,9 @@ impl<'a> Caller<'a> {
                 None => broken(&error.into_error()),
             })?;
         let (head, body) = response.into_parts();
-        let limit = if method.ends_with("/ListVolumes") { MAX_LIST_BYTES } else { MAX_REPLY_BYTES };
+        let limit = self.max_reply_bytes;
         let body = Limited::new(body, limit).collect().await.map_err(|error| match error.is::<LengthLimitError>() {
-            true => malformed(&format!("it is longer than the limit of {limit} bytes")),
+            true => CallError::unusable(&format!("it is longer than the limit of {limit} bytes")),
             false => broken(&*error),
         })?;
         let status = tonic::Status::from_header_map(body.trailers().unwrap_or(&head.headers));
@@ -116,10 +111,6 @@ fn grpc_timeout(timeout: Span) -> String {
         millis @ ..100_000_000 => format!("{millis}m"),
         _ => format!("{}S", timeout.0.as_secs()),
     }
-}
-
-pub(super) fn malformed(why: &str) -> CallError {
-    CallError::unusable(why)
 }
 
 fn not_sent(why: impl ToString) -> CallError {

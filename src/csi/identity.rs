@@ -1,8 +1,8 @@
 //! Probe, and the calls that make up a fingerprint.
 
-use super::grpc::{Caller, malformed};
+use super::grpc::Caller;
 use super::{Result, count, wire};
-use crate::api::{CallError, Capability, Code, Fingerprint, PluginType, StorageNode};
+use crate::api::{CallError, Capability, Code, Fingerprint, PluginType, StorageNode, StorageNodeId};
 
 /// CSI's limit on a node's id.
 const MAX_NODE_ID_BYTES: usize = 256;
@@ -101,10 +101,10 @@ async fn storage_node(caller: &Caller<'_>) -> Result<StorageNode> {
         reply => reply?,
     };
     if info.node_id.len() > MAX_NODE_ID_BYTES {
-        return Err(malformed(&format!("the node's id is longer than {MAX_NODE_ID_BYTES} bytes")));
+        return Err(CallError::unusable(&format!("the node's id is longer than {MAX_NODE_ID_BYTES} bytes")));
     }
     Ok(StorageNode {
-        id: info.node_id.into(),
+        id: StorageNodeId::new(info.node_id),
         topology: info.accessible_topology.unwrap_or_default().segments,
         max_volumes: count(info.max_volumes_per_node),
     })

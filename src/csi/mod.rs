@@ -19,7 +19,7 @@ use futures::future::BoxFuture;
 pub use socket::UnixConnector;
 
 use crate::api::{
-    CallError, ControllerCall, CsiAccessMode, Fingerprint, MountFlags, Name, PluginType, Reply, SecretData, Shape,
+    CallError, ControllerCall, CsiAccessMode, DiskId, Fingerprint, MountFlags, PluginType, Reply, SecretData, Shape,
     Size, Span, Strings, Usage, VolumeMode,
 };
 use crate::proto::csi as wire;
@@ -57,7 +57,7 @@ pub trait Plugin: Send + Sync {
 #[derive(Clone, Debug, PartialEq)]
 pub struct NodeCall {
     pub request: NodeRequest,
-    pub disk: Name,
+    pub disk: DiskId,
     /// Absent for a plugin without a stage step.
     pub staging: Option<PathBuf>,
     pub shape: Shape,

@@ -67,7 +67,8 @@ pub(super) async fn call(caller: Caller<'_>, call: &NodeCall) -> Result<Option<U
 fn usage(reply: wire::NodeGetVolumeStatsResponse) -> Option<Usage> {
     use wire::volume_usage::Unit;
     let of = |unit| reply.usage.iter().find(|usage| usage.unit() == unit).copied().unwrap_or_default();
-    let (bytes, inodes) = (of(Unit::Bytes), of(Unit::Inodes));
+    let bytes = of(Unit::Bytes);
+    let inodes = of(Unit::Inodes);
     (!reply.usage.is_empty()).then(|| Usage {
         used_bytes: count(bytes.used),
         total_bytes: count(bytes.total),

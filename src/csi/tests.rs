@@ -11,7 +11,7 @@ use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 
 use super::*;
-use crate::api::{Capability, Code, Request, Sensitive, Uid};
+use crate::api::{AllocationId, Capability, Code, Request, Sensitive};
 
 const PATIENT: Span = Span::seconds(60);
 
@@ -58,8 +58,8 @@ async fn scripted(script: fn(&http::request::Parts) -> Answer) -> Scripted {
 
 fn delete() -> ControllerCall {
     ControllerCall {
-        instance: Uid::default(),
-        request: Request::DeleteVolume { disk: "a".into() },
+        instance: AllocationId::default(),
+        request: Request::DeleteVolume { disk: DiskId::new("a") },
         secret: [("key".into(), Sensitive::new("hunter2"))].into(),
         mount_flags: vec![Sensitive::new("ro,password=sesame")],
         timeout: PATIENT,

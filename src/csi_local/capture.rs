@@ -11,6 +11,7 @@ use super::error::{Doing, Result, if_present};
 use super::host::loop_device::LoopDevice;
 use super::host::{copy, ext4, tree};
 use super::pool::{self, Backing, Held, Id, Kind, Volume};
+use crate::file_tree::remove_tree;
 
 /// How often to start over on data that changed while it was being copied.
 const ATTEMPTS: usize = 5;
@@ -26,7 +27,8 @@ impl Driver {
     pub(super) fn copy_volume(&self, source: &Held, volume: &Volume, to: &Held) -> Result<()> {
         let id = source.id;
         let action = format_args!("copy {id}");
-        let (from, to) = (volume.backing.data_in(&source.dir), volume.backing.data_in(&to.dir));
+        let from = volume.backing.data_in(&source.dir);
+        let to = volume.backing.data_in(&to.dir);
         let consistent = if volume.backing == Backing::Folder {
             copy_unchanged(&from, &to).doing(action)?
         } else if let Some(device) = self.device_of(&from).doing(action)? {
@@ -119,7 +121,7 @@ fn copy_unchanged(from: &Path, to: &Path) -> io::Result<bool> {
         if tree::survey(from)?.fingerprint == before {
             return copied.map(|()| true);
         }
-        tree::remove(to)?;
+        remove_tree(to)?;
     }
     Ok(false)
 }

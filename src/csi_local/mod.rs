@@ -23,11 +23,10 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-use tokio::net::UnixListener;
-use tokio::signal::unix::{SignalKind, signal};
-
 use host::Powers;
 use pool::Pool;
+use tokio::net::UnixListener;
+use tokio::signal::unix::{SignalKind, signal};
 
 /// Runs the built-in CSI plugin. Start it as the task of a Job that has a `csiPlugin`.
 #[derive(Clone, Debug, clap::Args)]

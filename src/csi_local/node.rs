@@ -44,7 +44,8 @@ impl Driver {
             {
                 return Err(Status::failed_precondition(format!("{id} is already staged at {}", other.display())));
             }
-            (attachment.staged, attachment.boot) = (Some(staging.to_owned()), self.pool.boot().into());
+            attachment.staged = Some(staging.to_owned());
+            attachment.boot = self.pool.boot().into();
             held.write(&volume)?;
         }
         match volume.backing {

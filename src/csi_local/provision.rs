@@ -19,19 +19,19 @@ const TOPOLOGY_KEY: &str = "local.csi.berth.dev/node";
 
 /// The parameter `backing`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Wish {
+enum WantedBacking {
     Any,
     Folder,
     Image,
 }
 
-impl Wish {
-    fn parse(parameters: &BTreeMap<String, String>) -> Result<Wish> {
+impl WantedBacking {
+    fn parse(parameters: &BTreeMap<String, String>) -> Result<WantedBacking> {
         only_parameters(parameters, &["backing"])?;
         match parameters.get("backing").map(String::as_str) {
-            None => Ok(Wish::Any),
-            Some("folder") => Ok(Wish::Folder),
-            Some("image") => Ok(Wish::Image),
+            None => Ok(WantedBacking::Any),
+            Some("folder") => Ok(WantedBacking::Folder),
+            Some("image") => Ok(WantedBacking::Image),
             Some(other) => Err(Status::invalid_argument(format!("backing is {other:?}; use folder or image"))),
         }
     }
@@ -40,21 +40,21 @@ impl Wish {
 /// What a caller wants of a volume, apart from its size.
 struct Demands {
     accesses: Vec<Access>,
-    wish: Wish,
+    wanted: WantedBacking,
 }
 
 impl Demands {
     fn parse(capabilities: &[csi::VolumeCapability], parameters: &BTreeMap<String, String>) -> Result<Demands> {
         let accesses = capabilities.iter().map(|capability| Access::parse(Some(capability))).collect::<Result<_>>()?;
-        Ok(Demands { accesses, wish: Wish::parse(parameters)? })
+        Ok(Demands { accesses, wanted: WantedBacking::parse(parameters)? })
     }
 
     fn met_by(&self, backing: Backing, per_node: bool) -> Result<(), &'static str> {
-        match (self.wish, backing) {
-            (Wish::Image, Backing::Folder) => {
+        match (self.wanted, backing) {
+            (WantedBacking::Image, Backing::Folder) => {
                 Err("the parameter `backing` asks for an image, but the data is a folder")
             }
-            (Wish::Folder, Backing::Ext4 { .. } | Backing::Raw) => {
+            (WantedBacking::Folder, Backing::Ext4 { .. } | Backing::Raw) => {
                 Err("the parameter `backing` asks for a folder, but the data is an image")
             }
             _ => self.accesses.iter().try_for_each(|access| access.fits(backing, per_node)),
@@ -153,8 +153,8 @@ impl Driver {
             true => (Backing::Raw, self.powers.loop_devices),
             false => (Backing::Ext4 { formatted: 0 }, self.powers.images),
         };
-        let wants_folder = demands.wish == Wish::Folder || demands.accesses.iter().any(Access::multi_node);
-        let backing = if image == Backing::Raw || demands.wish == Wish::Image {
+        let wants_folder = demands.wanted == WantedBacking::Folder || demands.accesses.iter().any(Access::multi_node);
+        let backing = if image == Backing::Raw || demands.wanted == WantedBacking::Image {
             possible
                 .map_err(|why| Status::invalid_argument(format!("Block mode and images are out of reach, as {why}")))?;
             image
@@ -169,7 +169,8 @@ impl Driver {
 
     /// Space is taken as it is written, so only a volume that could never be filled is refused.
     fn size_for(&self, range: Range, floor: u64) -> Result<u64> {
-        let (size, total) = (range.at_least(floor)?, self.space()?.total);
+        let size = range.at_least(floor)?;
+        let total = self.space()?.total;
         if size > total {
             return Err(Status::out_of_range(format!("{size} bytes is more than the pool's whole disk of {total}")));
         }

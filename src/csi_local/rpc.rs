@@ -152,7 +152,8 @@ impl Driver {
     }
 
     fn controller_get_capabilities(&self) -> csi::ControllerGetCapabilitiesResponse {
-        use csi::controller_service_capability::{Rpc, Type, rpc::Type as Can};
+        use csi::controller_service_capability::rpc::Type as Can;
+        use csi::controller_service_capability::{Rpc, Type};
         let capabilities = [
             Can::CreateDeleteVolume,
             Can::PublishUnpublishVolume,
@@ -170,7 +171,8 @@ impl Driver {
     }
 
     fn node_get_capabilities(&self) -> csi::NodeGetCapabilitiesResponse {
-        use csi::node_service_capability::{Rpc, Type, rpc::Type as Can};
+        use csi::node_service_capability::rpc::Type as Can;
+        use csi::node_service_capability::{Rpc, Type};
         let capabilities =
             [Can::StageUnstageVolume, Can::GetVolumeStats, Can::ExpandVolume, Can::SingleNodeMultiWriter]
                 .map(|can| csi::NodeServiceCapability { r#type: Some(Type::Rpc(Rpc { r#type: can.into() })) });

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 use super::state::{Leader, State};
-use crate::api::*;
+use crate::api::{CallError, ControllerCall, Kind, Method, Name, Ref, Reply, Span};
 use crate::metrics;
 use crate::reconcile::{self, Call, CallSlots, CallState, Topic, Wakes};
 use crate::view::View;
@@ -24,7 +24,9 @@ pub fn reserve(state: &mut State, subject: &Ref, call: &Call) {
 
 pub fn release(state: &mut State, subject: &Ref, call: &Call) {
     state.facts.call_slots.entry(call.plugin.clone()).and_modify(|slots| slots.taken = slots.taken.saturating_sub(1));
-    call.disk().inspect(|disk| drop(state.facts.busy_disks.remove(disk)));
+    if let Some(disk) = call.disk() {
+        state.facts.busy_disks.remove(&disk);
+    }
     state.agenda.publish(Topic::Disk(subject.clone()));
     state.agenda.offer_slots(&call.plugin, 1);
 }
@@ -54,7 +56,8 @@ pub async fn make(leader: &Leader, subject: Ref, call: Call) {
     let patience = call.call.timeout.0 / 10;
     let turns = leader.state().call_limits.turns_for(&call);
     let turn = timeout(patience, turns.acquire()).await;
-    let (began, method) = (Instant::now(), call.call.request.method());
+    let began = Instant::now();
+    let method = call.call.request.method();
     let result = match turn {
         Ok(_turn) => send(leader, &call).await,
         Err(_) => Err(CallError::NotSent("the plugin has maxConcurrentCalls under way".into())),
@@ -114,7 +117,9 @@ fn take_page(view: &View, state: &mut State, call: &Call, result: Result<Reply, 
     survey.pages += 1;
     survey.token = if next == survey.token || survey.pages >= MOST_PAGES { String::new() } else { next };
     if survey.token.is_empty() {
-        (survey.ended, survey.round, survey.pages) = (state.facts.uptime, survey.round + 1, 0);
+        survey.ended = state.facts.uptime;
+        survey.round = survey.round + 1;
+        survey.pages = 0;
     }
     for (volume, sighting) in reconcile::sightings(view, &call.plugin, disks, call.planned_at) {
         state.agenda.plan(Ref::new(Kind::Volume, &volume));

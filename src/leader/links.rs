@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::api::*;
+use crate::api::{CallError, ControllerCall, Down, Key, Kind, Name, Orders, Reply};
 use crate::reconcile::{self, Audience, Item};
 use crate::view::View;
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::state::{Leader, SilenceTimer, State};
-use crate::api::{Kind, Name, Ref};
-use crate::reconcile::{self, Verdict, Wakes};
+use crate::api::Name;
+use crate::reconcile::{self, Verdict};
 use crate::view::{View, global};
 
 /// Returns the uptime at which it must next be called.
@@ -15,8 +15,11 @@ pub fn check(leader: &Leader) -> Duration {
     let interval = leader.node_timeout / 8;
     if uptime > state.silence_timer.last_awake + interval * 3 {
         tracing::warn!("this controller was held up, so every node's silence is counted afresh");
-        for presence in state.facts.nodes.values_mut() {
+        for (node, presence) in &mut state.facts.nodes {
             presence.heard = uptime;
+            if presence.verdict != Verdict::Alive {
+                reconcile::everything_on_node(&view, node, &mut state.agenda);
+            }
         }
     }
     state.silence_timer.last_awake = uptime;
@@ -39,7 +42,7 @@ fn mark_silent(view: &View, state: &mut State, node: &Name, verdict: Verdict) {
     // The node comes back through a new link, which brings its whole state again.
     state.unlink(view, node);
     for allocation in view.allocations_on_node(&global(node)) {
-        state.facts.allocations.remove(&allocation.uid());
+        state.facts.allocations.remove(&allocation.id());
     }
-    state.agenda.plan(Ref::new(Kind::Node, &global(node)));
+    reconcile::everything_on_node(view, node, &mut state.agenda);
 }

@@ -12,11 +12,13 @@ mod liveness;
 mod session;
 mod state;
 mod steps;
+mod sweep;
 mod term;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use sweep::SweepSettings;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
@@ -25,12 +27,13 @@ use crate::link::Arrival;
 use crate::metrics;
 use crate::store::StoreError;
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Settings {
     /// Where agents and other controllers reach this one, as `host:port`.
     pub advertise: String,
     /// How long a node may be silent before it is lost.
     pub node_timeout: Duration,
+    pub sweep: SweepSettings,
 }
 
 /// Campaigns, leads, and campaigns again, until `shutdown`. `accept_links` starts taking links for one term.
@@ -48,7 +51,7 @@ pub async fn run(
             biased;
             () = shutdown.cancelled() => {}
             () = leadership.lost() => tracing::warn!("no longer leading: the lease was not renewed in time"),
-            () = term::lead(&cluster, settings.node_timeout, &leadership, &accept_links) => {
+            () = term::lead(&cluster, settings.node_timeout, &settings.sweep, &leadership, &accept_links) => {
                 tracing::warn!("no longer leading: another controller has been elected");
             }
         }

@@ -8,9 +8,9 @@ use tokio::sync::mpsc;
 
 use super::links::Ticket;
 use super::state::{Leader, State};
-use crate::api::*;
+use crate::api::{Down, Feature, Features, Hello, Key, Kind, Name, Object, Ref, Span, Txn, Up};
 use crate::link::Arrival;
-use crate::reconcile::{self, Claimant, Journal, Notice, Refusal, Verdict, Wakes};
+use crate::reconcile::{self, Journal, Notice, Recognition, Refusal, Verdict, Wakes};
 use crate::store::Outcome;
 use crate::view::{View, global};
 
@@ -52,8 +52,8 @@ async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<Ticket, Re
     }
     for _ in 0..JOIN_ATTEMPTS {
         let admission = leader.update(|view, state| -> Result<_, Refusal> {
-            let claimant = identify(view, state, &hello, leader.node_timeout / HEARTBEATS_PER_TIMEOUT);
-            Ok(match reconcile::admit(view, &hello, claimant, invited, cluster.clock().now(), cluster.new_uid())? {
+            let recognition = identify(view, state, &hello, leader.node_timeout / HEARTBEATS_PER_TIMEOUT);
+            Ok(match reconcile::admit(view, &hello, recognition, invited, cluster.clock().now(), cluster.new_uid())? {
                 Some(node) => Admission::StoreFirst(node.into()),
                 None => Admission::Linked(link(view, state, &hello)),
             })
@@ -81,19 +81,19 @@ enum Admission {
 }
 
 /// None unless the agent has its Node's key.
-fn identify(view: &View, state: &mut State, hello: &Hello, heartbeat: Duration) -> Option<Claimant> {
+fn identify(view: &View, state: &mut State, hello: &Hello, heartbeat: Duration) -> Option<Recognition> {
     let node = reconcile::node_with_key(view, hello)?;
     let presence = state.facts.nodes.entry(hello.node.clone()).or_default();
-    let knew_of_copy = presence.contenders.iter().any(reconcile::Contender::is_proven_copy);
+    let knew_of_clone = presence.contenders.iter().any(reconcile::Contender::is_proven_clone);
     let now = reconcile::Circumstances { uptime: state.facts.uptime, heartbeat, is_recovering: view.is_recovering() };
-    let claimant = reconcile::identify(node, presence, hello, now);
-    if matches!(claimant, Claimant::Copy { .. }) {
-        if !knew_of_copy {
+    let recognition = reconcile::identify(node, presence, hello, now);
+    if matches!(recognition, Recognition::Clone { .. }) {
+        if !knew_of_clone {
             tracing::warn!(node = %hello.node, address = %hello.machine.address, "refused a second agent");
         }
         state.agenda.plan(node.reference());
     }
-    Some(claimant)
+    Some(recognition)
 }
 
 /// A node that waits at the door, while the store is slow or out of reach, is not silent.
@@ -108,7 +108,7 @@ fn note_waiting(view: &View, leader: &Leader, hello: &Hello) {
     let facts = &mut leader.state().facts;
     if let Some(node) = reconcile::node_with_key(view, hello)
         && let Some(presence) = facts.nodes.get_mut(&hello.node)
-        && !reconcile::is_known_copy(node, presence, hello, view.is_recovering())
+        && !reconcile::is_known_clone(node, presence, hello, view.is_recovering())
     {
         presence.heard = facts.uptime;
     }
@@ -120,12 +120,17 @@ fn link(view: &View, state: &mut State, hello: &Hello) -> Ticket {
         state.facts.last_return = state.facts.uptime;
         state.silence_timer.judge_soon();
     }
-    (presence.linked, presence.heard, presence.verdict) = (true, state.facts.uptime, Verdict::Alive);
+    if presence.verdict != Verdict::Alive {
+        reconcile::everything_on_node(view, &hello.node, &mut state.agenda);
+    }
+    presence.linked = true;
+    presence.heard = state.facts.uptime;
+    presence.verdict = Verdict::Alive;
     presence.machine = Some(hello.machine.clone());
     presence.link_heard = state.facts.uptime;
     presence.boot = hello.boot.clone();
     // What a contender has yet to prove was about the link before this one.
-    presence.contenders.retain(reconcile::Contender::is_proven_copy);
+    presence.contenders.retain(reconcile::Contender::is_proven_clone);
     if let Some(epoch) = view.epoch().filter(|epoch| epoch.spec.recovering) {
         presence.journal = Some(Journal { volumes: hello.held.clone(), allocations: hello.allocations.clone() });
         state.agenda.plan(epoch.reference());
@@ -139,8 +144,8 @@ fn link(view: &View, state: &mut State, hello: &Hello) -> Ticket {
 /// The agent may have been upgraded, and says nothing of a volume that is in order. If it has not, it tells again.
 fn forget_unreadable_orders(view: &View, state: &mut State, node: &Name) {
     for attachment in view.attachments_on_node(&global(node)) {
-        if state.facts.volumes.get(&attachment.uid()).is_some_and(|report| report.unreadable_order().is_some()) {
-            state.facts.volumes.remove(&attachment.uid());
+        if state.facts.volumes.get(&attachment.id()).is_some_and(|report| report.unreadable_order().is_some()) {
+            state.facts.volumes.remove(&attachment.id());
             state.agenda.plan(Ref::new(Kind::Volume, &attachment.volume_key()));
         }
     }
@@ -200,8 +205,7 @@ fn file(view: &View, state: &mut State, node: &Name, message: Up) {
         Up::Reports { allocations, volumes } => {
             for mut report in allocations {
                 report.tasks.shrink_to_fit();
-                if let Some(allocation) =
-                    own_allocation(&report.key).filter(|allocation| allocation.uid() == report.uid)
+                if let Some(allocation) = own_allocation(&report.key).filter(|allocation| allocation.id() == report.uid)
                 {
                     state.agenda.plan(allocation.reference());
                     state.facts.allocations.insert(report.uid, report);
@@ -209,7 +213,7 @@ fn file(view: &View, state: &mut State, node: &Name, message: Up) {
             }
             for report in volumes {
                 let attachment =
-                    view.attachments.get(&report.key).filter(|a| a.uid() == report.uid && a.spec.node == *node);
+                    view.attachments.get(&report.key).filter(|a| a.id() == report.uid && a.spec.node == *node);
                 if let Some(attachment) = attachment {
                     state.agenda.plan(Ref::new(Kind::Volume, &attachment.volume_key()));
                     state.facts.volumes.insert(report.uid, report);

@@ -13,7 +13,8 @@ use super::agenda::Agenda;
 use super::call_limits::CallLimits;
 use super::event_budget::EventBudget;
 use super::links::Links;
-use crate::api::*;
+use super::sweep::Sweep;
+use crate::api::{Change, Name, Node, Object, Ref, Revision, Term};
 use crate::cache::Cluster;
 use crate::reconcile::{Facts, Notice, Presence, Topic, Wakes};
 use crate::store::Fence;
@@ -35,10 +36,13 @@ pub struct Leader {
 pub struct State {
     pub facts: Facts,
     pub agenda: Agenda,
+    pub sweep: Sweep,
     pub links: Links,
     pub silence_timer: SilenceTimer,
     pub call_limits: CallLimits,
     pub commits_in_flight: usize,
+    /// The revision of this leader's latest step. The view can be behind it while the store's watch lags.
+    pub last_committed: Revision,
     pub event_budget: EventBudget,
     /// The uptime at which a failure of the store was last logged.
     pub store_warned_at: Option<Duration>,
@@ -94,8 +98,8 @@ impl State {
                 facts.nodes.remove(node.name());
                 self.links.close(node.name());
             }
-            (Some(Object::Allocation(allocation)), None) => drop(facts.allocations.remove(&allocation.uid())),
-            (Some(Object::Attachment(attachment)), None) => drop(facts.volumes.remove(&attachment.uid())),
+            (Some(Object::Allocation(allocation)), None) => drop(facts.allocations.remove(&allocation.id())),
+            (Some(Object::Attachment(attachment)), None) => drop(facts.volumes.remove(&attachment.id())),
             (Some(Object::Plugin(plugin)), None) => {
                 facts.surveys.remove(plugin.name());
                 facts.call_slots.remove(plugin.name());

@@ -8,7 +8,8 @@ use tokio::time::Instant;
 
 use super::calls;
 use super::state::{Leader, State};
-use crate::api::*;
+use super::sweep::SweepSettings;
+use crate::api::{Allocation, Kind, Object, Ref, Timestamp, Txn, Write};
 use crate::cache::Next;
 use crate::metrics;
 use crate::reconcile::{self, Call, Step, Topic, Wakes};
@@ -24,7 +25,7 @@ const RETRY_AFTER_STORE_ERROR: Duration = Duration::from_millis(500);
 const SHORTEST_REST: Duration = Duration::from_millis(2);
 
 /// Returns when there may next be something to plan, unless the loop is nudged first.
-pub fn plan_due(leader: &Arc<Leader>, tasks: &mut JoinSet<()>) -> Option<Instant> {
+pub fn plan_due(leader: &Arc<Leader>, sweep: &SweepSettings, tasks: &mut JoinSet<()>) -> Option<Instant> {
     for _ in 0..PLANS_PER_TURN {
         let view = leader.cluster.view();
         let state = &mut *leader.state();
@@ -37,16 +38,38 @@ pub fn plan_due(leader: &Arc<Leader>, tasks: &mut JoinSet<()>) -> Option<Instant
             state.agenda.queue.pop(began)
         });
         metrics::queue_depth(state.agenda.queue.depth());
-        let Some(subject) = due else { return state.agenda.queue.next_due() };
+        let is_swept = due.is_none();
+        let Some(subject) = due.or_else(|| next_to_sweep(&view, state, sweep)) else {
+            let sweep_resumes = leader.began + state.sweep.resumes_at;
+            return Some(state.agenda.queue.next_due().map_or(sweep_resumes, |due| due.min(sweep_resumes)));
+        };
         state.facts.backlog = state.agenda.queue.depth() + state.commits_in_flight + calls::backlog(state);
         let now = leader.cluster.clock().now();
         let step = reconcile::plan(&view, &state.facts, &subject, now, leader.cluster.new_uid());
         metrics::reconcile(subject.kind.singular(), began.elapsed());
+        if is_swept && !step.is_idle() {
+            (sweep.on_missed_wake_up)(&subject, &step);
+        }
         if let Some(work) = begin(&view, state, subject, step, now) {
             tasks.spawn(work.carry_out(leader.clone()));
         }
     }
     Some(Instant::now())
+}
+
+/// The sweep goes on only while nothing else is due. It passes over a record that is about to be planned anyway.
+fn next_to_sweep(view: &View, state: &mut State, sweep: &SweepSettings) -> Option<Ref> {
+    // On a view that lacks a step, that step would be planned a second time.
+    if view.revision() < state.last_committed {
+        state.sweep.hold_back(state.facts.uptime);
+        return None;
+    }
+    loop {
+        let subject = state.sweep.next(view, state.facts.uptime, sweep.rest)?;
+        if state.agenda.queue.start_if_idle(&subject) {
+            return Some(subject);
+        }
+    }
 }
 
 /// A step that has something to store or to call.
@@ -73,7 +96,7 @@ fn begin(view: &View, state: &mut State, subject: Ref, step: Step, now: Timestam
         state.facts.sightings.remove(&subject.key());
     }
     notices.extend(state.notices.remove(&subject).into_iter().flatten());
-    let room = state.facts.txn_limit.records.saturating_sub(txn.writes.len());
+    let room = state.facts.txn_limit.0.records.saturating_sub(txn.writes.len());
     for notice in notices.into_iter().take(room).filter(|notice| state.event_budget.spend(notice, state.facts.uptime)) {
         notice.record(view, &mut txn, now);
     }
@@ -88,7 +111,9 @@ fn begin(view: &View, state: &mut State, subject: Ref, step: Step, now: Timestam
     }
     let assumed: Vec<_> = txn.writes.iter().filter_map(new_allocation).cloned().collect();
     assumed.iter().for_each(|allocation| state.facts.loads.assume(allocation.clone()));
-    call.as_ref().inspect(|call| calls::reserve(state, &subject, call));
+    if let Some(call) = &call {
+        calls::reserve(state, &subject, call);
+    }
     state.commits_in_flight += 1;
     Some(Work { subject, txn, call, assumed, has_outcome, next })
 }
@@ -108,7 +133,8 @@ impl Work {
         } else {
             leader.cluster.commit(txn, Some(leader.fence)).await
         };
-        let is_stored = matches!(outcome, Ok(Outcome::Committed(_)));
+        let committed = if let Ok(Outcome::Committed(revision)) = outcome { Some(revision) } else { None };
+        let is_stored = committed.is_some();
         match outcome {
             Ok(Outcome::Committed(_) | Outcome::Conflict) => {}
             Ok(Outcome::Deposed) => return leader.deposed.cancel(),
@@ -120,18 +146,24 @@ impl Work {
         let call = {
             let state = &mut *leader.state();
             state.commits_in_flight -= 1;
+            state.last_committed = state.last_committed.max(committed.unwrap_or(0));
             assumed.iter().for_each(|allocation| state.facts.loads.forget(allocation));
             if is_stored && has_outcome {
                 state.facts.calls.remove(&subject);
             }
             if !is_stored {
-                call.as_ref().inspect(|call| calls::release(state, &subject, call));
+                if let Some(call) = &call {
+                    calls::release(state, &subject, call);
+                }
                 if !assumed.is_empty() {
                     state.agenda.publish(Topic::Capacity);
                 }
                 state.agenda.plan(subject.clone());
             }
-            let call = call.filter(|_| is_stored).inspect(|call| calls::mark_in_flight(state, &subject, call));
+            let call = call.filter(|_| is_stored);
+            if let Some(call) = &call {
+                calls::mark_in_flight(state, &subject, call);
+            }
             state.agenda.queue.finish(subject.clone(), next);
             call
         };

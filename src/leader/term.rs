@@ -8,11 +8,12 @@ use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::state::Leader;
+use super::sweep::SweepSettings;
 use super::{liveness, session, steps};
-use crate::api::*;
+use crate::api::{Change, Kind, Term};
 use crate::cache::{Cluster, Observation, Update};
 use crate::link::Arrival;
-use crate::reconcile::{self, TxnLimit};
+use crate::reconcile::{self, Cost, TxnLimit};
 use crate::store::Leadership;
 
 /// Larger transactions would gain little, and make a small job wait behind a large one's.
@@ -24,7 +25,7 @@ fn follow(leader: &Arc<Leader>) -> Observation {
         let store = leader.cluster.store();
         let records = store.max_operations().saturating_sub(2).min(MOST_RECORDS_PER_TXN);
         state.facts.term = leader.term;
-        state.facts.txn_limit = TxnLimit { records, bytes: store.max_bytes() };
+        state.facts.txn_limit = TxnLimit(Cost { records, bytes: store.max_bytes() });
         for object in [Kind::Node, Kind::Allocation].into_iter().flat_map(|kind| view.list(kind, None, None)) {
             state.remember(&Change { old: None, new: Some(object) });
         }
@@ -56,6 +57,7 @@ fn observe(leader: &Leader, update: &Update) {
 pub async fn lead(
     cluster: &Arc<Cluster>,
     node_timeout: Duration,
+    sweep: &SweepSettings,
     leadership: &Leadership,
     accept_links: impl Fn() -> mpsc::Receiver<Arrival>,
 ) {
@@ -75,7 +77,7 @@ pub async fn lead(
             pass_on_panic(ended);
         }
         let next_watch = leader.began + liveness::check(&leader);
-        let next_step = steps::plan_due(&leader, &mut tasks);
+        let next_step = steps::plan_due(&leader, sweep, &mut tasks);
         let wake = next_step.map_or(next_watch, |step| step.min(next_watch));
         tokio::select! {
             biased;

@@ -124,7 +124,7 @@ impl Dialer for TlsDialer {
         let connector = Connector::new(pin)?;
 
         let found = find_leader(addresses, |address| knock(&connector, address, bearer.as_deref())).await;
-        let (address, Door { greeting, up, mut reader }) = found.map_err(|error| match error {
+        let (address, OpenCall { greeting, up, mut reader }) = found.map_err(|error| match error {
             Misconfigured(why) if foreign => Misconfigured(format!(
                 "{why}; the token is not of the cluster that this node joined. To move the node, which stops its \
                  tasks, delete {} and restart the agent",
@@ -167,14 +167,14 @@ impl Dialer for TlsDialer {
 }
 
 /// A call that a leader has taken, and that waits for the hello.
-struct Door {
+struct OpenCall {
     greeting: oneshot::Sender<Hello>,
     up: mpsc::Sender<Up>,
     reader: Reader<Incoming>,
 }
 
 /// Holds back the hello. Two addresses may reach one leader, and a second hello would end the first one's link.
-async fn knock(connector: &Connector, address: String, bearer: Option<&str>) -> Result<Answer<Door>, DialError> {
+async fn knock(connector: &Connector, address: String, bearer: Option<&str>) -> Result<Answer<OpenCall>, DialError> {
     let (greeting, hello) = oneshot::channel::<Hello>();
     let (up, reports) = mpsc::channel(QUEUE);
     let hello = stream::once(hello).flat_map(|hello| stream::iter(hello.ok().as_ref().map(enclose)));
@@ -185,7 +185,7 @@ async fn knock(connector: &Connector, address: String, bearer: Option<&str>) -> 
     if let Some(leader) = response.headers().get(LEADER_HEADER).and_then(|leader| leader.to_str().ok()) {
         return Ok(Answer::Follows(leader.to_owned()));
     }
-    Ok(Answer::Leads(Door { greeting, up, reader: accepted(&address, response)? }))
+    Ok(Answer::Leads(OpenCall { greeting, up, reader: accepted(&address, response)? }))
 }
 
 async fn call(

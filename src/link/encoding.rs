@@ -7,9 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::api::{
-    AllocationReport, CallError, Code, Down, EventType, Key, Orders, Uid, UnreadableOrder, Up, VolumeReport,
-};
+use crate::api::{AllocationReport, CallError, Code, Down, EventType, Key, Orders, UnreadableOrder, Up, VolumeReport};
 
 pub fn encode(message: &impl Serialize) -> Vec<u8> {
     // The link's messages have string keys and no fallible field, so they always serialise.
@@ -49,18 +47,18 @@ fn items(list: &Value) -> &[Value] {
 }
 
 /// The orders of one kind, sorted by whether they can be read.
-struct Sorted<Order> {
-    readable: Vec<(Uid, Option<Order>)>,
-    unreadable: Vec<UnreadableOrder>,
+struct Sorted<Id, Order> {
+    readable: Vec<(Id, Option<Order>)>,
+    unreadable: Vec<UnreadableOrder<Id>>,
     /// It is known of every entry which record it is about.
     are_all_named: bool,
 }
 
-fn sort_orders<Order: DeserializeOwned>(list: &Value) -> Sorted<Order> {
+fn sort_orders<Id: DeserializeOwned, Order: DeserializeOwned>(list: &Value) -> Sorted<Id, Order> {
     let are_all_named = list.is_array() || list.is_null();
     let mut sorted = Sorted { readable: Vec::new(), unreadable: Vec::new(), are_all_named };
     for entry in items(list) {
-        if let Ok(order) = <(Uid, Option<Order>)>::deserialize(entry) {
+        if let Ok(order) = <(Id, Option<Order>)>::deserialize(entry) {
             sorted.readable.push(order);
         } else if let Some(uid) = read(&entry[0]) {
             sorted.unreadable.push(UnreadableOrder { uid, key: read(&entry[1]["key"]).unwrap_or_default() });

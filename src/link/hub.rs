@@ -69,7 +69,8 @@ impl Hub {
     /// `address` is this controller's entry in `controllers`, which lists the leader first.
     pub fn new(address: String, controllers: watch::Receiver<Vec<String>>) -> Self {
         let (links, awaited) = Default::default();
-        let (unwelcomed, large_hellos) = (Semaphore::new(MAX_UNWELCOMED).into(), Semaphore::new(LARGE_HELLOS));
+        let unwelcomed = Semaphore::new(MAX_UNWELCOMED).into();
+        let large_hellos = Semaphore::new(LARGE_HELLOS);
         Self { address, controllers, door: watch::Sender::new(None), links, awaited, unwelcomed, large_hellos }
     }
 
@@ -86,7 +87,8 @@ impl Hub {
 
     /// The controller that leads instead of this one. If none is known to lead, it waits a little for one.
     pub async fn leader_elsewhere(&self) -> Option<String> {
-        let (mut door, mut controllers) = (self.door.subscribe(), self.controllers.clone());
+        let mut door = self.door.subscribe();
+        let mut controllers = self.controllers.clone();
         let elected = async {
             while !self.is_open() {
                 let first = controllers.borrow_and_update().first().cloned();
@@ -140,7 +142,8 @@ impl Hub {
 
         let (down, orders) = mpsc::channel(DOWN_QUEUE);
         let (verdict, welcome) = oneshot::channel();
-        let (hub, mut reader) = (self.clone(), Reader::new(body));
+        let hub = self.clone();
+        let mut reader = Reader::new(body);
         tokio::spawn(async move {
             // Boxed, so that the task does not keep room for a hello all its life.
             let admission = Box::pin(timeout(WELCOME_TIMEOUT, hub.admit(&mut reader, invited, door, down, welcome)));
@@ -180,7 +183,8 @@ impl Hub {
             }
         };
         let (up, reports) = mpsc::channel(UP_QUEUE);
-        let (node, link) = (hello.node.clone(), Welcomed { key: hello.key.clone(), down: down.downgrade() });
+        let node = hello.node.clone();
+        let link = Welcomed { key: hello.key.clone(), down: down.downgrade() };
         door.send(Arrival { hello, invited, up: reports, down }).await.ok()?;
         welcome.await.ok()?;
         Some((node, Arc::new(link), up))

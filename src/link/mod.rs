@@ -13,10 +13,9 @@ mod tunnel;
 mod wire;
 
 use async_trait::async_trait;
-use tokio::sync::mpsc;
-
 pub use dialer::TlsDialer;
 pub use hub::{Hub, TunnelError};
+use tokio::sync::mpsc;
 pub use tunnel::{Frame, Tunnel};
 pub use wire::{OPEN_PATH, Outgoing, Reader, TUNNEL_PATH, WireError};
 

@@ -5,7 +5,8 @@ use futures::StreamExt;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::wire::{self, Outgoing, WireError};
+use super::wire::{Outgoing, WireError};
+use crate::grpc_frame;
 use crate::proto::link as proto;
 
 /// Few, so that a reader that stalls soon holds up the writer.
@@ -53,7 +54,7 @@ impl Frame {
             Self::Error(message) => Kind::Error(message),
         };
         let padding = vec![0; LEAST_FRAME_BYTES.saturating_sub(kind.encoded_len())];
-        wire::delimit(&proto::Frame { kind: Some(kind), padding })
+        grpc_frame::encode(&proto::Frame { kind: Some(kind), padding })
     }
 
     pub(super) fn decode(message: Bytes) -> Result<Self, WireError> {

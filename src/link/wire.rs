@@ -8,7 +8,7 @@ use std::fmt::Display;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 use http::header::CONTENT_TYPE;
@@ -21,6 +21,7 @@ use serde::de::DeserializeOwned;
 use tonic::Status;
 
 use super::{Frame, encoding};
+use crate::grpc_frame::{self, HEADER_BYTES};
 use crate::proto::link::Envelope;
 
 pub const OPEN_PATH: &str = "/berth.link.v1.Link/Open";
@@ -30,9 +31,6 @@ pub(super) const TICKET_HEADER: &str = "berth-ticket";
 pub(super) const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
 /// Release 1 refuses any other, so it stays. Peers tell each other their features instead.
 pub(super) const PROTOCOL: u32 = 1;
-
-/// A flag for compression, which is never used, and a length.
-const PREFIX: usize = 5;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum WireError {
@@ -52,18 +50,8 @@ impl WireError {
     }
 }
 
-pub(super) fn delimit(message: &impl Message) -> Bytes {
-    let length = message.encoded_len();
-    let mut bytes = Vec::with_capacity(PREFIX + length);
-    bytes.put_u8(0);
-    bytes.put_u32(u32::try_from(length).unwrap_or(u32::MAX));
-    // Encoding fails only for want of room, and a vector grows.
-    let _ = message.encode(&mut bytes);
-    bytes.into()
-}
-
 pub(super) fn enclose(message: &impl Serialize) -> Bytes {
-    delimit(&Envelope { protocol: PROTOCOL, json: encoding::encode(message) })
+    grpc_frame::encode(&Envelope { protocol: PROTOCOL, json: encoding::encode(message) })
 }
 
 /// A body that sends delimited messages as they come.
@@ -151,14 +139,11 @@ impl<B: Body<Data = Bytes, Error: Display> + Unpin> Reader<B> {
 
     /// How long the next message says that it is.
     pub(super) async fn next_size(&mut self) -> Result<Option<usize>, WireError> {
-        if !self.fill(PREFIX).await? {
+        if !self.fill(HEADER_BYTES).await? {
             return Ok(None);
         }
-        let mut prefix = &self.buffer[..];
-        match prefix.get_u8() {
-            0 => Ok(Some(prefix.get_u32() as usize)),
-            _ => Err(WireError::malformed("it is compressed")),
-        }
+        let size = grpc_frame::message_length(&self.buffer).ok_or_else(|| WireError::malformed("it is compressed"))?;
+        Ok(Some(size))
     }
 
     async fn next(&mut self, limit: usize) -> Result<Option<Bytes>, WireError> {
@@ -166,8 +151,8 @@ impl<B: Body<Data = Bytes, Error: Display> + Unpin> Reader<B> {
         if size > limit {
             return Err(WireError::TooLarge { size, limit });
         }
-        self.fill(PREFIX + size).await?;
-        self.buffer.advance(PREFIX);
+        self.fill(HEADER_BYTES + size).await?;
+        self.buffer.advance(HEADER_BYTES);
         let message =
             if self.buffer.len() == size { std::mem::take(&mut self.buffer) } else { self.buffer.split_to(size) };
         Ok(Some(message.freeze()))

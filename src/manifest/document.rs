@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::typing::typed;
 use super::{Fault, Manifest, Namespace, Origin};
 use crate::api::{self, API_VERSION, FINALIZER, FieldError, Kind, LAST_APPLIED, Object, limits, schema};
-use crate::yaml::{Content, Node};
+use crate::yaml::{Content, Element};
 
 /// What `get -o yaml` prints, and only the server may set.
 const STORED_METADATA: [&str; 8] = [
@@ -20,8 +20,8 @@ const STORED_METADATA: [&str; 8] = [
 ];
 
 /// A document is a record, a `List` of them, or a bare list.
-pub fn records(mut document: Node) -> Vec<Node> {
-    let is_list = document.get("kind").and_then(Node::text).is_some_and(|kind| kind.ends_with("List"));
+pub fn records(mut document: Element) -> Vec<Element> {
+    let is_list = document.get("kind").and_then(Element::text).is_some_and(|kind| kind.ends_with("List"));
     if is_list
         && let Content::Map(entries) = &mut document.content
         && let Some(at) = entries.iter().position(|entry| entry.key == "items")
@@ -36,7 +36,7 @@ pub fn records(mut document: Node) -> Vec<Node> {
 }
 
 pub fn read(origin: Origin, namespace: &Namespace) -> Result<Manifest, Vec<Fault>> {
-    match check(&origin.node, namespace) {
+    match check(&origin.element, namespace) {
         Ok((object, written)) => Ok(Manifest { object, written, origin }),
         Err(errors) => {
             let mut faults: Vec<_> = errors
@@ -50,10 +50,10 @@ pub fn read(origin: Origin, namespace: &Namespace) -> Result<Manifest, Vec<Fault
     }
 }
 
-fn check(node: &Node, namespace: &Namespace) -> Result<(Object, Value), Vec<FieldError>> {
-    let kind = kind_of(node).map_err(|error| vec![error])?;
+fn check(element: &Element, namespace: &Namespace) -> Result<(Object, Value), Vec<FieldError>> {
+    let kind = kind_of(element).map_err(|error| vec![error])?;
     let mut errors = Vec::new();
-    let mut written = typed(node, schema::of(kind), "", &mut errors);
+    let mut written = typed(element, schema::of(kind), "", &mut errors);
     errors.retain(|error| !error.path.starts_with("status."));
     errors.extend(tidy(&mut written, kind, namespace).err());
     match api::parse(kind, written.clone()).and_then(|object| api::validate(&object).map(|()| object)) {
@@ -67,11 +67,11 @@ fn check(node: &Node, namespace: &Namespace) -> Result<(Object, Value), Vec<Fiel
     Err(errors)
 }
 
-fn kind_of(node: &Node) -> Result<Kind, FieldError> {
-    if !matches!(node.content, Content::Map(_)) {
+fn kind_of(element: &Element) -> Result<Kind, FieldError> {
+    if !matches!(element.content, Content::Map(_)) {
         return Err(FieldError::new("", "expected a record: a map with apiVersion, kind, metadata and spec"));
     }
-    let field = |name| node.get(name).filter(|value| !value.is_null()).and_then(Node::text);
+    let field = |name| element.get(name).filter(|value| !value.is_null()).and_then(Element::text);
     let kinds = || schema::WRITTEN.map(|kind| kind.to_string()).join(", ");
     let kind = field("kind").ok_or_else(|| FieldError::new("kind", format_args!("is required; one of {}", kinds())))?;
     match field("apiVersion") {

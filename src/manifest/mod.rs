@@ -14,12 +14,11 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use document::nearest_kind;
 use serde_json::Value;
 
-pub use document::nearest_kind;
-
 use crate::api::{DEFAULT_NAMESPACE, Name, Object, Ref};
-use crate::yaml::{self, Content, Node, Place};
+use crate::yaml::{self, Content, Element, Place};
 
 /// Each takes memory, and nobody reads so many.
 const MOST_FAULTS_PER_FILE: usize = 1000;
@@ -36,7 +35,7 @@ pub struct Manifest {
 #[derive(Debug)]
 struct Origin {
     file: Arc<str>,
-    node: Node,
+    element: Element,
 }
 
 /// The namespace of records that name none.
@@ -80,14 +79,14 @@ impl Reader<'_> {
         match yaml::decode(bytes).and_then(|text| yaml::read(&text)) {
             Ok(documents) => {
                 let earlier_faults = self.faults.len();
-                for node in documents.into_iter().flat_map(document::records) {
+                for element in documents.into_iter().flat_map(document::records) {
                     if self.faults.len() - earlier_faults >= MOST_FAULTS_PER_FILE {
                         let message = format!("has {MOST_FAULTS_PER_FILE} faults or more; the rest was not checked");
                         // First, since only the first few are printed.
                         self.faults.insert(earlier_faults, Fault::of_file(&file, message));
                         return;
                     }
-                    match document::read(Origin { file: file.clone(), node }, self.namespace) {
+                    match document::read(Origin { file: file.clone(), element }, self.namespace) {
                         Ok(manifest) => self.manifests.push(manifest),
                         Err(faults) => self.faults.extend(faults),
                     }
@@ -100,8 +99,8 @@ impl Reader<'_> {
     fn finish(mut self) -> Result<Vec<Manifest>, Faults> {
         let mut seen = BTreeMap::new();
         for manifest in &self.manifests {
-            if let Some(Origin { file, node }) = seen.insert(manifest.reference(), &manifest.origin) {
-                let message = format!("the record is given twice; the other is at {file}:{}", node.place.line);
+            if let Some(Origin { file, element }) = seen.insert(manifest.reference(), &manifest.origin) {
+                let message = format!("the record is given twice; the other is at {file}:{}", element.place.line);
                 self.faults.push(manifest.fault("metadata.name", &message));
             }
         }
@@ -122,29 +121,33 @@ impl Manifest {
 
 impl Origin {
     fn fault(&self, field: &str, message: &str) -> Fault {
-        let kind = self.node.get("kind").and_then(Node::text);
-        let name = self.node.get("metadata").and_then(|metadata| metadata.get("name")?.text());
+        let kind = self.element.get("kind").and_then(Element::text);
+        let name = self.element.get("metadata").and_then(|metadata| metadata.get("name")?.text());
         let record = kind
             .zip(name)
             .filter(|(_, name)| !name.is_empty())
             .map(|(kind, name)| format!("{:.64}/{name:.253}", kind.to_lowercase()));
         let parts = [record.as_deref().unwrap_or_default(), field, message];
         let message = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ");
-        Fault { file: self.file.clone(), place: Some(locate(&self.node, field).unwrap_or(self.node.place)), message }
+        Fault {
+            file: self.file.clone(),
+            place: Some(locate(&self.element, field).unwrap_or(self.element.place)),
+            message,
+        }
     }
 }
 
 /// Where a path such as `spec.tasks[0].env.A` was written, or else the nearest part of it that was.
-fn locate(node: &Node, path: &str) -> Option<Place> {
+fn locate(element: &Element, path: &str) -> Option<Place> {
     let path = path.strip_prefix('.').unwrap_or(path);
-    let (place, inner, rest) = match (&node.content, path.strip_prefix('[').and_then(|path| path.split_once(']'))) {
+    let (place, inner, rest) = match (&element.content, path.strip_prefix('[').and_then(|path| path.split_once(']'))) {
         (Content::List(items), Some((index, rest))) => {
             let item = items.get(index.parse::<usize>().ok()?)?;
             (item.place, item, rest)
         }
         _ => {
             // A key may have dots of its own, so the longest that fits is taken.
-            let fitting = node.entries().iter().filter_map(|entry| {
+            let fitting = element.entries().iter().filter_map(|entry| {
                 let rest = path.strip_prefix(&entry.key).filter(|rest| rest.is_empty() || rest.starts_with(['.', '[']));
                 Some((entry.place, &entry.value, rest?))
             });

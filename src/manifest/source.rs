@@ -21,7 +21,8 @@ pub fn name(path: &Path) -> Arc<str> {
 /// Replaces each folder by its manifests in the order of their names. A file that is reached twice is read once.
 pub fn expand(paths: &[PathBuf], is_recursive: bool, faults: &mut Vec<Fault>) -> Vec<PathBuf> {
     let mut pending: Vec<_> = paths.iter().rev().cloned().collect();
-    let (mut files, mut seen) = (Vec::new(), BTreeSet::new());
+    let mut files = Vec::new();
+    let mut seen = BTreeSet::new();
     while let Some(path) = pending.pop() {
         if !seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())) {
             continue;

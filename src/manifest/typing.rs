@@ -3,15 +3,15 @@
 use serde_json::Value;
 
 use crate::api::FieldError;
-use crate::yaml::{Content, Node};
+use crate::yaml::{Content, Element};
 
 /// What does not fit the schema is passed on as it looks, for `api::parse` to refuse in its own words.
-pub fn typed(node: &Node, schema: &Value, at: &str, faults: &mut Vec<FieldError>) -> Value {
+pub fn typed(element: &Element, schema: &Value, at: &str, faults: &mut Vec<FieldError>) -> Value {
     let expected = schema["type"].as_str().unwrap_or_default();
-    match &node.content {
+    match &element.content {
         Content::Plain(text) => {
             let value = match expected {
-                "string" if node.is_null() && !text.is_empty() => {
+                "string" if element.is_null() && !text.is_empty() => {
                     Err(format!("{text} is ambiguous here; quote it if it is text, or write \"\" for none"))
                 }
                 "string" => Ok(Some(text.as_str().into())),
@@ -23,20 +23,20 @@ pub fn typed(node: &Node, schema: &Value, at: &str, faults: &mut Vec<FieldError>
                 .map_err(|message| faults.push(FieldError::new(at, message)))
                 .ok()
                 .flatten()
-                .unwrap_or_else(|| node.to_json())
+                .unwrap_or_else(|| element.to_json())
         }
         // Templates and spreadsheets quote everything, and here it can mean only one thing.
         Content::Quoted(text) if expected == "integer" => {
-            integer(text).ok().flatten().unwrap_or_else(|| node.to_json())
+            integer(text).ok().flatten().unwrap_or_else(|| element.to_json())
         }
-        Content::Quoted(text) if expected == "boolean" => text.parse().map_or_else(|_| node.to_json(), Value::Bool),
+        Content::Quoted(text) if expected == "boolean" => text.parse().map_or_else(|_| element.to_json(), Value::Bool),
         Content::Quoted(text) => text.as_str().into(),
         Content::List(items) => {
             let item = |(index, item)| typed(item, &schema["items"], &format!("{at}[{index}]"), faults);
             items.iter().enumerate().map(item).collect()
         }
         // A list of one may be written as its item.
-        Content::Map(_) if expected == "array" => typed(node, &schema["items"], at, faults),
+        Content::Map(_) if expected == "array" => typed(element, &schema["items"], at, faults),
         Content::Map(entries) => {
             let mut fields = serde_json::Map::new();
             for entry in entries {

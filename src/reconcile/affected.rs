@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use super::Topic;
 use super::events::{EVENTS_KEPT, EVENTS_SLACK};
-use crate::api::*;
+use crate::api::{
+    Allocation, AllocationPhase, Attachment, Change, Epoch, JOB_LABEL, Job, JobSpec, Key, Kind, Name, Node, Object,
+    Plugin, Record, Ref, SCHEDULE_LABEL, Snapshot, SnapshotSpec, Spec, Volume, VolumeSpec, plugin_of,
+};
 use crate::view::{View, global, storage_node_key};
 
 pub trait Wakes {
@@ -19,7 +22,7 @@ pub trait Wakes {
 }
 
 /// The record that is planned on `object`'s behalf.
-pub fn subject_of(object: &Object) -> Ref {
+fn subject_of(object: &Object) -> Ref {
     match object {
         Object::Attachment(attachment) => Ref::new(Kind::Volume, &attachment.volume_key()),
         Object::Event(_) => Ref::new(Kind::Event, &Key::default()),
@@ -27,12 +30,17 @@ pub fn subject_of(object: &Object) -> Ref {
     }
 }
 
+/// What is planned for a stored record when nothing is known of what has changed. A Job can bring a Plugin into being.
+pub fn subjects_of(object: &Object) -> impl Iterator<Item = Ref> + use<> {
+    let role = JobSpec::find_in(object).and_then(|job| plugin_of(&job.spec.tasks));
+    [Some(subject_of(object)), role.map(|role| plugin(&role.name))].into_iter().flatten()
+}
+
 /// Start-up is the ordinary reconcile, of everything.
 pub fn everything(view: &View, wakes: &mut impl Wakes) {
     for object in Kind::ALL.iter().flat_map(|kind| view.list(*kind, None, None)) {
-        wakes.plan(subject_of(&object));
-        if let Object::Job(job) = &object {
-            plugin_of(&job.spec.tasks).inspect(|role| wakes.plan(plugin(&role.name)));
+        for subject in subjects_of(&object) {
+            wakes.plan(subject);
         }
     }
 }
@@ -57,32 +65,14 @@ pub fn affected(view: &View, change: &Change, wakes: &mut impl Wakes) {
         Object::Allocation(record) => allocation(view, change, record, wakes),
         Object::Node(record) => node(view, change, record, wakes),
         Object::Plugin(record)
-            if change.alters(|p: &Plugin| (&p.status.provider, p.status.attach_required, p.spec.attach_required)) =>
+            if change.alters(|p: &Plugin| (&p.status.provider, p.status.knowledge(), p.spec.attach_required)) =>
         {
             wakes.plan_all(view.instances_of_plugin(&record.key()));
             wakes.publish(Topic::Controllers(record.name().clone()));
         }
-        Object::Volume(_) => {
-            let jobs = change
-                .sides()
-                .filter_map(|side| Some(side.metadata().key().sibling(side.metadata().labels.get(JOB_LABEL)?)));
-            if change.alters(|volume: &Volume| (volume.is_deleting(), &volume.spec, &volume.metadata.labels)) {
-                jobs.for_each(|job| wakes.plan(Ref::new(Kind::Job, &job)));
-            }
-        }
-        Object::Attachment(attachment) if change.old.is_none() || change.new.is_none() => {
-            plan_if_draining(view, &attachment.spec.node, wakes);
-            if change.new.is_none() {
-                wakes.publish(Topic::Capacity);
-            }
-        }
-        Object::Snapshot(snapshot) if snapshot.metadata.labels.contains_key(SCHEDULE_LABEL) => {
-            snapshot
-                .spec
-                .volume
-                .as_ref()
-                .inspect(|name| wakes.plan(Ref::new(Kind::Volume, &snapshot.key().sibling(name))));
-        }
+        Object::Volume(_) => volume(change, wakes),
+        Object::Attachment(record) => attachment(view, change, record, wakes),
+        Object::Snapshot(record) => snapshot(change, record, wakes),
         Object::Epoch(_) if change.alters(|epoch: &Epoch| epoch.spec.recovering) => everything(view, wakes),
         _ => {}
     }
@@ -92,8 +82,85 @@ fn plugin(name: &Name) -> Ref {
     Ref::new(Kind::Plugin, &global(name))
 }
 
+fn volume(change: &Change, wakes: &mut impl Wakes) {
+    for volume in change.sides().filter_map(VolumeSpec::find_in) {
+        if let Some(job) = volume.metadata.labels.get(JOB_LABEL)
+            && change.alters(|volume: &Volume| (volume.is_deleting(), &volume.spec, &volume.metadata.labels))
+        {
+            wakes.plan(Ref::new(Kind::Job, &volume.key().sibling(job)));
+        }
+        if change.alters(|volume: &Volume| volume.disk_state().may_exist()) {
+            wakes.publish(Topic::Holdings(volume.spec.plugin.clone()));
+        }
+    }
+}
+
+fn attachment(view: &View, change: &Change, attachment: &Attachment, wakes: &mut impl Wakes) {
+    if change.old.is_none() || change.new.is_none() {
+        plan_if_draining(view, &attachment.spec.node, wakes);
+        wakes.publish(Topic::Holdings(attachment.spec.plugin.clone()));
+    }
+    if change.new.is_none() {
+        wakes.publish(Topic::Capacity);
+    }
+    // A Job quotes its allocation's wait for an Attachment only while that wait is not a passing one.
+    let has_cause = |side: &Option<Object>| {
+        side.as_ref().and_then(|side| side.conditions().reason()).is_some_and(|reason| !reason.is_passing())
+    };
+    if has_cause(&change.old) != has_cause(&change.new) {
+        for allocation in view.allocations_using_volume(&attachment.volume_key()) {
+            wakes.plan(job_of(allocation));
+        }
+    }
+}
+
+fn snapshot(change: &Change, snapshot: &Snapshot, wakes: &mut impl Wakes) {
+    if let Some(volume) = &snapshot.spec.volume
+        && snapshot.metadata.labels.contains_key(SCHEDULE_LABEL)
+    {
+        wakes.plan(Ref::new(Kind::Volume, &snapshot.key().sibling(volume)));
+    }
+    if change.alters(|snapshot: &Snapshot| snapshot.status.origin.is_some()) {
+        for plugin in change.sides().filter_map(SnapshotSpec::find_in).filter_map(|side| side.plugin()) {
+            wakes.publish(Topic::Holdings(plugin.clone()));
+        }
+    }
+}
+
+fn job_of(allocation: &Allocation) -> Ref {
+    Ref::new(Kind::Job, &allocation.key().sibling(&allocation.spec.job))
+}
+
+/// Plans the allocation with its Job and its Volumes.
+fn plan_around(allocation: &Allocation, wakes: &mut impl Wakes) {
+    wakes.plan(allocation.reference());
+    wakes.plan(job_of(allocation));
+    for used in &allocation.spec.volumes {
+        wakes.plan(Ref::new(Kind::Volume, &allocation.key().sibling(&used.name)));
+    }
+}
+
+/// Plans every record whose step depends on whether the node is heard.
+pub fn everything_on_node(view: &View, node: &Name, wakes: &mut impl Wakes) {
+    wakes.plan(Ref::new(Kind::Node, &global(node)));
+    for allocation in view.allocations_on_node(&global(node)) {
+        plan_around(allocation, wakes);
+    }
+    for attachment in view.attachments_on_node(&global(node)) {
+        wakes.plan(Ref::new(Kind::Volume, &attachment.volume_key()));
+    }
+}
+
+fn plan_plugin_of(job: &Job, wakes: &mut impl Wakes) {
+    if let Some(role) = plugin_of(&job.spec.tasks) {
+        wakes.plan(plugin(&role.name));
+    }
+}
+
 fn plan_if_draining(view: &View, node: &Name, wakes: &mut impl Wakes) {
-    view.node(node).filter(|node| node.is_draining()).inspect(|node| wakes.plan(node.reference()));
+    if let Some(node) = view.node(node).filter(|node| node.is_draining()) {
+        wakes.plan(node.reference());
+    }
 }
 
 fn job(view: &View, change: &Change, wakes: &mut impl Wakes) {
@@ -102,7 +169,7 @@ fn job(view: &View, change: &Change, wakes: &mut impl Wakes) {
     }
     for job in change.sides().filter_map(JobSpec::find_in) {
         wakes.hurry(job.reference());
-        plugin_of(&job.spec.tasks).inspect(|role| wakes.plan(plugin(&role.name)));
+        plan_plugin_of(job, wakes);
     }
     if let Some(old) = change.old.as_ref().filter(|_| change.alters(|job: &Job| (job.uid(), job.is_deleting()))) {
         wakes.plan_all(view.allocations_of_job(&old.metadata().key()));
@@ -111,8 +178,9 @@ fn job(view: &View, change: &Change, wakes: &mut impl Wakes) {
 }
 
 fn allocation(view: &View, change: &Change, allocation: &Allocation, wakes: &mut impl Wakes) {
-    let (key, node) = (allocation.key(), global(&allocation.spec.node));
-    wakes.plan(Ref::new(Kind::Job, &key.sibling(&allocation.spec.job)));
+    let key = allocation.key();
+    let node = global(&allocation.spec.node);
+    wakes.plan(job_of(allocation));
     if change.alters(|a: &Allocation| (a.is_deleting(), a.status.phase.is_finished())) {
         allocation.spec.volumes.iter().for_each(|used| wakes.plan(Ref::new(Kind::Volume, &key.sibling(&used.name))));
         plan_if_draining(view, &allocation.spec.node, wakes);
@@ -147,20 +215,22 @@ fn plan_namesakes(view: &View, instance: &Allocation, wakes: &mut impl Wakes) {
 
 fn node(view: &View, change: &Change, node: &Node, wakes: &mut impl Wakes) {
     let allocations = view.allocations_on_node(&node.key());
-    if change.alters(|n: &Node| {
-        (&n.spec, n.is_deleting(), &n.metadata.labels, n.status.conditions.reason(), &n.status.machine)
-    }) {
-        wakes.plan_all(allocations);
-        allocations.iter().for_each(|instance| plan_namesakes(view, instance, wakes));
-        allocations.iter().for_each(|a| wakes.plan(Ref::new(Kind::Job, &a.key().sibling(&a.spec.job))));
-        let attachments = view.attachments_on_node(&node.key()).iter();
-        attachments.for_each(|attachment| wakes.plan(Ref::new(Kind::Volume, &attachment.volume_key())));
+    if change.alters(|n: &Node| (&n.spec, n.is_deleting(), &n.metadata.labels, n.standing(), &n.status.machine)) {
+        everything_on_node(view, node.name(), wakes);
+        for instance in allocations {
+            plan_namesakes(view, instance, wakes);
+        }
         for job in view.system_jobs() {
             wakes.plan(job.reference());
-            plugin_of(&job.spec.tasks).inspect(|role| wakes.plan(plugin(&role.name)));
+            plan_plugin_of(job, wakes);
         }
         wakes.publish(Topic::Capacity);
     } else if change.alters(|node: &Node| &node.status.plugins) {
+        // Whether these may be granted their volumes depends on the node's plugins.
+        let pending = allocations.iter().filter(|allocation| allocation.status.phase == AllocationPhase::Pending);
+        for allocation in pending.filter(|allocation| !allocation.spec.volumes.is_empty()) {
+            plan_around(allocation, wakes);
+        }
         wakes.publish(Topic::Capacity);
     }
 }

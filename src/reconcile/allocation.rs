@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
-use super::draft::{Draft, release, waiting_on};
+use super::cause::waiting_on;
+use super::draft::{Draft, release};
 use super::identity::{self, Doubt};
 use super::volume::{claim_of, wait_for_volume};
 use super::{Topic, retirement};
-use crate::api::*;
+use crate::api::{
+    Allocation, AllocationPhase, AttachmentPhase, ConditionType, JobType, Kind, Reason, Ref, Standing, VolumeUse, Wait,
+};
 use crate::view::global;
 
 pub fn plan(draft: &mut Draft, stored: &Allocation) {
@@ -48,7 +51,7 @@ pub fn plan(draft: &mut Draft, stored: &Allocation) {
 
 /// The first waits of an allocation mostly pass in moments, and storing each would double the writes of its start.
 fn is_too_young_to_explain(draft: &mut Draft, allocation: &Allocation) -> bool {
-    if allocation.status.phase != AllocationPhase::Pending || draft.facts.allocations.contains_key(&allocation.uid()) {
+    if allocation.status.phase != AllocationPhase::Pending || draft.facts.allocations.contains_key(&allocation.id()) {
         return false;
     }
     let age = super::moments::since_placed(draft, allocation);
@@ -59,38 +62,49 @@ fn is_too_young_to_explain(draft: &mut Draft, allocation: &Allocation) -> bool {
     !remaining.is_zero()
 }
 
-/// Why the node cannot speak for the allocation.
-fn absence(draft: &Draft, allocation: &Allocation) -> Option<Wait> {
-    let target = Ref::new(Kind::Node, &global(&allocation.spec.node));
-    let Some(node) = draft.view.node(&allocation.spec.node) else {
-        return Some(Wait::new(Reason::NeverJoined, format!("{target} does not exist")).on(target));
-    };
-    let ready =
-        node.status.conditions.get(ConditionType::Ready).filter(|ready| ready.status == ConditionStatus::False)?;
-    // A fenced node that is heard speaks for itself: it has to say that its tasks have stopped.
-    if node.status.heartbeating && matches!(ready.reason, Reason::Fenced | Reason::FencedButHeard) {
-        return None;
-    }
-    Some(Wait::new(ready.reason, ready.message.clone()).on(target))
+/// Why an allocation's node cannot speak for it.
+#[derive(Clone)]
+struct Absence {
+    standing: Standing,
+    wait: Wait,
 }
 
-fn mark_absent(allocation: &mut Allocation, absence: Wait) -> Wait {
-    if absence.reason != Reason::MassSilence {
+fn absence(draft: &Draft, allocation: &Allocation) -> Option<Absence> {
+    let target = Ref::new(Kind::Node, &global(&allocation.spec.node));
+    let Some(node) = draft.view.node(&allocation.spec.node) else {
+        let wait = Wait::new(Reason::NeverJoined, format!("{target} does not exist")).on(target);
+        return Some(Absence { standing: Standing::NeverJoined, wait });
+    };
+    match node.standing() {
+        Standing::Unjudged | Standing::Heard => None,
+        // A fenced node that is heard speaks for itself: it has to say that its tasks have stopped.
+        Standing::Fenced | Standing::FencedButHeard if node.status.heartbeating => None,
+        standing => {
+            Some(Absence { standing, wait: node.status.conditions.verdict(ConditionType::Ready).err()?.on(target) })
+        }
+    }
+}
+
+fn mark_absent(allocation: &mut Allocation, absence: Absence) -> Wait {
+    if absence.standing != Standing::InMassSilence {
         allocation.status.phase = AllocationPhase::Lost;
     }
     if let Some(plugin) = &mut allocation.status.plugin {
-        (plugin.healthy, plugin.message) = (false, absence.message.clone());
+        plugin.healthy = false;
+        plugin.message = absence.wait.message.clone();
     }
-    absence
+    absence.wait
 }
 
 fn observe(draft: &mut Draft, allocation: &mut Allocation) -> Result<(), Wait> {
-    let report = draft.facts.allocations.get(&allocation.uid());
+    let report = draft.facts.allocations.get(&allocation.id());
     if let Some(report) = report {
         let status = &mut allocation.status;
         let known = status.plugin.take().and_then(|plugin| plugin.fingerprint);
-        (status.phase, status.prepared) = (report.phase, report.prepared);
-        (status.tasks, status.plugin) = (report.tasks.clone(), report.plugin.clone());
+        status.phase = report.phase;
+        status.prepared = report.prepared;
+        status.tasks = report.tasks.clone();
+        status.plugin = report.plugin.clone();
         if let Some(plugin) = &mut status.plugin {
             plugin.fingerprint = plugin.fingerprint.take().or(known);
         }
@@ -151,12 +165,14 @@ fn wind_down(
     draft: &mut Draft,
     allocation: &mut Allocation,
     verdict: Result<(), Wait>,
-    absence: Option<Wait>,
+    absence: Option<Absence>,
     has_job: bool,
 ) -> Wait {
     let is_finished = allocation.status.phase.is_finished();
     let claim = allocation.spec.volumes.iter().find_map(|used| claim_of(draft.view, allocation, &used.name));
-    claim.inspect(|attachment| draft.watch(Topic::Record(attachment.reference())));
+    if let Some(attachment) = claim {
+        draft.watch(Topic::Record(attachment.reference()));
+    }
     if is_finished {
         return match claim {
             Some(attachment) => {
@@ -168,10 +184,10 @@ fn wind_down(
     if let Some(absence) = absence {
         return match claim {
             Some(attachment) if attachment.status.phase == AttachmentPhase::Detaching => {
-                waiting_on(attachment, Reason::StillNeeded, "is being taken from it")
+                waiting_on(draft, attachment, Reason::StillNeeded, "is being taken from it")
             }
             None if can_be_forgotten(draft, allocation, &absence, has_job) => release(allocation),
-            _ => absence,
+            _ => absence.wait,
         };
     }
     if allocation.spec.plugin().is_some() && !allocation.status.dismissed {
@@ -201,12 +217,12 @@ fn wind_down(
 
 /// An agent that returns stops whatever it has no order for, so the record of an allocation that holds no volume
 /// serves only to show what was lost.
-fn can_be_forgotten(draft: &mut Draft, allocation: &Allocation, absence: &Wait, has_job: bool) -> bool {
+fn can_be_forgotten(draft: &mut Draft, allocation: &Allocation, absence: &Absence, has_job: bool) -> bool {
     let node = global(&allocation.spec.node);
     let mut attachments = draft.view.attachments_on_node(&node).iter();
     let served = attachments.find(|a| allocation.spec.plugin().is_some_and(|role| role.name == a.spec.plugin));
     // If the node comes back while it drains, no other instance would be placed to undo them.
-    if let Some(attachment) = served.filter(|_| absence.reason != Reason::NeverJoined) {
+    if let Some(attachment) = served.filter(|_| absence.standing != Standing::NeverJoined) {
         draft.watch(Topic::Record(attachment.reference()));
         return false;
     }
@@ -216,12 +232,12 @@ fn can_be_forgotten(draft: &mut Draft, allocation: &Allocation, absence: &Wait, 
         let is_exclusive = volume.is_some_and(|volume| volume.spec.access_mode.is_exclusive(used.read_only));
         used.ephemeral || allocation.spec.r#type == JobType::Batch && is_exclusive
     };
-    match absence.reason {
-        Reason::MassSilence | Reason::FencedButHeard => false,
-        Reason::NodeLost => {
+    match absence.standing {
+        Standing::Unjudged | Standing::Heard | Standing::InMassSilence | Standing::FencedButHeard => false,
+        Standing::Lost => {
             let is_draining = draft.view.nodes.get(&node).is_some_and(|node| node.is_draining());
             !has_job || is_draining || allocation.spec.volumes.iter().any(is_in_the_way)
         }
-        _ => true,
+        Standing::NeverJoined | Standing::Fenced => true,
     }
 }

@@ -2,10 +2,14 @@
 
 use std::time::Duration;
 
-use super::draft::{Draft, tally};
+use super::draft::{Draft, as_count};
 use super::route::{Route, is_node_local, route};
-use super::{CallState, Topic, deadline};
-use crate::api::*;
+use super::{CallState, Topic, call_wait, deadline, needs};
+use crate::api::{
+    Allocation, Attempts, CallError, ControllerCall, CsiMethod, Deadline, Effect, Key, LastCall, Method, Name, Plugin,
+    Proof, Reason, Record, Reply, Request, Retry, Revision, Secret, Sensitive, Spec, Timestamp, Uid, Wait, backoff,
+    landing_window, short_digest,
+};
 use crate::view::{disk_key, global};
 
 /// A call that is to be made once its intent is stored.
@@ -40,18 +44,20 @@ impl Call {
     }
 }
 
-/// A call that a planner wants made.
-pub struct Wish<'a> {
+/// A call that a reconciler wants made.
+pub struct WantedCall<'a> {
+    /// The Volume, Attachment, Snapshot or Plugin that the call is for.
     pub subject: Uid,
     pub plugin: &'a Name,
     pub request: Request,
     pub secret: Option<Key>,
     pub mount_flags: &'a [Sensitive],
     pub route: Route<'a>,
+    /// An earlier attempt may already have taken effect.
     pub is_replay: bool,
 }
 
-/// Whether the wish became this step's call. Either way there is something to wait for.
+/// Whether a wanted call became this step's call. Either way there is something to wait for.
 pub enum Attempt {
     Made(Wait),
     Postponed(Wait),
@@ -65,102 +71,125 @@ impl Attempt {
 }
 
 /// Plans the call if it may be made now, and notes the intent in `attempts`.
-pub fn attempt(draft: &mut Draft, attempts: &mut Attempts, wish: Wish) -> Attempt {
-    let method = wish.request.method();
-    match prepare(draft, attempts, wish) {
+///
+/// Every call that the leader makes comes through here. The caller stores `attempts` in the same step, and the leader
+/// sends the call only once that has landed, so no crash can leave an effect that no record knows of.
+pub fn attempt(draft: &mut Draft, attempts: &mut Attempts, wanted: WantedCall) -> Attempt {
+    let method = wanted.request.method();
+    match prepare(draft, attempts, wanted) {
         Ok(call) => {
-            *draft.planned_call() = Some(call);
-            Attempt::Made(in_progress(attempts, method))
+            draft.set_call(call);
+            Attempt::Made(call_wait::in_progress(attempts, method))
         }
         Err(wait) => {
-            draft.follow(&Err::<(), _>(wait.clone()));
+            draft.follow_wait(&wait);
             Attempt::Postponed(wait)
         }
     }
 }
 
-fn prepare(draft: &mut Draft, attempts: &mut Attempts, wish: Wish) -> Result<Call, Wait> {
-    let (method, now) = (wish.request.method(), draft.now);
-    let is_new = attempts.method != Some(method);
+fn prepare(draft: &mut Draft, attempts: &mut Attempts, wanted: WantedCall) -> Result<Call, Wait> {
+    let method = wanted.request.method();
+    let is_retry = attempts.last.is_of(method);
     if is_busy(draft) {
-        return Err(in_progress(attempts, method));
+        return Err(call_wait::in_progress(attempts, method));
     }
-    if is_new && method.is_undo() {
-        await_window(
-            draft,
-            attempts.window(),
-            &format!("an earlier call got no answer and may still land, so {method} waits"),
-        )?;
+    if method.is_undo() && !is_retry {
+        // If the call that is being undone landed after its undo, its effect would stay and no record would say so.
+        let message = format!("an earlier call got no answer and may still land, so {method} waits");
+        await_window(draft, attempts.window, &message)?;
     }
-    let plugin = plugin(draft, wish.plugin)?;
-    let secret = wish.secret.as_ref().map(|key| secret(draft, key)).transpose()?;
-    let spread = wish.route.spread.wrapping_add(turn(draft, attempts, &wish).into());
-    let instance = route(draft, wish.plugin, &Route { spread, ..wish.route })?;
+    let plugin = needs::plugin(draft, wanted.plugin)?;
+    let secret = wanted.secret.as_ref().map(|key| needs::secret(draft, key)).transpose()?;
+    let spread = wanted.route.spread.wrapping_add(instances_asked(draft, attempts, &wanted).into());
+    let instance = route(draft, wanted.plugin, &Route { spread, ..wanted.route })?;
 
-    let secret_revision = secret.map(|secret| secret.metadata.generation);
-    let starts: Vec<_> = instance.status.tasks.iter().map(|task| task.restarts).collect();
-    let inputs = (&wish.request, secret_revision, plugin.metadata.generation, instance.uid(), starts);
-    // Mount flags are hashed with the record's uid, so that the digest cannot be looked up in a table.
-    let inputs = short_digest(&(inputs, wish.subject, wish.mount_flags), 12);
-    let is_repeat = !is_new && attempts.inputs == inputs;
-    if let Some(retry) = back_off(draft, attempts).filter(|_| is_repeat) {
-        deadline::wake_after(draft, retry);
-        draft.watch(Topic::Controllers(wish.plugin.clone()));
+    // Whatever the call comes to wait for below, these can change that.
+    draft.watch(Topic::Controllers(wanted.plugin.clone()));
+    if let Some(secret) = secret {
+        draft.watch(Topic::Record(secret.reference()));
+    }
+    let inputs = digest_of_inputs(&wanted, plugin, secret, instance);
+    if is_retry
+        && attempts.retry.inputs == inputs
+        && let Some(retry_at) = back_off(draft, attempts)
+    {
+        deadline::wake_after(draft, retry_at);
         draft.watch(Topic::Record(plugin.reference()));
-        secret.inspect(|secret| draft.watch(Topic::Record(secret.reference())));
-        return Err(backing_off(attempts, &wish.request));
+        return Err(call_wait::backing_off(attempts, &wanted.request));
     }
-    if let Some(other) = wish.request.disk().and_then(|disk| draft.facts.busy_disks.get(&disk_key(wish.plugin, disk))) {
-        draft.watch(Topic::Disk(other.clone()));
-        return Err(
-            Wait::new(Reason::CallInProgress, format!("{method} waits for a call on the same disk")).on(other.clone())
-        );
-    }
-    if draft.facts.call_slots.get(wish.plugin).is_some_and(|slots| slots.free(plugin.spec.max_concurrent_calls) == 0) {
-        draft.watch(Topic::CallSlot(wish.plugin.clone()));
-        return Err(in_progress(attempts, method));
+    await_free_disk(draft, &wanted)?;
+    if draft.facts.call_slots.get(wanted.plugin).is_some_and(|slots| slots.free(plugin.spec.max_concurrent_calls) == 0)
+    {
+        draft.watch(Topic::CallSlot(wanted.plugin.clone()));
+        return Err(call_wait::in_progress(attempts, method));
     }
 
-    let timeout = method.timeout(&plugin.spec.timeouts);
     if let Effect::Makes { .. } = method.effect() {
         // The instance must learn of the undo that this may owe before it decides whether it can exit.
         draft.rest_on(instance);
     }
-    let earlier_window = attempts.window().filter(|window| deadline::is_ahead(draft, *window));
+    let timeout = method.timeout(&plugin.spec.timeouts);
+    let earlier_window = attempts.window.filter(|window| deadline::is_ahead(draft, *window));
     let own_window = (method.effect() != Effect::Reads).then(|| deadline::after(draft, landing_window(timeout)));
-    *attempts = Attempts {
-        method: Some(method),
-        attempts: if is_new { 1 } else { attempts.attempts.saturating_add(1) },
-        last_error: attempts.last_error.take().filter(|_| !is_new),
-        refused: attempts.refused && !is_new,
-        inputs,
-        ..Attempts::default()
-    };
-    attempts.set_window(deadline::later(draft, own_window, earlier_window));
+    attempts.window = deadline::later(draft, own_window, earlier_window);
+    note_attempt(attempts, method, inputs);
     let call = ControllerCall {
-        instance: instance.uid(),
-        request: wish.request,
+        instance: instance.id(),
+        request: wanted.request,
         secret: secret.map(|secret| secret.spec.data.clone()).unwrap_or_default(),
-        mount_flags: wish.mount_flags.to_vec(),
+        mount_flags: wanted.mount_flags.to_vec(),
         timeout,
     };
     Ok(Call {
-        subject: wish.subject,
-        plugin: wish.plugin.clone(),
+        subject: wanted.subject,
+        plugin: wanted.plugin.clone(),
         node: instance.spec.node.clone(),
         call,
         max_concurrent_calls: plugin.spec.max_concurrent_calls,
-        deadline: now + timeout.0,
+        deadline: draft.now + timeout.0,
         deadline_uptime: draft.facts.uptime + timeout.0,
         planned_at: draft.view.revision(),
         earlier_window,
-        is_replay: wish.is_replay,
+        is_replay: wanted.is_replay,
     })
 }
 
-/// The end of the back-off, while it lasts.
+/// Stands for all that could make a failed call succeed: its arguments, its secret, the settings, and who serves it.
+fn digest_of_inputs(wanted: &WantedCall, plugin: &Plugin, secret: Option<&Secret>, instance: &Allocation) -> Name {
+    let secret_generation = secret.map(|secret| secret.metadata.generation);
+    let restarts: Vec<_> = instance.status.tasks.iter().map(|task| task.restarts).collect();
+    let inputs = (&wanted.request, secret_generation, plugin.metadata.generation, instance.uid(), restarts);
+    // Mount flags are hashed with the record's uid, so that the digest cannot be looked up in a table.
+    short_digest(&(inputs, wanted.subject, wanted.mount_flags), 12)
+}
+
+fn note_attempt(attempts: &mut Attempts, method: Method, inputs: Name) {
+    if !attempts.last.is_of(method) {
+        attempts.retry = Retry::default();
+    }
+    // A refusal stands until the driver answers otherwise.
+    if attempts.last != LastCall::Refused(method) {
+        attempts.last = LastCall::Unconfirmed(method);
+    }
+    attempts.retry.count = attempts.retry.count.saturating_add(1);
+    attempts.retry.at = None;
+    attempts.retry.inputs = inputs;
+}
+
+/// Succeeds unless another record has a call in flight for the same disk.
+fn await_free_disk(draft: &mut Draft, wanted: &WantedCall) -> Result<(), Wait> {
+    let disk = wanted.request.disk().map(|disk| disk_key(wanted.plugin, disk));
+    let Some(other) = disk.and_then(|disk| draft.facts.busy_disks.get(&disk)) else { return Ok(()) };
+    draft.watch(Topic::Disk(other.clone()));
+    let message = format!("{} waits for a call on the same disk", wanted.request.method());
+    Err(Wait::new(Reason::CallInProgress, message).on(other.clone()))
+}
+
+/// The end of the back-off, while it lasts. One that release 1 has stored has no timer and is over, since trying early
+/// does no harm.
 fn back_off(draft: &Draft, attempts: &Attempts) -> Option<Deadline> {
-    attempts.retry().filter(|retry| deadline::is_ahead(draft, *retry))
+    attempts.retry.at.filter(|retry| retry.timer.is_some() && deadline::is_ahead(draft, *retry))
 }
 
 /// Succeeds once no call can land in `window` any more.
@@ -172,34 +201,30 @@ pub fn await_window(draft: &mut Draft, window: Option<Deadline>, message: &str) 
 
 /// Keeps the window of a record's calls to `plugin` on this leader's clock, and drops it when it has closed.
 pub fn follow_window(draft: &mut Draft, attempts: &mut Attempts, plugin: &Name) {
-    let window = attempts.window().and_then(|window| deadline::carry_on(draft, window, plugin));
-    attempts.set_window(window);
-    if let Some(window) = window {
+    attempts.window = attempts.window.and_then(|window| deadline::carry_on(draft, window, plugin));
+    if let Some(window) = attempts.window {
         deadline::wake_after(draft, window);
     }
 }
 
-/// A disk or snapshot to adopt may be on any node of a plugin whose disks are local, so each instance is asked in turn.
-/// Between rounds, and after a refusal, the turn stays with the last one, and so the back-off holds.
-fn turn(draft: &Draft, attempts: &Attempts, wish: &Wish) -> u32 {
+/// How many instances to pass over. A disk or snapshot to adopt may be on any node of a plugin whose disks are local, so
+/// each attempt asks the next instance. During a back-off after a whole round or a refusal, the choice stays with the
+/// last instance, because a change of instance would end the back-off.
+fn instances_asked(draft: &Draft, attempts: &Attempts, wanted: &WantedCall) -> u32 {
     let is_search =
-        is_adopting(&wish.request) && wish.route.topology.is_empty() && is_node_local(draft.view, wish.plugin);
-    if !is_search || attempts.method != Some(wish.request.method()) {
+        wanted.request.is_adoption() && wanted.route.topology.is_empty() && is_node_local(draft.view, wanted.plugin);
+    if !is_search || !attempts.last.is_of(wanted.request.method()) {
         return 0;
     }
-    let instances = tally(draft.view.controllers_of_plugin(&global(wish.plugin)).len());
-    let is_resting =
-        (attempts.refused || attempts.attempts.is_multiple_of(instances)) && back_off(draft, attempts).is_some();
-    attempts.attempts.saturating_sub(is_resting.into())
-}
-
-fn is_adopting(request: &Request) -> bool {
-    matches!(request, Request::ValidateVolume { .. } | Request::FindSnapshot { .. })
+    let asked = attempts.retry.count;
+    let instances = as_count(draft.view.controllers_of_plugin(&global(wanted.plugin)).len());
+    let has_ended_round = attempts.last.is_refused() || asked.is_multiple_of(instances);
+    if has_ended_round && back_off(draft, attempts).is_some() { asked.saturating_sub(1) } else { asked }
 }
 
 /// Whether the record being planned has a call in flight or in this step. Its end plans the record again.
 pub fn is_busy(draft: &mut Draft) -> bool {
-    draft.planned_call().is_some() || draft.facts.calls.get(draft.subject).is_some_and(|state| state.result.is_none())
+    draft.call().is_some() || draft.facts.calls.get(draft.subject).is_some_and(|state| state.result.is_none())
 }
 
 /// Takes in the outcome of `subject`'s call, if one has ended: `attempts` gets its back-off, the caller the rest.
@@ -210,41 +235,42 @@ pub fn outcome<'a>(
 ) -> Option<(&'a Call, Result<&'a Reply, &'a CallError>)> {
     let CallState { call, result } = draft.facts.calls.get(draft.subject)?;
     let result = result.as_ref()?.as_ref();
-    if call.subject != subject || attempts.method != Some(call.call.request.method()) {
+    let method = call.method();
+    if call.subject != subject || !attempts.last.is_of(method) {
         return None;
     }
-    let may_still_land = result.is_err_and(|error| call.method().proof(error) == Proof::MayStillLand);
+    let may_still_land = result.is_err_and(|error| method.proof(error) == Proof::MayStillLand);
     if !may_still_land {
-        attempts.set_window(call.earlier_window);
+        attempts.window = call.earlier_window;
     }
     match result {
         Ok(Reply::Snapshot { ready: false, .. }) => {
-            attempts.last_error = None;
-            attempts.refused = false;
-            attempts.set_retry(deadline::after(draft, retry_delay(attempts)));
+            attempts.last = LastCall::Unconfirmed(method);
+            attempts.retry.last_error = None;
+            start_back_off(draft, attempts);
         }
         Ok(_) => {
-            let window = attempts.window();
-            *attempts = Attempts { method: attempts.method, ..Attempts::default() };
-            attempts.set_window(window);
+            attempts.last = LastCall::Done(method);
+            attempts.retry = Retry::default();
         }
-        Err(error) => fail(draft, attempts, error),
+        Err(error) => fail(draft, attempts, method, error),
     }
     Some((call, result))
 }
 
-pub fn fail(draft: &Draft, attempts: &mut Attempts, error: &CallError) {
-    attempts.last_error = Some(error.to_string());
-    attempts.refused = error.is_refusal();
-    attempts.set_retry(deadline::after(draft, retry_delay(attempts)));
+pub fn fail(draft: &Draft, attempts: &mut Attempts, method: Method, error: &CallError) {
+    attempts.last = if error.is_refusal() { LastCall::Refused(method) } else { LastCall::Unconfirmed(method) };
+    attempts.retry.last_error = Some(error.into());
+    start_back_off(draft, attempts);
 }
 
-fn retry_delay(attempts: &Attempts) -> Duration {
-    if attempts.refused {
-        backoff(attempts.attempts, Duration::from_secs(10), Duration::from_secs(600))
+fn start_back_off(draft: &Draft, attempts: &mut Attempts) {
+    let pause = if attempts.last.is_refused() {
+        backoff(attempts.retry.count, Duration::from_secs(10), Duration::from_secs(600))
     } else {
-        backoff(attempts.attempts, Duration::from_millis(250), Duration::from_secs(30))
-    }
+        backoff(attempts.retry.count, Duration::from_millis(250), Duration::from_secs(30))
+    };
+    attempts.retry.at = Some(deadline::after(draft, pause));
 }
 
 /// Whether a failed CreateVolume or CreateSnapshot shows that no attempt has made anything, or can yet.
@@ -265,85 +291,6 @@ pub fn warn_of_earlier_attempt<S: Spec>(draft: &mut Draft, about: &Record<S>, ca
             format!("{method} was refused after an attempt whose outcome is unknown; {name} may remain in the storage");
         draft.warn(about, "MayRemain", message);
     }
-}
-
-fn in_progress(attempts: &Attempts, method: Method) -> Wait {
-    match attempts.last_error.as_ref().filter(|_| attempts.method == Some(method)) {
-        Some(error) => Wait::new(failure_reason(attempts), format!("{method} is being tried again after {error}")),
-        None => Wait::new(Reason::CallInProgress, format!("{method} is under way")),
-    }
-}
-
-fn failure_reason(attempts: &Attempts) -> Reason {
-    if attempts.refused { Reason::Refused } else { Reason::CallFailed }
-}
-
-fn backing_off(attempts: &Attempts, request: &Request) -> Wait {
-    let method = request.method();
-    let wait = match &attempts.last_error {
-        None => Wait::new(Reason::SnapshotPending, "the storage is still processing the snapshot"),
-        Some(error) if attempts.refused => Wait::new(
-            Reason::Refused,
-            format!("the plugin refused {method}: {error}; check {}", suspects(request, error)),
-        ),
-        Some(error) if is_adopting(request) && error.starts_with(&Code::NotFound.to_string()) => {
-            Wait::new(Reason::CallFailed, format!("{method} failed: {error}; check spec.externalId"))
-        }
-        Some(error) => Wait::new(Reason::CallFailed, format!("{method} failed: {error}")),
-    };
-    Wait { retry_at: attempts.retry_at, ..wait }
-}
-
-/// The fields that a refused request was made from.
-fn suspects(request: &Request, error: &str) -> &'static str {
-    match request {
-        Request::Grow { .. } => "spec.capacity",
-        Request::CreateVolume(_) if error.starts_with(&Code::OutOfRange.to_string()) => "spec.capacity",
-        Request::CreateVolume(_) => {
-            "spec.accessMode, spec.mode, spec.fsType, spec.capacity, spec.parameters and spec.source"
-        }
-        Request::CreateSnapshot { .. } => "spec.volume and spec.parameters",
-        Request::ValidateVolume { .. } | Request::Attach { .. } => {
-            "spec.accessMode, spec.mode, spec.fsType and spec.externalId"
-        }
-        _ => "spec.externalId and spec.secret",
-    }
-}
-
-pub fn plugin<'a>(draft: &Draft<'a>, name: &Name) -> Result<&'a Plugin, Wait> {
-    draft.view.plugin(name).map(AsRef::as_ref).ok_or_else(|| {
-        Wait::new(Reason::PluginMissing, format!("no job runs plugin {name}"))
-            .on(Ref::new(Kind::Plugin, &Key::global(name.clone())))
-    })
-}
-
-pub fn secret<'a>(draft: &Draft<'a>, key: &Key) -> Result<&'a Secret, Wait> {
-    let missing =
-        || Wait::new(Reason::SecretMissing, format!("secret {key} does not exist")).on(Ref::new(Kind::Secret, key));
-    draft.view.secrets.get(key).map(AsRef::as_ref).ok_or_else(missing)
-}
-
-/// A wait for the plugin to say what it can do. A missing fact means wait, never skip.
-pub fn unheard(plugin: &Plugin) -> Wait {
-    match plugin.status.controller_required {
-        Some(true) => {
-            Wait::new(Reason::NoController, format!("no controller of plugin {} has answered yet", plugin.name()))
-        }
-        _ => Wait::new(Reason::PluginStarting, format!("plugin {} has not answered yet", plugin.name())),
-    }
-    .on(plugin.reference())
-}
-
-/// Succeeds if the plugin's controller advertises `capability`, which `field` needs in order to do `what`.
-pub fn require(plugin: &Plugin, capability: Capability, field: &str, what: &str) -> Result<(), Wait> {
-    if plugin.can(capability) {
-        return Ok(());
-    }
-    if plugin.status.attach_required.is_none() {
-        return Err(unheard(plugin));
-    }
-    let (name, provider) = (plugin.name(), &plugin.status.provider);
-    Err(Wait::new(Reason::Refused, format!("{field}: plugin {name} ({provider}) cannot {what}")).on(plugin.reference()))
 }
 
 /// Turns a failed call into an event on the record that users look at.

@@ -1,6 +1,6 @@
 //! Tells a node's agent from a copy of its data folder, which shows the same key.
 //!
-//! There are two proofs of a copy. It is in another place than the Node remembers, or it goes on dialling while the
+//! There are two proofs of a cloned agent. It is in another place than the Node remembers, or it goes on dialling while the
 //! node's link goes on being heard. An agent that has only restarted gives neither, since its old link is dead.
 
 use std::time::Duration;
@@ -11,7 +11,7 @@ use crate::api::{ConditionType, Hello, Name, Node, Reason, Wait, short_digest};
 
 /// An agent that is refused dials twice a second, so one that has been quiet for this long has gone.
 const FORGET_AFTER: Duration = Duration::from_secs(5);
-/// How many contenders and refused copies are remembered for one node.
+/// How many contenders and refused clones are remembered for one node.
 const MOST_REMEMBERED: usize = 8;
 
 /// An agent that has shown a node's key and was not given the link. Times are the leader's uptime.
@@ -21,19 +21,19 @@ pub struct Contender {
     address: Name,
     first_dialled: Duration,
     last_dialled: Duration,
-    is_proven_copy: bool,
+    is_proven_clone: bool,
     /// Its mark is not that of the node's agent, and so can be held against it later.
     has_mark_of_its_own: bool,
 }
 
 /// What an agent that shows a node's key is taken for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Claimant {
+pub enum Recognition {
     Owner,
     /// The node's link may still be alive. The next few heartbeats will tell.
     Undecided,
-    Copy {
-        /// What it runs is its own to stop. A copy on the same machine would stop the original's tasks.
+    Clone {
+        /// What it runs is its own to stop. A clone on the same machine would stop the original's tasks.
         runs_elsewhere: bool,
     },
 }
@@ -48,7 +48,7 @@ pub struct Circumstances {
 }
 
 /// Judges an agent that has the key of `node`, and notes it in `presence` unless it is the owner.
-pub fn identify(node: &Node, presence: &mut Presence, hello: &Hello, now: Circumstances) -> Claimant {
+pub fn identify(node: &Node, presence: &mut Presence, hello: &Hello, now: Circumstances) -> Recognition {
     presence.contenders.retain(|contender| now.uptime < contender.last_dialled + FORGET_AFTER);
     let earlier = presence.contenders.iter().position(|contender| contender.is(hello));
     let earlier = earlier.map(|position| presence.contenders.remove(position));
@@ -56,12 +56,12 @@ pub fn identify(node: &Node, presence: &mut Presence, hello: &Hello, now: Circum
     let owner = presence.machine.as_ref().unwrap_or(&node.status.machine);
     let mark = mark_of(hello);
     let has_mark_of_its_own = !mark.is_empty() && mark != self::mark(&owner.place, &presence.boot);
-    let is_known_copy = is_known_copy(node, presence, hello, now.is_recovering);
+    let is_known_clone = is_known_clone(node, presence, hello, now.is_recovering);
 
     // An agent of release 1 cannot show that it is in the right place, so it yields to one that can.
     let shows_known_place = !hello.machine.place.is_empty() && hello.machine.place == node.status.machine.place;
-    if shows_known_place && owner.place.is_empty() && !is_known_copy {
-        return Claimant::Owner;
+    if shows_known_place && owner.place.is_empty() && !is_known_clone {
+        return Recognition::Owner;
     }
 
     // An agent hangs up after two heartbeats without an answer, so a link that is quiet for longer is dead.
@@ -70,10 +70,10 @@ pub fn identify(node: &Node, presence: &mut Presence, hello: &Hello, now: Circum
     let link_outlives_dialling = link_may_be_alive && presence.link_heard > first_dialled + now.heartbeat;
     // An earlier proof holds only if this agent cannot be the owner itself, dialling again.
     let is_distinct = has_mark_of_its_own || hello.machine.address != owner.address;
-    let was_proven_copy = is_distinct && earlier.is_some_and(|earlier| earlier.is_proven_copy);
-    let is_proven_copy = is_known_copy || was_proven_copy || link_outlives_dialling;
-    if !is_proven_copy && !link_may_be_alive {
-        return Claimant::Owner;
+    let was_proven_clone = is_distinct && earlier.is_some_and(|earlier| earlier.is_proven_clone);
+    let is_proven_clone = is_known_clone || was_proven_clone || link_outlives_dialling;
+    if !is_proven_clone && !link_may_be_alive {
+        return Recognition::Owner;
     }
 
     if presence.contenders.len() < MOST_REMEMBERED {
@@ -82,19 +82,19 @@ pub fn identify(node: &Node, presence: &mut Presence, hello: &Hello, now: Circum
             address: hello.machine.address.clone(),
             first_dialled,
             last_dialled: now.uptime,
-            is_proven_copy,
+            is_proven_clone,
             has_mark_of_its_own,
         });
     }
-    if is_proven_copy {
-        Claimant::Copy { runs_elsewhere: differs(&hello.boot, &presence.boot) }
+    if is_proven_clone {
+        Recognition::Clone { runs_elsewhere: differs(&hello.boot, &presence.boot) }
     } else {
-        Claimant::Undecided
+        Recognition::Undecided
     }
 }
 
-/// Whether the records alone show that the agent is a copy.
-pub fn is_known_copy(node: &Node, presence: &Presence, hello: &Hello, is_recovering: bool) -> bool {
+/// Whether the records alone show that the agent is a clone.
+pub fn is_known_clone(node: &Node, presence: &Presence, hello: &Hello, is_recovering: bool) -> bool {
     let has_moved_since_backup = is_recovering && presence.machine.is_none() && !hello.displaced;
     let heard_place = presence.machine.as_ref().map(|machine| &machine.place).filter(|place| !place.is_empty());
     let is_elsewhere = differs(&hello.machine.place, heard_place.unwrap_or(&node.status.machine.place));
@@ -120,32 +120,32 @@ impl Contender {
         self.mark == mark_of(hello) && self.address == hello.machine.address
     }
 
-    pub fn is_proven_copy(&self) -> bool {
-        self.is_proven_copy
+    pub fn is_proven_clone(&self) -> bool {
+        self.is_proven_clone
     }
 }
 
-/// Sets the Node's `Unique` condition, and stores the marks of copies so that the next leader refuses them too.
+/// Sets the Node's `Unique` condition, and stores the marks of clones so that the next leader refuses them too.
 pub fn report(draft: &mut Draft, node: &mut Node, presence: Option<&Presence>) {
     let uptime = draft.facts.uptime;
     let contenders = presence.into_iter().flat_map(|presence| &presence.contenders);
-    let copies: Vec<_> =
-        contenders.filter(|copy| copy.is_proven_copy && uptime < copy.last_dialled + FORGET_AFTER).collect();
-    let Some(copy) = copies.iter().min_by_key(|copy| &copy.address) else {
+    let clones: Vec<_> =
+        contenders.filter(|clone| clone.is_proven_clone && uptime < clone.last_dialled + FORGET_AFTER).collect();
+    let Some(clone) = clones.iter().min_by_key(|clone| &clone.address) else {
         node.status.conditions.remove(ConditionType::Unique);
         return;
     };
     let refused = &mut node.status.refused_copies;
-    for copy in copies.iter().filter(|copy| copy.has_mark_of_its_own) {
-        if !refused.contains(&copy.mark) {
-            refused.push(copy.mark.clone());
+    for clone in clones.iter().filter(|clone| clone.has_mark_of_its_own) {
+        if !refused.contains(&clone.mark) {
+            refused.push(clone.mark.clone());
         }
     }
     refused.drain(..refused.len().saturating_sub(MOST_REMEMBERED));
 
     let message = format!(
         "an agent at {} has a data folder that was copied from node {}, and is refused",
-        copy.address,
+        clone.address,
         node.name()
     );
     if node.status.conditions.get(ConditionType::Unique).is_none() {
@@ -189,12 +189,13 @@ mod tests {
             Self { node, is_recovering: false, presence: Presence { linked, boot: "1".into(), ..Presence::default() } }
         }
 
-        fn dialled(&mut self, second: u64, place: &str, boot: &str) -> Claimant {
+        fn dialled(&mut self, second: u64, place: &str, boot: &str) -> Recognition {
             self.greeted(second, &hello(place, boot))
         }
 
-        fn greeted(&mut self, second: u64, hello: &Hello) -> Claimant {
-            let (uptime, is_recovering) = (Duration::from_secs(second), self.is_recovering);
+        fn greeted(&mut self, second: u64, hello: &Hello) -> Recognition {
+            let uptime = Duration::from_secs(second);
+            let is_recovering = self.is_recovering;
             identify(
                 &self.node,
                 &mut self.presence,
@@ -207,14 +208,14 @@ mod tests {
     #[test]
     fn a_copy_of_release_1_stays_refused_while_the_original_restarts() {
         let mut leader = Leader::new(true);
-        let mut copy = hello("", "");
-        copy.machine.address = "10.0.0.9".into();
-        leader.greeted(1, &copy);
+        let mut clone = hello("", "");
+        clone.machine.address = "10.0.0.9".into();
+        leader.greeted(1, &clone);
         leader.presence.link_heard = Duration::from_secs(4);
-        leader.greeted(4, &copy);
+        leader.greeted(4, &clone);
         leader.presence.linked = false;
-        assert_eq!(leader.greeted(5, &copy), Claimant::Copy { runs_elsewhere: false });
-        assert_eq!(leader.dialled(5, "", ""), Claimant::Owner);
+        assert_eq!(leader.greeted(5, &clone), Recognition::Clone { runs_elsewhere: false });
+        assert_eq!(leader.dialled(5, "", ""), Recognition::Owner);
     }
 
     #[test]
@@ -226,8 +227,8 @@ mod tests {
         leader.presence.link_heard = Duration::from_secs(4);
         leader.dialled(4, "there", "1");
         leader.presence.linked = false;
-        assert_eq!(leader.dialled(5, "there", "1"), Claimant::Copy { runs_elsewhere: false });
-        assert_eq!(leader.dialled(5, "here", "1"), Claimant::Owner);
+        assert_eq!(leader.dialled(5, "there", "1"), Recognition::Clone { runs_elsewhere: false });
+        assert_eq!(leader.dialled(5, "here", "1"), Recognition::Owner);
     }
 
     #[test]
@@ -235,8 +236,8 @@ mod tests {
         let mut leader = Leader::new(true);
         leader.presence.machine = Some(Machine::default());
         leader.presence.boot = Name::default();
-        assert!(matches!(leader.dialled(1, "there", "1"), Claimant::Copy { .. }));
-        assert_eq!(leader.dialled(1, "here", "1"), Claimant::Owner);
+        assert!(matches!(leader.dialled(1, "there", "1"), Recognition::Clone { .. }));
+        assert_eq!(leader.dialled(1, "here", "1"), Recognition::Owner);
     }
 
     #[test]
@@ -244,46 +245,46 @@ mod tests {
         let mut leader = Leader::new(false);
         leader.dialled(1, "there", "2");
         leader.node.status.refused_copies.push(leader.presence.contenders[0].mark.clone());
-        assert_eq!(leader.dialled(1, "here", "2"), Claimant::Owner);
+        assert_eq!(leader.dialled(1, "here", "2"), Recognition::Owner);
     }
 
     #[test]
     fn a_backup_from_before_a_move_refuses_only_a_folder_that_was_never_welcomed_in_its_place() {
         let mut leader = Leader { is_recovering: true, ..Leader::new(false) };
-        let copy = Hello { displaced: true, ..hello("yonder", "3") };
-        assert!(matches!(leader.greeted(1, &copy), Claimant::Copy { .. }));
-        assert_eq!(leader.dialled(1, "there", "2"), Claimant::Owner);
+        let clone = Hello { displaced: true, ..hello("yonder", "3") };
+        assert!(matches!(leader.greeted(1, &clone), Recognition::Clone { .. }));
+        assert_eq!(leader.dialled(1, "there", "2"), Recognition::Owner);
     }
 
     #[test]
     fn an_agent_that_restarts_or_reboots_is_the_owner_at_once() {
-        assert_eq!(Leader::new(false).dialled(0, "here", "1"), Claimant::Owner);
-        assert_eq!(Leader::new(false).dialled(0, "here", "2"), Claimant::Owner);
-        assert_eq!(Leader::new(false).dialled(0, "", ""), Claimant::Owner);
+        assert_eq!(Leader::new(false).dialled(0, "here", "1"), Recognition::Owner);
+        assert_eq!(Leader::new(false).dialled(0, "here", "2"), Recognition::Owner);
+        assert_eq!(Leader::new(false).dialled(0, "", ""), Recognition::Owner);
     }
 
     #[test]
     fn a_link_that_died_unseen_is_replaced_after_two_heartbeats() {
         let mut leader = Leader::new(true);
-        assert_eq!(leader.dialled(1, "here", "2"), Claimant::Undecided);
-        assert_eq!(leader.dialled(3, "here", "2"), Claimant::Undecided);
-        assert_eq!(leader.dialled(4, "here", "2"), Claimant::Owner);
+        assert_eq!(leader.dialled(1, "here", "2"), Recognition::Undecided);
+        assert_eq!(leader.dialled(3, "here", "2"), Recognition::Undecided);
+        assert_eq!(leader.dialled(4, "here", "2"), Recognition::Owner);
     }
 
     #[test]
     fn a_copy_in_another_place_is_refused_while_the_original_is_away() {
-        assert_eq!(Leader::new(false).dialled(60, "there", "1"), Claimant::Copy { runs_elsewhere: false });
-        assert_eq!(Leader::new(false).dialled(60, "there", "2"), Claimant::Copy { runs_elsewhere: true });
+        assert_eq!(Leader::new(false).dialled(60, "there", "1"), Recognition::Clone { runs_elsewhere: false });
+        assert_eq!(Leader::new(false).dialled(60, "there", "2"), Recognition::Clone { runs_elsewhere: true });
     }
 
     #[test]
     fn an_exact_image_is_found_by_the_heartbeats_of_the_original_and_stays_refused() {
         let mut leader = Leader::new(true);
-        assert_eq!(leader.dialled(1, "here", "2"), Claimant::Undecided);
+        assert_eq!(leader.dialled(1, "here", "2"), Recognition::Undecided);
         leader.presence.link_heard = Duration::from_secs(4);
-        assert_eq!(leader.dialled(4, "here", "2"), Claimant::Copy { runs_elsewhere: true });
+        assert_eq!(leader.dialled(4, "here", "2"), Recognition::Clone { runs_elsewhere: true });
         leader.presence.linked = false;
-        assert_eq!(leader.dialled(5, "here", "2"), Claimant::Copy { runs_elsewhere: true });
-        assert_eq!(leader.dialled(5, "here", "1"), Claimant::Owner);
+        assert_eq!(leader.dialled(5, "here", "2"), Recognition::Clone { runs_elsewhere: true });
+        assert_eq!(leader.dialled(5, "here", "1"), Recognition::Owner);
     }
 }

@@ -1,14 +1,17 @@
-//! What a planner is given, and what it hands back.
+//! What a reconciler is given, and what it hands back.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::budget::{Budget, Cost};
 use super::{Call, Facts, Notice};
-use crate::api::*;
+use crate::api::{
+    ConditionType, EventType, FINALIZER, Key, Name, Object, Reason, Record, Ref, Spec, Status, Timestamp, Txn, Uid,
+    Wait, digest,
+};
 use crate::view::View;
 
-/// Room for a plugin's whole error, and the chain of records that leads to it.
-const LONGEST_WAIT: usize = 2048;
 const LONGEST_COALESCING: Duration = Duration::from_secs(5);
 
 /// One decision. The transaction comes first, and the call is made only if it commits: intent, then effect.
@@ -25,12 +28,21 @@ pub struct Step {
     pub rest: Duration,
 }
 
+impl Step {
+    /// It stores nothing and calls nothing, as every step of a settled cluster does.
+    pub fn is_idle(&self) -> bool {
+        self.txn.is_empty() && self.notices.is_empty() && self.call.is_none()
+    }
+}
+
 /// Something that a record waits for. Only waiting records subscribe, so a change costs nothing for settled ones.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Topic {
     Record(Ref),
     /// The health or reachability of this plugin's controller instances.
     Controllers(Name),
+    /// Which records stand for something in this plugin's storage.
+    Holdings(Name),
     /// Anything that could make room for an allocation.
     Capacity,
     /// The end of this record's call, which keeps a disk busy.
@@ -48,12 +60,25 @@ pub struct Draft<'a> {
     pub subject: &'a Ref,
     seed: Uid,
     writes: BTreeMap<Ref, Object>,
+    budget: Budget,
+    /// Measured only if the budget needs it.
+    subject_bytes: OnceCell<usize>,
     step: Step,
 }
 
 impl<'a> Draft<'a> {
     pub fn new(view: &'a View, facts: &'a Facts, subject: &'a Ref, now: Timestamp, seed: Uid) -> Self {
-        Self { view, facts, now, subject, seed, writes: BTreeMap::new(), step: Step::default() }
+        Self {
+            view,
+            facts,
+            now,
+            subject,
+            seed,
+            writes: BTreeMap::new(),
+            budget: Budget::new(facts.txn_limit),
+            subject_bytes: OnceCell::new(),
+            step: Step::default(),
+        }
     }
 
     pub fn finish(mut self) -> Step {
@@ -61,9 +86,39 @@ impl<'a> Draft<'a> {
         self.step
     }
 
-    /// How many more records fit in the transaction. A few places are kept for the subject and its guards.
-    pub fn room(&self) -> usize {
-        self.facts.txn_limit.records.saturating_sub(self.writes.len() + self.step.txn.guards.len() + 8)
+    /// Whether the transaction can take this much more. Ask before each change of which a step may make many.
+    pub fn has_room(&self, cost: Cost) -> bool {
+        let measure = || self.view.object(self.subject).map_or(0, |subject| Cost::of(&subject).bytes);
+        self.budget.fits(cost, || *self.subject_bytes.get_or_init(measure))
+    }
+
+    /// Counts a change that is made on a working copy, and written only at the end of the step.
+    pub fn reserve(&mut self, cost: Cost) {
+        self.budget.spend(cost);
+    }
+
+    /// As [`Self::write`], if there is room. Returns whether there was.
+    pub fn try_write(&mut self, record: impl Into<Object>) -> bool {
+        let object = record.into();
+        let has_room = self.has_room(Cost::of(&object));
+        if has_room {
+            self.write(object);
+        }
+        has_room
+    }
+
+    /// As [`Self::delete`], if there is room. Returns whether there was.
+    pub fn try_delete(&mut self, object: Object) -> bool {
+        let has_room = self.has_room(Cost::of(&object));
+        if has_room {
+            self.delete(object);
+        }
+        has_room
+    }
+
+    /// A record as this step leaves it.
+    pub fn latest(&self, record: &Ref) -> Option<Object> {
+        self.writes.get(record).cloned().or_else(|| self.view.object(record))
     }
 
     pub fn has_writes(&self) -> bool {
@@ -85,7 +140,11 @@ impl<'a> Draft<'a> {
     /// Stores `record`, unless it has changed since it was read.
     pub fn write(&mut self, record: impl Into<Object>) {
         let object = record.into();
-        self.writes.insert(object.reference(), object);
+        let record = object.reference();
+        if record != *self.subject && !self.writes.contains_key(&record) {
+            self.budget.spend(Cost::of(&object));
+        }
+        self.writes.insert(record, object);
     }
 
     /// Stores the result of planning a record, and stays silent when nothing differs.
@@ -107,6 +166,7 @@ impl<'a> Draft<'a> {
 
     /// The transaction fails if `record` has changed.
     pub fn rest_on<S: Spec>(&mut self, record: &Record<S>) {
+        self.budget.spend(Cost::GUARD);
         self.step.txn.guards.push((record.reference(), record.metadata.resource_version));
     }
 
@@ -123,11 +183,32 @@ impl<'a> Draft<'a> {
 
     /// Plans again when what `verdict` waits for may have changed.
     pub fn follow<T>(&mut self, verdict: &Result<T, Wait>) {
-        let Err(wait) = verdict else { return };
+        if let Err(wait) = verdict {
+            self.follow_wait(wait);
+        }
+    }
+
+    pub fn follow_wait(&mut self, wait: &Wait) {
         self.step.topics.extend(wait.waiting_for.as_deref().cloned().map(Topic::Record));
         if let Some(retry_at) = wait.retry_at.filter(|retry_at| *retry_at > self.now) {
             self.wake_at(retry_at);
         }
+    }
+
+    /// One of the records that the subject waits for. The one that its status names is kept for as long as it is among
+    /// them, so that a newcomer neither needs a wake-up nor costs a write.
+    pub fn one_awaited(&self, awaited: impl Iterator<Item = Ref>) -> Option<Ref> {
+        let stored = self.view.object(self.subject);
+        let named =
+            stored.as_ref().and_then(|stored| stored.conditions().get(ConditionType::Ready)?.waiting_for.as_deref());
+        let mut first = None;
+        for record in awaited {
+            if named.is_none_or(|named| *named == record) {
+                return Some(record);
+            }
+            first.get_or_insert(record);
+        }
+        first
     }
 
     pub fn watch(&mut self, topic: Topic) {
@@ -138,8 +219,9 @@ impl<'a> Draft<'a> {
         self.step.wake_at = Some(self.step.wake_at.map_or(time, |other| other.min(time)));
     }
 
-    /// Owns up to having read `records` records, so that a big job cannot take the leader's whole time.
-    pub fn spend(&mut self, records: usize) {
+    /// Notes that planning has read this many records. The subject then rests in proportion, so that a big job cannot
+    /// take the leader's whole time.
+    pub fn count_reads(&mut self, records: usize) {
         self.step.rest += Duration::from_micros(4).saturating_mul(u32::try_from(records).unwrap_or(u32::MAX));
     }
 
@@ -157,8 +239,14 @@ impl<'a> Draft<'a> {
         self.step.notices.push(Notice::new(about, EventType::Warning, reason, message));
     }
 
-    pub(super) fn planned_call(&mut self) -> &mut Option<Call> {
-        &mut self.step.call
+    /// The call that this step makes, if one has been planned.
+    pub fn call(&self) -> Option<&Call> {
+        self.step.call.as_ref()
+    }
+
+    /// For `call::attempt`, which has noted the intent.
+    pub(super) fn set_call(&mut self, call: Call) {
+        self.step.call = Some(call);
     }
 }
 
@@ -168,28 +256,8 @@ pub fn release<S: Spec>(record: &mut Record<S>) -> Wait {
     Wait::new(Reason::StillNeeded, "deletion waits for the finalizers in metadata.finalizers")
 }
 
-/// Waits for `other`, and repeats its reason, so that the first record a user looks at names the cause.
-pub fn waiting_on<S: Spec>(other: &Record<S>, reason: Reason, state: &str) -> Wait {
-    // A wait that only passes on a passing one has no cause to tell either.
-    let is_telling = |ready: &&Condition| {
-        !ready.reason.is_passing() && (ready.reason != Reason::WaitingForAttachment || ready.message.contains(':'))
-    };
-    let cause = other.status.conditions().get(ConditionType::Ready).filter(is_telling);
-    let mut message = match cause {
-        Some(cause) => format!("{} {state}: {}", other.reference(), cause.message),
-        None => format!("{} {state}", other.reference()),
-    };
-    // Records that wait for each other would otherwise quote each other for ever.
-    message.truncate(message.floor_char_boundary(LONGEST_WAIT));
-    Wait::new(reason, message).on(other.reference())
-}
-
-/// About how many bytes a record with this `spec` takes in a transaction.
-pub fn weight(spec: &impl serde::Serialize) -> usize {
-    serde_json::to_vec(spec).map_or(0, |json| json.len()) + 2048
-}
-
-pub fn tally(count: usize) -> u32 {
+/// A number of records, as a status holds it.
+pub fn as_count(count: usize) -> u32 {
     u32::try_from(count).unwrap_or(u32::MAX)
 }
 

@@ -1,7 +1,10 @@
 //! Events: a repeat raises a count, and the oldest go when there are too many.
 
 use super::draft::{Draft, fitted};
-use crate::api::*;
+use crate::api::{
+    DEFAULT_NAMESPACE, Event, EventSpec, EventType, Key, Kind, Name, Object, Record, Ref, Spec, Timestamp, Txn, Uid,
+    Write, digest,
+};
 use crate::view::View;
 
 pub const EVENTS_KEPT: usize = 5000;
@@ -50,8 +53,10 @@ pub fn trim(draft: &mut Draft) {
     let view = draft.view;
     let surplus = view.count(Kind::Event).saturating_sub(EVENTS_KEPT);
     if surplus >= EVENTS_SLACK {
-        view.events_oldest_first()
-            .take(surplus.min(draft.room()))
-            .for_each(|event| draft.delete(Object::Event(event.clone())));
+        for event in view.events_oldest_first().take(surplus) {
+            if !draft.try_delete(Object::Event(event.clone())) {
+                break;
+            }
+        }
     }
 }

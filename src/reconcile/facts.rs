@@ -4,8 +4,11 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::{Call, Loads, Moments, Presence};
-use crate::api::*;
+use super::{Call, Loads, Moments, Presence, TxnLimit};
+use crate::api::{
+    AllocationId, AllocationReport, AttachmentId, CallError, Key, Name, Ref, Reply, Revision, StorageNodeId, Term,
+    VolumeReport,
+};
 
 #[derive(Default)]
 pub struct Facts {
@@ -21,9 +24,9 @@ pub struct Facts {
     pub last_return: Duration,
     /// The latest report on each Allocation. It is kept even once the status shows it: an agent says nothing twice, and
     /// the status may yet be overwritten by a late write, or while the node seems absent.
-    pub allocations: HashMap<Uid, AllocationReport>,
+    pub allocations: HashMap<AllocationId, AllocationReport>,
     /// The latest report on each Attachment.
-    pub volumes: HashMap<Uid, VolumeReport>,
+    pub volumes: HashMap<AttachmentId, VolumeReport>,
     pub loads: Loads,
     pub moments: Moments,
     /// At most one for each record that is planned. An Attachment's calls are its Volume's.
@@ -36,19 +39,6 @@ pub struct Facts {
     pub surveys: HashMap<Name, Survey>,
     /// By volume: what the storage listed, where that may be news.
     pub sightings: HashMap<Key, Sighting>,
-}
-
-/// What one transaction may hold.
-#[derive(Clone, Copy)]
-pub struct TxnLimit {
-    pub records: usize,
-    pub bytes: usize,
-}
-
-impl Default for TxnLimit {
-    fn default() -> Self {
-        Self { records: 100, bytes: 1 << 20 }
-    }
 }
 
 /// A call takes a slot when it is planned, and keeps it while its intent is stored and it is made.
@@ -88,7 +78,7 @@ pub struct Survey {
 
 #[derive(Clone, Debug)]
 pub struct Sighting {
-    pub storage_nodes: Vec<Name>,
+    pub storage_nodes: Vec<StorageNodeId>,
     /// The view's revision when the storage was asked. It says nothing of records that have changed since.
     pub asked_at: Revision,
 }

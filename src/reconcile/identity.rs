@@ -12,7 +12,7 @@ use crate::view::{View, global, storage_node_key};
 pub fn first_holding(view: &View, plugin: &Name) -> Option<Ref> {
     let key = global(plugin);
     let mut volumes = view.volumes_of_plugin(&key).iter();
-    if let Some(volume) = volumes.find(|it| it.status.external_id.is_some() || it.status.creation.is_some()) {
+    if let Some(volume) = volumes.find(|volume| volume.disk_state().may_exist()) {
         return Some(volume.reference());
     }
     if let Some(attachment) = view.attachments_of_plugin(&key).first() {
@@ -62,26 +62,29 @@ pub enum Doubt {
 
 pub fn doubt(draft: &mut Draft, instance: &Allocation) -> Option<Doubt> {
     let plugin = draft.view.plugin(&instance.spec.plugin()?.name)?;
-    let (name, known, reported) = (plugin.name(), &plugin.status.provider, provider_of(instance)?);
+    let name = plugin.name();
+    let known = &plugin.status.provider;
+    let reported = provider_of(instance)?;
     if is_of_driver(instance, known) {
         return shared_node_id(draft, plugin, instance).map(Doubt::Harmful);
     }
+    draft.watch(Topic::Holdings(name.clone()));
     let Some(holding) = first_holding(draft.view, name) else {
         let message = format!("it is the driver {reported}, and other instances of plugin {name} are {known}");
         return Some(Doubt::Early(Wait::new(Reason::IdentityMismatch, message)));
     };
     let message = format!("it is the driver {reported}, and {holding} of plugin {name} belongs to {known}");
-    draft.watch(Topic::Record(holding));
     Some(Doubt::Harmful(Wait::new(Reason::IdentityMismatch, message)))
 }
 
 /// With one id for two nodes, an attach for either may go to the other machine, and a detach may cut the other off.
 /// Berth cannot tell whose id it really is, so it trusts neither. Without an attach step the id is never used.
 fn shared_node_id(draft: &mut Draft, plugin: &Plugin, instance: &Allocation) -> Option<Wait> {
-    if plugin.status.attach_required != Some(true) || plugin.spec.attach_required == Some(false) {
+    if plugin.attaches() != Some(true) {
         return None;
     }
-    let (view, id) = (draft.view, storage_node_key(instance)?);
+    let view = draft.view;
+    let id = storage_node_key(instance)?;
     let (rival, node) = view.instances_with_storage_node(&id).iter().find_map(|other| {
         let is_rival = other.spec.node != instance.spec.node
             && !other.status.phase.is_finished()

@@ -1,9 +1,9 @@
 //! Whether an agent may be the node that it says it is. A name belongs to one data folder until the node is fenced.
 
-use super::Claimant;
+use super::Recognition;
 use super::liveness::is_recorded_as_off;
 use super::node::take_machine;
-use crate::api::*;
+use crate::api::{Hello, Kind, Name, Node, NodeSpec, Timestamp, Uid, short_digest, validate};
 use crate::view::{View, global};
 
 /// Why an agent gets no link.
@@ -39,21 +39,21 @@ fn on_return(stored: &Node) -> Option<Node> {
     Some(node)
 }
 
-/// The Node to store before the agent is welcomed, if there is any. `claimant` is present if it has the Node's key.
+/// The Node to store before the agent is welcomed, if there is any. `recognition` is present if it has the Node's key.
 pub fn admit(
     view: &View,
     hello: &Hello,
-    claimant: Option<Claimant>,
+    recognition: Option<Recognition>,
     invited: bool,
     now: Timestamp,
     uid: Uid,
 ) -> Result<Option<Node>, Refusal> {
     let name = &hello.node;
     let is_fenced = view.node(name).is_some_and(|node| node.spec.fenced);
-    match claimant {
-        Some(Claimant::Owner) => Ok(view.node(name).and_then(|node| on_return(node))),
-        Some(Claimant::Undecided) => Err(format!("node {name} has a link that may still be alive").into()),
-        Some(Claimant::Copy { runs_elsewhere }) if !is_fenced => Err(Refusal {
+    match recognition {
+        Some(Recognition::Owner) => Ok(view.node(name).and_then(|node| on_return(node))),
+        Some(Recognition::Undecided) => Err(format!("node {name} has a link that may still be alive").into()),
+        Some(Recognition::Clone { runs_elsewhere }) if !is_fenced => Err(Refusal {
             message: format!(
                 "this data folder is a copy of node {name}'s, or has been moved. Give a copy an empty --data-dir \
                  and a --name of its own. If no task of {name} runs anywhere, run `berth fence {name}` once it is lost"
@@ -61,7 +61,7 @@ pub fn admit(
             must_stand_down: runs_elsewhere,
         }),
         // The key is as good as an invitation. The fence says that none of the node's tasks runs, here or elsewhere.
-        Some(Claimant::Copy { runs_elsewhere }) => {
+        Some(Recognition::Clone { runs_elsewhere }) => {
             let must_stand_down = runs_elsewhere || view.node(name).is_some_and(|node| is_recorded_as_off(node));
             take_name(view, hello, true, now, uid).map(Some).map_err(|message| Refusal { message, must_stand_down })
         }
@@ -101,7 +101,8 @@ fn take_name(view: &View, hello: &Hello, invited: bool, now: Timestamp, uid: Uid
         // The fence was about the old machine, which is a stranger from now on.
         Some(node) => {
             let mut node = Node::clone(node);
-            (node.spec.fenced, node.metadata.generation) = (false, node.metadata.generation + 1);
+            node.spec.fenced = false;
+            node.metadata.generation = node.metadata.generation + 1;
             node
         }
     };

@@ -1,10 +1,9 @@
-//! Which nodes are silent, and when that lets Berth take a volume without the node's word.
+//! Which nodes are silent.
 
 use std::time::Duration;
 
-use super::draft::Draft;
-use super::{Contender, Facts, Topic};
-use crate::api::*;
+use super::{Contender, Facts};
+use crate::api::{AllocationId, Change, HeldVolume, Machine, Name, Node, Object, Standing};
 use crate::view::View;
 
 /// What the leader has heard from one node.
@@ -28,7 +27,7 @@ pub struct Presence {
 #[derive(Clone, Debug, Default)]
 pub struct Journal {
     pub volumes: Vec<HeldVolume>,
-    pub allocations: Vec<Uid>,
+    pub allocations: Vec<AllocationId>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -61,8 +60,8 @@ impl Presence {
 
     /// A new leader takes over the old one's verdict, and starts the clock again.
     pub fn inherited(node: &Node, uptime: Duration) -> Self {
-        let verdict = match node.status.conditions.reason() {
-            Some(Reason::MassSilence) => Verdict::Held,
+        let verdict = match node.standing() {
+            Standing::InMassSilence => Verdict::Held,
             // A fenced node is not welcomed until its record says that it is heard, so this is still true.
             _ if is_recorded_as_off(node) && node.status.silent_since.is_some() => Verdict::Lost,
             _ if node.status.silent_since.is_some() => Verdict::PresumedLost,
@@ -74,7 +73,7 @@ impl Presence {
 
 /// Whether the stored status says that the node is both fenced and silent.
 pub fn is_recorded_as_off(node: &Node) -> bool {
-    node.spec.fenced && !node.status.heartbeating && node.status.conditions.reason() == Some(Reason::Fenced)
+    node.spec.fenced && !node.status.heartbeating && node.standing() == Standing::Fenced
 }
 
 /// Whether the fence stands in for the node's word. Anyone who can write a Node can fence it, so the fence counts only
@@ -105,7 +104,8 @@ pub fn judge(view: &View, facts: &Facts, timeout: Duration) -> (Vec<(Name, Verdi
     let quiet = unfenced().filter(|(_, p)| p.verdict == Verdict::Held || silence(p) >= timeout / 2).count();
     let is_mass = quiet >= 2 && quiet * 2 > unfenced().count();
 
-    let (mut changes, mut next) = (Vec::new(), facts.uptime + timeout);
+    let mut changes = Vec::new();
+    let mut next = facts.uptime + timeout;
     for (node, presence) in &undecided {
         if silence(presence) < timeout {
             next = next.min(since(presence) + timeout);
@@ -117,52 +117,4 @@ pub fn judge(view: &View, facts: &Facts, timeout: Duration) -> (Vec<(Name, Verdi
         }
     }
     (changes, next)
-}
-
-/// Whether `attachment` may be undone without its node's word: the node is fenced and silent, or it has been
-/// silent for `detachAfter` and a detach really cuts it off.
-pub fn excuse(draft: &mut Draft, attachment: &Attachment) -> Result<(), Wait> {
-    let name = &attachment.spec.node;
-    let wait =
-        |reason, message: String| Wait::new(reason, message).on(Ref::new(Kind::Node, &Key::global(name.clone())));
-    let Some(node) = draft.view.node(name) else {
-        return Err(wait(
-            Reason::NeverJoined,
-            format!("node {name} has no record, and may still have the volume mounted"),
-        ));
-    };
-    if is_off(draft.facts, node) {
-        return Ok(());
-    }
-    let is_lost = |presence: &&Presence| matches!(presence.verdict, Verdict::Lost | Verdict::PresumedLost);
-    let lost = draft.facts.nodes.get(name).filter(|presence| is_lost(presence) && node.is_lost());
-    let Some(presence) = lost else {
-        return Err(wait(Reason::WaitingForUnmount, format!("node {name} has not unmounted the volume yet")));
-    };
-    let plugin = &attachment.spec.plugin;
-    draft.watch(Topic::Record(Ref::new(Kind::Plugin, &Key::global(plugin.clone()))));
-    let policy = draft.view.plugin(plugin).map(|plugin| &plugin.spec);
-    let volume = &attachment.spec.volume;
-    let Some(policy) = policy.filter(|policy| policy.on_node_loss == OnNodeLoss::Detach && attachment.spec.attach)
-    else {
-        let message =
-            format!("node {name} is lost and may still write to volume {volume}; it must return or be fenced");
-        return Err(wait(Reason::NodeLost, message));
-    };
-    let remaining = policy.detach_after.0.saturating_sub(draft.facts.uptime.saturating_sub(presence.heard));
-    if remaining.is_zero() {
-        return Ok(());
-    }
-    draft.wake_at(draft.now + remaining + Duration::from_millis(1));
-    let message =
-        format!("node {name} is lost; volume {volume} is taken from it after {} of silence", policy.detach_after);
-    Err(wait(Reason::NodeLost, message))
-}
-
-/// Whether a detach that has succeeded must still wait for the node. It may have begun while the node was silent. If
-/// the node has come back since, its tasks may write until it says otherwise, unless a detach really cuts it off.
-pub fn has_returned_with_volume(draft: &Draft, attachment: &Attachment) -> bool {
-    let has_let_go = attachment.status.unmounted && attachment.status.claims.is_empty();
-    let policy = draft.view.plugin(&attachment.spec.plugin).map(|plugin| plugin.spec.on_node_loss);
-    !has_let_go && draft.facts.is_linked(&attachment.spec.node) && policy != Some(OnNodeLoss::Detach)
 }

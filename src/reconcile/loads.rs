@@ -32,10 +32,15 @@ impl Loads {
             }
             _ => None,
         };
-        let (before, after) = (burdened(&change.old), burdened(&change.new));
+        let before = burdened(&change.old);
+        let after = burdened(&change.new);
         if before != after {
-            before.inspect(|node| self.adjust(node, -1));
-            after.inspect(|node| self.adjust(node, 1));
+            if let Some(node) = &before {
+                self.adjust(node, -1);
+            }
+            if let Some(node) = &after {
+                self.adjust(node, 1);
+            }
         }
         match (&change.old, &change.new) {
             (None, Some(Object::Node(node))) => self.adjust(node.name(), 0),

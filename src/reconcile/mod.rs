@@ -1,22 +1,29 @@
-//! Every decision, as a pure function of the records, what the leader has been told, and the time.
+//! The reconcilers: every decision of the leader, as a pure function of the records, what the leader has been told, and the time.
 //!
-//! It uses `api` and `view`, and stays away from `async`, clocks and ambient randomness. A planner takes one step and
+//! It uses `api` and `view`, and stays away from `async`, clocks and ambient randomness. A reconciler takes one step and
 //! is then run afresh: progress lives in the records, so a restart is just another pass.
 
 mod affected;
 mod allocation;
+mod budget;
 mod call;
+mod call_wait;
+mod cause;
 mod clones;
+mod cut_off;
 mod deadline;
 mod draft;
 mod events;
 mod facts;
 mod identity;
+#[cfg(test)]
+mod invariants;
 mod job;
 mod join;
 mod liveness;
 mod loads;
 mod moments;
+mod needs;
 mod node;
 mod orders;
 mod plugin;
@@ -30,13 +37,14 @@ mod tests;
 mod timetable;
 mod volume;
 
-pub use affected::{Wakes, affected, everything};
+pub use affected::{Wakes, affected, everything, everything_on_node, subjects_of};
+pub use budget::{Cost, TxnLimit};
 pub use call::Call;
-pub use clones::{Circumstances, Claimant, Contender, identify, is_known_copy};
+pub use clones::{Circumstances, Contender, Recognition, identify, is_known_clone};
 use draft::Draft;
 pub use draft::{Step, Topic};
 pub use events::Notice;
-pub use facts::{CallSlots, CallState, Facts, Sighting, TxnLimit};
+pub use facts::{CallSlots, CallState, Facts, Sighting};
 pub use join::{Refusal, admit, node_with_key};
 pub use liveness::{Journal, Presence, Verdict, judge};
 pub use loads::Loads;
@@ -65,13 +73,18 @@ pub fn plan(view: &View, facts: &Facts, subject: &Ref, now: Timestamp, seed: Uid
         (Kind::Volume, _) => volume::plan(&mut draft, &subject.key()),
         (Kind::Plugin, _) => plugin::plan(&mut draft, &subject.key()),
         (Kind::Job, _) => {
-            view.jobs.get(&subject.key()).filter(|job| !job.is_deleting()).inspect(|job| job::plan(&mut draft, job));
+            if let Some(job) = view.jobs.get(&subject.key()).filter(|job| !job.is_deleting()) {
+                job::plan(&mut draft, job);
+            }
         }
         (_, Some(Object::Snapshot(snapshot))) => snapshot::plan(&mut draft, &snapshot),
         (_, Some(Object::Secret(secret))) => secret::plan(&mut draft, &secret),
         _ => {}
     }
-    draft.finish()
+    let step = draft.finish();
+    #[cfg(test)]
+    invariants::assert_hold(view, facts, &step);
+    step
 }
 
 /// It has owners, and all of them are gone.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::draft::{Draft, release};
 use super::liveness::is_off;
 use super::{Presence, Verdict, clones};
-use crate::api::*;
+use crate::api::{ConditionStatus, ConditionType, Machine, Name, Node, NodePlugin, Reason, Standing, Timestamp, Wait};
 use crate::words::counted;
 
 pub fn plan(draft: &mut Draft, stored: &Node) {
@@ -55,29 +55,28 @@ fn liveness(draft: &Draft, node: &mut Node, presence: Option<&Presence>) -> Resu
         let silence = i64::try_from(draft.facts.uptime.saturating_sub(presence.heard).as_millis()).unwrap_or(0);
         node.status.silent_since.unwrap_or(Timestamp::from_millis(draft.now.millis() - silence))
     });
-    let since = node.status.silent_since.unwrap_or_default();
-    let (reason, message) = match verdict {
-        _ if is_off(draft.facts, node) => (Reason::Fenced, format!("node {name} is fenced")),
-        _ if node.spec.fenced => (
-            Reason::FencedButHeard,
-            format!(
-                "node {name} is fenced but has not been found silent, so each volume stays until the node has \
-                 stopped its tasks and unmounted it"
-            ),
-        ),
-        _ if !has_joined => (Reason::NeverJoined, format!("no agent has joined as {name}")),
-        Verdict::Alive => return Ok(()),
-        Verdict::Lost | Verdict::PresumedLost => {
-            (Reason::NodeLost, format!("node {name} has been silent since {since}"))
-        }
-        Verdict::Held => (
-            Reason::MassSilence,
-            format!(
-                "most nodes fell silent at once, {name} among them, so nothing is moved until they return or are fenced"
-            ),
-        ),
+    let standing = match verdict {
+        _ if is_off(draft.facts, node) => Standing::Fenced,
+        _ if node.spec.fenced => Standing::FencedButHeard,
+        _ if !has_joined => Standing::NeverJoined,
+        Verdict::Alive => Standing::Heard,
+        Verdict::Lost | Verdict::PresumedLost => Standing::Lost,
+        Verdict::Held => Standing::InMassSilence,
     };
-    Err(Wait::new(reason, message))
+    let message = match standing {
+        Standing::Heard => return Ok(()),
+        Standing::Unjudged | Standing::NeverJoined => format!("no agent has joined as {name}"),
+        Standing::Lost => format!("node {name} has been silent since {}", node.status.silent_since.unwrap_or_default()),
+        Standing::InMassSilence => format!(
+            "most nodes fell silent at once, {name} among them, so nothing is moved until they return or are fenced"
+        ),
+        Standing::FencedButHeard => format!(
+            "node {name} is fenced but has not been found silent, so each volume stays until the node has \
+             stopped its tasks and unmounted it"
+        ),
+        Standing::Fenced => format!("node {name} is fenced"),
+    };
+    Err(Wait::new(standing.stored_as(), message))
 }
 
 /// What a plugin has said of the node is kept through its restarts and upgrades, and goes with its last instance.

@@ -1,13 +1,16 @@
 //! What a node is told. An order carries the secrets that it needs, so a node learns no others.
 
-use crate::api::*;
+use crate::api::{
+    Allocation, AllocationId, AllocationOrder, Attachment, AttachmentId, Change, CsiPlugin, Endpoint, Epoch, Key,
+    Labels, Name, Node, Object, Orders, Plugin, Secret, SecretData, Task, Volume, VolumeOrder,
+};
 use crate::view::{View, global};
 
 /// Something in a node's orders that may have changed.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Item {
-    Allocation(Key, Uid),
-    Volume(Key, Uid),
+    Allocation(Key, AllocationId),
+    Volume(Key, AttachmentId),
     Labels,
     Endpoints(Key),
     /// Every allocation and volume on the node, and its labels.
@@ -22,20 +25,21 @@ pub fn orders(view: &View, node: &Name, items: impl IntoIterator<Item = Item>) -
             Item::Endpoints(job) => orders.endpoints.push((job.clone(), endpoints(view, &job))),
             _ if view.is_recovering() => {}
             Item::Allocation(key, uid) => {
-                let allocation = view.allocations.get(&key).filter(|found| found.uid() == uid);
+                let allocation = view.allocations.get(&key).filter(|found| found.id() == uid);
                 orders.allocations.push((uid, allocation.map(|allocation| allocation_order(view, allocation))));
             }
             Item::Volume(key, uid) => {
-                let attachment = view.attachments.get(&key).filter(|found| found.uid() == uid);
+                let attachment = view.attachments.get(&key).filter(|found| found.id() == uid);
                 orders.volumes.push((uid, attachment.map(|attachment| volume_order(view, attachment))));
             }
             Item::Labels => orders.labels = labels(),
             Item::Everything => {
-                let (allocations, attachments) =
-                    (view.allocations_on_node(&global(node)), view.attachments_on_node(&global(node)));
-                (orders.complete, orders.labels) = (true, labels());
-                orders.allocations = allocations.iter().map(|a| (a.uid(), Some(allocation_order(view, a)))).collect();
-                orders.volumes = attachments.iter().map(|a| (a.uid(), Some(volume_order(view, a)))).collect();
+                let allocations = view.allocations_on_node(&global(node));
+                let attachments = view.attachments_on_node(&global(node));
+                orders.complete = true;
+                orders.labels = labels();
+                orders.allocations = allocations.iter().map(|a| (a.id(), Some(allocation_order(view, a)))).collect();
+                orders.volumes = attachments.iter().map(|a| (a.id(), Some(volume_order(view, a)))).collect();
             }
         }
     }
@@ -102,16 +106,16 @@ pub enum Audience<'a> {
 /// The orders that `change` may have altered.
 pub fn stale_orders(view: &View, change: &Change, tell: &mut impl FnMut(Audience, Item)) {
     fn allocations(records: &[std::sync::Arc<Allocation>], tell: &mut impl FnMut(Audience, Item)) {
-        records.iter().for_each(|a| tell(Audience::Node(&a.spec.node), Item::Allocation(a.key(), a.uid())));
+        records.iter().for_each(|a| tell(Audience::Node(&a.spec.node), Item::Allocation(a.key(), a.id())));
     }
     fn attachments(records: &[std::sync::Arc<Attachment>], tell: &mut impl FnMut(Audience, Item)) {
-        records.iter().for_each(|a| tell(Audience::Node(&a.spec.node), Item::Volume(a.key(), a.uid())));
+        records.iter().for_each(|a| tell(Audience::Node(&a.spec.node), Item::Volume(a.key(), a.id())));
     }
     let job_of = |allocation: &Allocation| Item::Endpoints(allocation.key().sibling(&allocation.spec.job));
     for side in change.sides() {
         match side {
             Object::Allocation(allocation) => {
-                if change.alters(|a: &Allocation| (a.uid(), a.is_deleting(), a.must_stop())) {
+                if change.alters(|a: &Allocation| (a.id(), a.is_deleting(), a.must_stop())) {
                     allocations(std::slice::from_ref(allocation), tell);
                 }
                 if change.alters(|a: &Allocation| (a.is_wanted(), a.is_ready())) {
@@ -120,7 +124,7 @@ pub fn stale_orders(view: &View, change: &Change, tell: &mut impl FnMut(Audience
             }
             Object::Attachment(attachment)
                 if change.alters(|a: &Attachment| {
-                    (a.uid(), a.spec.abandoned, a.status.phase, &a.status.claims, &a.status.publish_context)
+                    (a.id(), a.spec.abandoned, a.status.phase, &a.status.claims, &a.status.publish_context)
                 }) =>
             {
                 attachments(std::slice::from_ref(attachment), tell);

@@ -1,9 +1,15 @@
 //! A Plugin's status. Every number is derived from Jobs, Nodes and Allocations, never counted up or down.
 
-use super::draft::{Draft, release, tally, waiting_on};
+use std::sync::Arc;
+
+use super::cause::waiting_on;
+use super::draft::{Draft, as_count, release};
 use super::{Topic, identity, volume};
-use crate::api::*;
-use crate::view::{View, global};
+use crate::api::{
+    Allocation, Capability, Job, JobType, Key, Kind, Name, Node, Plugin, PluginKnowledge, PluginSpec, PluginStatus,
+    PluginType, Reason, Record, Ref, Service, Spec, Wait, plugin_of,
+};
+use crate::view::global;
 
 pub fn plan(draft: &mut Draft, key: &Key) {
     let view = draft.view;
@@ -22,20 +28,22 @@ pub fn plan(draft: &mut Draft, key: &Key) {
     census.fill(&mut plugin.status);
     remember_fingerprints(draft, &mut plugin);
 
-    let user = user_of(view, key);
-    let verdict = match user {
+    let referrer = referrer(draft, key);
+    let verdict = match referrer {
         None if plugin.status.implicit || plugin.is_deleting() => {
             plugin.metadata.deletion_timestamp.get_or_insert(draft.now);
             Err(release(&mut plugin))
         }
-        Some(user) if plugin.is_deleting() => {
-            Err(Wait::new(Reason::StillNeeded, format!("deletion waits: {user} refers to it")).on(user))
+        Some(referrer) if plugin.is_deleting() => {
+            Err(Wait::new(Reason::StillNeeded, format!("deletion waits: {referrer} refers to it")).on(referrer))
         }
         _ => {
             // With its jobs gone, the plugin stays for as long as this record does.
-            user.filter(|_| view.jobs_running_plugin(key).is_empty())
-                .into_iter()
-                .for_each(|user| draft.watch(Topic::Record(user)));
+            if let Some(referrer) = referrer
+                && view.jobs_running_plugin(key).is_empty()
+            {
+                draft.watch(Topic::Record(referrer));
+            }
             census.verdict(&plugin)
         }
     };
@@ -57,29 +65,33 @@ pub fn plan(draft: &mut Draft, key: &Key) {
 fn take_provider(draft: &mut Draft, plugin: &mut Plugin) {
     let provider = identity::provider(draft.view, plugin);
     let instances = draft.view.instances_of_plugin(&plugin.key());
-    if instances.iter().any(|instance| !identity::is_of_driver(instance, &provider))
-        && let Some(holding) = identity::first_holding(draft.view, plugin.name())
-    {
-        draft.watch(Topic::Record(holding));
+    if instances.iter().any(|instance| !identity::is_of_driver(instance, &provider)) {
+        draft.watch(Topic::Holdings(plugin.name().clone()));
     }
     let before = std::mem::replace(&mut plugin.status.provider, provider);
     if !before.is_empty() && before != plugin.status.provider {
         plugin.status.capabilities.clear();
-        plugin.status.controller_required = None;
-        plugin.status.attach_required = None;
+        plugin.status.set_knowledge(PluginKnowledge::Nothing);
         draft.note(plugin, "DriverChanged", format!("the driver is now {}, and was {before}", plugin.status.provider));
     }
 }
 
-fn user_of(view: &View, plugin: &Key) -> Option<Ref> {
-    fn first<S: Spec>(records: &[std::sync::Arc<Record<S>>]) -> Option<Ref> {
-        records.first().map(|record| record.reference())
+fn referrer(draft: &Draft, plugin: &Key) -> Option<Ref> {
+    fn all<S: Spec>(records: &[Arc<Record<S>>]) -> impl Iterator<Item = Ref> {
+        records.iter().map(|record| record.reference())
     }
-    first(view.jobs_running_plugin(plugin))
-        .or_else(|| first(view.volumes_of_plugin(plugin)))
-        .or_else(|| first(view.attachments_of_plugin(plugin)))
-        .or_else(|| first(view.snapshots_of_plugin(plugin)))
-        .or_else(|| first(view.instances_of_plugin(plugin)))
+    let view = draft.view;
+    let mut referrers = all(view.jobs_running_plugin(plugin))
+        .chain(all(view.volumes_of_plugin(plugin)))
+        .chain(all(view.attachments_of_plugin(plugin)))
+        .chain(all(view.snapshots_of_plugin(plugin)))
+        .chain(all(view.instances_of_plugin(plugin)));
+    // Only the status of a Plugin that is being deleted names one.
+    if view.plugins.get(plugin).is_some_and(|plugin| plugin.is_deleting()) {
+        draft.one_awaited(referrers)
+    } else {
+        referrers.next()
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -98,7 +110,8 @@ struct Census {
 
 impl Census {
     fn take(draft: &mut Draft, plugin: &Key, provider: &Name) -> Self {
-        let (view, mut census) = (draft.view, Self::default());
+        let view = draft.view;
+        let mut census = Self::default();
         for job in view.jobs_running_plugin(plugin) {
             let Some(role) = plugin_of(&job.spec.tasks).map(|plugin| plugin.r#type) else { continue };
             let is_system = job.spec.r#type == JobType::System;
@@ -109,7 +122,7 @@ impl Census {
                 job.spec.count as usize
             };
             // The job's planner may not have told a surplus instance to stop yet; it counts no more than if it had.
-            let counts = |instance: &&std::sync::Arc<Allocation>| {
+            let counts = |instance: &&Arc<Allocation>| {
                 let node = || view.node(&instance.spec.node);
                 let belongs = if is_system {
                     node().is_some_and(|node| expects(node))
@@ -119,7 +132,7 @@ impl Census {
                 instance.is_wanted() && instance.metadata.is_owned_by(job.uid()) && belongs
             };
             let instances = view.allocations_of_job(&job.key());
-            draft.spend(instances.len() + if is_system { view.count(Kind::Node) } else { 0 });
+            draft.count_reads(instances.len() + if is_system { view.count(Kind::Node) } else { 0 });
             let (healthy, ailing): (Vec<_>, Vec<_>) =
                 instances.iter().filter(counts).partition(|i| i.is_healthy_plugin());
             let healthy = healthy.len().min(expected);
@@ -127,23 +140,24 @@ impl Census {
                 [(&mut census.controllers, role.serves_controller()), (&mut census.nodes, role.serves_node())]
             {
                 if serves {
-                    (count.healthy, count.expected) = (count.healthy + healthy, count.expected + expected);
+                    count.healthy += healthy;
+                    count.expected += expected;
                 }
             }
             if healthy < expected && census.shortfall.is_none() {
                 census.shortfall = Some(match ailing.first() {
                     Some(new) if new.fingerprint().is_none() => {
-                        waiting_on(new, Reason::PluginStarting, "has not answered yet")
+                        waiting_on(draft, new, Reason::PluginStarting, "has not answered yet")
                     }
                     Some(instance) if instance.status.conditions.reason() == Some(Reason::IdentityMismatch) => {
-                        waiting_on(instance, Reason::IdentityMismatch, "is not trusted")
+                        waiting_on(draft, instance, Reason::IdentityMismatch, "is not trusted")
                     }
                     Some(instance) if !identity::is_of_driver(instance, provider) => {
                         let message = format!("{} is another driver than {provider}", instance.reference());
                         Wait::new(Reason::IdentityMismatch, message)
                     }
-                    Some(instance) => waiting_on(instance, Reason::PluginUnhealthy, "is not healthy"),
-                    None => waiting_on(job, Reason::PluginStarting, "is short of copies"),
+                    Some(instance) => waiting_on(draft, instance, Reason::PluginUnhealthy, "is not healthy"),
+                    None => waiting_on(draft, job, Reason::PluginStarting, "is short of copies"),
                 });
             }
         }
@@ -151,14 +165,18 @@ impl Census {
     }
 
     fn fill(&self, status: &mut PluginStatus) {
-        (status.controllers_healthy, status.controllers_expected) =
-            (tally(self.controllers.healthy), tally(self.controllers.expected));
-        (status.nodes_healthy, status.nodes_expected) = (tally(self.nodes.healthy), tally(self.nodes.expected));
+        status.controllers_healthy = as_count(self.controllers.healthy);
+        status.controllers_expected = as_count(self.controllers.expected);
+        status.nodes_healthy = as_count(self.nodes.healthy);
+        status.nodes_expected = as_count(self.nodes.expected);
     }
 
     fn verdict(self, plugin: &Plugin) -> Result<(), Wait> {
-        let needs_controller =
-            plugin.status.controller_required == Some(true) && plugin.spec.attach_required != Some(false);
+        let has_controller = matches!(
+            plugin.status.knowledge(),
+            PluginKnowledge::AwaitingController | PluginKnowledge::Controller { .. }
+        );
+        let needs_controller = has_controller && !plugin.is_deployed_without_controller();
         match self.shortfall {
             Some(wait) => Err(wait),
             None if self.controllers.expected + self.nodes.expected == 0 => {
@@ -177,8 +195,9 @@ impl Census {
 /// instance in the same role says otherwise.
 fn remember_fingerprints(draft: &Draft, plugin: &mut Plugin) {
     let view = draft.view;
-    let (key, provider) = (global(plugin.name()), plugin.status.provider.clone());
-    let newest = |instances: &[std::sync::Arc<Allocation>], serves: fn(PluginType) -> bool| {
+    let key = global(plugin.name());
+    let provider = plugin.status.provider.clone();
+    let newest = |instances: &[Arc<Allocation>], serves: fn(PluginType) -> bool| {
         let in_role =
             instances.iter().filter(|instance| instance.spec.plugin().is_some_and(|role| serves(role.r#type)));
         let answered =
@@ -193,27 +212,35 @@ fn remember_fingerprints(draft: &Draft, plugin: &mut Plugin) {
     let status = &mut plugin.status;
     // Some drivers advertise a controller service only from the instance that has it, so a declared one is waited for.
     let runs_controller =
-        |job: &std::sync::Arc<Job>| plugin_of(&job.spec.tasks).is_some_and(|role| role.r#type.serves_controller());
+        |job: &Arc<Job>| plugin_of(&job.spec.tasks).is_some_and(|role| role.r#type.serves_controller());
     let awaits_controller = controller.is_none() && view.jobs_running_plugin(&key).iter().any(runs_controller);
-    let knows_controller = status.controller_required == Some(true) && status.attach_required.is_some();
 
     if let Some(node) = &node {
-        status.capabilities.retain(|capability| !capability.is_of_node());
+        status.capabilities.retain(|capability| capability.service() != Service::Node);
         status.capabilities.extend(&node.capabilities);
         status.version = node.version.clone();
-        if !knows_controller {
-            let required = awaits_controller || node.capabilities.contains(&Capability::ControllerService);
-            (status.controller_required, status.attach_required) = (Some(required), (!required).then_some(false));
-        }
+        status.set_knowledge(match status.knowledge() {
+            known @ PluginKnowledge::Controller { .. } => known,
+            _ if awaits_controller || node.capabilities.contains(&Capability::ControllerService) => {
+                PluginKnowledge::AwaitingController
+            }
+            _ => PluginKnowledge::NodeOnly,
+        });
     }
     if let Some(controller) = controller {
-        status.capabilities.retain(|capability| capability.is_of_node());
-        status.capabilities.extend(controller.capabilities.iter().filter(|capability| !capability.is_of_node()));
-        status.capabilities.extend(node.iter().flat_map(|node| &node.capabilities).filter(|c| !c.is_of_controller()));
-        let required = status.capabilities.contains(&Capability::ControllerService);
-        (status.controller_required, status.attach_required) =
-            (Some(required), Some(status.capabilities.contains(&Capability::Attach)));
+        let from_controller = controller.capabilities.iter().filter(|capability| capability.service() != Service::Node);
+        let from_node = node
+            .iter()
+            .flat_map(|node| &node.capabilities)
+            .filter(|capability| capability.service() != Service::Controller);
+        status.capabilities.retain(|capability| capability.service() == Service::Node);
+        status.capabilities.extend(from_controller.chain(from_node));
         status.version = controller.version;
+        status.set_knowledge(if status.capabilities.contains(&Capability::ControllerService) {
+            PluginKnowledge::Controller { attaches: status.capabilities.contains(&Capability::Attach) }
+        } else {
+            PluginKnowledge::NodeOnly
+        });
     }
 }
 

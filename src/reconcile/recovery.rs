@@ -4,10 +4,13 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::draft::{Draft, fitted, weight};
+use super::draft::{Draft, fitted};
 use super::liveness::is_off;
-use super::{Journal, Topic};
-use crate::api::*;
+use super::{Cost, Journal, Topic};
+use crate::api::{
+    AccessMode, Attachment, AttachmentPhase, ConditionType, Epoch, HeldVolume, Name, Node, Object, Reason, Record,
+    Spec, Status, Wait, short_digest,
+};
 use crate::view::{View, disk_key, global};
 
 /// Agents redial once a second, so those that joined after the backup have been heard by then, if they are up.
@@ -49,11 +52,16 @@ pub fn plan(draft: &mut Draft, stored: &Epoch) {
 
 /// A fence says that a machine is off now, and the backup's may have been turned on since. Whether there was any.
 fn lift_fences(draft: &mut Draft) -> bool {
-    for fenced in draft.view.nodes.iter().filter(|node| node.spec.fenced).take(draft.room() / 2) {
+    for fenced in draft.view.nodes.iter().filter(|node| node.spec.fenced) {
         let mut node = Node::clone(fenced);
-        (node.spec.fenced, node.metadata.generation) = (false, node.metadata.generation + 1);
-        draft.warn(&node, "Unfenced", "a backup was restored; if the machine is still off, fence it again");
-        draft.write(node);
+        node.spec.fenced = false;
+        node.metadata.generation = node.metadata.generation + 1;
+        // Each needs a place for its event too.
+        draft.reserve(Cost::GUARD);
+        if !draft.try_write(node) {
+            break;
+        }
+        draft.warn(fenced, "Unfenced", "a backup was restored; if the machine is still off, fence it again");
     }
     draft.has_writes()
 }
@@ -81,14 +89,14 @@ pub fn hold<S: Spec>(draft: &mut Draft, stored: &Record<S>) {
     draft.save(stored, record);
 }
 
-/// One transaction's worth. Whatever is in doubt is stopped and detached, and starts afresh after recovery.
+/// Repairs as much as fits in one transaction. Whatever is in doubt is stopped and detached, and starts afresh after recovery.
 fn repair(draft: &mut Draft) {
     let view = draft.view;
     for node in view.nodes.iter() {
         let Some(journal) = journal(draft, node.name()) else { continue };
         for held in journal.volumes.iter().filter(|held| held.spec.node == *node.name()) {
-            let is_known = view.attachments_on_node(&node.key()).iter().any(|known| known.uid() == held.uid);
-            if !is_known && draft.room() > 0 {
+            let is_known = view.attachments_on_node(&node.key()).iter().any(|known| known.id() == held.uid);
+            if !is_known {
                 adopt(draft, held);
             }
         }
@@ -96,30 +104,26 @@ fn repair(draft: &mut Draft) {
     if draft.has_writes() {
         return;
     }
-    let mut doomed = HashSet::new();
+    let mut to_stop = HashSet::new();
     for attachment in view.attachments.iter() {
         let mut repaired = Attachment::clone(attachment);
         if is_in_doubt(draft, attachment) {
             repaired.status.phase = AttachmentPhase::Detaching;
-            doomed.extend(attachment.status.claims.iter().map(|claim| claim.uid));
+            to_stop.extend(attachment.status.claims.iter().map(|claim| claim.uid));
         }
-        if attachment.spec.attach {
-            // The attach may have been made, or undone, since the backup.
-            repaired.status.call.method.get_or_insert(Method::ControllerPublishVolume);
-            if repaired.status.phase == AttachmentPhase::Attached {
-                repaired.status.phase = AttachmentPhase::Attaching;
-            }
+        // The attach may have been made, or undone, since the backup. So the detach is owed, and the attach is repeated.
+        repaired.assume_attached();
+        if repaired.spec.attach && repaired.status.phase == AttachmentPhase::Attached {
+            repaired.status.phase = AttachmentPhase::Attaching;
         }
-        if repaired != **attachment && draft.room() > 0 {
-            draft.write(repaired);
+        if repaired != **attachment {
+            draft.try_write(repaired);
         }
     }
-    let mut bytes = draft.facts.txn_limit.bytes / 4;
     for allocation in view.allocations.iter().filter(|allocation| allocation.is_wanted()) {
-        let is_gone = journal(draft, &allocation.spec.node).is_some_and(|j| !j.allocations.contains(&allocation.uid()));
-        if (is_gone || doomed.contains(&allocation.uid())) && draft.room() > 0 && bytes > 0 {
-            bytes = bytes.saturating_sub(weight(&allocation.spec));
-            draft.delete(Object::Allocation(allocation.clone()));
+        let is_gone = journal(draft, &allocation.spec.node).is_some_and(|j| !j.allocations.contains(&allocation.id()));
+        if is_gone || to_stop.contains(&allocation.id()) {
+            draft.try_delete(Object::Allocation(allocation.clone()));
         }
     }
 }
@@ -129,30 +133,29 @@ fn adopt(draft: &mut Draft, held: &HeldVolume) {
     // Its name may be that of an earlier attachment, which has an undo of its own.
     let key = held.key.sibling(&fitted(&held.key.name, &short_digest(&held.uid, 6)));
     let mut attachment = draft.make(&key, held.spec.clone());
-    attachment.metadata.uid = held.uid;
-
+    attachment.metadata.uid = held.uid.uid();
     attachment.status.phase = AttachmentPhase::Detaching;
-    attachment.status.call.method = held.spec.attach.then_some(Method::ControllerPublishVolume);
-    draft.write(attachment);
+    attachment.assume_attached();
+    draft.try_write(attachment);
 }
 
 fn is_in_doubt(draft: &Draft, attachment: &Attachment) -> bool {
     let Some(journal) = journal(draft, &attachment.spec.node) else { return false };
     let view = draft.view;
-    let is_held = journal.volumes.iter().any(|held| held.uid == attachment.uid());
-    let has_its_users = attachment.status.claims.iter().all(|claim| journal.allocations.contains(&claim.uid));
+    let is_held = journal.volumes.iter().any(|held| held.uid == attachment.id());
+    let has_its_allocations = attachment.status.claims.iter().all(|claim| journal.allocations.contains(&claim.uid));
     let mode = view.volumes.get(&attachment.volume_key()).map(|volume| volume.spec.access_mode);
     let disk = disk_key(&attachment.spec.plugin, &attachment.spec.external_id);
     let has_moved_on = view.attachments_with_disk(&disk).iter().any(|other| {
         let excludes = other.spec.node == attachment.spec.node || mode.is_none_or(|mode| mode.is_exclusive(false));
         other.status.phase == AttachmentPhase::Detaching && excludes
     });
-    let may_hide_a_writer =
-        mode == Some(AccessMode::MultiNodeSingleWriter) && runs_strangers(view, &attachment.spec.node, journal);
-    !is_held || !has_its_users || has_moved_on || may_hide_a_writer
+    let may_hide_a_writer = mode == Some(AccessMode::MultiNodeSingleWriter)
+        && runs_unknown_allocations(view, &attachment.spec.node, journal);
+    !is_held || !has_its_allocations || has_moved_on || may_hide_a_writer
 }
 
-fn runs_strangers(view: &View, node: &Name, journal: &Journal) -> bool {
+fn runs_unknown_allocations(view: &View, node: &Name, journal: &Journal) -> bool {
     let known = view.allocations_on_node(&global(node));
-    journal.allocations.iter().any(|uid| known.iter().all(|allocation| allocation.uid() != *uid))
+    journal.allocations.iter().any(|uid| known.iter().all(|allocation| allocation.id() != *uid))
 }

@@ -1,9 +1,11 @@
 //! When a plugin instance that was told to stop may exit: once nothing depends on it, or a peer can take over.
 
+use std::collections::BTreeSet;
+
 use super::draft::Draft;
 use super::route::{can_reach, confinement};
 use super::{Topic, identity, snapshot};
-use crate::api::*;
+use crate::api::{Allocation, CsiPlugin, Name, PluginType, Reason, Ref, Wait};
 use crate::view::global;
 
 pub fn may_exit(draft: &mut Draft, instance: &Allocation) -> Result<(), Wait> {
@@ -22,25 +24,33 @@ pub fn may_exit(draft: &mut Draft, instance: &Allocation) -> Result<(), Wait> {
         let succeeds = |next: &CsiPlugin| next.name == role.name && serves(next.r#type);
         here.iter().any(|next| next.is_wanted() && next.status.prepared && next.spec.plugin().is_some_and(succeeds))
     };
-    let mut dependent = None;
+    let mut dependents = Vec::new();
     if role.r#type.serves_node() && !has_successor(PluginType::serves_node) {
-        let mut attachments = draft.view.attachments_on_node(&global(&instance.spec.node)).iter();
-        dependent = attachments.find(|attachment| attachment.spec.plugin == role.name).map(|found| found.reference());
+        let attachments = draft.view.attachments_on_node(&global(&instance.spec.node)).iter();
+        let own = attachments.filter(|attachment| attachment.spec.plugin == role.name);
+        dependents.extend(own.map(|attachment| attachment.reference()));
     }
-    if dependent.is_none() && role.r#type.serves_controller() {
+    if role.r#type.serves_controller() {
         draft.watch(Topic::Controllers(role.name.clone()));
         let is_relieved = has_successor(PluginType::serves_controller) || has_peer(draft, instance, &role.name);
-        dependent = caller(draft, instance).or_else(|| owed_undo(draft, instance, &role.name).filter(|_| !is_relieved));
+        dependents.extend(callers(draft, instance));
+        if !is_relieved {
+            dependents.extend(owed_undos(draft, instance, &role.name));
+        }
     }
-    dependent.map_or(Ok(()), |record| {
+    draft.count_reads(dependents.len());
+    draft.one_awaited(dependents.into_iter()).map_or(Ok(()), |record| {
         Err(Wait::new(Reason::Retiring, format!("it stays until {record} no longer needs it")).on(record))
     })
 }
 
-/// A call that it is serving would end without an answer, and hold up its opposite.
-fn caller(draft: &Draft, instance: &Allocation) -> Option<Ref> {
+/// The records whose calls it is serving. Such a call would end without an answer, and hold up its opposite.
+fn callers(draft: &Draft, instance: &Allocation) -> BTreeSet<Ref> {
     let in_flight = draft.facts.calls.iter().filter(|(_, state)| state.result.is_none());
-    in_flight.filter(|(_, state)| state.call.call.instance == instance.uid()).map(|(subject, _)| subject).min().cloned()
+    in_flight
+        .filter(|(_, state)| state.call.call.instance == instance.id())
+        .map(|(subject, _)| subject.clone())
+        .collect()
 }
 
 fn has_peer(draft: &Draft, instance: &Allocation, plugin: &Name) -> bool {
@@ -50,13 +60,15 @@ fn has_peer(draft: &Draft, instance: &Allocation, plugin: &Name) -> bool {
     })
 }
 
-/// A record whose undo needs a controller. A drain does not wait for deletions that nobody has asked for.
-fn owed_undo(draft: &mut Draft, instance: &Allocation, plugin: &Name) -> Option<Ref> {
-    let (view, key) = (draft.view, global(plugin));
+/// The records whose undo needs a controller. A drain does not wait for deletions that nobody has asked for.
+fn owed_undos(draft: &mut Draft, instance: &Allocation, plugin: &Name) -> Vec<Ref> {
+    let view = draft.view;
+    let key = global(plugin);
     let is_draining = view.node(&instance.spec.node).is_some_and(|node| node.is_draining());
-    let (attachments, volumes) = (view.attachments_of_plugin(&key), view.volumes_owing_deletion(&key));
+    let attachments = view.attachments_of_plugin(&key);
+    let volumes = view.volumes_owing_deletion(&key);
     if confinement(instance).is_some() {
-        draft.spend(attachments.len() + volumes.len());
+        draft.count_reads(attachments.len() + volumes.len());
     }
     let attachments = attachments.iter().filter(|attachment| {
         let volume = view.volumes.get(&attachment.volume_key());
@@ -70,5 +82,8 @@ fn owed_undo(draft: &mut Draft, instance: &Allocation, plugin: &Name) -> Option<
         snapshot::owes_deletion(record) && (record.is_deleting() || !is_draining) && is_in_reach
     });
     let attachments = attachments.map(|attachment| attachment.reference());
-    attachments.chain(volumes.map(|volume| volume.reference())).chain(snapshots.map(|record| record.reference())).next()
+    attachments
+        .chain(volumes.map(|volume| volume.reference()))
+        .chain(snapshots.map(|record| record.reference()))
+        .collect()
 }

@@ -2,7 +2,7 @@
 
 use super::draft::Draft;
 use super::{Call, Topic, identity};
-use crate::api::*;
+use crate::api::{Allocation, Kind, Name, PluginType, Reason, Ref, Topology, Wait, digest, reaches};
 use crate::view::{View, global};
 
 pub struct Route<'a> {
@@ -17,7 +17,8 @@ pub struct Route<'a> {
 }
 
 pub fn route<'a>(draft: &mut Draft<'a>, plugin: &Name, route: &Route) -> Result<&'a Allocation, Wait> {
-    let (view, facts) = (draft.view, draft.facts);
+    let view = draft.view;
+    let facts = draft.facts;
     let instances = view.controllers_of_plugin(&global(plugin));
     let provider = view.plugin(plugin).map(|record| record.status.provider.clone()).unwrap_or_default();
     let serves = |instance: &Allocation, retiring: bool| {
@@ -55,7 +56,7 @@ pub fn confinement(instance: &Allocation) -> Option<&Topology> {
 
 /// Where the instance that served `call` is confined to.
 pub fn place_of(view: &View, call: &Call) -> Vec<Topology> {
-    let instance = view.allocations_on_node(&global(&call.node)).iter().find(|it| it.uid() == call.call.instance);
+    let instance = view.allocations_on_node(&global(&call.node)).iter().find(|it| it.id() == call.call.instance);
     instance.and_then(|instance| confinement(instance)).cloned().into_iter().collect()
 }
 

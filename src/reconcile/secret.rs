@@ -2,14 +2,14 @@
 
 use super::draft::{Draft, release};
 use super::snapshot;
-use crate::api::*;
+use crate::api::{Key, Reason, Ref, Secret, Wait};
 
 pub fn plan(draft: &mut Draft, stored: &Secret) {
     let mut secret = stored.clone();
-    let verdict = match user_of(draft, &stored.key()) {
+    let verdict = match needed_by(draft, &stored.key()) {
         _ if !stored.is_deleting() => Ok(()),
-        Some(user) => {
-            Err(Wait::new(Reason::StillNeeded, format!("deletion waits: undoing {user} will need it")).on(user))
+        Some(record) => {
+            Err(Wait::new(Reason::StillNeeded, format!("deletion waits: undoing {record} will need it")).on(record))
         }
         None => Err(release(&mut secret)),
     };
@@ -17,10 +17,12 @@ pub fn plan(draft: &mut Draft, stored: &Secret) {
     draft.save(stored, secret);
 }
 
-fn user_of(draft: &Draft, secret: &Key) -> Option<Ref> {
+fn needed_by(draft: &Draft, secret: &Key) -> Option<Ref> {
     let view = draft.view;
     let attachments = view.attachments_using_secret(secret).iter().map(|attachment| attachment.reference());
     let volumes = view.volumes_using_secret(secret).iter().filter(|volume| volume.owes_deletion());
     let snapshots = view.snapshots_using_secret(secret).iter().filter(|record| snapshot::owes_deletion(record));
-    attachments.chain(volumes.map(|volume| volume.reference())).chain(snapshots.map(|record| record.reference())).next()
+    draft.one_awaited(
+        attachments.chain(volumes.map(|volume| volume.reference())).chain(snapshots.map(|record| record.reference())),
+    )
 }

@@ -1,11 +1,15 @@
 //! Taking, adopting and deleting a Snapshot.
 
-use super::call::{self, Attempt, Wish};
-use super::draft::{Draft, release, waiting_on};
+use super::call::{self, Attempt, WantedCall};
+use super::cause::waiting_on;
+use super::draft::{Draft, release};
+use super::needs;
 use super::route::{Route, place_of};
 use super::volume::promised_copy;
-use crate::api::*;
-use crate::view::{View, disk_key};
+use crate::api::{
+    CallError, Capability, Kind, Name, Reason, Reclaim, Ref, Reply, Request, Snapshot, SnapshotId, SnapshotOrigin, Wait,
+};
+use crate::view::{View, snapshot_key};
 
 pub fn plan(draft: &mut Draft, stored: &Snapshot) {
     let mut snapshot = stored.clone();
@@ -27,11 +31,13 @@ fn take_outcome(draft: &mut Draft, snapshot: &mut Snapshot) {
         {
             let known = status.external_id.clone().unwrap_or_default();
             let error = CallError::unusable(&format!("it names snapshot {id}, where an earlier reply named {known}"));
-            call::fail(draft, &mut status.call, &error);
+            call::fail(draft, &mut status.call, call.method(), &error);
             call::warn_of_failure(draft, snapshot, call, &error);
         }
         (_, Ok(Reply::Snapshot { snapshot: id, size, ready })) => {
-            (status.external_id, status.size, status.ready_to_use) = (Some(id.clone()), *size, *ready);
+            status.external_id = Some(id.clone());
+            status.size = *size;
+            status.ready_to_use = *ready;
             status.origin.get_or_insert_with(|| SnapshotOrigin {
                 topology: place_of(draft.view, call),
                 ..adopted_from(&call.plugin)
@@ -40,7 +46,10 @@ fn take_outcome(draft: &mut Draft, snapshot: &mut Snapshot) {
                 draft.note(snapshot, "Ready", format!("snapshot {id} is ready to use"));
             }
         }
-        (Request::DeleteSnapshot { .. }, Ok(_)) => (status.external_id, status.origin) = (None, None),
+        (Request::DeleteSnapshot { .. }, Ok(_)) => {
+            status.external_id = None;
+            status.origin = None;
+        }
         (_, Err(error)) => {
             if status.external_id.is_none() && call::made_nothing(call, error) {
                 status.origin = None;
@@ -60,7 +69,7 @@ fn adopted_from(plugin: &Name) -> SnapshotOrigin {
 
 fn provide(draft: &mut Draft, snapshot: &mut Snapshot) -> Result<(), Wait> {
     match (snapshot.spec.plugin.clone(), snapshot.spec.external_id.clone()) {
-        _ if snapshot.status.ready_to_use => is_unrivalled(draft.view, snapshot),
+        _ if snapshot.status.ready_to_use => check_unrivalled(draft.view, snapshot),
         (Some(plugin), Some(id)) => adopt(draft, snapshot, &plugin, id),
         _ => {
             let origin = snapshot.status.origin.clone().map_or_else(|| origin(draft, snapshot), Ok)?;
@@ -70,18 +79,18 @@ fn provide(draft: &mut Draft, snapshot: &mut Snapshot) -> Result<(), Wait> {
 }
 
 /// The other Snapshots that have this one's id, or ask to adopt it.
-fn other_claimants<'a>(view: &'a View, snapshot: &Snapshot) -> Vec<&'a Snapshot> {
+fn others_with_same_id<'a>(view: &'a View, snapshot: &Snapshot) -> Vec<&'a Snapshot> {
     let id = snapshot.status.external_id.as_ref().or(snapshot.spec.external_id.as_ref());
     let Some((plugin, id)) = snapshot.plugin().zip(id) else { return Vec::new() };
-    let claimants = view.snapshots_with_id(&disk_key(plugin, id)).iter().map(AsRef::as_ref);
-    claimants.filter(|other| other.uid() != snapshot.uid()).collect()
+    let with_same_id = view.snapshots_with_id(&snapshot_key(plugin, id)).iter().map(AsRef::as_ref);
+    with_same_id.filter(|other| other.uid() != snapshot.uid()).collect()
 }
 
 /// An id belongs to the record that has it already, or asked first. A driver may give two Snapshots the same one.
-fn is_unrivalled(view: &View, snapshot: &Snapshot) -> Result<(), Wait> {
+fn check_unrivalled(view: &View, snapshot: &Snapshot) -> Result<(), Wait> {
     let rank =
         |record: &Snapshot| (record.status.external_id.is_none(), record.metadata.creation_timestamp, record.uid());
-    let Some(rival) = other_claimants(view, snapshot).into_iter().find(|other| rank(other) < rank(snapshot)) else {
+    let Some(rival) = others_with_same_id(view, snapshot).into_iter().find(|other| rank(other) < rank(snapshot)) else {
         return Ok(());
     };
     let message = match &snapshot.spec.external_id {
@@ -91,17 +100,19 @@ fn is_unrivalled(view: &View, snapshot: &Snapshot) -> Result<(), Wait> {
     Err(Wait::new(Reason::DiskTaken, message).on(rival.reference()))
 }
 
-fn adopt(draft: &mut Draft, snapshot: &mut Snapshot, plugin: &Name, id: Name) -> Result<(), Wait> {
-    is_unrivalled(draft.view, snapshot)?;
-    let record = call::plugin(draft, plugin)?;
-    call::require(record, Capability::Snapshot, "spec.plugin", "keep snapshots")?;
+fn adopt(draft: &mut Draft, snapshot: &mut Snapshot, plugin: &Name, id: SnapshotId) -> Result<(), Wait> {
+    check_unrivalled(draft.view, snapshot)?;
+    let record = needs::plugin(draft, plugin)?;
+    needs::capability(record, Capability::Snapshot, "spec.plugin", "keep snapshots")?;
     if record.can(Capability::ListSnapshots) {
         let origin = snapshot.status.origin.clone().unwrap_or_else(|| adopted_from(plugin));
         return Err(ask(draft, snapshot, &origin, Request::FindSnapshot { snapshot: id }).wait());
     }
     // The plugin cannot be asked, so the first restore will tell.
     let status = &mut snapshot.status;
-    (status.external_id, status.ready_to_use, status.origin) = (Some(id), true, Some(adopted_from(plugin)));
+    status.external_id = Some(id);
+    status.ready_to_use = true;
+    status.origin = Some(adopted_from(plugin));
     Ok(())
 }
 
@@ -112,17 +123,24 @@ fn origin(draft: &mut Draft, snapshot: &Snapshot) -> Result<SnapshotOrigin, Wait
             .on(Ref::new(Kind::Volume, &key))
     })?;
     if !volume.is_ready() || volume.is_deleting() {
-        return Err(waiting_on(volume, Reason::VolumeNotReady, "is not ready"));
+        return Err(waiting_on(draft, volume, Reason::VolumeNotReady, "is not ready"));
     }
-    call::require(call::plugin(draft, &volume.spec.plugin)?, Capability::Snapshot, "spec.volume", "take snapshots")?;
+    needs::capability(
+        needs::plugin(draft, &volume.spec.plugin)?,
+        Capability::Snapshot,
+        "spec.volume",
+        "take snapshots",
+    )?;
     draft.rest_on(volume);
-    let (plugin, disk) = (volume.spec.plugin.clone(), volume.status.external_id.clone());
+    let plugin = volume.spec.plugin.clone();
+    let disk = volume.status.external_id.clone();
     Ok(SnapshotOrigin { plugin, disk, secret: volume.secret(), topology: volume.topology().to_vec() })
 }
 
 /// The call is repeated until the snapshot is ready, which is how CSI asks after it.
 fn take(draft: &mut Draft, snapshot: &mut Snapshot, origin: SnapshotOrigin) -> Wait {
-    let (name, parameters) = (format!("berth-{}", snapshot.uid()), snapshot.spec.parameters.clone());
+    let name = format!("berth-{}", snapshot.uid());
+    let parameters = snapshot.spec.parameters.clone();
     let request = Request::CreateSnapshot { name, disk: origin.disk.clone().unwrap_or_default(), parameters };
     let attempt = ask(draft, snapshot, &origin, request);
     if let Attempt::Made(_) = attempt {
@@ -135,12 +153,13 @@ fn take(draft: &mut Draft, snapshot: &mut Snapshot, origin: SnapshotOrigin) -> W
 }
 
 fn ask(draft: &mut Draft, snapshot: &mut Snapshot, origin: &SnapshotOrigin, request: Request) -> Attempt {
-    let (subject, is_replay) = (snapshot.uid(), snapshot.status.origin.is_some());
+    let subject = snapshot.uid();
+    let is_replay = snapshot.status.origin.is_some();
     let route =
         Route { node: None, spread: subject.bits(), topology: &origin.topology, is_undo: snapshot.is_deleting() };
     let secret = snapshot.secret().or(origin.secret.clone());
-    let wish = Wish { subject, plugin: &origin.plugin, request, secret, mount_flags: &[], route, is_replay };
-    call::attempt(draft, &mut snapshot.status.call, wish)
+    let wanted = WantedCall { subject, plugin: &origin.plugin, request, secret, mount_flags: &[], route, is_replay };
+    call::attempt(draft, &mut snapshot.status.call, wanted)
 }
 
 fn retire(draft: &mut Draft, snapshot: &mut Snapshot) -> Result<(), Wait> {
@@ -155,7 +174,7 @@ fn retire(draft: &mut Draft, snapshot: &mut Snapshot) -> Result<(), Wait> {
         }
         (Some(origin), None) => return Err(take(draft, snapshot, origin)),
         (Some(origin), Some(id)) => {
-            let under_way = draft.view.volumes_copying(&disk_key(&origin.plugin, &id)).first();
+            let under_way = draft.view.volumes_being_restored(&snapshot_key(&origin.plugin, &id)).first();
             let promised = || {
                 let copies = draft.view.volumes_to_restore(&snapshot.key());
                 promised_copy(snapshot, &origin.plugin, copies).filter(|_| snapshot.can_be_copied())
@@ -171,19 +190,19 @@ fn retire(draft: &mut Draft, snapshot: &mut Snapshot) -> Result<(), Wait> {
 }
 
 /// Succeeds if the snapshot is to stay in the storage, and the record may go.
-fn reclaim(draft: &mut Draft, snapshot: &mut Snapshot, origin: &SnapshotOrigin, id: Name) -> Result<(), Wait> {
+fn reclaim(draft: &mut Draft, snapshot: &mut Snapshot, origin: &SnapshotOrigin, id: SnapshotId) -> Result<(), Wait> {
     let keeps_it = |other: &&Snapshot| {
         let is_more_careful = snapshot.spec.reclaim == Reclaim::Delete && other.spec.reclaim == Reclaim::Retain;
         other.status.external_id.is_some() && (!other.is_deleting() || is_more_careful)
     };
-    let keeper = other_claimants(draft.view, snapshot).into_iter().find(keeps_it);
+    let keeper = others_with_same_id(draft.view, snapshot).into_iter().find(keeps_it);
     if keeper.is_none() && snapshot.spec.reclaim == Reclaim::Delete {
         return Err(ask(draft, snapshot, origin, Request::DeleteSnapshot { snapshot: id }).wait());
     }
     await_late_delete(draft, snapshot)?;
     if let Some(keeper) = keeper {
         draft.note(snapshot, "Retained", format!("snapshot {id} is kept, as {} has it too", keeper.reference()));
-    } else if has_tried_to_delete(snapshot) {
+    } else if snapshot.has_tried_to_delete() {
         let message = format!("DeleteSnapshot was tried before reclaim became Retain, so snapshot {id} may be gone");
         draft.warn(snapshot, "Retained", message);
     } else {
@@ -192,13 +211,9 @@ fn reclaim(draft: &mut Draft, snapshot: &mut Snapshot, origin: &SnapshotOrigin, 
     Ok(())
 }
 
-fn has_tried_to_delete(snapshot: &Snapshot) -> bool {
-    snapshot.status.call.method == Some(Method::DeleteSnapshot)
-}
-
 /// While the record stays, no other Snapshot can adopt what a late delete would destroy.
 fn await_late_delete(draft: &mut Draft, snapshot: &Snapshot) -> Result<(), Wait> {
-    let window = snapshot.status.call.window().filter(|_| has_tried_to_delete(snapshot));
+    let window = snapshot.status.call.window.filter(|_| snapshot.has_tried_to_delete());
     call::await_window(draft, window, "deletion waits: a DeleteSnapshot got no answer, and may still land")
 }
 

@@ -110,11 +110,14 @@ pub async fn start(setup: Setup) -> anyhow::Result<Running> {
     files.write().await?;
     let listener = socket.listen(BACKLOG).with_context(busy)?;
 
-    let (kubeconfig, join_token) = (files.kubeconfig.clone(), files.join_token.clone());
-    let (shutdown, mut orderly) = (CancellationToken::new(), JoinSet::new());
+    let kubeconfig = files.kubeconfig.clone();
+    let join_token = files.join_token.clone();
+    let shutdown = CancellationToken::new();
+    let mut orderly = JoinSet::new();
     let serving = access::serve(listener, tls, Gate { api, hub: hub.clone(), tokens }, shutdown.clone());
     orderly.spawn(futures::FutureExt::map(serving, Ok));
-    let settings = leader::Settings { advertise, node_timeout: node_timeout.0 };
+    let settings =
+        leader::Settings { advertise, node_timeout: node_timeout.0, sweep: leader::SweepSettings::default() };
     let links = hub.clone();
     let leading = leader::run(cluster.clone(), settings, move || links.open(), shutdown.clone());
     orderly.spawn(async { Ok(leading.await?) });

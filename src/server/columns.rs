@@ -4,7 +4,9 @@ use std::fmt::Display;
 
 use serde_json::{Value, json};
 
-use crate::api::*;
+use crate::api::{
+    AttachmentSpec, ConditionStatus, ConditionType, Kind, Machine, Node, Object, Port, Size, Task, Timestamp,
+};
 use crate::words::roughly;
 
 const NONE: &str = "<none>";
@@ -63,9 +65,11 @@ pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
     let (state, message) = state(object);
     match object {
         Object::Job(job) => {
-            let (spec, status) = (&job.spec, &job.status);
+            let spec = &job.spec;
+            let status = &job.status;
             let ready = status.run.as_ref().map_or(status.ready, |run| status.ready.max(run.succeeded));
-            let (ready, cron) = (ratio(ready, status.desired), optional(spec.schedule.as_ref().map(|it| &it.cron)));
+            let ready = ratio(ready, status.desired);
+            let cron = optional(spec.schedule.as_ref().map(|it| &it.cron));
             row![
                 name,
                 spec.r#type,
@@ -83,38 +87,44 @@ pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
             row![name, &it.spec.job, it.spec.revision, &it.spec.version, age, runs(&it.spec.tasks)]
         }
         Object::Allocation(allocation) => {
-            let (spec, status) = (&allocation.spec, &allocation.status);
+            let spec = &allocation.spec;
+            let status = &allocation.status;
             let restarts: u64 = status.tasks.iter().map(|task| u64::from(task.restarts)).sum();
             let ports = list(status.ports.iter().map(Port::on_node));
             let volumes = list(spec.volumes.iter().map(|used| &used.name));
-            let (job, node, address) = (&spec.job, &spec.node, &status.address);
+            let job = &spec.job;
+            let node = &spec.node;
+            let address = &status.address;
             row![name, job, node, status.phase, state, restarts, age, address, ports, volumes, &spec.version, message]
         }
         Object::Plugin(plugin) => {
             let status = &plugin.status;
             let controllers = ratio(status.controllers_healthy, status.controllers_expected);
-            let (nodes, attach) =
-                (ratio(status.nodes_healthy, status.nodes_expected), optional(status.attach_required));
+            let nodes = ratio(status.nodes_healthy, status.nodes_expected);
+            let attach = optional(status.attach_required);
             row![name, &status.provider, controllers, nodes, state, age, &status.version, attach, message]
         }
         Object::Volume(volume) => {
-            let (spec, status) = (&volume.spec, &volume.status);
+            let spec = &volume.spec;
+            let status = &volume.status;
             let capacity = optional(status.capacity.or(spec.capacity).map(Size::rounded));
             let used =
                 status.usage.map(|it| share(Size::from_bytes(it.used_bytes).rounded(), it.used_bytes, it.total_bytes));
             let inodes = status.usage.map(|it| share(it.used_inodes, it.used_inodes, it.total_inodes));
             let mut cells = row![name, &spec.plugin, capacity, optional(used), list(&status.nodes), state, age];
-            let (disk, holders) = (optional(volume.disk()), list(&status.allocations));
+            let disk = optional(volume.disk());
+            let holders = list(&status.allocations);
             cells.extend(row![spec.access_mode, spec.mode, spec.reclaim, optional(inodes), disk, holders, message]);
             cells
         }
         Object::Attachment(attachment) => {
             let AttachmentSpec { volume, node, plugin, external_id, .. } = &attachment.spec;
             let status = &attachment.status;
-            row![name, volume, node, status.phase, state, age, plugin, external_id, status.call.attempts, message]
+            row![name, volume, node, status.phase, state, age, plugin, external_id, status.call.retry.count, message]
         }
         Object::Snapshot(it) => {
-            let (volume, size) = (optional(it.spec.volume.as_ref()), optional(it.status.size.map(Size::rounded)));
+            let volume = optional(it.spec.volume.as_ref());
+            let size = optional(it.status.size.map(Size::rounded));
             let id = optional(it.status.external_id.as_ref());
             row![name, volume, size, state, age, optional(it.plugin()), it.spec.reclaim, id, message]
         }
@@ -122,7 +132,8 @@ pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
         Object::Node(node) => {
             let Machine { address, capacity, drivers, agent_version, .. } = &node.status.machine;
             let healthy = list(node.status.plugins.iter().filter(|plugin| plugin.healthy).map(|plugin| &plugin.name));
-            let (cpu, memory) = (optional(capacity.cpu), optional(capacity.memory.map(Size::rounded)));
+            let cpu = optional(capacity.cpu);
+            let memory = optional(capacity.memory.map(Size::rounded));
             row![
                 name,
                 node_state(node, state),

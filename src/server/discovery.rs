@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
 
-use crate::api::*;
+use crate::api::{API_VERSION, DEFAULT_NAMESPACE, GROUP, Key, Kind, Name, schema};
 use crate::view::View;
 
 /// The Kubernetes release whose conventions are followed. kubectl warns if it is far from its own.
@@ -102,7 +102,9 @@ fn with_subresources(kind: Kind) -> impl Iterator<Item = Value> {
     };
     let scale = (kind == Kind::Job).then(|| {
         let mut scale = subresource("scale");
-        (scale["group"], scale["version"], scale["kind"]) = (json!("autoscaling"), json!("v1"), json!("Scale"));
+        scale["group"] = json!("autoscaling");
+        scale["version"] = json!("v1");
+        scale["kind"] = json!("Scale");
         scale
     });
     [Some(resource(kind)), has_status(kind).then(|| subresource("status")), scale].into_iter().flatten()
@@ -111,7 +113,8 @@ fn with_subresources(kind: Kind) -> impl Iterator<Item = Value> {
 /// What `explain` needs, and what tells `apply` to leave validation to the server. It lists no kinds of patch, since
 /// `apply` would switch to a strategic merge.
 fn openapi() -> Value {
-    let (mut paths, mut schemas) = (Map::new(), Map::new());
+    let mut paths = Map::new();
+    let mut schemas = Map::new();
     for kind in kinds() {
         let scope = if kind.is_namespaced() { "namespaces/{namespace}/" } else { "" };
         let name = format!("dev.berth.v1.{kind}");

@@ -7,7 +7,7 @@ use smol_str::ToSmolStr;
 use super::error::{ApiError, Result};
 use super::request::Parameters;
 use crate::api::selector::Selector;
-use crate::api::*;
+use crate::api::{API_VERSION, JOB_LABEL, Key, Kind, Name, Object, Record, Ref, Spec};
 use crate::view::{View, global};
 
 pub struct Filter {
@@ -118,7 +118,8 @@ impl Filter {
         let sibling = |field| self.key_of(self.fields.exact(field)?);
         let cluster_wide = |field| self.fields.exact(field).filter(|name| !name.is_empty()).map(global);
         let job_label = || self.key_of(self.labels.exact(JOB_LABEL)?);
-        let (node, plugin) = (cluster_wide("spec.node"), cluster_wide("spec.plugin"));
+        let node = cluster_wide("spec.node");
+        let plugin = cluster_wide("spec.plugin");
         let volume = sibling("spec.volume").filter(|volume| !volume.name.is_empty());
         Some(match self.kind {
             Kind::JobVersion => group(view.versions_of_job(&sibling("spec.job")?), after),

@@ -8,7 +8,10 @@ use axum::response::{IntoResponse, Response};
 use http::header;
 
 use super::error::{ApiError, Result};
-use crate::api::*;
+use crate::api::{
+    ConditionStatus, ConditionType, Job, Kind, Metadata, Node, Plugin, PluginStatus, Reason, Record, Spec, Volume,
+    VolumeStatus,
+};
 use crate::cache::Cluster;
 use crate::view::View;
 
@@ -17,7 +20,8 @@ const WITH_READINESS: [Kind; 7] =
     [Kind::Job, Kind::Allocation, Kind::Plugin, Kind::Volume, Kind::Attachment, Kind::Snapshot, Kind::Node];
 
 pub fn serve(cluster: &Cluster) -> Result<Response> {
-    let (reading, mut text) = (Reading::of(&cluster.view()), String::new());
+    let reading = Reading::of(&cluster.view());
+    let mut text = String::new();
     crate::metrics::render(&mut text).and_then(|()| reading.write(&mut text)).map_err(ApiError::internal)?;
     text.push_str("# EOF\n");
     Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], text).into_response())

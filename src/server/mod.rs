@@ -1,10 +1,11 @@
 //! Admission, and the HTTP API that follows Kubernetes' conventions.
 //!
-//! It uses `api`, `view`, `reconcile`, `store` and `link`. It stays away from `plan`, and never changes one record as a
-//! side effect of a write to another. Every read is served from the view.
+//! It runs no reconciler, and never changes one record as a side effect of a write to another.
+//! Every read is served from the view.
 
 pub mod access;
 pub mod admission;
+mod authorise;
 mod body;
 mod columns;
 mod discovery;

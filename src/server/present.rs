@@ -4,9 +4,10 @@ use http::{HeaderName, header};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::columns;
+use super::redact::Redaction;
 use super::request::Call;
-use super::{columns, redact};
-use crate::api::*;
+use crate::api::{API_VERSION, Event, EventSpec, Feature, Kind, Object, Timestamp};
 
 pub const JSON: [(HeaderName, &str); 1] = [(header::CONTENT_TYPE, "application/json")];
 /// Closes what [`Form::open_list`] opens.
@@ -14,7 +15,7 @@ pub const LIST_END: &[u8] = b"]}";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Form {
-    role: Role,
+    redaction: Redaction,
     /// A table is asked for, with this much of the record in each row.
     table: Option<RowObject>,
     conditions: ConditionForm,
@@ -43,7 +44,7 @@ impl Form {
         });
         let reads_exact = call.features.has(Feature::ExactConditions);
         let conditions = if reads_exact { ConditionForm::Exact } else { ConditionForm::StandIns };
-        Self { role: call.role, table, conditions }
+        Self { redaction: Redaction::for_caller(&call.caller), table, conditions }
     }
 
     /// The record, or a table with one row.
@@ -76,7 +77,7 @@ impl Form {
 
     /// Writes an item of a list, or a row of a table.
     pub fn item(self, object: &Object, now: Timestamp, out: &mut Vec<u8>) {
-        let object = redact::shown_to(self.role, object);
+        let object = self.redaction.apply(object);
         let Some(row_object) = self.table else { return whole(&object, self.conditions, out) };
         out.extend(br#"{"cells":"#);
         write(&columns::cells(&object, now), out);
@@ -114,7 +115,8 @@ fn whole(object: &Object, conditions: ConditionForm, out: &mut Vec<u8>) {
 fn core_event(event: &Event) -> Value {
     let EventSpec { about, about_uid, r#type, reason, message, count, last_seen } = &event.spec;
     let mut involved = json!(about);
-    (involved["apiVersion"], involved["uid"]) = (json!(API_VERSION), json!(about_uid));
+    involved["apiVersion"] = json!(API_VERSION);
+    involved["uid"] = json!(about_uid);
     json!({
         "apiVersion": "v1",
         "kind": "Event",

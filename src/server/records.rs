@@ -9,7 +9,7 @@ use super::admission::{self, Admitted, Half, Options, Preconditions};
 use super::error::{ApiError, Result};
 use super::present::{Form, JSON};
 use super::request::{Call, STRATEGIC};
-use crate::api::*;
+use crate::api::{Key, Kind, Metadata, Object, Ref, parse};
 use crate::cache::Cluster;
 
 /// The record as it is now, whichever controller last wrote it.

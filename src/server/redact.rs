@@ -6,14 +6,47 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use crate::api::*;
+use super::authorise::{Caller, Target, Verb, is_allowed};
+use crate::api::{
+    Attempts, FieldError, Kind, LAST_APPLIED, Name, Object, REDACTED, SecretSpec, Sensitive, Spec,
+    TEMPLATE_DIGEST_ANNOTATION, VolumeSpec, VolumeTemplate, limits,
+};
 
-/// `object` as `role` may see it.
-pub fn shown_to(role: Role, object: &Object) -> Object {
+/// What is hidden from a reader.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Redaction {
+    SecretValues,
+    SecretValuesAndMountFlags,
+}
+
+impl Redaction {
+    pub fn for_caller(caller: &Caller) -> Self {
+        if is_allowed(caller, Verb::ReadMountFlags, Target::Cluster) {
+            Self::SecretValues
+        } else {
+            Self::SecretValuesAndMountFlags
+        }
+    }
+
+    pub fn apply(self, object: &Object) -> Object {
+        match self {
+            Self::SecretValues => without_secret_values(object),
+            Self::SecretValuesAndMountFlags => without_mount_flags(without_secret_values(object)),
+        }
+    }
+}
+
+pub fn without_secret_values(object: &Object) -> Object {
     let mut shown = object.clone();
+    if let Object::Secret(secret) = &mut shown {
+        Arc::make_mut(secret).spec.data.values_mut().for_each(hide);
+        hide_in_last_applied(&mut shown);
+    }
+    shown
+}
+
+fn without_mount_flags(mut shown: Object) -> Object {
     match &mut shown {
-        Object::Secret(secret) => Arc::make_mut(secret).spec.data.values_mut().for_each(hide),
-        _ if role == Role::Admin => return shown,
         Object::Volume(volume) => {
             let volume = Arc::make_mut(volume);
             volume.spec.mount_flags.iter_mut().for_each(hide);
@@ -74,7 +107,7 @@ fn hide(value: &mut Sensitive) {
 }
 
 fn hide_inputs(call: &mut Attempts) {
-    call.inputs = Name::default();
+    call.retry.inputs = Name::default();
 }
 
 fn hide_flags(templates: &mut [VolumeTemplate]) {

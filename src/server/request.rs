@@ -7,12 +7,13 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::admission::Patch;
+use super::authorise::Caller;
 use super::error::{ApiError, Result};
-use crate::api::{FEATURES_HEADER, Features, Role};
+use crate::api::{FEATURES_HEADER, Features};
 
 /// A request, less its body.
 pub struct Call {
-    pub role: Role,
+    pub caller: Caller,
     pub query: Parameters,
     pub accept: String,
     pub content_type: String,
@@ -53,8 +54,7 @@ impl From<String> for Flag {
 
 impl Call {
     pub fn read(parts: &Parts) -> Result<Self> {
-        let role = parts.extensions.get::<Role>().copied().filter(|role| *role != Role::Join);
-        let role = role.ok_or_else(|| ApiError::unauthorized("this needs an admin or read-only token"))?;
+        let caller = Caller::of(&parts.extensions)?.clone();
         let Query(query) = Query::try_from_uri(&parts.uri).map_err(|error| ApiError::bad_request(error.body_text()))?;
         let text = |name| parts.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
         let content_type = text(header::CONTENT_TYPE).split(';').next().unwrap_or_default().trim().to_lowercase();
@@ -64,7 +64,7 @@ impl Call {
         } else {
             Features::ours()
         };
-        Ok(Self { role, query, accept: text(header::ACCEPT).into(), content_type, features })
+        Ok(Self { caller, query, accept: text(header::ACCEPT).into(), content_type, features })
     }
 
     /// A misspelt value must not turn a trial into a real write.

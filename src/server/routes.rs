@@ -11,15 +11,16 @@ use http::request::Parts;
 use http::{Method, header};
 
 use super::admission::Half;
+use super::authorise::{Target, Verb, authorise};
 use super::body::read_body;
 use super::error::{ApiError, Result};
 use super::filter::Filter;
 use super::reply::{SendWithin, holding};
 use super::request::Call;
-use super::shares::{Caller, Pool};
+use super::shares::Pool;
 use super::watch::{self, Hub};
 use super::{discovery, gauges, list, records, scale};
-use crate::api::*;
+use crate::api::{API_VERSION, GROUP, Key, Kind, Ref, limits};
 use crate::cache::Cluster;
 
 const READY_TIMEOUT: Duration = Duration::from_secs(3);
@@ -33,7 +34,7 @@ struct Server {
 }
 
 /// The whole API, as the router's fallback. Apart from `/healthz` and `/readyz`, it refuses a request that has no
-/// [`Role`] among its extensions.
+/// [`Caller`](super::authorise::Caller) among its extensions.
 pub fn router(cluster: Arc<Cluster>) -> Router {
     let server = Server {
         hub: Hub::following(&cluster),
@@ -89,14 +90,17 @@ async fn admit(server: &Server, request: Request) -> Result<Response> {
         _ => {}
     }
     let call = Call::read(&parts)?;
-    let caller = Caller::of(&parts.extensions);
+
     let resource = Resource::at(&path);
     let is_collection = resource.as_ref().is_some_and(|resource| resource.rest.is_empty());
     let is_watch = is_collection && parts.method == Method::GET && call.query.watch.0;
-    let share = if is_watch { server.watches.take(&caller)? } else { server.requests.take(&caller)? };
+    let share = if is_watch { server.watches.take(&call.caller)? } else { server.requests.take(&call.caller)? };
     let mut response = match resource {
         Some(resource) => route(server, resource, &parts, &call, body).await?,
-        None => fixed(&server.cluster, &parts.method, &path)?,
+        None => {
+            authorise(&call.caller, Verb::Read, Target::Cluster)?;
+            fixed(&server.cluster, &parts.method, &path)?
+        }
     };
     if is_watch {
         response.extensions_mut().insert(SendWithin(limits::WATCH_TIME + limits::REPLY_TIME));
@@ -106,9 +110,13 @@ async fn admit(server: &Server, request: Request) -> Result<Response> {
 
 async fn route(server: &Server, resource: Resource<'_>, parts: &Parts, call: &Call, body: Body) -> Result<Response> {
     let Resource { kind, namespace, rest } = resource;
-    let (cluster, method) = (&*server.cluster, &parts.method);
-    authorise(call.role, method, kind)?;
-    let mut room = server.body_bytes.empty_share(&Caller::of(&parts.extensions));
+    let cluster = &*server.cluster;
+    let method = &parts.method;
+    authorise(&call.caller, Verb::of(method), Target::Records { kind, namespace })?;
+    if matches!(kind, Kind::Token | Kind::Event) && !matches!(*method, Method::GET | Method::DELETE) {
+        return Err(not_allowed(method, kind));
+    }
+    let mut room = server.body_bytes.empty_share(&call.caller);
     let body = if method == Method::GET { Vec::new() } else { read_body(body, &mut room).await? };
     let Some((name, subresource)) = rest.split_first() else {
         return match *method {
@@ -134,19 +142,6 @@ async fn route(server: &Server, resource: Resource<'_>, parts: &Parts, call: &Ca
         Method::DELETE => records::delete(cluster, &target, call, &body).await,
         _ => Err(not_allowed(method, kind)),
     }
-}
-
-fn authorise(role: Role, method: &Method, kind: Kind) -> Result<()> {
-    if role != Role::Admin && method != Method::GET {
-        return Err(ApiError::forbidden("this token is read-only"));
-    }
-    if role != Role::Admin && kind == Kind::Token {
-        return Err(ApiError::forbidden("only an admin token may see tokens"));
-    }
-    if matches!(kind, Kind::Token | Kind::Event) && !matches!(*method, Method::GET | Method::DELETE) {
-        return Err(not_allowed(method, kind));
-    }
-    Ok(())
 }
 
 /// The routes that are about no record.

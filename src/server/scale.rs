@@ -11,11 +11,12 @@ use super::admission::{self, Half};
 use super::error::{ApiError, Result};
 use super::records;
 use super::request::Call;
-use crate::api::*;
+use crate::api::{JOB_LABEL, Job, JobSpec, JobType, Metadata, Object, Ref, Spec};
 use crate::cache::Cluster;
 
 pub async fn serve(cluster: &Cluster, method: &Method, target: &Ref, call: &Call, body: &[u8]) -> Result<Response> {
-    let (body, options) = (call.json(body)?, records::options(call, Half::Spec)?);
+    let body = call.json(body)?;
+    let options = records::options(call, Half::Spec)?;
     let admitted = match *method {
         Method::GET => {
             return Ok(Json(scale_of(job(target, Some(&records::fresh(cluster, target).await?))?)).into_response());

@@ -3,34 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use http::Extensions;
 use parking_lot::Mutex;
 
+use super::authorise::Caller;
 use super::error::{ApiError, Result};
 use crate::api::{Name, Role};
-
-/// The name of the token that a request came with. The gate puts it among the request's extensions, beside the role.
-#[derive(Clone)]
-pub struct TokenName(pub Name);
-
-/// Whose share a request counts against.
-#[derive(Clone)]
-pub struct Caller {
-    pub token: Name,
-    pub role: Role,
-}
-
-impl Caller {
-    /// Requests that carry a role but no token's name count as one token.
-    pub fn of(extensions: &Extensions) -> Self {
-        let token = extensions.get::<TokenName>().map(|name| name.0.clone()).unwrap_or_default();
-        Self { token, role: extensions.get::<Role>().copied().unwrap_or(Role::ReadOnly) }
-    }
-
-    fn is_admin(&self) -> bool {
-        self.role == Role::Admin
-    }
-}
 
 pub struct Pool {
     /// Follows a number in a refusal, as in "512 open watches".
@@ -78,13 +55,14 @@ impl Pool {
     }
 
     fn admit(&self, taken: &Taken, caller: &Caller, amount: usize) -> Result<()> {
-        let (total, unit) = (self.total, self.unit);
+        let total = self.total;
+        let unit = self.unit;
         let three_quarters = total - total / 4;
-        let own_limit = if caller.is_admin() { three_quarters } else { total / 2 };
+        let own_limit = if caller.role == Role::Admin { three_quarters } else { total / 2 };
         let own = taken.by_token.get(&caller.token).copied().unwrap_or(0);
         let refusal = if own + amount > own_limit {
             format!("token/{} has reached its limit of {own_limit} {unit}", caller.token)
-        } else if !caller.is_admin() && taken.by_readers + amount > three_quarters {
+        } else if caller.role != Role::Admin && taken.by_readers + amount > three_quarters {
             format!("read-only tokens have reached their limit of {three_quarters} {unit}")
         } else if taken.by_all + amount > total {
             format!("this controller has reached its limit of {total} {unit}")
@@ -101,7 +79,7 @@ impl Share {
         let taken = scopes.entry(self.scope.clone()).or_default();
         self.pool.admit(taken, &self.caller, amount)?;
         taken.by_all += amount;
-        if !self.caller.is_admin() {
+        if self.caller.role != Role::Admin {
             taken.by_readers += amount;
         }
         *taken.by_token.entry(self.caller.token.clone()).or_default() += amount;
@@ -115,7 +93,7 @@ impl Drop for Share {
         let mut scopes = self.pool.scopes.lock();
         let Some(taken) = scopes.get_mut(&self.scope) else { return };
         taken.by_all -= self.amount;
-        if !self.caller.is_admin() {
+        if self.caller.role != Role::Admin {
             taken.by_readers -= self.amount;
         }
         if let Some(own) = taken.by_token.get_mut(&self.caller.token) {

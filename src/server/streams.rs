@@ -14,10 +14,10 @@ use http::header::{AUTHORIZATION, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use tokio::time::timeout;
 
 use super::ApiError;
-use super::access::require_admin;
+use super::authorise::{Caller, Target, Verb, authorise};
 use super::reply::holding;
-use super::shares::{Caller, Pool, Share};
-use crate::api::{API_VERSION, Allocation, Key, Kind, Name, Ref, Role, TunnelPurpose, TunnelRequest, limits};
+use super::shares::{Pool, Share};
+use crate::api::{API_VERSION, Allocation, Key, Kind, Name, Ref, TunnelPurpose, TunnelRequest, limits};
 use crate::cache::Cluster;
 use crate::credentials::{Connector, SERVER_NAME};
 use crate::link::{Frame, Hub, Reader, Tunnel};
@@ -68,16 +68,17 @@ impl Parameters {
 
 async fn log(
     State(streams): State<Arc<Streams>>,
+    Extension(caller): Extension<Caller>,
     Path((namespace, name)): Path<(Name, Name)>,
     Query(asked): Query<Parameters>,
     request: Request,
 ) -> Result<Response, ApiError> {
+    authorise(&caller, Verb::ReadLogs, Target::Records { kind: Kind::Allocation, namespace: Some(&namespace) })?;
     let tail = asked.get("tail", "a number of lines")?;
     let purpose = TunnelPurpose::Logs { follow: asked.flag("follow")?, tail, previous: asked.flag("previous")? };
     if let Some(leader) = streams.hub.leader_elsewhere().await {
         return streams.forward(&leader, request).await;
     }
-    let caller = Caller::of(request.extensions());
     let (tunnel, share) = streams.open(&caller, Key::new(namespace, name), &asked, purpose).await?;
     // An error aborts the body, so that a log that was cut short does not pass for a whole one.
     let text = stream::try_unfold(tunnel, |mut tunnel| async move {
@@ -93,12 +94,12 @@ async fn log(
 
 async fn exec(
     State(streams): State<Arc<Streams>>,
-    Extension(caller): Extension<Role>,
+    Extension(caller): Extension<Caller>,
     Path((namespace, name)): Path<(Name, Name)>,
     Query(asked): Query<Parameters>,
     request: Request,
 ) -> Result<Response, ApiError> {
-    require_admin(caller, "run a command in a task")?;
+    authorise(&caller, Verb::Exec, Target::Records { kind: Kind::Allocation, namespace: Some(&namespace) })?;
     let command: Vec<_> = asked.all("command").cloned().collect();
     if command.is_empty() {
         return Err(ApiError::bad_request("give the command, as one `command` parameter for each word"));
@@ -108,7 +109,6 @@ async fn exec(
         return streams.forward(&leader, request).await;
     }
     let key = Key::new(namespace, name);
-    let caller = Caller::of(request.extensions());
     let (Tunnel { outgoing, incoming }, share) = streams.open(&caller, key.clone(), &asked, purpose).await?;
     tracing::info!("running a command in the allocation {key}");
 
@@ -146,7 +146,8 @@ impl Streams {
         let allocation = self.cluster.view().allocations.get(&key).cloned();
         let allocation = allocation.ok_or_else(|| ApiError::not_found(&Ref::new(Kind::Allocation, &key)))?;
         let task = choose_task(&allocation, asked.get("task", "a name")?)?;
-        let (node, request) = (&allocation.spec.node, TunnelRequest { allocation: allocation.uid(), task, purpose });
+        let node = &allocation.spec.node;
+        let request = TunnelRequest { allocation: allocation.id(), task, purpose };
         let share = self.open_streams.take_in(node, caller)?;
         let mut tunnel = self.hub.tunnel(node, request).await.map_err(|why| ApiError::unavailable(why.to_string()))?;
         match timeout(OPEN_TIMEOUT, tunnel.incoming.recv()).await {

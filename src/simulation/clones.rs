@@ -31,7 +31,8 @@ impl Site {
         self.power_on(&name);
 
         let power = self.world.lock().machine(&name).power.clone()?;
-        let (world, node) = (self.world.clone(), Name::new(node));
+        let world = self.world.clone();
+        let node = Name::new(node);
         tokio::spawn(power.run_until_cancelled_owned(async move {
             sleep(lifetime).await;
             world.lock().throw_away_clone(&node);

@@ -10,7 +10,9 @@ use super::mounts::admits;
 use super::site::{PATIENCE, Request, Site};
 use super::users::is_amiss;
 use super::world::{Check, NODES, World};
-use crate::api::*;
+use crate::api::{
+    AccessMode, ConditionType, Job, JobType, Key, Kind, Name, Object, Reason, Reclaim, Ref, Snapshot, Volume,
+};
 use crate::view::View;
 
 /// Longer than every back-off and the drift interval.
@@ -90,8 +92,9 @@ impl World {
         let storage = &self.storage;
         let volume = |name: &Name| view.volumes.get(&manifests::target(Kind::Volume, name).key());
         let has_disk = |name: &Name| {
-            volume(name)
-                .is_some_and(|it| !it.is_deleting() && it.disk().is_some_and(|id| storage.disks.contains_key(id)))
+            volume(name).is_some_and(|it| {
+                !it.is_deleting() && it.disk().is_some_and(|id| storage.disks.contains_key(id.as_name()))
+            })
         };
         let is_taken = |name: &Name| {
             let snapshot = view.snapshots.get(&manifests::target(Kind::Snapshot, name).key());
@@ -101,9 +104,11 @@ impl World {
             let lacks_source = volume.spec.source.as_ref().is_some_and(|source| {
                 !source.volume.as_ref().is_some_and(has_disk) && !source.snapshot.as_ref().is_some_and(is_taken)
             });
-            let rivals = volume.disk().map(|id| view.volumes_with_disk(&Key::new(manifests::PLUGIN, id.clone())).len());
+            let rivals = volume
+                .disk()
+                .map(|id| view.volumes_with_disk(&Key::new(manifests::PLUGIN, id.as_name().clone())).len());
             let is_hopeless = match volume.disk() {
-                Some(id) => !storage.disks.contains_key(id) || rivals > Some(1) && !volume.is_ready(),
+                Some(id) => !storage.disks.contains_key(id.as_name()) || rivals > Some(1) && !volume.is_ready(),
                 None => lacks_source,
             };
             if is_hopeless && !volume.is_deleting() {
@@ -119,7 +124,7 @@ impl World {
             }
         }
         let is_hopeless = |snapshot: &Snapshot| match &snapshot.status.external_id {
-            Some(id) => !storage.snapshots.contains_key(id),
+            Some(id) => !storage.snapshots.contains_key(id.as_name()),
             None => !snapshot.spec.volume.as_ref().is_some_and(has_disk),
         };
         view.snapshots.iter().find(|it| !it.is_deleting() && is_hopeless(it)).map(|it| it.reference())
@@ -155,7 +160,7 @@ impl World {
             idle.next().map_or(Ok(()), |node| Err(format!("{id} is attached to {node} for nothing")))?;
         }
         view.volumes.iter().try_for_each(|volume| {
-            let size = volume.disk().and_then(|id| self.storage.disks.get(id)).map(|disk| disk.size);
+            let size = volume.disk().and_then(|id| self.storage.disks.get(id.as_name())).map(|disk| disk.size);
             let must_wait = self.storage.traits.grows_offline && !view.attachments_of_volume(&volume.key()).is_empty();
             let has_grown = size.is_none() || size >= volume.spec.capacity || must_wait;
             require(has_grown, || format!("{} has not grown", volume.reference()))
@@ -205,7 +210,9 @@ fn copies_of(job: &Job) -> usize {
 /// A job with which `volume` has more users than its access mode admits.
 fn overbooker(view: &View, volume: &Volume) -> Option<Ref> {
     let mode = volume.spec.access_mode;
-    let (mut nodes, mut users, mut writers) = (1, 0, 0);
+    let mut nodes = 1;
+    let mut users = 0;
+    let mut writers = 0;
     let overbooks = |job: &&std::sync::Arc<Job>| {
         for mount in job.spec.tasks[0].mounts.iter().filter(|mount| mount.volume.as_ref() == Some(volume.name())) {
             users += copies_of(job);

@@ -51,7 +51,7 @@ pub const WEATHER: [(Fault, f64); 16] = [
 
 /// A fault that comes at a moment of its own.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Blow {
+pub enum Incident {
     ControllerCrashes,
     AgentCrashes,
     WatchLags,
@@ -75,7 +75,7 @@ pub enum Blow {
     AgentClockSteps,
 }
 
-impl Blow {
+impl Incident {
     pub const ALL: [Self; 21] = [
         Self::ControllerCrashes,
         Self::AgentCrashes,
@@ -117,41 +117,41 @@ impl World {
 }
 
 impl Site {
-    /// Counts the blow only if it found something to hit.
-    pub async fn strike(&mut self, blow: Blow) -> Option<()> {
-        if matches!(blow, Blow::Fence | Blow::LiveNodeFenced | Blow::PowerOff) {
+    /// Counts the incident only if it found something to hit.
+    pub async fn strike(&mut self, incident: Incident) -> Option<()> {
+        if matches!(incident, Incident::Fence | Incident::LiveNodeFenced | Incident::PowerOff) {
             // Otherwise most runs would soon have no machine left.
             let spare = self.world.lock().pick(NODES)?;
             self.power_on(spare);
             self.make_room().await;
         }
         let node = self.world.lock().busy_node();
-        let whom = match blow {
-            Blow::Fence => {
+        let whom = match incident {
+            Incident::Fence => {
                 self.fence(node).await;
                 node.into()
             }
-            Blow::LiveNodeFenced => self.fence_live(node).await.then(|| node.into())?,
-            Blow::AgentCloned => {
+            Incident::LiveNodeFenced => self.fence_live(node).await.then(|| node.into())?,
+            Incident::AgentCloned => {
                 let lifetime = self.world.lock().millis(1000..=60_000);
                 self.clone_machine(node, lifetime).await?
             }
-            Blow::AgentOutdated => {
+            Incident::AgentOutdated => {
                 let outage = self.world.lock().millis(1000..=60_000);
                 self.outdate_agent(node, outage);
                 node.into()
             }
-            Blow::MachineReplaced => {
+            Incident::MachineReplaced => {
                 self.replace_machine(node).await?;
                 node.into()
             }
-            Blow::Restore => {
+            Incident::Restore => {
                 self.backup.as_ref()?;
                 self.restore().await;
                 "user".into()
             }
-            Blow::Reboot | Blow::PowerOn => {
-                if blow == Blow::Reboot {
+            Incident::Reboot | Incident::PowerOn => {
+                if incident == Incident::Reboot {
                     self.world.lock().power_off(node);
                 }
                 let is_off = |node: &&str| self.world.lock().machine(node).power.is_none();
@@ -159,16 +159,17 @@ impl Site {
                 self.power_on(node);
                 node.into()
             }
-            _ => self.world.lock().strike(blow, node)?,
+            _ => self.world.lock().strike(incident, node)?,
         };
-        self.world.lock().count(&whom, blow);
+        self.world.lock().count(&whom, incident);
         Some(())
     }
 
     /// The leader is of a later release than the agent, until that is upgraded and so restarts.
     pub fn outdate_agent(&self, node: &str, upgraded_after: Duration) {
         self.world.lock().machine(node).agent_is_outdated = true;
-        let (world, node) = (self.world.clone(), Name::new(node));
+        let world = self.world.clone();
+        let node = Name::new(node);
         tokio::spawn(async move {
             sleep(upgraded_after).await;
             let mut world = world.lock();
@@ -196,24 +197,27 @@ impl Site {
 
 impl World {
     /// Returns whom it hit.
-    fn strike(&mut self, blow: Blow, node: &str) -> Option<Name> {
-        let (outage, steps) = (self.outage(), self.dice.u32(1..=40));
-        let (until, anyone) = (Instant::now() + outage, self.pick(CONTROLLERS)?.into());
-        let name = self.leader().filter(|_| blow == Blow::TwoLeaders || self.chance(0.8)).unwrap_or(anyone);
-        let (memory, controller) = (self.records.memory.clone(), self.controllers.get_mut(&name)?);
-        match blow {
-            Blow::ControllerCrashes => controller.life.crash_after(steps),
-            Blow::ControllerClockSteps => self.step_clock(&name),
-            Blow::WatchLags => controller.lags_until = until,
-            Blow::StoreOutOfReach => controller.cut_off_until = until,
-            Blow::WatchIsCompacted => {
+    fn strike(&mut self, incident: Incident, node: &str) -> Option<Name> {
+        let outage = self.outage();
+        let steps = self.dice.u32(1..=40);
+        let until = Instant::now() + outage;
+        let anyone = self.pick(CONTROLLERS)?.into();
+        let name = self.leader().filter(|_| incident == Incident::TwoLeaders || self.chance(0.8)).unwrap_or(anyone);
+        let memory = self.records.memory.clone();
+        let controller = self.controllers.get_mut(&name)?;
+        match incident {
+            Incident::ControllerCrashes => controller.life.crash_after(steps),
+            Incident::ControllerClockSteps => self.step_clock(&name),
+            Incident::WatchLags => controller.lags_until = until,
+            Incident::StoreOutOfReach => controller.cut_off_until = until,
+            Incident::WatchIsCompacted => {
                 controller.lags_until = until;
                 tokio::spawn(async move {
                     sleep(outage.mul_f64(0.9)).await;
                     memory.compact(memory.revision());
                 });
             }
-            Blow::TwoLeaders => {
+            Incident::TwoLeaders => {
                 let expired = memory.expire_leader()?;
                 self.records.term = None;
                 tokio::spawn(async move {
@@ -221,20 +225,20 @@ impl World {
                     expired.tell();
                 });
             }
-            _ => return self.strike_machine(blow, node, until, steps).map(|()| node.into()),
+            _ => return self.strike_machine(incident, node, until, steps).map(|()| node.into()),
         }
         Some(name)
     }
 
-    fn strike_machine(&mut self, blow: Blow, node: &str, until: Instant, steps: u32) -> Option<()> {
+    fn strike_machine(&mut self, incident: Incident, node: &str, until: Instant, steps: u32) -> Option<()> {
         let machine = self.machine(node);
         machine.power.as_ref()?;
-        match blow {
-            Blow::AgentCrashes => machine.agent.crash_after(steps),
-            Blow::Partition => machine.cut_off_until = machine.cut_off_until.max(until),
-            Blow::PowerOff => self.power_off(node),
-            Blow::AgentClockSteps => self.step_clock(node),
-            Blow::TaskRecordDamaged => {
+        match incident {
+            Incident::AgentCrashes => machine.agent.crash_after(steps),
+            Incident::Partition => machine.cut_off_until = machine.cut_off_until.max(until),
+            Incident::PowerOff => self.power_off(node),
+            Incident::AgentClockSteps => self.step_clock(node),
+            Incident::TaskRecordDamaged => {
                 let tasks: Vec<_> = machine.tasks.keys().cloned().collect();
                 let victim = self.pick(tasks)?;
                 let unreadable_for = self.millis(0..=90_000);
@@ -247,7 +251,8 @@ impl World {
             }
             _ => {
                 let running = machine.tasks.iter().filter(|(_, task)| task.is_running());
-                let victims = running.filter(|(_, task)| task.plugin.is_some() == (blow == Blow::PluginCrashes));
+                let victims =
+                    running.filter(|(_, task)| task.plugin.is_some() == (incident == Incident::PluginCrashes));
                 let victims: Vec<_> = victims.map(|(id, _)| id.clone()).collect();
                 let victim = self.pick(victims)?;
                 self.end_task(node, &victim, Some(1));

@@ -21,8 +21,8 @@ use crate::agent::{Host, Resolver};
 use crate::api::{Name, Sensitive};
 use crate::workload::{self, Drivers, Error, Exit, Launch, PullProgress, Runtime, State, TaskId};
 
-/// A detach that a node's silence excused may land this long after the node is back: a deadline and its grace.
-const EXCUSE_OUTLASTS_SILENCE: Duration = Duration::from_secs(15);
+/// A detach that a node's silence allowed may land this long after the node is back: a deadline and its grace.
+const DETACH_OUTLASTS_SILENCE: Duration = Duration::from_secs(15);
 
 pub struct Machine {
     /// The name under which its agent joins.
@@ -46,7 +46,7 @@ pub struct Machine {
     /// How much of the journal a power cut leaves for sure.
     synced: usize,
     heard: Instant,
-    excused_until: Instant,
+    may_be_detached_until: Instant,
 }
 
 #[derive(Clone)]
@@ -91,7 +91,7 @@ impl Machine {
             journal: Vec::new(),
             synced: 0,
             heard: Instant::now(),
-            excused_until: Instant::now(),
+            may_be_detached_until: Instant::now(),
         }
     }
 
@@ -136,13 +136,13 @@ impl Machine {
 
     pub fn end_silence(&mut self) {
         if self.heard.elapsed() >= DETACH_AFTER {
-            self.excused_until = Instant::now() + EXCUSE_OUTLASTS_SILENCE;
+            self.may_be_detached_until = Instant::now() + DETACH_OUTLASTS_SILENCE;
         }
         self.heard = Instant::now();
     }
 
     pub fn has_been_silent(&self) -> bool {
-        self.heard.elapsed() >= DETACH_AFTER || Instant::now() < self.excused_until
+        self.heard.elapsed() >= DETACH_AFTER || Instant::now() < self.may_be_detached_until
     }
 }
 
@@ -186,7 +186,8 @@ impl World {
     }
 
     fn start_task(&mut self, node: &Name, launch: &Launch) -> jiff::Timestamp {
-        let (since, env) = (self.task_time(node), &launch.env);
+        let since = self.task_time(node);
+        let env = &launch.env;
         self.check_runs_once(node, launch);
         let task = Task {
             state: State::Running { since },
@@ -372,7 +373,11 @@ impl Host for Process {
     }
 
     async fn replace_journal(&self, bytes: Vec<u8>) -> io::Result<()> {
-        self.write_journal(|machine| (machine.synced, machine.journal) = (bytes.len(), bytes)).await
+        self.write_journal(|machine| {
+            machine.synced = bytes.len();
+            machine.journal = bytes;
+        })
+        .await
     }
 
     async fn make_folder(&self, _: &Path) -> io::Result<()> {

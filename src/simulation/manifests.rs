@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::other_driver;
 use super::storage::Traits;
-use crate::api::*;
+use crate::api::{AccessMode, DEFAULT_NAMESPACE, JobType, Key, Kind, Object, PluginType, Reclaim, Ref, Span};
 
 pub const PLUGIN: &str = "disks";
 pub const CONTROLLER_JOB: &str = "ctl";

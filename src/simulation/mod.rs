@@ -1,7 +1,7 @@
-//! A whole cluster on one thread with a paused clock, under faults that a seed picks. `docs/guarantees.md` says what
+//! A whole cluster on one thread with a paused clock, under faults that a seed picks. `docs/testing.md` says what
 //! it checks.
 //!
-//! Admission, `control` and `agent` are the real ones. The store's wire, the links, machines, plugins and disks are
+//! Admission, `leader` and `agent` are the real ones. The store's wire, the links, machines, plugins and disks are
 //! simulated behind their traits, and safety is judged from those alone. It stays away from real I/O and real time.
 
 mod clocks;

@@ -33,7 +33,8 @@ impl fmt::Debug for User {
 
 impl World {
     pub fn serve_node(&mut self, node: &Name, call: &NodeCall) -> Result<Option<Usage>, CallError> {
-        let (disk, mounts) = (&call.disk, &self.machines[node].mounts);
+        let disk = call.disk.as_name();
+        let mounts = &self.machines[node].mounts;
         match (&call.request, &call.staging) {
             (NodeRequest::Stage, Some(staging)) => self.mount(node, staging, disk, None, false)?,
             (NodeRequest::Publish { target, read_only }, staging) => {
@@ -75,7 +76,8 @@ impl World {
         staging: Option<PathBuf>,
         read_only: bool,
     ) -> Result<(), CallError> {
-        let (traits, mounts) = (self.storage.traits, &self.machines[node].mounts);
+        let traits = self.storage.traits;
+        let mounts = &self.machines[node].mounts;
         if mounts.contains_key(path) {
             return Ok(());
         }
@@ -108,7 +110,8 @@ impl World {
             for (task, (path, writes)) in machine.running().flat_map(|task| task.mounts.iter().map(move |m| (task, m)))
             {
                 if let Some(mount) = machine.mounts.get(path).filter(|mount| mount.disk == *disk && !mount.is_severed) {
-                    let (node, allocation) = (node.clone(), task.allocation.clone());
+                    let node = node.clone();
+                    let allocation = task.allocation.clone();
                     users.push(User { node, allocation, writes: *writes && !mount.read_only });
                 }
             }
@@ -123,7 +126,8 @@ impl World {
         };
         let users = self.users_of(&id);
         let Ok(disk) = self.storage.disk(&id) else { return };
-        let (mode, last_node) = (disk.mode, disk.last_used_on.replace(node.clone()));
+        let mode = disk.mode;
+        let last_node = disk.last_used_on.replace(node.clone());
         let nodes: BTreeSet<_> = users.iter().map(|user| &user.node).collect();
         if !admits(mode, nodes.len(), users.len(), users.iter().filter(|user| user.writes).count()) {
             self.violate(Check::OneWriter, format_args!("{id} is {mode}, and is used by {users:?}"));

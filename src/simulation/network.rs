@@ -26,14 +26,15 @@ impl Dialer for Process {
             return Err(unreachable());
         }
         let doors = world.controllers.iter().filter(|(_, controller)| !controller.life.ended.is_cancelled());
-        let doors = doors.filter_map(|(name, controller)| Some((name.clone(), controller.door.clone()?)));
-        let doors: Vec<_> = doors.filter(|(_, door)| !door.is_closed()).collect();
-        let (leader, door) = world.pick(doors).ok_or_else(unreachable)?;
+        let doors = doors.filter_map(|(name, controller)| Some((name.clone(), controller.arrivals.clone()?)));
+        let doors: Vec<_> = doors.filter(|(_, arrivals)| !arrivals.is_closed()).collect();
+        let (leader, arrivals) = world.pick(doors).ok_or_else(unreachable)?;
 
         let hello = world.transmit_hello(&self.name, hello).ok_or_else(unreachable)?;
         let ((up, agent_says), (to_leader, leader_hears)) = (mpsc::channel(16), mpsc::channel(16));
         let ((leader_down, leader_says), (to_agent, down)) = (mpsc::channel(256), mpsc::channel(256));
-        door.try_send(Arrival { hello, invited: true, up: leader_hears, down: leader_down })
+        arrivals
+            .try_send(Arrival { hello, invited: true, up: leader_hears, down: leader_down })
             .map_err(|_| unreachable())?;
         world.note(&self.name, format_args!("dials {leader}"));
         world.hear(&self.name, &leader);

@@ -15,7 +15,10 @@ use super::other_driver;
 use super::process::Process;
 use super::storage::{Reach, refusal};
 use super::world::{Milestone, World};
-use crate::api::*;
+use crate::api::{
+    CallError, Capability, Code, ControllerCall, Creation, DiskId, Fingerprint, Name, PluginType, Reply, Request,
+    Service, Span, StorageNode, StorageNodeId, Usage,
+};
 use crate::csi::{self, Connection, Connector, NodeCall, NodeRequest};
 
 /// The plugin's share of a call's grace of five seconds.
@@ -93,7 +96,8 @@ impl Instance {
             return Err(CallError::NotSent("the connection has dropped".into()));
         }
         let Process { world, name, .. } = self.agent.clone();
-        let (fate, label) = (world.lock().fate(&name, method, limit), format!("{method} {about}"));
+        let fate = world.lock().fate(&name, method, limit);
+        let label = format!("{method} {about}");
         let delay = if let Fate::Lands(delay) = fate { delay } else { Duration::from_millis(5) };
         {
             let mut world = world.lock();
@@ -134,9 +138,13 @@ impl csi::Plugin for Instance {
     }
 
     async fn fingerprint(&self, role: PluginType, _: Span) -> csi::Result<Fingerprint> {
-        use Capability::*;
+        use Capability::{
+            Attach, Clone, ControllerGrow, ControllerMultiWriter, ControllerService, CreateDelete, GrowOffline,
+            GrowOnline, ListPublishedNodes, NodeGrow, NodeMultiWriter, Snapshot, Stage, Topology,
+        };
         self.agent.wait().await;
-        let (traits, node) = (self.agent.world.lock().storage.traits, &self.agent.name);
+        let traits = self.agent.world.lock().storage.traits;
+        let node = &self.agent.name;
         let optional = [
             (Topology, traits.reach != Reach::Anywhere),
             (GrowOnline, !traits.grows_offline),
@@ -150,7 +158,8 @@ impl csi::Plugin for Instance {
             .chain([ControllerService, CreateDelete, Snapshot, Clone, ControllerGrow])
             .chain([ControllerMultiWriter, NodeMultiWriter])
             .filter(|it| {
-                (role.serves_controller() || !it.is_of_controller()) && (role.serves_node() || !it.is_of_node())
+                (role.serves_controller() || it.service() != Service::Controller)
+                    && (role.serves_node() || it.service() != Service::Node)
             });
         if self.is_other_driver {
             self.agent.world.lock().count(node, Milestone::OtherDriverAnswered);
@@ -160,7 +169,7 @@ impl csi::Plugin for Instance {
             version: "1".into(),
             capabilities: capabilities.collect(),
             node: role.serves_node().then(|| StorageNode {
-                id: node.clone(),
+                id: StorageNodeId::new(node.clone()),
                 topology: traits.place_of(node),
                 max_volumes: 0,
             }),
@@ -174,9 +183,10 @@ impl csi::Plugin for Instance {
             }
             Request::CreateVolume(Creation { name, .. }) => format!("{name:.11}"),
             Request::DeleteSnapshot { snapshot } => snapshot.to_string(),
-            request => request.disk().map(Name::to_string).unwrap_or_default(),
+            request => request.disk().map(DiskId::to_string).unwrap_or_default(),
         };
-        let (method, call) = (call.request.method().to_string(), call.clone());
+        let method = call.request.method().to_string();
+        let call = call.clone();
         if self.is_other_driver {
             let about = format!("{about} (the other driver)");
             return self
@@ -197,7 +207,9 @@ impl csi::Plugin for Instance {
         };
         // An allocation's name ends as its uid begins.
         let user = path.and_then(|path| path.file_name()?.to_str()).unwrap_or_default();
-        let (about, limit, call) = (format!("{} {user:.5}", call.disk), call.timeout, call.clone());
+        let about = format!("{} {user:.5}", call.disk);
+        let limit = call.timeout;
+        let call = call.clone();
         if self.is_other_driver {
             let about = format!("{about} (the other driver)");
             return self.call(method, about, limit, move |_, _| other_driver::serve_node(&call.request)).await;

@@ -3,7 +3,8 @@
 use std::future::{pending, poll_fn};
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
@@ -62,7 +63,9 @@ impl Process {
     /// Runs a role until it crashes. It has no other reason to end.
     pub async fn run(&self, role: impl Future<Output = String>) {
         self.world.lock().note(&self.name, "starts");
-        let (mut role, mut instant, mut polls) = (pin!(role), Instant::now(), 0);
+        let mut role = pin!(role);
+        let mut instant = Instant::now();
+        let mut polls = 0;
         let watched = poll_fn(|context| {
             polls = if std::mem::replace(&mut instant, Instant::now()) == instant { polls + 1 } else { 0 };
             if polls > MOST_POLLS_PER_INSTANT { "it spins".to_owned().into() } else { role.as_mut().poll(context) }

@@ -13,7 +13,7 @@ use super::plugin::Fate;
 use super::site::{Request, Site, simulate};
 use super::storage::{Reach, Traits};
 use super::world::{Check, NODES, World};
-use crate::api::*;
+use crate::api::{AccessMode, JobType, Kind, Name, Object, Reason, Reclaim};
 use crate::view::View;
 
 /// The first that the storage makes.
@@ -32,7 +32,9 @@ fn play(traits: Traits, story: impl AsyncFn(&mut Site)) {
             story(site).await;
             site.finish().await;
         });
-        report.violation.inspect(|violation| panic!("{}\n{violation}", report.trace.join("\n")));
+        if let Some(violation) = report.violation {
+            panic!("{}\n{violation}", report.trace.join("\n"));
+        }
     }
 }
 
@@ -238,7 +240,7 @@ fn a_local_disk_that_the_backup_does_not_know_is_detached_only_through_its_own_n
         let node = site.world.lock().users_of(&"disk2".into())[0].node.clone();
         site.script("ControllerUnpublishVolume", Fate::LandsAndFails);
         site.restore().await;
-        site.until(|view, _| view.attachments.iter().any(|it| it.status.call.last_error.is_some())).await;
+        site.until(|view, _| view.attachments.iter().any(|it| it.status.call.retry.last_error.is_some())).await;
         site.world.lock().machine(&node).cut_off_until = Instant::now() + seconds(60);
         sleep(seconds(60)).await;
     });

@@ -49,8 +49,11 @@ impl World {
     /// A Volume that nothing uses, or a Snapshot, with its id in the storage.
     pub fn deletable(&mut self, view: &View) -> Option<(Ref, Name)> {
         let unused = view.volumes.iter().filter(|volume| view.allocations_using_volume(&volume.key()).is_empty());
-        let volumes = unused.filter_map(|it| Some((it.reference(), it.status.external_id.clone()?)));
-        let snapshots = view.snapshots.iter().filter_map(|it| Some((it.reference(), it.status.external_id.clone()?)));
+        let volumes = unused.filter_map(|it| Some((it.reference(), it.status.external_id.as_ref()?.as_name().clone())));
+        let snapshots = view
+            .snapshots
+            .iter()
+            .filter_map(|it| Some((it.reference(), it.status.external_id.as_ref()?.as_name().clone())));
         self.pick(volumes.chain(snapshots))
     }
 

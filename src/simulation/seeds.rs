@@ -1,23 +1,24 @@
 //! Runs that a seed writes. `hack/simulate` runs many, or replays one.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use super::faults::{Blow, WEATHER};
+use super::faults::{Incident, WEATHER};
 use super::manifests;
 use super::site::{Report, Request, Site, simulate};
 use super::storage::Traits;
 use super::users::{ACTIONS, Action};
-use super::world::{Milestone, Tally};
+use super::world::{Counts, Milestone};
 
 const SEEDS: Range<u64> = 0..200;
 /// A batch stops after this many, since the rest are likely to be the same fault.
 const MOST_FAILURES: usize = 20;
 
-/// `BERTH_WITHOUT` names blows and actions to leave out, which shows what a failure depends on.
+/// `BERTH_WITHOUT` names incidents and actions to leave out, which shows what a failure depends on.
 fn is_left_out(name: &str) -> bool {
     std::env::var("BERTH_WITHOUT").unwrap_or_default().split(' ').any(|left_out| left_out == name)
 }
@@ -33,7 +34,9 @@ fn run(seed: u64, is_traced: bool) -> Report {
 
 impl Site {
     async fn storm(&mut self) {
-        let (mut actions, mut blows, mut plugin) = (Vec::new(), Vec::new(), manifests::plugin(&self.traits));
+        let mut actions = Vec::new();
+        let mut incidents = Vec::new();
+        let mut plugin = manifests::plugin(&self.traits);
         let steps = {
             let mut world = self.world.lock();
             world.pick_weather();
@@ -42,9 +45,11 @@ impl Site {
                 actions
                     .extend(std::iter::repeat_n(action, if keeps_it_moving || world.chance(0.7) { weight } else { 0 }));
             }
-            blows.extend(Blow::ALL.into_iter().filter(|blow| *blow == Blow::PowerOn || world.chance(0.4)));
+            incidents.extend(
+                Incident::ALL.into_iter().filter(|incident| *incident == Incident::PowerOn || world.chance(0.4)),
+            );
             actions.retain(|action| !is_left_out(&format!("{action:?}")));
-            blows.retain(|blow| !is_left_out(&format!("{blow:?}")));
+            incidents.retain(|incident| !is_left_out(&format!("{incident:?}")));
             world.dice.shuffle(&mut plugin);
             world.dice.usize(10..40)
         };
@@ -56,15 +61,15 @@ impl Site {
             self.pause().await;
         }
         for _ in 0..steps {
-            if blows.contains(&Blow::Restore) && self.backup.is_none() {
+            if incidents.contains(&Incident::Restore) && self.backup.is_none() {
                 self.act(Action::BackUp).await;
             }
-            let (blow, action) = {
+            let (incident, action) = {
                 let mut world = self.world.lock();
-                (world.pick(&blows).filter(|_| world.chance(0.4)), world.pick(&actions))
+                (world.pick(&incidents).filter(|_| world.chance(0.4)), world.pick(&actions))
             };
-            if let Some(blow) = blow {
-                self.strike(*blow).await;
+            if let Some(incident) = incident {
+                self.strike(*incident).await;
             } else if let Some(action) = action {
                 self.act(*action).await;
             }
@@ -84,8 +89,10 @@ impl Site {
 }
 
 /// Fails with every seed that broke a promise.
-fn run_all(seeds: Range<u64>) -> Tally {
-    let (next, failures, tally) = (AtomicU64::new(seeds.start), Mutex::new(Vec::new()), Mutex::new(Tally::new()));
+fn run_all(seeds: Range<u64>) -> Counts {
+    let next = AtomicU64::new(seeds.start);
+    let failures = Mutex::new(Vec::new());
+    let counts = Mutex::new(Counts::new());
     let work = || {
         let claim = || Some(next.fetch_add(1, Relaxed)).filter(|seed| *seed < seeds.end);
         for seed in std::iter::from_fn(claim).take_while(|_| failures.lock().len() < MOST_FAILURES) {
@@ -94,7 +101,7 @@ fn run_all(seeds: Range<u64>) -> Tally {
                 eprintln!("seed {seed}: {violation}");
                 failures.lock().push(seed);
             }
-            report.tally.into_iter().for_each(|(what, count)| *tally.lock().entry(what).or_default() += count);
+            report.counts.into_iter().for_each(|(what, count)| *counts.lock().entry(what).or_default() += count);
         }
     };
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
@@ -102,7 +109,7 @@ fn run_all(seeds: Range<u64>) -> Tally {
     let mut failures = failures.into_inner();
     failures.sort_unstable();
     assert!(failures.is_empty(), "seeds {failures:?} failed; for a trace, run: hack/simulate {}", failures[0]);
-    tally.into_inner()
+    counts.into_inner()
 }
 
 /// `BERTH_SEEDS` holds the first seed and a count. One seed alone is traced.
@@ -116,25 +123,28 @@ fn every_seed_keeps_every_promise() {
     }
     let report = run(numbers[0], true);
     report.trace.iter().for_each(|line| println!("{line}"));
-    report.violation.inspect(|violation| panic!("seed {}: {violation}", numbers[0]));
+    if let Some(violation) = report.violation {
+        panic!("seed {}: {violation}", numbers[0]);
+    }
 }
 
-fn assert_everything_happened(tally: &Tally) {
+fn assert_everything_happened(counts: &Counts) {
     let expected = (WEATHER.iter().map(|(fault, _)| format!("{fault:?}")))
         .chain(ACTIONS.iter().map(|(action, _)| format!("{action:?}")))
-        .chain(Blow::ALL.iter().map(|blow| format!("{blow:?}")))
+        .chain(Incident::ALL.iter().map(|incident| format!("{incident:?}")))
         .chain(Milestone::ALL.iter().map(|milestone| format!("{milestone:?}")));
-    let missing: Vec<_> = expected.filter(|what| !tally.contains_key(what) && !is_left_out(what)).collect();
+    let missing: Vec<_> = expected.filter(|what| !counts.contains_key(what) && !is_left_out(what)).collect();
     assert!(missing.is_empty(), "in no run did this happen: {missing:?}");
-    assert!(tally["VolumeMoved"] >= SEEDS.end / 2, "volumes seldom moved: {tally:?}");
+    assert!(counts["VolumeMoved"] >= SEEDS.end / 2, "volumes seldom moved: {counts:?}");
 }
 
 #[test]
 fn a_seed_replays_exactly() {
     for seed in 0..10 {
-        let (first, second) = (run(seed, true), run(seed, true));
+        let first = run(seed, true);
+        let second = run(seed, true);
         assert_eq!(first.trace.iter().zip(&second.trace).find(|(a, b)| a != b), None, "seed {seed}");
         assert_eq!(first.trace.len(), second.trace.len(), "seed {seed}");
-        assert_eq!(first.tally, run(seed, false).tally, "tracing changes seed {seed}");
+        assert_eq!(first.counts, run(seed, false).counts, "tracing changes seed {seed}");
     }
 }

@@ -18,17 +18,23 @@ use super::network::LONGEST_CALL_DELAY;
 use super::process::{Life, Process};
 use super::storage::Traits;
 use super::store::{BY_USER, FaultyStore, Records};
-use super::world::{Check, NODES, Shared, Tally, Violation, World};
-use crate::api::*;
+use super::world::{Check, Counts, NODES, Shared, Violation, World};
+use crate::api::{
+    ConditionType, Epoch, EpochSpec, Key, Kind, Labels, Name, Object, Ref, Resources, Write, short_digest,
+};
 use crate::cache::{self, Cluster};
 use crate::link::Arrival;
+use crate::reconcile::Step;
 use crate::server::admission::{self, Half, Options, Patch, Preconditions};
 use crate::store::{Store, backup};
 use crate::view::View;
+use crate::words::listed;
 use crate::{agent, leader};
 
 pub const CONTROLLERS: [&str; 2] = ["c0", "c1"];
 pub const NODE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Much shorter than in production, to catch a missed wake-up before some other change covers it up.
+const SWEEP_REST: Duration = Duration::from_secs(5);
 /// Far beyond every fault, deadline and back-off.
 pub const PATIENCE: Duration = Duration::from_secs(20 * 60);
 
@@ -36,7 +42,7 @@ pub struct Controller {
     pub life: Life,
     pub cluster: Option<Arc<Cluster>>,
     /// Open while it believes that it leads.
-    pub door: Option<mpsc::Sender<Arrival>>,
+    pub arrivals: Option<mpsc::Sender<Arrival>>,
     /// The last that it won.
     pub term: u64,
     pub lags_until: Instant,
@@ -47,7 +53,7 @@ pub struct Controller {
 pub struct Report {
     pub violation: Option<Violation>,
     pub trace: Vec<String>,
-    pub tally: Tally,
+    pub counts: Counts,
 }
 
 pub enum Request {
@@ -105,8 +111,9 @@ pub fn simulate(dice: fastrand::Rng, traits: Traits, is_traced: bool, story: imp
         }
         // They hold the world, which would never be freed.
         world.controllers.clear();
-        let (violation, trace) = (world.violation.clone(), world.trace.take().unwrap_or_default());
-        Report { violation, trace, tally: world.tally.clone() }
+        let violation = world.violation.clone();
+        let trace = world.trace.take().unwrap_or_default();
+        Report { violation, trace, counts: world.counts.clone() }
     })
 }
 
@@ -115,7 +122,8 @@ fn supervise<Role>(world: &Shared, name: &str, host: CancellationToken, role: fn
 where
     Role: Future<Output = String> + Send + 'static,
 {
-    let (world, name) = (world.clone(), Name::new(name));
+    let world = world.clone();
+    let name = Name::new(name);
     tokio::spawn(async move {
         while !host.is_cancelled() {
             let process = Process::new(&world, &name, &host);
@@ -128,8 +136,9 @@ where
 
 async fn run_controller(process: Process) -> String {
     let Process { world, name, life } = &process;
-    let (life, now) = (life.clone(), Instant::now());
-    let controller = Controller { life, cluster: None, door: None, term: 0, lags_until: now, cut_off_until: now };
+    let life = life.clone();
+    let now = Instant::now();
+    let controller = Controller { life, cluster: None, arrivals: None, term: 0, lags_until: now, cut_off_until: now };
     let clock = world.lock().new_clock(name);
     world.lock().controllers.insert(name.clone(), controller);
     let (cluster, following) = match Cluster::open(Arc::new(FaultyStore::new(&process)), clock).await {
@@ -137,17 +146,35 @@ async fn run_controller(process: Process) -> String {
         Err(error) => return error.to_string(),
     };
     world.lock().controllers.get_mut(name).unwrap().cluster = Some(cluster.clone());
-    let open_door = || {
-        let (door, arrivals) = mpsc::channel(16);
-        world.lock().controllers.get_mut(name).unwrap().door = Some(door);
+    let accept_links = || {
+        let (sender, arrivals) = mpsc::channel(16);
+        world.lock().controllers.get_mut(name).unwrap().arrivals = Some(sender);
         arrivals
     };
-    let settings = leader::Settings { advertise: name.to_string(), node_timeout: NODE_TIMEOUT };
+    let shared = world.clone();
+    let fail = move |subject: &Ref, step: &Step| {
+        shared.lock().violate(Check::NoMissedWakeUp, format_args!("nothing woke {subject} for {}", describe(step)));
+    };
+    let sweep = leader::SweepSettings { rest: SWEEP_REST, on_missed_wake_up: Arc::new(fail) };
+    let settings = leader::Settings { advertise: name.to_string(), node_timeout: NODE_TIMEOUT, sweep };
     tokio::select! {
         biased;
         error = following => error.to_string(),
-        result = leader::run(cluster, settings, open_door, CancellationToken::new()) => format!("{result:?}"),
+        result = leader::run(cluster, settings, accept_links, CancellationToken::new()) => format!("{result:?}"),
     }
+}
+
+fn describe(step: &Step) -> String {
+    let writes = step.txn.writes.iter().map(|write| match write {
+        Write::Put(object) => format!(
+            "writing {} {:?}",
+            object.reference(),
+            object.conditions().verdict(ConditionType::Ready).map_err(|wait| wait.message)
+        ),
+        Write::Delete(record) => format!("removing {record}"),
+    });
+    let events = step.notices.iter().map(|notice| format!("the event {:?}", notice.message));
+    listed(step.call.iter().map(|call| call.method().to_string()).chain(writes).chain(events))
 }
 
 async fn run_agent(process: Process) -> String {
@@ -258,7 +285,8 @@ impl Site {
     pub async fn fence(&self, node: &str) {
         self.world.lock().power_off(node);
         self.world.lock().throw_away_clone(node);
-        let (target, spec) = (target(Kind::Node, node), serde_json::json!({"fenced": true}));
+        let target = target(Kind::Node, node);
+        let spec = serde_json::json!({"fenced": true});
         let request = Request::Patch(target.clone(), spec);
         if self.read(|view, _| view.object(&target).is_none()).await {
             return;
@@ -308,7 +336,8 @@ impl Site {
             let is_known = |id: &&Name| entries.iter().any(|(_, record)| mentions(record, "externalId", id));
             let unknown = storage.disks.keys().chain(storage.snapshots.keys()).filter(|id| !is_known(id));
             storage.kept.extend(unknown.cloned());
-            (storage.was_restored, world.records) = (true, Records::new());
+            storage.was_restored = true;
+            world.records = Records::new();
             let spec = EpochSpec { number: world.now().millis().unsigned_abs(), recovering: true };
             let mut epoch = Object::from(Epoch::new(&Key::global(EpochSpec::NAME), spec));
             epoch.stamp(world.new_clock("user").new_uid(), world.now());

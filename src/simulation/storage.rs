@@ -7,7 +7,10 @@ use tokio::time::Instant;
 
 use super::manifests::SNAPSHOTS_KEPT;
 use super::world::{Check, Milestone, World};
-use crate::api::*;
+use crate::api::{
+    AccessMode, CallError, Code, ControllerCall, Creation, DiskId, Method, Name, Reply, Request, Size, SnapshotId,
+    StorageNodeId, Strings, Topology,
+};
 
 /// What kind of driver a run has.
 #[derive(Clone, Copy, Debug)]
@@ -90,7 +93,7 @@ pub struct Disk {
 
 impl Disk {
     pub fn is_single_node(&self) -> bool {
-        use AccessMode::*;
+        use AccessMode::{SingleNodeMultiWriter, SingleNodeReader, SingleNodeWriter};
         matches!(self.mode, SingleNodeWriter | SingleNodeReader | SingleNodeMultiWriter)
     }
 }
@@ -162,22 +165,22 @@ impl World {
         if traits.needs_secret && call.secret.is_empty() && call.request.method() != Method::ListVolumes {
             return Err(refusal(Code::Unauthenticated, "no secret"));
         }
-        let disk = call.request.disk().and_then(|disk| self.storage.disks.get(disk));
+        let disk = call.request.disk().and_then(|disk| self.storage.disks.get(disk.as_name()));
         if traits.reach == Reach::Node && disk.is_some_and(|disk| disk.place != traits.place_of(through)) {
             self.violate(Check::CsiOrder, format_args!("{through} is asked about a disk of another node"));
         }
         match &call.request {
             Request::CreateVolume(creation) => self.create(through, creation),
             Request::ValidateVolume { disk, .. } => {
-                self.storage.disk(disk)?;
+                self.storage.disk(disk.as_name())?;
                 self.count(through, Milestone::DiskAdopted);
                 Ok(Reply::Done)
             }
-            Request::DeleteVolume { disk } => self.delete(disk),
-            Request::Attach { disk, storage_node, .. } => self.attach(disk, storage_node),
-            Request::Detach { disk, storage_node } => self.detach(disk, storage_node),
+            Request::DeleteVolume { disk } => self.delete(disk.as_name()),
+            Request::Attach { disk, storage_node, .. } => self.attach(disk.as_name(), storage_node.as_name()),
+            Request::Detach { disk, storage_node } => self.detach(disk.as_name(), storage_node.as_name()),
             Request::Grow { disk, capacity, .. } => {
-                let disk = self.storage.disk(disk)?;
+                let disk = self.storage.disk(disk.as_name())?;
                 if traits.grows_offline && disk.size < *capacity && !disk.attached.is_subset(&disk.forgotten_on) {
                     return Err(refusal(Code::FailedPrecondition, "the disk is attached"));
                 }
@@ -186,14 +189,16 @@ impl World {
                 self.count(through, Milestone::DiskGrown);
                 Ok(Reply::Grown { capacity, node_must_grow: traits.stages })
             }
-            Request::CreateSnapshot { name, disk, parameters } => self.take_snapshot(name, disk, parameters),
+            Request::CreateSnapshot { name, disk, parameters } => self.take_snapshot(name, disk.as_name(), parameters),
             Request::FindSnapshot { .. } => Err(refusal(Code::Unimplemented, "snapshots are not listed")),
             Request::DeleteSnapshot { snapshot } => {
-                self.delete_snapshot(snapshot);
+                self.delete_snapshot(snapshot.as_name());
                 Ok(Reply::Done)
             }
             Request::ListPublished { .. } => {
-                let listed = |(id, disk): (&Name, &Disk)| (id.clone(), disk.attached.iter().cloned().collect());
+                let listed = |(id, disk): (&Name, &Disk)| {
+                    (DiskId::new(id.clone()), disk.attached.iter().cloned().map(StorageNodeId::new).collect())
+                };
                 Ok(Reply::Published { disks: self.storage.disks.iter().map(listed).collect(), next: String::new() })
             }
         }
@@ -208,12 +213,16 @@ impl World {
         let id = match storage.disks.iter().find(|(_, disk)| is_same(disk)) {
             Some((id, _)) => id.clone(),
             None => {
-                creation.from_disk.as_ref().map(|source| storage.disk(source)).transpose()?;
-                if creation.from_snapshot.as_ref().is_some_and(|source| !storage.snapshots.contains_key(source)) {
+                creation.from_disk.as_ref().map(|source| storage.disk(source.as_name())).transpose()?;
+                if creation
+                    .from_snapshot
+                    .as_ref()
+                    .is_some_and(|source| !storage.snapshots.contains_key(source.as_name()))
+                {
                     return Err(refusal(Code::NotFound, "no such snapshot"));
                 }
-                let (id, is_copy) =
-                    (storage.new_id("disk"), creation.from_disk.is_some() || creation.from_snapshot.is_some());
+                let id = storage.new_id("disk");
+                let is_copy = creation.from_disk.is_some() || creation.from_snapshot.is_some();
                 let disk = Disk {
                     name: creation.name.as_str().into(),
                     size: creation.capacity.unwrap_or_default(),
@@ -240,7 +249,7 @@ impl World {
             context: Strings::new(),
             topology,
             has_source: disk.is_copy,
-            disk: id,
+            disk: DiskId::new(id),
         })
     }
 
@@ -274,17 +283,17 @@ impl World {
     }
 
     fn detach(&mut self, id: &Name, node: &Name) -> Result<Reply, CallError> {
-        let is_excused = self.storage.traits.cuts_off && self.machines[node].has_been_silent();
+        let is_cut_off = self.storage.traits.cuts_off && self.machines[node].has_been_silent();
         let Ok(disk) = self.storage.disk(id) else { return Ok(Reply::Done) };
         disk.attached.remove(node);
         disk.forgotten_on.remove(node);
-        if is_excused {
+        if is_cut_off {
             disk.taken_from.insert(node.clone());
         }
         if !self.nodes_mounting(id).contains(node) {
             return Ok(Reply::Done);
         }
-        if is_excused {
+        if is_cut_off {
             self.count(node, Milestone::NodeCutOff);
             let mounts = self.machine(node).mounts.values_mut();
             mounts.filter(|mount| mount.disk == *id).for_each(|mount| mount.is_severed = true);
@@ -306,12 +315,17 @@ impl World {
                     series.push(id.clone());
                 }
             }
-            return Ok(Reply::Snapshot { snapshot: id.clone(), size: Some(snapshot.size), ready: true });
+            return Ok(Reply::Snapshot {
+                snapshot: SnapshotId::new(id.clone()),
+                size: Some(snapshot.size),
+                ready: true,
+            });
         }
-        let (size, id) = (storage.disk(disk)?.size, storage.new_id("snap"));
+        let size = storage.disk(disk)?.size;
+        let id = storage.new_id("snap");
         let scheduled_for = parameters.contains_key("scheduled").then(|| disk.clone());
         storage.snapshots.insert(id.clone(), StoredSnapshot { name: name.into(), size, scheduled_for });
-        Ok(Reply::Snapshot { snapshot: id, size: Some(size), ready: false })
+        Ok(Reply::Snapshot { snapshot: SnapshotId::new(id), size: Some(size), ready: false })
     }
 
     fn delete_snapshot(&mut self, id: &Name) {

@@ -10,9 +10,9 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::faults::Fault;
 use super::process::Process;
 use super::world::{Check, Milestone, Shared, World};
-use crate::api::{Kind, Reclaim, Snapshot, Volume};
+use crate::api::{Kind, Reclaim, Revision, Snapshot, Volume};
 use crate::cache::{RECORDS, prefix_of};
-use crate::store::*;
+use crate::store::{Batch, Entry, Leadership, Memory, Outcome, Page, Result, Store, StoreError, Txn, Write};
 
 tokio::task_local! {
     /// Set around a user's request. Every other write is a leader's.
@@ -168,8 +168,10 @@ async fn land(world: Shared, memory: Memory, who: String, term: Option<u64>, txn
     }
     world.records.last_write = (Instant::now(), writes[0].key().into());
     for write in &writes {
-        if world.trace.is_some() {
-            describe(write).inspect(|line| world.note(if term.is_some() { &who } else { "user" }, line));
+        if world.trace.is_some()
+            && let Some(line) = describe(write)
+        {
+            world.note(if term.is_some() { &who } else { "user" }, &line);
         }
         if let (Write::Put { key, value }, None) = (write, term) {
             heed_user(&mut world, key, value);
@@ -185,17 +187,17 @@ async fn land(world: Shared, memory: Memory, who: String, term: Option<u64>, txn
 fn heed_user(world: &mut World, key: &str, value: &[u8]) {
     let (metadata, adopted, reclaim, prefix) = if key.starts_with(&prefix_of(Kind::Volume)) {
         let Volume { metadata, spec, .. } = serde_json::from_slice(value).unwrap();
-        (metadata, spec.external_id, spec.reclaim, "pvc")
+        (metadata, spec.external_id.map(|id| id.as_name().clone()), spec.reclaim, "pvc")
     } else if key.starts_with(&prefix_of(Kind::Snapshot)) {
         let Snapshot { metadata, spec, .. } = serde_json::from_slice(value).unwrap();
-        (metadata, spec.external_id, spec.reclaim, "berth")
+        (metadata, spec.external_id.map(|id| id.as_name().clone()), spec.reclaim, "berth")
     } else {
         return;
     };
     if metadata.is_deleting() {
         let storage = &mut world.storage;
-        let wishes = if reclaim == Reclaim::Delete { &mut storage.given_up } else { &mut storage.kept };
-        wishes.insert(adopted.unwrap_or_else(|| format!("{prefix}-{}", metadata.uid).into()));
+        let disks = if reclaim == Reclaim::Delete { &mut storage.given_up } else { &mut storage.kept };
+        disks.insert(adopted.unwrap_or_else(|| format!("{prefix}-{}", metadata.uid).into()));
     }
 }
 

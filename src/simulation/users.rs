@@ -7,7 +7,7 @@ use super::other_driver;
 use super::site::{Request, Site};
 use super::storage::Reach;
 use super::world::{NODES, World};
-use crate::api::*;
+use crate::api::{AccessMode, Job, JobType, Kind, Name, Node, NodeSpec, Object, Reclaim, Ref, Size, short_digest};
 use crate::view::View;
 
 const JOBS: [&str; 3] = ["db", "web", "etl"];
@@ -200,7 +200,8 @@ impl World {
 
     /// Mostly one on which a volume is mounted.
     pub fn busy_node(&mut self) -> &'static str {
-        let (any, is_aimed) = (NODES[self.dice.usize(..NODES.len())], self.chance(0.75));
+        let any = NODES[self.dice.usize(..NODES.len())];
+        let is_aimed = self.chance(0.75);
         let busy: Vec<_> = NODES.into_iter().filter(|node| !self.machines[*node].mounts.is_empty()).collect();
         self.pick(busy).filter(|_| is_aimed).unwrap_or(any)
     }
@@ -259,7 +260,8 @@ impl World {
 
     fn volume(&mut self, view: &View, action: Action) -> Option<Object> {
         let mode = if self.chance(0.4) { AccessMode::SingleNodeWriter } else { self.pick(AccessMode::ALL)? };
-        let (traits, reclaim) = (self.storage.traits, self.reclaim());
+        let traits = self.storage.traits;
+        let reclaim = self.reclaim();
         let mut spec = volume_spec(&traits, mode, reclaim);
         if self.chance(0.3) {
             spec["createOn"] = "FirstUse".into();
@@ -274,12 +276,14 @@ impl World {
 
     /// Under a topology it has at most one lasting disk, since two might be in different places.
     fn job(&mut self, view: &View) -> Option<Object> {
-        let (name, traits) = (self.pick(JOBS)?, self.storage.traits);
+        let name = self.pick(JOBS)?;
+        let traits = self.storage.traits;
         let types = [JobType::System, JobType::Batch];
         let r#type = view.jobs.get(&target(Kind::Job, name).key()).map(|job| job.spec.r#type);
         let r#type = r#type.or(types.get(self.dice.usize(..8)).copied()).unwrap_or(JobType::Service);
         let is_anywhere = traits.reach == Reach::Anywhere;
-        let (mut mounts, mut templates) = (Vec::new(), Vec::<Value>::new());
+        let mut mounts = Vec::new();
+        let mut templates = Vec::<Value>::new();
         if self.chance(0.7) && (is_anywhere || r#type != JobType::System) {
             let existing =
                 self.pick(VOLUMES.into_iter().filter(|name| view.object(&target(Kind::Volume, name)).is_some()));
@@ -291,7 +295,8 @@ impl World {
             let template = if is_ephemeral { "tmp" } else { "data" };
             let mut spec = volume_spec(&traits, AccessMode::SingleNodeWriter, self.reclaim());
             if is_ephemeral {
-                (spec["reclaim"], spec["parameters"]["ephemeral"]) = ("Delete".into(), "true".into());
+                spec["reclaim"] = "Delete".into();
+                spec["parameters"]["ephemeral"] = "true".into();
             }
             templates.push(json!({"name": template, "ephemeral": is_ephemeral, "spec": spec}));
             mounts.push(json!({"template": template, "path": template}));

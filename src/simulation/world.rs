@@ -32,7 +32,7 @@ pub enum Check {
     OneWriter,
     /// Create, attach, stage, publish, and the same way back.
     CsiOrder,
-    /// Nothing is unpublished or detached under a running task, unless its node's silence excuses that.
+    /// Nothing is unpublished or detached under a running task, unless its node's silence allows that.
     NoTeardownUnderUser,
     TaskHasItsMounts,
     OneNodePlugin,
@@ -50,6 +50,8 @@ pub enum Check {
     DeposedLeaderIsMute,
     /// No role panics, gives up, or spins.
     RolesKeepRunning,
+    /// The sweep finds nothing to do, so every change has woken all the records that it bears on.
+    NoMissedWakeUp,
     Converges,
     FallsSilent,
     LeaksNothing,
@@ -106,7 +108,7 @@ impl Milestone {
     ];
 }
 
-pub type Tally = BTreeMap<String, u64>;
+pub type Counts = BTreeMap<String, u64>;
 
 pub struct World {
     pub dice: fastrand::Rng,
@@ -122,7 +124,7 @@ pub struct World {
     pub faults_have_ended: bool,
     /// What becomes of the next call of each method, whatever the weather.
     pub script: Vec<(&'static str, Fate)>,
-    pub tally: Tally,
+    pub counts: Counts,
     pub trace: Option<Vec<String>>,
     pub violation: Option<Violation>,
     pub violated: CancellationToken,
@@ -142,7 +144,7 @@ impl World {
             weather: BTreeMap::new(),
             faults_have_ended: false,
             script: Vec::new(),
-            tally: Tally::new(),
+            counts: Counts::new(),
             trace: is_traced.then(Vec::new),
             violation: None,
             violated: CancellationToken::new(),
@@ -187,7 +189,7 @@ impl World {
 
     pub fn count(&mut self, who: &str, what: impl Debug) {
         self.note(who, format_args!("* {what:?}"));
-        *self.tally.entry(format!("{what:?}")).or_default() += 1;
+        *self.counts.entry(format!("{what:?}")).or_default() += 1;
     }
 
     pub fn note(&mut self, who: &str, what: impl Display) {

@@ -202,7 +202,8 @@ pub async fn limits_are_usable_to_the_full_and_no_further(store: Arc<dyn Store>)
 
 pub async fn candidates_lead_in_turn_and_old_fences_fail(store: Arc<dyn Store>) {
     let first = store.campaign("a").await.unwrap();
-    let (fence, term) = (first.fence(), first.term());
+    let fence = first.fence();
+    let term = first.term();
     let rival = store.clone();
     let waiting = tokio::spawn(async move { rival.campaign("b").await });
     candidates_become(&*store, &["a", "b"]).await;

@@ -59,7 +59,8 @@ impl History {
     /// Adds what happened up to `head`.
     pub fn append(&self, head: Revision, batches: impl IntoIterator<Item = Batch>) {
         let mut log = self.log.lock();
-        let (known, before) = (log.head, log.bytes);
+        let known = log.head;
+        let before = log.bytes;
         for batch in batches.into_iter().filter(|batch| batch.revision > known) {
             log.bytes += weight(&batch);
             log.batches.push_back(Arc::new(batch));

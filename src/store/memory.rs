@@ -166,7 +166,8 @@ mod tests {
     async fn compaction_ends_only_the_watches_that_are_behind_it() {
         let store = Memory::new();
         let first = put(&store, "a", "1").await;
-        let (mut behind, mut level) = (store.watch("", first - 1), store.watch("", first));
+        let mut behind = store.watch("", first - 1);
+        let mut level = store.watch("", first);
         let second = put(&store, "a", "2").await;
         store.compact(first);
         assert_eq!(behind.next().await, Some(Err(StoreError::Compacted)));

@@ -22,9 +22,8 @@ mod txn;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures::stream::BoxStream;
-
 pub use error::{Result, StoreError};
+use futures::stream::BoxStream;
 pub use leadership::{Fence, Leadership};
 pub use location::{EtcdOptions, Location};
 pub use memory::{Expired, Memory};

@@ -43,9 +43,7 @@ impl Key {
         let bytes = if content.len() == KEY_BYTES {
             content.to_vec()
         } else if text.len() == 2 * KEY_BYTES {
-            let digit = |digit: u8| char::from(digit).to_digit(16);
-            let byte = |pair: &[u8]| u8::try_from(digit(pair[0])? * 16 + digit(pair[1])?).ok();
-            text.chunks_exact(2).map(byte).collect::<Option<_>>()?
+            hex::decode(text).ok()?
         } else {
             base64::engine::general_purpose::STANDARD.decode(text).ok()?
         };

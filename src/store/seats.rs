@@ -41,7 +41,8 @@ pub struct Place {
 impl Seats {
     /// Joins the queue and waits to be first in it.
     pub async fn reach_front(self: &Arc<Self>, address: &str) -> Place {
-        let (first, lost) = (CancellationToken::new(), CancellationToken::new());
+        let first = CancellationToken::new();
+        let lost = CancellationToken::new();
         let seat = self.change(|queue| {
             queue.next_seat += 1;
             queue.candidates.push_back(Candidate {

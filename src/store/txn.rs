@@ -79,7 +79,8 @@ impl Txn {
     /// Refuses what etcd would, so that every back end refuses alike.
     pub(super) fn validate(&self, store: &dyn Store) -> Result<()> {
         let first = self.writes.first().map_or("nothing", Write::key);
-        let (operations, bytes) = (self.guards.len().max(self.writes.len()), self.bytes());
+        let operations = self.guards.len().max(self.writes.len());
+        let bytes = self.bytes();
         if operations > store.max_operations() || bytes > store.max_bytes() {
             return Err(StoreError::TooLarge(format!(
                 "the transaction that writes {first:.100} has {operations} operations and {bytes} \

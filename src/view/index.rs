@@ -69,7 +69,8 @@ mod tests {
     fn an_index_kept_step_by_step_equals_one_built_afresh() {
         let groups = |secret: &Record<SecretSpec>| secret.spec.data.keys().map(Key::global).collect::<Vec<_>>();
         let mut random = fastrand::Rng::with_seed(7);
-        let (mut index, mut records) = (Index::default(), BTreeMap::new());
+        let mut index = Index::default();
+        let mut records = BTreeMap::new();
         for step in 0..2000 {
             let key = Key::new(random.u8(..2).to_string(), random.u8(..12).to_string());
             let data = (0..random.u8(..3)).map(|_| (random.u8(..4).to_string(), Sensitive::new(step.to_string())));

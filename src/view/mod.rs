@@ -13,7 +13,12 @@ use foldhash::HashMap;
 use index::Index;
 pub use table::Table;
 
-use crate::api::*;
+use crate::api::{
+    Allocation, AllocationSpec, Attachment, AttachmentSpec, Change, DiskId, Epoch, EpochSpec, Event, EventSpec,
+    JOB_LABEL, Job, JobSpec, JobType, JobVersion, JobVersionSpec, Key, Kind, Metadata, Name, Node, NodeSpec, Object,
+    Plugin, PluginSpec, Record, Ref, Revision, SecretSpec, Snapshot, SnapshotId, SnapshotSpec, Spec, Task, Timestamp,
+    TokenSpec, Uid, Volume, VolumeSpec, plugin_of,
+};
 
 macro_rules! view {
     ($($table:ident: $kind:ident($spec:ty) { $($index:ident: $keys:expr,)* })+) => {
@@ -95,10 +100,8 @@ view! {
         volumes_of_job: |volume| volume.metadata.labels.get(JOB_LABEL).map(|job| volume.key().sibling(job)),
         volumes_to_restore: |volume| Some(volume.key().sibling(volume.awaited_source()?.snapshot.as_ref()?)),
         volumes_to_clone: |volume| Some(volume.key().sibling(volume.awaited_source()?.volume.as_ref()?)),
-        volumes_copying: |volume| {
-            let creation = volume.status.creation.as_ref()?;
-            Some(disk_key(&volume.spec.plugin, creation.from_snapshot.as_ref().or(creation.from_disk.as_ref())?))
-        },
+        volumes_being_restored: |volume| Some(snapshot_key(&volume.spec.plugin, volume.status.creation.as_ref()?.from_snapshot.as_ref()?)),
+        volumes_being_cloned: |volume| Some(disk_key(&volume.spec.plugin, volume.status.creation.as_ref()?.from_disk.as_ref()?)),
     }
     attachments: Attachment(AttachmentSpec) {
         attachments_of_volume: |attachment| Some(attachment.volume_key()),
@@ -111,7 +114,7 @@ view! {
         snapshots_of_volume: |snapshot| snapshot.spec.volume.as_ref().map(|volume| snapshot.key().sibling(volume)),
         snapshots_of_plugin: |snapshot| snapshot.plugin().map(global),
         snapshots_with_id: |snapshot| {
-            Some(disk_key(snapshot.plugin()?, snapshot.status.external_id.as_ref().or(snapshot.spec.external_id.as_ref())?))
+            Some(snapshot_key(snapshot.plugin()?, snapshot.status.external_id.as_ref().or(snapshot.spec.external_id.as_ref())?))
         },
         snapshots_using_secret: |snapshot| snapshot.secret(),
     }
@@ -129,15 +132,20 @@ pub fn global(name: &Name) -> Key {
     Key::global(name.clone())
 }
 
-/// The index key of a plugin's disk or snapshot.
-pub fn disk_key(plugin: &Name, external_id: &Name) -> Key {
-    Key::new(plugin.clone(), external_id.clone())
+/// The index key of a plugin's disk.
+pub fn disk_key(plugin: &Name, disk: &DiskId) -> Key {
+    Key::new(plugin.clone(), disk.as_name().clone())
+}
+
+/// The index key of a snapshot in a plugin's storage.
+pub fn snapshot_key(plugin: &Name, snapshot: &SnapshotId) -> Key {
+    Key::new(plugin.clone(), snapshot.as_name().clone())
 }
 
 /// The index key of the id that a plugin instance has reported for its node.
 pub fn storage_node_key(instance: &Allocation) -> Option<Key> {
     let id = &instance.fingerprint()?.node.as_ref()?.id;
-    Some(Key::new(instance.spec.plugin()?.name.clone(), id.clone())).filter(|_| !id.is_empty())
+    Some(Key::new(instance.spec.plugin()?.name.clone(), id.as_name().clone())).filter(|_| !id.is_empty())
 }
 
 fn siblings<'a>(allocation: &Allocation, names: impl Iterator<Item = &'a Name>) -> Vec<Key> {

@@ -65,7 +65,8 @@ impl Board {
         };
         for record in records {
             let object = decode(kind, record)?;
-            let (id, row) = (id_of(&object.reference()), to_raw_value(&row(&object))?);
+            let id = id_of(&object.reference());
+            let row = to_raw_value(&row(&object))?;
             gone.remove(&id);
             if self.rows.get(&id).is_none_or(|(_, old)| old.get() != row.get()) {
                 self.rows.insert(id.clone(), (kind, row));
@@ -102,7 +103,8 @@ impl Feed {
     pub async fn open(client: &Client) -> client::Result<(Self, impl Future<Output = client::Error> + use<>)> {
         let feed = Self { board: Arc::default(), pages: broadcast::Sender::new(BACKLOG), arrival: Arc::default() };
         let updates = feed.list(client).await?;
-        let (own, client) = (feed.clone(), client.clone());
+        let own = feed.clone();
+        let client = client.clone();
         Ok((feed, async move {
             tokio::select! {
                 error = own.follow(&client, updates) => error,
@@ -127,7 +129,8 @@ impl Feed {
     }
 
     fn take(&self, updates: impl IntoIterator<Item = (Kind, client::Result<Update>)>) -> client::Result<()> {
-        let (mut board, mut touched) = (self.board.lock(), HashSet::new());
+        let mut board = self.board.lock();
+        let mut touched = HashSet::new();
         let outcome = updates.into_iter().try_for_each(|(kind, update)| board.take(kind, update?, &mut touched));
         if !touched.is_empty() {
             let _ = self.pages.send(board.news(&touched).line());
@@ -187,7 +190,8 @@ mod tests {
     fn a_fresh_list_touches_only_the_rows_that_differ() {
         let node = |name: &str, drain: bool| json!({"metadata": {"name": name}, "spec": {"drain": drain}});
         let list = |nodes: &[Value]| Update::Listed(json!({"items": nodes}));
-        let (mut board, mut touched) = (Board::default(), HashSet::new());
+        let mut board = Board::default();
+        let mut touched = HashSet::new();
         board.take(Kind::Node, list(&[node("a", false), node("b", false), node("c", false)]), &mut touched).unwrap();
         touched.clear();
         board.take(Kind::Job, list(&[]), &mut touched).unwrap();

@@ -60,7 +60,8 @@ impl Site {
     }
 
     async fn route(&self, request: &Parts) -> Response {
-        let (path, headers) = (request.uri.path(), &request.headers);
+        let path = request.uri.path();
+        let headers = &request.headers;
         if !is_own_origin(headers) {
             return (StatusCode::FORBIDDEN, "only the page itself may ask").into_response();
         }

@@ -4,8 +4,8 @@
 
 use serde_json::{Value, json};
 
-use crate::api::*;
-use crate::why::answer::Mood;
+use crate::api::{ConditionStatus, ConditionType, EventType, Key, Kind, Machine, Name, Object, Ref};
+use crate::why::answer::Severity;
 use crate::words::{listed, pairs};
 
 pub const SHOWN: [Kind; 8] = [
@@ -24,13 +24,14 @@ pub fn id_of(record: &Ref) -> String {
 }
 
 pub fn row(object: &Object) -> Value {
-    let (metadata, (mood, state, message)) = (object.metadata(), state(object));
+    let metadata = object.metadata();
+    let (severity, state, message) = state(object);
     let mut row = json!({
         "id": id_of(&object.reference()),
         "kind": object.kind(),
         "namespace": metadata.namespace,
         "name": metadata.name,
-        "mood": mood,
+        "mood": severity,
         "state": state,
         "message": message,
         "time": metadata.creation_timestamp.unwrap_or_default().millis(),
@@ -40,25 +41,25 @@ pub fn row(object: &Object) -> Value {
     row
 }
 
-fn state(object: &Object) -> (Mood, String, &str) {
+fn state(object: &Object) -> (Severity, String, &str) {
     let waiting = object.conditions().iter().find(|condition| condition.status == ConditionStatus::False);
     let is_deleting = object.metadata().is_deleting();
-    let (mood, word) = match (object, waiting.map(|condition| condition.reason)) {
+    let (severity, word) = match (object, waiting.map(|condition| condition.reason)) {
         (Object::Allocation(it), _) if it.status.phase.is_finished() && !is_deleting => {
-            (Mood::Resting, it.status.phase.to_string())
+            (Severity::Resting, it.status.phase.to_string())
         }
-        (_, Some(reason)) => (Mood::of(reason), reason.to_string()),
-        _ if is_deleting => (Mood::Waiting, "Deleting".into()),
+        (_, Some(reason)) => (Severity::of(reason), reason.to_string()),
+        _ if is_deleting => (Severity::Waiting, "Deleting".into()),
         (Object::Node(_), _) if object.conditions().is_true(ConditionType::Drained) => {
-            (Mood::Resting, "Drained".into())
+            (Severity::Resting, "Drained".into())
         }
-        (Object::Node(node), _) if node.is_draining() => (Mood::Waiting, "Draining".into()),
-        (Object::Node(node), _) if node.spec.unschedulable => (Mood::Resting, "Cordoned".into()),
-        _ if object.conditions().is_true(ConditionType::Complete) => (Mood::Good, "Complete".into()),
-        _ if object.conditions().is_true(ConditionType::Ready) => (Mood::Good, "Ready".into()),
-        _ => (Mood::Waiting, "Pending".into()),
+        (Object::Node(node), _) if node.is_draining() => (Severity::Waiting, "Draining".into()),
+        (Object::Node(node), _) if node.spec.unschedulable => (Severity::Resting, "Cordoned".into()),
+        _ if object.conditions().is_true(ConditionType::Complete) => (Severity::Good, "Complete".into()),
+        _ if object.conditions().is_true(ConditionType::Ready) => (Severity::Good, "Ready".into()),
+        _ => (Severity::Waiting, "Pending".into()),
     };
-    (mood, word, waiting.map_or("", |condition| &condition.message))
+    (severity, word, waiting.map_or("", |condition| &condition.message))
 }
 
 /// `parents` are the records under which the page lists this one.
@@ -123,11 +124,12 @@ fn particulars(object: &Object) -> Value {
             })
         }
         Object::Event(event) => {
-            let (it, about) = (&event.spec, &event.spec.about);
+            let it = &event.spec;
+            let about = &event.spec.about;
             let namespace = if about.kind.is_namespaced() { about.namespace.clone() } else { Name::default() };
             json!({
                 "parents": [id_of(&Ref { namespace, ..about.clone() })],
-                "mood": if it.r#type == EventType::Warning { Mood::Waiting } else { Mood::Resting },
+                "mood": if it.r#type == EventType::Warning { Severity::Waiting } else { Severity::Resting },
                 "state": it.reason,
                 "message": it.message,
                 "time": it.last_seen.millis(),

@@ -61,7 +61,17 @@ const FENCE: Advice = run(
 );
 
 pub fn advice(reason: Reason) -> Vec<Advice> {
-    use Reason::*;
+    use Reason::{
+        AllocationNotReady, AsWanted, CallFailed, CallInProgress, CheckFailing, ClonedAgent, CrashLoop, DiskTaken,
+        Draining, Fenced, FencedButHeard, Finished, GrowsOffline, GrowsOnNode, IdentityMismatch, ImagePullFailed,
+        MassSilence, MountFailed, Mounting, NeverJoined, NoController, NodeLost, NodePluginUnavailable, NotRunYet,
+        OrderUnreadable, OwnPluginVolume, PeerTooOld, PluginMissing, PluginStarting, PluginUnhealthy, PullingImage,
+        Recovering, Refused, Retiring, RollingOut, RolloutStalled, RunFailed, RunInProgress, SecretMissing, Settling,
+        SharedFolder, SnapshotPending, SourceNotReady, StartFailed, Starting, StillNeeded, Stopping,
+        TaskRecordUnreadable, UnknownAttachment, Unplaceable, Unrecognized, VolumeInUse, VolumeMissing,
+        VolumeNameTaken, VolumeNotReady, WaitingForAgent, WaitingForAttachment, WaitingForFirstUse,
+        WaitingForPredecessor, WaitingForUnmount,
+    };
     match reason {
         AsWanted => vec![say("There is nothing to do.")],
         Recovering => vec![

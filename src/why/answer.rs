@@ -7,8 +7,12 @@ use serde::Serialize;
 
 use super::advice::{Advice, When, advice};
 use super::question::{Question, Records};
-use super::walk::{Link, Trail, trails};
-use crate::api::*;
+use super::walk::{Hop, Trail, trails};
+use crate::api::{
+    Allocation, AllocationId, AllocationSpec, Attachment, AttachmentPhase, AttachmentSpec, Attempts, Condition,
+    ConditionType, DEFAULT_NAMESPACE, FINALIZER, JobSpec, JobType, Key, Kind, Name, Object, OnNodeLoss, Plugin,
+    PluginSpec, Reason, Record, Ref, Span, Spec, Timestamp,
+};
 use crate::words::{counted, listed, quoted};
 
 /// How many of a lost node's volumes are named.
@@ -22,7 +26,7 @@ pub struct Answer {
 
 #[derive(Serialize)]
 pub struct Chain {
-    pub steps: Vec<Step>,
+    pub steps: Vec<ExplainedHop>,
     pub reason: Option<Reason>,
     pub cause: Option<String>,
     pub notes: Vec<String>,
@@ -31,9 +35,10 @@ pub struct Chain {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Step {
+pub struct ExplainedHop {
     pub record: Ref,
-    pub mood: Mood,
+    #[serde(rename = "mood")]
+    pub severity: Severity,
     /// The reason, or what stands in its place.
     pub state: String,
     pub facts: Vec<String>,
@@ -46,7 +51,7 @@ pub struct Step {
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Mood {
+pub enum Severity {
     Good,
     /// Not ready, and meant to be so.
     Resting,
@@ -54,9 +59,13 @@ pub enum Mood {
     Bad,
 }
 
-impl Mood {
+impl Severity {
     pub fn of(reason: Reason) -> Self {
-        use Reason::*;
+        use Reason::{
+            AsWanted, CallFailed, ClonedAgent, DiskTaken, Fenced, Finished, MassSilence, NodeLost, NotRunYet,
+            OwnPluginVolume, PluginUnhealthy, Refused, RolloutStalled, RunFailed, UnknownAttachment, VolumeNameTaken,
+            WaitingForFirstUse,
+        };
         match reason {
             AsWanted => Self::Good,
             NotRunYet | WaitingForFirstUse | Finished | Fenced => Self::Resting,
@@ -82,22 +91,22 @@ pub fn answer(record: &Ref, home: &Name, ask: &mut dyn FnMut(Question) -> Vec<Ob
 }
 
 fn chain(trail: &Trail, home: &Name, records: &mut Records) -> Chain {
-    let steps = trail.links.iter().enumerate().map(|(at, link)| step(link, trail.links.get(at + 1))).collect();
+    let steps = trail.hops.iter().enumerate().map(|(at, hop)| step(hop, trail.hops.get(at + 1))).collect();
     let mut chain = Chain { steps, reason: None, cause: None, notes: Vec::new(), remedies: Vec::new() };
-    if let Some(unseen) = trail.links.iter().filter_map(|link| link.object.as_ref()).find(|object| is_unseen(object)) {
+    if let Some(unseen) = trail.hops.iter().filter_map(|hop| hop.object.as_ref()).find(|object| is_unseen(object)) {
         chain.notes.push(format!(
             "The leader has not yet looked at the latest change to {}. If that lasts, read the controllers' logs.",
             unseen.reference()
         ));
     }
-    if let Some((first, last)) = trail.circles_to.as_ref().zip(trail.links.last()) {
+    if let Some((first, last)) = trail.circles_to.as_ref().zip(trail.hops.last()) {
         chain
             .notes
             .push(format!("{} waits in turn for {first}. If that lasts, one of them must give way.", last.record));
     }
-    let Some((cause, mut reason)) = trail.cause().and_then(|link| Some((link, link.reason()?))) else { return chain };
+    let Some((cause, mut reason)) = trail.cause().and_then(|hop| Some((hop, hop.reason()?))) else { return chain };
     let scene = Scene::of(trail, cause, records);
-    if trail.links.last().is_some_and(|last| last.record.kind == Kind::Plugin && last.object.is_none()) {
+    if trail.hops.last().is_some_and(|last| last.record.kind == Kind::Plugin && last.object.is_none()) {
         reason = Reason::PluginMissing;
     }
     chain.notes.extend(scene.held.iter().take(VOLUMES_NAMED).map(Held::describe));
@@ -105,7 +114,8 @@ fn chain(trail: &Trail, home: &Name, records: &mut Records) -> Chain {
         chain.notes.push(format!("It holds {} besides.", counted(more, "volume")));
     }
     chain.remedies = advice(reason).iter().filter_map(|advice| scene.apply(advice, home)).collect();
-    (chain.reason, chain.cause) = (Some(reason), Some(reason.meaning().into()));
+    chain.reason = Some(reason);
+    chain.cause = Some(reason.meaning().into());
     chain
 }
 
@@ -114,47 +124,43 @@ fn is_unseen(object: &Object) -> bool {
     has_status && object.observed_generation() < object.metadata().generation
 }
 
-fn step(link: &Link, next: Option<&Link>) -> Step {
-    let (mood, state) = match (&link.object, &link.wait) {
-        (_, Some(wait)) if wait.r#type == ConditionType::Ready => (Mood::of(wait.reason), wait.reason.to_string()),
-        (_, Some(wait)) => (Mood::of(wait.reason), format!("not {}: {}", wait.r#type, wait.reason)),
-        (None, _) if next.is_some() => (Mood::Waiting, "deleted, and its allocations are winding down".into()),
-        (None, _) => (Mood::Bad, "does not exist".into()),
+fn step(hop: &Hop, next: Option<&Hop>) -> ExplainedHop {
+    let (severity, state) = match (&hop.object, &hop.wait) {
+        (_, Some(wait)) if wait.r#type == ConditionType::Ready => (Severity::of(wait.reason), wait.reason.to_string()),
+        (_, Some(wait)) => (Severity::of(wait.reason), format!("not {}: {}", wait.r#type, wait.reason)),
+        (None, _) if next.is_some() => (Severity::Waiting, "deleted, and its allocations are winding down".into()),
+        (None, _) => (Severity::Bad, "does not exist".into()),
         (Some(object), _) => match object.conditions().reason() {
-            Some(Reason::AsWanted) => (Mood::Good, "Ready".into()),
-            Some(reason) => (Mood::of(reason), reason.to_string()),
-            None if is_unseen(object) => (Mood::Waiting, "new".into()),
-            None => (Mood::Good, "waits for nothing".into()),
+            Some(Reason::AsWanted) => (Severity::Good, "Ready".into()),
+            Some(reason) => (Severity::of(reason), reason.to_string()),
+            None if is_unseen(object) => (Severity::Waiting, "new".into()),
+            None => (Severity::Good, "waits for nothing".into()),
         },
     };
-    let wait = link.wait.as_ref();
+    let wait = hop.wait.as_ref();
     // A message repeats that of the record it waits for, which is printed next.
     let repeated = next.and_then(|next| next.wait.as_ref()).map(|next| next.message.as_str());
     let message = wait.map(|wait| {
         let own = repeated.and_then(|repeated| wait.message.strip_suffix(repeated));
         own.map_or(wait.message.as_str(), |own| own.trim_end_matches(": ")).to_owned()
     });
-    let attempts = link.object.as_ref().and_then(attempts).zip(wait);
-    Step {
-        record: link.record.clone(),
-        mood,
+    let attempts = hop.object.as_ref().and_then(Object::attempts).zip(wait);
+    ExplainedHop {
+        record: hop.record.clone(),
+        severity,
         state,
-        facts: link.object.iter().flat_map(facts).collect(),
+        facts: hop.object.iter().flat_map(facts).collect(),
         message: message.filter(|message| !message.is_empty()),
-        last_error: attempts
-            .and_then(|(call, wait)| call.last_error.clone().filter(|error| !wait.message.contains(error))),
+        last_error: attempts.and_then(|(call, wait)| last_error_unless_shown(call, wait)),
         since: wait.map(|wait| wait.last_transition_time),
         retry_at: wait.and_then(|wait| wait.retry_at),
     }
 }
 
-fn attempts(object: &Object) -> Option<&Attempts> {
-    match object {
-        Object::Volume(volume) => Some(&volume.status.call),
-        Object::Attachment(attachment) => Some(&attachment.status.call),
-        Object::Snapshot(snapshot) => Some(&snapshot.status.call),
-        _ => None,
-    }
+/// The message usually quotes the error already, and it should not be printed twice.
+fn last_error_unless_shown(call: &Attempts, wait: &Condition) -> Option<String> {
+    let error = &call.retry.last_error.as_ref()?.text;
+    (!wait.message.contains(error)).then(|| error.clone())
 }
 
 fn facts(object: &Object) -> Vec<String> {
@@ -175,7 +181,7 @@ fn facts(object: &Object) -> Vec<String> {
         facts.insert(0, format!("namespace {}", object.metadata().namespace));
     }
     facts.extend(
-        attempts(object).filter(|call| call.attempts > 1).map(|call| counted(call.attempts as usize, "attempt")),
+        object.attempts().filter(|call| call.retry.count > 1).map(|call| counted(call.retry.count as usize, "attempt")),
     );
     facts.extend(object.metadata().is_deleting().then(|| "being deleted".into()));
     facts
@@ -208,7 +214,7 @@ impl Held {
 
 /// What advice may speak of.
 struct Scene<'a> {
-    cause: &'a Link,
+    cause: &'a Hop,
     /// By kind, the record nearest the cause.
     names: BTreeMap<&'static str, Ref>,
     is_batch: bool,
@@ -217,13 +223,13 @@ struct Scene<'a> {
 }
 
 impl<'a> Scene<'a> {
-    fn of(trail: &'a Trail, cause: &'a Link, records: &mut Records) -> Self {
+    fn of(trail: &'a Trail, cause: &'a Hop, records: &mut Records) -> Self {
         let mut scene = Self { cause, names: BTreeMap::new(), is_batch: false, has_changed: false, held: Vec::new() };
-        for link in &trail.links {
-            scene.meet(link);
+        for hop in &trail.hops {
+            scene.meet(hop);
         }
         scene.names.insert("record", cause.record.clone());
-        let other = trail.links.last().filter(|last| last.record != cause.record && last.object.is_some());
+        let other = trail.hops.last().filter(|last| last.record != cause.record && last.object.is_some());
         scene.names.extend(other.map(|other| ("other", other.record.clone())));
 
         let job = scene.names.get("job").and_then(|job| records.get::<JobSpec>(&job.key()));
@@ -247,10 +253,10 @@ impl<'a> Scene<'a> {
         scene
     }
 
-    fn meet(&mut self, link: &Link) {
+    fn meet(&mut self, hop: &Hop) {
         let global = |kind, name: &Name| Ref::new(kind, &Key::global(name.clone()));
-        let mut met = vec![link.record.clone()];
-        match &link.object {
+        let mut met = vec![hop.record.clone()];
+        match &hop.object {
             Some(Object::Allocation(copy)) => {
                 let plugin =
                     copy.spec.plugin().map(|role| &role.name).or(copy.spec.volumes.first().map(|used| &used.plugin));
@@ -346,12 +352,12 @@ fn holder(object: &Object, records: &mut Records) -> Option<Arc<Allocation>> {
 /// Those that the trail passes through come first.
 fn held_on(node: Name, trail: &Trail, records: &mut Records) -> Vec<Held> {
     let mut attachments = records.all::<AttachmentSpec>(Question::AttachmentsOn(node));
-    let is_involved =
-        |attachment: &Attachment| {
-            trail.links.iter().filter_map(|link| link.object.as_ref()).any(|object| {
-                object.metadata().uid == attachment.uid() || attachment.is_claimed_by(object.metadata().uid)
-            })
-        };
+    let is_involved = |attachment: &Attachment| {
+        trail.hops.iter().filter_map(|hop| hop.object.as_ref()).any(|object| {
+            object.metadata().uid == attachment.uid()
+                || attachment.is_claimed_by(AllocationId::new(object.metadata().uid))
+        })
+    };
     attachments.sort_by_key(|attachment| !is_involved(attachment));
     let held = |attachment: Arc<Attachment>| {
         let plugin = records.get::<PluginSpec>(&Key::global(attachment.spec.plugin.clone()));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::api::*;
+use crate::api::{Key, Kind, Name, Object, Record, Ref, Spec};
 use crate::client::Query;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,35 +1,39 @@
 //! From a record down to the cause of its wait.
 
 use super::question::{Question, Records};
-use crate::api::*;
+use crate::api::{
+    AllocationPhase, AllocationSpec, AttachmentPhase, Condition, ConditionStatus, ConditionType, CsiPlugin, JobSpec,
+    JobType, Kind, Object, Reason, Ref,
+};
 
 /// Far more than any real chain, which crosses a plugin's job and ends within ten.
-const MAX_LINKS: usize = 32;
+const MAX_HOPS: usize = 32;
 
+/// One record in a chain of waits.
 #[derive(Clone)]
-pub struct Link {
+pub struct Hop {
     pub record: Ref,
     pub object: Option<Object>,
     /// The condition that is false. A record that is missing, fine, or only in the way has none.
     pub wait: Option<Condition>,
 }
 
-impl Link {
+impl Hop {
     pub fn reason(&self) -> Option<Reason> {
         self.wait.as_ref().map(|wait| wait.reason)
     }
 }
 
 pub struct Trail {
-    pub links: Vec<Link>,
-    /// The record, already in `links`, that the last one waits for.
+    pub hops: Vec<Hop>,
+    /// The record, already in `hops`, that the last one waits for.
     pub circles_to: Option<Ref>,
 }
 
 impl Trail {
-    /// The last link that waits.
-    pub fn cause(&self) -> Option<&Link> {
-        self.links.iter().rfind(|link| link.wait.is_some())
+    /// The last hop that waits.
+    pub fn cause(&self) -> Option<&Hop> {
+        self.hops.iter().rfind(|hop| hop.wait.is_some())
     }
 }
 
@@ -38,18 +42,18 @@ pub fn trails(record: &Ref, records: &mut Records) -> Vec<Trail> {
     let Some(object) = records.object(record) else {
         return leftovers(record, records).into_iter().collect();
     };
-    let link = |wait| Link { record: record.clone(), object: Some(object.clone()), wait };
+    let hop = |wait| Hop { record: record.clone(), object: Some(object.clone()), wait };
     let mut trails = Vec::<Trail>::new();
     for condition in object.conditions().iter().filter(|condition| condition.status == ConditionStatus::False) {
-        let trail = follow(vec![link(Some(condition.clone()))], records);
-        let cause = |trail: &Trail| trail.cause().map(|link| (link.record.clone(), link.reason()));
+        let trail = follow(vec![hop(Some(condition.clone()))], records);
+        let cause = |trail: &Trail| trail.cause().map(|hop| (hop.record.clone(), hop.reason()));
         let is_summary = matches!(condition.reason, Reason::RollingOut) && !trails.is_empty();
         if !is_summary && trails.iter().all(|other| cause(other) != cause(&trail)) {
             trails.push(trail);
         }
     }
     if trails.is_empty() {
-        trails.push(Trail { links: vec![link(None)], circles_to: None });
+        trails.push(Trail { hops: vec![hop(None)], circles_to: None });
     }
     trails
 }
@@ -63,32 +67,32 @@ fn leftovers(record: &Ref, records: &mut Records) -> Option<Trail> {
     let slowest =
         copies.into_iter().min_by_key(|copy| copy.status.conditions.reason().is_none_or(Reason::is_passing))?;
     let copy = Object::Allocation(slowest);
-    let links = vec![
-        Link { record: record.clone(), object: None, wait: None },
-        Link { record: copy.reference(), wait: unready(&copy), object: Some(copy) },
+    let hops = vec![
+        Hop { record: record.clone(), object: None, wait: None },
+        Hop { record: copy.reference(), wait: unready(&copy), object: Some(copy) },
     ];
-    Some(follow(links, records))
+    Some(follow(hops, records))
 }
 
 fn unready(object: &Object) -> Option<Condition> {
     object.conditions().get(ConditionType::Ready).filter(|ready| ready.status == ConditionStatus::False).cloned()
 }
 
-fn follow(mut links: Vec<Link>, records: &mut Records) -> Trail {
-    while let Some(record) = next(&links, records).filter(|_| links.len() < MAX_LINKS) {
-        if links.iter().any(|link| link.record == record) {
-            return Trail { links, circles_to: Some(record) };
+fn follow(mut hops: Vec<Hop>, records: &mut Records) -> Trail {
+    while let Some(record) = next(&hops, records).filter(|_| hops.len() < MAX_HOPS) {
+        if hops.iter().any(|hop| hop.record == record) {
+            return Trail { hops, circles_to: Some(record) };
         }
         let object = records.object(&record);
-        let matters = |object: &&Object| links.last().is_some_and(|waiter| is_worth_following(waiter, object));
+        let matters = |object: &&Object| hops.last().is_some_and(|waiter| is_worth_following(waiter, object));
         let wait = object.as_ref().filter(matters).and_then(unready);
-        links.push(Link { record, object, wait });
+        hops.push(Hop { record, object, wait });
     }
-    Trail { links, circles_to: None }
+    Trail { hops, circles_to: None }
 }
 
-fn next(links: &[Link], records: &mut Records) -> Option<Ref> {
-    let (last, before) = links.split_last()?;
+fn next(hops: &[Hop], records: &mut Records) -> Option<Ref> {
+    let (last, before) = hops.split_last()?;
     let Some(wait) = &last.wait else {
         return held_back_by(before.last()?, last.object.as_ref()?, records);
     };
@@ -100,8 +104,8 @@ fn next(links: &[Link], records: &mut Records) -> Option<Ref> {
 }
 
 /// Whether the trouble of `other` is why `waiter` waits. A holder that crashes in a loop holds on all the same.
-fn is_worth_following(waiter: &Link, other: &Object) -> bool {
-    use Reason::*;
+fn is_worth_following(waiter: &Hop, other: &Object) -> bool {
+    use Reason::{DiskTaken, GrowsOffline, Retiring, StillNeeded, VolumeInUse, VolumeNameTaken};
     let is_leaving = other.metadata().is_deleting()
         || match other {
             Object::Attachment(attachment) => attachment.status.phase == AttachmentPhase::Detaching,
@@ -118,7 +122,7 @@ fn is_worth_following(waiter: &Link, other: &Object) -> bool {
 }
 
 /// A ready copy stays on a draining node while its job has others down.
-fn held_back_by(waiter: &Link, stayer: &Object, records: &mut Records) -> Option<Ref> {
+fn held_back_by(waiter: &Hop, stayer: &Object, records: &mut Records) -> Option<Ref> {
     let (Some(Reason::Draining), Object::Allocation(copy)) = (waiter.reason(), stayer) else { return None };
     let job = records.get::<JobSpec>(&copy.key().sibling(&copy.spec.job))?;
     (job.spec.r#type != JobType::Batch && !job.is_ready()).then(|| job.reference())

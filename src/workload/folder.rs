@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 
-use super::tree::{ignore_missing, remove_tree};
 use super::{ConfigFile, Context, Error, Result};
+use crate::file_tree::{ignore_missing, remove_tree};
 
 /// Of the records in a task's folder.
 pub const FORMAT: u32 = 1;

@@ -35,7 +35,8 @@ impl HostRuntime {
             make_folder(path, 0o711, None)?;
             path.canonicalize().context(|| format!("cannot open {path:?}"))
         };
-        let (tasks, volumes) = (real(tasks.as_ref())?, real(volumes.as_ref())?);
+        let tasks = real(tasks.as_ref())?;
+        let volumes = real(volumes.as_ref())?;
         process::mark_volumes_folder(&volumes);
         process::check_records(&tasks)?;
         // This path leads to the running binary even after an upgrade has replaced the file.

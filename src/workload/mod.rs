@@ -7,25 +7,28 @@ mod container;
 mod folder;
 mod host;
 mod launch;
+mod mount_source;
 mod mount_table;
 mod ports;
 mod process;
 mod records;
 mod signal;
 mod streams;
-mod tree;
 
 use std::net::{IpAddr, SocketAddr};
 
 use async_trait::async_trait;
-use jiff::Timestamp;
-
 pub use host::HostRuntime;
-pub use launch::*;
+use jiff::Timestamp;
+pub use launch::{
+    CONTAINER_SOCKET_DIR, ConfigFile, ContainerOptions, Credentials, Dns, HostMount, Image, Launch, Limits, Mount,
+    PluginPaths, Port, Propagation, PullPolicy, TaskId, Tmpfs,
+};
 pub use mount_table::mount_points;
 pub use process::run_helper_if_asked;
-pub use streams::*;
-pub use tree::remove_tree;
+pub use streams::{Exec, ExecControl, ExecOutput, ExecRequest, LogOptions, LogStream, TerminalSize};
+
+pub use crate::file_tree::remove_tree;
 
 /// Runs the tasks of one node. All that it knows is on disk or in the engine, so a new one adopts what the last left.
 ///

@@ -62,7 +62,8 @@ mod tests {
     fn escaped_paths_and_propagation_are_read() {
         let table =
             parse(b"50 32 254:0 /a /my\\040disk\\134x rw master:2 shared:1 - ext4 /dev/vda rw,discard\nshort\n");
-        let (root, point) = ("/a".into(), "/my disk\\x".into());
+        let root = "/a".into();
+        let point = "/my disk\\x".into();
         assert_eq!(
             table,
             [MountEntry { root, point, shared: true, kind: "ext4".into(), options: "rw,discard".into() }]

@@ -96,7 +96,8 @@ impl Records {
 }
 
 async fn rebuild_process(id: &TaskId, folder: &TaskFolder, expected: Option<Expected>) -> Result<TaskKind> {
-    let (id, folder) = (id.clone(), folder.clone());
+    let id = id.clone();
+    let folder = folder.clone();
     blocking(move || process::rebuild(&id, &folder, expected.as_ref())).await?;
     Ok(TaskKind::Process)
 }

@@ -9,7 +9,7 @@ mod write;
 
 pub use read::read;
 pub use text::decode;
-pub use tree::{Content, Entry, Node, Place};
+pub use tree::{Content, Element, Entry, Place};
 pub use write::write;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -27,5 +27,5 @@ impl Error {
 
 /// The first document of `bytes`, for a reader that has no schema.
 pub fn to_json(bytes: &[u8]) -> Result<serde_json::Value, Error> {
-    Ok(read(&decode(bytes)?)?.first().map(Node::to_json).unwrap_or_default())
+    Ok(read(&decode(bytes)?)?.first().map(Element::to_json).unwrap_or_default())
 }

@@ -6,11 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use saphyr_parser::{Event, Marker, Parser, ScalarStyle, ScanError, Tag};
 use serde::de::IgnoredAny;
 
-use super::{Content, Entry, Error, Node, Place};
+use super::{Content, Element, Entry, Error, Place};
 
 const MAX_DEPTH: usize = 64;
 /// Reading one file may take 256 MiB. This much of that is for its values, with aliases expanded, and the rest for its
-/// text and the parser. A value's weight covers all its forms: the node, its JSON, a copy of that, and the record.
+/// text and the parser. A value's weight covers all its forms: the element, its JSON, a copy of that, and the record.
 const MAX_WEIGHT: usize = 160 << 20;
 const SCALAR_WEIGHT: usize = 192;
 const WEIGHT_PER_BYTE: usize = 4;
@@ -24,7 +24,7 @@ const TOO_MANY_VALUES: &str = "the file has too many values to be read within th
 const MAX_ALIASED_WEIGHT: usize = 32 << 20;
 
 /// The documents of `text` that are not empty.
-pub fn read(text: &str) -> Result<Vec<Node>, Error> {
+pub fn read(text: &str) -> Result<Vec<Element>, Error> {
     let mut builder = Builder::default();
     match json_values(text) {
         Some(values) => {
@@ -39,13 +39,15 @@ pub fn read(text: &str) -> Result<Vec<Node>, Error> {
 
 /// Splits a stream of JSON objects, as `jq` prints, which is not one YAML document.
 fn json_values(mut text: &str) -> Option<Vec<(Place, &str)>> {
-    let (mut values, mut start) = (Vec::new(), Place::after(""));
+    let mut values = Vec::new();
+    let mut start = Place::after("");
     while text.trim_start().starts_with(['{', '[']) {
         let mut stream = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
         stream.next()?.ok()?;
         let (value, rest) = text.split_at_checked(stream.byte_offset())?;
         values.push((start, value));
-        (start, text) = (within(start, Place::after(value)), rest);
+        start = within(start, Place::after(value));
+        text = rest;
     }
     text.trim().is_empty().then_some(values)
 }
@@ -95,7 +97,7 @@ fn most_tokens_from(character: char) -> usize {
 /// A finished value, and what repeating it costs.
 #[derive(Clone)]
 struct Built {
-    node: Node,
+    element: Element,
     weight: usize,
     depth: usize,
 }
@@ -109,7 +111,7 @@ struct Open {
 
 #[derive(Default)]
 struct Builder {
-    documents: Vec<Node>,
+    documents: Vec<Element>,
     open: Vec<Open>,
     anchors: BTreeMap<usize, Built>,
     weight: usize,
@@ -144,7 +146,7 @@ impl Builder {
                 // The parser's string has spare room, which the weight does not cover.
                 let text = String::from(&*text);
                 let content = if is_text { Content::Quoted(text) } else { Content::Plain(text) };
-                self.finish(Built { node: Node { place, content }, weight, depth: 0 }, anchor)
+                self.finish(Built { element: Element { place, content }, weight, depth: 0 }, anchor)
             }
             Event::SequenceStart(anchor, tag) | Event::MappingStart(anchor, tag) => {
                 is_tagged_as_text(tag.as_deref(), place)?;
@@ -184,26 +186,26 @@ impl Builder {
     fn close(
         &mut self,
         own_weight: usize,
-        content: impl FnOnce(Vec<Node>) -> Result<Content, Error>,
+        content: impl FnOnce(Vec<Element>) -> Result<Content, Error>,
     ) -> Result<(), Error> {
         let Some(Open { place, anchor, children }) = self.open.pop() else { return Ok(()) };
         let weight = self.spend(own_weight, place)? + children.iter().map(|child| child.weight).sum::<usize>();
         let depth = 1 + children.iter().map(|child| child.depth).max().unwrap_or(0);
-        let mut nodes: Vec<_> = children.into_iter().map(|child| child.node).collect();
+        let mut nodes: Vec<_> = children.into_iter().map(|child| child.element).collect();
         nodes.shrink_to_fit();
         let content = content(nodes)?;
-        self.finish(Built { node: Node { place, content }, weight, depth }, anchor)
+        self.finish(Built { element: Element { place, content }, weight, depth }, anchor)
     }
 
     fn finish(&mut self, built: Built, anchor: usize) -> Result<(), Error> {
         if anchor != 0 {
-            self.spend(built.weight, built.node.place)?;
+            self.spend(built.weight, built.element.place)?;
             self.anchors.insert(anchor, built.clone());
         }
         match self.open.last_mut() {
             Some(parent) => parent.children.push(built),
-            None if built.node.is_null() => {}
-            None => self.documents.push(built.node),
+            None if built.element.is_null() => {}
+            None => self.documents.push(built.element),
         }
         Ok(())
     }
@@ -223,9 +225,10 @@ fn is_tagged_as_text(tag: Option<&Tag>, place: Place) -> Result<bool, Error> {
 }
 
 /// Makes entries of alternating keys and values. A map's own keys win over merged ones, and earlier merges over later.
-fn pair_up(children: Vec<Node>) -> Result<Vec<Entry>, Error> {
+fn pair_up(children: Vec<Element>) -> Result<Vec<Entry>, Error> {
     let mut entries = Vec::with_capacity(children.len() / 2);
-    let (mut merged, mut lines) = (Vec::new(), BTreeMap::new());
+    let mut merged = Vec::new();
+    let mut lines = BTreeMap::new();
     let mut children = children.into_iter();
     while let (Some(key), Some(value)) = (children.next(), children.next()) {
         let place = key.place;
@@ -296,7 +299,7 @@ mod tests {
     use super::*;
 
     fn values(text: &str) -> Value {
-        read(text).unwrap().iter().map(Node::to_json).collect()
+        read(text).unwrap().iter().map(Element::to_json).collect()
     }
 
     fn error(text: &str) -> String {

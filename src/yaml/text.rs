@@ -2,34 +2,23 @@
 
 use super::{Error, Place};
 
-/// Reads UTF-8 or UTF-16, with or without a byte-order mark.
+/// Reads UTF-8, or UTF-16 that begins with a byte-order mark.
 pub fn decode(bytes: &[u8]) -> Result<String, Error> {
-    let text = match bytes {
-        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => return Err(unreadable("", "is UTF-32")),
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(bytes, u16::from_be_bytes)?,
-        _ => match bytes.utf8_chunks().next() {
-            Some(chunk) if !chunk.invalid().is_empty() => return Err(unreadable(chunk.valid(), "is not UTF-8")),
-            chunk => chunk.map(|chunk| chunk.valid().to_owned()).unwrap_or_default(),
-        },
-    };
+    let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(bytes);
+    if is_damaged {
+        let before = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
+        return Err(unreadable(before, &format!("is not {}", encoding.name())));
+    }
     // Files joined with `cat` have a mark at the start of each.
     let text =
         text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n").replace("\n\u{feff}", "\n");
     // The parser would take a NUL for the end of the file, and drop the rest unseen.
     match text.split_once('\0') {
-        Some((before, _)) => Err(unreadable(before, "has a NUL byte")),
+        Some((before, _)) => {
+            Err(unreadable(before, "has a NUL byte, as UTF-32 does, and UTF-16 without a byte-order mark"))
+        }
         None => Ok(text),
     }
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, Error> {
-    let (pairs, odd) = bytes.as_chunks();
-    let mut text = String::new();
-    for character in char::decode_utf16(pairs.iter().copied().map(unit)) {
-        text.push(character.map_err(|_| unreadable(&text, "is damaged UTF-16"))?);
-    }
-    if odd.is_empty() { Ok(text) } else { Err(unreadable(&text, "is UTF-16 that ends in half a character")) }
 }
 
 fn unreadable(before: &str, fault: &str) -> Error {
@@ -40,17 +29,33 @@ fn unreadable(before: &str, fault: &str) -> Error {
 mod tests {
     use super::*;
 
+    const SAVED: &str = "a: é\r\nb: 2\r\n";
+
+    fn utf16(text: &str) -> [Vec<u8>; 2] {
+        [u16::to_le_bytes, u16::to_be_bytes].map(|order| text.encode_utf16().flat_map(order).collect())
+    }
+
     #[test]
     fn every_usual_encoding_reads_the_same() {
-        let saved = "a: é\r\nb: 2\r\n";
-        let marked = format!("\u{feff}{saved}");
-        for text in [saved, &marked] {
-            let little: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-            let big: Vec<u8> = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
-            for bytes in [text.as_bytes(), &little, &big] {
-                assert_eq!(decode(bytes).unwrap(), "a: é\nb: 2\n");
-            }
+        let marked = format!("\u{feff}{SAVED}");
+        let [little, big] = utf16(&marked);
+        for bytes in [SAVED.as_bytes(), marked.as_bytes(), &little, &big] {
+            assert_eq!(decode(bytes).unwrap(), "a: é\nb: 2\n");
         }
+    }
+
+    #[test]
+    fn any_other_encoding_is_refused_with_its_cause() {
+        let complaint = |bytes: &[u8]| decode(bytes).unwrap_err().message;
+        for unmarked in utf16("a: 1\n") {
+            assert!(complaint(&unmarked).contains("UTF-16 without a byte-order mark"));
+        }
+        for unmarked in utf16(SAVED) {
+            assert_eq!(complaint(&unmarked), "the text is not UTF-8; save the file as UTF-8");
+        }
+        let utf32: Vec<u8> = "\u{feff}a: 1\n".chars().flat_map(|c| u32::from(c).to_le_bytes()).collect();
+        assert!(complaint(&utf32).contains("UTF-32"));
+        assert_eq!(complaint(b"\xff\xfea\0:"), "the text is not UTF-16LE; save the file as UTF-8");
     }
 
     #[test]

@@ -26,7 +26,7 @@ impl fmt::Display for Place {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Node {
+pub struct Element {
     pub place: Place,
     pub content: Content,
 }
@@ -37,7 +37,7 @@ pub enum Content {
     Plain(String),
     /// A scalar that is text whatever it spells.
     Quoted(String),
-    List(Vec<Node>),
+    List(Vec<Element>),
     /// In the order written, with merge keys resolved.
     Map(Vec<Entry>),
 }
@@ -47,10 +47,10 @@ pub struct Entry {
     pub key: String,
     /// Where the key stands.
     pub place: Place,
-    pub value: Node,
+    pub value: Element,
 }
 
-impl Node {
+impl Element {
     pub fn is_null(&self) -> bool {
         matches!(&self.content, Content::Plain(text) if matches!(text.as_str(), "" | "~" | "null" | "Null" | "NULL"))
     }
@@ -67,7 +67,7 @@ impl Node {
         if let Content::Map(entries) = &self.content { entries } else { &[] }
     }
 
-    pub fn get(&self, key: &str) -> Option<&Node> {
+    pub fn get(&self, key: &str) -> Option<&Element> {
         self.entries().iter().find(|entry| entry.key == key).map(|entry| &entry.value)
     }
 

@@ -1,25 +1,36 @@
 //! YAML that readers of both 1.1 and 1.2 take the same way.
 
+use saphyr_parser::{Event, Parser, ScalarStyle};
 use serde_json::Value;
 
+/// `serde_yaml` follows YAML 1.2 and cannot be told to quote more, so the quotes that 1.1 needs are added afterwards.
 pub fn write(value: &Value) -> String {
     // JSON has only string keys and finite numbers, which is all that the writer could object to.
-    let spell = |value: &Value| serde_yaml::to_string(value).unwrap_or_default();
-    let plain = spell(value);
-    // The writer cannot be told to quote. It does quote a control character, whose escape is then taken out again.
-    let escape = |length| "\\x01".repeat(length) + "\"";
-    let length = (0..usize::BITS).map(|power| 1 << power).find(|length| !plain.contains(&escape(*length))).unwrap_or(1);
-    spell(&marked(value, &"\x01".repeat(length))).replace(&escape(length), "\"")
-}
-
-fn marked(value: &Value, mark: &str) -> Value {
-    let text = |text: &String| if needs_quotes(text) { format!("{text}{mark}") } else { text.clone() };
-    match value {
-        Value::String(string) => text(string).into(),
-        Value::Array(items) => items.iter().map(|item| marked(item, mark)).collect(),
-        Value::Object(fields) => fields.iter().map(|(key, value)| (text(key), marked(value, mark))).collect(),
-        other => other.clone(),
+    let text = serde_yaml::to_string(value).unwrap_or_default();
+    let mut unread = text.chars();
+    let mut characters_read = 0;
+    let mut written = String::with_capacity(text.len());
+    // The writer takes these two for line ends, and the parser does not.
+    let to_parse = text.replace(['\u{2028}', '\u{2029}'], "\n");
+    for (event, span) in Parser::new_from_str(&to_parse).map_while(Result::ok) {
+        let Event::Scalar(scalar, style, ..) = event else { continue };
+        if !needs_quotes(&scalar) {
+            continue;
+        }
+        let length_as_spelled = match style {
+            ScalarStyle::Plain if scalar.parse::<serde_json::Number>().is_err() => scalar.len(),
+            ScalarStyle::SingleQuoted => scalar.len() + 2,
+            _ => continue,
+        };
+        // The parser counts in characters.
+        let start = span.start.index();
+        written.extend(unread.by_ref().take(start.saturating_sub(characters_read)));
+        unread.nth(length_as_spelled - 1);
+        characters_read = start + length_as_spelled;
+        written += &format!("\"{scalar}\"");
     }
+    written.extend(unread);
+    written
 }
 
 /// YAML 1.1, which kubectl reads, takes these for booleans, numbers or times.
@@ -42,5 +53,19 @@ mod tests {
         let text = write(&value);
         assert!(text.starts_with("\"on\":\n- \"no\"\n- \"999:59\"\n- \"0755\"\n- 10Gi\n- 1\n"), "{text}");
         assert_eq!(crate::yaml::to_json(text.as_bytes()).unwrap(), value);
+    }
+
+    #[test]
+    fn quotes_land_in_their_place_whatever_text_comes_before() {
+        let mut dice = fastrand::Rng::with_seed(1);
+        let pieces =
+            ["é", "日本", "🦀", "\n", "\n\n", " ", "no", "a", "#", ": ", "'", "\"", "\t", "\u{85}", "\u{2028}", "-"];
+        for _ in 0..2000 {
+            let text: String = (0..dice.usize(..30)).map(|_| pieces[dice.usize(..pieces.len())]).collect();
+            let value = json!([text, {text.clone(): "off"}, -1.5, "1.5", "12:30"]);
+            let written = write(&value);
+            assert!(written.ends_with(" \"off\"\n- -1.5\n- \"1.5\"\n- \"12:30\"\n"), "{text:?}: {written}");
+            assert_eq!(serde_yaml::from_str::<Value>(&written).unwrap(), value);
+        }
     }
 }

@@ -43,7 +43,8 @@ pub async fn run(scale: Scale, samples: &[Object]) -> anyhow::Result<Figures> {
         rate(&*store, (0..count / COPIES_PER_JOB).map(|job| vec![copies(job).collect()]).collect(), count).await?;
 
     let life = |number| {
-        let (user, disk) = (record("users", number, allocation), record("volumes", number, volume));
+        let user = record("users", number, allocation);
+        let disk = record("volumes", number, volume);
         let link = record("attachments", number, attachment);
         // Placed; about to be created; created and about to be attached; attached; running.
         vec![vec![user.clone(), disk.clone()], vec![disk.clone()], vec![disk, link.clone()], vec![link], vec![user]]

@@ -4,7 +4,12 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 use std::time::Duration;
 
-use berth::api::*;
+use berth::api::{
+    AllocationId, AllocationOrder, AllocationPhase, AllocationReport, AttachmentId, AttachmentPhase, Capability, Cpu,
+    Creation, DiskId, Down, Driver, Fingerprint, Hello, Machine, Name, Orders, PluginHealth, Reply, Request, Resources,
+    Sensitive, Size, StorageNode, StorageNodeId, Strings, Task, TaskState, TaskStatus, Timestamp, Up, VolumeOrder,
+    VolumeReport, digest, short_digest,
+};
 use berth::link::{Dialer, Link, TlsDialer};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -12,7 +17,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 
 /// What the nodes have seen, all told.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
+pub struct Counts {
     pub linked: usize,
     /// Allocations that have been ordered. An order is sent only once its record is on disk.
     pub placed: usize,
@@ -23,13 +28,13 @@ pub struct Tally {
 }
 
 pub struct Fleet {
-    pub tally: watch::Sender<Tally>,
+    pub counts: watch::Sender<Counts>,
     nodes: JoinSet<()>,
 }
 
 impl Fleet {
     pub fn new() -> Self {
-        Self { tally: watch::Sender::default(), nodes: JoinSet::new() }
+        Self { counts: watch::Sender::default(), nodes: JoinSet::new() }
     }
 
     pub fn grow_to(&mut self, size: usize, server: &str, token: &Path, folder: &Path) -> anyhow::Result<()> {
@@ -41,8 +46,8 @@ impl Fleet {
             let node = SimulatedNode {
                 name,
                 number,
-                tally: self.tally.clone(),
-                copies: HashMap::new(),
+                counts: self.counts.clone(),
+                allocations: HashMap::new(),
                 volumes: HashMap::new(),
             };
             self.nodes.spawn(node.run(dialer));
@@ -50,16 +55,16 @@ impl Fleet {
         Ok(())
     }
 
-    pub fn now(&self) -> Tally {
-        *self.tally.borrow()
+    pub fn now(&self) -> Counts {
+        *self.counts.borrow()
     }
 
-    pub async fn until(&self, is_reached: impl Fn(&Tally) -> bool) {
-        let _ = self.tally.subscribe().wait_for(is_reached).await;
+    pub async fn until(&self, is_reached: impl Fn(&Counts) -> bool) {
+        let _ = self.counts.subscribe().wait_for(is_reached).await;
     }
 }
 
-struct Copy {
+struct HeldAllocation {
     order: AllocationOrder,
     reported: Option<AllocationPhase>,
     has_run: bool,
@@ -68,9 +73,9 @@ struct Copy {
 struct SimulatedNode {
     name: Name,
     number: usize,
-    tally: watch::Sender<Tally>,
-    copies: HashMap<Uid, Copy>,
-    volumes: HashMap<Uid, VolumeOrder>,
+    counts: watch::Sender<Counts>,
+    allocations: HashMap<AllocationId, HeldAllocation>,
+    volumes: HashMap<AttachmentId, VolumeOrder>,
 }
 
 impl SimulatedNode {
@@ -99,13 +104,13 @@ impl SimulatedNode {
             key,
             machine,
             held: Vec::new(),
-            allocations: self.copies.keys().copied().collect(),
+            allocations: self.allocations.keys().copied().collect(),
         }
     }
 
     async fn converse(&mut self, Link { up, mut down }: Link) {
         let Some(Down::Welcome { heartbeat, .. }) = down.recv().await else { return };
-        self.tally.send_modify(|tally| tally.linked += 1);
+        self.counts.send_modify(|counts| counts.linked += 1);
         let mut beats = interval_at(Instant::now() + heartbeat.0, heartbeat.0);
         beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -124,22 +129,22 @@ impl SimulatedNode {
                 break;
             }
         }
-        self.tally.send_modify(|tally| tally.linked -= 1);
+        self.counts.send_modify(|counts| counts.linked -= 1);
     }
 
     fn obey(&mut self, orders: Orders) -> Option<Up> {
-        let mut seen = Tally::default();
+        let mut seen = Counts::default();
         let mut touched: BTreeSet<_> = orders.allocations.iter().map(|(uid, _)| *uid).collect();
         let withdrawn: Vec<_> =
-            self.copies.keys().filter(|uid| orders.complete && !touched.contains(uid)).copied().collect();
+            self.allocations.keys().filter(|uid| orders.complete && !touched.contains(uid)).copied().collect();
         for (uid, order) in orders.allocations.into_iter().chain(withdrawn.into_iter().map(|uid| (uid, None))) {
-            let known = self.copies.remove(&uid);
+            let known = self.allocations.remove(&uid);
             seen.placed += usize::from(known.is_none() && order.is_some());
             let ends = order.as_ref().is_none_or(|order| order.stop);
             seen.stopped += usize::from(ends && known.as_ref().is_some_and(|known| !known.order.stop));
             let (reported, has_run) = known.map_or((None, false), |known| (known.reported, known.has_run));
             let reported = reported.filter(|_| !orders.complete);
-            self.copies.extend(order.map(|order| (uid, Copy { order, reported, has_run })));
+            self.allocations.extend(order.map(|order| (uid, HeldAllocation { order, reported, has_run })));
         }
         let mut volumes = Vec::new();
         for (uid, order) in orders.volumes {
@@ -153,16 +158,17 @@ impl SimulatedNode {
         }
         let allocations: Vec<_> = touched.into_iter().filter_map(|uid| self.report(uid, &mut seen)).collect();
         if seen.placed + seen.running + seen.stopped > 0 {
-            self.tally.send_modify(|all| {
-                (all.placed, all.running, all.stopped) =
-                    (all.placed + seen.placed, all.running + seen.running, all.stopped + seen.stopped);
+            self.counts.send_modify(|all| {
+                all.placed = all.placed + seen.placed;
+                all.running = all.running + seen.running;
+                all.stopped = all.stopped + seen.stopped;
             });
         }
         (!allocations.is_empty() || !volumes.is_empty()).then_some(Up::Reports { allocations, volumes })
     }
 
-    fn report(&mut self, uid: Uid, seen: &mut Tally) -> Option<AllocationReport> {
-        let copy = self.copies.get_mut(&uid)?;
+    fn report(&mut self, uid: AllocationId, seen: &mut Counts) -> Option<AllocationReport> {
+        let copy = self.allocations.get_mut(&uid)?;
         let is_granted = |volume: &&VolumeOrder| {
             volume.phase == AttachmentPhase::Attached && volume.claims.iter().any(|c| c.uid == uid)
         };
@@ -203,7 +209,7 @@ fn plugin_health(node: &Name) -> PluginHealth {
         provider: "instant.bench".into(),
         version: "1".into(),
         capabilities: [ControllerService, CreateDelete, Attach, Stage].into(),
-        node: Some(StorageNode { id: node.clone(), ..StorageNode::default() }),
+        node: Some(StorageNode { id: StorageNodeId::new(node.clone()), ..StorageNode::default() }),
     };
     PluginHealth { healthy: true, message: String::new(), fingerprint: Some(fingerprint) }
 }
@@ -211,7 +217,7 @@ fn plugin_health(node: &Name) -> PluginHealth {
 fn answer(request: Request) -> Reply {
     match request {
         Request::CreateVolume(Creation { name, capacity, .. }) => {
-            let disk = format!("vol-{}", short_digest(&name, 17)).into();
+            let disk = DiskId::new(format!("vol-{}", short_digest(&name, 17)));
             Reply::Volume { disk, capacity, context: Strings::new(), topology: Vec::new(), has_source: false }
         }
         Request::Attach { .. } => {

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::ensure;
-use berth::api::*;
+use berth::api::{API_VERSION, DEFAULT_NAMESPACE, JOB_LABEL, Key, Kind, Object, Ref};
 use berth::client::{Call, Client, Query, Update, path_of};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
@@ -93,7 +93,8 @@ impl Trial {
         self.remove(Kind::Job, [PLUGIN.to_owned()]).await?;
 
         self.join(scale.nodes).await?;
-        let (before, began) = (revision(&self.client).await?, Instant::now());
+        let before = revision(&self.client).await?;
+        let began = Instant::now();
         self.run_plugin(scale.nodes).await?;
         self.note("System plugin healthy on every node, s", began.elapsed().as_secs_f64());
         settle(&self.client).await?;
@@ -166,7 +167,7 @@ impl Trial {
 
     async fn join(&mut self, nodes: usize) -> anyhow::Result<()> {
         self.fleet.grow_to(nodes, &self.rig.server, &self.rig.data().join("join-token"), self.rig.folder.path())?;
-        self.fleet.until(|tally| tally.linked == nodes).await;
+        self.fleet.until(|counts| counts.linked == nodes).await;
         settle(&self.client).await
     }
 
@@ -204,10 +205,11 @@ impl Trial {
         settle(&self.client).await?;
         let mut times = Vec::new();
         for name in &names {
-            let (running, began) = (self.fleet.now().running, Instant::now());
+            let running = self.fleet.now().running;
+            let began = Instant::now();
             self.create(Kind::Job, [job(name, json!({}), json!({"mounts": [{"volume": name, "path": "data"}]}))])
                 .await?;
-            self.fleet.until(|tally| tally.running > running).await;
+            self.fleet.until(|counts| counts.running > running).await;
             times.push(began.elapsed());
             sleep(Duration::from_millis(10)).await;
         }
@@ -219,18 +221,20 @@ impl Trial {
 
     /// Returns the time until the store was still.
     async fn place(&mut self, count: usize) -> anyhow::Result<Duration> {
-        let (before, began) = (self.fleet.now(), Instant::now());
+        let before = self.fleet.now();
+        let began = Instant::now();
         let jobs = (0..count / COPIES_PER_JOB)
             .map(|number| job(&format!("web{number}"), json!({"count": COPIES_PER_JOB}), json!({})));
         self.create(Kind::Job, jobs).await?;
-        self.fleet.until(|tally| tally.placed >= before.placed + count).await;
+        self.fleet.until(|counts| counts.placed >= before.placed + count).await;
         self.note("allocations placed and stored, per s", count as f64 / began.elapsed().as_secs_f64());
         self.time_until_still(began).await
     }
 
     /// From the request until the node has the volume attached, its creation included.
     async fn attach(&mut self, count: usize) -> anyhow::Result<Duration> {
-        let (before, began) = (self.fleet.now(), Instant::now());
+        let before = self.fleet.now();
+        let began = Instant::now();
         let spec = json!({"count": COPIES_PER_JOB, "volumeTemplates": [{"name": "data", "spec": {"plugin": PLUGIN, "capacity": "10Gi"}}]});
         let task = json!({"mounts": [{"template": "data", "path": "data"}]});
         self.create(
@@ -238,13 +242,14 @@ impl Trial {
             (0..count / COPIES_PER_JOB).map(|number| job(&format!("db{number}"), spec.clone(), task.clone())),
         )
         .await?;
-        self.fleet.until(|tally| tally.running >= before.running + count).await;
+        self.fleet.until(|counts| counts.running >= before.running + count).await;
         self.note("volumes created and attached, per s", count as f64 / began.elapsed().as_secs_f64());
         self.time_until_still(began).await
     }
 
     async fn time_until_still(&self, began: Instant) -> anyhow::Result<Duration> {
-        let (mut last, mut changed) = (0, Instant::now());
+        let mut last = 0;
+        let mut changed = Instant::now();
         while changed.elapsed() < STILL_FOR {
             let now = revision(&self.client).await?;
             if std::mem::replace(&mut last, now) != now {
@@ -256,7 +261,8 @@ impl Trial {
     }
 
     async fn rest(&mut self) -> anyhow::Result<()> {
-        let (writes, cpu) = (revision(&self.client).await?, self.rig.cpu_time()?);
+        let writes = revision(&self.client).await?;
+        let cpu = self.rig.cpu_time()?;
         sleep(SETTLED_FOR).await;
         self.note(
             "settled: controller's CPU, % of a core",
@@ -268,7 +274,8 @@ impl Trial {
 
     /// From kill -9 until a job that is submitted to the new controller runs.
     async fn restart(&mut self, nodes: usize) -> anyhow::Result<()> {
-        let (before, began) = (self.fleet.now(), Instant::now());
+        let before = self.fleet.now();
+        let began = Instant::now();
         self.rig.restart()?;
         while let Err(error) = self.create(Kind::Job, [job("canary", json!({}), json!({}))]).await {
             if error.downcast_ref::<berth::client::Error>().is_some_and(berth::client::Error::is_conflict) {
@@ -276,9 +283,9 @@ impl Trial {
             }
             sleep(Duration::from_millis(50)).await;
         }
-        self.fleet.until(|tally| tally.running > before.running).await;
+        self.fleet.until(|counts| counts.running > before.running).await;
         self.note("restart: until a new job runs, s", began.elapsed().as_secs_f64());
-        self.fleet.until(|tally| tally.linked == nodes).await;
+        self.fleet.until(|counts| counts.linked == nodes).await;
         self.note("restart: until every node is back, s", began.elapsed().as_secs_f64());
         // Long enough for a node that was wrongly judged to be declared lost.
         sleep(Duration::from_secs(11)).await;

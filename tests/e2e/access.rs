@@ -153,7 +153,8 @@ fn a_key_hides_secrets_in_the_store_and_in_backups_and_is_needed_from_then_on() 
 #[test]
 fn rotating_the_join_token_keeps_out_new_nodes_only() {
     let mut site = site();
-    let (old, new) = (site.path("old-token"), site.path("c/join-token"));
+    let old = site.path("old-token");
+    let new = site.path("c/join-token");
     fs::copy(&new, &old).unwrap();
     site.spawn_agent("joined", "c", &old);
     site.ready("node/joined");

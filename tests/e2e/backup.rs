@@ -23,8 +23,8 @@ fn a_restore_brings_back_the_records_and_the_credentials() {
     site.controller("c", &[]);
     site.apply("Secret", "kept", json!({"data": {"a": "b"}}));
     site.berth(&["token", "create", "viewer", "--write-kubeconfig", "viewer.yaml"]);
-    let (uid, join_token) =
-        (site.get("secret/kept")["metadata"]["uid"].clone(), fs::read(site.path("c/join-token")).unwrap());
+    let uid = site.get("secret/kept")["metadata"]["uid"].clone();
+    let join_token = fs::read(site.path("c/join-token")).unwrap();
     site.berth(&["store", "backup", "backup"]);
     assert_eq!(fs::metadata(site.path("backup")).unwrap().permissions().mode() & 0o777, 0o600);
     site.apply("Secret", "later", json!({"data": {"a": "b"}}));

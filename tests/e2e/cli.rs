@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::cli_bench::{Home, Running, job, run};
+use crate::cli_fixture::{Home, Running, job, run};
 use crate::support::site::Site;
 
 const IDLE: &str = "echo copy $BERTH_INDEX; exec sleep 600";
@@ -145,7 +145,8 @@ fn drain_returns_once_the_job_is_ready_elsewhere_with_its_data() {
     let mut dev = home.dev("--nodes 2 -f demo");
     dev.prints("| line 1,");
     let node = || home.field("allocs -l berth.dev/job=writer", ".items[*].spec.node");
-    let (first, mut log) = (node(), home.start("logs job/writer -f"));
+    let first = node();
+    let mut log = home.start("logs job/writer -f");
     log.prints(&format!("written on {first}"));
     assert!(
         home.berth(&format!("drain {first}")).ok().ends_with(&format!("job/writer is ready\nnode/{first} drained\n"))

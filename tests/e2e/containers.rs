@@ -137,7 +137,8 @@ mod needs_docker {
     #[test]
     #[ignore = "needs docker"]
     fn a_private_image_is_pulled_once_its_secret_is_right() {
-        let (image, mut pulled) = (Image::busybox(), None);
+        let image = Image::busybox();
+        let mut pulled = None;
         let mut site = Site::cluster(&["a"]);
         let address = site.address("registry");
         let users = site.path("users");

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::cli_bench::{Home, Running, job, manifest};
+use crate::cli_fixture::{Home, Running, job, manifest};
 
 #[track_caller]
 fn assert_in_order(text: &str, parts: &[&str]) {
@@ -38,7 +38,8 @@ fn the_next_start_resumes_with_the_same_nodes_and_data() {
     let home = Home::new();
     let mut dev = home.dev("--nodes 2 -f demo");
     dev.prints("| line 1,");
-    let (before, disk) = (journal(&home), home.field("volume/journal", ".status.externalId"));
+    let before = journal(&home);
+    let disk = home.field("volume/journal", ".status.externalId");
     dev.signal(Signal::TERM);
     dev.finish().ok();
 

@@ -25,7 +25,8 @@ fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str>
 
 /// One for each line, with its continuations and its here-document.
 fn commands(page: &str) -> Vec<String> {
-    let (mut lines, mut commands) = (blocks(page, "sh").flat_map(str::lines), Vec::new());
+    let mut lines = blocks(page, "sh").flat_map(str::lines);
+    let mut commands = Vec::new();
     while let Some(first) = lines.next() {
         let mut command = first.to_owned();
         while command.ends_with('\\') || first.ends_with("<<'END'") && !command.ends_with("\nEND") {
@@ -157,7 +158,8 @@ fn the_readmes_commands_work() {
 
 #[test]
 fn the_manifests_in_the_manual_are_valid() {
-    let (site, mut checked) = (Site::new(), 0);
+    let site = Site::new();
+    let mut checked = 0;
     for (path, page) in pages() {
         for manifest in blocks(&page, "yaml").filter(|block| block.starts_with("apiVersion: berth.dev/v1")) {
             fs::write(site.path("example.yaml"), manifest).unwrap();

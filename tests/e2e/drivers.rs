@@ -119,12 +119,14 @@ fn what_a_pool_on_one_node_has_retained_is_found_by_its_id_alone() {
     let site = with_driver(&["berth", "csi-local", "--per-node", "--pool", "$(POOL)/$(BERTH_NODE)"]);
     // Which node is asked first depends on the new record's uid, so this is done several times.
     for (round, node) in ["a", "b"].repeat(3).into_iter().enumerate() {
-        let (name, place) = (format!("data-{round}"), json!([{"local.csi.berth.dev/node": node}]));
+        let name = format!("data-{round}");
+        let place = json!([{"local.csi.berth.dev/node": node}]);
         site.volume(&name, json!({"parameters": {"backing": "folder"}, "topology": place}));
         site.apply("Snapshot", &name, json!({"volume": name}));
         let snapshot = format!("snapshot/{name}");
         site.ready(&snapshot);
-        let (disk, copy) = (site.disk_id(&name), site.get(&snapshot)["status"]["externalId"].clone());
+        let disk = site.disk_id(&name);
+        let copy = site.get(&snapshot)["status"]["externalId"].clone();
         site.run(&format!("delete {snapshot} volume/{name}"));
 
         site.volume(&name, json!({"externalId": disk}));

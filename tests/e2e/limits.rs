@@ -2,14 +2,15 @@
 
 use std::process::{Command, Stdio};
 
-use crate::cli_bench::BERTH;
+use crate::cli_fixture::BERTH;
 use crate::support::https::{request, token_of};
 use crate::support::site::Site;
 
 /// The most memory that `berth validate` held for this file, in MiB, and what it complained of.
 fn validate(text: &str) -> (i64, String) {
     let folder = tempfile::tempdir().unwrap();
-    let (file, complaints) = (folder.path().join("file.yaml"), folder.path().join("stderr"));
+    let file = folder.path().join("file.yaml");
+    let complaints = folder.path().join("stderr");
     std::fs::write(&file, text).unwrap();
     let mut command = Command::new(BERTH);
     command.arg("validate").arg(&file).stdout(Stdio::null()).stderr(std::fs::File::create(&complaints).unwrap());

@@ -62,7 +62,8 @@ mod needs_drivers {
         let is_root = rustix::process::geteuid().is_root();
         anyhow::ensure!(is_root || who == As::User, "this test needs root too");
         let dir = TempDir::new()?;
-        let (mut plugin, mut suite) = (csi_local(BERTH.as_ref(), dir.path()), Command::new(&sanity));
+        let mut plugin = csi_local(BERTH.as_ref(), dir.path());
+        let mut suite = Command::new(&sanity);
         if is_root && who == As::User {
             // Where the programs were built may be closed to other users.
             let [berth, sanity] = [Path::new(BERTH), Path::new(&sanity)].map(|program| {
@@ -71,7 +72,8 @@ mod needs_drivers {
                 near
             });
             std::os::unix::fs::chown(dir.path(), Some(NOBODY), Some(NOBODY))?;
-            (plugin, suite) = (csi_local(&berth, dir.path()), Command::new(sanity));
+            plugin = csi_local(&berth, dir.path());
+            suite = Command::new(sanity);
             plugin.uid(NOBODY).gid(NOBODY);
             suite.uid(NOBODY).gid(NOBODY).current_dir(dir.path());
         }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 
-use crate::cli_bench::{BERTH, Home, command, job, manifest, run};
+use crate::cli_fixture::{BERTH, Home, command, job, manifest, run};
 
 fn idle_job(name: &str, more: serde_json::Value) -> String {
     let mut spec = json!({"count": 0});
@@ -74,7 +74,8 @@ fn what_only_the_cluster_can_refuse_is_located_too_and_changes_no_record() {
 fn apply_removes_what_was_dropped_and_keeps_what_others_set() {
     let home = Home::new();
     let _dev = home.dev("--nodes 1");
-    let (first, second) = (idle_job("db", json!({"nodeSelector": {"rack": "a"}})), idle_job("db", json!({})));
+    let first = idle_job("db", json!({"nodeSelector": {"rack": "a"}}));
+    let second = idle_job("db", json!({}));
     assert_eq!(home.feed("apply --dry-run", &first).ok(), "job/db created (dry run)\n");
     assert_eq!(home.feed("apply", &first).ok(), "job/db created\n");
     assert_eq!(home.feed("apply", &first).ok(), "job/db unchanged\n");

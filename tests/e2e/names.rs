@@ -31,7 +31,8 @@ fn look_up(server: &str, name: &str) -> Option<(u8, Vec<Ipv4Addr>)> {
 
 /// Nodes `a` and `b`, at 127.0.0.1 and 127.0.0.2. Gives the address of the name server of `a`, and its upstream.
 fn two_nodes() -> (Site, String, UdpSocket) {
-    let (mut site, upstream) = (Site::without_docker(), UdpSocket::bind("127.0.0.1:0").unwrap());
+    let mut site = Site::without_docker();
+    let upstream = UdpSocket::bind("127.0.0.1:0").unwrap();
     // An address of its own, as the port is reserved only for TCP.
     let server = format!("127.0.7.1:{}", site.port("names"));
     site.agent_with(
@@ -88,7 +89,8 @@ fn other_names_are_forwarded() {
         let mut query = [0; 512];
         while let Ok((length, peer)) = upstream.recv_from(&mut query) {
             let mut reply = [&query[..length], &[0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 9, 0, 4, 127, 0, 0, 99]].concat();
-            (reply[2], reply[7]) = (0x81, 1);
+            reply[2] = 0x81;
+            reply[7] = 1;
             upstream.send_to(&reply, peer).unwrap();
         }
     });

@@ -39,7 +39,8 @@ fn only_the_holder_of_the_link_can_read_and_nobody_can_write() {
     let (address, ticket) = link.trim_start_matches("http://").split_once("/#ticket=").unwrap();
     assert!(address.starts_with("127.0.0.1:"), "{link}");
     let status = |line: &str, headers: &[&str]| request(address, line, headers).0;
-    let (why, ticket) = ("GET /why?kind=Node&name=a", format!("Authorization: Bearer {ticket}"));
+    let why = "GET /why?kind=Node&name=a";
+    let ticket = format!("Authorization: Bearer {ticket}");
 
     assert_eq!([status("GET /feed", &[]), status(why, &[]), status(why, &[&ticket])], [401; 3]);
     assert_eq!(status("POST /key", &[&ticket, "Origin: http://example.test"]), 403);
@@ -61,7 +62,8 @@ mod needs_browser {
     use super::*;
 
     fn open(site: &mut Site) -> (Browser, String) {
-        let (link, mut browser) = (serve(site), Browser::start());
+        let link = serve(site);
+        let mut browser = Browser::start();
         browser.open(&link);
         browser.shows("#pulse", "Live");
         (browser, link)

@@ -191,7 +191,8 @@ fn a_drain_keeps_the_counts_true_and_stops_the_plugin_last() {
     site.volume("data", json!({}));
     site.job("db", with(site.lingerer(), mounting("data")), json!({}));
     let node = site.running("db", 1).remove(0).node;
-    let (record, plugin) = (format!("node/{node}"), site.plugin_pid(&node));
+    let record = format!("node/{node}");
+    let plugin = site.plugin_pid(&node);
     site.plugin_reads("3/3", "3/3");
 
     site.cloud.inject(Fault::new(Rpc::NodeUnstageVolume, Effect::Hold));
@@ -228,7 +229,8 @@ fn deleting_one_plugin_instance_replaces_it_under_its_consumers() {
     let site = Site::with_disks(&["a", "b"], &[]);
     site.volume("data", json!({}));
     site.user("db", "data", on("a"));
-    let (user, old) = (site.running("db", 1), site.plugin_pid("a"));
+    let user = site.running("db", 1);
+    let old = site.plugin_pid("a");
     let instance = site.allocations("disks").into_iter().find(|copy| copy["spec"]["node"] == "a").unwrap();
     site.berth(&["delete", "allocation", &text(&instance["metadata"]["name"]), "--timeout=60s"]);
     site.plugin_reads("2/2", "2/2");
@@ -284,7 +286,8 @@ fn an_upgrade_replaces_the_plugin_under_running_consumers_and_calls_wait_through
     let site = Site::with_disks(&["a"], &[]);
     site.volume("data", json!({}));
     site.user("db", "data", json!({}));
-    let (user, old) = (site.running("db", 1), site.plugin_pid("a"));
+    let user = site.running("db", 1);
+    let old = site.plugin_pid("a");
 
     site.plugin_job("disks", "Monolith", &["--vendor-version", "2.0.0", "--gate", "new"], json!({}));
     until("the new process has started", || {

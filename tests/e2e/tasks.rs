@@ -39,7 +39,8 @@ fn init_tasks_finish_in_order_before_the_others_start_and_run_once() {
     site.apply("Job", "web", json!({"tasks": tasks}));
     assert_says(&site.copy_waits("web", "CrashLoop"), &["first", "code 1"]);
     site.touch("go");
-    let (starts, pid) = (site.running("web", 2).len(), site.alive("web")[0].pid);
+    let starts = site.running("web", 2).len();
+    let pid = site.alive("web")[0].pid;
     assert_eq!((starts, fs::read_to_string(site.path("order")).unwrap()), (2, "first\nsecond\napp\napp\n".into()));
 
     let before = site.starts("web").len();
@@ -94,7 +95,8 @@ fn readiness_follows_a_command_and_liveness_restarts() {
 #[test]
 fn a_process_waits_for_a_port_that_another_program_has() {
     let mut site = Site::cluster(&["a"]);
-    let (address, port) = (site.address("web"), site.port("web"));
+    let address = site.address("web");
+    let port = site.port("web");
     let squatter = TcpListener::bind(&address).unwrap();
     site.job("web", with(site.idler(""), json!({"ports": [{"port": port}]})), json!({}));
     assert_says(&site.copy_waits("web", "StartFailed"), &[&format!("{address} is in use")]);
@@ -106,7 +108,8 @@ fn a_process_waits_for_a_port_that_another_program_has() {
 #[test]
 fn readiness_follows_a_port_or_an_http_status() {
     let mut site = Site::cluster(&["a"]);
-    let (address, port) = (site.address("web"), site.port("web"));
+    let address = site.address("web");
+    let port = site.port("web");
     let checked = |check: Value| with(site.idler(""), json!({"readiness": with(check, json!({"interval": "100ms"}))}));
     let ports = json!({"ports": [{"name": "web", "port": port}]});
     site.job("tcp", with(checked(json!({"tcp": "web"})), ports), json!({}));
@@ -114,7 +117,8 @@ fn readiness_follows_a_port_or_an_http_status() {
     site.copy_waits("tcp", "CheckFailing");
 
     // The test answers in the tasks' place.
-    let (listener, status) = (TcpListener::bind(address).unwrap(), Arc::new(AtomicU16::new(503)));
+    let listener = TcpListener::bind(address).unwrap();
+    let status = Arc::new(AtomicU16::new(503));
     let answer = Arc::downgrade(&status);
     std::thread::spawn(move || {
         for (mut stream, status) in listener.incoming().flatten().map_while(|it| Some((it, answer.upgrade()?))) {

@@ -7,7 +7,10 @@ use berth::proto::csi::controller_client::ControllerClient;
 use berth::proto::csi::node_client::NodeClient;
 use berth::proto::csi::volume_capability::access_mode::Mode;
 use berth::proto::csi::volume_capability::{AccessMode, AccessType};
-use berth::proto::csi::*;
+use berth::proto::csi::{
+    ControllerPublishVolumeRequest, ControllerPublishVolumeResponse, ControllerUnpublishVolumeRequest,
+    DeleteVolumeRequest, NodeStageVolumeRequest, VolumeCapability,
+};
 use tempfile::TempDir;
 use tonic::{Code, Request, Status};
 
@@ -17,7 +20,7 @@ use crate::support::lone_plugin::LonePlugin;
 const DISK: &str = "disk-a";
 const LONG: Duration = Duration::from_secs(60);
 
-struct Bench {
+struct Fixture {
     plugin: LonePlugin,
     cloud: Cloud,
     dir: TempDir,
@@ -34,15 +37,15 @@ fn writer() -> Option<VolumeCapability> {
     Some(VolumeCapability { access_mode, access_type: Some(AccessType::Mount(Default::default())) })
 }
 
-impl Bench {
-    async fn start() -> Result<Bench> {
+impl Fixture {
+    async fn start() -> Result<Fixture> {
         let dir = TempDir::new()?;
         let cloud = Cloud::open(&dir.path().join("cloud"));
         cloud.add_disk(DISK, 1 << 20);
         let line = cloud.plugin_command(&[]);
         let plugin =
             LonePlugin::start(tokio::process::Command::new(&line[0]).args(&line[1..]), dir.path(), "n1").await?;
-        Ok(Bench { plugin, cloud, dir })
+        Ok(Fixture { plugin, cloud, dir })
     }
 
     fn controller(&self) -> ControllerClient<tonic::transport::Channel> {
@@ -50,14 +53,16 @@ impl Bench {
     }
 
     async fn attach(&self, node: &str) -> Result<ControllerPublishVolumeResponse, Status> {
-        let (volume_id, node_id) = (DISK.into(), format!("machine:{node}"));
+        let volume_id = DISK.into();
+        let node_id = format!("machine:{node}");
         let request =
             ControllerPublishVolumeRequest { volume_id, node_id, volume_capability: writer(), ..Default::default() };
         Ok(self.controller().controller_publish_volume(within(LONG, request)).await?.into_inner())
     }
 
     async fn detach(&self) -> Result<(), Status> {
-        let (volume_id, node_id) = (DISK.into(), "machine:n1".into());
+        let volume_id = DISK.into();
+        let node_id = "machine:n1".into();
         let request = ControllerUnpublishVolumeRequest { volume_id, node_id, ..Default::default() };
         self.controller().controller_unpublish_volume(within(LONG, request)).await.map(drop)
     }
@@ -85,13 +90,13 @@ impl Bench {
 
 #[tokio::test]
 async fn each_broken_rule_is_recorded() -> Result<()> {
-    let bench = Bench::start().await?;
-    assert!(bench.stage(Default::default()).await.is_err());
-    bench.stage(bench.attach("n1").await?).await?;
-    assert!(bench.attach("n2").await.is_err());
+    let fixture = Fixture::start().await?;
+    assert!(fixture.stage(Default::default()).await.is_err());
+    fixture.stage(fixture.attach("n1").await?).await?;
+    assert!(fixture.attach("n2").await.is_err());
     let delete = DeleteVolumeRequest { volume_id: DISK.into(), ..Default::default() };
-    assert!(bench.controller().delete_volume(delete).await.is_err());
-    bench.detach().await?;
+    assert!(fixture.controller().delete_volume(delete).await.is_err());
+    fixture.detach().await?;
 
     let expected = [
         "disk-a was mounted on n1 without being attached",
@@ -100,25 +105,25 @@ async fn each_broken_rule_is_recorded() -> Result<()> {
         "disk-a was deleted while in use",
         "disk-a was detached from n1 while mounted",
     ];
-    assert_eq!(bench.cloud.violations(), expected);
-    assert_eq!(bench.cloud.instances().len(), 1);
+    assert_eq!(fixture.cloud.violations(), expected);
+    assert_eq!(fixture.cloud.instances().len(), 1);
     Ok(())
 }
 
 #[tokio::test]
 async fn a_call_overlaps_one_that_is_awaited_but_not_one_that_was_abandoned() -> Result<()> {
-    let bench = Bench::start().await?;
-    bench.cloud.inject(Fault::new(Rpc::ControllerPublishVolume, Effect::HangAfter).times(1));
+    let fixture = Fixture::start().await?;
+    fixture.cloud.inject(Fault::new(Rpc::ControllerPublishVolume, Effect::HangAfter).times(1));
     let interfere = async {
-        bench.until(|cloud| cloud.disk(DISK).is_some_and(|disk| disk.attached.contains("n1"))).await;
-        bench.detach().await
+        fixture.until(|cloud| cloud.disk(DISK).is_some_and(|disk| disk.attached.contains("n1"))).await;
+        fixture.detach().await
     };
     tokio::select! {
-        answer = bench.attach("n1") => panic!("the hung call answered {answer:?}"),
+        answer = fixture.attach("n1") => panic!("the hung call answered {answer:?}"),
         refused = interfere => assert_eq!(refused.err().map(|status| status.code()), Some(Code::Aborted)),
     }
-    bench.until(|cloud| cloud.calls()[0].code() == Some(Code::Cancelled)).await;
-    bench.attach("n1").await?;
-    assert_eq!(bench.cloud.violations(), ["ControllerUnpublishVolume of disk-a overlapped another call"]);
+    fixture.until(|cloud| cloud.calls()[0].code() == Some(Code::Cancelled)).await;
+    fixture.attach("n1").await?;
+    assert_eq!(fixture.cloud.violations(), ["ControllerUnpublishVolume of disk-a overlapped another call"]);
     Ok(())
 }

@@ -232,9 +232,20 @@ fn a_secret_goes_with_every_call_that_takes_one_and_outlives_its_deletion() {
     site.waits("secret/keys", "StillNeeded");
     site.run("delete job/db volume/data snapshot/copy");
     site.gone("secret/keys");
-    use Rpc::*;
-    let up = [CreateVolume, ControllerPublishVolume, NodeStageVolume, NodePublishVolume, CreateSnapshot];
-    let rest = [ControllerExpandVolume, NodeExpandVolume, ControllerUnpublishVolume, DeleteVolume, DeleteSnapshot];
+    let up = [
+        Rpc::CreateVolume,
+        Rpc::ControllerPublishVolume,
+        Rpc::NodeStageVolume,
+        Rpc::NodePublishVolume,
+        Rpc::CreateSnapshot,
+    ];
+    let rest = [
+        Rpc::ControllerExpandVolume,
+        Rpc::NodeExpandVolume,
+        Rpc::ControllerUnpublishVolume,
+        Rpc::DeleteVolume,
+        Rpc::DeleteSnapshot,
+    ];
     for rpc in [up, rest].concat() {
         assert_eq!(json!(site.cloud.calls_of(rpc)[0].secrets), json!({"token": "hunter2", "region": "eu"}), "{rpc:?}");
     }

@@ -77,7 +77,8 @@ impl Plugin {
             Logged { plugin: self, number: NEXT.fetch_add(1, Ordering::Relaxed), call, code: Code::Cancelled };
         self.cloud.append("calls", &(logged.number, &logged.call));
 
-        let (plugin, request) = (self.clone(), request.into_inner());
+        let plugin = self.clone();
+        let request = request.into_inner();
         let work = move || {
             // A probe must not wait for an instance that a test has frozen with the lock in hand.
             let _lock = turn_scope(rpc).map(|_| plugin.cloud.lock());
@@ -134,21 +135,27 @@ impl Plugin {
     }
 
     fn offers(&self, rpc: Rpc) -> bool {
-        use Rpc::*;
         let options = &self.options;
         let controller = options.role != Role::Node && !options.no_controller;
         let node = options.role != Role::Controller;
         match rpc {
-            GetPluginInfo | GetPluginCapabilities | Probe => true,
-            ControllerGetCapabilities | CreateVolume | DeleteVolume | ValidateVolumeCapabilities => controller,
-            ControllerPublishVolume | ControllerUnpublishVolume => controller && !options.no_attach,
-            ListVolumes => controller && options.list_published,
-            GetCapacity => false,
-            CreateSnapshot | DeleteSnapshot | ListSnapshots => controller && !options.no_snapshots,
-            ControllerExpandVolume => controller && !options.no_growth,
-            NodeGetCapabilities | NodeGetInfo | NodePublishVolume | NodeUnpublishVolume | NodeGetVolumeStats => node,
-            NodeStageVolume | NodeUnstageVolume => node && !options.no_stage,
-            NodeExpandVolume => node && !options.no_growth,
+            Rpc::GetPluginInfo | Rpc::GetPluginCapabilities | Rpc::Probe => true,
+            Rpc::ControllerGetCapabilities
+            | Rpc::CreateVolume
+            | Rpc::DeleteVolume
+            | Rpc::ValidateVolumeCapabilities => controller,
+            Rpc::ControllerPublishVolume | Rpc::ControllerUnpublishVolume => controller && !options.no_attach,
+            Rpc::ListVolumes => controller && options.list_published,
+            Rpc::GetCapacity => false,
+            Rpc::CreateSnapshot | Rpc::DeleteSnapshot | Rpc::ListSnapshots => controller && !options.no_snapshots,
+            Rpc::ControllerExpandVolume => controller && !options.no_growth,
+            Rpc::NodeGetCapabilities
+            | Rpc::NodeGetInfo
+            | Rpc::NodePublishVolume
+            | Rpc::NodeUnpublishVolume
+            | Rpc::NodeGetVolumeStats => node,
+            Rpc::NodeStageVolume | Rpc::NodeUnstageVolume => node && !options.no_stage,
+            Rpc::NodeExpandVolume => node && !options.no_growth,
         }
     }
 
@@ -235,18 +242,19 @@ impl Turn {
 
 /// For calls that change something: whether they take turns across the controllers or within a node.
 fn turn_scope(rpc: Rpc) -> Option<Role> {
-    use Rpc::*;
     match rpc {
-        CreateVolume
-        | DeleteVolume
-        | ControllerPublishVolume
-        | ControllerUnpublishVolume
-        | ControllerExpandVolume
-        | CreateSnapshot
-        | DeleteSnapshot => Some(Role::Controller),
-        NodeStageVolume | NodeUnstageVolume | NodePublishVolume | NodeUnpublishVolume | NodeExpandVolume => {
-            Some(Role::Node)
-        }
+        Rpc::CreateVolume
+        | Rpc::DeleteVolume
+        | Rpc::ControllerPublishVolume
+        | Rpc::ControllerUnpublishVolume
+        | Rpc::ControllerExpandVolume
+        | Rpc::CreateSnapshot
+        | Rpc::DeleteSnapshot => Some(Role::Controller),
+        Rpc::NodeStageVolume
+        | Rpc::NodeUnstageVolume
+        | Rpc::NodePublishVolume
+        | Rpc::NodeUnpublishVolume
+        | Rpc::NodeExpandVolume => Some(Role::Node),
         _ => None,
     }
 }

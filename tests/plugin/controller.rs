@@ -5,7 +5,17 @@ use std::process::Command;
 use std::time::SystemTime;
 
 use berth::proto::csi::volume_content_source::Type as Source;
-use berth::proto::csi::*;
+use berth::proto::csi::{
+    ControllerExpandVolumeRequest, ControllerExpandVolumeResponse, ControllerGetCapabilitiesRequest,
+    ControllerGetCapabilitiesResponse, ControllerPublishVolumeRequest, ControllerPublishVolumeResponse,
+    ControllerServiceCapability, ControllerUnpublishVolumeRequest, ControllerUnpublishVolumeResponse,
+    CreateSnapshotRequest, CreateSnapshotResponse, CreateVolumeRequest, CreateVolumeResponse, DeleteSnapshotRequest,
+    DeleteSnapshotResponse, DeleteVolumeRequest, DeleteVolumeResponse, GetCapacityRequest, GetCapacityResponse,
+    ListSnapshotsRequest, ListSnapshotsResponse, ListVolumesRequest, ListVolumesResponse, Snapshot,
+    TopologyRequirement, ValidateVolumeCapabilitiesRequest, ValidateVolumeCapabilitiesResponse, Volume,
+    controller_service_capability, list_snapshots_response, list_volumes_response,
+    validate_volume_capabilities_response,
+};
 use tonic::{Code, Status};
 
 use crate::calls::{is_multi_node, mode_of};
@@ -26,7 +36,11 @@ impl Plugin {
         &self,
         _: ControllerGetCapabilitiesRequest,
     ) -> Result<ControllerGetCapabilitiesResponse> {
-        use controller_service_capability::{Rpc, Type, rpc::Type::*};
+        use controller_service_capability::rpc::Type::{
+            CloneVolume, CreateDeleteSnapshot, CreateDeleteVolume, ExpandVolume, ListSnapshots, ListVolumes,
+            ListVolumesPublishedNodes, PublishUnpublishVolume, SingleNodeMultiWriter,
+        };
+        use controller_service_capability::{Rpc, Type};
         let options = &self.options;
         let table = [
             (true, &[CreateDeleteVolume][..]),
@@ -63,7 +77,8 @@ impl Plugin {
                 }
                 self.fill(&id, source_id.as_deref())?;
                 let context = [("disk".into(), id.clone())].into();
-                let (source, parameters) = (source_id, request.parameters);
+                let source = source_id;
+                let parameters = request.parameters;
                 let disk =
                     Disk { id, bytes, usable_bytes: bytes, zone, source, parameters, context, ..Disk::default() };
                 self.save(&disk);
@@ -76,8 +91,10 @@ impl Plugin {
         })
     }
 
-    fn zone_for(&self, id: &str, wishes: Option<TopologyRequirement>) -> Result<Option<String>> {
-        let Some(TopologyRequirement { requisite, preferred }) = wishes else { return Ok(self.options.zone.clone()) };
+    fn zone_for(&self, id: &str, requirement: Option<TopologyRequirement>) -> Result<Option<String>> {
+        let Some(TopologyRequirement { requisite, preferred }) = requirement else {
+            return Ok(self.options.zone.clone());
+        };
         let invalid = Code::InvalidArgument;
         self.demand(self.options.zone.is_some(), invalid, format_args!("{id} has a topology, which is not offered"))?;
         let within = requisite.is_empty() || preferred.iter().all(|topology| requisite.contains(topology));
@@ -133,7 +150,8 @@ impl Plugin {
         &self,
         request: ControllerPublishVolumeRequest,
     ) -> Result<ControllerPublishVolumeResponse> {
-        let (id, node) = (&request.volume_id, request.node_id.trim_start_matches(NODE_ID_PREFIX));
+        let id = &request.volume_id;
+        let node = request.node_id.trim_start_matches(NODE_ID_PREFIX);
         let mut disk = self.disk(id)?;
         self.expect_context(&disk, &request.volume_context)?;
         self.demand(!request.readonly, Code::InvalidArgument, "a read-only attach is not offered")?;
@@ -194,12 +212,14 @@ impl Plugin {
     }
 
     pub fn create_snapshot(&self, request: CreateSnapshotRequest) -> Result<CreateSnapshotResponse> {
-        let (id, disk) = (snapshot_id(&request.name), request.source_volume_id);
+        let id = snapshot_id(&request.name);
+        let disk = request.source_volume_id;
         let taken = match self.cloud.snapshot(&id) {
             Some(taken) if taken.disk == disk => taken,
             Some(_) => return Err(self.foul(Code::AlreadyExists, format!("{id} was asked for again, of {disk}"))),
             None => {
-                let (bytes, ready) = (self.disk(&disk)?.bytes, !self.options.slow_snapshots);
+                let bytes = self.disk(&disk)?.bytes;
+                let ready = !self.options.slow_snapshots;
                 self.fill(&id, Some(&disk))?;
                 let taken = cloud::Snapshot { id, disk, bytes, taken: SystemTime::now(), ready };
                 self.cloud.put("snapshots", &taken.id, &taken);

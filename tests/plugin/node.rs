@@ -6,7 +6,13 @@ use std::path::Path;
 
 use berth::proto::csi::volume_capability::AccessType;
 use berth::proto::csi::volume_capability::access_mode::Mode;
-use berth::proto::csi::*;
+use berth::proto::csi::{
+    NodeExpandVolumeRequest, NodeExpandVolumeResponse, NodeGetCapabilitiesRequest, NodeGetCapabilitiesResponse,
+    NodeGetInfoRequest, NodeGetInfoResponse, NodeGetVolumeStatsRequest, NodeGetVolumeStatsResponse,
+    NodePublishVolumeRequest, NodePublishVolumeResponse, NodeServiceCapability, NodeStageVolumeRequest,
+    NodeStageVolumeResponse, NodeUnpublishVolumeRequest, NodeUnpublishVolumeResponse, NodeUnstageVolumeRequest,
+    NodeUnstageVolumeResponse, Topology, VolumeUsage, node_service_capability, volume_usage,
+};
 use tonic::{Code, Status};
 
 use crate::calls::{is_multi_node, mode_of};
@@ -28,7 +34,10 @@ pub fn topology(zone: Option<String>) -> Option<Topology> {
 
 impl Plugin {
     pub fn node_get_capabilities(&self, _: NodeGetCapabilitiesRequest) -> Result<NodeGetCapabilitiesResponse> {
-        use node_service_capability::{Rpc, Type, rpc::Type::*};
+        use node_service_capability::rpc::Type::{
+            ExpandVolume, GetVolumeStats, SingleNodeMultiWriter, StageUnstageVolume,
+        };
+        use node_service_capability::{Rpc, Type};
         let offered = [
             Some(GetVolumeStats),
             (!self.options.no_stage).then_some(StageUnstageVolume),
@@ -58,7 +67,9 @@ impl Plugin {
 
     /// The disk, if the orchestrator has done all that comes before using it on this node.
     fn reach(&self, id: &str, mode: Mode, volume_context: &Context, publish_context: &Context) -> Result<Disk> {
-        let (disk, node, unmet) = (self.disk(id)?, &self.options.node, Code::FailedPrecondition);
+        let disk = self.disk(id)?;
+        let node = &self.options.node;
+        let unmet = Code::FailedPrecondition;
         self.expect_context(&disk, volume_context)?;
         let near = disk.zone.is_none() || disk.zone == self.options.zone;
         self.demand(near, unmet, format_args!("{id} was mounted on {node}, outside its zone"))?;
@@ -75,7 +86,9 @@ impl Plugin {
     }
 
     pub fn node_stage_volume(&self, request: NodeStageVolumeRequest) -> Result<NodeStageVolumeResponse> {
-        let (id, node, path) = (&request.volume_id, &self.options.node, Path::new(&request.staging_target_path));
+        let id = &request.volume_id;
+        let node = &self.options.node;
+        let path = Path::new(&request.staging_target_path);
         let mode = mode_of(&request.volume_capability);
         let mut disk = self.reach(id, mode, &request.volume_context, &request.publish_context)?;
         let made = path.is_absolute() && path.is_dir();
@@ -87,7 +100,8 @@ impl Plugin {
     }
 
     pub fn node_unstage_volume(&self, request: NodeUnstageVolumeRequest) -> Result<NodeUnstageVolumeResponse> {
-        let (id, node) = (&request.volume_id, &self.options.node);
+        let id = &request.volume_id;
+        let node = &self.options.node;
         if let Some(mut disk) = self.cloud.disk(id) {
             let unused = disk.published.iter().all(|mount| mount.node != *node);
             self.demand(unused, Code::FailedPrecondition, format_args!("{id} was unstaged on {node} while published"))?;
@@ -98,8 +112,11 @@ impl Plugin {
     }
 
     pub fn node_publish_volume(&self, request: NodePublishVolumeRequest) -> Result<NodePublishVolumeResponse> {
-        let (id, node, target) = (&request.volume_id, &self.options.node, Path::new(&request.target_path));
-        let (mode, unmet) = (mode_of(&request.volume_capability), Code::FailedPrecondition);
+        let id = &request.volume_id;
+        let node = &self.options.node;
+        let target = Path::new(&request.target_path);
+        let mode = mode_of(&request.volume_capability);
+        let unmet = Code::FailedPrecondition;
         let mut disk = self.reach(id, mode, &request.volume_context, &request.publish_context)?;
         let staged = self.options.no_stage
             || disk.staged.get(node).is_some_and(|at| at == Path::new(&request.staging_target_path));
@@ -163,7 +180,8 @@ impl Plugin {
     }
 
     fn is_at(&self, disk: &Disk, path: &str) -> bool {
-        let (node, path) = (&self.options.node, Path::new(path));
+        let node = &self.options.node;
+        let path = Path::new(path);
         disk.staged.get(node).is_some_and(|staged| staged == path)
             || disk.published.iter().any(|mount| mount.node == *node && mount.path == path)
     }
@@ -190,7 +208,8 @@ impl Plugin {
     }
 
     pub fn node_expand_volume(&self, request: NodeExpandVolumeRequest) -> Result<NodeExpandVolumeResponse> {
-        let (id, mut disk) = (&request.volume_id, self.disk(&request.volume_id)?);
+        let id = &request.volume_id;
+        let mut disk = self.disk(&request.volume_id)?;
         let mounted = self.is_at(&disk, &request.volume_path);
         self.demand(mounted, Code::NotFound, format_args!("{id} was grown at a path where it is not"))?;
         let room = request.capacity_range.unwrap_or_default().required_bytes <= disk.bytes;

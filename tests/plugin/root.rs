@@ -14,10 +14,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Parser;
+use cloud::{Cloud, Disk, Instance};
 use tokio::net::UnixListener;
 use tonic::{Code, Status};
-
-use cloud::{Cloud, Disk, Instance};
 
 type Result<T> = std::result::Result<T, Status>;
 

@@ -4,19 +4,22 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::*;
+use crate::api::{
+    AllocationId, AllocationOrder, AllocationPhase, AttachmentId, AttachmentSpec, CsiAccessMode, Endpoint, Key, Labels,
+    Name, TaskStatus, Term, Timestamp,
+};
 
 /// Each replaces the last of its kind and key.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Entry {
     Node(NodeEntry),
     /// Apart from its progress, because it is large and seldom changes.
-    Order(Uid, Box<AllocationOrder>),
-    Progress(Uid, Progress),
-    Volume(Uid, Box<VolumeEntry>),
-    ForgetAllocation(Uid),
-    ForgetVolume(Uid),
-    /// The name server's, which [`Node`] passes over.
+    Order(AllocationId, Box<AllocationOrder>),
+    Progress(AllocationId, Progress),
+    Volume(AttachmentId, Box<VolumeEntry>),
+    ForgetAllocation(AllocationId),
+    ForgetVolume(AttachmentId),
+    /// The name server's, which the state machine passes over.
     Endpoints(Key, Vec<Endpoint>),
 }
 
@@ -71,7 +74,7 @@ pub struct VolumeEntry {
     pub setup: Option<Setup>,
     pub stage: MountPoint,
     /// By allocation.
-    pub targets: BTreeMap<Uid, MountPoint>,
+    pub targets: BTreeMap<AllocationId, MountPoint>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -83,7 +86,7 @@ pub struct Setup {
 }
 
 /// An instance, and how often it had restarted.
-pub type PluginRun = (Uid, u32);
+pub type PluginRun = (AllocationId, u32);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct MountPoint {
@@ -143,86 +146,6 @@ impl VolumeEntry {
     }
 }
 
-impl Node {
-    /// The node as the journal left it. The first plan then does whatever that calls for.
-    pub fn from_journal(entries: impl IntoIterator<Item = Entry>, boot: &str) -> Self {
-        let mut node = Self::default();
-        for entry in entries {
-            match entry {
-                Entry::Node(entry) => node.entry = entry,
-                Entry::Order(uid, order) => node.admit_allocation(uid, *order),
-                Entry::Progress(uid, progress) => {
-                    node.allocations.entry(uid).and_modify(|state| state.resume(progress));
-                }
-                Entry::Volume(uid, entry) => node.admit_volume(uid, *entry),
-                Entry::ForgetAllocation(uid) => node.forget_allocation(uid),
-                Entry::ForgetVolume(uid) => node.forget_volume(uid),
-                Entry::Endpoints(..) => {}
-            }
-        }
-        if std::mem::replace(&mut node.entry.boot, boot.into()) != boot {
-            // The mounts are gone and so are the calls in flight, but the plugin may remember what it was asked.
-            for point in node.volumes.values_mut().flat_map(|volume| volume.entry.points_mut()) {
-                let state = if point.state == MountState::Absent { point.state } else { MountState::Unsure };
-                *point = MountPoint { state, landing: None, ..*point };
-            }
-        }
-        node.next = Plan::default();
-        node
-    }
-
-    /// Whether the journal was written in another place, and so may describe what another agent runs.
-    pub fn is_from_elsewhere(&self, place: &Name) -> bool {
-        !self.entry.place.is_empty() && self.entry.place != *place
-    }
-
-    /// The folder under which volumes may still be mounted, if the journal knows of any.
-    pub fn folder_of_mounts(&self) -> Option<&str> {
-        let has_mounts = self.volumes.values().any(|volume| volume.entry.owes_undo());
-        Some(self.entry.volumes_folder.as_str()).filter(|folder| has_mounts && !folder.is_empty())
-    }
-
-    pub fn settle_in(&mut self, place: &Name, volumes_folder: &str) {
-        self.entry.volumes_folder = volumes_folder.into();
-        self.entry.place = place.clone();
-    }
-
-    /// Moves the windows that the journal holds onto this process's clock, on which the machine started at `booted_at`.
-    /// The wall clock may have been set since they were written, so one that cannot be moved begins again.
-    pub fn resume_waits(&mut self, booted_at: Option<Timestamp>, now: Timestamp) {
-        let earlier = std::mem::replace(&mut self.entry.booted_at, booted_at);
-        let step = earlier.zip(booted_at).map(|(old, new)| new.millis().saturating_sub(old.millis()));
-        for uid in self.volumes.keys().copied().collect::<Vec<_>>() {
-            let whole_window = now + landing_window(self.call_timeout(uid));
-            let Some(volume) = self.volumes.get_mut(&uid) else { continue };
-            for landing in volume.entry.points_mut().filter_map(|point| point.landing.as_mut()) {
-                landing.until = match step {
-                    Some(step) => Timestamp::from_millis(landing.until.millis().saturating_add(step)),
-                    None => whole_window,
-                };
-            }
-        }
-    }
-
-    /// The longest that any instance of the volume's plugin is given for a node call.
-    fn call_timeout(&self, volume: Uid) -> Span {
-        let topic = self.volumes.get(&volume).map(|volume| Topic::NodeRole(volume.entry.spec.plugin.clone()));
-        let instances = topic.iter().flat_map(|topic| self.allocations_in(topic));
-        let longest = instances.map(|(_, instance)| instance.settings().timeouts.default).max();
-        longest.unwrap_or_else(|| PluginSpec::default().timeouts.default)
-    }
-
-    /// All that the journal should hold.
-    pub fn entries(&self) -> Vec<Entry> {
-        let mut entries = vec![Entry::Node(self.entry.clone())];
-        for (uid, state) in &self.allocations {
-            entries.extend([order_entry(*uid, &state.order), Entry::Progress(*uid, state.progress())]);
-        }
-        entries.extend(self.volumes.iter().map(|(uid, volume)| Entry::Volume(*uid, volume.entry.clone().into())));
-        entries
-    }
-}
-
-pub(super) fn order_entry(uid: Uid, order: &AllocationOrder) -> Entry {
+pub(super) fn order_entry(uid: AllocationId, order: &AllocationOrder) -> Entry {
     Entry::Order(uid, AllocationOrder { secrets: BTreeMap::new(), ..order.clone() }.into())
 }

@@ -3,20 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::entry::VolumeEntry;
-use crate::api::*;
+use crate::api::{AllocationId, AllocationOrder, AttachmentId, DiskId, JobType, Key, Name, Protocol, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Subject {
-    Allocation(Uid),
-    /// By its attachment's uid.
-    Volume(Uid),
+    Allocation(AllocationId),
+    Volume(AttachmentId),
 }
 
-/// Something that allocations and volumes can have in common.
+/// Allocations and volumes that have something in common, so that a change to one may bear on the others.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Topic {
-    /// The allocations that are one copy of a job. A System job has one copy on a node, whatever its index.
-    Copy(Key, Option<u32>),
+pub(super) enum Group {
+    /// The allocations with one index of a job. Those of a System job on one node count as one, whatever their indexes.
+    JobIndex(Key, Option<u32>),
     /// The allocations that take a port of the node.
     Port(Protocol, u16),
     /// The instances that serve a plugin's node role.
@@ -28,73 +27,74 @@ pub(super) enum Topic {
     /// A Volume's attachments, and the allocations that mount it.
     Volume(Key),
     /// The attachments of one plugin's disk.
-    Disk(Name, Name),
+    Disk(Name, DiskId),
 }
 
-/// The topics in which one allocation at a time may have live tasks.
-pub(super) fn exclusive(order: &AllocationOrder) -> Vec<Topic> {
+/// The groups in which one allocation at a time may have live tasks.
+pub(super) fn exclusive(order: &AllocationOrder) -> Vec<Group> {
     let spec = &order.spec;
-    let copy = Topic::Copy(order.key.sibling(&spec.job), (spec.r#type != JobType::System).then_some(spec.index));
-    let ports = spec.tasks.iter().flat_map(|task| &task.ports).map(|port| Topic::Port(port.protocol, port.on_node()));
+    let job_index =
+        Group::JobIndex(order.key.sibling(&spec.job), (spec.r#type != JobType::System).then_some(spec.index));
+    let ports = spec.tasks.iter().flat_map(|task| &task.ports).map(|port| Group::Port(port.protocol, port.on_node()));
     let node_role = spec.plugin().filter(|plugin| plugin.r#type.serves_node());
-    [copy].into_iter().chain(ports).chain(node_role.map(|plugin| Topic::NodeRole(plugin.name.clone()))).collect()
+    [job_index].into_iter().chain(ports).chain(node_role.map(|plugin| Group::NodeRole(plugin.name.clone()))).collect()
 }
 
-fn exclusive_and_volumes(order: &AllocationOrder) -> Vec<Topic> {
-    let mut topics = exclusive(order);
-    topics.extend(order.spec.volumes.iter().map(|used| Topic::Volume(order.key.sibling(&used.name))));
-    topics
+fn exclusive_and_volumes(order: &AllocationOrder) -> Vec<Group> {
+    let mut groups = exclusive(order);
+    groups.extend(order.spec.volumes.iter().map(|used| Group::Volume(order.key.sibling(&used.name))));
+    groups
 }
 
-pub(super) fn joined_by_allocation(order: &AllocationOrder) -> Vec<Topic> {
-    let mut topics = exclusive_and_volumes(order);
-    topics.extend(order.spec.volumes.iter().map(|used| Topic::Dependants(used.plugin.clone())));
-    topics.extend(order.spec.plugin().map(|plugin| Topic::Instances(plugin.name.clone())));
-    topics
+pub(super) fn joined_by_allocation(order: &AllocationOrder) -> Vec<Group> {
+    let mut groups = exclusive_and_volumes(order);
+    groups.extend(order.spec.volumes.iter().map(|used| Group::Dependants(used.plugin.clone())));
+    groups.extend(order.spec.plugin().map(|plugin| Group::Instances(plugin.name.clone())));
+    groups
 }
 
-pub(super) fn told_by_allocation(order: &AllocationOrder) -> Vec<Topic> {
-    let mut topics = exclusive_and_volumes(order);
-    topics.extend(order.spec.plugin().map(|plugin| Topic::Dependants(plugin.name.clone())));
-    topics
+pub(super) fn told_by_allocation(order: &AllocationOrder) -> Vec<Group> {
+    let mut groups = exclusive_and_volumes(order);
+    groups.extend(order.spec.plugin().map(|plugin| Group::Dependants(plugin.name.clone())));
+    groups
 }
 
-pub(super) fn disk(entry: &VolumeEntry) -> Topic {
-    Topic::Disk(entry.spec.plugin.clone(), entry.spec.external_id.clone())
+pub(super) fn disk(entry: &VolumeEntry) -> Group {
+    Group::Disk(entry.spec.plugin.clone(), entry.spec.external_id.clone())
 }
 
-pub(super) fn joined_by_volume(entry: &VolumeEntry) -> Vec<Topic> {
+pub(super) fn joined_by_volume(entry: &VolumeEntry) -> Vec<Group> {
     vec![
-        Topic::Volume(entry.key.sibling(&entry.spec.volume)),
+        Group::Volume(entry.key.sibling(&entry.spec.volume)),
         disk(entry),
-        Topic::Dependants(entry.spec.plugin.clone()),
+        Group::Dependants(entry.spec.plugin.clone()),
     ]
 }
 
-pub(super) fn told_by_volume(entry: &VolumeEntry) -> Vec<Topic> {
-    vec![Topic::Volume(entry.key.sibling(&entry.spec.volume)), disk(entry), Topic::Instances(entry.spec.plugin.clone())]
+pub(super) fn told_by_volume(entry: &VolumeEntry) -> Vec<Group> {
+    vec![Group::Volume(entry.key.sibling(&entry.spec.volume)), disk(entry), Group::Instances(entry.spec.plugin.clone())]
 }
 
 #[derive(Default)]
-pub(super) struct Index(BTreeMap<Topic, BTreeSet<Subject>>);
+pub(super) struct Index(BTreeMap<Group, BTreeSet<Subject>>);
 
 impl Index {
-    pub fn join(&mut self, subject: Subject, topics: Vec<Topic>) {
-        for topic in topics {
-            self.0.entry(topic).or_default().insert(subject);
+    pub fn join(&mut self, subject: Subject, groups: Vec<Group>) {
+        for group in groups {
+            self.0.entry(group).or_default().insert(subject);
         }
     }
 
-    pub fn leave(&mut self, subject: Subject, topics: Vec<Topic>) {
-        for topic in topics {
-            if self.0.get_mut(&topic).is_some_and(|members| members.remove(&subject) && members.is_empty()) {
-                self.0.remove(&topic);
+    pub fn leave(&mut self, subject: Subject, groups: Vec<Group>) {
+        for group in groups {
+            if self.0.get_mut(&group).is_some_and(|members| members.remove(&subject) && members.is_empty()) {
+                self.0.remove(&group);
             }
         }
     }
 
-    pub fn members(&self, topic: &Topic) -> impl Iterator<Item = Subject> + use<'_> {
-        self.0.get(topic).into_iter().flatten().copied()
+    pub fn members(&self, group: &Group) -> impl Iterator<Item = Subject> + use<'_> {
+        self.0.get(group).into_iter().flatten().copied()
     }
 }
 

@@ -1,8 +1,18 @@
 //! Taking in what the leader says.
 
-use super::*;
+use std::collections::{BTreeMap, BTreeSet};
 
-impl Node {
+use super::action::Action;
+use super::allocation_state::AllocationState;
+use super::entry::{Entry, MountPoint, VolumeEntry, order_entry};
+use super::index;
+use super::index::Subject;
+use super::node_state::{NodeState, OrdersReceived};
+use super::task::TrackedTask;
+use super::volume_state::VolumeState;
+use crate::api::{AllocationId, AllocationOrder, AttachmentId, Orders, Term, UnreadableOrder, VolumeOrder};
+
+impl NodeState {
     /// A link has opened. False if its leader is older than one seen before, and must not be obeyed.
     pub fn welcome(&mut self, term: Term) -> bool {
         if term < self.entry.term {
@@ -13,7 +23,7 @@ impl Node {
             self.next.entries.push(Entry::Node(self.entry.clone()));
             self.next.sync = true;
         }
-        self.link = Link::Nothing;
+        self.received = OrdersReceived::Nothing;
         true
     }
 
@@ -23,15 +33,16 @@ impl Node {
             return;
         }
         // A leader that is recovering drops reports on what its records do not have yet.
-        if self.link == Link::Nothing || orders.complete {
-            self.link = Link::SomeOrders;
+        if self.received == OrdersReceived::Nothing || orders.complete {
+            self.received = OrdersReceived::SomeOrders;
             self.report_all_again();
         }
         if let Some(labels) = orders.labels.filter(|labels| *labels != self.entry.labels) {
             self.entry.labels = labels;
             self.next.entries.push(Entry::Node(self.entry.clone()));
         }
-        let (mut allocations, mut volumes) = (orders.allocations, orders.volumes);
+        let mut allocations = orders.allocations;
+        let mut volumes = orders.volumes;
         if orders.complete {
             withdraw_the_rest(&mut allocations, &orders.unreadable_allocations, &self.allocations);
             withdraw_the_rest(&mut volumes, &orders.unreadable_volumes, &self.volumes);
@@ -40,7 +51,8 @@ impl Node {
                 Subject::Volume(uid) => volumes.iter().any(|(listed, _)| listed == uid),
             });
             self.note_backlog(&allocations, &volumes);
-            (self.heard, self.link) = (true, Link::CompleteOrders);
+            self.heard = true;
+            self.received = OrdersReceived::CompleteOrders;
             self.woken.extend(self.subjects());
         }
         for (uid, order) in allocations {
@@ -54,7 +66,7 @@ impl Node {
             self.hold_volume(order);
         }
         // Until then the records may be a backup's, whose claims say nothing of who holds a volume now.
-        if self.link == Link::CompleteOrders {
+        if self.received == OrdersReceived::CompleteOrders {
             for (uid, order) in volumes {
                 self.order_volume(uid, order);
                 self.end_hold(Subject::Volume(uid));
@@ -62,7 +74,11 @@ impl Node {
         }
     }
 
-    fn note_backlog(&mut self, allocations: &[(Uid, Option<AllocationOrder>)], volumes: &[(Uid, Option<VolumeOrder>)]) {
+    fn note_backlog(
+        &mut self,
+        allocations: &[(AllocationId, Option<AllocationOrder>)],
+        volumes: &[(AttachmentId, Option<VolumeOrder>)],
+    ) {
         for (uid, order) in allocations {
             let uses_volumes = |state: &AllocationState| !state.order.spec.volumes.is_empty() && !state.stopping;
             if order.as_ref().is_none_or(|order| order.stop) && self.allocations.get(uid).is_some_and(uses_volumes) {
@@ -76,18 +92,19 @@ impl Node {
         }
     }
 
-    fn order_allocation(&mut self, uid: Uid, order: Option<AllocationOrder>) {
+    fn order_allocation(&mut self, uid: AllocationId, order: Option<AllocationOrder>) {
         let is_ordered = order.is_some();
         if let Some(order) = order.filter(|order| self.order(uid) != Some(order)) {
             self.admit_allocation(uid, order);
         }
         if let Some(state) = self.allocations.get_mut(&uid) {
-            (state.ordered, state.withdrawn) = (is_ordered, !is_ordered);
+            state.ordered = is_ordered;
+            state.withdrawn = !is_ordered;
             self.touch(Subject::Allocation(uid));
         }
     }
 
-    pub(super) fn admit_allocation(&mut self, uid: Uid, order: AllocationOrder) {
+    pub(super) fn admit_allocation(&mut self, uid: AllocationId, order: AllocationOrder) {
         self.woken.insert(Subject::Allocation(uid));
         let Some(state) = self.allocations.get_mut(&uid) else {
             self.index.join(Subject::Allocation(uid), index::joined_by_allocation(&order));
@@ -99,7 +116,7 @@ impl Node {
         // The tasks that may be running are those of the first spec, and a stop is never taken back.
         let order = AllocationOrder { spec: state.order.spec.clone(), stop: order.stop || state.order.stop, ..order };
         let old = std::mem::replace(&mut state.order, order);
-        state.tasks.iter_mut().for_each(task::TaskState::end_backoff);
+        state.tasks.iter_mut().for_each(TrackedTask::end_backoff);
         let entry = order_entry(uid, &state.order);
         if entry != order_entry(uid, &old) {
             self.next.entries.push(entry);
@@ -110,7 +127,7 @@ impl Node {
         }
     }
 
-    pub(super) fn forget_allocation(&mut self, uid: Uid) {
+    pub(super) fn forget_allocation(&mut self, uid: AllocationId) {
         self.touch(Subject::Allocation(uid));
         if let Some(state) = self.allocations.remove(&uid) {
             self.index.leave(Subject::Allocation(uid), index::joined_by_allocation(&state.order));
@@ -118,7 +135,7 @@ impl Node {
         }
     }
 
-    fn order_volume(&mut self, uid: Uid, order: Option<VolumeOrder>) {
+    fn order_volume(&mut self, uid: AttachmentId, order: Option<VolumeOrder>) {
         if let Some(order) = order.as_ref().filter(|_| !self.volumes.contains_key(&uid)) {
             let entry = VolumeEntry {
                 key: order.key.clone(),
@@ -142,13 +159,13 @@ impl Node {
         self.touch(Subject::Volume(uid));
     }
 
-    pub(super) fn admit_volume(&mut self, uid: Uid, entry: VolumeEntry) {
+    pub(super) fn admit_volume(&mut self, uid: AttachmentId, entry: VolumeEntry) {
         self.index.join(Subject::Volume(uid), index::joined_by_volume(&entry));
         self.volumes.insert(uid, VolumeState::new(entry));
         self.woken.insert(Subject::Volume(uid));
     }
 
-    pub(super) fn forget_volume(&mut self, uid: Uid) {
+    pub(super) fn forget_volume(&mut self, uid: AttachmentId) {
         self.touch(Subject::Volume(uid));
         self.clear_from_backlog(Subject::Volume(uid));
         if let Some(volume) = self.volumes.remove(&uid) {
@@ -158,10 +175,11 @@ impl Node {
     }
 }
 
-fn withdraw_the_rest<Order, State>(
-    orders: &mut Vec<(Uid, Option<Order>)>,
-    unreadable: &[UnreadableOrder],
-    held: &BTreeMap<Uid, State>,
+/// Complete orders withdraw whatever the node holds and they do not name.
+fn withdraw_the_rest<Id: Copy + Ord, Order, State>(
+    orders: &mut Vec<(Id, Option<Order>)>,
+    unreadable: &[UnreadableOrder<Id>],
+    held: &BTreeMap<Id, State>,
 ) {
     let mut listed: BTreeSet<_> = orders.iter().map(|(uid, _)| *uid).collect();
     listed.extend(unreadable.iter().map(|order| order.uid));

@@ -2,46 +2,33 @@
 
 use std::time::Duration;
 
-use super::task::{Doing, Fault, TaskState};
-use super::*;
+use super::allocation_state::AllocationState;
+use super::index::Subject;
+use super::mount_step::MountStep;
+use super::node_state::{NodeState, OrdersReceived};
+use super::outbox::Outbox;
+use super::task::{Doing, Fault, TrackedTask};
+use super::unreadable;
+use super::volume_state::VolumeState;
+use crate::api::{
+    AllocationId, AllocationPhase, AllocationReport, AttachmentId, AttachmentPhase, Kind, PluginHealth, Reason, Ref,
+    Task, TaskState, Timestamp, Up, VolumeReport, Wait,
+};
 
 /// A wait that is usually over in moments is reported only if it lasts this long. Each report costs a store write.
 const FLEETING: Duration = Duration::from_millis(50);
 /// Keeps a message far below the link's limit.
 const MAX_REPORTS: usize = 256;
 
-pub(super) struct Outbox<Report> {
-    /// The last that this link was given.
-    sent: Option<Report>,
-    held_until: Option<Timestamp>,
-}
-
-impl<Report> Default for Outbox<Report> {
-    fn default() -> Self {
-        Self { sent: None, held_until: None }
-    }
-}
-
-impl<Report: Clone + PartialEq> Outbox<Report> {
-    /// The leader has been told something else, so the next report is sent even if it has nothing to say.
-    pub fn supersede(&mut self, told: Report) {
-        self.sent = Some(told);
-    }
-
-    fn pass(&mut self, report: Report) -> Option<Report> {
-        self.held_until = None;
-        (self.sent.replace(report.clone()).as_ref() != Some(&report)).then_some(report)
-    }
-}
-
-impl Node {
+impl NodeState {
     pub fn has_reports(&self) -> bool {
-        self.link != Link::Nothing && !self.winding_down && !self.unreported.is_empty()
+        self.received != OrdersReceived::Nothing && !self.winding_down && !self.unreported.is_empty()
     }
 
     /// Some of the reports that have changed. Promises are left out unless the journal holds every plan so far.
     pub fn take_reports(&mut self, is_journalled: bool, now: Timestamp) -> Option<Up> {
-        let (mut allocations, mut volumes) = (Vec::new(), Vec::new());
+        let mut allocations = Vec::new();
+        let mut volumes = Vec::new();
         while self.has_reports() && allocations.len() + volumes.len() < MAX_REPORTS {
             match self.unreported.pop_first()? {
                 Subject::Allocation(uid) => {
@@ -68,9 +55,9 @@ impl Node {
         let reports = stopped.filter_map(|(uid, state)| {
             let mut report = state.report(*uid)?;
             let message = "the node has been shut down";
-            (report.phase, report.waiting) =
-                (AllocationPhase::Pending, Some(Wait::new(Reason::WaitingForAgent, message).into()));
-            report.tasks.iter_mut().for_each(|task| task.state = crate::api::TaskState::Waiting);
+            report.phase = AllocationPhase::Pending;
+            report.waiting = Some(Wait::new(Reason::WaitingForAgent, message).into());
+            report.tasks.iter_mut().for_each(|task| task.state = TaskState::Waiting);
             report.plugin.iter_mut().for_each(|plugin| plugin.message = message.into());
             Some(report)
         });
@@ -87,7 +74,7 @@ impl Node {
         self.unreported.extend(self.subjects());
     }
 
-    pub(super) fn consider_report(&mut self, uid: Uid, now: Timestamp) {
+    pub(super) fn consider_report(&mut self, uid: AllocationId, now: Timestamp) {
         use Reason::{Mounting, PullingImage, Starting, Stopping, WaitingForAttachment};
         let subject = Subject::Allocation(uid);
         let Some(state) = self.allocations.get_mut(&uid) else { return };
@@ -104,7 +91,7 @@ impl Node {
         }
     }
 
-    pub(super) fn consider_volume_report(&mut self, uid: Uid, now: Timestamp) {
+    pub(super) fn consider_volume_report(&mut self, uid: AttachmentId, now: Timestamp) {
         let subject = Subject::Volume(uid);
         let report = self.volume_report(uid, now);
         let Some(VolumeState { outbox, .. }) = self.volumes.get_mut(&uid) else { return };
@@ -115,23 +102,26 @@ impl Node {
         }
     }
 
-    fn volume_report(&self, uid: Uid, now: Timestamp) -> Option<VolumeReport> {
+    fn volume_report(&self, uid: AttachmentId, now: Timestamp) -> Option<VolumeReport> {
         let volume = self.volumes.get(&uid)?;
         let order = volume.order.as_ref()?;
         let is_detaching = order.phase == AttachmentPhase::Detaching && !volume.entry.spec.abandoned;
-        let waiting =
-            match self.wanted_steps(volume).into_iter().find(|step| is_detaching || matches!(step, Step::Grow(..))) {
-                Some(step) => {
-                    Some(self.why_not(uid, step, now)).filter(|wait| is_detaching || wait.reason != Reason::Mounting)
-                }
-                None if is_detaching => {
-                    volume.entry.targets.keys().find(|user| self.is_in_use_by(**user)).and_then(|user| {
-                        let user = Ref::new(Kind::Allocation, &self.order(*user)?.key);
-                        Some(Wait::new(Reason::Stopping, format!("waiting for {user} to exit")).on(user))
-                    })
-                }
-                None => None,
-            };
+        let waiting = match self
+            .wanted_steps(volume)
+            .into_iter()
+            .find(|step| is_detaching || matches!(step, MountStep::Grow(..)))
+        {
+            Some(step) => {
+                Some(self.why_not(uid, step, now)).filter(|wait| is_detaching || wait.reason != Reason::Mounting)
+            }
+            None if is_detaching => {
+                volume.entry.targets.keys().find(|allocation| self.is_in_use_by(**allocation)).and_then(|allocation| {
+                    let allocation = Ref::new(Kind::Allocation, &self.order(*allocation)?.key);
+                    Some(Wait::new(Reason::Stopping, format!("waiting for {allocation} to exit")).on(allocation))
+                })
+            }
+            None => None,
+        };
         let nothing = VolumeReport { uid, key: order.key.clone(), ..VolumeReport::default() };
         let unmounted = is_detaching && !volume.entry.owes_undo();
         let report = VolumeReport {
@@ -148,9 +138,9 @@ impl Node {
 
 impl AllocationState {
     /// Nothing while a restarted agent is still finding out, so that the last report stands.
-    fn report(&self, uid: Uid) -> Option<AllocationReport> {
-        let is_unseen = |task: &TaskState| !task.known && task.stuck.is_none() && task.trouble.is_none();
-        let is_unprobed = self.plugin_task().is_some_and(|task| task.adopted) && self.plugin.health.is_none();
+    fn report(&self, uid: AllocationId) -> Option<AllocationReport> {
+        let is_unseen = |task: &TrackedTask| !task.is_known() && task.stuck.is_none() && task.trouble.is_none();
+        let is_unprobed = self.plugin_task().is_some_and(|task| task.is_adopted()) && self.plugin.health.is_none();
         if !self.ordered || self.tasks.iter().any(is_unseen) || is_unprobed && !self.stopping {
             return None;
         }
@@ -173,7 +163,7 @@ impl AllocationState {
     }
 
     /// The tasks that have yet to start, or to start again.
-    fn laggards(&self) -> impl Iterator<Item = (&Task, &TaskState)> {
+    fn laggards(&self) -> impl Iterator<Item = (&Task, &TrackedTask)> {
         self.each_task().filter(|(spec, task)| task.entry.succeeded.is_none() && (spec.init || !task.is_running()))
     }
 

@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
-use super::*;
-use crate::api;
+use super::entry::TaskEntry;
+use super::plugin_state::Health;
+use crate::api::{
+    AllocationId, AttachmentId, EventType, Name, PullPolicy, Reason, Task, TaskState, Timestamp, Wait, backoff,
+};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
@@ -14,7 +17,7 @@ pub(super) const STEADY: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TaskRef {
-    pub allocation: Uid,
+    pub allocation: AllocationId,
     /// Its place among the allocation's tasks.
     pub index: usize,
     /// Tells news of this run from late news of an earlier one.
@@ -51,7 +54,7 @@ pub enum TaskNews {
     /// As `Failed`, where the cause is that the runtime cannot read its record of the task.
     Unreadable(String),
     /// Yet another answer to `Start`: the volume of this attachment is no longer mounted.
-    Unmounted(Uid, Name),
+    Unmounted(AttachmentId, Name),
     /// The end of a `Watch`, with nothing if the runtime could not say.
     Ended(Option<Seen>),
     Readiness(Result<(), String>),
@@ -69,24 +72,58 @@ pub(super) enum Doing {
     Remove,
 }
 
-#[derive(Default)]
-pub(super) struct TaskState {
-    pub entry: TaskEntry,
-    /// `entry` is known to be true. Until then the task may be running.
-    pub known: bool,
-    pub doing: Option<Doing>,
-    pub run: u32,
-    pub watched: bool,
-    /// This process found it running.
-    pub adopted: bool,
-    /// When this process first knew of the present run. The times in `entry` are the wall clock's, and time no wait.
-    pub seen_running_at: Option<Timestamp>,
-    pub pulled: bool,
-    /// This run is at fault, and is to be ended.
-    pub condemned: bool,
+/// What the agent knows of a task's present run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Run {
+    /// The runtime must be asked, and until it answers the task may be running. This holds what was last known to run.
+    Unknown(Option<LiveRun>),
+    /// It has never started, or it has exited and the runtime has let go of it.
+    Idle,
+    Running(LiveRun),
     /// It has exited, but the runtime lets go of its mounts only once it is told to stop.
-    pub lingers: bool,
-    pub removed: bool,
+    Lingering,
+    /// All that it left has been deleted.
+    Removed,
+}
+
+impl Default for Run {
+    fn default() -> Self {
+        Self::Unknown(None)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct LiveRun {
+    /// When this process first saw it running. The journal's times are the wall clock's, and measure no wait.
+    pub first_seen: Option<Timestamp>,
+    /// It was already running when the runtime was asked, so this process may not have seen it begin.
+    pub is_adopted: bool,
+    /// Its checks and its exit are being watched.
+    pub is_watched: bool,
+    /// It is at fault, and is to be ended.
+    pub is_condemned: bool,
+}
+
+impl Run {
+    /// The run that is, or was last known to be, under way.
+    fn live(self) -> Option<LiveRun> {
+        match self {
+            Self::Running(run) | Self::Unknown(Some(run)) => Some(run),
+            Self::Unknown(None) | Self::Idle | Self::Lingering | Self::Removed => None,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct TrackedTask {
+    pub entry: TaskEntry,
+    pub run: Run,
+    /// See [`TaskRef::run`].
+    pub run_number: u32,
+    /// The action whose answer is awaited.
+    pub doing: Option<Doing>,
+    /// Its image is on the node.
+    pub pulled: bool,
     /// Why it is not running or not ready. The next start or pull waits for its `retry_at`.
     pub trouble: Option<Wait>,
     /// The runtime has failed to inspect, stop or remove it.
@@ -109,14 +146,37 @@ pub(super) struct Stuck {
 /// Becomes an Event on the allocation.
 pub(super) type Note = (EventType, &'static str, String);
 
-impl TaskState {
+impl TrackedTask {
+    /// Takes what the journal says. Only of an allocation that has finished is that sure to be true still.
+    pub fn resume(&mut self, entry: TaskEntry, has_finished: bool) {
+        let was_running = entry.status.state == TaskState::Running;
+        self.run = if has_finished { Run::Idle } else { Run::Unknown(was_running.then(LiveRun::default)) };
+        self.entry = entry;
+    }
+
+    pub fn is_known(&self) -> bool {
+        !matches!(self.run, Run::Unknown(_))
+    }
+
+    /// As far as is known.
     pub fn is_running(&self) -> bool {
-        self.entry.status.state == api::TaskState::Running
+        self.run.live().is_some()
+    }
+
+    pub fn is_watched(&self) -> bool {
+        self.run.live().is_some_and(|run| run.is_watched)
+    }
+
+    pub fn is_adopted(&self) -> bool {
+        self.run.live().is_some_and(|run| run.is_adopted)
     }
 
     /// Whether a process of it may exist.
     pub fn is_live(&self) -> bool {
-        !self.known || self.is_running() || self.lingers || matches!(self.doing, Some(Doing::Start | Doing::Stop))
+        match self.run {
+            Run::Unknown(_) | Run::Running(_) | Run::Lingering => true,
+            Run::Idle | Run::Removed => matches!(self.doing, Some(Doing::Start | Doing::Stop)),
+        }
     }
 
     pub fn is_unreadable(&self) -> bool {
@@ -133,22 +193,34 @@ impl TaskState {
         match news {
             TaskNews::Found(seen) => {
                 let doing = self.doing.take();
-                self.adopted |= doing == Some(Doing::Inspect) && self.is_running();
+                if let Run::Unknown(Some(run)) = &mut self.run
+                    && doing == Some(Doing::Inspect)
+                {
+                    run.is_adopted = true;
+                }
                 self.stuck = None;
-                self.lingers = doing != Some(Doing::Stop) && matches!(seen, Seen::Exited(_));
-                return self.see(spec, batch, seen, now);
+                let note = self.see(spec, batch, seen, now);
+                if matches!(seen, Seen::Exited(_)) && doing != Some(Doing::Stop) {
+                    self.run = Run::Lingering;
+                }
+                return note;
             }
             TaskNews::Pulled => {
-                (self.doing, self.pulled) = (None, true);
+                self.doing = None;
+                self.pulled = true;
                 self.trouble.take_if(|trouble| trouble.reason == Reason::ImagePullFailed);
             }
-            TaskNews::Removed => (self.doing, self.removed, self.stuck) = (None, true, None),
+            TaskNews::Removed => {
+                self.doing = None;
+                self.run = Run::Removed;
+                self.stuck = None;
+            }
             TaskNews::Failed(error) => return self.fail(spec, batch, error, now),
             TaskNews::Unreadable(error) => {
                 let is_new = !self.is_unreadable();
                 let message = format!("task {name} may still run: {error}");
                 self.doing = None;
-                self.known = false;
+                self.run = Run::Unknown(self.run.live());
                 self.get_stuck(Fault::RecordUnreadable, message.clone(), now);
                 return is_new.then_some((EventType::Warning, "TaskRecordUnreadable", message));
             }
@@ -161,11 +233,12 @@ impl TaskState {
                 );
             }
             TaskNews::Ended(Some(seen @ (Seen::Absent | Seen::Exited(_)))) => {
-                self.lingers = true;
-                return self.see(spec, batch, seen, now);
+                let note = self.see(spec, batch, seen, now);
+                self.run = Run::Lingering;
+                return note;
             }
             TaskNews::Ended(_) => {
-                (self.known, self.watched) = (false, false);
+                self.run = Run::Unknown(self.run.live().map(|run| LiveRun { is_watched: false, ..run }));
                 self.get_stuck(Fault::RuntimeFailed, format!("task {name} could not be watched"), now);
             }
             TaskNews::Readiness(_) | TaskNews::Dead(_) if self.doing == Some(Doing::Stop) => {}
@@ -182,7 +255,9 @@ impl TaskState {
     }
 
     pub fn condemn(&mut self, why: String) -> Option<Note> {
-        let is_new = !std::mem::replace(&mut self.condemned, true);
+        let (Run::Running(run) | Run::Unknown(Some(run))) = &mut self.run else { return None };
+        let is_new = !run.is_condemned;
+        run.is_condemned = true;
         self.entry.status.ready = false;
         self.trouble = Some(Wait::new(Reason::CheckFailing, &why));
         is_new.then_some((EventType::Warning, "Killing", why))
@@ -194,7 +269,8 @@ impl TaskState {
             Doing::Pull => (Reason::ImagePullFailed, "PullFailed", format!("task {name}: {error}")),
             Doing::Start => {
                 // It may have started all the same, and it may have failed for an image that has since been removed.
-                (self.known, self.pulled) = (false, false);
+                self.run = Run::Unknown(self.run.live());
+                self.pulled = false;
                 (Reason::StartFailed, "StartFailed", format!("task {name} could not be started: {error}"))
             }
             Doing::Inspect | Doing::Stop | Doing::Remove => {
@@ -221,60 +297,71 @@ impl TaskState {
         self.trouble = Some(Wait::new(reason, message).until(now + pause));
     }
 
+    /// Takes in what the runtime has, which leaves the task `Running` or `Idle`.
     fn see(&mut self, spec: &Task, batch: bool, seen: Seen, now: Timestamp) -> Option<Note> {
-        self.known = true;
-        let was_running = self.is_running();
-        match seen {
-            Seen::Running { since } => {
+        let known_run = self.run.live();
+        self.run = Run::Idle;
+        match (seen, known_run) {
+            (Seen::Running { .. }, Some(run)) => {
                 self.pulled = true;
-                self.seen_running_at.get_or_insert(now);
-                (!was_running).then(|| {
-                    self.begin_run(since);
-                    self.entry.status.ready = !spec.init && spec.readiness.is_none();
-                    (EventType::Normal, "Started", format!("started task {}", spec.name))
-                })
+                self.run = Run::Running(LiveRun { first_seen: run.first_seen.or(Some(now)), ..run });
+                None
             }
-            Seen::Exited(exit) if was_running => self.end_run(spec, batch, exit, now),
-            // A whole run has passed between the start and the journal's word of it. Its time need not be the later.
-            Seen::Exited(exit)
+            (Seen::Running { since }, None) => {
+                self.pulled = true;
+                self.run = Run::Running(LiveRun { first_seen: Some(now), ..LiveRun::default() });
+                self.begin_run(since);
+                self.entry.status.ready = !spec.init && spec.readiness.is_none();
+                Some((EventType::Normal, "Started", format!("started task {}", spec.name)))
+            }
+            (Seen::Exited(exit), Some(run)) => self.end_run(run, spec, batch, exit, now),
+            // A whole run has passed that the journal does not know of. The clock may have been set since, so any start
+            // time other than the last known one shows that.
+            (Seen::Exited(exit), None)
                 if self.entry.succeeded.is_none() && self.entry.status.started_at != Some(exit.started) =>
             {
                 self.begin_run(exit.started);
-                self.end_run(spec, batch, exit, now)
+                self.end_run(LiveRun::default(), spec, batch, exit, now)
             }
-            Seen::Absent if was_running => {
+            (Seen::Absent, Some(run)) => {
                 let started = self.entry.status.started_at.unwrap_or(now);
-                self.end_run(spec, batch, Exit { started, finished: now, ..Exit::default() }, now)
+                self.end_run(run, spec, batch, Exit { started, finished: now, ..Exit::default() }, now)
             }
-            Seen::Exited(_) | Seen::Absent => None,
+            (Seen::Exited(_) | Seen::Absent, None) => None,
         }
     }
 
     fn begin_run(&mut self, since: Timestamp) {
         let status = &mut self.entry.status;
-        status.restarts = status.restarts.saturating_add(status.started_at.replace(since).is_some().into());
-        status.state = api::TaskState::Running;
+        if status.started_at.is_some() {
+            status.restarts = status.restarts.saturating_add(1);
+        }
+        status.started_at = Some(since);
+        status.state = TaskState::Running;
         self.trouble = None;
     }
 
-    fn end_run(&mut self, spec: &Task, batch: bool, exit: Exit, now: Timestamp) -> Option<Note> {
+    fn end_run(&mut self, run: LiveRun, spec: &Task, batch: bool, exit: Exit, now: Timestamp) -> Option<Note> {
         let interrupted = std::mem::take(&mut self.entry.interrupted);
-        let condemned = std::mem::take(&mut self.condemned);
-        let length = match self.seen_running_at.take() {
-            Some(start) if !self.adopted => now.since(start),
+        let length = match run.first_seen {
+            Some(start) if !run.is_adopted => now.since(start),
             // Only the wall clock saw the run begin.
             seen => exit.finished.since(exit.started).max(seen.map_or(Duration::ZERO, |seen| now.since(seen))),
         };
-        (self.watched, self.adopted, self.trouble) = (false, false, None);
-        self.run = self.run.wrapping_add(1);
+        self.trouble = None;
+        self.run_number = self.run_number.wrapping_add(1);
         self.pulled &= spec.pull_policy != PullPolicy::Always;
         let status = &mut self.entry.status;
-        (status.state, status.ready, status.finished_at) = (api::TaskState::Exited, false, Some(exit.finished));
-        (status.exit_code, status.signal, status.oom_killed) = (exit.code, exit.signal, exit.out_of_memory);
+        status.state = TaskState::Exited;
+        status.ready = false;
+        status.finished_at = Some(exit.finished);
+        status.exit_code = exit.code;
+        status.signal = exit.signal;
+        status.oom_killed = exit.out_of_memory;
         status.started_at = Some(exit.started);
 
         let message = format!("task {} {}", spec.name, describe(&exit));
-        let succeeded = (spec.init || batch) && exit.code == Some(0) && !interrupted && !condemned;
+        let succeeded = (spec.init || batch) && exit.code == Some(0) && !interrupted && !run.is_condemned;
         self.entry.succeeded = (succeeded || batch).then_some(succeeded);
         if succeeded || interrupted {
             status.failures = 0;
@@ -282,7 +369,7 @@ impl TaskState {
         }
         let was_seen = exit.code.is_some() || exit.signal.is_some();
         if was_seen {
-            let was_steady = !spec.init && !condemned && length >= STEADY;
+            let was_steady = !spec.init && !run.is_condemned && length >= STEADY;
             status.failures = if was_steady { 0 } else { status.failures.saturating_add(1) };
         }
         self.back_off(Reason::CrashLoop, &message, now);

@@ -3,39 +3,41 @@
 //! Such an order may say anything, so nothing is done on its account: nothing is stopped or unmounted, and nothing is
 //! started or mounted on the strength of the order before it. Its record is told why.
 
-use super::Node;
 use super::index::Subject;
-use crate::api::{AllocationPhase, AllocationReport, Reason, Uid, UnreadableOrder, VolumeReport, Wait};
+use super::node_state::NodeState;
+use crate::api::{
+    AllocationId, AllocationPhase, AllocationReport, AttachmentId, Key, Reason, UnreadableOrder, VolumeReport, Wait,
+};
 
 pub(super) fn wait() -> Wait {
     let message = "the node's agent cannot read its order, and leaves things as they are; upgrade the agent";
     Wait::new(Reason::OrderUnreadable, message)
 }
 
-impl Node {
+impl NodeState {
     /// Whether the leader has ordered the allocation or the journal has it, so that its tasks are not strays.
-    pub fn knows_of(&self, allocation: Uid) -> bool {
+    pub fn knows_of(&self, allocation: AllocationId) -> bool {
         self.allocations.contains_key(&allocation) || self.unreadable.contains_key(&Subject::Allocation(allocation))
     }
 
-    pub(super) fn hold_allocation(&mut self, order: UnreadableOrder) {
+    pub(super) fn hold_allocation(&mut self, order: UnreadableOrder<AllocationId>) {
         if let Some(state) = self.allocations.get_mut(&order.uid) {
             state.ordered = true;
             state.is_order_unreadable = true;
         }
-        self.hold(Subject::Allocation(order.uid), order);
+        self.hold(Subject::Allocation(order.uid), order.key);
     }
 
-    pub(super) fn hold_volume(&mut self, order: UnreadableOrder) {
+    pub(super) fn hold_volume(&mut self, order: UnreadableOrder<AttachmentId>) {
         // Without an order a volume stays as it is, as it does after the agent's restart.
         if let Some(volume) = self.volumes.get_mut(&order.uid) {
             volume.order = None;
         }
-        self.hold(Subject::Volume(order.uid), order);
+        self.hold(Subject::Volume(order.uid), order.key);
     }
 
-    fn hold(&mut self, subject: Subject, order: UnreadableOrder) {
-        self.unreadable.insert(subject, order.key);
+    fn hold(&mut self, subject: Subject, key: Key) {
+        self.unreadable.insert(subject, key);
         self.unreported.insert(subject);
         self.touch(subject);
     }
@@ -60,7 +62,7 @@ impl Node {
     }
 
     /// For an allocation that the node has never had a readable order for.
-    pub(super) fn report_of_unread_allocation(&self, uid: Uid) -> Option<AllocationReport> {
+    pub(super) fn report_of_unread_allocation(&self, uid: AllocationId) -> Option<AllocationReport> {
         Some(AllocationReport {
             uid,
             key: self.unreadable.get(&Subject::Allocation(uid))?.clone(),
@@ -72,7 +74,7 @@ impl Node {
         })
     }
 
-    pub(super) fn report_of_unread_volume(&self, uid: Uid) -> Option<VolumeReport> {
+    pub(super) fn report_of_unread_volume(&self, uid: AttachmentId) -> Option<VolumeReport> {
         let key = self.unreadable.get(&Subject::Volume(uid))?.clone();
         Some(VolumeReport { uid, key, waiting: Some(Box::new(wait())), ..VolumeReport::default() })
     }

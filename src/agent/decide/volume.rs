@@ -2,97 +2,25 @@
 
 use std::time::Duration;
 
-use super::volume_calls::Retry;
-use super::*;
+use super::allocation_state::AllocationState;
+use super::entry::{Entry, Landing, MountPoint, MountState};
+use super::index::{Group, Subject};
+use super::mount_step::MountStep;
+use super::node_state::NodeState;
+use super::task::TrackedTask;
+use super::volume_state::VolumeState;
+use crate::api::{AllocationId, AttachmentId, Key, Kind, Name, Reason, Ref, Timestamp, Wait};
 
 /// How long a withdrawn volume whose undo does not succeed may hold up other things.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-pub(super) struct VolumeState {
-    pub entry: VolumeEntry,
-    /// Absent once withdrawn, and until this process has had it.
-    pub order: Option<VolumeOrder>,
-    /// Those that it was first mounted with.
-    pub mount_flags: Option<MountFlags>,
-    /// The call in flight, and what could land before it was made.
-    pub calling: Option<(Step, Option<Landing>)>,
-    pub retries: BTreeMap<Step, Retry>,
-    /// It is withdrawn and its undo does not succeed. That is still tried, but nothing waits for it.
-    pub lapsed: bool,
-    pub grown_to: Option<Size>,
-    pub usage: Option<Usage>,
-    pub measure_at: Option<Timestamp>,
-    pub outbox: report::Outbox<VolumeReport>,
-    /// When it was withdrawn and its last task had exited.
-    orphaned_at: Option<Timestamp>,
-    journalled: VolumeEntry,
-}
-
-impl VolumeState {
-    pub fn new(entry: VolumeEntry) -> Self {
-        Self {
-            journalled: entry.clone(),
-            entry,
-            order: None,
-            mount_flags: None,
-            calling: None,
-            retries: BTreeMap::new(),
-            lapsed: false,
-            grown_to: None,
-            usage: None,
-            measure_at: None,
-            outbox: report::Outbox::default(),
-            orphaned_at: None,
-        }
-    }
-
-    pub fn volume_key(&self) -> Key {
-        self.entry.key.sibling(&self.entry.spec.volume)
-    }
-
-    /// It may be mounted, and whatever comes after its undo waits.
-    pub fn holds_on(&self) -> bool {
-        self.entry.owes_undo() && !self.lapsed
-    }
-
-    /// The leader has said that it is to come off the node.
-    pub fn is_leaving(&self) -> bool {
-        let is_detaching = self.order.as_ref().is_some_and(|order| order.phase == AttachmentPhase::Detaching);
-        self.entry.withdrawn || self.entry.spec.abandoned || is_detaching
-    }
-
-    pub fn claim(&self, allocation: Uid) -> Option<&Claim> {
-        self.order.as_ref().filter(|_| !self.is_leaving())?.claims.iter().find(|claim| claim.uid == allocation)
-    }
-
-    /// Whether the allocation must let go. Without word from a leader, it keeps what it has.
-    pub fn is_taken_from(&self, allocation: Uid) -> bool {
-        self.entry.remount || self.is_leaving() || self.order.is_some() && self.claim(allocation).is_none()
-    }
-
-    pub fn is_attached(&self) -> bool {
-        self.order.as_ref().is_some_and(|order| order.phase == AttachmentPhase::Attached)
-    }
-
-    pub fn end_backoffs(&mut self) {
-        for retry in self.retries.values_mut() {
-            retry.wait.retry_at = None;
-            retry.needs_change = false;
-        }
-    }
-
-    fn undo_has_failed(&self) -> bool {
-        self.retries.keys().any(|step| step.is_undo())
-    }
-}
-
-impl Node {
+impl NodeState {
     /// The attachment that gives the allocation this volume.
-    pub(super) fn granted(&self, allocation: Uid, volume: &Key) -> Result<Uid, Wait> {
+    pub(super) fn granted(&self, allocation: AllocationId, volume: &Key) -> Result<AttachmentId, Wait> {
         let wait = |message, record| Err(Wait::new(Reason::WaitingForAttachment, message).on(record));
         let name = &volume.name;
-        let topic = Topic::Volume(volume.clone());
-        match self.volumes_in(&topic).find(|(_, state)| state.claim(allocation).is_some()) {
+        let group = Group::Volume(volume.clone());
+        match self.volumes_in(&group).find(|(_, state)| state.claim(allocation).is_some()) {
             Some((uid, state)) if state.is_attached() => Ok(uid),
             Some((_, state)) => {
                 wait(format!("waiting for volume/{name} to be attached"), Ref::new(Kind::Attachment, &state.entry.key))
@@ -101,59 +29,64 @@ impl Node {
         }
     }
 
-    pub(super) fn check_mounted(&self, attachment: Uid, allocation: Uid, now: Timestamp) -> Result<(), Wait> {
+    pub(super) fn check_mounted(
+        &self,
+        attachment: AttachmentId,
+        allocation: AllocationId,
+        now: Timestamp,
+    ) -> Result<(), Wait> {
         let Some(VolumeState { entry, .. }) = self.volumes.get(&attachment) else { return Ok(()) };
         let target = entry.targets.get(&allocation).copied().unwrap_or_default();
         let step = match entry.remount {
             false if target.is_mounted() && !self.may_have_died(entry) => return Ok(()),
-            true if target.owes_undo() => Step::Unpublish(allocation),
-            true => Step::Unstage,
-            false if entry.stage.state == MountState::Unsure => Step::Stage,
-            false => Step::Publish(allocation),
+            true if target.owes_undo() => MountStep::Unpublish(allocation),
+            true => MountStep::Unstage,
+            false if entry.stage.state == MountState::Unsure => MountStep::Stage,
+            false => MountStep::Publish(allocation),
         };
         Err(self.why_not(attachment, step, now))
     }
 
     /// The plugin's name, if the allocation's mount can be seen and so must be looked for before a task starts.
-    pub fn visible_mount(&self, attachment: Uid, allocation: Uid) -> Option<&Name> {
+    pub fn visible_mount(&self, attachment: AttachmentId, allocation: AllocationId) -> Option<&Name> {
         let entry = &self.volumes.get(&attachment)?.entry;
         entry.targets.get(&allocation)?.is_visible.then_some(&entry.spec.plugin)
     }
 
-    pub(super) fn publish_again(&mut self, uid: Uid, allocation: Uid) {
+    pub(super) fn publish_again(&mut self, uid: AttachmentId, allocation: AllocationId) {
         let target = self.volumes.get_mut(&uid).and_then(|volume| volume.entry.targets.get_mut(&allocation));
         target.filter(|target| target.is_mounted()).into_iter().for_each(|target| target.state = MountState::Unsure);
         self.touch(Subject::Volume(uid));
     }
 
-    fn published_for(&self, uid: Uid, state: &AllocationState) -> Vec<(Uid, &VolumeState)> {
+    fn published_for(&self, uid: AllocationId, state: &AllocationState) -> Vec<(AttachmentId, &VolumeState)> {
         let order = &state.order;
         let volumes = order.spec.volumes.iter();
-        let attachments = volumes.flat_map(|used| self.volumes_in(&Topic::Volume(order.key.sibling(&used.name))));
+        let attachments = volumes.flat_map(|used| self.volumes_in(&Group::Volume(order.key.sibling(&used.name))));
         attachments.filter(|(_, volume)| volume.entry.targets.get(&uid).is_some_and(MountPoint::owes_undo)).collect()
     }
 
     /// An attachment that the allocation cannot finish without unpublishing.
-    pub(super) fn still_published(&self, uid: Uid, state: &AllocationState) -> Option<Uid> {
+    pub(super) fn still_published(&self, uid: AllocationId, state: &AllocationState) -> Option<AttachmentId> {
         self.published_for(uid, state).into_iter().find(|(_, volume)| !volume.lapsed).map(|(uid, _)| uid)
     }
 
     /// Whether the allocation's tasks stand on a mount that has to come off.
-    pub(super) fn has_lost_a_volume(&self, uid: Uid, state: &AllocationState) -> bool {
+    pub(super) fn has_lost_a_volume(&self, uid: AllocationId, state: &AllocationState) -> bool {
         self.published_for(uid, state).iter().any(|(_, volume)| volume.is_taken_from(uid))
     }
 
-    pub(super) fn is_in_use_by(&self, allocation: Uid) -> bool {
+    pub(super) fn is_in_use_by(&self, allocation: AllocationId) -> bool {
         self.allocations.get(&allocation).is_some_and(AllocationState::is_live)
     }
 
     /// Whether it stays mounted for a task whose record cannot be read.
     pub(super) fn is_held_by_unreadable_task(&self, volume: &VolumeState) -> bool {
-        let mut users = volume.entry.targets.keys().filter_map(|user| self.allocations.get(user));
-        users.any(AllocationState::has_unreadable_task)
+        let mut allocations = volume.entry.targets.keys().filter_map(|allocation| self.allocations.get(allocation));
+        allocations.any(AllocationState::has_unreadable_task)
     }
 
-    pub(super) fn plan_volume(&mut self, uid: Uid, now: Timestamp) {
+    pub(super) fn plan_volume(&mut self, uid: AttachmentId, now: Timestamp) {
         let subject = Subject::Volume(uid);
         if self.volumes.get(&uid).is_some_and(|volume| volume.calling.is_none()) {
             self.settle(uid, now);
@@ -182,20 +115,25 @@ impl Node {
     }
 
     /// Drops what no longer binds: calls that cannot land any more, and the setup of a volume that is off.
-    fn settle(&mut self, uid: Uid, now: Timestamp) {
+    fn settle(&mut self, uid: AttachmentId, now: Timestamp) {
         let Some(volume) = self.volumes.get_mut(&uid) else { return };
-        let (entry, mut changed) = (&mut volume.entry, false);
+        let entry = &mut volume.entry;
+        let mut changed = false;
         let is_off = !entry.owes_undo();
         for point in entry.points_mut() {
             let has_passed = |landing: &mut Landing| self.timers.reached(Subject::Volume(uid), landing.until, now);
             changed |= point.landing.take_if(has_passed).is_some();
             if is_off {
-                (point.state, point.is_visible) = (MountState::Absent, false);
+                point.state = MountState::Absent;
+                point.is_visible = false;
             }
         }
         entry.targets.retain(|_, target| *target != MountPoint::default());
         if is_off && entry.setup.take().is_some() {
-            (entry.remount, volume.mount_flags, volume.measure_at, changed) = (false, None, None, true);
+            entry.remount = false;
+            volume.mount_flags = None;
+            volume.measure_at = None;
+            changed = true;
             volume.retries.clear();
         }
         if changed {
@@ -203,7 +141,7 @@ impl Node {
         }
     }
 
-    fn consider_remount(&mut self, uid: Uid) {
+    fn consider_remount(&mut self, uid: AttachmentId) {
         let Some(volume) = self.volumes.get(&uid).filter(|volume| volume.holds_on() && !volume.entry.remount) else {
             return;
         };
@@ -211,21 +149,26 @@ impl Node {
         let can_mount = self.instance(&order.spec.plugin).is_some_and(|instance| !instance.retiring);
         // All of a volume's mounts share one capability, so new flags wait until nobody stands on the old ones.
         let has_new_flags = volume.mount_flags.as_ref().is_some_and(|flags| *flags != order.mount_flags)
-            && !volume.entry.targets.iter().any(|(user, target)| target.is_mounted() || self.is_running(*user));
+            && !volume
+                .entry
+                .targets
+                .iter()
+                .any(|(allocation, target)| target.is_mounted() || self.is_running(*allocation));
         if can_mount && (has_new_flags || self.may_have_died(&volume.entry)) {
             self.volumes.entry(uid).and_modify(|volume| volume.entry.remount = true);
             self.touch(Subject::Volume(uid));
         }
     }
 
-    fn is_running(&self, allocation: Uid) -> bool {
-        self.allocations.get(&allocation).is_some_and(|state| state.tasks.iter().any(task::TaskState::is_running))
+    fn is_running(&self, allocation: AllocationId) -> bool {
+        self.allocations.get(&allocation).is_some_and(|state| state.tasks.iter().any(TrackedTask::is_running))
     }
 
-    fn consider_giving_up(&mut self, uid: Uid, now: Timestamp) {
+    fn consider_giving_up(&mut self, uid: AttachmentId, now: Timestamp) {
         let Some(volume) = self.volumes.get(&uid) else { return };
         let entry = &volume.entry;
-        let is_in_use = entry.targets.iter().any(|(user, target)| target.owes_undo() && self.is_in_use_by(*user));
+        let is_in_use =
+            entry.targets.iter().any(|(allocation, target)| target.owes_undo() && self.is_in_use_by(*allocation));
         let is_orphan = (entry.withdrawn || entry.spec.abandoned) && entry.owes_undo() && !is_in_use;
         let is_stuck = volume.undo_has_failed() || self.instance(&entry.spec.plugin).is_none();
 
@@ -244,9 +187,12 @@ impl Node {
     }
 
     /// Takes the volume to be unmounted without the plugin's word.
-    pub(super) fn write_off(&mut self, uid: Uid) {
+    pub(super) fn write_off(&mut self, uid: AttachmentId) {
         let Some(volume) = self.volumes.get_mut(&uid) else { return };
-        volume.entry.points_mut().for_each(|point| (point.state, point.is_visible) = (MountState::Absent, false));
+        for point in volume.entry.points_mut() {
+            point.state = MountState::Absent;
+            point.is_visible = false;
+        }
         self.touch(Subject::Volume(uid));
     }
 }

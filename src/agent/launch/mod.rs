@@ -9,21 +9,21 @@ use std::path::PathBuf;
 
 pub(super) use self::secrets::LaunchSecrets;
 use super::context::Config;
-use super::decide::{Node, TaskRef};
+use super::decide::{NodeState, TaskRef};
 use super::layout::{SOCKET_NAME, task_id};
-use crate::api::{self, AllocationOrder, Labels, Name, Sensitive, Strings, Task, Uid};
+use crate::api::{self, AllocationId, AllocationOrder, AttachmentId, Labels, Name, Sensitive, Strings, Task};
 use crate::workload::{self, Error, Launch, Result};
 
 pub(super) struct Blueprint<'a> {
     config: &'a Config,
     labels: &'a Labels,
-    uid: Uid,
+    uid: AllocationId,
     pub order: &'a AllocationOrder,
     pub task: &'a Task,
 }
 
 impl<'a> Blueprint<'a> {
-    pub fn of(config: &'a Config, node: &'a Node, task: TaskRef) -> Option<Self> {
+    pub fn of(config: &'a Config, node: &'a NodeState, task: TaskRef) -> Option<Self> {
         let order = node.order(task.allocation)?;
         Some(Self {
             config,
@@ -38,8 +38,9 @@ impl<'a> Blueprint<'a> {
         Ok(Launch { image: self.image()?, ..Launch::new(task_id(self.uid, &self.task.name)) })
     }
 
-    pub fn for_start(&self, attachments: &BTreeMap<Name, Uid>) -> Result<Launch> {
-        let (task, layout) = (self.task, &self.config.layout);
+    pub fn for_start(&self, attachments: &BTreeMap<Name, AttachmentId>) -> Result<Launch> {
+        let task = self.task;
+        let layout = &self.config.layout;
         let env = variables::resolve(self.fixed_variables()?, &task.env).map_err(Error::Failed)?;
         let expand = |words: &[String]| variables::expand_all(words, &env).map_err(Error::Failed);
         Ok(Launch {
@@ -87,7 +88,9 @@ impl<'a> Blueprint<'a> {
 
     /// The variables whose values are taken as they are: secrets, and those that Berth sets.
     fn fixed_variables(&self) -> Result<Strings> {
-        let (config, key, spec) = (self.config, &self.order.key, &self.order.spec);
+        let config = self.config;
+        let key = &self.order.key;
+        let spec = &self.order.spec;
         let mut variables = Strings::new();
         for (name, source) in &self.task.secret_env {
             variables.insert(name.clone(), self.secret(&source.secret, &source.key)?.into());
@@ -112,7 +115,7 @@ impl<'a> Blueprint<'a> {
         Ok(variables)
     }
 
-    fn mount(&self, mount: &api::Mount, attachments: &BTreeMap<Name, Uid>) -> Result<workload::Mount> {
+    fn mount(&self, mount: &api::Mount, attachments: &BTreeMap<Name, AttachmentId>) -> Result<workload::Mount> {
         let volume = self.order.spec.volume_of(mount).and_then(|used| Some((used, attachments.get(&used.name)?)));
         let (used, attachment) =
             volume.ok_or_else(|| Error::Failed(format!("the mount at {} has no volume", mount.path)))?;
@@ -139,7 +142,9 @@ impl<'a> Blueprint<'a> {
     }
 
     fn container(&self) -> workload::ContainerOptions {
-        let (task, key, spec) = (self.task, &self.order.key, &self.order.spec);
+        let task = self.task;
+        let key = &self.order.key;
+        let spec = &self.order.spec;
         let host_network = task.network() == api::Network::Host;
         let port = |port: &api::Port| workload::Port {
             task: port.port,

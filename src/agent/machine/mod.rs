@@ -16,7 +16,7 @@ use anyhow::{Context, bail, ensure};
 
 use self::local_host::make_folder;
 use super::context::{Config, Parts};
-use super::decide::Node;
+use super::decide::NodeState;
 use super::host::Host;
 use super::journal;
 use super::layout::Layout;
@@ -69,7 +69,7 @@ pub async fn open(setup: Setup) -> anyhow::Result<(Config, Parts)> {
         lost_journal::refuse_if_volumes_are_in_use(&layout.volumes, &*runtime).await.with_context(in_folder)?;
     }
     let place = facts::place(&data_dir).context("cannot read the machine's firmware id, or the data folder's age")?;
-    let node = Node::from_journal(entries, &host.boot_id());
+    let node = NodeState::from_journal(entries, &host.boot_id());
     if !node.is_from_elsewhere(&place) {
         refuse_if_renamed(&node, &layout.volumes)?;
     }
@@ -80,12 +80,14 @@ pub async fn open(setup: Setup) -> anyhow::Result<(Config, Parts)> {
     };
     let capacity = facts::capacity(setup.capacity);
     let config = Config { name: setup.name, key, place, address, capacity, labels: setup.labels, layout };
-    let (connector, dialer, host) = (Arc::new(csi::UnixConnector), Arc::new(dialer), Arc::new(host));
+    let connector = Arc::new(csi::UnixConnector);
+    let dialer = Arc::new(dialer);
+    let host = Arc::new(host);
     Ok((config, Parts { runtime, connector, dialer, host, clock: Clock::system() }))
 }
 
 /// A plugin undoes a mount only at the path that it was given.
-fn refuse_if_renamed(node: &Node, volumes: &Path) -> anyhow::Result<()> {
+fn refuse_if_renamed(node: &NodeState, volumes: &Path) -> anyhow::Result<()> {
     match node.folder_of_mounts() {
         Some(old) if Path::new(old) != volumes => bail!(
             "the data folder has been renamed while volumes were mounted under {old}; give it its old name again, \
@@ -123,7 +125,7 @@ async fn identity(data_dir: &Path, name: &Name) -> anyhow::Result<Sensitive> {
     let path = data_dir.join("identity");
     let text = match fs::read_to_string(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            let key: String = credentials::random::<KEY_BYTES>()?.iter().map(|byte| format!("{byte:02x}")).collect();
+            let key = hex::encode(credentials::random::<KEY_BYTES>()?);
             let text = format!("{name} {key}\n");
             credentials::write_private(&path, text.clone()).await.map(|()| text)
         }

@@ -57,7 +57,8 @@ mod tests {
     fn why_not(change: impl Fn(&mut Node, &mut JobSpec)) -> Option<String> {
         let spec = VolumeSpec { plugin: "disks".into(), topology: vec![zone("a")], ..VolumeSpec::default() };
         let volume = Volume::new(&Key::new("default", "data"), spec);
-        let (mut node, mut job) = (Node::new(&Key::global("other"), NodeSpec::default()), JobSpec::default());
+        let mut node = Node::new(&Key::global("other"), NodeSpec::default());
+        let mut job = JobSpec::default();
         node.status.conditions.set(ConditionType::Ready, Ok(()), Timestamp::default());
         let storage = StorageNode { topology: zone("a"), ..StorageNode::default() };
         node.status.plugins.push(NodePlugin { name: "disks".into(), healthy: true, storage });

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::*;
+use super::{Faults, at_most, names, schedule, storage, task, within};
+use crate::api::{JobSpec, JobType, Schedule, VolumeTemplate, limits, plugin_of};
 
 pub(super) fn spec(faults: &mut Faults, job: &JobSpec) {
     faults.check("spec.count", within(job.count, 0, limits::COUNT));
@@ -65,7 +66,8 @@ fn tasks(faults: &mut Faults, job: &JobSpec) {
     }
     let mut seen = BTreeSet::new();
     for (index, task) in job.tasks.iter().enumerate().take(limits::TASKS) {
-        let (at, name) = (format!("spec.tasks[{index}]"), &task.name);
+        let at = format!("spec.tasks[{index}]");
+        let name = &task.name;
         faults.unless(seen.insert(name), format_args!("{at}.name"), format_args!("another task is called {name:?}"));
         task::check(faults, &at, task, job);
     }

@@ -19,7 +19,7 @@ pub use names::{check_label, check_name};
 pub use shape::{parse, parse_with_status};
 pub use update::{validate_template_update, validate_update};
 
-use super::*;
+use super::{Object, ScheduleError, Span, Timestamp, limits, next_occurrence};
 
 /// One fault in a record.
 #[derive(Clone, Debug, PartialEq)]

@@ -1,6 +1,7 @@
 //! Names, labels and paths. No name that passes can steer a path or a store key.
 
-use super::*;
+use super::{Faults, Verdict, at_most};
+use crate::api::{API_VERSION, Kind, Labels, Metadata, limits};
 
 /// Checks the name of a record of `kind`. A job's is one label of its DNS name.
 pub fn check_name(kind: Kind, name: &str) -> Result<(), String> {

@@ -2,7 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
-use super::*;
+use super::{Faults, FieldError, Verdict, nearest};
+use crate::api::{API_VERSION, Cpu, Kind, Object, Size, Span, Timestamp, Uid, limits, schema};
 
 /// Metadata that Kubernetes' tools add, and that means nothing here.
 const IGNORED_METADATA: [&str; 3] = ["managedFields", "selfLink", "deletionGracePeriodSeconds"];

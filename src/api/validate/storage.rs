@@ -1,6 +1,7 @@
 //! The rules of Volumes, Snapshots and Plugins, with CSI's limits on what is sent to a driver.
 
-use super::*;
+use super::{Faults, Verdict, at_least, at_most, names, schedule, within};
+use crate::api::{PluginSpec, Size, SnapshotSpec, Strings, Timeouts, Topology, Volume, VolumeMode, VolumeSpec, limits};
 
 pub(super) fn volume_record(faults: &mut Faults, record: &Volume) {
     volume(faults, "spec", &record.spec);

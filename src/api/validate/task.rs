@@ -1,8 +1,14 @@
 //! One task's rules.
 
 use std::collections::BTreeSet;
+use std::fmt;
+use std::fmt::Display;
 
-use super::*;
+use super::{Faults, Verdict, at_least, at_most, names, nearest, within};
+use crate::api::{
+    Check, ConfigFile, Cpu, Driver, JobSpec, Mount, Network, PortRef, PullPolicy, Resources, Size, Task, VolumeMode,
+    limits,
+};
 
 const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM CHLD CONT TSTP TTIN TTOU \
                        URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
@@ -109,7 +115,8 @@ fn signal(signal: &str) -> Verdict {
 fn ports(faults: &mut Faults, at: &str, task: &Task) {
     let mut seen = BTreeSet::new();
     for (index, port) in task.ports.iter().enumerate() {
-        let (at, name) = (format_args!("{at}.ports[{index}]"), &port.name);
+        let at = format_args!("{at}.ports[{index}]");
+        let name = &port.name;
         faults.check(format_args!("{at}.port"), within(port.port.into(), 1, 65535));
         if let Some(host_port) = port.host_port {
             faults.check(format_args!("{at}.hostPort"), within(host_port.into(), 1, 65535));

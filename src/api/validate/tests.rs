@@ -1,6 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
+use crate::api::{Kind, limits};
 
 fn record(spec: &str) -> Value {
     json!({"metadata": {"name": "db"}, "spec": serde_yaml::from_str::<Value>(spec).unwrap()})

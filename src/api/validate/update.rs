@@ -1,6 +1,9 @@
 //! What may change once a record is stored.
 
-use super::*;
+use super::{Faults, FieldError, Verdict};
+use crate::api::{
+    Attempts, ConditionType, LastCall, Method, Object, Size, Snapshot, SnapshotSpec, Volume, VolumeSpec, VolumeTemplate,
+};
 
 /// Checks a change from `old`, whose status says how much of it is already real. It does not repeat [`validate`].
 pub fn validate_update(old: &Object, new: &Object) -> Result<(), Vec<FieldError>> {
@@ -45,10 +48,9 @@ pub fn validate_template_update(
     faults.finish()
 }
 
-/// Until then, a mistake can be corrected freely.
+/// Until a disk may exist, a mistake can be corrected freely.
 fn may_have_disk(volume: &Volume) -> bool {
-    let status = &volume.status;
-    status.external_id.is_some() || status.creation.is_some() || status.call.may_land_until.is_some()
+    volume.disk_state().may_exist() || volume.status.call.window.is_some()
 }
 
 /// Its origin is stored before the first call, and forgotten once that is known to have made nothing.
@@ -58,22 +60,47 @@ fn may_be_taken(snapshot: &Snapshot) -> bool {
 
 /// Only a refusal says that a call had no effect, and only once no earlier one can land.
 fn may_have_grown(call: &Attempts) -> bool {
-    let is_ruled_out = call.refused && call.may_land_until.is_none();
-    call.method == Some(Method::ControllerExpandVolume) && call.attempts > 0 && !is_ruled_out
+    match call.last {
+        LastCall::Unconfirmed(method) => method == Method::ControllerExpandVolume,
+        LastCall::Refused(method) => method == Method::ControllerExpandVolume && call.window.is_some(),
+        LastCall::NeverCalled | LastCall::Done(_) => false,
+    }
 }
 
 fn changed<const N: usize>(fields: [(&'static str, bool); N]) -> impl Iterator<Item = &'static str> {
     fields.into_iter().filter(|(_, differs)| *differs).map(|(field, _)| field)
 }
 
+/// The fields that differ, of those that say what kind of disk it is. Every field is named here, so that the compiler
+/// asks of a new one whether it may change once there is a disk.
 fn fixed_changes(old: &VolumeSpec, new: &VolumeSpec) -> impl Iterator<Item = &'static str> + use<> {
+    let VolumeSpec {
+        plugin,
+        access_mode,
+        mode,
+        fs_type,
+        parameters,
+        context,
+        // These have rules of their own, in `volume`.
+        external_id: _,
+        source: _,
+        topology: _,
+        capacity: _,
+        // These may change at any time.
+        reclaim: _,
+        create_on: _,
+        secret: _,
+        snapshots: _,
+        mount_flags: _,
+        owner: _,
+    } = new;
     changed([
-        ("plugin", old.plugin != new.plugin),
-        ("accessMode", old.access_mode != new.access_mode),
-        ("mode", old.mode != new.mode),
-        ("fsType", old.fs_type != new.fs_type),
-        ("parameters", old.parameters != new.parameters),
-        ("context", old.context != new.context),
+        ("plugin", old.plugin != *plugin),
+        ("accessMode", old.access_mode != *access_mode),
+        ("mode", old.mode != *mode),
+        ("fsType", old.fs_type != *fs_type),
+        ("parameters", old.parameters != *parameters),
+        ("context", old.context != *context),
     ])
 }
 
@@ -100,9 +127,10 @@ fn volume(faults: &mut Faults, volume: &Volume, new: &VolumeSpec) {
 
 /// A growth can be taken back only while it is known not to have happened.
 fn lowered(volume: &Volume, capacity: Option<Size>) -> Verdict {
-    let (status, name) = (&volume.status, volume.reference());
+    let status = &volume.status;
+    let name = volume.reference();
     let Some(capacity) = capacity else { return Err(format!("cannot be unset once {name} has a disk")) };
-    let is_held_up = status.call.refused || status.conditions.get(ConditionType::Resized).is_some();
+    let is_held_up = status.call.last.is_refused() || status.conditions.get(ConditionType::Resized).is_some();
     let can_take_back = is_held_up && !may_have_grown(&status.call);
     let real = status.capacity.max(status.growing_to).filter(|_| can_take_back);
     match real.or(volume.spec.capacity) {

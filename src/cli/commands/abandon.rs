@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 use anyhow::bail;
 use serde_json::{Value, json};
 
-use crate::api::*;
+use crate::api::{ABANDON_ANNOTATION, Attachment, AttachmentSpec, ConditionType, Kind, Object};
 use crate::cli::connect::{Cluster, Session};
 use crate::cli::select;
 use crate::cli::terminal::out::{note, say};
@@ -35,7 +35,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let Session { client, namespace } = options.cluster.session()?;
     let record = select::one(&options.words, &[Kind::Attachment, Kind::Volume, Kind::Snapshot], &namespace)?;
     let object = client.object(&record).await?;
-    let left_behind = |what, id: Option<&Name>| {
+    let left_behind = |what, id: Option<&str>| {
         let id = id.map(|id| format!(" {id}")).unwrap_or_default();
         let patch = json!({"metadata": {"annotations": {ABANDON_ANNOTATION: "true"}}});
         (
@@ -45,9 +45,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     };
     let (mut patch, risks) = match &object {
         Object::Attachment(attachment) => (json!({"spec": {"abandoned": true}}), risks(attachment)),
-        Object::Volume(volume) if volume.is_deleting() => left_behind("disk", volume.disk()),
+        Object::Volume(volume) if volume.is_deleting() => left_behind("disk", volume.disk().map(AsRef::as_ref)),
         Object::Snapshot(snapshot) if snapshot.is_deleting() => {
-            left_behind("snapshot", snapshot.status.external_id.as_ref())
+            left_behind("snapshot", snapshot.status.external_id.as_deref())
         }
         _ => bail!("{record} is not being deleted, so there is nothing to give up on"),
     };

@@ -100,7 +100,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     };
     let mut running = roles::agent::start(setup).await?;
     let listen = |kind| signal(kind).context("cannot listen for signals");
-    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let mut terminate = listen(SignalKind::terminate())?;
+    let mut interrupt = listen(SignalKind::interrupt())?;
     tokio::select! {
         failure = running.wait() => return failure,
         _ = terminate.recv() => {}

@@ -8,7 +8,7 @@ use futures::{StreamExt, TryStreamExt};
 use serde_json::Value;
 
 use super::events::Feed;
-use crate::api::*;
+use crate::api::{Event, EventSpec, EventType, Kind, Name, Object, Ref, Span};
 use crate::cli::connect::Cluster;
 use crate::cli::select::{self, Files, PARALLEL_CALLS};
 use crate::cli::terminal::out::{self, Line, Tone, note, say};
@@ -165,7 +165,8 @@ pub async fn rehearse<'a>(client: &Client, manifests: &'a [Manifest]) -> anyhow:
     let calls =
         futures::stream::iter(&manifests).map(|manifest| write(client, manifest, true)).buffered(PARALLEL_CALLS);
     let mut answers = calls.zip(futures::stream::iter(&manifests));
-    let (mut changes, mut faults) = (Vec::new(), Vec::new());
+    let mut changes = Vec::new();
+    let mut faults = Vec::new();
     while let Some((answer, manifest)) = answers.next().await {
         match answer {
             Err(client::Error::Refused(status)) if matches!(status.code, 400 | 409 | 413 | 422) => {

@@ -67,7 +67,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         other_hosts: options.tls_san,
         node_timeout: options.node_timeout,
     };
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let mut told_to_stop = async || {
         tokio::select! {
             _ = terminate.recv() => {}

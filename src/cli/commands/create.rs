@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::json;
 
-use crate::api::*;
+use crate::api::{Key, Secret, SecretData, SecretSpec, Sensitive, limits, validate};
 use crate::cli::connect::Cluster;
 use crate::cli::terminal::exit::bad_input;
 use crate::cli::terminal::out::say;

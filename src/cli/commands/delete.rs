@@ -2,7 +2,7 @@
 
 use futures::{StreamExt, TryStreamExt};
 
-use crate::api::*;
+use crate::api::{ConditionType, FINALIZER, JOB_LABEL, Object, Reclaim, Span, plugin_of};
 use crate::cli::select::{self, PARALLEL_CALLS, Selection};
 use crate::cli::terminal::exit::{self, bad_input};
 use crate::cli::terminal::out::{note, say};
@@ -105,15 +105,14 @@ fn standing(now: Option<&Object>, last: &mut Object) -> Standing {
 }
 
 fn what_stays(object: &Object) -> String {
-    let kept = |what, id: Option<&Name>| {
-        id.map(|id| format!("; its {what} is kept, and can be adopted with externalId: {id}"))
-    };
+    let kept =
+        |what, id: Option<&str>| id.map(|id| format!("; its {what} is kept, and can be adopted with externalId: {id}"));
     let stays = match object {
         Object::Volume(volume) if volume.spec.reclaim == Reclaim::Retain => {
-            kept("disk", volume.status.external_id.as_ref())
+            kept("disk", volume.status.external_id.as_deref())
         }
         Object::Snapshot(snapshot) if snapshot.spec.reclaim == Reclaim::Retain => {
-            kept("copy in the storage", snapshot.status.external_id.as_ref())
+            kept("copy in the storage", snapshot.status.external_id.as_deref())
         }
         Object::Job(job) if job.spec.volume_templates.iter().any(|template| !template.ephemeral) => {
             Some(format!("; its volumes are kept, with the label {JOB_LABEL}={}", job.name()))

@@ -1,6 +1,9 @@
 //! `berth diff`.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
+use similar::{ChangeTag, TextDiff};
 
 use super::apply::{self, Change};
 use crate::api::LAST_APPLIED;
@@ -12,6 +15,8 @@ use crate::yaml;
 
 /// Unchanged lines shown around a change.
 const CONTEXT: usize = 3;
+/// After this long, a diff that is correct but not the shortest will do.
+const LONGEST_SEARCH: Duration = Duration::from_secs(1);
 
 /// Show what `apply` would change
 ///
@@ -69,64 +74,20 @@ fn comparable(record: &Value) -> String {
 }
 
 fn unified(before: &str, after: &str) -> Vec<Line> {
-    let edits = edits(&before.lines().collect::<Vec<_>>(), &after.lines().collect::<Vec<_>>());
-    let mut hunks: Vec<std::ops::Range<usize>> = Vec::new();
-    for (at, _) in edits.iter().enumerate().filter(|(_, (mark, _))| *mark != ' ') {
-        let around = at.saturating_sub(CONTEXT)..edits.len().min(at + CONTEXT + 1);
-        match hunks.last_mut() {
-            Some(last) if last.end >= around.start => last.end = around.end,
-            _ => hunks.push(around),
-        }
-    }
+    let diff = TextDiff::configure().timeout(LONGEST_SEARCH).diff_lines(before, after);
     let mut lines = Vec::new();
-    for hunk in hunks {
-        let side = |other_mark| {
-            let count = |edits: &[(char, &str)]| edits.iter().filter(|(mark, _)| *mark != other_mark).count();
-            let length = count(&edits[hunk.clone()]);
-            format!("{},{length}", count(&edits[..hunk.start]) + length.min(1))
-        };
-        lines.push(Line::new(Tone::Accent, format_args!("@@ -{} +{} @@", side('+'), side('-'))));
-        lines.extend(edits[hunk].iter().map(|(mark, text)| {
-            let tone = match mark {
-                '-' => Tone::Bad,
-                '+' => Tone::Good,
-                _ => Tone::Plain,
+    for hunk in diff.unified_diff().context_radius(CONTEXT).iter_hunks() {
+        lines.push(Line::new(Tone::Accent, hunk.header()));
+        for change in hunk.iter_changes() {
+            let tone = match change.tag() {
+                ChangeTag::Delete => Tone::Bad,
+                ChangeTag::Insert => Tone::Good,
+                ChangeTag::Equal => Tone::Plain,
             };
-            Line::new(tone, format_args!("{mark}{text}"))
-        }));
+            lines.push(Line::new(tone, format_args!("{}{}", change.tag(), change.value().trim_end_matches('\n'))));
+        }
     }
     lines
-}
-
-/// Every line, marked as kept, removed or added, by the longest common subsequence.
-fn edits<'a>(before: &[&'a str], after: &[&'a str]) -> Vec<(char, &'a str)> {
-    /// Past this many pairs of lines, the differing middle is shown as replaced whole.
-    const MAX_PAIRS: usize = 16 << 20;
-    let marked = |mark, lines: &[&'a str]| lines.iter().map(|line| (mark, *line)).collect::<Vec<_>>();
-    let head = before.iter().zip(after).take_while(|(old, new)| old == new).count();
-    let tail = before[head..].iter().rev().zip(after[head..].iter().rev()).take_while(|(old, new)| old == new).count();
-    let (old, new) = (&before[head..before.len() - tail], &after[head..after.len() - tail]);
-    let mut edits = marked(' ', &before[..head]);
-    let (mut i, mut j) = (0, 0);
-    if old.len() * new.len() <= MAX_PAIRS {
-        let mut common = vec![vec![0u16; new.len() + 1]; old.len() + 1];
-        for i in (0..old.len()).rev() {
-            for j in (0..new.len()).rev() {
-                common[i][j] =
-                    if old[i] == new[j] { common[i + 1][j + 1] + 1 } else { common[i + 1][j].max(common[i][j + 1]) };
-            }
-        }
-        while i < old.len() && j < new.len() {
-            let edit = match common[i + 1][j] >= common[i][j + 1] {
-                _ if old[i] == new[j] => (' ', old[i]),
-                true => ('-', old[i]),
-                false => ('+', new[j]),
-            };
-            (i, j) = (i + usize::from(edit.0 != '+'), j + usize::from(edit.0 != '-'));
-            edits.push(edit);
-        }
-    }
-    [edits, marked('-', &old[i..]), marked('+', &new[j..]), marked(' ', &before[before.len() - tail..])].concat()
 }
 
 #[cfg(test)]

@@ -5,7 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, bail};
 use serde_json::json;
 
-use crate::api::*;
+use crate::api::{
+    Allocation, ConditionType, FORCE_DRAIN_ANNOTATION, Job, JobSpec, JobType, Key, Kind, NodeSpec, Object, Ref, Span,
+    Spec, movable_volumes, why_stranded,
+};
 use crate::cli::connect::{Cluster, Session};
 use crate::cli::select;
 use crate::cli::terminal::out::{self, say};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::api::*;
+use crate::api::{Event, EventSpec, EventType, Kind, Revision, Timestamp, Uid};
 use crate::cli::connect::Cluster;
 use crate::cli::select;
 use crate::cli::terminal::out::{self, Line, Table, Tone, note};
@@ -55,7 +55,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         }
         for event in events {
             let [seen, r#type, reason, message] = cells(event);
-            let (namespace, record) = (event.spec.about.namespace.as_str().into(), event.spec.about.to_string().into());
+            let namespace = event.spec.about.namespace.as_str().into();
+            let record = event.spec.about.to_string().into();
             table.row([namespace, seen, r#type, reason, record, message].into_iter().skip(skipped));
         }
         table.print();

@@ -9,7 +9,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 use super::logs::Copies;
-use crate::api::*;
+use crate::api::{Allocation, AllocationPhase, Name, TaskState, TaskStatus};
 use crate::cli::connect::Cluster;
 use crate::cli::terminal::exit::Exit;
 use crate::cli::terminal::out;

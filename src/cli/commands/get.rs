@@ -93,7 +93,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let mut answers = futures::stream::iter(calls)
         .map(|(kind, call)| session.client.json::<Value>(call).map(move |answer| (kind, answer)))
         .buffered(crate::cli::select::PARALLEL_CALLS);
-    let (mut found, mut missing) = (Vec::new(), Vec::new());
+    let mut found = Vec::new();
+    let mut missing = Vec::new();
     while let Some((kind, answer)) = answers.next().await {
         match answer {
             Err(error) if is_named && error.is_not_found() => {

@@ -5,7 +5,9 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use serde_json::{Value, json};
 
-use crate::api::*;
+use crate::api::{
+    Job, JobSpec, JobType, JobVersion, JobVersionSpec, Kind, Object, Reason, RunPhase, Span, Spec, Timestamp, limits,
+};
 use crate::cli::connect::Cluster;
 use crate::cli::select::{self, Selection};
 use crate::cli::terminal::exit::{self, bad_input};
@@ -171,7 +173,7 @@ enum Action {
 }
 
 pub async fn rollout(options: Rollout) -> anyhow::Result<()> {
-    use Action::*;
+    use Action::{History, Restart, Status, Undo};
     let (Status { job, .. } | History { job, .. } | Undo { job, .. } | Restart(job)) = &options.action;
     let (client, job) = job.fetch().await?;
     match options.action {
@@ -265,7 +267,8 @@ mod tests {
             )
             .unwrap()
         };
-        let (then, later) = (spec("old", "1Gi"), JobSpec { restarted_at: Some(now()), ..spec("new", "2Gi") });
+        let then = spec("old", "1Gi");
+        let later = JobSpec { restarted_at: Some(now()), ..spec("new", "2Gi") };
         let old = JobVersionSpec {
             job: "db".into(),
             revision: 1,

@@ -5,10 +5,10 @@ use std::str::FromStr;
 use serde_json::Value;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Path(Vec<Step>);
+pub struct Path(Vec<Segment>);
 
 #[derive(Clone, Debug, PartialEq)]
-enum Step {
+enum Segment {
     Field(String),
     /// From the end, if negative.
     Index(isize),
@@ -21,7 +21,8 @@ impl FromStr for Path {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let refuse = || format!("{text:?} is not a path; write it like .status.ready or .items[*].metadata.name");
-        let (mut rest, mut steps) = (text.trim().trim_start_matches('$'), Vec::new());
+        let mut rest = text.trim().trim_start_matches('$');
+        let mut steps = Vec::new();
         while !rest.is_empty() {
             let (step, after) = next_step(rest).ok_or_else(refuse)?;
             steps.push(step);
@@ -31,18 +32,18 @@ impl FromStr for Path {
     }
 }
 
-fn next_step(text: &str) -> Option<(Step, &str)> {
+fn next_step(text: &str) -> Option<(Segment, &str)> {
     if let Some(filter) = text.strip_prefix("[?(@") {
         let (filter, rest) = filter.split_once(")]")?;
         let (path, wanted) = filter.split_once("==")?;
-        return Some((Step::Where(path.parse().ok()?, unquoted(wanted.trim()).into()), rest));
+        return Some((Segment::Where(path.parse().ok()?, unquoted(wanted.trim()).into()), rest));
     }
     if let Some(subscript) = text.strip_prefix('[') {
         let (subscript, rest) = subscript.split_once(']')?;
         let step = match subscript {
-            "*" => Step::Each,
-            _ if unquoted(subscript) != subscript => Step::Field(unquoted(subscript).replace("\\.", ".")),
-            _ => Step::Index(subscript.parse().ok()?),
+            "*" => Segment::Each,
+            _ if unquoted(subscript) != subscript => Segment::Field(unquoted(subscript).replace("\\.", ".")),
+            _ => Segment::Index(subscript.parse().ok()?),
         };
         return Some((step, rest));
     }
@@ -50,8 +51,8 @@ fn next_step(text: &str) -> Option<(Step, &str)> {
     let end = text.match_indices(['.', '[']).map(|(at, _)| at).find(|at| !text[..*at].ends_with('\\'));
     match text.split_at(end.unwrap_or(text.len())) {
         ("", _) => None,
-        ("*", rest) => Some((Step::Each, rest)),
-        (field, rest) => Some((Step::Field(field.replace("\\.", ".")), rest)),
+        ("*", rest) => Some((Segment::Each, rest)),
+        (field, rest) => Some((Segment::Field(field.replace("\\.", ".")), rest)),
     }
 }
 
@@ -68,7 +69,7 @@ impl Path {
     }
 }
 
-impl Step {
+impl Segment {
     fn take<'a>(&self, value: &'a Value) -> Vec<&'a Value> {
         match (self, value) {
             (Self::Field(field), _) => value.get(field).into_iter().collect(),

@@ -6,7 +6,7 @@ use anyhow::{anyhow, bail};
 use futures::StreamExt;
 
 use super::tail::{Follower, Reading, Source, has_started};
-use crate::api::*;
+use crate::api::{Allocation, AllocationSpec, ConditionType, Kind, Name, Object, Ref, RunPhase, TaskStatus};
 use crate::cli::connect::{Cluster, Session, warn_once};
 use crate::cli::select;
 use crate::cli::terminal::exit::{self, Exit, bad_input};
@@ -139,7 +139,8 @@ async fn follow(session: &Session, copies: &Copies, options: &Options, mut tail:
     queries.extend((copies.record.kind == Kind::Job).then(|| Query::one(&copies.record)));
     let mut mirror = Mirror::open(&session.client, &queries).await?;
     let mut follower = Follower::new(&session.client, MAX_FOLLOWED);
-    let (mut has_prefix, mut outcome) = (options.prefix, Ok(()));
+    let mut has_prefix = options.prefix;
+    let mut outcome = Ok(());
     if options.tasks(mirror.all()).all(|(_, task)| !has_started(task)) && !is_over(&mirror, &copies.record) {
         note!("waiting for a task of {} to start", copies.record);
     }

@@ -3,7 +3,7 @@
 use anyhow::bail;
 use serde_json::{Value, json};
 
-use crate::api::*;
+use crate::api::{FORCE_DRAIN_ANNOTATION, Kind, Node};
 use crate::cli::connect::{Cluster, Session};
 use crate::cli::select;
 use crate::cli::terminal::out::{self, say};

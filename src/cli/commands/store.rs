@@ -86,7 +86,9 @@ impl Backend {
             return Ok(data_folder::embedded_store(&folder));
         }
         let mut etcd = EtcdOptions::new(self.etcd);
-        (etcd.ca_file, etcd.cert_file, etcd.key_file) = (self.etcd_ca_file, self.etcd_cert_file, self.etcd_key_file);
+        etcd.ca_file = self.etcd_ca_file;
+        etcd.cert_file = self.etcd_cert_file;
+        etcd.key_file = self.etcd_key_file;
         etcd.prefix = self.etcd_prefix.unwrap_or(etcd.prefix);
         if let Some(Span(interval)) = self.etcd_compact_every {
             etcd.compact_every = (!interval.is_zero()).then_some(interval);

@@ -96,7 +96,8 @@ impl Follower {
         tasks: impl Iterator<Item = (&'a Allocation, &'a TaskStatus)>,
         tail: Option<u64>,
     ) -> bool {
-        let (mut runs, mut has_room) = (BTreeMap::new(), true);
+        let mut runs = BTreeMap::new();
+        let mut has_room = true;
         for (allocation, task) in tasks.filter(|(_, task)| has_started(task)) {
             let source = Source::new(allocation, &task.name);
             let mut run = self.runs.get(&source).copied();

@@ -41,7 +41,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         .await
         .with_context(|| format!("cannot listen on 127.0.0.1:{}; give another --port", options.port))?;
     let address = listener.local_addr()?;
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let (feed, following) = Feed::open(&client).await?;
     let site = Arc::new(Site { access: BrowserAccess::new()?, feed, client, home });
     tokio::select! {

@@ -3,7 +3,7 @@
 use anyhow::bail;
 
 use super::jsonpath::{self, Path};
-use crate::api::*;
+use crate::api::{ConditionStatus, ConditionType, Object, Ref, Span, Uid};
 use crate::cli::select::{self, Selection, Targets};
 use crate::cli::terminal::progress::{self, Progress, Standing};
 use crate::client::Mirror;
@@ -41,7 +41,7 @@ enum Goal {
 }
 
 fn goal(text: &str) -> Result<Goal, String> {
-    use ConditionType::*;
+    use ConditionType::{Complete, Drained, InSync, Ready, Resized, Unique, Updated};
     match text.split_once('=').unwrap_or((text, "")) {
         ("create", "") => Ok(Goal::Create),
         ("delete", "") => Ok(Goal::Delete),
@@ -142,10 +142,13 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::api::{Job, JobSpec, Key, Timestamp};
 
     fn ready_job(generation: u64) -> Object {
         let mut job = Job::new(&Key::new("default", "db"), JobSpec::default());
-        (job.metadata.generation, job.status.observed_generation, job.status.ready) = (generation, 1, 3);
+        job.metadata.generation = generation;
+        job.status.observed_generation = 1;
+        job.status.ready = 3;
         job.status.conditions.set(ConditionType::Ready, Ok(()), Timestamp::default());
         job.into()
     }

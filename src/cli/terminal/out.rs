@@ -7,6 +7,7 @@ use std::sync::{LazyLock, OnceLock};
 use rustix::event::{PollFd, PollFlags, poll};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::screen;
 
@@ -23,7 +24,8 @@ macro_rules! note {
     ($($format:tt)*) => { $crate::cli::terminal::out::eprint(&$crate::cli::terminal::out::Line::from(format!($($format)*))) };
 }
 
-pub(crate) use {note, say};
+pub(crate) use note;
+pub(crate) use say;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tone {
@@ -76,7 +78,7 @@ impl Line {
     }
 
     pub fn width(&self) -> usize {
-        self.0.iter().map(|(_, text)| text.chars().count()).sum()
+        self.0.iter().map(|(_, text)| text.width()).sum()
     }
 
     /// On one row, and no wider than `columns`.
@@ -84,9 +86,10 @@ impl Line {
         for (_, text) in &mut self.0 {
             let mut fitted = String::new();
             for character in text.chars().map(|c| if c == '\n' || c == '\t' { ' ' } else { c }) {
-                // Whatever may be drawn two cells wide is counted so.
-                columns = columns.saturating_sub(if character >= '\u{2e80}' { 2 } else { 1 });
-                fitted.extend((columns > 0).then_some(character));
+                columns = columns.saturating_sub(character.width().unwrap_or(0));
+                if columns > 0 {
+                    fitted.push(character);
+                }
             }
             *text = fitted;
         }
@@ -283,6 +286,13 @@ mod tests {
     fn control_characters_are_spelled_out_even_in_colour() {
         let line = Line::new(Tone::Bad, "a\x1b]0;x\x07\r\u{9b}\u{202e}é");
         assert_eq!(line.render(true), "\x1b[31ma\\u001b]0;x\\u0007\\u000d\\u009b\\u202eé\x1b[0m");
+    }
+
+    #[test]
+    fn wide_characters_keep_columns_in_line() {
+        let mut table = Table::new(["NAME", "NOTE"]);
+        table.row(["日本", "x"]);
+        assert_eq!(table.take_lines()[1].render(false), "日本   x");
     }
 
     #[test]

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until};
 use super::exit::Exit;
 use super::out::{self, Line, Tone};
 use super::screen;
-use crate::api::*;
+use crate::api::{ConditionStatus, ConditionType, Job, JobType, Object, Reason, Ref, Run, RunPhase, Span};
 use crate::client::Mirror;
 use crate::words::cause;
 
@@ -169,7 +169,8 @@ pub fn outcome(job: &Job, run: &Run) -> Standing {
 
 /// Judges the record that a write returned, once the mirror has caught up with that write.
 pub fn after_write(mirror: &Mirror, written: &Object, judge: impl FnOnce(&Object) -> Standing) -> (Ref, Standing) {
-    let (record, written) = (written.reference(), written.metadata());
+    let record = written.reference();
+    let written = written.metadata();
     let standing = match mirror.object(&record) {
         Some(object) if object.metadata().resource_version >= written.resource_version => judge(object),
         Some(_) => Standing::Waiting(STALE.into()),

@@ -6,11 +6,10 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use linux_raw_sys::ioctl::{FIFREEZE, FITHAW};
+
 /// Anything smaller has no room for a journal.
 pub const MIN_SIZE: u64 = 16 << 20;
-
-const FIFREEZE: libc::Ioctl = libc::_IOWR::<libc::c_int>(b'X' as u32, 119);
-const FITHAW: libc::Ioctl = libc::_IOWR::<libc::c_int>(b'X' as u32, 120);
 
 pub fn installed() -> bool {
     ["mkfs.ext4", "e2fsck", "resize2fs"].into_iter().all(|tool| locate(tool).is_some())
@@ -35,12 +34,12 @@ pub fn grow(device: &Path) -> io::Result<()> {
 /// Flushes the file system that `dir` is in, and blocks its writers until [`thaw`], even if this process dies.
 pub fn freeze(dir: &File) -> io::Result<()> {
     // SAFETY: the descriptor is open, and FIFREEZE ignores its argument.
-    super::checked(unsafe { libc::ioctl(dir.as_raw_fd(), FIFREEZE, 0) }).map(drop)
+    super::checked(unsafe { libc::ioctl(dir.as_raw_fd(), FIFREEZE as libc::Ioctl, 0) }).map(drop)
 }
 
 pub fn thaw(dir: &File) -> io::Result<()> {
     // SAFETY: the descriptor is open, and FITHAW ignores its argument.
-    match super::checked(unsafe { libc::ioctl(dir.as_raw_fd(), FITHAW, 0) }) {
+    match super::checked(unsafe { libc::ioctl(dir.as_raw_fd(), FITHAW as libc::Ioctl, 0) }) {
         // It was not frozen.
         Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(()),
         other => other.map(drop),

@@ -6,41 +6,20 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use linux_raw_sys::loop_device::{
+    LO_FLAGS_AUTOCLEAR, LO_FLAGS_READ_ONLY, LOOP_CLR_FD, LOOP_CONFIGURE, LOOP_CTL_GET_FREE, LOOP_GET_STATUS64,
+    LOOP_SET_CAPACITY, loop_config, loop_info64,
+};
+
 use super::checked;
 
 const CONTROL: &str = "/dev/loop-control";
 
-// From <linux/loop.h>.
-const LOOP_CLR_FD: libc::Ioctl = 0x4c01;
-const LOOP_GET_STATUS64: libc::Ioctl = 0x4c05;
-const LOOP_SET_CAPACITY: libc::Ioctl = 0x4c07;
-const LOOP_CONFIGURE: libc::Ioctl = 0x4c0a;
-const LOOP_CTL_GET_FREE: libc::Ioctl = 0x4c82;
-const LO_FLAGS_READ_ONLY: u32 = 1;
-const LO_FLAGS_AUTOCLEAR: u32 = 4;
-
-/// `struct loop_info64`, with names for the fields in use.
-#[repr(C)]
-#[derive(Default)]
-struct Info {
-    device: u64,
-    inode: u64,
-    before_flags: [u32; 9],
-    flags: u32,
-    after_flags: [u64; 22],
+/// The kernel reads zero as "not set" in every field.
+fn empty_config() -> loop_config {
+    // SAFETY: the struct holds only integers and arrays of them.
+    unsafe { std::mem::zeroed() }
 }
-
-/// `struct loop_config`.
-#[repr(C)]
-#[derive(Default)]
-struct Config {
-    fd: u32,
-    block_size: u32,
-    info: Info,
-    reserved: [u64; 8],
-}
-
-const _: () = assert!(size_of::<Info>() == 232 && size_of::<Config>() == 304);
 
 /// When the kernel lets go of the image.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,19 +44,21 @@ impl LoopDevice {
     pub fn attach(image: &File, release: Release) -> io::Result<LoopDevice> {
         let control = File::open(CONTROL)?;
         let read_only = !rustix::fs::fcntl_getfl(image)?.contains(rustix::fs::OFlags::RDWR);
-        let flags = if release == Release::WhenUnused { LO_FLAGS_AUTOCLEAR } else { 0 };
-        let config =
-            Config { fd: image.as_raw_fd() as u32, info: Info { flags, ..Info::default() }, ..Config::default() };
+        let mut config = empty_config();
+        config.fd = image.as_raw_fd() as u32;
+        if release == Release::WhenUnused {
+            config.info.lo_flags = LO_FLAGS_AUTOCLEAR as u32;
+        }
         // A free device is anyone's until it is configured.
         for _ in 0..1000 {
             // SAFETY: the descriptor is open, and the request takes no argument.
-            let number = checked(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE, 0) })?;
+            let number = checked(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE as libc::Ioctl, 0) })?;
             let path = PathBuf::from(format!("/dev/loop{number}"));
             let file = File::options().read(true).write(true).open(&path).map_err(|error| {
                 io::Error::other(format!("{}: {error}; a container needs the host's /dev", path.display()))
             })?;
-            // SAFETY: the descriptor is open, and `Config` has the layout that the request reads.
-            match checked(unsafe { libc::ioctl(file.as_raw_fd(), LOOP_CONFIGURE, &config) }) {
+            // SAFETY: the descriptor is open, and `loop_config` has the layout that the request reads.
+            match checked(unsafe { libc::ioctl(file.as_raw_fd(), LOOP_CONFIGURE as libc::Ioctl, &config) }) {
                 Ok(_) => return Ok(LoopDevice { path, read_only, file }),
                 Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {}
                 Err(error) => return Err(error),
@@ -107,8 +88,8 @@ impl LoopDevice {
             }
             let path = Path::new("/dev").join(entry.file_name());
             match open_with_info(&path) {
-                Ok((file, info)) if (info.device, info.inode) == (wanted.dev(), wanted.ino()) => {
-                    found.push(LoopDevice { path, read_only: info.flags & LO_FLAGS_READ_ONLY != 0, file });
+                Ok((file, info)) if (info.lo_device, info.lo_inode) == (wanted.dev(), wanted.ino()) => {
+                    found.push(LoopDevice { path, read_only: info.lo_flags & LO_FLAGS_READ_ONLY as u32 != 0, file });
                 }
                 Err(error) if error.raw_os_error() != Some(libc::ENXIO) => return Err(error),
                 // Another file, or released just now.
@@ -147,16 +128,16 @@ impl LoopDevice {
         self.command(LOOP_CLR_FD)
     }
 
-    fn command(&self, request: libc::Ioctl) -> io::Result<()> {
+    fn command(&self, request: u32) -> io::Result<()> {
         // SAFETY: the descriptor is open, and neither request that is passed here takes an argument.
-        checked(unsafe { libc::ioctl(self.file.as_raw_fd(), request, 0) }).map(drop)
+        checked(unsafe { libc::ioctl(self.file.as_raw_fd(), request as libc::Ioctl, 0) }).map(drop)
     }
 }
 
-fn open_with_info(path: &Path) -> io::Result<(File, Info)> {
+fn open_with_info(path: &Path) -> io::Result<(File, loop_info64)> {
     let file = File::open(path)?;
-    let mut info = Info::default();
-    // SAFETY: the descriptor is open, and `Info` has the layout that the request writes.
-    checked(unsafe { libc::ioctl(file.as_raw_fd(), LOOP_GET_STATUS64, &mut info) })?;
+    let mut info = empty_config().info;
+    // SAFETY: the descriptor is open, and `loop_info64` has the layout that the request writes.
+    checked(unsafe { libc::ioctl(file.as_raw_fd(), LOOP_GET_STATUS64 as libc::Ioctl, &mut info) })?;
     Ok((file, info))
 }

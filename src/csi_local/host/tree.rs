@@ -9,13 +9,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, Dir, Mode, OFlags, ResolveFlags};
+use rustix::fs::{Dir, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use crate::csi_local::error::if_present;
-
-/// Each level costs a descriptor and a stack frame.
-const MAX_DEPTH: usize = 512;
+use crate::file_tree::MAX_DEPTH;
 
 /// A folder is visited twice, around its contents.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -85,21 +83,6 @@ fn open_in(parent: BorrowedFd<'_>, name: &OsStr, flags: OFlags) -> io::Result<Fi
         }
         Err(errno) => Err(errno.into()),
     }
-}
-
-pub fn remove(root: &Path) -> io::Result<()> {
-    let is_root = rustix::process::geteuid().is_root();
-    walk(root, &mut |visit, entry| {
-        Ok(match visit {
-            // Anyone but root is stopped by a folder that a task made read-only.
-            Visit::Enter if !is_root && entry.metadata.mode() & 0o700 != 0o700 => {
-                rustix::fs::chmodat(entry.parent, entry.name, Mode::RWXU, AtFlags::empty())
-            }
-            Visit::Enter => Ok(()),
-            Visit::Leave => rustix::fs::unlinkat(entry.parent, entry.name, AtFlags::REMOVEDIR),
-            Visit::Leaf => rustix::fs::unlinkat(entry.parent, entry.name, AtFlags::empty()),
-        }?)
-    })
 }
 
 #[derive(Default, PartialEq, Eq)]

@@ -45,7 +45,9 @@ impl Lock {
     fn set(&self, kind: libc::c_int) -> io::Result<()> {
         // SAFETY: `flock` is plain integers, for which zero is valid.
         let mut range: libc::flock = unsafe { std::mem::zeroed() };
-        (range.l_type, range.l_start, range.l_len) = (kind as _, self.byte as _, 1);
+        range.l_type = kind as _;
+        range.l_start = self.byte as _;
+        range.l_len = 1;
         // SAFETY: the descriptor is open, and F_OFD_SETLK only reads the `flock` it is given.
         checked(unsafe { libc::fcntl(self.file.as_raw_fd(), libc::F_OFD_SETLK, &range) }).map(drop)
     }

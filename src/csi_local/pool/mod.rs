@@ -24,15 +24,15 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-use serde::{Deserialize, Serialize};
-use tonic::Status;
-
-use super::error::{Doing, Result, if_present};
-use super::host::tree;
 pub use id::{Id, Kind};
 pub use lock::patiently;
 use lock::{Lock, Sharing};
 pub use record::{Attachment, Backing, Record, Snapshot, Target, Volume};
+use serde::{Deserialize, Serialize};
+use tonic::Status;
+
+use super::error::{Doing, Result, if_present};
+use crate::file_tree::remove_tree;
 
 const FORMAT: u32 = 1;
 const HEADER: &str = "pool.json";
@@ -248,7 +248,7 @@ impl Held {
     }
 
     fn clear(&self) -> Result<()> {
-        tree::remove(&self.dir).doing(format_args!("remove {}", self.dir.display()))
+        remove_tree(&self.dir).doing(format_args!("remove {}", self.dir.display()))
     }
 }
 

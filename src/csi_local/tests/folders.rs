@@ -7,7 +7,8 @@ use super::*;
 #[test]
 fn data_follows_a_volume_to_another_node() -> Result<()> {
     let site = Site::new();
-    let (a, b) = (site.node("a", UNPRIVILEGED), site.node("b", UNPRIVILEGED));
+    let a = site.node("a", UNPRIVILEGED);
+    let b = site.node("b", UNPRIVILEGED);
     let id = a.create("db", MIB)?;
     let target = a.bring_up(&id)?;
     fs::write(target.join("row"), [7; 100_000])?;
@@ -61,7 +62,8 @@ fn a_dead_node_can_be_detached_and_cleans_up_when_it_returns() -> Result<()> {
 #[test]
 fn a_machine_that_takes_over_a_name_is_not_held_to_what_the_last_one_staged() -> Result<()> {
     let site = Site::new();
-    let (old, other) = (site.node("a", UNPRIVILEGED), site.node("b", UNPRIVILEGED));
+    let old = site.node("a", UNPRIVILEGED);
+    let other = site.node("b", UNPRIVILEGED);
     let id = old.create("data", MIB)?;
     old.bring_up(&id)?;
     let new = site.node_in_boot("a", "second", UNPRIVILEGED);
@@ -241,7 +243,8 @@ fn a_per_node_pool_does_not_answer_for_another() -> Result<()> {
         node.driver.pool = Pool::open(&site.path(name), name, "first", true)?;
         Ok(node)
     };
-    let (a, b) = (own_pool("a")?, own_pool("b")?);
+    let a = own_pool("a")?;
+    let b = own_pool("b")?;
     let id = a.create("db", MIB)?;
     assert_eq!(code(b.delete(&id)), Code::FailedPrecondition);
     assert_eq!(code(b.using(filesystem(Mode::MultiNodeMultiWriter, &[])).create("x", MIB)), Code::InvalidArgument);

@@ -129,7 +129,8 @@ impl Node<'_> {
     }
 
     fn grow(&self, id: &str, size: i64) -> Result<()> {
-        let (volume_id, capacity_range) = (id.into(), at_least(size));
+        let volume_id = id.into();
+        let capacity_range = at_least(size);
         let request = csi::ControllerExpandVolumeRequest { volume_id, capacity_range, ..Default::default() };
         self.driver.controller_expand_volume(request).map(drop)
     }
@@ -151,7 +152,8 @@ impl Node<'_> {
     }
 
     fn detach_from(&self, id: &str, node: &str) -> Result<()> {
-        let (volume_id, node_id) = (id.into(), node.into());
+        let volume_id = id.into();
+        let node_id = node.into();
         let request = csi::ControllerUnpublishVolumeRequest { volume_id, node_id, ..Default::default() };
         self.driver.controller_unpublish_volume(request).map(drop)
     }

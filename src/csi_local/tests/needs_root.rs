@@ -47,7 +47,8 @@ fn a_reader_cannot_write_beside_a_writer() -> Result<()> {
     for (name, mode) in [("image", Mode::SingleNodeMultiWriter), ("folder", Mode::MultiNodeMultiWriter)] {
         let node = site.node("a", Powers::detect()).using(filesystem(mode, &["noexec"]));
         let id = node.create(name, 16 * MIB)?;
-        let (writer, reader) = (node.bring_up(&id)?, node.publish(&id, "reader", true)?);
+        let writer = node.bring_up(&id)?;
+        let reader = node.publish(&id, "reader", true)?;
         fs::write(writer.join("row"), name)?;
         assert_eq!(fs::read_to_string(reader.join("row"))?, name);
         assert_eq!(failure(fs::write(reader.join("row"), "")), Some(ErrorKind::ReadOnlyFilesystem));
@@ -87,8 +88,10 @@ fn a_snapshot_of_a_busy_image_is_of_one_instant() -> Result<()> {
     let node = site.node("a", Powers::detect());
     let id = node.create("db", 32 * MIB)?;
     let data = node.bring_up(&id)?;
-    let (first, second) = (fs::File::create(data.join("first"))?, fs::File::create(data.join("second"))?);
-    let (stop, rounds) = (AtomicBool::new(false), AtomicU64::new(0));
+    let first = fs::File::create(data.join("first"))?;
+    let second = fs::File::create(data.join("second"))?;
+    let stop = AtomicBool::new(false);
+    let rounds = AtomicU64::new(0);
     let (acknowledged, snapshot) = std::thread::scope(|scope| {
         let writer = scope.spawn(|| {
             while !stop.load(Ordering::Relaxed) {
@@ -109,7 +112,8 @@ fn a_snapshot_of_a_busy_image_is_of_one_instant() -> Result<()> {
     let restored = node.restore("restored", 64 * MIB, snapshot?)?;
     let data = node.bring_up(&restored)?;
     let read = |name| fs::read(data.join(name)).map(|bytes| u64::from_be_bytes(bytes.try_into().expect("8 bytes")));
-    let (first, second) = (read("first")?, read("second")?);
+    let first = read("first")?;
+    let second = read("second")?;
     assert!(second >= acknowledged && (second..=second + 1).contains(&first), "{acknowledged} {first} {second}");
     assert!(node.bytes(&restored, &data)?.total > 48 * MIB);
     Ok(())
@@ -180,7 +184,8 @@ fn root_mounts_a_folder_made_without_root_and_never_deletes_through_a_mount() ->
     assert!(mount::is_mount(&data)? && data.join("row").exists());
     node.take_down(&id)?;
 
-    let (outside, inside) = (site.path("outside"), site.path(&format!("pool/volumes/{id}/data/inside")));
+    let outside = site.path("outside");
+    let inside = site.path(&format!("pool/volumes/{id}/data/inside"));
     fs::create_dir(&outside)?;
     fs::write(outside.join("precious"), "")?;
     mount::bind(&outside, &inside, &mount::Flags::parse(&[]), false)?;

@@ -1,11 +1,13 @@
-//! Batch jobs: runs that never overlap, each of `count` copies that must succeed within a retry limit.
+//! Batch jobs: runs that never overlap, each of `count` allocations that must succeed within a retry limit.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::copies::{self, Copies, Vacancy, not_ready};
-use crate::api::*;
-use crate::reconcile::draft::{Draft, tally, waiting_on};
+use super::allocations::{JobAllocations, Vacancy, not_ready};
+use super::volumes;
+use crate::api::{Allocation, AllocationPhase, ConditionType, JobStatus, Reason, Run, RunPhase, Wait, backoff};
+use crate::reconcile::cause::waiting_on;
+use crate::reconcile::draft::{Draft, as_count};
 use crate::reconcile::moments;
 use crate::reconcile::timetable::Timetable;
 
@@ -13,35 +15,40 @@ const DEFAULT_RETRIES: u32 = 3;
 /// The runs whose Allocations are kept, for their logs.
 const RUNS_KEPT: u64 = 3;
 
-pub fn plan<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>, status: &mut JobStatus) -> Result<(), Wait> {
-    status.desired = copies.job.spec.count;
-    begin_if_asked(draft, copies, status);
+pub fn plan<'a>(
+    draft: &mut Draft<'a>,
+    allocations: &mut JobAllocations<'a>,
+    status: &mut JobStatus,
+) -> Result<(), Wait> {
+    status.desired = allocations.job.spec.count;
+    begin_if_asked(draft, allocations, status);
     let Some(run) = &mut status.run else {
         let waiting =
             Wait { retry_at: status.next_run_time, ..Wait::new(Reason::NotRunYet, "the job waits for its schedule") };
         status.conditions.set(ConditionType::Complete, Err(waiting), draft.now);
         return Ok(());
     };
-    for old in copies.all.clone().into_iter().filter(|old| !old.is_deleting() && old.spec.run < run.number) {
-        if (old.is_wanted() || old.spec.run + RUNS_KEPT <= run.number) && copies.has_room(draft) {
-            copies.stop(draft, old, "a newer run has begun");
+    for old in allocations.all.clone().into_iter().filter(|old| !old.is_deleting() && old.spec.run < run.number) {
+        if (old.is_wanted() || old.spec.run + RUNS_KEPT <= run.number) && allocations.has_room(draft) {
+            allocations.stop(draft, old, "a newer run has begun");
         }
     }
-    let progress = if run.phase == RunPhase::Running { advance(draft, copies, run) } else { Ok(()) };
+    let progress = if run.phase == RunPhase::Running { advance(draft, allocations, run) } else { Ok(()) };
     let verdict = match run.phase {
         RunPhase::Running => progress,
         RunPhase::Succeeded => {
             status.last_success_time = run.finished_at;
             Ok(())
         }
-        RunPhase::Failed => Err(failure(draft, copies, run)),
+        RunPhase::Failed => Err(failure(draft, allocations, run)),
     };
     status.conditions.set(ConditionType::Complete, verdict.clone(), draft.now);
     verdict
 }
 
-fn begin_if_asked(draft: &mut Draft, copies: &Copies, status: &mut JobStatus) {
-    let (job, last) = (copies.job, status.run.clone());
+fn begin_if_asked(draft: &mut Draft, allocations: &JobAllocations, status: &mut JobStatus) {
+    let job = allocations.job;
+    let last = status.run.clone();
     let is_scheduled_now = match &job.spec.schedule {
         Some(schedule) => {
             let last_served = last.as_ref().map(|last| last.started_at);
@@ -50,7 +57,7 @@ fn begin_if_asked(draft: &mut Draft, copies: &Copies, status: &mut JobStatus) {
         }
         None => status.next_run_time.take().is_some() && last.is_none(),
     };
-    let is_new_version = last.as_ref().is_none_or(|last| last.version != copies.version);
+    let is_new_version = last.as_ref().is_none_or(|last| last.version != allocations.version);
     let is_requested = job.spec.run_requested_at.is_some()
         && last.as_ref().is_none_or(|last| last.requested_at != job.spec.run_requested_at);
     let begins = match &last {
@@ -63,14 +70,14 @@ fn begin_if_asked(draft: &mut Draft, copies: &Copies, status: &mut JobStatus) {
                 );
             }
             // A run that has got nowhere starts over with the corrected version; one that is at work is left to finish.
-            let is_at_work = |copy: &&Arc<Allocation>| {
-                copy.spec.run == last.number
+            let is_at_work = |allocation: &&Arc<Allocation>| {
+                allocation.spec.run == last.number
                     && matches!(
-                        copy.status.phase,
+                        allocation.status.phase,
                         AllocationPhase::Running | AllocationPhase::Succeeded | AllocationPhase::Lost
                     )
             };
-            is_new_version && !copies.all.iter().any(is_at_work)
+            is_new_version && !allocations.all.iter().any(is_at_work)
         }
         _ => is_scheduled_now || is_requested || is_new_version && job.spec.schedule.is_none(),
     };
@@ -80,7 +87,7 @@ fn begin_if_asked(draft: &mut Draft, copies: &Copies, status: &mut JobStatus) {
         status.run = Some(Run {
             number,
             phase: RunPhase::Running,
-            version: copies.version.clone(),
+            version: allocations.version.clone(),
             requested_at: job.spec.run_requested_at,
             started_at: draft.now,
             finished_at: None,
@@ -97,30 +104,41 @@ enum Progress {
     Waiting(Wait),
 }
 
-fn advance<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>, run: &mut Run) -> Result<(), Wait> {
-    let mut tries: Vec<Vec<&Arc<Allocation>>> = vec![Vec::new(); copies.job.spec.count as usize];
-    for copy in copies.all.clone() {
-        match tries.get_mut(copy.spec.index as usize) {
-            Some(tries) if copy.spec.run == run.number || !copy.status.phase.is_finished() => tries.push(copy),
-            None if copy.is_wanted() && copies.has_room(draft) => {
-                copies.stop(draft, copy, "the job no longer wants it")
+fn advance<'a>(draft: &mut Draft<'a>, allocations: &mut JobAllocations<'a>, run: &mut Run) -> Result<(), Wait> {
+    let mut tries: Vec<Vec<&Arc<Allocation>>> = vec![Vec::new(); allocations.job.spec.count as usize];
+    for allocation in allocations.all.clone() {
+        match tries.get_mut(allocation.spec.index as usize) {
+            Some(tries) if allocation.spec.run == run.number || !allocation.status.phase.is_finished() => {
+                tries.push(allocation)
+            }
+            None if allocation.is_wanted() && allocations.has_room(draft) => {
+                allocations.stop(draft, allocation, "the job no longer wants it")
             }
             _ => {}
         }
     }
-    let ended =
-        |phase| tally(tries.iter().flatten().filter(|copy| !copy.is_deleting() && copy.status.phase == phase).count());
-    (run.succeeded, run.failed) = (ended(AllocationPhase::Succeeded), ended(AllocationPhase::Failed));
+    let ended = |phase| {
+        as_count(
+            tries
+                .iter()
+                .flatten()
+                .filter(|allocation| !allocation.is_deleting() && allocation.status.phase == phase)
+                .count(),
+        )
+    };
+    run.succeeded = ended(AllocationPhase::Succeeded);
+    run.failed = ended(AllocationPhase::Failed);
 
-    let (mut has_failed, mut waiting) = (false, None);
+    let mut has_failed = false;
+    let mut waiting = None;
     for (index, tries) in (0..).zip(&tries) {
-        let may_place =
-            copies.has_room(draft) && waiting.as_ref().is_none_or(|wait: &Wait| wait.reason != Reason::Unplaceable);
-        match tend(draft, copies, Vacancy { index, run: run.number, ..Vacancy::default() }, tries, may_place) {
+        let may_place = allocations.has_room(draft)
+            && waiting.as_ref().is_none_or(|wait: &Wait| wait.reason != Reason::Unplaceable);
+        match tend(draft, allocations, Vacancy { index, run: run.number, ..Vacancy::default() }, tries, may_place) {
             Progress::Succeeded => {}
             Progress::Failed => has_failed = true,
             Progress::Waiting(wait) => {
-                draft.follow(&Err::<(), _>(wait.clone()));
+                draft.follow_wait(&wait);
                 waiting = waiting.filter(|_| wait.reason != Reason::Unplaceable).or(Some(wait));
             }
         }
@@ -128,43 +146,47 @@ fn advance<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>, run: &mut Run) ->
     if let Some(wait) = waiting {
         return Err(wait);
     }
-    (run.phase, run.finished_at) = (if has_failed { RunPhase::Failed } else { RunPhase::Succeeded }, Some(draft.now));
+    run.phase = if has_failed { RunPhase::Failed } else { RunPhase::Succeeded };
+    run.finished_at = Some(draft.now);
     if has_failed {
-        let message = failure(draft, copies, run).message;
-        draft.warn(copies.job, "RunFailed", message);
+        let message = failure(draft, allocations, run).message;
+        draft.warn(allocations.job, "RunFailed", message);
     } else {
-        draft.note(copies.job, "RunSucceeded", format!("run {} has succeeded", run.number));
+        draft.note(allocations.job, "RunSucceeded", format!("run {} has succeeded", run.number));
     }
     Ok(())
 }
 
 fn tend<'a>(
     draft: &mut Draft<'a>,
-    copies: &mut Copies<'a>,
+    allocations: &mut JobAllocations<'a>,
     vacancy: Vacancy,
     tries: &[&'a Arc<Allocation>],
     may_place: bool,
 ) -> Progress {
-    let kept = |phase| tries.iter().filter(move |copy| !copy.is_deleting() && copy.status.phase == phase);
+    let kept =
+        |phase| tries.iter().filter(move |allocation| !allocation.is_deleting() && allocation.status.phase == phase);
     if kept(AllocationPhase::Succeeded).next().is_some() {
         return Progress::Succeeded;
     }
     // One that was told to stop counts until it has: nothing of this index runs twice at once.
-    if let Some(copy) = tries.iter().find(|copy| !copy.status.phase.is_finished()) {
-        return Progress::Waiting(watch_over(draft, copies, copy));
+    if let Some(allocation) = tries.iter().find(|allocation| !allocation.status.phase.is_finished()) {
+        return Progress::Waiting(watch_over(draft, allocations, allocation));
     }
-    let failures = tally(kept(AllocationPhase::Failed).count());
-    if failures > copies.job.spec.retries.unwrap_or(DEFAULT_RETRIES) {
+    let failures = as_count(kept(AllocationPhase::Failed).count());
+    if failures > allocations.job.spec.retries.unwrap_or(DEFAULT_RETRIES) {
         return Progress::Failed;
     }
-    if let Some(last) = kept(AllocationPhase::Failed).min_by_key(|copy| moments::since_finished(draft, copy)) {
+    if let Some(last) =
+        kept(AllocationPhase::Failed).min_by_key(|allocation| moments::since_finished(draft, allocation))
+    {
         let pause = backoff(failures, Duration::from_secs(1), Duration::from_secs(60));
         let remaining = pause.saturating_sub(moments::since_finished(draft, last));
         if !remaining.is_zero() {
             moments::wake_after(draft, remaining);
             // The time is for people. It comes from the record, so that planning again stores nothing.
             let shown = moments::recorded_finish(last).unwrap_or_default() + pause;
-            let wait = waiting_on(last, Reason::RunInProgress, "has failed, and is tried again");
+            let wait = waiting_on(draft, last, Reason::RunInProgress, "has failed, and is tried again");
             return Progress::Waiting(wait.until(shown));
         }
     }
@@ -172,52 +194,63 @@ fn tend<'a>(
         return Progress::Waiting(Wait::new(Reason::RunInProgress, "copies are being placed"));
     }
     // A node on which it could not even start may lack its program, so any other comes first.
-    let failed_on = kept(AllocationPhase::Failed).filter(|copy| !has_begun(copy)).map(|copy| copy.spec.node.clone());
+    let failed_on = kept(AllocationPhase::Failed)
+        .filter(|allocation| !has_begun(allocation))
+        .map(|allocation| allocation.spec.node.clone());
     let elsewhere = Vacancy { failed_on: failed_on.collect(), ..vacancy.clone() };
-    let placed = (!elsewhere.failed_on.is_empty()).then(|| copies.place(draft, &elsewhere, None).ok()).flatten();
+    let placed = (!elsewhere.failed_on.is_empty()).then(|| allocations.place(draft, &elsewhere, None).ok()).flatten();
     Progress::Waiting(match placed {
-        Some(placed) => copies.start(draft, &vacancy, placed),
-        None => copies.fill(draft, &vacancy),
+        Some(placed) => allocations.start(draft, &vacancy, placed),
+        None => allocations.fill(draft, &vacancy),
     })
 }
 
-fn has_begun(copy: &Allocation) -> bool {
-    copy.status.phase == AllocationPhase::Running || copy.status.tasks.iter().any(|task| task.started_at.is_some())
+fn has_begun(allocation: &Allocation) -> bool {
+    allocation.status.phase == AllocationPhase::Running
+        || allocation.status.tasks.iter().any(|task| task.started_at.is_some())
 }
 
-/// A drain lets a running copy finish. One on a lost node may still be running, so it is given up only when the node
+/// A drain lets a running allocation finish. One on a lost node may still be running, so it is given up only when the node
 /// is fenced or its volumes are taken from it.
-fn watch_over<'a>(draft: &mut Draft<'a>, copies: &mut Copies<'a>, copy: &'a Arc<Allocation>) -> Wait {
-    let node = draft.view.node(&copy.spec.node);
+fn watch_over<'a>(
+    draft: &mut Draft<'a>,
+    allocations: &mut JobAllocations<'a>,
+    allocation: &'a Arc<Allocation>,
+) -> Wait {
+    let node = draft.view.node(&allocation.spec.node);
     let why = match node {
-        _ if !copies.is_wanted(copy) || !copies.has_room(draft) => None,
+        _ if !allocations.is_wanted(allocation) || !allocations.has_room(draft) => None,
         None => Some("its node is gone"),
         Some(node) if node.spec.fenced => Some("its node is fenced"),
         Some(node) if node.is_lost() => {
-            let is_cut_off =
-                !copies::exclusive_claims(draft, copy).is_empty() && copies::can_be_given_up(draft, copy).is_ok();
+            let is_cut_off = !volumes::exclusive_claims(draft, allocation).is_empty()
+                && volumes::can_be_given_up(draft, allocation).is_ok();
             is_cut_off.then_some("its node is lost")
         }
-        Some(node) if node.is_draining() && !has_begun(copy) => Some("its node is draining"),
-        Some(_) => copies.is_misplaced(draft, copy).then_some("its volumes cannot be used on its node"),
+        Some(node) if node.is_draining() && !has_begun(allocation) => Some("its node is draining"),
+        Some(_) => allocations.is_misplaced(draft, allocation).then_some("its volumes cannot be used on its node"),
     };
     match why {
-        Some(why) => copies.stop(draft, copy, why),
-        None if copies.is_wanted(copy) => copies.supply(draft, copy),
+        Some(why) => allocations.stop(draft, allocation, why),
+        None if allocations.is_wanted(allocation) => allocations.supply(draft, allocation),
         None => {}
     }
-    if copy.is_ready() {
-        Wait::new(Reason::RunInProgress, format!("{} is running", copy.reference())).on(copy.reference())
+    if allocation.is_ready() {
+        Wait::new(Reason::RunInProgress, format!("{} is running", allocation.reference())).on(allocation.reference())
     } else {
-        not_ready(copy)
+        not_ready(draft, allocation)
     }
 }
 
-fn failure(draft: &Draft, copies: &Copies, run: &Run) -> Wait {
-    let failed =
-        copies.all.iter().filter(|copy| copy.spec.run == run.number && copy.status.phase == AllocationPhase::Failed);
-    match failed.max_by_key(|copy| draft.facts.moments.seniority(copy)) {
-        Some(copy) => waiting_on(copy, Reason::RunFailed, &format!("was the last try of run {}", run.number)),
+fn failure(draft: &Draft, allocations: &JobAllocations, run: &Run) -> Wait {
+    let failed = allocations
+        .all
+        .iter()
+        .filter(|allocation| allocation.spec.run == run.number && allocation.status.phase == AllocationPhase::Failed);
+    match failed.max_by_key(|allocation| draft.facts.moments.seniority(allocation)) {
+        Some(allocation) => {
+            waiting_on(draft, allocation, Reason::RunFailed, &format!("was the last try of run {}", run.number))
+        }
         None => Wait::new(Reason::RunFailed, format!("run {} has used up its retries", run.number)),
     }
 }

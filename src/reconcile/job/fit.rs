@@ -1,13 +1,16 @@
-//! Whether one copy fits one node, on reported facts.
+//! Whether one allocation fits one node, on reported facts.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use crate::api::*;
+use crate::api::{
+    Allocation, Driver, Job, JobType, Name, Node, Port, Reason, Resources, Size, Task, Topology, VolumeUse, Wait,
+    plugin_of, reaches,
+};
 use crate::reconcile::draft::Draft;
 use crate::words::counted;
 
-/// What a copy asks of a node.
+/// What an allocation asks of a node.
 pub struct Needs<'a> {
     pub job: &'a Job,
     pub index: u32,
@@ -70,7 +73,7 @@ impl fmt::Display for Obstacle {
     }
 }
 
-/// `no node can take copy 0: 2 nodes cordoned, 1 node short of memory`
+/// `no node can take allocation 0: 2 nodes cordoned, 1 node short of memory`
 pub fn unplaceable(what: &str, obstacles: &BTreeMap<Obstacle, usize>) -> Wait {
     let reasons: Vec<_> =
         obstacles.iter().map(|(obstacle, nodes)| format!("{} {obstacle}", counted(*nodes, "node"))).collect();
@@ -78,7 +81,7 @@ pub fn unplaceable(what: &str, obstacles: &BTreeMap<Obstacle, usize>) -> Wait {
     Wait::new(Reason::Unplaceable, format!("no node can take {what}: {reasons}"))
 }
 
-/// `placed` are the copies that this step has already put on the node.
+/// `placed` are the allocations that this step has already put on the node.
 pub fn fits(draft: &Draft, needs: &Needs, node: &Node, placed: &[Allocation]) -> Result<(), Obstacle> {
     let spec = &needs.job.spec;
     refuse(node.spec.fenced, || Obstacle::Fenced)?;
@@ -100,7 +103,7 @@ pub fn fits(draft: &Draft, needs: &Needs, node: &Node, placed: &[Allocation]) ->
         reach(node, need)?;
         within_limit(draft, needs, need, node, neighbours.clone())?;
     }
-    // The copy that this one replaces makes way before it starts.
+    // The allocation that this one replaces makes way before it starts.
     let is_predecessor = |other: &Allocation| {
         other.spec.job == *needs.job.name()
             && other.metadata.namespace == needs.job.metadata.namespace

@@ -1,6 +1,6 @@
 //! The versions that a job has had, for `berth rollout history` and `undo`.
 
-use crate::api::*;
+use crate::api::{JOB_LABEL, Job, JobVersionSpec, Kind, Name, Object, OwnerReference};
 use crate::reconcile::draft::{Draft, fitted};
 
 const VERSIONS_KEPT: usize = 10;

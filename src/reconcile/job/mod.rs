@@ -1,15 +1,16 @@
-//! Jobs to Allocations: how many copies, where, and in what order the old give way to the new.
+//! Jobs to Allocations: how many allocations, where, and in what order the old give way to the new.
 
+mod allocations;
 mod batch;
-mod copies;
 mod fit;
 mod history;
 mod placement;
 mod rollout;
 mod templates;
+mod volumes;
 
-use super::draft::{Draft, tally};
-use crate::api::*;
+use super::draft::{Draft, as_count};
+use crate::api::{AllocationPhase, Job, JobType};
 
 pub fn plan<'a>(draft: &mut Draft<'a>, stored: &'a Job) {
     let mut job = stored.clone();
@@ -17,16 +18,17 @@ pub fn plan<'a>(draft: &mut Draft<'a>, stored: &'a Job) {
     history::record(draft, &mut job);
     templates::propagate(draft, stored);
 
-    let mut copies = copies::Copies::new(draft, stored, job.status.version.clone());
+    let mut allocations = allocations::JobAllocations::new(draft, stored, job.status.version.clone());
     let verdict = match stored.spec.r#type {
-        JobType::Service | JobType::System => rollout::plan(draft, &mut copies, &mut job.status),
-        JobType::Batch => batch::plan(draft, &mut copies, &mut job.status),
+        JobType::Service | JobType::System => rollout::plan(draft, &mut allocations, &mut job.status),
+        JobType::Batch => batch::plan(draft, &mut allocations, &mut job.status),
     };
-    let wanted = || copies.wanted();
-    job.status.running = tally(wanted().filter(|copy| copy.status.phase == AllocationPhase::Running).count());
-    job.status.ready = tally(wanted().filter(|copy| copy.is_ready()).count());
-    job.status.updated = tally(wanted().filter(|copy| copy.spec.version == job.status.version).count());
-    copies.finish(draft);
+    let wanted = || allocations.wanted();
+    job.status.running =
+        as_count(wanted().filter(|allocation| allocation.status.phase == AllocationPhase::Running).count());
+    job.status.ready = as_count(wanted().filter(|allocation| allocation.is_ready()).count());
+    job.status.updated = as_count(wanted().filter(|allocation| allocation.spec.version == job.status.version).count());
+    allocations.finish(draft);
     draft.set_ready(&mut job, verdict);
 
     if draft.has_writes() {

@@ -1,4 +1,4 @@
-//! Chooses a node for each copy: first apart from the job's other copies, then the least busy.
+//! Chooses a node for each allocation: first apart from the job's other allocations, then the least busy.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -7,37 +7,37 @@ use std::iter::Peekable;
 use foldhash::HashMap;
 
 use super::fit::{Needs, Obstacle, fits};
-use crate::api::*;
+use crate::api::{Allocation, JobType, Name, Node, Spread};
 use crate::reconcile::draft::Draft;
 
 /// Copies of the job in the node's domain, then allocations on the node.
 type Score = (usize, usize);
 
-/// Nodes are drawn from the ranking by load only until none that is left could win, so placing a copy on a large
+/// Nodes are drawn from the ranking by load only until none that is left could win, so placing an allocation on a large
 /// cluster reads a few nodes, not all.
 pub struct Placer<'a> {
     spread: &'a Spread,
     undrawn: Peekable<Box<dyn Iterator<Item = &'a (usize, Name)> + 'a>>,
     /// With the load that each had before this step. A score here may be too low, never too high.
     drawn: BinaryHeap<Reverse<(Score, &'a Name, usize)>>,
-    copies: HashMap<Option<&'a Name>, usize>,
+    allocations: HashMap<Option<&'a Name>, usize>,
     placed: HashMap<Name, Vec<Allocation>>,
     pub nodes_read: usize,
 }
 
 impl<'a> Placer<'a> {
-    pub fn new(draft: &Draft<'a>, spread: &'a Spread, copies: impl Iterator<Item = &'a Allocation>) -> Self {
+    pub fn new(draft: &Draft<'a>, spread: &'a Spread, allocations: impl Iterator<Item = &'a Allocation>) -> Self {
         let ranking: Box<dyn Iterator<Item = _>> = Box::new(draft.facts.loads.lightest_first());
         let mut placer = Self {
             spread,
             undrawn: ranking.peekable(),
             drawn: BinaryHeap::new(),
-            copies: HashMap::default(),
+            allocations: HashMap::default(),
             placed: HashMap::default(),
             nodes_read: 0,
         };
-        for node in copies.filter_map(|copy| draft.view.node(&copy.spec.node)) {
-            *placer.copies.entry(placer.domain(node)).or_default() += 1;
+        for node in allocations.filter_map(|allocation| draft.view.node(&allocation.spec.node)) {
+            *placer.allocations.entry(placer.domain(node)).or_default() += 1;
         }
         placer
     }
@@ -47,28 +47,30 @@ impl<'a> Placer<'a> {
     }
 
     fn copies_near(&self, node: &'a Node) -> usize {
-        self.copies.get(&self.domain(node)).copied().unwrap_or(0)
+        self.allocations.get(&self.domain(node)).copied().unwrap_or(0)
     }
 
     fn placed_on(&self, node: &Name) -> &[Allocation] {
         self.placed.get(node).map_or(&[], Vec::as_slice)
     }
 
-    /// A copy is leaving, so it no longer counts against its domain.
-    pub fn vacate(&mut self, draft: &Draft<'a>, copy: &Allocation) {
-        if let Some(count) = draft.view.node(&copy.spec.node).and_then(|node| self.copies.get_mut(&self.domain(node))) {
+    /// An allocation is leaving, so it no longer counts against its domain.
+    pub fn vacate(&mut self, draft: &Draft<'a>, allocation: &Allocation) {
+        if let Some(count) =
+            draft.view.node(&allocation.spec.node).and_then(|node| self.allocations.get_mut(&self.domain(node)))
+        {
             *count = count.saturating_sub(1);
         }
     }
 
     /// Undoes [`Self::vacate`].
     pub fn reoccupy(&mut self, node: &'a Node) {
-        *self.copies.entry(self.domain(node)).or_default() += 1;
+        *self.allocations.entry(self.domain(node)).or_default() += 1;
     }
 
-    pub fn occupy(&mut self, node: &'a Node, copy: Allocation) {
+    pub fn occupy(&mut self, node: &'a Node, allocation: Allocation) {
         self.reoccupy(node);
-        self.placed.entry(node.name().clone()).or_default().push(copy);
+        self.placed.entry(node.name().clone()).or_default().push(allocation);
     }
 
     pub fn check(&mut self, draft: &Draft, needs: &Needs, node: &'a Node) -> Result<(), Obstacle> {
@@ -84,7 +86,8 @@ impl<'a> Placer<'a> {
 
     /// The best node that fits, or how many nodes each obstacle rules out.
     pub fn choose(&mut self, draft: &Draft<'a>, needs: &Needs) -> Result<&'a Node, BTreeMap<Obstacle, usize>> {
-        let (mut tried, mut obstacles) = (Vec::new(), BTreeMap::new());
+        let mut tried = Vec::new();
+        let mut obstacles = BTreeMap::new();
         let chosen = loop {
             let Some((node, entry)) = self.next_best(draft) else { break Err(obstacles) };
             tried.push(Reverse(entry));

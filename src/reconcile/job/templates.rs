@@ -1,10 +1,13 @@
 //! The Volumes that a job's `volumeTemplates` stand for.
 
-use crate::api::*;
+use crate::api::{
+    Allocation, CreateOn, JOB_LABEL, Job, Key, Kind, Name, OwnerReference, Reason, Reclaim, Ref,
+    TEMPLATE_DIGEST_ANNOTATION, TEMPLATE_LABEL, Volume, VolumeSpec, VolumeTemplate, Wait, short_digest,
+};
 use crate::reconcile::Topic;
 use crate::reconcile::draft::{Draft, fitted};
 
-/// `suffix` is the copy's index, or its node in a System job.
+/// `suffix` is the allocation's index, or its node in a System job.
 pub fn volume_key(job: &Job, template: &Name, suffix: &str) -> Key {
     let name = format!("{}-{template}-{suffix}", job.name());
     job.key().sibling(&if name.len() <= 240 { name.into() } else { fitted(&name, &short_digest(&name, 8)) })
@@ -14,7 +17,8 @@ pub fn spec_of(template: &VolumeTemplate) -> VolumeSpec {
     let mut spec = template.spec.clone();
     spec.create_on.get_or_insert(CreateOn::FirstUse);
     if template.ephemeral {
-        (spec.reclaim, spec.create_on) = (Reclaim::Delete, Some(CreateOn::FirstUse));
+        spec.reclaim = Reclaim::Delete;
+        spec.create_on = Some(CreateOn::FirstUse);
     }
     spec
 }
@@ -30,7 +34,7 @@ pub fn ensure(
     let mut volume = match draft.view.volumes.get(key) {
         Some(volume) if is_marked(volume, job, template) => return Ok(()),
         Some(volume) => {
-            if let Some(rival) = claimant(draft, volume) {
+            if let Some(rival) = job_with_template_for(draft, volume) {
                 let message = format!(
                     "{} belongs to a template of {}; rename this job or its template",
                     volume.reference(),
@@ -59,27 +63,78 @@ pub fn ensure(
     Ok(())
 }
 
-/// Of the whole template, and then of each field, in the order in which [`updated`] copies them.
-fn template_digest(job: &Job, template: &VolumeTemplate) -> String {
-    let spec = &template.spec;
-    let digests = [
-        short_digest(&(job.key(), spec), 10),
-        short_digest(&spec.reclaim, 6),
-        short_digest(&spec.secret, 6),
-        short_digest(&spec.owner, 6),
-        short_digest(&(job.key(), &spec.mount_flags), 6),
-        short_digest(&spec.snapshots, 6),
-        short_digest(&spec.source, 6),
-        short_digest(&spec.capacity, 6),
-        short_digest(&spec.plugin, 6),
-        short_digest(&spec.access_mode, 6),
-        short_digest(&spec.mode, 6),
-        short_digest(&spec.fs_type, 6),
-        short_digest(&spec.parameters, 6),
-        short_digest(&spec.context, 6),
-        short_digest(&spec.topology, 6),
-        short_digest(&spec.create_on, 6),
+/// The fields of a template that are carried to its Volumes one by one.
+#[derive(Clone, Copy, PartialEq)]
+enum Field {
+    Reclaim,
+    Secret,
+    Owner,
+    MountFlags,
+    Snapshots,
+    Source,
+    Capacity,
+    Plugin,
+    AccessMode,
+    Mode,
+    FsType,
+    Parameters,
+    Context,
+    Topology,
+    CreateOn,
+}
+
+impl Field {
+    /// The annotation's format: a digest of the whole template and then one of each of these, joined by commas. Stored
+    /// Volumes have this order, so a new field goes at the end.
+    const STORED_ORDER: [Self; 15] = [
+        Self::Reclaim,
+        Self::Secret,
+        Self::Owner,
+        Self::MountFlags,
+        Self::Snapshots,
+        Self::Source,
+        Self::Capacity,
+        Self::Plugin,
+        Self::AccessMode,
+        Self::Mode,
+        Self::FsType,
+        Self::Parameters,
+        Self::Context,
+        Self::Topology,
+        Self::CreateOn,
     ];
+
+    fn digest(self, job: &Job, spec: &VolumeSpec) -> Name {
+        match self {
+            Self::Reclaim => short_digest(&spec.reclaim, 6),
+            Self::Secret => short_digest(&spec.secret, 6),
+            Self::Owner => short_digest(&spec.owner, 6),
+            Self::MountFlags => short_digest(&(job.key(), &spec.mount_flags), 6),
+            Self::Snapshots => short_digest(&spec.snapshots, 6),
+            Self::Source => short_digest(&spec.source, 6),
+            Self::Capacity => short_digest(&spec.capacity, 6),
+            Self::Plugin => short_digest(&spec.plugin, 6),
+            Self::AccessMode => short_digest(&spec.access_mode, 6),
+            Self::Mode => short_digest(&spec.mode, 6),
+            Self::FsType => short_digest(&spec.fs_type, 6),
+            Self::Parameters => short_digest(&spec.parameters, 6),
+            Self::Context => short_digest(&spec.context, 6),
+            Self::Topology => short_digest(&spec.topology, 6),
+            Self::CreateOn => short_digest(&spec.create_on, 6),
+        }
+    }
+
+    /// The digest of this field in an annotation.
+    fn digest_in(self, annotation: &str) -> Option<&str> {
+        let mut digests = Self::STORED_ORDER.into_iter().zip(annotation.split(',').skip(1));
+        digests.find(|(field, _)| *field == self).map(|(_, digest)| digest)
+    }
+}
+
+/// The annotation by which a Volume remembers what its template said when it was last carried over.
+fn template_digest(job: &Job, template: &VolumeTemplate) -> String {
+    let mut digests = vec![short_digest(&(job.key(), &template.spec), 10)];
+    digests.extend(Field::STORED_ORDER.map(|field| field.digest(job, &template.spec)));
     digests.join(",")
 }
 
@@ -88,7 +143,7 @@ fn is_marked(volume: &Volume, job: &Job, template: &VolumeTemplate) -> bool {
     labels.get(JOB_LABEL) == Some(job.name()) && labels.get(TEMPLATE_LABEL) == Some(&template.name)
 }
 
-fn claimant(draft: &Draft, volume: &Volume) -> Option<Ref> {
+fn job_with_template_for(draft: &Draft, volume: &Volume) -> Option<Ref> {
     let labels = &volume.metadata.labels;
     let job = draft.view.jobs.get(&volume.key().sibling(labels.get(JOB_LABEL)?))?;
     job.spec.template(labels.get(TEMPLATE_LABEL)?).map(|_| job.reference())
@@ -97,14 +152,17 @@ fn claimant(draft: &Draft, volume: &Volume) -> Option<Ref> {
 /// Carries a change of a template to its Volumes, those that a scale-down left included.
 pub fn propagate(draft: &mut Draft, job: &Job) {
     let volumes = draft.view.volumes_of_job(&job.key());
-    draft.spend(volumes.len());
-    let room = draft.room() / 4;
+    draft.count_reads(volumes.len());
     let changed = job.spec.volume_templates.iter().flat_map(|template| {
         let digest = template_digest(job, template);
         let own = volumes.iter().filter(move |volume| is_marked(volume, job, template) && !volume.is_deleting());
         own.filter_map(move |volume| updated(volume, template, &digest))
     });
-    changed.take(room).for_each(|volume| draft.write(volume));
+    for volume in changed {
+        if !draft.try_write(volume) {
+            break;
+        }
+    }
 }
 
 fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Option<Volume> {
@@ -112,7 +170,8 @@ fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Optio
     if !is_stale && stored.spec.capacity >= template.spec.capacity {
         return None;
     }
-    let (mut volume, mut wanted) = (stored.clone(), spec_of(template));
+    let mut volume = stored.clone();
+    let mut wanted = spec_of(template);
     // Turning a template ephemeral, or back, must not change what becomes of a disk that exists.
     if template.ephemeral || !stored.metadata.owner_references.is_empty() {
         wanted.reclaim = stored.spec.reclaim;
@@ -120,27 +179,26 @@ fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Optio
     let spec = &mut volume.spec;
     // Only what the template has changed: raising its capacity must not undo a Volume's own `reclaim: Retain`.
     let copied = stored.metadata.annotations.get(TEMPLATE_DIGEST_ANNOTATION).map_or("", String::as_str);
-    let mut changes = copied.split(',').zip(digest.split(',')).skip(1).map(|(was, is)| was != is);
-    let mut has_changed = || changes.next() == Some(true);
-    copy_if(has_changed(), &mut spec.reclaim, wanted.reclaim);
-    copy_if(has_changed(), &mut spec.secret, wanted.secret);
-    copy_if(has_changed(), &mut spec.owner, wanted.owner);
-    copy_if(has_changed(), &mut spec.mount_flags, wanted.mount_flags);
-    copy_if(has_changed(), &mut spec.snapshots, wanted.snapshots);
-    if stored.disk().is_none() && stored.status.creation.is_none() {
+    let has_changed = |field: Field| field.digest_in(copied).is_some_and(|was| Some(was) != field.digest_in(digest));
+    copy_if(has_changed(Field::Reclaim), &mut spec.reclaim, wanted.reclaim);
+    copy_if(has_changed(Field::Secret), &mut spec.secret, wanted.secret);
+    copy_if(has_changed(Field::Owner), &mut spec.owner, wanted.owner);
+    copy_if(has_changed(Field::MountFlags), &mut spec.mount_flags, wanted.mount_flags);
+    copy_if(has_changed(Field::Snapshots), &mut spec.snapshots, wanted.snapshots);
+    if stored.disk().is_none() && !stored.disk_state().may_exist() {
         // A Volume that was given a source is somebody's restore, whatever the template comes to say.
         let own_source = spec.source.as_ref().map(|source| short_digest(source, 6));
-        let has_own_source = own_source.is_some_and(|own| !copied.split(',').any(|field| field == own));
-        copy_if(has_changed() && !has_own_source, &mut spec.source, wanted.source);
-        copy_if(has_changed() && !has_own_source, &mut spec.capacity, wanted.capacity);
-        copy_if(has_changed(), &mut spec.plugin, wanted.plugin);
-        copy_if(has_changed(), &mut spec.access_mode, wanted.access_mode);
-        copy_if(has_changed(), &mut spec.mode, wanted.mode);
-        copy_if(has_changed(), &mut spec.fs_type, wanted.fs_type);
-        copy_if(has_changed(), &mut spec.parameters, wanted.parameters);
-        copy_if(has_changed(), &mut spec.context, wanted.context);
-        copy_if(has_changed(), &mut spec.topology, wanted.topology);
-        copy_if(has_changed(), &mut spec.create_on, wanted.create_on);
+        let has_own_source = own_source.is_some_and(|own| Field::Source.digest_in(copied) != Some(own.as_str()));
+        copy_if(has_changed(Field::Source) && !has_own_source, &mut spec.source, wanted.source);
+        copy_if(has_changed(Field::Capacity) && !has_own_source, &mut spec.capacity, wanted.capacity);
+        copy_if(has_changed(Field::Plugin), &mut spec.plugin, wanted.plugin);
+        copy_if(has_changed(Field::AccessMode), &mut spec.access_mode, wanted.access_mode);
+        copy_if(has_changed(Field::Mode), &mut spec.mode, wanted.mode);
+        copy_if(has_changed(Field::FsType), &mut spec.fs_type, wanted.fs_type);
+        copy_if(has_changed(Field::Parameters), &mut spec.parameters, wanted.parameters);
+        copy_if(has_changed(Field::Context), &mut spec.context, wanted.context);
+        copy_if(has_changed(Field::Topology), &mut spec.topology, wanted.topology);
+        copy_if(has_changed(Field::CreateOn), &mut spec.create_on, wanted.create_on);
     }
     spec.capacity = spec.capacity.max(wanted.capacity);
     volume.metadata.generation += u64::from(volume.spec != stored.spec);

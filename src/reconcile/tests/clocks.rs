@@ -69,7 +69,7 @@ fn a_plugin_serves_on_beside_a_successor_that_looks_older() {
     // A new leader knows only the records.
     world.facts.moments = Default::default();
     world.pass(5);
-    assert_eq!((running_version(&world, "csi", "p"), world.copies("csi").len()), (1, 2));
+    assert_eq!((running_version(&world, "csi", "p"), world.allocations("csi").len()), (1, 2));
 }
 
 #[test]
@@ -150,7 +150,8 @@ impl Scheduled {
         for _ in 0..minutes * 6 {
             step_clock(&mut self.world, 10);
             let stored = self.world.view.volumes.iter().next().unwrap().clone();
-            let (subject, mut volume) = (stored.reference(), (*stored).clone());
+            let subject = stored.reference();
+            let mut volume = (*stored).clone();
             let seed = Uid::from_random(self.world.view.revision().into());
             let mut draft = Draft::new(&self.world.view, &self.world.facts, &subject, self.world.now, seed);
             volume::take_snapshots(&mut draft, &mut volume);

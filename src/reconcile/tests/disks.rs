@@ -126,7 +126,7 @@ fn a_new_leader_waits_out_a_whole_window_whatever_its_clock_says() {
 fn a_window_that_release_1_has_rewritten_starts_afresh() {
     let mut world = retained_after(silence());
     world.step_clock(2);
-    world.edit::<VolumeSpec>("v", |volume| volume.status.call.landing_timer = None);
+    world.edit::<VolumeSpec>("v", |volume| volume.status.call.window.as_mut().unwrap().timer = None);
     assert_goes_after(&mut world, 8);
 }
 

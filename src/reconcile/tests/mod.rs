@@ -1,13 +1,18 @@
-//! The leader's planners, case by case. The simulation covers them under faults.
+//! The reconcilers, case by case. The simulation covers them under faults.
+//!
+//! A new test usually belongs in `cases/`. Those here loop over variants, or reach into the leader's facts.
 
+mod cases;
 mod clocks;
 mod disks;
 mod drivers;
+mod invariants;
+mod transcript;
 mod world;
 
 use world::{World, key};
 
-use crate::api::*;
+use crate::api::{Capability, ConditionType, Kind, Reason, Reclaim, VolumeSpec};
 
 const TASK: &str = "tasks: [{name: t, command: [v1]}]";
 
@@ -16,36 +21,11 @@ fn mounting(volume: &str, read_only: bool) -> String {
 }
 
 fn running_version(world: &World, job: &str, command: &str) -> usize {
-    world.copies(job).iter().filter(|copy| copy.is_ready() && copy.spec.tasks[0].command[0] == command).count()
-}
-
-#[test]
-fn copies_spread_over_nodes_and_then_over_the_least_busy() {
-    let mut world = World::with_nodes(&["a", "b", "c"]);
-    world.apply(Kind::Job, "first", &format!("count: 4, {TASK}"));
-    world.apply(Kind::Job, "second", &format!("count: 2, {TASK}"));
-    assert_eq!(world.nodes_of("first"), ["a", "b", "c", "a"]);
-    assert_eq!(world.nodes_of("second"), ["b", "c"]);
-}
-
-#[test]
-fn a_required_spread_by_label_leaves_a_copy_unplaced() {
-    let mut world = World::with_nodes(&["a:r1", "b:r1", "c:r2"]);
-    world.apply(Kind::Job, "db", &format!("count: 3, spread: {{by: rack, required: true}}, {TASK}"));
-    assert_eq!(world.nodes_of("db"), ["a", "c"]);
-    assert_eq!(
-        world.wait_of("db").message,
-        "no node can take copy 2: 3 nodes ruled out by the required spread by rack"
-    );
-}
-
-#[test]
-fn a_job_that_cannot_be_placed_counts_nodes_by_reason() {
-    let mut world = World::with_nodes(&["a:r1", "b:r1", "c:r2", "d:r1"]);
-    world.apply(Kind::Node, "a", "unschedulable: true");
-    world.apply(Kind::Job, "big", "nodeSelector: {rack: r1}, tasks: [{name: t, command: [v1], resources: {cpu: 5}}]");
-    let expected = "no node can take copy 0: 1 node cordoned, 1 node not matching nodeSelector, 2 nodes short of CPU";
-    assert_eq!(world.wait_of("big").message, expected);
+    world
+        .allocations(job)
+        .iter()
+        .filter(|allocation| allocation.is_ready() && allocation.spec.tasks[0].command[0] == command)
+        .count()
 }
 
 #[test]
@@ -53,25 +33,9 @@ fn a_job_larger_than_a_transaction_is_placed_evenly_and_scaled_down() {
     let mut world = World::with_nodes(&["a", "b", "c"]);
     world.apply(Kind::Job, "many", &format!("count: 300, {TASK}"));
     assert_eq!(world.nodes_of("many").iter().filter(|node| *node == "b").count(), 100);
-    let kept = world.copies("many")[0].uid();
+    let kept = world.allocations("many")[0].uid();
     world.apply(Kind::Job, "many", &format!("count: 1, {TASK}"));
-    assert_eq!(world.view.allocations.iter().map(|copy| copy.uid()).collect::<Vec<_>>(), [kept]);
-}
-
-#[test]
-fn an_update_takes_down_no_more_than_its_budget_at_a_time() {
-    let mut world = World::with_nodes(&["a", "b"]);
-    world.apply(Kind::Job, "web", &format!("count: 5, {TASK}"));
-    world.pass(1);
-    world.apply(
-        Kind::Job,
-        "web",
-        "count: 5, update: {maxUnavailable: 2, minReady: 1s}, tasks: [{name: t, command: [v2]}]",
-    );
-    for updated in [2, 4, 5] {
-        assert_eq!((running_version(&world, "web", "v2"), world.job("web").is_ready()), (updated, updated == 5));
-        world.pass(1);
-    }
+    assert_eq!(world.view.allocations.iter().map(|allocation| allocation.uid()).collect::<Vec<_>>(), [kept]);
 }
 
 #[test]
@@ -80,12 +44,12 @@ fn a_bad_version_stalls_and_going_back_leaves_the_good_copies_alone() {
     world.broken.insert("v2".into());
     world.apply(Kind::Job, "web", &format!("count: 3, {TASK}"));
     world.pass(1);
-    let untouched = world.copies("web")[2].uid();
+    let untouched = world.allocations("web")[2].uid();
     world.apply(Kind::Job, "web", "count: 3, tasks: [{name: t, command: [v2]}]");
     world.pass(60);
     assert_eq!((running_version(&world, "web", "v1"), world.wait_of("web").reason), (2, Reason::RolloutStalled));
     world.apply(Kind::Job, "web", &format!("count: 3, {TASK}"));
-    assert_eq!((running_version(&world, "web", "v1"), world.copies("web")[2].uid()), (3, untouched));
+    assert_eq!((running_version(&world, "web", "v1"), world.allocations("web")[2].uid()), (3, untouched));
     assert_eq!((world.job("web").status.revision, world.view.count(Kind::JobVersion)), (3, 2));
 }
 
@@ -127,50 +91,6 @@ fn a_plugin_serves_on_while_its_successor_cannot_start() {
 }
 
 #[test]
-fn each_access_mode_admits_what_its_row_says() {
-    // Of two writers and then two readers, where every job is pinned to `a` except the second of each kind.
-    let expected = [
-        (AccessMode::SingleNodeWriter, [true, false, false, false]),
-        (AccessMode::SingleNodeReader, [true, false, false, false]),
-        (AccessMode::SingleNodeMultiWriter, [true, false, true, false]),
-        (AccessMode::MultiNodeReader, [true, true, true, true]),
-        (AccessMode::MultiNodeSingleWriter, [true, false, true, true]),
-        (AccessMode::MultiNodeMultiWriter, [true, true, true, true]),
-    ];
-    for (mode, admitted) in expected {
-        let mut world = World::with_nodes(&["a:a", "b:b"]);
-        world.run_plugin();
-        world.apply(Kind::Volume, "v", &format!("plugin: disks, accessMode: {mode}"));
-        let users = [("w1", "a", false), ("w2", "b", false), ("r1", "a", true), ("r2", "b", true)];
-        for (job, rack, read_only) in users {
-            world.apply(Kind::Job, job, &format!("nodeSelector: {{rack: {rack}}}, {}", mounting("v", read_only)));
-        }
-        assert_eq!(users.map(|(job, ..)| world.job(job).is_ready()), admitted, "{mode}");
-    }
-}
-
-#[test]
-fn a_template_volume_is_made_where_its_copy_lands_and_keeps_it_there() {
-    let mut world = World::with_nodes(&["a:east", "b:west", "c:east"]);
-    world.capabilities.insert(Capability::Topology);
-    world.run_plugin();
-    let template = "volumeTemplates: [{name: data, spec: {plugin: disks}}]";
-    world.apply(
-        Kind::Job,
-        "db",
-        &format!("{template}, tasks: [{{name: t, command: [v1], mounts: [{{template: data, path: d}}]}}]"),
-    );
-    assert_eq!(world.view.volumes.get(&key("db-data-0")).unwrap().status.topology[0]["zone"], "east");
-    world.apply(Kind::Node, "a", "drain: true");
-    assert_eq!(world.nodes_of("db"), ["c"]);
-    assert_eq!(
-        world.calls,
-        ["CreateVolume", "ControllerPublishVolume a", "ControllerUnpublishVolume a", "ControllerPublishVolume c"]
-    );
-    assert!(world.view.node(&"a".into()).unwrap().status.conditions.is_true(ConditionType::Drained));
-}
-
-#[test]
 fn the_user_of_a_clone_moves_to_where_its_source_comes_to_be() {
     let mut world = World::with_nodes(&["a:r1", "b:r2"]);
     world.capabilities.extend([Capability::Topology, Capability::Clone]);
@@ -208,30 +128,6 @@ fn a_drain_does_not_wait_for_copies_that_share_a_volume_which_cannot_leave() {
     assert!(world.view.node(&"a".into()).unwrap().status.conditions.is_true(ConditionType::Drained));
 }
 
-#[test]
-fn an_update_on_the_same_node_keeps_the_attachment() {
-    let mut world = World::with_nodes(&["a", "b"]);
-    world.run_plugin();
-    world.apply(Kind::Volume, "v", "plugin: disks");
-    world.apply(Kind::Job, "db", &mounting("v", false));
-    world.pass(1);
-    world.apply(Kind::Job, "db", &mounting("v", false).replace("v1", "v2"));
-    assert_eq!(running_version(&world, "db", "v2"), 1);
-    assert_eq!(world.calls, ["CreateVolume", "ControllerPublishVolume a"]);
-}
-
-#[test]
-fn a_full_node_takes_no_further_volume() {
-    let mut world = World::with_nodes(&["a"]);
-    world.max_volumes = 1;
-    world.run_plugin();
-    for name in ["one", "two"] {
-        world.apply(Kind::Volume, name, "plugin: disks");
-        world.apply(Kind::Job, name, &mounting(name, false));
-    }
-    assert_eq!(world.wait_of("two").message, "no node can take copy 0: 1 node at the volume limit of plugin disks");
-}
-
 fn database_on_a_of(nodes: &[&str]) -> World {
     let mut world = World::with_nodes(nodes);
     world.run_plugin();
@@ -239,28 +135,6 @@ fn database_on_a_of(nodes: &[&str]) -> World {
     world.apply(Kind::Job, "db", &mounting("v", false));
     assert_eq!(world.nodes_of("db"), ["a"]);
     world
-}
-
-#[test]
-fn a_lost_node_keeps_its_volume_until_it_is_fenced() {
-    let mut world = database_on_a_of(&["a", "b", "c"]);
-    world.unplug("a");
-    world.pass(600);
-    assert_eq!((world.nodes_of("db"), world.wait_of("db").reason), (vec!["a".to_owned()], Reason::NodeLost));
-    world.apply(Kind::Node, "a", "fenced: true");
-    assert!(world.job("db").is_ready());
-    assert_eq!(world.calls[2..], ["ControllerUnpublishVolume a", "ControllerPublishVolume b"]);
-}
-
-#[test]
-fn under_detach_a_lost_node_loses_its_volume_after_exactly_the_silence_asked_for() {
-    let mut world = database_on_a_of(&["a", "b", "c"]);
-    world.apply(Kind::Plugin, "disks", "onNodeLoss: Detach");
-    world.unplug("a");
-    world.pass(29);
-    assert_eq!(world.calls.len(), 2);
-    world.pass(1);
-    assert_eq!((world.nodes_of("db"), world.job("db").is_ready()), (vec!["b".to_owned()], true));
 }
 
 #[test]
@@ -276,26 +150,6 @@ fn nothing_moves_when_most_nodes_vanish_at_once_but_it_does_when_they_go_one_by_
         let reason = world.view.node(&"a".into()).unwrap().status.conditions.reason();
         assert_eq!(reason, Some(if moves { Reason::NodeLost } else { Reason::MassSilence }));
     }
-}
-
-#[test]
-fn a_batch_run_is_tried_as_often_as_its_retries_allow() {
-    let mut world = World::with_nodes(&["a"]);
-    world.broken.insert("v1".into());
-    world.apply(Kind::Job, "migrate", &format!("type: Batch, retries: 2, {TASK}"));
-    world.pass(60);
-    assert_eq!((world.view.count(Kind::Allocation), world.wait_of("migrate").reason), (3, Reason::RunFailed));
-}
-
-#[test]
-fn a_batch_copy_that_never_started_is_tried_on_each_other_node_first() {
-    let mut world = World::with_nodes(&["a", "b", "c"]);
-    world.broken.insert("v1".into());
-    world.apply(Kind::Job, "backup", &format!("type: Batch, retries: 3, {TASK}"));
-    world.pass(10);
-    let mut tries: Vec<_> = world.view.allocations.iter().collect();
-    tries.sort_by_key(|copy| copy.metadata.creation_timestamp);
-    assert_eq!(tries.iter().map(|copy| &*copy.spec.node).collect::<Vec<_>>(), ["a", "b", "c", "a"]);
 }
 
 #[test]
@@ -355,17 +209,6 @@ fn a_volume_without_a_disk_takes_its_templates_corrections_and_keeps_its_own_set
 }
 
 #[test]
-fn a_copy_with_an_ephemeral_volume_leaves_a_lost_node_under_detach() {
-    let mut world = World::with_nodes(&["a", "b", "c"]);
-    world.run_plugin();
-    world.apply(Kind::Plugin, "disks", "onNodeLoss: Detach");
-    world.apply(Kind::Job, "cache", &with_template("ephemeral: true, spec: {plugin: disks}"));
-    world.unplug("a");
-    world.pass(35);
-    assert_eq!((world.nodes_of("cache"), world.job("cache").is_ready()), (vec!["b".to_owned()], true));
-}
-
-#[test]
 fn nodes_that_cannot_take_a_system_job_do_not_keep_it_from_the_rest() {
     let names: Vec<_> = (0..20).map(|number| format!("full{number}:full")).chain(["last".to_owned()]).collect();
     let mut world = World::with_nodes(&names.iter().map(String::as_str).collect::<Vec<_>>());
@@ -410,4 +253,25 @@ fn a_new_leader_loses_no_node_while_others_are_still_arriving() {
     }
     world.pass(10);
     assert_eq!(world.wait_of("db").reason, Reason::NodeLost);
+}
+
+#[test]
+fn large_records_are_spread_over_as_many_transactions_as_they_need() {
+    let mut world = World::with_nodes(&["a"]);
+    world.run_plugin();
+    let padding = "x".repeat(100_000);
+    let job = |owner: &str| {
+        let template = format!("volumeTemplates: [{{name: data, spec: {{plugin: disks, owner: '{owner}'}}}}]");
+        format!(
+            "count: 12, {template}, tasks: [{{name: t, command: [v1], env: {{A: {padding}}}, mounts: [{{template: data, path: d}}]}}]"
+        )
+    };
+    world.apply(Kind::Job, "db", &job("1:1"));
+    for index in 0..12 {
+        world.edit::<VolumeSpec>(&format!("db-data-{index}"), |volume| {
+            volume.metadata.annotations.insert("notes".into(), padding.clone());
+        });
+    }
+    world.apply(Kind::Job, "db", &job("2:2"));
+    assert_eq!(world.view.volumes.iter().filter(|volume| volume.spec.owner.as_deref() == Some("2:2")).count(), 12);
 }

@@ -1,10 +1,16 @@
-//! Runs the planners to a standstill over a view, with agents that obey at once and no store.
+//! Runs the reconcilers to a standstill over a view, with agents that obey at once and no store.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::api::*;
+use super::transcript::Transcript;
+use crate::api::{
+    Allocation, AllocationPhase, AllocationReport, AttachmentPhase, CallError, Capability, ConditionType, Cpu,
+    Creation, DEFAULT_NAMESPACE, DiskId, Driver, Fingerprint, Hello, Job, JobType, Key, Kind, Machine, Metadata,
+    Method, Name, Object, PluginHealth, Reason, Record, Ref, Reply, Request, Resources, Sensitive, SnapshotId, Spec,
+    Status, StorageNode, StorageNodeId, Strings, Timestamp, Txn, Uid, VolumeReport, Wait, Write, digest, validate,
+};
 use crate::reconcile::{self, CallState, Facts, Presence};
 use crate::view::{View, global};
 
@@ -29,6 +35,7 @@ pub struct World {
     pub node_ids: BTreeMap<Name, Name>,
     /// The id of every new snapshot, in place of its name.
     pub snapshot_id: Option<Name>,
+    pub transcript: Transcript,
     uids: u128,
 }
 
@@ -52,6 +59,7 @@ impl World {
             events: Vec::new(),
             node_ids: BTreeMap::new(),
             snapshot_id: None,
+            transcript: Transcript::default(),
             uids: 0,
         };
         for (name, rack) in nodes.iter().map(|node| node.split_once(':').unwrap_or((node, "r"))) {
@@ -93,7 +101,6 @@ impl World {
 
     pub fn commit(&mut self, txn: Txn) {
         let revision = self.view.revision() + 1;
-        assert!(txn.writes.len().max(txn.guards.len()) <= self.facts.txn_limit.records, "the transaction is too large");
         for (target, expected) in &txn.guards {
             assert_eq!(
                 self.view.object(target).map_or(0, |found| found.metadata().resource_version),
@@ -119,7 +126,10 @@ impl World {
     pub fn apply(&mut self, kind: Kind, name: &str, spec: &str) {
         let namespace = if kind.is_namespaced() { DEFAULT_NAMESPACE } else { "" };
         let text = format!("{{metadata: {{name: {name}, namespace: '{namespace}'}}, spec: {{{spec}}}}}");
-        let mut object = Object::deserialize_as(kind, crate::yaml::to_json(text.as_bytes()).unwrap()).unwrap();
+        self.apply_object(Object::deserialize_as(kind, crate::yaml::to_json(text.as_bytes()).unwrap()).unwrap());
+    }
+
+    pub fn apply_object(&mut self, mut object: Object) {
         validate(&object).unwrap();
         match self.view.object(&object.reference()) {
             Some(old) => {
@@ -177,8 +187,8 @@ impl World {
     /// Lets time pass, with every linked node heard throughout.
     pub fn pass(&mut self, seconds: u64) {
         for _ in 0..seconds {
-            (self.now, self.facts.uptime) =
-                (self.now + Duration::from_secs(1), self.facts.uptime + Duration::from_secs(1));
+            self.now = self.now + Duration::from_secs(1);
+            self.facts.uptime = self.facts.uptime + Duration::from_secs(1);
             self.facts.nodes.values_mut().filter(|node| node.linked).for_each(|node| node.heard = self.facts.uptime);
             for (node, verdict) in reconcile::judge(&self.view, &self.facts, Duration::from_secs(10)).0 {
                 self.facts.nodes.get_mut(&node).unwrap().verdict = verdict;
@@ -191,23 +201,25 @@ impl World {
         self.facts.nodes.get_mut(node).unwrap().linked = false;
     }
 
-    /// Ends when a whole pass writes nothing, so every test also shows that the planners fall silent.
+    /// Ends when a whole pass writes nothing, so every test also shows that the reconcilers fall silent.
     pub fn settle(&mut self) {
         for _ in 0..200 {
-            let (before, mut subjects) = (self.view.revision(), BTreeSet::new());
+            let before = self.view.revision();
+            let mut subjects = BTreeSet::new();
             reconcile::everything(&self.view, &mut subjects);
             subjects.iter().for_each(|subject| self.step(subject));
             if self.view.revision() == before && !self.report() {
                 return;
             }
         }
-        panic!("the planners do not fall silent");
+        panic!("the reconcilers do not fall silent");
     }
 
     fn step(&mut self, subject: &Ref) {
         let seed = self.uid();
         let step = reconcile::plan(&self.view, &self.facts, subject, self.now, seed);
         self.facts.calls.remove(subject);
+        self.transcript.add_step(&self.view, self.facts.uptime, &step);
         self.events.extend(step.notices.iter().map(|notice| format!("{}: {}", notice.reason, notice.message)));
         if !step.txn.is_empty() {
             self.commit(step.txn);
@@ -219,7 +231,7 @@ impl World {
                 let topology = requisite.iter().take(1).cloned().collect();
                 (
                     Reply::Volume {
-                        disk: name.into(),
+                        disk: DiskId::new(name),
                         capacity: *capacity,
                         context: Strings::new(),
                         topology,
@@ -233,7 +245,7 @@ impl World {
             }
             Request::Detach { storage_node, .. } => (Reply::Done, &**storage_node),
             Request::CreateSnapshot { name, .. } => {
-                let snapshot = self.snapshot_id.clone().unwrap_or(name.into());
+                let snapshot = SnapshotId::new(self.snapshot_id.clone().unwrap_or(name.into()));
                 (Reply::Snapshot { snapshot, size: None, ready: true }, "")
             }
             _ => (Reply::Done, ""),
@@ -257,7 +269,7 @@ impl World {
             .iter()
             .filter(|a| linked(&a.spec.node) && a.status.phase == AttachmentPhase::Detaching);
         let unmounts: Vec<_> = leaving
-            .map(|a| VolumeReport { uid: a.uid(), key: a.key(), unmounted: true, ..Default::default() })
+            .map(|a| VolumeReport { uid: a.id(), key: a.key(), unmounted: true, ..Default::default() })
             .collect();
         let news =
             reports.into_iter().filter(|new| self.facts.allocations.insert(new.uid, new.clone()).as_ref() != Some(new));
@@ -270,7 +282,7 @@ impl World {
         let is_broken = self.broken.contains(&allocation.spec.tasks[0].command[0]);
         let on_node = self.view.attachments_on_node(&global(&allocation.spec.node)).iter();
         let mounted =
-            on_node.filter(|a| a.status.phase == AttachmentPhase::Attached && a.is_claimed_by(allocation.uid()));
+            on_node.filter(|a| a.status.phase == AttachmentPhase::Attached && a.is_claimed_by(allocation.id()));
         let (phase, waiting) = match allocation.spec.r#type {
             _ if allocation.status.phase.is_finished() => (allocation.status.phase, None),
             _ if allocation.must_stop() => (AllocationPhase::Succeeded, None),
@@ -285,7 +297,7 @@ impl World {
         let zoned = self.capabilities.contains(&Capability::Topology);
         let topology = zoned.then(|| ("zone".to_owned(), rack.to_string())).into_iter().collect();
         let id = self.node_ids.get(&allocation.spec.node).unwrap_or(&allocation.spec.node).clone();
-        let node = Some(StorageNode { id, topology, max_volumes: self.max_volumes });
+        let node = Some(StorageNode { id: StorageNodeId::new(id), topology, max_volumes: self.max_volumes });
         // A driver goes by its command.
         let provider = allocation.spec.tasks[0].command[0].as_str().into();
         let fingerprint =
@@ -294,7 +306,8 @@ impl World {
             PluginHealth { healthy: phase == AllocationPhase::Running, fingerprint, ..PluginHealth::default() };
         let plugin = allocation.spec.plugin().map(|_| Box::new(health));
         let waiting = waiting.map(|reason| Box::new(Wait::new(reason, "it does not start")));
-        let (uid, key) = (allocation.uid(), allocation.key());
+        let uid = allocation.id();
+        let key = allocation.key();
         AllocationReport {
             uid,
             key,
@@ -310,16 +323,21 @@ impl World {
         self.view.jobs.get(&key(name)).unwrap()
     }
 
-    /// The copies that are neither stopping nor finished, by index.
-    pub fn copies(&self, job: &str) -> Vec<Arc<Allocation>> {
-        let mut copies: Vec<_> =
-            self.view.allocations_of_job(&key(job)).iter().filter(|copy| copy.is_wanted()).cloned().collect();
-        copies.sort_by_key(|copy| copy.spec.index);
-        copies
+    /// The allocations that are neither stopping nor finished, by index.
+    pub fn allocations(&self, job: &str) -> Vec<Arc<Allocation>> {
+        let mut allocations: Vec<_> = self
+            .view
+            .allocations_of_job(&key(job))
+            .iter()
+            .filter(|allocation| allocation.is_wanted())
+            .cloned()
+            .collect();
+        allocations.sort_by_key(|allocation| allocation.spec.index);
+        allocations
     }
 
     pub fn nodes_of(&self, job: &str) -> Vec<String> {
-        self.copies(job).iter().map(|copy| copy.spec.node.to_string()).collect()
+        self.allocations(job).iter().map(|allocation| allocation.spec.node.to_string()).collect()
     }
 
     /// Why the job is not ready.

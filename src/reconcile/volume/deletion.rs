@@ -1,52 +1,107 @@
 //! What becomes of the disk of a Volume that is being deleted.
 
-use super::disk::{ask, await_strangers, other_claimants, promised_copy, replay};
+use super::disk::{ask, check_not_attached_for_another, others_with_same_id, promised_copy, repeat_creation};
 use super::{conventions, folder};
-use crate::api::{Capability, Method, Name, Reason, Reclaim, Ref, Request, Volume, Wait};
-use crate::reconcile::call;
+use crate::api::{Capability, DiskId, DiskState, Reason, Reclaim, Ref, Request, Volume, Wait};
 use crate::reconcile::draft::Draft;
+use crate::reconcile::{call, needs};
 use crate::view::{View, disk_key};
 
-/// Succeeds once the disk is dealt with as `reclaim` says, so that the record may go. The Volume has no Attachments.
+/// What the record's owner wants done with the disk.
+#[derive(Clone, Copy)]
+enum Intent {
+    Retain,
+    Delete,
+    /// An operator has given up on the storage, and takes the risk that a disk stays behind.
+    Abandon,
+}
+
+fn intent(volume: &Volume) -> Intent {
+    match volume.spec.reclaim {
+        _ if volume.metadata.is_abandoned() => Intent::Abandon,
+        Reclaim::Retain => Intent::Retain,
+        Reclaim::Delete => Intent::Delete,
+    }
+}
+
+/// Takes the deletion of a Volume one step further. Succeeds once the disk is dealt with, so that the record may go.
+/// This is the only place that plans a DeleteVolume.
+///
+/// **Guarantee.** A disk is deleted only under `reclaim: Delete`, and only when no other record needs it or its data.
+/// The record outlasts every disk that it may have made, unless it is retained or abandoned, and every call that could
+/// still harm the disk's next Volume.
+///
+/// **Assumptions.**
+///
+/// - The Volume has no Attachments, which the caller has checked. A Volume that is being deleted is granted to nobody.
+/// - CreateVolume returns the same disk for the same name.
+/// - A call lands within its landing window or never.
 pub fn reclaim(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
     if call::is_busy(draft) {
         return Err(Wait::new(Reason::CallInProgress, "deletion waits for a call that is under way"));
     }
-    if volume.metadata.is_abandoned() {
-        return abandon(draft, volume);
-    }
-    if volume.status.creation.is_some() {
-        // Only the answer to a repeat says whether there is a disk, and what its id is.
-        return Err(replay(draft, volume));
-    }
-    let Some(disk) = volume.status.external_id.clone() else { return finish_without_disk(draft, volume) };
-    let keeps_it = |other: &&Volume| {
-        let is_more_careful = volume.spec.reclaim == Reclaim::Delete && other.spec.reclaim == Reclaim::Retain;
-        other.status.external_id.is_some() && (!other.is_deleting() || is_more_careful)
-    };
-    if let Some(other) = other_claimants(draft.view, volume).find(keeps_it) {
-        await_late_calls(draft, volume)?;
-        draft.note(volume, "Retained", format!("disk {disk} is kept, as volume {} has it too", other.key()));
-        return Ok(());
-    }
-    await_strangers(draft.view, volume, &disk)?;
-    if let Some(reader) = reader_of(draft.view, volume, &disk) {
-        let message = format!("deletion waits: {reader} has yet to be copied from it");
-        return Err(Wait::new(Reason::StillNeeded, message).on(reader));
-    }
-    match volume.spec.reclaim {
-        Reclaim::Retain => retain(draft, volume, &disk),
-        Reclaim::Delete => {
-            let plugin = call::plugin(draft, &volume.spec.plugin)?;
-            call::require(plugin, Capability::CreateDelete, "spec.reclaim", "delete disks; set it to Retain")?;
-            folder::check_unshared(draft, volume)?;
-            Err(ask(draft, volume, Request::DeleteVolume { disk }, false).wait())
+    match (volume.disk_state(), intent(volume)) {
+        (_, Intent::Abandon) => abandon(draft, volume),
+        (DiskState::Absent, Intent::Retain) => Ok(()),
+        (DiskState::Absent, Intent::Delete) => {
+            if let Some(disk) = &volume.spec.external_id {
+                draft.warn(volume, "MayRemain", format!("disk {disk} was never adopted, so it is not deleted"));
+            }
+            Ok(())
         }
+        // Only the answer to a repeat says whether there is a disk, and what its id is.
+        (DiskState::Creating(creation), _) => {
+            let creation = creation.clone();
+            Err(repeat_creation(draft, volume, creation))
+        }
+        (DiskState::Present(disk) | DiskState::NotACopy(disk) | DiskState::Deleting(disk), intent) => {
+            let disk = disk.clone();
+            match (keeper_of_disk(draft.view, volume), intent) {
+                (Some(keeper), _) => leave_to(keeper, draft, volume, &disk),
+                (None, Intent::Delete) => delete(draft, volume, disk),
+                (None, _) => retain(draft, volume, &disk),
+            }
+        }
+        // The next Volume of this name may get the same folder, which a late delete would destroy.
+        (DiskState::Deleted, _) if conventions::sub_dir(&volume.parameters()).is_some() => {
+            await_late_calls(draft, volume)
+        }
+        (DiskState::Deleted, _) => Ok(()),
     }
 }
 
+/// Another Volume that has the same disk, and is either staying or more careful with it.
+fn keeper_of_disk<'a>(view: &'a View, volume: &Volume) -> Option<&'a Volume> {
+    others_with_same_id(view, volume).find(|other| {
+        let is_more_careful = volume.spec.reclaim == Reclaim::Delete && other.spec.reclaim == Reclaim::Retain;
+        other.has_disk() && (!other.is_deleting() || is_more_careful)
+    })
+}
+
+fn leave_to(keeper: &Volume, draft: &mut Draft, volume: &Volume, disk: &DiskId) -> Result<(), Wait> {
+    await_late_calls(draft, volume)?;
+    draft.note(volume, "Retained", format!("disk {disk} is kept, as volume {} has it too", keeper.key()));
+    Ok(())
+}
+
+/// Succeeds once the disk is on no node, and nothing has yet to be copied from it.
+fn check_unused(draft: &Draft, volume: &Volume, disk: &DiskId) -> Result<(), Wait> {
+    check_not_attached_for_another(draft, volume, disk)?;
+    let Some(reader) = reader_of(draft.view, volume, disk) else { return Ok(()) };
+    Err(Wait::new(Reason::StillNeeded, format!("deletion waits: {reader} has yet to be copied from it")).on(reader))
+}
+
+/// Always waits, because only the driver's answer makes the disk `Deleted`.
+fn delete(draft: &mut Draft, volume: &mut Volume, disk: DiskId) -> Result<(), Wait> {
+    check_unused(draft, volume, &disk)?;
+    let plugin = needs::plugin(draft, &volume.spec.plugin)?;
+    needs::capability(plugin, Capability::CreateDelete, "spec.reclaim", "delete disks; set it to Retain")?;
+    folder::check_unshared(draft, volume)?;
+    Err(ask(draft, volume, Request::DeleteVolume { disk }, false).wait())
+}
+
 /// The plugin has answered DeleteVolume with OK.
-pub fn disk_is_deleted(draft: &mut Draft, volume: &mut Volume, disk: &Name) {
+pub fn disk_is_deleted(draft: &mut Draft, volume: &mut Volume, disk: &DiskId) {
     volume.status.external_id = None;
     let plugin = draft.view.plugin(&volume.spec.plugin);
     if plugin.is_some_and(|plugin| conventions::ignores_delete(&plugin.status.provider, disk)) {
@@ -57,22 +112,19 @@ pub fn disk_is_deleted(draft: &mut Draft, volume: &mut Volume, disk: &Name) {
     }
 }
 
-fn has_tried_to_delete(volume: &Volume) -> bool {
-    volume.status.call.method == Some(Method::DeleteVolume)
-}
-
-/// While the record stays, no other Volume can adopt the disk, so no late call can hit its next user.
+/// While the record stays, no other Volume can adopt the disk, so no late call can hit the Volume that has it next.
 fn await_late_calls(draft: &mut Draft, volume: &Volume) -> Result<(), Wait> {
     let message = "deletion waits: a call got no answer, and could hit the volume that has the disk next";
-    call::await_window(draft, volume.status.call.window(), message)?;
+    call::await_window(draft, volume.status.call.window, message)?;
     let message = "deletion waits: a detach got no answer, and could hit the volume that adopts the disk";
     volume.status.late_detaches.iter().try_for_each(|late| call::await_window(draft, Some(late.window()), message))
 }
 
-fn retain(draft: &mut Draft, volume: &Volume, disk: &Name) -> Result<(), Wait> {
+fn retain(draft: &mut Draft, volume: &Volume, disk: &DiskId) -> Result<(), Wait> {
+    check_unused(draft, volume, disk)?;
     await_late_calls(draft, volume)?;
     folder::mark_sharers(draft, volume)?;
-    if has_tried_to_delete(volume) {
+    if let DiskState::Deleting(_) = volume.disk_state() {
         let message = format!(
             "DeleteVolume was tried before reclaim became Retain, so disk {disk} may be gone; if it is still there, \
              adopt it with spec.externalId: {disk}"
@@ -85,7 +137,7 @@ fn retain(draft: &mut Draft, volume: &Volume, disk: &Name) -> Result<(), Wait> {
 }
 
 fn abandon(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
-    if has_tried_to_delete(volume) {
+    if let DiskState::Deleting(_) | DiskState::Deleted = volume.disk_state() {
         await_late_calls(draft, volume)?;
     }
     folder::mark_sharers(draft, volume)?;
@@ -98,24 +150,11 @@ fn abandon(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
     Ok(())
 }
 
-/// The disk is deleted, or the Volume never had one.
-fn finish_without_disk(draft: &mut Draft, volume: &Volume) -> Result<(), Wait> {
-    if has_tried_to_delete(volume) {
-        // The next Volume of this name may get the same folder.
-        let is_folder = conventions::sub_dir(&volume.parameters()).is_some();
-        return if is_folder { await_late_calls(draft, volume) } else { Ok(()) };
-    }
-    if let (Some(disk), Reclaim::Delete) = (&volume.spec.external_id, volume.spec.reclaim) {
-        draft.warn(volume, "MayRemain", format!("disk {disk} was never adopted, so it is not deleted"));
-    }
-    Ok(())
-}
-
 /// A snapshot or a clone that has yet to be made from the disk.
-pub fn reader_of(view: &View, volume: &Volume, disk: &Name) -> Option<Ref> {
+pub fn reader_of(view: &View, volume: &Volume, disk: &DiskId) -> Option<Ref> {
     let snapshots = view.snapshots_of_volume(&volume.key()).iter();
     let mut unfinished = snapshots.filter(|snapshot| snapshot.status.origin.is_some() && !snapshot.status.ready_to_use);
-    let clone = view.volumes_copying(&disk_key(&volume.spec.plugin, disk)).first();
+    let clone = view.volumes_being_cloned(&disk_key(&volume.spec.plugin, disk)).first();
     let reader = unfinished.next().map(|snapshot| snapshot.reference()).or(clone.map(|clone| clone.reference()));
     let promised = promised_copy(volume, &volume.spec.plugin, view.volumes_to_clone(&volume.key()));
     reader.or(promised.filter(|_| volume.can_be_copied()))

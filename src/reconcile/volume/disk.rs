@@ -1,14 +1,18 @@
 //! Creating and adopting the disk behind a Volume.
 
 use super::{conventions, deletion, growth, shape};
-use crate::api::*;
-use crate::reconcile::call::{self, Attempt, Wish};
-use crate::reconcile::draft::{Draft, waiting_on};
+use crate::api::{
+    Attempts, CallError, Capability, Code, CreateOn, Creation, DiskId, DiskState, Key, Name, Plugin, PluginKnowledge,
+    Reason, Record, Ref, Reply, Request, Size, Snapshot, Spec, Topology, Volume, VolumeSpec, Wait, digest, reaches,
+};
+use crate::reconcile::call::{self, Attempt, WantedCall};
+use crate::reconcile::cause::waiting_on;
+use crate::reconcile::draft::Draft;
 use crate::reconcile::route::{Route, confinement, is_node_local, place_of, route};
-use crate::reconcile::{Call, Topic};
+use crate::reconcile::{Call, Cost, Topic, needs};
 use crate::view::{Table, View, disk_key, global};
 
-/// How many node plugins are asked where a disk without a first user may go.
+/// How many node plugins are asked where a disk that waits for no allocation may go.
 const SAMPLED_NODES: usize = 256;
 
 /// Records how the Volume's own call ended.
@@ -17,12 +21,14 @@ pub fn take_outcome(draft: &mut Draft, volume: &mut Volume) {
     match (&call.call.request, result) {
         (Request::CreateVolume(asked), Ok(Reply::Volume { disk, capacity, context, topology, has_source })) => {
             let status = &mut volume.status;
-            (status.external_id, status.creation) = (Some(disk.clone()), None);
-            (status.context, status.topology) = (context.clone(), topology.clone());
+            status.external_id = Some(disk.clone());
+            status.creation = None;
+            status.context = context.clone();
+            status.topology = topology.clone();
             status.capacity = capacity.or(asked.capacity);
             status.not_a_copy = !has_source && (asked.from_disk.is_some() || asked.from_snapshot.is_some());
             status.names_sent = conventions::has_names(&asked.parameters);
-            unsettle_claimants(draft, volume);
+            invalidate_rivals(draft, volume);
             draft.note(volume, "Created", format!("created disk {disk}"));
         }
         (Request::CreateVolume(asked), Err(error)) if call::made_nothing(call, error) => {
@@ -58,20 +64,27 @@ fn grown_to(call: &Call, reported: Size) -> Size {
 
 /// Succeeds once the Volume has a disk that can be used.
 pub fn provide(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
-    if let Some(disk) = &volume.status.external_id {
-        if volume.status.not_a_copy {
-            let message = format!("spec.source: the plugin made disk {disk} without saying that it is a copy");
-            return Err(Wait::new(Reason::Refused, message));
+    match volume.disk_state() {
+        DiskState::Absent => create_or_adopt(draft, volume),
+        DiskState::Creating(creation) => {
+            let creation = creation.clone();
+            Err(repeat_creation(draft, volume, creation))
         }
-        return is_unrivalled(draft.view, volume);
+        DiskState::Present(_) => check_unrivalled(draft.view, volume),
+        DiskState::NotACopy(disk) => {
+            let message = format!("spec.source: the plugin made disk {disk} without saying that it is a copy");
+            Err(Wait::new(Reason::Refused, message))
+        }
+        // Only a record that is being deleted gets this far, and a deletion is never taken back.
+        DiskState::Deleting(_) | DiskState::Deleted => Err(Wait::new(Reason::Refused, "its disk has been deleted")),
     }
-    if volume.status.creation.is_some() {
-        return Err(replay(draft, volume));
-    }
+}
+
+fn create_or_adopt(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
     // A disk to adopt is taken to have the least size that was stated, so a raise while it waits still grows it.
     let stated = volume.spec.capacity.filter(|_| volume.spec.external_id.is_some());
     volume.status.capacity = stated.map(|stated| volume.status.capacity.map_or(stated, |earlier| earlier.min(stated)));
-    let plugin = call::plugin(draft, &volume.spec.plugin)?;
+    let plugin = needs::plugin(draft, &volume.spec.plugin)?;
     draft.watch(Topic::Record(plugin.reference()));
     volume.status.defaults = Some(Box::new(plugin.spec.volume_defaults.clone())).filter(|d| **d != Default::default());
     match volume.spec.external_id.clone() {
@@ -83,58 +96,69 @@ pub fn provide(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
     }
 }
 
-fn adopt(draft: &mut Draft, volume: &mut Volume, plugin: &Plugin, disk: Name) -> Result<(), Wait> {
-    is_unrivalled(draft.view, volume)?;
-    let runs_without_controller = plugin.spec.attach_required == Some(false) && plugin.status.controllers_expected == 0;
-    match plugin.status.controller_required {
-        None => return Err(call::unheard(plugin)),
-        Some(true) if !runs_without_controller => {}
-        Some(_) => {
-            bind(draft, volume);
-            return Ok(());
-        }
+fn adopt(draft: &mut Draft, volume: &mut Volume, plugin: &Plugin, disk: DiskId) -> Result<(), Wait> {
+    check_unrivalled(draft.view, volume)?;
+    let runs_without_controller = plugin.is_deployed_without_controller() && plugin.status.controllers_expected == 0;
+    let can_be_asked = match plugin.status.knowledge() {
+        PluginKnowledge::Nothing => return Err(needs::answer_of(plugin)),
+        PluginKnowledge::NodeOnly => false,
+        PluginKnowledge::AwaitingController | PluginKnowledge::Controller { .. } => !runs_without_controller,
+    };
+    if !can_be_asked {
+        bind(draft, volume);
+        return Ok(());
     }
-    let (context, parameters) = (volume.spec.context.clone(), volume.parameters());
+    let context = volume.spec.context.clone();
+    let parameters = volume.parameters();
     let request = Request::ValidateVolume { disk, shape: shape(volume, plugin), context, parameters };
     Err(ask(draft, volume, request, false).wait())
 }
 
 /// Another Volume with a better claim to the disk: it has it already, or asked first.
 fn rival<'a>(view: &'a View, volume: &Volume) -> Option<&'a Volume> {
-    let rank =
-        |volume: &Volume| (volume.status.external_id.is_none(), volume.metadata.creation_timestamp, volume.uid());
-    other_claimants(view, volume).find(|other| rank(other) < rank(volume))
+    let rank = |volume: &Volume| (!volume.has_disk(), volume.metadata.creation_timestamp, volume.uid());
+    others_with_same_id(view, volume).find(|other| rank(other) < rank(volume))
 }
 
 /// Even a Volume that has its disk can have a rival: after a restore, CreateVolume may return one that was adopted.
-pub fn is_unrivalled(view: &View, volume: &Volume) -> Result<(), Wait> {
+pub fn check_unrivalled(view: &View, volume: &Volume) -> Result<(), Wait> {
     let Some((rival, disk)) = rival(view, volume).zip(volume.disk()) else { return Ok(()) };
     let message = format!("spec.externalId: disk {disk} belongs to volume {}", rival.key());
     Err(Wait::new(Reason::DiskTaken, message).on(rival.reference()))
 }
 
-pub fn other_claimants<'a>(view: &'a View, volume: &Volume) -> impl Iterator<Item = &'a Volume> + use<'a> {
-    let (disk, uid) = (volume.disk().map(|disk| disk_key(&volume.spec.plugin, disk)), volume.uid());
-    let claimants = disk.map_or(&[][..], |disk| view.volumes_with_disk(&disk));
-    claimants.iter().map(AsRef::as_ref).filter(move |other| other.uid() != uid)
+pub fn others_with_same_id<'a>(view: &'a View, volume: &Volume) -> impl Iterator<Item = &'a Volume> + use<'a> {
+    let disk = volume.disk().map(|disk| disk_key(&volume.spec.plugin, disk));
+    let uid = volume.uid();
+    let with_same_id = disk.map_or(&[][..], |disk| view.volumes_with_disk(&disk));
+    with_same_id.iter().map(AsRef::as_ref).filter(move |other| other.uid() != uid)
 }
 
-/// Rewriting them fails any binding or grant of theirs that was planned before this Volume had the disk.
-fn unsettle_claimants(draft: &mut Draft, volume: &Volume) {
-    other_claimants(draft.view, volume).take(draft.room()).for_each(|other| draft.write(other.clone()));
+/// Rewrites the other Volumes that name this disk. Any adoption or grant of theirs that was planned before this Volume
+/// had the disk then fails.
+fn invalidate_rivals(draft: &mut Draft, volume: &Volume) {
+    for other in others_with_same_id(draft.view, volume) {
+        // Their size is not weighed, since a transaction that is refused is safer than one that leaves a rival out.
+        if draft.has_room(Cost::GUARD) {
+            draft.write(other.clone());
+        }
+    }
 }
 
 fn bind(draft: &mut Draft, volume: &mut Volume) {
     let Some(disk) = volume.spec.external_id.clone() else { return };
-    unsettle_claimants(draft, volume);
+    invalidate_rivals(draft, volume);
     draft.note(volume, "Adopted", format!("adopted disk {disk}"));
-    let (spec, status) = (&volume.spec, &mut volume.status);
-    (status.external_id, status.capacity) = (Some(disk), status.capacity.or(spec.capacity));
-    (status.context, status.topology) = (spec.context.clone(), spec.topology.clone());
+    let spec = &volume.spec;
+    let status = &mut volume.status;
+    status.external_id = Some(disk);
+    status.capacity = status.capacity.or(spec.capacity);
+    status.context = spec.context.clone();
+    status.topology = spec.topology.clone();
 }
 
 fn creation(draft: &mut Draft, volume: &Volume, plugin: &Plugin) -> Result<Creation, Wait> {
-    call::require(plugin, Capability::CreateDelete, "spec.externalId is not set", "create disks")?;
+    needs::capability(plugin, Capability::CreateDelete, "spec.externalId is not set", "create disks")?;
     let mut creation = Creation {
         name: conventions::disk_name(volume),
         capacity: volume.spec.capacity,
@@ -146,12 +170,12 @@ fn creation(draft: &mut Draft, volume: &Volume, plugin: &Plugin) -> Result<Creat
     };
     let source = volume.spec.source.clone().unwrap_or_default();
     let (copied_plugin, least) = if let Some(name) = &source.snapshot {
-        call::require(plugin, Capability::Snapshot, "spec.source.snapshot", "restore snapshots")?;
+        needs::capability(plugin, Capability::Snapshot, "spec.source.snapshot", "restore snapshots")?;
         let snapshot = usable(draft, &draft.view.snapshots, Snapshot::can_be_copied, volume, name)?;
         creation.from_snapshot = snapshot.status.external_id.clone();
         (snapshot.plugin(), snapshot.status.size)
     } else if let Some(name) = &source.volume {
-        call::require(plugin, Capability::Clone, "spec.source.volume", "clone volumes")?;
+        needs::capability(plugin, Capability::Clone, "spec.source.volume", "clone volumes")?;
         let original = usable(draft, &draft.view.volumes, Volume::can_be_copied, volume, name)?;
         creation.from_disk = original.status.external_id.clone();
         (Some(&original.spec.plugin), original.status.capacity)
@@ -180,7 +204,7 @@ fn usable<'a, S: Spec>(
     draft.watch(Topic::Record(record.clone()));
     match sources.get(&record.key()) {
         Some(source) if can_be_copied(source) && is_promised(source, volume) => Ok(source),
-        Some(source) => Err(waiting_on(source, Reason::SourceNotReady, "is not ready")),
+        Some(source) => Err(waiting_on(draft, source, Reason::SourceNotReady, "is not ready")),
         None => Err(Wait::new(Reason::SourceNotReady, format!("spec.source: {record} does not exist")).on(record)),
     }
 }
@@ -197,10 +221,17 @@ pub fn promised_copy<S: Spec>(source: &Record<S>, plugin: &Name, copies: &[std::
 
 /// A deletion of the source that was planned on the same state must not land as well.
 fn hold_source(draft: &mut Draft, volume: &Volume) {
-    let (view, Some(source)) = (draft.view, &volume.spec.source) else { return };
-    let key = |name: &Option<Name>| name.as_ref().map(|name| volume.key().sibling(name));
-    key(&source.snapshot).and_then(|key| view.snapshots.get(&key)).inspect(|snapshot| draft.hold(snapshot));
-    key(&source.volume).and_then(|key| view.volumes.get(&key)).inspect(|original| draft.hold(original));
+    let Some(source) = &volume.spec.source else { return };
+    if let Some(name) = &source.snapshot
+        && let Some(snapshot) = draft.view.snapshots.get(&volume.key().sibling(name))
+    {
+        draft.hold(snapshot);
+    }
+    if let Some(name) = &source.volume
+        && let Some(original) = draft.view.volumes.get(&volume.key().sibling(name))
+    {
+        draft.hold(original);
+    }
 }
 
 /// Where a copy must be made: beside its source, if the plugin's disks are local to nodes.
@@ -213,13 +244,15 @@ pub fn source_topology<'a>(view: &'a View, key: &Key, spec: &VolumeSpec) -> &'a 
 }
 
 fn requisite(draft: &mut Draft, volume: &Volume, plugin: &Plugin) -> Result<Vec<Topology>, Wait> {
-    let (view, name) = (draft.view, plugin.name());
+    let view = draft.view;
+    let name = plugin.name();
     let beside_source = source_topology(view, &volume.key(), &volume.spec);
     let allowed = if beside_source.is_empty() { &volume.spec.topology } else { beside_source };
     let place = if volume.spec.create_on == Some(CreateOn::FirstUse) {
-        let users = view.allocations_using_volume(&volume.key());
-        let users = users.iter().filter(|user| user.is_wanted() && super::is_meant_for(volume, user));
-        let mut places = users.filter_map(|user| Some(&view.node(&user.spec.node)?.plugin(name)?.storage.topology));
+        let all = view.allocations_using_volume(&volume.key());
+        let placed = all.iter().filter(|allocation| allocation.is_wanted() && super::is_meant_for(volume, allocation));
+        let mut places =
+            placed.filter_map(|allocation| Some(&view.node(&allocation.spec.node)?.plugin(name)?.storage.topology));
         let unused = || Wait::new(Reason::WaitingForFirstUse, "the disk is made when a job that mounts it is placed");
         Some(places.find(|place| reaches(place, allowed)).ok_or_else(unused)?)
     } else if is_node_local(view, name) {
@@ -268,11 +301,9 @@ fn create(draft: &mut Draft, volume: &mut Volume, creation: Creation, is_replay:
     attempt.wait()
 }
 
-pub fn replay(draft: &mut Draft, volume: &mut Volume) -> Wait {
-    match volume.status.creation.clone() {
-        Some(creation) => create(draft, volume, *creation, true),
-        None => Wait::new(Reason::CallInProgress, "CreateVolume is under way"),
-    }
+/// Repeats CreateVolume with the stored arguments, which returns the same disk if an earlier attempt made one.
+pub fn repeat_creation(draft: &mut Draft, volume: &mut Volume, creation: Creation) -> Wait {
+    create(draft, volume, creation, true)
 }
 
 pub fn hold_secret(draft: &mut Draft, volume: &Volume) {
@@ -288,19 +319,27 @@ pub fn ask(draft: &mut Draft, volume: &mut Volume, request: Request, is_replay: 
         _ => volume.topology().to_vec(),
     };
     let route = Route { node: None, spread: volume.uid().bits(), topology: &topology, is_undo: volume.is_deleting() };
-    let (subject, secret) = (volume.uid(), volume.secret());
-    let (plugin, mount_flags) = (&volume.spec.plugin, &volume.spec.mount_flags);
+    let subject = volume.uid();
+    let secret = volume.secret();
+    let plugin = &volume.spec.plugin;
+    let mount_flags = &volume.spec.mount_flags;
     call::attempt(
         draft,
         &mut volume.status.call,
-        Wish { subject, plugin, request, secret, mount_flags, route, is_replay },
+        WantedCall { subject, plugin, request, secret, mount_flags, route, is_replay },
     )
 }
 
-/// After a restore, the disk may still be on a node for a Volume that the backup does not know.
-pub fn await_strangers(view: &View, volume: &Volume, disk: &Name) -> Result<(), Wait> {
-    let mut attachments = view.attachments_with_disk(&disk_key(&volume.spec.plugin, disk)).iter();
-    attachments.find(|attachment| attachment.volume_key() != volume.key()).map_or(Ok(()), |stranger| {
-        Err(waiting_on(stranger, Reason::VolumeInUse, &format!("has the same disk on node {}", stranger.spec.node)))
-    })
+/// Succeeds unless the disk is on a node for another Volume, as it can be when a restored backup does not know that one.
+pub fn check_not_attached_for_another(draft: &Draft, volume: &Volume, disk: &DiskId) -> Result<(), Wait> {
+    let attachments = draft.view.attachments_with_disk(&disk_key(&volume.spec.plugin, disk));
+    match attachments.iter().find(|attachment| attachment.volume_key() != volume.key()) {
+        Some(other) => Err(waiting_on(
+            draft,
+            other,
+            Reason::VolumeInUse,
+            &format!("has the same disk on node {}", other.spec.node),
+        )),
+        None => Ok(()),
+    }
 }

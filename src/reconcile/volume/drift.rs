@@ -3,9 +3,12 @@
 use std::time::Duration;
 
 use super::attachment::Attachments;
-use crate::api::*;
+use crate::api::{
+    AttachmentPhase, Attempts, Capability, ConditionType, DiskId, Key, Metadata, Name, Plugin, Reason, Request,
+    Revision, StorageNodeId, Volume, Wait,
+};
 use crate::reconcile::Sighting;
-use crate::reconcile::call::{self, Wish};
+use crate::reconcile::call::{self, WantedCall};
 use crate::reconcile::draft::Draft;
 use crate::reconcile::route::Route;
 use crate::view::{View, disk_key, global};
@@ -13,7 +16,7 @@ use crate::view::{View, disk_key, global};
 /// Asks for the next page of the list when it is due.
 pub fn survey(draft: &mut Draft, plugin: &Plugin) {
     let is_listed = plugin.can(Capability::ListPublishedNodes) && plugin.can(Capability::Attach);
-    if !is_listed || plugin.spec.attach_required == Some(false) {
+    if !is_listed || plugin.is_deployed_without_controller() {
         return;
     }
     let survey = draft.facts.surveys.get(plugin.name()).cloned().unwrap_or_default();
@@ -28,7 +31,7 @@ pub fn survey(draft: &mut Draft, plugin: &Plugin) {
     // Instances take turns, since one whose disks are local to its node lists only those.
     let route = Route { node: None, spread: survey.round.into(), topology: &[], is_undo: false };
     let request = Request::ListPublished { token: survey.token };
-    let wish = Wish {
+    let wanted = WantedCall {
         subject: plugin.uid(),
         plugin: plugin.name(),
         request,
@@ -37,7 +40,7 @@ pub fn survey(draft: &mut Draft, plugin: &Plugin) {
         route,
         is_replay: false,
     };
-    call::attempt(draft, &mut Attempts::default(), wish);
+    call::attempt(draft, &mut Attempts::default(), wanted);
 }
 
 /// The volumes on one page whose records disagree with it, or say that they did. A disk that is not listed proves
@@ -45,12 +48,11 @@ pub fn survey(draft: &mut Draft, plugin: &Plugin) {
 pub fn sightings(
     view: &View,
     plugin: &Name,
-    disks: Vec<(Name, Vec<Name>)>,
+    disks: Vec<(DiskId, Vec<StorageNodeId>)>,
     asked_at: Revision,
 ) -> Vec<(Key, Sighting)> {
-    let sighting = |(disk, mut storage_nodes): (Name, Vec<Name>)| {
-        let volume =
-            view.volumes_with_disk(&disk_key(plugin, &disk)).iter().find(|v| v.status.external_id.is_some())?;
+    let sighting = |(disk, mut storage_nodes): (DiskId, Vec<StorageNodeId>)| {
+        let volume = view.volumes_with_disk(&disk_key(plugin, &disk)).iter().find(|volume| volume.has_disk())?;
         let mut expected: Vec<_> =
             view.attachments_of_volume(&volume.key()).iter().map(|a| &a.spec.storage_node).collect();
         expected.sort();
@@ -67,8 +69,8 @@ pub fn compare(draft: &mut Draft, volume: &mut Volume, attachments: &mut Attachm
     if !is_unchanged(&volume.metadata) || !attachments.iter().all(|attachment| is_unchanged(&attachment.metadata)) {
         return;
     }
-    let stranger = sighting.storage_nodes.iter().find(|id| attachments.iter().all(|a| a.spec.storage_node != **id));
-    let verdict = stranger.map_or(Ok(()), |id| {
+    let unknown = sighting.storage_nodes.iter().find(|id| attachments.iter().all(|a| a.spec.storage_node != **id));
+    let verdict = unknown.map_or(Ok(()), |id| {
         Err(Wait::new(
             Reason::UnknownAttachment,
             format!("the storage has the disk attached to {id}, which Berth did not ask for"),

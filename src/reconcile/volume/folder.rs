@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use super::conventions::{sent_parameters, setting, sub_dir, unfilled};
 use super::deletion::reader_of;
 use crate::api::{Reason, Reclaim, SHARED_FOLDER_ANNOTATION, Strings, Volume, Wait};
+use crate::reconcile::Cost;
 use crate::reconcile::draft::Draft;
 use crate::view::View;
 
@@ -23,7 +24,7 @@ fn settings(volume: &Volume) -> Strings {
 
 /// The share and the folder as one path, if the volume has or may have a disk in a folder that its user named.
 pub fn folder_of(volume: &Volume) -> Option<PathBuf> {
-    if volume.status.external_id.is_none() && volume.status.creation.is_none() {
+    if !volume.disk_state().may_exist() {
         return None;
     }
     let settings = settings(volume);
@@ -55,12 +56,11 @@ pub fn check_unshared(draft: &mut Draft, volume: &Volume) -> Result<(), Wait> {
     let view = draft.view;
     for other in sharers(view, volume) {
         let is_given_up = other.is_deleting() && other.spec.reclaim == Reclaim::Delete;
-        let is_being_copied =
-            other.status.external_id.as_ref().is_some_and(|disk| reader_of(view, other, disk).is_some());
+        let is_being_copied = other.disk_state().id().is_some_and(|disk| reader_of(view, other, disk).is_some());
         if !is_given_up || is_being_copied || !view.attachments_of_volume(&other.key()).is_empty() {
             return Err(held(format!("volume {} is in the same folder", other.key())).on(other.reference()));
         }
-        if draft.room() > 0 {
+        if draft.has_room(Cost::GUARD) {
             draft.rest_on(other);
         }
     }
@@ -73,14 +73,13 @@ pub fn mark_sharers(draft: &mut Draft, volume: &Volume) -> Result<(), Wait> {
         if other.metadata.annotations.contains_key(SHARED_FOLDER_ANNOTATION) {
             continue;
         }
-        if draft.room() == 0 {
+        let mut marked = other.clone();
+        marked.metadata.annotations.insert(SHARED_FOLDER_ANNOTATION.into(), volume.key().to_string());
+        if !draft.try_write(marked) {
             let message = "deletion waits: the volumes in the same folder are being marked";
             draft.wake_at(draft.now);
             return Err(Wait::new(Reason::StillNeeded, message));
         }
-        let mut marked = other.clone();
-        marked.metadata.annotations.insert(SHARED_FOLDER_ANNOTATION.into(), volume.key().to_string());
-        draft.write(marked);
     }
     Ok(())
 }

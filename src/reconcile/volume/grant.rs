@@ -1,10 +1,17 @@
 //! Who may use a volume. A grant is a claim on an Attachment, and the access mode is enforced where it is written.
 
-use super::attachment::{Attachments, attachment_key};
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::attachment::{Attachments, CHANGE_OF_ATTACHMENT};
 use super::{disk, shape};
-use crate::api::*;
-use crate::reconcile::call;
-use crate::reconcile::draft::{Draft, waiting_on};
+use crate::api::{
+    Allocation, Attachment, AttachmentPhase, AttachmentSpec, Claim, DiskState, Key, Kind, Limit, Name, Reason, Ref,
+    Volume, Wait, reaches, short_digest,
+};
+use crate::reconcile::cause::waiting_on;
+use crate::reconcile::draft::{Draft, fitted};
+use crate::reconcile::needs;
 use crate::view::{View, global};
 
 /// The Attachment through which `allocation` holds `volume`.
@@ -12,10 +19,21 @@ pub fn claim_of<'a>(view: &'a View, allocation: &Allocation, volume: &Name) -> O
     let on_node = view.attachments_on_node(&global(&allocation.spec.node));
     let of_volume = view.attachments_of_volume(&allocation.key().sibling(volume));
     let mut candidates = if of_volume.len() < on_node.len() { of_volume.iter() } else { on_node.iter() };
-    candidates.find(|found| found.spec.volume == *volume && found.is_claimed_by(allocation.uid())).map(AsRef::as_ref)
+    candidates.find(|found| found.spec.volume == *volume && found.is_claimed_by(allocation.id())).map(AsRef::as_ref)
 }
 
-/// An ephemeral volume is for its owner alone, though the next copy will have one of the same name.
+/// Predictable, so that there is only ever one for a volume and a node.
+fn attachment_key(volume: &Key, node: &Name) -> Key {
+    let stem = format!("{}-{node}", volume.name);
+    volume.sibling(&fitted(&stem, &short_digest(&(&volume.name, node), 6)))
+}
+
+/// The Allocation that a claim was granted to, if its record still exists.
+pub fn allocation_of<'a>(view: &'a View, attachment: &Attachment, claim: &Claim) -> Option<&'a Arc<Allocation>> {
+    view.allocations.get(&attachment.key().sibling(&claim.allocation)).filter(|found| found.id() == claim.uid)
+}
+
+/// An ephemeral volume is for its owner alone, though its successor will have one of the same name.
 pub fn is_meant_for(volume: &Volume, allocation: &Allocation) -> bool {
     let mut owners = volume.metadata.owner_references.iter().filter(|owner| owner.kind == Kind::Allocation);
     owners.all(|owner| owner.uid == allocation.uid())
@@ -33,92 +51,130 @@ fn flags_digest(volume: &Volume) -> Name {
 
 /// Whether an allocation on the attachment's node could be granted the volume through it.
 pub fn is_next_in_line(draft: &Draft, volume: &Volume, attachment: &Attachment) -> bool {
-    let users = draft.view.allocations_using_volume(&volume.key()).iter();
-    let mut waiting = users.filter(|user| user.is_wanted() && user.spec.node == attachment.spec.node);
-    waiting.any(|user| terms(draft, volume, user).is_ok_and(|terms| terms.storage_node == attachment.spec.storage_node))
+    draft.view.allocations_using_volume(&volume.key()).iter().any(|allocation| {
+        allocation.is_wanted()
+            && allocation.spec.node == attachment.spec.node
+            && needed_attachment(draft, volume, allocation)
+                .is_ok_and(|needed| needed.storage_node == attachment.spec.storage_node)
+    })
 }
 
-/// Grants the volume to those who wait for it, longest first. Whether there was any.
+/// Grants the volume to the allocations that wait for it. Returns whether there was any grant.
+///
+/// **Guarantee.** The claims on a volume never exceed its access mode, and nobody is granted a volume while an
+/// allocation that the mode rules out may still have it mounted.
+///
+/// **Assumptions.**
+///
+/// - An agent mounts a volume only for an allocation that has a claim.
+/// - A claim ends only when its allocation has finished, or with its Attachment, which goes only as `detach` allows.
+/// - `attachments` has all of the volume's Attachments. The caller rewrites the Volume with every grant, so of two steps
+///   that were planned on the same state only one lands.
 pub fn grant(draft: &mut Draft, volume: &Volume, attachments: &mut Attachments) -> bool {
-    let users = draft.view.allocations_using_volume(&volume.key());
-    draft.spend(users.len());
-    let holders: std::collections::HashSet<_> =
-        attachments.iter().flat_map(|a| &a.status.claims).map(|c| c.uid).collect();
-    let mut waiting: Vec<_> = users.iter().filter(|user| user.is_wanted() && !holders.contains(&user.uid())).collect();
-    let is_attached = |user: &Allocation| attachments.iter().any(|attachment| attachment.spec.node == user.spec.node);
-    waiting.sort_by_cached_key(|user| (!is_attached(user), draft.facts.moments.seniority(user)));
-
-    let (mut granted, room) = (0, draft.room() / 4);
-    for user in waiting {
-        let verdict =
-            terms(draft, volume, user).and_then(|terms| admit(volume, user, attachments.iter()).map(|()| terms));
-        draft.follow(&verdict);
-        let Ok(terms) = verdict else { continue };
-        if !attachments.iter().any(|attachment| attachment.spec.node == user.spec.node) {
-            let mut attachment = draft.make(&attachment_key(&volume.key(), &user.spec.node), terms);
-            if !attachment.spec.attach {
-                attachment.status.phase = AttachmentPhase::Attached;
-            }
-            attachments.add(attachment);
-        }
-        let claim = Claim { allocation: user.name().clone(), uid: user.uid(), read_only: only_reads(volume, user) };
-        let attachment = attachments.iter_mut().find(|attachment| attachment.spec.node == user.spec.node);
-        attachment.into_iter().for_each(|attachment| attachment.status.claims.push(claim.clone()));
-        granted += 1;
-        if granted >= room {
+    let mut has_granted = false;
+    for allocation in waiting_in_order(draft, volume, attachments) {
+        if !draft.has_room(CHANGE_OF_ATTACHMENT) {
             break;
         }
+        let claim = Claim {
+            allocation: allocation.name().clone(),
+            uid: allocation.id(),
+            read_only: only_reads(volume, allocation),
+        };
+        match (admit(draft, volume, allocation, attachments.iter()), attachments.on_node(&allocation.spec.node)) {
+            (Err(wait), _) => {
+                draft.follow_wait(&wait);
+                continue;
+            }
+            (Ok(_), Some(attachment)) => attachment.status.claims.push(claim),
+            (Ok(spec), None) => {
+                let mut attachment = draft.make(&attachment_key(&volume.key(), &allocation.spec.node), spec);
+                if !attachment.spec.attach {
+                    attachment.status.phase = AttachmentPhase::Attached;
+                }
+                attachment.status.claims.push(claim);
+                attachments.add(attachment);
+            }
+        }
+        draft.reserve(CHANGE_OF_ATTACHMENT);
+        has_granted = true;
     }
-    if granted > 0 {
+    if has_granted {
         disk::hold_secret(draft, volume);
     }
-    granted > 0
+    has_granted
 }
 
-fn only_reads(volume: &Volume, user: &Allocation) -> bool {
+/// Those on a node that has the volume already come first, and then those that have waited longest.
+fn waiting_in_order<'a>(draft: &mut Draft<'a>, volume: &Volume, attachments: &Attachments) -> Vec<&'a Arc<Allocation>> {
+    let all = draft.view.allocations_using_volume(&volume.key());
+    draft.count_reads(all.len());
+    let claims = attachments.iter().flat_map(|attachment| &attachment.status.claims);
+    let granted: HashSet<_> = claims.map(|claim| claim.uid).collect();
+    let mut waiting: Vec<_> =
+        all.iter().filter(|allocation| allocation.is_wanted() && !granted.contains(&allocation.id())).collect();
+    let has_volume = |node: &Name| attachments.iter().any(|attachment| attachment.spec.node == *node);
+    waiting.sort_by_cached_key(|allocation| {
+        (!has_volume(&allocation.spec.node), draft.facts.moments.seniority(allocation))
+    });
+    waiting
+}
+
+/// The Attachment through which `allocation` may be granted the volume now.
+fn admit<'a>(
+    draft: &Draft,
+    volume: &Volume,
+    allocation: &Allocation,
+    attachments: impl Iterator<Item = &'a Attachment>,
+) -> Result<AttachmentSpec, Wait> {
+    let spec = needed_attachment(draft, volume, allocation)?;
+    for attachment in attachments {
+        check_access_mode(draft, volume, allocation, attachment)?;
+    }
+    Ok(spec)
+}
+
+fn only_reads(volume: &Volume, allocation: &Allocation) -> bool {
     volume.spec.access_mode.access().writers == Limit::None
-        || user.spec.volume(volume.name()).is_some_and(|used| used.read_only)
+        || allocation.spec.volume(volume.name()).is_some_and(|used| used.read_only)
 }
 
-/// The Attachment that `user` needs, once every fact that goes into it is known.
-fn terms(draft: &Draft, volume: &Volume, user: &Allocation) -> Result<AttachmentSpec, Wait> {
-    let not_ready = |state| waiting_on(volume, Reason::VolumeNotReady, state);
-    if !is_meant_for(volume, user) {
+/// The Attachment that `allocation` needs, once every fact that goes into it is known.
+fn needed_attachment(draft: &Draft, volume: &Volume, allocation: &Allocation) -> Result<AttachmentSpec, Wait> {
+    let not_ready = |state| waiting_on(draft, volume, Reason::VolumeNotReady, state);
+    if !is_meant_for(volume, allocation) {
         return Err(not_ready("still belongs to the previous copy"));
     }
     if volume.is_deleting() {
         return Err(not_ready("is being deleted"));
     }
-    let disk = volume.status.external_id.as_ref().filter(|_| !volume.status.not_a_copy);
-    let external_id = disk.ok_or_else(|| not_ready("is not ready"))?.clone();
-
-    disk::is_unrivalled(draft.view, volume)?;
-    disk::await_strangers(draft.view, volume, &external_id)?;
-    let plugin = call::plugin(draft, &volume.spec.plugin)?;
-    let attach = match (plugin.spec.attach_required, plugin.status.attach_required) {
-        (Some(false), _) => false,
-        (_, Some(required)) => required,
-        (_, None) => return Err(call::unheard(plugin)),
-    };
+    let DiskState::Present(disk) = volume.disk_state() else { return Err(not_ready("is not ready")) };
+    disk::check_unrivalled(draft.view, volume)?;
+    disk::check_not_attached_for_another(draft, volume, disk)?;
+    let plugin = needs::plugin(draft, &volume.spec.plugin)?;
+    let attach = plugin.attaches().ok_or_else(|| needs::answer_of(plugin))?;
     let secret = volume.secret();
-    secret.as_ref().map(|key| call::secret(draft, key)).transpose()?;
+    if let Some(key) = &secret {
+        needs::secret(draft, key)?;
+    }
 
-    let node = draft.view.node(&user.spec.node).filter(|node| node.is_ready());
-    let same_plugin = user.spec.volume(volume.name()).is_some_and(|used| used.plugin == volume.spec.plugin);
+    let node = draft.view.node(&allocation.spec.node).filter(|node| node.is_ready());
+    let same_plugin = allocation.spec.volume(volume.name()).is_some_and(|used| used.plugin == volume.spec.plugin);
     let storage = node.and_then(|node| node.plugin(plugin.name())).filter(|instance| instance.healthy && same_plugin);
     let Some(storage) = storage.map(|instance| &instance.storage).filter(|at| reaches(&at.topology, volume.topology()))
     else {
-        let message = format!("node {} has no healthy plugin {} that reaches the disk", user.spec.node, plugin.name());
+        let message =
+            format!("node {} has no healthy plugin {} that reaches the disk", allocation.spec.node, plugin.name());
         return Err(
-            Wait::new(Reason::NodePluginUnavailable, message).on(Ref::new(Kind::Node, &global(&user.spec.node)))
+            Wait::new(Reason::NodePluginUnavailable, message).on(Ref::new(Kind::Node, &global(&allocation.spec.node)))
         );
     };
     Ok(AttachmentSpec {
         volume: volume.name().clone(),
-        node: user.spec.node.clone(),
+        node: allocation.spec.node.clone(),
         volume_uid: volume.uid(),
         plugin: plugin.name().clone(),
-        external_id,
+        external_id: disk.clone(),
         storage_node: storage.id.clone(),
         attach,
         secret,
@@ -128,36 +184,41 @@ fn terms(draft: &Draft, volume: &Volume, user: &Allocation) -> Result<Attachment
     })
 }
 
-/// The access mode's table, applied to one more user.
-fn admit<'a>(
+/// Succeeds if the volume's access mode admits `allocation` beside what `existing` stands for.
+fn check_access_mode(
+    draft: &Draft,
     volume: &Volume,
-    user: &Allocation,
-    attachments: impl Iterator<Item = &'a Attachment>,
+    allocation: &Allocation,
+    existing: &Attachment,
 ) -> Result<(), Wait> {
-    let (mode, writes) = (volume.spec.access_mode, !only_reads(volume, user));
+    let mode = volume.spec.access_mode;
     let access = mode.access();
-    let is_sole_writer = writes && access.writers == Limit::One;
-    for attachment in attachments {
-        let (node, status) = (&attachment.spec.node, &attachment.status);
-        let is_elsewhere = *node != user.spec.node;
-        let excludes = |claim: &&Claim| {
-            access.allocations == Limit::One
-                || is_elsewhere && access.nodes == Limit::One
-                || is_sole_writer && !claim.read_only
-        };
-        if let Some(claim) = status.claims.iter().find(excludes).filter(|_| status.phase != AttachmentPhase::Detaching)
-        {
-            let holder = Ref::new(Kind::Allocation, &volume.key().sibling(&claim.allocation));
-            let message = format!("{} ({mode}) is held by {holder} on node {node}", volume.reference());
-            return Err(Wait::new(Reason::VolumeInUse, message).on(holder));
+    let node = &existing.spec.node;
+    let is_same_node = *node == allocation.spec.node;
+    let is_one_node_too_many = !is_same_node && access.nodes == Limit::One;
+    let must_write_alone = !only_reads(volume, allocation) && access.writers == Limit::One;
+    let rules_it_out = |claim: &&Claim| {
+        access.allocations == Limit::One || is_one_node_too_many || (must_write_alone && !claim.read_only)
+    };
+    let is_detaching = existing.status.phase == AttachmentPhase::Detaching;
+    let is_leaving = is_detaching || existing.spec.abandoned;
+    let must_leave_first =
+        || Err(waiting_on(draft, existing, Reason::VolumeInUse, &format!("must first leave node {node}")));
+
+    match existing.status.claims.iter().find(rules_it_out) {
+        Some(claim) if !is_detaching => {
+            let rival = Ref::new(Kind::Allocation, &volume.key().sibling(&claim.allocation));
+            let message = format!("{} ({mode}) is held by {rival} on node {node}", volume.reference());
+            Err(Wait::new(Reason::VolumeInUse, message).on(rival))
         }
+        // Even without a claim, the disk may still be attached to that node.
+        _ if is_one_node_too_many => must_leave_first(),
+        // A node has one Attachment of a volume, and one that is leaving never comes back.
+        _ if is_leaving && is_same_node => must_leave_first(),
         // After a restore, a leaving Attachment may have a writer that no claim names.
-        let is_leaving = status.phase == AttachmentPhase::Detaching || attachment.spec.abandoned;
-        if is_leaving && (!is_elsewhere || is_sole_writer) || is_elsewhere && access.nodes == Limit::One {
-            return Err(waiting_on(attachment, Reason::VolumeInUse, &format!("must first leave node {node}")));
-        }
+        _ if is_leaving && must_write_alone => must_leave_first(),
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 /// Succeeds once `allocation` holds `volume` and it is attached to the allocation's node.
@@ -168,14 +229,13 @@ pub fn wait_for_volume(draft: &Draft, allocation: &Allocation, volume: &Name) ->
     };
     match claim_of(draft.view, allocation, volume) {
         Some(attachment) if attachment.status.phase == AttachmentPhase::Attached => Ok(()),
-        Some(attachment) => Err(waiting_on(attachment, Reason::WaitingForAttachment, "is not attached yet")),
+        Some(attachment) => Err(waiting_on(draft, attachment, Reason::WaitingForAttachment, "is not attached yet")),
         None => {
             let volume = draft.view.volumes.get(&key).ok_or_else(|| {
                 Wait::new(Reason::VolumeMissing, format!("volume {volume} does not exist"))
                     .on(Ref::new(Kind::Volume, &key))
             })?;
-            terms(draft, volume, allocation)?;
-            admit(volume, allocation, draft.view.attachments_of_volume(&key).iter().map(AsRef::as_ref))?;
+            admit(draft, volume, allocation, draft.view.attachments_of_volume(&key).iter().map(AsRef::as_ref))?;
             Err(pending(Ref::new(Kind::Attachment, &attachment_key(&key, &allocation.spec.node))))
         }
     }

@@ -2,17 +2,15 @@
 
 use super::attachment::Attachments;
 use super::{disk, shape};
-use crate::api::*;
+use crate::api::{AttachmentPhase, Capability, ConditionType, Plugin, Reason, Request, Size, Volume, Wait};
 use crate::reconcile::call::{self, Attempt};
 use crate::reconcile::draft::Draft;
+use crate::reconcile::needs;
 
 /// The size that the disk has yet to be given.
 fn shortfall(volume: &Volume) -> Option<Size> {
     let has = volume.status.growing_to.or(volume.status.capacity);
-    volume
-        .spec
-        .capacity
-        .filter(|wanted| volume.status.external_id.is_some() && !volume.is_deleting() && Some(*wanted) > has)
+    volume.spec.capacity.filter(|wanted| volume.has_disk() && !volume.is_deleting() && Some(*wanted) > has)
 }
 
 pub fn needs_offline(draft: &Draft, volume: &Volume) -> bool {
@@ -29,9 +27,8 @@ pub fn comes_first(draft: &mut Draft, volume: &mut Volume, attachments: &Attachm
     if !needs_offline(draft, volume) || attachments.iter().next().is_some() {
         return false;
     }
-    grow(draft, volume, attachments);
-    let resized = volume.status.conditions.get(ConditionType::Resized);
-    call::is_busy(draft) || resized.is_some_and(|resized| resized.reason == Reason::CallInProgress)
+    let verdict = grow_disk(draft, volume, attachments);
+    call::is_busy(draft) || verdict.is_err_and(|wait| wait.reason == Reason::CallInProgress)
 }
 
 pub fn disk_has_grown(draft: &mut Draft, volume: &mut Volume, size: Size, node_must_grow: bool) {
@@ -43,7 +40,8 @@ pub fn disk_has_grown(draft: &mut Draft, volume: &mut Volume, size: Size, node_m
 }
 
 fn finish(draft: &mut Draft, volume: &mut Volume, size: Size) {
-    (volume.status.capacity, volume.status.growing_to) = (Some(size), None);
+    volume.status.capacity = Some(size);
+    volume.status.growing_to = None;
     draft.note(volume, "Grown", format!("grown to {size}"));
 }
 
@@ -55,15 +53,15 @@ pub fn grow(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) {
 
 fn grow_disk(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) -> Result<(), Wait> {
     let (Some(capacity), Some(disk)) = (shortfall(volume), volume.status.external_id.clone()) else { return Ok(()) };
-    let plugin = call::plugin(draft, &volume.spec.plugin)?;
+    let plugin = needs::plugin(draft, &volume.spec.plugin)?;
     if !plugin.can(Capability::ControllerGrow)
         && plugin.can(Capability::NodeGrow)
-        && plugin.status.attach_required.is_some()
+        && plugin.status.knowledge().is_complete()
     {
         volume.status.growing_to = Some(capacity);
         return Ok(());
     }
-    call::require(plugin, Capability::ControllerGrow, "spec.capacity", "grow volumes")?;
+    needs::capability(plugin, Capability::ControllerGrow, "spec.capacity", "grow volumes")?;
     if let Some(attachment) = attachments.iter().next().filter(|_| needs_offline(draft, volume)) {
         let message = format!("plugin {} grows a volume only while it is detached; restart its job", plugin.name());
         return Err(Wait::new(Reason::GrowsOffline, message).on(attachment.reference()));
@@ -75,7 +73,7 @@ fn grow_disk(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) 
 fn grow_file_system(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) -> Result<(), Wait> {
     let Some(size) = volume.status.growing_to else { return Ok(()) };
     let mounted = attachments.iter().filter(|attachment| attachment.status.phase != AttachmentPhase::Detaching);
-    let reports: Vec<_> = mounted.map(|attachment| (attachment, draft.facts.volumes.get(&attachment.uid()))).collect();
+    let reports: Vec<_> = mounted.map(|attachment| (attachment, draft.facts.volumes.get(&attachment.id()))).collect();
     if reports.is_empty() {
         if draft.view.plugin(&volume.spec.plugin).is_some_and(|plugin| plugin.can(Capability::ControllerGrow)) {
             volume.status.capacity = Some(size);

@@ -1,14 +1,17 @@
 //! A Volume and its Attachments. They are planned together, so one decision sees every contender and at most one
 //! controller call is in flight for a disk.
 
+mod attach;
 mod attachment;
 mod conventions;
 mod deletion;
+mod detach;
 mod disk;
 mod drift;
 mod folder;
 mod grant;
 mod growth;
+mod late_detach;
 mod schedule;
 
 pub use disk::{promised_copy, source_topology};
@@ -19,7 +22,7 @@ pub use schedule::take_snapshots;
 
 use super::call;
 use super::draft::{Draft, release};
-use crate::api::*;
+use crate::api::{Capability, Key, Kind, Plugin, PluginKnowledge, Reason, Ref, Shape, Usage, Volume, VolumeMode, Wait};
 use crate::words::counted;
 
 /// How many names `status.nodes` and `status.allocations` hold, so that a record's size does not grow with the cluster.
@@ -35,16 +38,16 @@ pub fn plan(draft: &mut Draft, key: &Key) {
         call::follow_window(draft, &mut volume.status.call, &volume.spec.plugin);
         drift::compare(draft, volume, &mut attachments);
     }
-    attachments.let_go(draft, volume.as_mut());
+    attachments.take_in_endings(draft, volume.as_mut());
     let (Some(stored), Some(mut volume)) = (stored, volume) else {
         attachments.advance(draft, None);
         return attachments.save(draft);
     };
 
-    attachment::follow_late_detaches(draft, &mut volume);
+    late_detach::follow(draft, &mut volume);
     let ready = if volume.is_deleting() { Ok(()) } else { disk::provide(draft, &mut volume) };
-    let granted =
-        !growth::comes_first(draft, &mut volume, &attachments) && grant::grant(draft, &volume, &mut attachments);
+    let must_grow_first = growth::comes_first(draft, &mut volume, &attachments);
+    let has_granted = !must_grow_first && grant::grant(draft, &volume, &mut attachments);
     attachments.advance(draft, Some(&volume));
     growth::grow(draft, &mut volume, &attachments);
     let ready = if volume.is_deleting() { retire(draft, &mut volume, &attachments) } else { ready };
@@ -54,7 +57,7 @@ pub fn plan(draft: &mut Draft, key: &Key) {
     draft.set_ready(&mut volume, ready);
 
     attachments.save(draft);
-    if granted {
+    if has_granted {
         // Every grant writes the Volume, so of two that were planned on the same state only one can land.
         draft.write(Volume::clone(stored));
     }
@@ -63,14 +66,13 @@ pub fn plan(draft: &mut Draft, key: &Key) {
 
 /// Completes a deletion, once nothing holds the volume.
 fn retire(draft: &mut Draft, volume: &mut Volume, attachments: &attachment::Attachments) -> Result<(), Wait> {
-    let holders: Vec<_> = attachments.iter().flat_map(|attachment| &attachment.status.claims).collect();
-    if let Some(first) = holders.first() {
+    let claims: Vec<_> = attachments.iter().flat_map(|attachment| &attachment.status.claims).collect();
+    if let Some(first) = claims.first() {
         let others =
-            if holders.len() > 1 { format!(" and {}", counted(holders.len() - 1, "other")) } else { String::new() };
-        let holder = Ref::new(Kind::Allocation, &volume.key().sibling(&first.allocation));
-        return Err(
-            Wait::new(Reason::StillNeeded, format!("deletion waits: it is held by {holder}{others}")).on(holder)
-        );
+            if claims.len() > 1 { format!(" and {}", counted(claims.len() - 1, "other")) } else { String::new() };
+        let allocation = Ref::new(Kind::Allocation, &volume.key().sibling(&first.allocation));
+        return Err(Wait::new(Reason::StillNeeded, format!("deletion waits: it is held by {allocation}{others}"))
+            .on(allocation));
     }
     if let Some(attachment) = attachments.iter().next() {
         let message = format!("deletion waits: it is still attached to node {}", attachment.spec.node);
@@ -82,8 +84,8 @@ fn retire(draft: &mut Draft, volume: &mut Volume, attachments: &attachment::Atta
 
 /// An ephemeral volume goes when its allocation has finished, though a Batch job keeps that record for its logs.
 fn expire_with_owner(draft: &Draft, volume: &mut Volume) {
-    let users = draft.view.allocations_using_volume(&volume.key());
-    let owner = users.iter().find(|allocation| volume.metadata.is_owned_by(allocation.uid()));
+    let allocations = draft.view.allocations_using_volume(&volume.key());
+    let owner = allocations.iter().find(|allocation| volume.metadata.is_owned_by(allocation.uid()));
     if owner.is_some_and(|owner| owner.status.phase.is_finished()) {
         let time = draft.view.deletion_time(&volume.reference(), draft.now);
         volume.metadata.deletion_timestamp.get_or_insert(time);
@@ -95,7 +97,7 @@ fn summarise(draft: &mut Draft, volume: &mut Volume, attachments: &attachment::A
     status.nodes = attachments.iter().map(|attachment| attachment.spec.node.clone()).take(LISTED).collect();
     let claims = attachments.iter().flat_map(|attachment| &attachment.status.claims);
     status.allocations = claims.map(|claim| claim.allocation.clone()).take(LISTED).collect();
-    let usage = attachments.iter().find_map(|attachment| draft.facts.volumes.get(&attachment.uid())?.usage);
+    let usage = attachments.iter().find_map(|attachment| draft.facts.volumes.get(&attachment.id())?.usage);
     if let Some(usage) = usage.filter(|usage| status.usage.is_none_or(|shown| is_news(&shown, usage))) {
         status.usage = Some(usage);
     }
@@ -113,10 +115,13 @@ fn is_news(shown: &Usage, measured: &Usage) -> bool {
 }
 
 fn shape(volume: &Volume, plugin: &Plugin) -> Shape {
-    let judge = match plugin.status.controller_required {
-        Some(true) if plugin.status.attach_required.is_some() => Capability::ControllerMultiWriter,
-        _ => Capability::NodeMultiWriter,
+    // The service that gets the first call about a disk says which access modes the driver knows.
+    let multi_writer = match plugin.status.knowledge() {
+        PluginKnowledge::Controller { .. } => Capability::ControllerMultiWriter,
+        PluginKnowledge::Nothing | PluginKnowledge::AwaitingController | PluginKnowledge::NodeOnly => {
+            Capability::NodeMultiWriter
+        }
     };
     let fs_type = volume.fs_type().filter(|_| volume.spec.mode == VolumeMode::Filesystem);
-    Shape { access_mode: volume.spec.access_mode.for_csi(plugin.can(judge)), mode: volume.spec.mode, fs_type }
+    Shape { access_mode: volume.spec.access_mode.for_csi(plugin.can(multi_writer)), mode: volume.spec.mode, fs_type }
 }

@@ -12,7 +12,7 @@ const SEQUENCE_ANNOTATION: &str = "berth.dev/sequence";
 const SNAPSHOTS_PER_STEP: usize = 16;
 
 pub fn take_snapshots(draft: &mut Draft, volume: &mut Volume) {
-    let is_usable = volume.status.external_id.is_some() && !volume.is_deleting();
+    let is_usable = volume.has_disk() && !volume.is_deleting();
     let Some(schedule) = volume.spec.snapshots.clone().filter(|_| is_usable) else {
         volume.status.next_snapshot_time = None;
         return;
@@ -25,8 +25,10 @@ pub fn take_snapshots(draft: &mut Draft, volume: &mut Volume) {
     }
 
     let ready = own.iter().rev().filter(|snapshot| snapshot.status.ready_to_use);
-    for surplus in ready.skip(schedule.keep as usize).take(draft.room().min(SNAPSHOTS_PER_STEP)) {
-        draft.delete(Object::Snapshot(Arc::clone(surplus)));
+    for surplus in ready.skip(schedule.keep as usize).take(SNAPSHOTS_PER_STEP) {
+        if !draft.try_delete(Object::Snapshot(Arc::clone(surplus))) {
+            break;
+        }
     }
 
     let last_served = own.last().and_then(|newest| newest.metadata.creation_timestamp);
@@ -67,11 +69,13 @@ fn oldest_first<'a>(draft: &Draft<'a>, volume: &Volume) -> Vec<&'a Arc<Snapshot>
 
 fn number_the_rest(draft: &mut Draft, oldest_first: &[&Arc<Snapshot>], mut sequence: u64) {
     let unnumbered = oldest_first.iter().filter(|snapshot| sequence_of(snapshot).is_none());
-    for stored in unnumbered.take(draft.room().min(SNAPSHOTS_PER_STEP)) {
+    for stored in unnumbered.take(SNAPSHOTS_PER_STEP) {
         sequence = sequence.saturating_add(1);
         let mut snapshot = Snapshot::clone(stored);
         snapshot.metadata.annotations.insert(SEQUENCE_ANNOTATION.into(), sequence.to_string());
-        draft.write(snapshot);
+        if !draft.try_write(snapshot) {
+            break;
+        }
     }
 }
 

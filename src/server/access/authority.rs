@@ -89,8 +89,10 @@ fn generate() -> anyhow::Result<Vec<u8>> {
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     // Every node and kubeconfig pins this certificate, so its expiry would cut them all off on the same day.
-    (params.not_before, params.not_after) = (date_time_ymd(1970, 1, 1), date_time_ymd(9999, 12, 31));
-    let (certificate, seed) = (params.self_signed(&key)?.pem(), Sensitive::new(Digest(random()?).to_string()));
+    params.not_before = date_time_ymd(1970, 1, 1);
+    params.not_after = date_time_ymd(9999, 12, 31);
+    let certificate = params.self_signed(&key)?.pem();
+    let seed = Sensitive::new(Digest(random()?).to_string());
     Ok(serde_json::to_vec(&Stored { format: FORMAT, certificate, key: Sensitive::new(key.serialize_pem()), seed })?)
 }
 

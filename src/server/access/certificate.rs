@@ -33,7 +33,8 @@ pub fn tls_config(authority: Arc<Authority>, hosts: Vec<String>, clock: Clock) -
         .with_cert_resolver(Arc::new(Renewing::new(authority, hosts, clock)?));
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     // Clients keep their connections, or are commands that exit: none would resume a session.
-    (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
     Ok(Arc::new(config))
 }
 
@@ -91,8 +92,10 @@ fn issue(authority: &Authority, hosts: &[String], now: Timestamp) -> anyhow::Res
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     params.use_authority_key_identifier_extension = true;
-    let (epoch, elapsed) = (date_time_ymd(1970, 1, 1), now.since(Timestamp::default()));
-    (params.not_before, params.not_after) = (epoch + elapsed.saturating_sub(BACKDATED), epoch + elapsed + LIFETIME);
+    let epoch = date_time_ymd(1970, 1, 1);
+    let elapsed = now.since(Timestamp::default());
+    params.not_before = epoch + elapsed.saturating_sub(BACKDATED);
+    params.not_after = epoch + elapsed + LIFETIME;
     let key = super::authority::new_key()?;
     // Agents know only the digest of the CA's certificate, so it goes along.
     let chain = vec![params.signed_by(&key, &authority.issuer)?.into(), authority.certificate.clone()];

@@ -20,8 +20,9 @@ use crate::api::Role;
 use crate::cache::{Clock, Cluster};
 use crate::credentials::Connector;
 use crate::link::Hub;
+use crate::server::authorise::Caller;
 use crate::server::reply::{SendWithin, holding};
-use crate::server::shares::{Caller, Pool};
+use crate::server::shares::Pool;
 use crate::store::Memory;
 
 /// Serves `api` until the test ends, and connects to it over HTTP/2.
@@ -74,9 +75,10 @@ async fn http2_headers_past_64_kib_are_refused() {
 
 #[test]
 fn a_connection_past_its_tokens_share_is_closed_and_an_admins_is_not() {
-    let (strangers, clients) = (Arc::new(Semaphore::new(100)), Pool::new(4, "connections"));
+    let anonymous_slots = Arc::new(Semaphore::new(100));
+    let clients = Pool::new(4, "connections");
     let visits = [Role::ReadOnly, Role::ReadOnly, Role::ReadOnly, Role::Admin].map(|role| {
-        let visit = Visit::new(strangers.clone().try_acquire_owned().unwrap(), clients.clone());
+        let visit = Visit::new(anonymous_slots.clone().try_acquire_owned().unwrap(), clients.clone());
         let caller = Caller { token: role.to_string().into(), role };
         // A second request on a connection takes no more room.
         for _ in 0..2 {
@@ -85,5 +87,5 @@ fn a_connection_past_its_tokens_share_is_closed_and_an_admins_is_not() {
         visit
     });
     assert_eq!(visits.each_ref().map(|visit| visit.hang_up.is_cancelled()), [false, false, true, false]);
-    assert_eq!(strangers.available_permits(), 99);
+    assert_eq!(anonymous_slots.available_permits(), 99);
 }

@@ -26,7 +26,8 @@ pub struct CredentialFiles {
 
 impl CredentialFiles {
     pub fn new(folder: &Path, server: String, tokens: Arc<Tokens>, controllers: watch::Receiver<Vec<String>>) -> Self {
-        let (kubeconfig, join_token) = (folder.join("kubeconfig"), folder.join("join-token"));
+        let kubeconfig = folder.join("kubeconfig");
+        let join_token = folder.join("join-token");
         Self { kubeconfig, join_token, server, tokens, controllers, writing: Mutex::default() }
     }
 
@@ -37,14 +38,16 @@ impl CredentialFiles {
         let write = async |path: &Path, content| {
             write_private(path, content).await.with_context(|| format!("cannot write {}", path.display()))
         };
-        let (config, token) = (self.kubeconfig_for(&admin), join.expose() + "\n");
+        let config = self.kubeconfig_for(&admin);
+        let token = join.expose() + "\n";
         tokio::try_join!(write(&self.kubeconfig, config), write(&self.join_token, token))?;
         Ok(join)
     }
 
     /// Writes them again whenever a token or the list of controllers changes. It never returns.
     pub async fn keep_current(&self) {
-        let (mut tokens, mut controllers) = (self.tokens.changes(), self.controllers.clone());
+        let mut tokens = self.tokens.changes();
+        let mut controllers = self.controllers.clone();
         loop {
             if let Err(error) = self.write().await {
                 tracing::error!("{error:#}; mend that, and restart the controller to have its credentials written");
@@ -62,9 +65,11 @@ impl CredentialFiles {
         let url = |address: &String| format!("https://{address}");
         let controllers = self.controllers.borrow();
         let others: BTreeSet<_> = controllers.iter().filter(|other| **other != self.server).map(url).collect();
-        let (server, others) = (json!(url(&self.server)), json!(others));
+        let server = json!(url(&self.server));
+        let others = json!(others);
         let authority = BASE64_STANDARD.encode(&self.tokens.authority().pem);
-        let (user, token) = (json!(bearer.name()), bearer.expose());
+        let user = json!(bearer.name());
+        let token = bearer.expose();
         format!(
             "apiVersion: v1
 kind: Config

@@ -1,4 +1,4 @@
-//! What every request passes: it goes to the hub, or on to the API with the caller's role, or no further.
+//! What every request passes: it goes to the hub, or on to the API with its [`Caller`], or no further.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -17,11 +17,11 @@ use tower::ServiceExt;
 
 use super::Tokens;
 use super::visit::Visit;
-use crate::api::{Role, limits};
+use crate::api::limits;
 use crate::credentials::Bearer;
 use crate::link::{Hub, OPEN_PATH, TUNNEL_PATH};
 use crate::server::ApiError;
-use crate::server::shares::{Caller, TokenName};
+use crate::server::authorise::{Caller, Target, Verb, check_api_user, is_allowed};
 
 pub struct Gate {
     pub api: Router,
@@ -36,26 +36,26 @@ impl Gate {
             let message = format!("a request's target and headers may be {} KiB", limits::HEADER_BYTES >> 10);
             return ApiError::headers_too_large(message).into_response();
         }
-        let caller = self.caller(request.headers()).await;
-        match (request.uri().path(), caller) {
-            (OPEN_PATH, caller) => {
-                let invited = matches!(caller, Some((_, Role::Join)));
+        let identified = self.identify(request.headers()).await;
+        match (request.uri().path(), identified) {
+            (OPEN_PATH, identified) => {
+                let invited = identified.is_some_and(|(_, caller)| is_allowed(&caller, Verb::Join, Target::Cluster));
                 self.hub.serve_link(request.into_body(), invited, move || visit.welcome_agent()).await.map(Body::new)
             }
             (TUNNEL_PATH, _) => self.hub.serve_tunnel(request, || visit.welcome_agent()).map(Body::new),
-            (_, Some((bearer, role @ (Role::Admin | Role::ReadOnly)))) => {
-                if let Err(refusal) = visit.welcome_client(&Caller { token: bearer.name().clone(), role }) {
+            ("/healthz" | "/readyz", identified)
+                if identified.as_ref().is_none_or(|(_, caller)| check_api_user(caller).is_err()) =>
+            {
+                self.api.clone().oneshot(request).await.into_response()
+            }
+            (_, Some((bearer, caller))) => {
+                if let Err(refusal) = check_api_user(&caller).and_then(|()| visit.welcome_client(&caller)) {
                     return refusal.into_response();
                 }
-                request.extensions_mut().insert(TokenName(bearer.name().clone()));
-                request.extensions_mut().insert(role);
+                request.extensions_mut().insert(caller);
                 let request = request.map(|body| self.until_revoked(Body::new(body), &bearer));
                 let Ok(response) = self.api.clone().oneshot(request).await;
                 response.map(|body| self.until_revoked(body, &bearer))
-            }
-            ("/healthz" | "/readyz", _) => self.api.clone().oneshot(request).await.into_response(),
-            (_, Some((_, Role::Join))) => {
-                ApiError::forbidden("a join token only lets an agent join; use a kubeconfig").into_response()
             }
             (_, None) => {
                 let refusal = ApiError::unauthorized(if request.headers().contains_key(AUTHORIZATION) {
@@ -68,10 +68,11 @@ impl Gate {
         }
     }
 
-    async fn caller(&self, headers: &HeaderMap) -> Option<(Bearer, Role)> {
+    async fn identify(&self, headers: &HeaderMap) -> Option<(Bearer, Caller)> {
         let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
         let bearer = Bearer::parse(token.trim()).filter(|_| scheme.eq_ignore_ascii_case("bearer"))?;
-        self.tokens.role_of(&bearer).await.map(|role| (bearer, role))
+        let caller = Caller { token: bearer.name().clone(), role: self.tokens.role_of(&bearer).await? };
+        Some((bearer, caller))
     }
 
     /// Only a body of unknown length, such as a watch, a log or a command's input, can go on for ever.

@@ -28,9 +28,9 @@ const MAX_CONNECTIONS: u64 = 32_768;
 /// For the store, the data folder and connections to other controllers.
 const SPARE_FILES: u64 = 256;
 /// Connections that have shown no credential yet. More wait in the kernel's queue.
-const MAX_STRANGERS: usize = 2048;
+const MAX_ANONYMOUS: usize = 2048;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-const STRANGER_TIMEOUT: Duration = Duration::from_secs(30);
+const ANONYMOUS_TIMEOUT: Duration = Duration::from_secs(30);
 /// Also how long an HTTP/1.1 connection may be idle.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_STREAMS: u32 = 1024;
@@ -58,7 +58,8 @@ pub async fn serve(listener: TcpListener, tls: Arc<ServerConfig>, gate: Gate, sh
         .max_concurrent_streams(MAX_STREAMS)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(2 * STREAM_WINDOW);
-    let (http1, http2) = (http.clone().http1_only(), http.http2_only());
+    let http1 = http.clone().http1_only();
+    let http2 = http.http2_only();
     let limit = connection_limit();
     let clients = Pool::new(limit / 2, "connections of clients");
     let port = Arc::new(Port { tls: tls.into(), http1, http2, gate, clients, shutdown });
@@ -69,12 +70,12 @@ pub async fn serve(listener: TcpListener, tls: Arc<ServerConfig>, gate: Gate, sh
 }
 
 async fn accept(listener: TcpListener, limit: usize, port: &Arc<Port>, connections: &TaskTracker) {
-    let strangers = Arc::new(Semaphore::new(MAX_STRANGERS));
+    let anonymous_slots = Arc::new(Semaphore::new(MAX_ANONYMOUS));
     let mut quiet_until = Instant::now();
-    while let Ok(stranger) = strangers.clone().acquire_owned().await {
+    while let Ok(anonymous_slot) = anonymous_slots.clone().acquire_owned().await {
         let trouble = match listener.accept().await {
             Ok((socket, _)) if connections.len() < limit => {
-                connections.spawn(port.clone().converse(socket, stranger));
+                connections.spawn(port.clone().converse(socket, anonymous_slot));
                 continue;
             }
             Ok(_) => format!("{limit} are open, which is the limit"),
@@ -101,10 +102,11 @@ fn connection_limit() -> usize {
 }
 
 impl Port {
-    async fn converse(self: Arc<Self>, socket: TcpStream, stranger: OwnedSemaphorePermit) {
-        let visit = Arc::new(Visit::new(stranger, self.clients.clone()));
+    async fn converse(self: Arc<Self>, socket: TcpStream, anonymous_slot: OwnedSemaphorePermit) {
+        let visit = Arc::new(Visit::new(anonymous_slot, self.clients.clone()));
         let service = service_fn(|request| {
-            let (port, visit) = (self.clone(), visit.clone());
+            let port = self.clone();
+            let visit = visit.clone();
             let hang_up = visit.hang_up.clone();
             async move { Ok::<_, Infallible>(enforce_deadline(port.gate.pass(request, visit).await, hang_up)) }.boxed()
         });
@@ -118,8 +120,8 @@ impl Port {
         });
         let Some(mut connection) = greeting.await else { return };
         let overstayed = async {
-            sleep(STRANGER_TIMEOUT).await;
-            if !visit.is_stranger() {
+            sleep(ANONYMOUS_TIMEOUT).await;
+            if !visit.is_anonymous() {
                 std::future::pending::<()>().await;
             }
         };

@@ -1,7 +1,7 @@
 //! Who may reach a controller: the cluster's CA, tokens, and the TLS port that the API and the link share.
 //!
 //! It touches the store's `access/` keys, Token records, the port, and two files in the data folder. It says who a
-//! caller is, and leaves what each role may do with records to their routes.
+//! caller is, and leaves what a caller may do to `authorise`.
 
 mod authority;
 mod certificate;
@@ -16,16 +16,15 @@ mod tests;
 mod tokens;
 mod visit;
 
+use std::time::Duration;
+
 pub use authority::{ACCESS_KEYS, Authority};
 pub use certificate::tls_config;
 pub use files::CredentialFiles;
 pub use gate::Gate;
 pub use listener::serve;
-pub(super) use routes::require_admin;
 pub use routes::{BACKUP_PATH, Issued, JOIN_TOKEN_PATH, NewToken, TOKENS_PATH, routes};
 pub use tokens::Tokens;
-
-use std::time::Duration;
 
 use crate::store::StoreError;
 

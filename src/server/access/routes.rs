@@ -16,6 +16,7 @@ use super::{CredentialFiles, Tokens};
 use crate::api::{Key, Kind, Name, Ref, Role, Sensitive, limits};
 use crate::credentials::{Bearer, Digest, JoinToken, random};
 use crate::server::ApiError;
+use crate::server::authorise::{Caller, Target, Verb, authorise};
 use crate::store::{Store, backup};
 
 pub const TOKENS_PATH: &str = "/berth/v1/tokens";
@@ -58,16 +59,12 @@ pub fn routes(tokens: Arc<Tokens>, files: Arc<CredentialFiles>, store: Arc<dyn S
         .with_state(Shared { tokens, files, store })
 }
 
-pub fn require_admin(role: Role, deed: &str) -> Result<(), ApiError> {
-    if role == Role::Admin { Ok(()) } else { Err(ApiError::forbidden(format!("only an admin token may {deed}"))) }
-}
-
 async fn create_token(
     State(shared): State<Shared>,
-    Extension(caller): Extension<Role>,
+    Extension(caller): Extension<Caller>,
     request: Request,
 ) -> Result<(StatusCode, Json<Issued>), ApiError> {
-    require_admin(caller, "create tokens")?;
+    authorise(&caller, Verb::IssueToken, Target::Cluster)?;
     let wanted = tokio::time::timeout(limits::REQUEST_TIME, Json::<NewToken>::from_request(request, &())).await;
     let wanted = wanted.map_err(|_| ApiError::too_slow("the body did not arrive in time"))?;
     let Json(NewToken { name, role }) = wanted.map_err(|error| ApiError::bad_request(error.body_text()))?;
@@ -88,9 +85,9 @@ async fn create_token(
 
 async fn rotate_join_token(
     State(shared): State<Shared>,
-    Extension(caller): Extension<Role>,
+    Extension(caller): Extension<Caller>,
 ) -> Result<Json<Issued>, ApiError> {
-    require_admin(caller, "rotate the join token")?;
+    authorise(&caller, Verb::RotateJoinToken, Target::Cluster)?;
     shared.tokens.rotate_join().await?;
     tracing::info!("rotated the join token");
     let unwritten = |error| ApiError::unavailable(format!("the old join token is revoked, but {error:#}"));
@@ -100,9 +97,9 @@ async fn rotate_join_token(
 
 async fn take_backup(
     State(shared): State<Shared>,
-    Extension(caller): Extension<Role>,
+    Extension(caller): Extension<Caller>,
 ) -> Result<impl IntoResponse, ApiError> {
-    require_admin(caller, "take a backup")?;
+    authorise(&caller, Verb::BackUp, Target::Cluster)?;
     let mut chunks = backup::take(&*shared.store, "");
     // Until the first chunk, a failure can still be explained.
     let first = chunks.try_next().await?;
@@ -110,6 +107,10 @@ async fn take_backup(
     Ok(([(CONTENT_TYPE, "application/octet-stream")], body))
 }
 
-async fn list_controllers(State(shared): State<Shared>) -> Json<serde_json::Value> {
-    Json(serde_json::json!({ "controllers": *shared.store.candidates().borrow() }))
+async fn list_controllers(
+    State(shared): State<Shared>,
+    Extension(caller): Extension<Caller>,
+) -> Result<Json<serde_json::Value>, ApiError> {
+    authorise(&caller, Verb::Read, Target::Cluster)?;
+    Ok(Json(serde_json::json!({ "controllers": *shared.store.candidates().borrow() })))
 }

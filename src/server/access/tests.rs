@@ -12,11 +12,14 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::*;
 use crate::api;
-use crate::api::*;
+use crate::api::{
+    Allocation, AllocationId, Down, Features, Hello, Key, Kind, Machine, Name, Ref, Sensitive, Span, Term,
+    TunnelPurpose, TunnelRequest, Uid, Up,
+};
 use crate::cache::{Clock, Cluster};
 use crate::client::{Call, Client, Config};
-use crate::credentials::*;
-use crate::link::*;
+use crate::credentials::{Connector, DialError};
+use crate::link::{Arrival, Dialer, Frame, Hub, Link, TlsDialer, Tunnel};
 use crate::proto::link::Envelope;
 use crate::server::streams;
 use crate::store::Memory;
@@ -57,10 +60,12 @@ impl Site {
         let folder = tempfile::tempdir().unwrap();
         let files = CredentialFiles::new(folder.path(), address.clone(), tokens.clone(), self.controllers.subscribe());
         files.write().await.unwrap();
-        let (files, hub) = (Arc::new(files), Arc::new(Hub::new(address.clone(), self.controllers.subscribe())));
+        let files = Arc::new(files);
+        let hub = Arc::new(Hub::new(address.clone(), self.controllers.subscribe()));
         let api = streams::routes(cluster.clone(), hub.clone(), Connector::new(authority.pin()).unwrap());
         let api = api.merge(routes(tokens.clone(), files.clone(), cluster.store().clone()));
-        let (tls, stop) = (tls_config(authority, Vec::new(), Clock::system()).unwrap(), CancellationToken::new());
+        let tls = tls_config(authority, Vec::new(), Clock::system()).unwrap();
+        let stop = CancellationToken::new();
         tokio::spawn(serve(listener, tls, Gate { api, hub: hub.clone(), tokens: tokens.clone() }, stop.clone()));
         let announcer = hub.clone();
         tokio::spawn(async move { announcer.announce().await });
@@ -133,8 +138,10 @@ async fn asked(link: &mut Link) -> (Uid, TunnelRequest) {
 
 #[tokio::test]
 async fn a_link_carries_large_messages_and_ends_when_either_side_lets_go() {
-    let (controller, folder) = (Controller::alone().await, tempfile::tempdir().unwrap());
-    let (dialer, mut arrivals) = (controller.dialer(folder.path()), controller.hub.open());
+    let controller = Controller::alone().await;
+    let folder = tempfile::tempdir().unwrap();
+    let dialer = controller.dialer(folder.path());
+    let mut arrivals = controller.hub.open();
     let (mut link, mut arrival) = join(&dialer, "a", &mut arrivals).await;
     assert!(arrival.invited && arrival.hello == hello("a"));
     let large = Up::Follow(Key::global("x".repeat(2 << 20)));
@@ -150,8 +157,11 @@ async fn a_link_carries_large_messages_and_ends_when_either_side_lets_go() {
 
 #[tokio::test]
 async fn a_joined_node_needs_neither_its_token_nor_the_controller_it_was_given() {
-    let (site, store, folder) = (Site::default(), Memory::new(), tempfile::tempdir().unwrap());
-    let (leader, follower) = (site.controller(&store).await, site.controller(&store).await);
+    let site = Site::default();
+    let store = Memory::new();
+    let folder = tempfile::tempdir().unwrap();
+    let leader = site.controller(&store).await;
+    let follower = site.controller(&store).await;
     let mut arrivals = leader.hub.open();
     assert!(join(&follower.dialer(folder.path()), "a", &mut arrivals).await.1.invited);
 
@@ -164,8 +174,11 @@ async fn a_joined_node_needs_neither_its_token_nor_the_controller_it_was_given()
 
 #[tokio::test]
 async fn a_node_shows_nothing_to_another_cluster_even_with_its_token() {
-    let (home, other, folder) = (Controller::alone().await, Controller::alone().await, tempfile::tempdir().unwrap());
-    let (mut arrivals, mut elsewhere) = (home.hub.open(), other.hub.open());
+    let home = Controller::alone().await;
+    let other = Controller::alone().await;
+    let folder = tempfile::tempdir().unwrap();
+    let mut arrivals = home.hub.open();
+    let mut elsewhere = other.hub.open();
     join(&home.dialer(folder.path()), "a", &mut arrivals).await;
     drop(home);
     let error = other.dialer(folder.path()).dial(hello("a")).await.err().unwrap();
@@ -177,8 +190,10 @@ async fn a_node_shows_nothing_to_another_cluster_even_with_its_token() {
 
 #[tokio::test]
 async fn a_refused_node_hears_why_and_nothing_else() {
-    let (controller, folder) = (Controller::alone().await, tempfile::tempdir().unwrap());
-    let (dialer, mut arrivals) = (controller.dialer(folder.path()), controller.hub.open());
+    let controller = Controller::alone().await;
+    let folder = tempfile::tempdir().unwrap();
+    let dialer = controller.dialer(folder.path());
+    let mut arrivals = controller.hub.open();
     let refuse = async { arrivals.recv().await.unwrap().down.send(Down::Refused("no".into())).await.unwrap() };
     let mut link = soon(async { tokio::join!(dialer.dial(hello("a")), refuse) }).await.0.unwrap();
     assert_eq!(link.down.recv().await, Some(Down::Refused("no".into())));
@@ -223,12 +238,16 @@ async fn a_stock_grpc_client_with_a_newer_protocol_is_told_which_end_to_upgrade(
 
 #[tokio::test]
 async fn only_the_node_that_was_asked_may_open_a_tunnel_and_only_once() {
-    let (controller, folder) = (Controller::alone().await, tempfile::tempdir().unwrap());
-    let (a, b, mut arrivals) =
-        (controller.dialer(folder.path()), controller.dialer(folder.path()), controller.hub.open());
-    let (mut linked, _other) = (join(&a, "a", &mut arrivals).await, join(&b, "b", &mut arrivals).await);
+    let controller = Controller::alone().await;
+    let folder = tempfile::tempdir().unwrap();
+    let a = controller.dialer(folder.path());
+    let b = controller.dialer(folder.path());
+    let mut arrivals = controller.hub.open();
+    let mut linked = join(&a, "a", &mut arrivals).await;
+    let _other = join(&b, "b", &mut arrivals).await;
     let purpose = TunnelPurpose::Logs { follow: false, tail: None, previous: false };
-    let (node, request) = ("a".into(), TunnelRequest { allocation: Uid::default(), task: "main".into(), purpose });
+    let node = "a".into();
+    let request = TunnelRequest { allocation: AllocationId::default(), task: "main".into(), purpose };
     let agents = async {
         let (id, _) = asked(&mut linked.0).await;
         [b.tunnel(id).await.is_ok(), a.tunnel(id).await.is_ok(), a.tunnel(id).await.is_ok()]
@@ -249,10 +268,14 @@ struct Streaming {
 
 impl Streaming {
     async fn new() -> Self {
-        let (site, store, folder) = (Site::default(), Memory::new(), tempfile::tempdir().unwrap());
-        let (leader, follower) = (site.controller(&store).await, site.controller(&store).await);
+        let site = Site::default();
+        let store = Memory::new();
+        let folder = tempfile::tempdir().unwrap();
+        let leader = site.controller(&store).await;
+        let follower = site.controller(&store).await;
         leader.place_allocation().await;
-        let (dialer, mut arrivals) = (leader.dialer(folder.path()), leader.hub.open());
+        let dialer = leader.dialer(folder.path());
+        let mut arrivals = leader.hub.open();
         let (link, arrival) = join(&dialer, "a", &mut arrivals).await;
         Self { client: follower.client(), dialer, link, leader, _rest: (follower, arrival, arrivals, folder) }
     }
@@ -325,8 +348,8 @@ async fn short_lines_wait_for_a_client_that_has_stalled() {
 async fn short_lines_wait_for_a_controller_that_has_stalled() {
     let mut streaming = Streaming::new().await;
     let purpose = TunnelPurpose::Logs { follow: true, tail: None, previous: false };
-    let (hub, request) =
-        (streaming.leader.hub.clone(), TunnelRequest { allocation: Uid::default(), task: "main".into(), purpose });
+    let hub = streaming.leader.hub.clone();
+    let request = TunnelRequest { allocation: AllocationId::default(), task: "main".into(), purpose };
     let (mut ours, _, theirs) =
         streaming.open(async |_| hub.tunnel(&"a".into(), request).await.unwrap(), Frame::Opened).await;
     trickle(theirs, 3000).await;

@@ -7,7 +7,8 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
 use crate::server::ApiError;
-use crate::server::shares::{Caller, Pool, Share};
+use crate::server::authorise::Caller;
+use crate::server::shares::{Pool, Share};
 
 pub(super) struct Visit {
     standing: Mutex<Standing>,
@@ -17,18 +18,18 @@ pub(super) struct Visit {
 }
 
 enum Standing {
-    Stranger { _room: OwnedSemaphorePermit },
+    Anonymous { _room: OwnedSemaphorePermit },
     Client { _room: Share },
     Agent,
 }
 
 impl Visit {
     pub fn new(room: OwnedSemaphorePermit, clients: Arc<Pool>) -> Self {
-        Self { standing: Mutex::new(Standing::Stranger { _room: room }), clients, hang_up: CancellationToken::new() }
+        Self { standing: Mutex::new(Standing::Anonymous { _room: room }), clients, hang_up: CancellationToken::new() }
     }
 
-    pub fn is_stranger(&self) -> bool {
-        matches!(*self.standing.lock(), Standing::Stranger { .. })
+    pub fn is_anonymous(&self) -> bool {
+        matches!(*self.standing.lock(), Standing::Anonymous { .. })
     }
 
     pub fn welcome_agent(&self) {
@@ -36,10 +37,10 @@ impl Visit {
     }
 
     /// The connection counts against the first token that it shows. If that has too many, it is closed, so that it does
-    /// not keep a stranger's room either.
+    /// not keep an anonymous connection's slot either.
     pub fn welcome_client(&self, caller: &Caller) -> Result<(), ApiError> {
         let mut standing = self.standing.lock();
-        if !matches!(*standing, Standing::Stranger { .. }) {
+        if !matches!(*standing, Standing::Anonymous { .. }) {
             return Ok(());
         }
         match self.clients.take(caller) {

@@ -11,7 +11,7 @@ pub use patch::Patch;
 pub use rules::place;
 
 use super::error::{ApiError, Result};
-use crate::api::*;
+use crate::api::{Metadata, Need, Object, Ref, Revision, Txn, Uid, parse, parse_with_status};
 use crate::cache::Cluster;
 use crate::store::{Outcome, StoreError};
 
@@ -66,7 +66,8 @@ pub struct Admitted {
 pub async fn create(cluster: &Cluster, mut object: Object, options: Options) -> Result<Admitted> {
     rules::default_namespace(&mut object);
     let metadata = object.metadata_mut();
-    (metadata.uid, metadata.resource_version) = Default::default();
+    metadata.uid = Uid::default();
+    metadata.resource_version = 0;
     let target = object.reference();
     let write = edit(cluster, &target, options, |old| match old {
         None => Ok(object.clone()),

@@ -1,7 +1,11 @@
 //! Checks against other records. They give an early answer only: two writes may race, and the reconcilers look again.
 
-use crate::api::*;
-use crate::view::{View, disk_key};
+use crate::api::{
+    ABANDON_ANNOTATION, Access, FORCE_DRAIN_ANNOTATION, FieldError, Job, JobSpec, JobType, Key, Limit, Name, Node,
+    NodeSpec, Object, Reclaim, Record, Snapshot, Spec, TEMPLATE_LABEL, Volume, VolumeMode, VolumeTemplate, limits,
+    movable_volumes, plugin_of, validate_template_update, why_stranded,
+};
+use crate::view::{View, disk_key, snapshot_key};
 
 /// Refuses what can never work, and returns warnings about what will wait.
 pub fn check(view: &View, old: Option<&Object>, new: &Object) -> Result<Vec<String>, Vec<FieldError>> {
@@ -17,7 +21,7 @@ pub fn check(view: &View, old: Option<&Object>, new: &Object) -> Result<Vec<Stri
             }
         }
         Object::Snapshot(snapshot) => {
-            let adoption = |it: &Snapshot| Some(disk_key(it.spec.plugin.as_ref()?, it.spec.external_id.as_ref()?));
+            let adoption = |it: &Snapshot| Some(snapshot_key(it.spec.plugin.as_ref()?, it.spec.external_id.as_ref()?));
             if let Some(id) = newly_adopted(old, snapshot, adoption) {
                 faults.extend(held_by_another(snapshot, view.snapshots_with_id(&id), |spec| spec.reclaim));
             }
@@ -96,7 +100,8 @@ fn held_by_another<S: Spec>(
 ) -> Option<FieldError> {
     let lets_go = |holder: &Record<S>| holder.is_deleting() && reclaim(&holder.spec) == Reclaim::Retain;
     let holder = holders.iter().find(|holder| holder.uid() != record.uid() && !lets_go(holder))?;
-    let (name, namespace) = (holder.reference(), &holder.metadata.namespace);
+    let name = holder.reference();
+    let namespace = &holder.metadata.namespace;
     let state = if holder.is_deleting() {
         "is about to delete it; first set its reclaim to Retain"
     } else {
@@ -113,7 +118,8 @@ fn overruled(view: &View, job: &Job, template: &VolumeTemplate) -> Option<String
         .find(|it| it.metadata.labels.get(TEMPLATE_LABEL) == Some(&template.name));
     let first = || view.volumes.get(&job.key().sibling(&format!("{}-{}-0", job.name(), template.name).into()));
     let volume = marked.or_else(first).filter(|volume| volume.disk().is_some() && !volume.is_deleting())?;
-    let (own, wanted) = (&volume.spec, &template.spec);
+    let own = &volume.spec;
+    let wanted = &template.spec;
     let what = match () {
         () if !volume.metadata.owner_references.is_empty() => return None,
         () if template.ephemeral => "its data, though the template is ephemeral",
@@ -160,7 +166,8 @@ fn mounts(view: &View, job: &Job, faults: &mut Vec<FieldError>, warnings: &mut V
             let Some(volume) = mount.volume.as_ref().and_then(|name| view.volumes.get(&job.key().sibling(name))) else {
                 continue;
             };
-            let (at, name) = (format!("spec.tasks[{index}].mounts[{nth}]"), volume.reference());
+            let at = format!("spec.tasks[{index}].mounts[{nth}]");
+            let name = volume.reference();
             if own_plugin == Some(&volume.spec.plugin) {
                 let message = format_args!("{name} is of the plugin that this job runs, so neither could start first");
                 faults.push(FieldError::new(format_args!("{at}.volume"), message));

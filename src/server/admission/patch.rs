@@ -4,7 +4,7 @@ use json_patch::PatchOperation;
 use serde_json::{Value, json};
 
 use super::{Half, apply, existing};
-use crate::api::*;
+use crate::api::{Object, Ref, limits};
 use crate::server::error::{ApiError, Result};
 use crate::server::redact;
 
@@ -25,7 +25,7 @@ impl Patch {
     pub(super) fn on_record(&self, target: &Ref, old: Option<&Object>, half: Half) -> Result<Object> {
         let mut document = match (self, old) {
             (Self::Apply { .. }, None) => json!({"metadata": {"name": target.name}}),
-            _ => json!(redact::shown_to(Role::Admin, existing(target, old)?)),
+            _ => json!(redact::without_secret_values(existing(target, old)?)),
         };
         match self {
             Self::Apply { manifest, manager, force } if half == Half::Spec => {

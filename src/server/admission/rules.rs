@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use super::apply::APPLIED_FIELDS;
 use super::{Admitted, Half, Preconditions};
-use crate::api::*;
+use crate::api::{
+    AttachmentSpec, DEFAULT_NAMESPACE, FINALIZER, FieldError, Kind, Metadata, Name, Object, Ref, Timestamp, Uid,
+    limits, validate, validate_update,
+};
 use crate::server::error::{ApiError, Result};
 use crate::server::{redact, status};
 
@@ -28,7 +31,8 @@ pub fn place(object: &mut Object, target: &Ref) -> Result<()> {
         object.metadata_mut().namespace = target.namespace.clone();
     }
     if object.reference() != *target {
-        let (written, named) = (object.metadata().key(), target.key());
+        let written = object.metadata().key();
+        let named = target.key();
         return Err(ApiError::bad_request(format_args!("the body is about {written}, but the path names {named}")));
     }
     Ok(())
@@ -56,7 +60,8 @@ pub fn updated(old: &Object, mut new: Object) -> Result<Admitted> {
         Arc::make_mut(plugin).status.implicit = false;
     }
     let mut warnings = Vec::new();
-    let (stored, spec_changed) = (old.metadata(), !new.has_spec_of(old));
+    let stored = old.metadata();
+    let spec_changed = !new.has_spec_of(old);
     let metadata = new.metadata_mut();
     if stored.is_deleting() && has_cleanup(stored) && !has_cleanup(metadata) {
         warnings
@@ -112,7 +117,8 @@ pub fn shows(stored: Option<&Object>, written: &Object, half: Half) -> bool {
 }
 
 fn require(stored: &Object, expected: Preconditions) -> Result<()> {
-    let (target, found) = (stored.reference(), stored.metadata());
+    let target = stored.reference();
+    let found = stored.metadata();
     if ![Uid::default(), found.uid].contains(&expected.uid) {
         return Err(ApiError::conflict(format_args!("{target} was deleted and made again; its uid is {}", found.uid)));
     }
@@ -130,8 +136,11 @@ fn has_cleanup(metadata: &Metadata) -> bool {
 }
 
 fn keep_berths_metadata(new: &mut Metadata, stored: &Metadata) {
-    (new.uid, new.resource_version, new.generation) = (stored.uid, stored.resource_version, stored.generation);
-    (new.creation_timestamp, new.deletion_timestamp) = (stored.creation_timestamp, stored.deletion_timestamp);
+    new.uid = stored.uid;
+    new.resource_version = stored.resource_version;
+    new.generation = stored.generation;
+    new.creation_timestamp = stored.creation_timestamp;
+    new.deletion_timestamp = stored.deletion_timestamp;
     new.finalizers.retain(|finalizer| finalizer != FINALIZER);
     if let Some(position) = stored.finalizers.iter().position(|finalizer| finalizer == FINALIZER) {
         new.finalizers.insert(position.min(new.finalizers.len()), Name::new_static(FINALIZER));
@@ -149,7 +158,8 @@ fn check_change(old: &Object, new: &Object) -> Result<(), Vec<FieldError>> {
         faults.retain(|fault| fault.path.is_empty() || !inherited.contains(fault));
     }
     faults.extend(validate_update(old, new).err().unwrap_or_default());
-    let (before, after) = (old.metadata(), new.metadata());
+    let before = old.metadata();
+    let after = new.metadata();
     if before.is_deleting() && after.finalizers.iter().any(|finalizer| !before.finalizers.contains(finalizer)) {
         faults.push(FieldError::new("metadata.finalizers", "none can be added while the record is being deleted"));
     }

@@ -7,6 +7,7 @@ use futures::{StreamExt, stream};
 use tokio::task::JoinSet;
 
 use super::*;
+use crate::api::limits;
 use crate::server::reply::SendWithin;
 
 /// Each sends `bytes` of a body and then nothing, with one of two tokens. The clock is paused, so the sleep ends once

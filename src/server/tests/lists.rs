@@ -1,4 +1,5 @@
 use super::*;
+use crate::api::{Allocation, AllocationSpec, Key, Kind, Object};
 
 fn allocation(name: &str, job: &str, node: &str) -> Object {
     let spec = AllocationSpec { job: job.into(), node: node.into(), ..Default::default() };
@@ -19,7 +20,8 @@ async fn chunks_return_each_match_once_whichever_index_serves_them() {
         ("spec.plugin=p", |_| false),
     ];
     for (selector, selects) in cases {
-        let (mut found, mut token) = (Vec::new(), Some(String::new()));
+        let mut found = Vec::new();
+        let mut token = Some(String::new());
         while let Some(next) = token {
             let chunk = api.get(&format!("allocations?&limit=4&fieldSelector={selector}&continue={next}")).await.ok();
             found.extend(names(&chunk).into_iter().map(String::from));
@@ -46,7 +48,8 @@ async fn every_kinds_table_has_a_cell_for_each_column() {
     api.plant(Kind::ALL.iter().map(|kind| sample(*kind, "a"))).await;
     for kind in Kind::ALL.iter().filter(|kind| **kind != Kind::Epoch) {
         let table = api.tables().get(kind.plural()).await.ok();
-        let (columns, cells) = (table["columnDefinitions"].as_array().unwrap(), &table["rows"][0]["cells"]);
+        let columns = table["columnDefinitions"].as_array().unwrap();
+        let cells = &table["rows"][0]["cells"];
         assert_eq!(columns.len(), cells.as_array().unwrap().len(), "{kind}");
         assert_eq!(cells[columns.iter().position(|column| column["format"] == "name").unwrap()], "a", "{kind}");
         assert!(!cells.to_string().contains("\\u001b"), "{cells}");

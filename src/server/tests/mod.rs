@@ -18,8 +18,8 @@ use http_body_util::BodyExt;
 use serde_json::{Value, json};
 use tower::ServiceExt;
 
-use super::shares::TokenName;
-use crate::api::*;
+use super::authorise::Caller;
+use crate::api::{Kind, Object, Revision, Role, Txn, Uid, parse};
 use crate::cache::{Clock, Cluster};
 use crate::store::{Memory, Outcome, Store};
 
@@ -93,8 +93,7 @@ impl Api {
         let mut request =
             request.header("content-type", content_type).header("accept", self.accept).body(body).unwrap();
         if let Some(role) = self.role {
-            request.extensions_mut().insert(role);
-            request.extensions_mut().insert(TokenName(self.token.into()));
+            request.extensions_mut().insert(Caller { token: self.token.into(), role });
         }
         self.router.clone().oneshot(request).await.unwrap()
     }

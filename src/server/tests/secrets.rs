@@ -1,5 +1,5 @@
 use super::*;
-use crate::api::LAST_APPLIED;
+use crate::api::{Key, Kind, LAST_APPLIED, Object, REDACTED, TEMPLATE_DIGEST_ANNOTATION};
 
 const PASSWORD: &str = "hunter2";
 

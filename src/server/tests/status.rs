@@ -39,7 +39,8 @@ async fn what_decisions_rest_on_can_be_neither_forged_nor_erased() {
     ];
     for (kind, field, value) in cases {
         let status = json!({field: value});
-        let (path, named) = (format!("{}/a/status", kind.plural()), format!("status.{field}"));
+        let path = format!("{}/a/status", kind.plural());
+        let named = format!("status.{field}");
 
         let api = Api::new().await;
         api.plant([sample(kind, "a")]).await;

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use super::*;
+use crate::api::{Key, Kind, REDACTED, Secret, SecretSpec, Sensitive, limits};
 
 struct Watch(Body, Vec<u8>);
 
@@ -50,7 +51,8 @@ async fn a_watch_resumes_after_any_version_that_it_gave() {
 async fn a_break_inside_a_revision_loses_nothing_and_a_list_repeats_nothing() {
     let api = Api::new().await;
     api.plant(["a", "b"].map(|name| sample(Kind::Node, name))).await;
-    let (record, list) = (api.get("nodes/a").await.ok(), api.get("nodes").await.ok());
+    let record = api.get("nodes/a").await.ok();
+    let list = api.get("nodes").await.ok();
     let resume =
         async |from| Watch::open(&api, &format!("nodes?resourceVersion={}", version(from))).await.summary().await;
     assert_eq!(resume(&record).await, "ADDED a, ADDED b");
@@ -117,8 +119,8 @@ async fn a_version_from_the_future_asks_for_a_new_list() {
 #[tokio::test(start_paused = true)]
 async fn what_one_role_was_sent_is_not_reused_for_another() {
     let api = Api::new().await;
-    let (mut admin, mut reader) =
-        (Watch::open(&api, "volumes?").await, Watch::open(&api.read_only(), "volumes?").await);
+    let mut admin = Watch::open(&api, "volumes?").await;
+    let mut reader = Watch::open(&api.read_only(), "volumes?").await;
     api.create("volumes", "a", json!({"plugin": "p", "mountFlags": ["password=x"]})).await.ok();
     assert_eq!(admin.events().await[0]["object"]["spec"]["mountFlags"], json!(["password=x"]));
     assert_eq!(reader.events().await[0]["object"]["spec"]["mountFlags"], json!([REDACTED]));

@@ -3,6 +3,10 @@ use futures::stream::BoxStream;
 use parking_lot::Mutex;
 
 use super::*;
+use crate::api::{
+    FINALIZER, JOB_LABEL, Key, Kind, Plugin, PluginSpec, PluginStatus, Revision, TEMPLATE_LABEL, Uid, limits,
+    parse_with_status,
+};
 use crate::store::{self, StoreError};
 
 #[tokio::test]
@@ -242,7 +246,8 @@ impl Store for Forgetful {
 async fn a_write_whose_answer_is_lost_takes_effect_once_and_is_acknowledged() {
     for lands in [true, false] {
         let store = Arc::new(Forgetful(Memory::new(), Mutex::default()));
-        let (api, lose) = (Api::over(store.clone()).await, || *store.1.lock() = Some(lands));
+        let api = Api::over(store.clone()).await;
+        let lose = || *store.1.lock() = Some(lands);
         lose();
         assert_eq!(api.create("jobs", "db", job()).await.code, 201);
         lose();
@@ -259,7 +264,8 @@ async fn a_write_whose_answer_is_lost_takes_effect_once_and_is_acknowledged() {
 #[tokio::test]
 async fn one_controller_sees_at_once_what_another_acknowledged() {
     let store = Arc::new(Forgetful(Memory::new(), Mutex::default()));
-    let (one, two) = (Api::over(store.clone()).await, Api::over(store.clone()).await);
+    let one = Api::over(store.clone()).await;
+    let two = Api::over(store.clone()).await;
     one.create("jobs", "db", job()).await.ok();
     two.merge("jobs/db", json!({"spec": {"count": 2}})).await.ok();
     one.merge("jobs/db", json!({"spec": {"count": 1}})).await.ok();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use crate::api::*;
+use crate::api::{Change, Object, Revision, Strings, Task, Tasks, Timestamp, VolumeSpec, VolumeTemplate, limits};
 use crate::server::filter::Filter;
 use crate::server::present::Form;
 
@@ -31,7 +31,8 @@ impl Entry {
             (Some(_), Some(new)) => ("MODIFIED", new),
             (Some(old), None) => ("DELETED", old),
         };
-        let (key, mut rendered) = ((form, new.is_none()), self.rendered.lock());
+        let key = (form, new.is_none());
+        let mut rendered = self.rendered.lock();
         if let Some((_, json)) = rendered.iter().find(|(known, _)| *known == key) {
             return Some((r#type, json.clone()));
         }
@@ -73,7 +74,8 @@ impl History {
         }));
         while self.entries.len() > limits::WATCH_HISTORY || self.weight > limits::WATCH_HISTORY_BYTES {
             let Some(oldest) = self.entries.pop_front() else { break };
-            (self.first, self.floor) = (self.first + 1, oldest.revision);
+            self.first = self.first + 1;
+            self.floor = oldest.revision;
             self.weight -= oldest.weight;
         }
         self.first + self.entries.len() as u64 - 1

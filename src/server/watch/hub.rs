@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 
 use super::Position;
 use super::history::{Entry, History};
-use crate::api::*;
+use crate::api::{Kind, Name, Object, Revision};
 use crate::cache::{Cluster, Observation, Update};
 use crate::server::filter::Filter;
 use crate::view::View;
@@ -161,7 +161,8 @@ impl Subscription {
         let State { history, watchers, .. } = &mut *state;
         let Some(watcher) = watchers.get_mut(&self.id) else { return Next::Expired };
         if let Some((revision, records)) = &mut watcher.initial {
-            let (revision, batch) = (*revision, records.take(BATCH).collect::<Vec<_>>());
+            let revision = *revision;
+            let batch = records.take(BATCH).collect::<Vec<_>>();
             if batch.is_empty() {
                 watcher.initial = None;
                 return Next::EndOfRecords(revision);

@@ -63,7 +63,9 @@ fn start_of(call: &Call) -> Result<Start> {
 }
 
 pub async fn serve(cluster: &Cluster, hub: &Arc<Hub>, filter: Filter, call: &Call) -> Result<Response> {
-    let (query, start, filter) = (&call.query, start_of(call)?, Arc::new(filter));
+    let query = &call.query;
+    let start = start_of(call)?;
+    let filter = Arc::new(filter);
     if query.resource_version != "0" {
         cluster.catch_up().await?;
     }
@@ -129,7 +131,8 @@ impl Stream {
 
     /// Takes more from the hub, writes an event about the watch itself, or waits.
     async fn take(&mut self, piece: &mut Vec<u8>) {
-        let (now, next) = (Instant::now(), self.subscription.next());
+        let now = Instant::now();
+        let next = self.subscription.next();
         // The first records come in key order, so a client could not resume from among them.
         self.is_over = now >= self.ends && !matches!(next, Next::Records(_) | Next::EndOfRecords(_));
         match next {

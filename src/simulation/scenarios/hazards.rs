@@ -262,7 +262,7 @@ fn orders_that_an_agent_cannot_read_stop_nothing() {
         site.outdate_agent(&node, seconds(120));
         site.restart_agent(&node);
         sleep(seconds(200)).await;
-        assert!(site.world.lock().tally.contains_key("OrderFromLaterRelease"));
+        assert!(site.world.lock().counts.contains_key("OrderFromLaterRelease"));
         assert!(!writer.is_cancelled());
     });
 }

@@ -42,12 +42,12 @@ async fn send_pages(disk: Arc<Disk>, prefix: String, sender: &mpsc::Sender<Resul
     let mut reader =
         blocking(move || Ok(Reader { snapshot: disk.begin_read()?, disk, next: prefix.clone(), prefix })).await?;
     loop {
-        let page;
-        (page, reader) = blocking(move || {
+        let (page, handed_back) = blocking(move || {
             let page = reader.page().map_err(|error| reader.disk.failed(error))?;
             Ok((page, reader))
         })
         .await?;
+        reader = handed_back;
         let more = page.more;
         if sender.send_timeout(Ok(page), PATIENCE).await.is_err() || !more {
             return Ok(());
@@ -78,7 +78,8 @@ impl Reader {
                 break;
             }
             if page.entries.len() == PAGE_ENTRIES || bytes >= PAGE_BYTES {
-                (page.more, self.next) = (true, key);
+                page.more = true;
+                self.next = key;
                 break;
             }
             let entry = disk::entry(key, value.value());

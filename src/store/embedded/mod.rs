@@ -39,7 +39,8 @@ impl Embedded {
 #[async_trait]
 impl Store for Embedded {
     async fn get(&self, key: &str) -> Result<Option<Entry>> {
-        let (disk, key) = (self.disk.clone(), key.to_owned());
+        let disk = self.disk.clone();
+        let key = key.to_owned();
         blocking(move || disk.get(key)).await
     }
 

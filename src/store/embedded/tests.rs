@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use tokio::task::unconstrained;
 
 use super::*;
-use crate::store::contract::*;
+use crate::store::contract::{contract, delete, everything, fenced, put, set, soon, unguarded, value, write};
 use crate::store::{Event, Guard};
 
 fn scratch() -> (TempDir, PathBuf) {
@@ -242,7 +242,8 @@ async fn needs_root_a_full_disk_loses_nothing_and_needs_no_restart() {
         let test = "needs_root_a_full_disk_loses_nothing_and_needs_no_restart";
         return run_in_child(shell, "mount -t tmpfs -o size=16m tmpfs \"$0\"", test);
     };
-    let (ballast, rest) = (path.with_file_name("ballast"), path.with_file_name("rest"));
+    let ballast = path.with_file_name("ballast");
+    let rest = path.with_file_name("rest");
     std::fs::write(&ballast, vec![1; 10 << 20]).unwrap();
     let store = Embedded::open(&path).await.unwrap();
     let count = write_until_full(&store).await;

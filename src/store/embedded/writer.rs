@@ -95,7 +95,8 @@ fn serve(disk: &Disk, seats: &Seats, mut jobs: mpsc::Receiver<Job>) {
             let _ = first.reply.send(Err(disk.full()));
             continue;
         }
-        let (mut group, mut replies) = (vec![first.work], vec![first.reply]);
+        let mut group = vec![first.work];
+        let mut replies = vec![first.reply];
         while let Ok(job) = jobs.try_recv() {
             cost += job.work.cost();
             if cost > room.min(GROUP_COST) || group.len() == QUEUE_LENGTH {

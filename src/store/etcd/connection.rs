@@ -81,7 +81,8 @@ impl Connection {
         F: Future<Output = Result<T, etcd_client::Error>>,
     {
         self.persist(|member| {
-            let (abandoned, call) = (member.abandoned.clone(), call(member));
+            let abandoned = member.abandoned.clone();
+            let call = call(member);
             async move {
                 match abandoned.run_until_cancelled(timeout(TRY_TIMEOUT, call)).await {
                     Some(Ok(reply)) => reply.map_err(Fault::from),
@@ -157,7 +158,8 @@ impl Connection {
         for endpoint in &self.endpoints {
             race.push(async move { (endpoint, timeout(TRY_TIMEOUT, self.dial(endpoint)).await) });
         }
-        let (mut troubles, mut refusals) = (Vec::new(), Vec::new());
+        let mut troubles = Vec::new();
+        let mut refusals = Vec::new();
         while let Some((endpoint, dialled)) = race.next().await {
             match dialled.unwrap_or_else(|_| Err(Fault::silence())) {
                 Ok(member) => return Ok(current.insert(member).clone()),

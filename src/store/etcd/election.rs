@@ -55,7 +55,8 @@ impl Election {
             roll: watch::Sender::default(),
             addresses: watch::Sender::default(),
         };
-        let (roll, addresses) = (observer.roll.subscribe(), observer.addresses.subscribe());
+        let roll = observer.roll.subscribe();
+        let addresses = observer.addresses.subscribe();
         let _observer = AbortOnDropHandle::new(tokio::spawn(observer.run()));
         Self { addresses, connection, root, features_root, compact_every, roll, _observer }
     }
@@ -93,7 +94,8 @@ impl Election {
 
     async fn stand(&self, address: &str) -> Result<Leadership> {
         let lease = Lease::grant(self.connection.clone()).await?;
-        let (id, seat) = (lease.id, lease.id.cast_unsigned());
+        let id = lease.id;
+        let seat = lease.id.cast_unsigned();
         let key = &self.key(seat);
         let features_key = &format!("{}{seat:x}", self.features_root);
         let entered = self.connection.write(|mut member| async move {
@@ -105,7 +107,8 @@ impl Election {
         let term = revision_of(entered.await?.header());
 
         // Someone may also delete the key or revoke the lease, which the roll shows first.
-        let (mut roll, lost) = (self.roll.clone(), lease.lost.clone());
+        let mut roll = self.roll.clone();
+        let lost = lease.lost.clone();
         let struck_off = async move {
             let _ = roll.wait_for(|roll| roll.revision >= term && !roll.terms.contains(&term)).await;
             lost.cancel();
@@ -175,8 +178,10 @@ impl Lease {
             )
             .await?;
         // etcd raises a lifetime that is short for its own election timeout.
-        let (id, lifetime) = (granted.id(), Duration::from_secs(granted.ttl().unsigned_abs()));
-        let (lost, revoked) = (CancellationToken::new(), CancellationToken::new());
+        let id = granted.id();
+        let lifetime = Duration::from_secs(granted.ttl().unsigned_abs());
+        let lost = CancellationToken::new();
+        let revoked = CancellationToken::new();
         let lease = Self { id, lost: lost.clone(), revoked: revoked.clone(), _lose_on_drop: lost.clone().drop_guard() };
         tokio::spawn(async move {
             let _revoked = revoked.drop_guard();

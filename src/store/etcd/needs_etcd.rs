@@ -6,7 +6,9 @@ use futures::{FutureExt, StreamExt};
 
 use super::cluster::Cluster;
 use super::*;
-use crate::store::contract::*;
+use crate::store::contract::{
+    candidates_become, contract, delete, everything, fenced, fill, put, set, soon, unguarded, value, write,
+};
 
 async fn fresh() -> (Cluster, Arc<Etcd>) {
     let cluster = Cluster::start(1, &[]).await;
@@ -207,7 +209,8 @@ async fn past_its_quota_etcd_refuses_puts_until_the_operator_makes_room() {
     client.defragment().await.unwrap();
     let mut member = etcd_client::AlarmOptions::new();
     member.with_member(client.status().await.unwrap().header().unwrap().member_id());
-    let (action, alarm) = (etcd_client::AlarmAction::Deactivate, etcd_client::AlarmType::Nospace);
+    let action = etcd_client::AlarmAction::Deactivate;
+    let alarm = etcd_client::AlarmType::Nospace;
     client.alarm(action, alarm, Some(member)).await.unwrap();
     put(&store, "after", "v").await;
 }

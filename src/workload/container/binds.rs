@@ -9,8 +9,10 @@ use rustix::fs::FileType;
 use rustix::mount::{self, MountPropagationFlags, MoveMountFlags, UnmountFlags};
 
 use super::request::Bind;
+use crate::file_tree;
 use crate::workload::folder::{TaskFolder, make_folder};
-use crate::workload::{CONTAINER_SOCKET_DIR, Context, Launch, Mount, Propagation, Result, mount_table, tree};
+use crate::workload::mount_source::open_source;
+use crate::workload::{CONTAINER_SOCKET_DIR, Context, Launch, Mount, Propagation, Result, mount_table};
 
 /// `files` says where each of the launch's config files was written.
 pub fn prepare(folder: &TaskFolder, launch: &Launch, files: &[PathBuf]) -> Result<Vec<Bind>> {
@@ -45,12 +47,12 @@ pub fn prepare(folder: &TaskFolder, launch: &Launch, files: &[PathBuf]) -> Resul
 }
 
 fn volume(mount: &Mount, pin: &Path) -> Result<Bind> {
-    let opened = tree::open_source(&mount.source, mount.sub_path.as_deref())?;
+    let opened = open_source(&mount.source, mount.sub_path.as_deref())?;
     let failed = || format!("cannot prepare the mount for {:?}", mount.target);
     // The engine takes a path, along which another task on the volume could put a symlink after it was checked.
     let source = match mount.sub_path.is_some() && rustix::process::geteuid().is_root() {
         true => hold(&opened, pin).map(|()| pin.into()),
-        false => fs::read_link(tree::path_of(&opened)),
+        false => fs::read_link(file_tree::path_of(&opened)),
     };
     let stat = rustix::fs::fstat(&opened).context(failed)?;
     // A device file that a task made on its volume must not open that device to it.
@@ -72,8 +74,8 @@ fn pins(folder: &TaskFolder) -> PathBuf {
 fn hold(source: &OwnedFd, pin: &Path) -> io::Result<()> {
     let parent = pin.parent().unwrap_or(pin);
     make_folder(parent, 0o700, None).map_err(io::Error::other)?;
-    if tree::is_folder(source)? { fs::create_dir(pin) } else { fs::write(pin, "") }?;
-    Ok(mount::mount_bind(tree::path_of(source), pin)?)
+    if file_tree::is_folder(source)? { fs::create_dir(pin) } else { fs::write(pin, "") }?;
+    Ok(mount::mount_bind(file_tree::path_of(source), pin)?)
 }
 
 /// Undoes [`hold`]. A container that has started has mounts of its own.
@@ -83,7 +85,7 @@ pub fn release(folder: &TaskFolder) -> Result<()> {
         // If one stays mounted, the removal says so.
         let _ = mount::unmount(entry.path(), UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
     }
-    tree::remove_tree(&pins).context(|| format!("cannot delete {pins:?}"))
+    file_tree::remove_tree(&pins).context(|| format!("cannot delete {pins:?}"))
 }
 
 /// Sees to it that mounts made below `tree` in a container appear on the host.
@@ -109,7 +111,7 @@ fn mount_on_itself<'a>(tree: &Path, points: impl Iterator<Item = &'a Path>) -> i
     let mut below: Vec<_> = points.filter(|point| point.starts_with(tree)).collect();
     below.sort();
     below.dedup_by(|inner, outer| inner.starts_with(outer));
-    let handles = below.iter().map(|point| tree::handle(point)).collect::<io::Result<Vec<_>>>()?;
+    let handles = below.iter().map(|point| file_tree::handle(point)).collect::<io::Result<Vec<_>>>()?;
     mount::mount_bind(tree, tree)?;
     for (handle, point) in handles.iter().zip(below) {
         mount::move_mount(handle, "", rustix::fs::CWD, point, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;

@@ -99,9 +99,15 @@ impl Layers {
         let detail = event.progress_detail.unwrap_or_default();
         let bytes = |count: Option<i64>| count.and_then(|count| u64::try_from(count).ok()).unwrap_or(0);
         match status.as_str() {
-            "Downloading" => (layer.fetched, layer.size) = (bytes(detail.current), bytes(detail.total)),
+            "Downloading" => {
+                layer.fetched = bytes(detail.current);
+                layer.size = bytes(detail.total);
+            }
             "Download complete" => layer.fetched = layer.size,
-            "Pull complete" | "Already exists" => (layer.fetched, layer.done) = (layer.size, true),
+            "Pull complete" | "Already exists" => {
+                layer.fetched = layer.size;
+                layer.done = true;
+            }
             _ => {}
         }
         true

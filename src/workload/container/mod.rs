@@ -46,8 +46,8 @@ impl ContainerDriver {
     /// The path of `tasks` tells this agent's containers from those of others on the same engine.
     pub fn new(tasks: &Path) -> Self {
         let digest = ring::digest::digest(&ring::digest::SHA256, tasks.as_os_str().as_encoded_bytes());
-        let hex: String = digest.as_ref().iter().take(4).map(|byte| format!("{byte:02x}")).collect();
-        Self { engine: Engine::default(), scope: format!("berth-{hex}") }
+
+        Self { engine: Engine::default(), scope: format!("berth-{}", hex::encode(&digest.as_ref()[..4])) }
     }
 
     pub async fn prepare(&self, image: &Image, report: &(dyn Fn(PullProgress) + Send + Sync)) -> Result<()> {
@@ -127,7 +127,8 @@ impl ContainerDriver {
                 Err(_) => kill(docker, &run.container, "SIGKILL").await?,
             }
         }
-        let (state, folder) = (self.wait(folder).await?, folder.clone());
+        let state = self.wait(folder).await?;
+        let folder = folder.clone();
         blocking(move || binds::release(&folder).and(folder.remove_secrets())).await?;
         Ok(state)
     }

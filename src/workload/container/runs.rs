@@ -64,7 +64,8 @@ impl Record {
             // Someone deleted the container, which the engine allows only once it is dead.
             let started = Timestamp::from_microsecond(self.started_micros).unwrap_or_default();
             let exit = Exit { code: None, signal: None, out_of_memory: false, started, finished: started };
-            let (number, container) = (self.run, self.container(self.run));
+            let number = self.run;
+            let container = self.container(self.run);
             Run { number, container, state: State::Exited(exit), details: Box::default() }
         })))
     }

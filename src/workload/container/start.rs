@@ -35,7 +35,8 @@ impl ContainerDriver {
         }
         remove_containers(docker, &record, |run| run > record.run || run + 1 < record.run).await?;
 
-        (record.starting, record.address) = (true, launch.address);
+        record.starting = true;
+        record.address = launch.address;
         record.engine = self.engine.address().map(String::from);
         let outcome = match create_and_start(docker, folder, launch, image, &record).await {
             // The container may be running; the record, as it stands, lets the next look find it.
@@ -50,7 +51,9 @@ impl ContainerDriver {
             }
         };
         record.starting = false;
-        let (folder, stored, failed) = (folder.clone(), record.clone(), outcome.is_err());
+        let folder = folder.clone();
+        let stored = record.clone();
+        let failed = outcome.is_err();
         let tidied = blocking(move || {
             binds::release(&folder)?;
             if failed {
@@ -74,7 +77,8 @@ impl Record {
             State::Exited(exit) => exit.started,
             State::Absent => Timestamp::default(),
         };
-        (self.run, self.started_micros) = (run.number, started.as_microsecond());
+        self.run = run.number;
+        self.started_micros = started.as_microsecond();
         started
     }
 }
@@ -89,9 +93,12 @@ async fn create_and_start(
     if launch.container.host_network {
         ports::check_free(launch)?;
     }
-    let (own_folder, own_launch, own_record) = (folder.clone(), launch.clone(), record.clone());
+    let own_folder = folder.clone();
+    let own_launch = launch.clone();
+    let own_record = record.clone();
     let (files, binds) = blocking(move || {
-        let (folder, launch) = (own_folder, own_launch);
+        let folder = own_folder;
+        let launch = own_launch;
         folder.create()?;
         binds::release(&folder)?;
         own_record.store(&folder)?;

@@ -18,9 +18,10 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, Lines};
 use tokio::net::unix::pipe::{Receiver, Sender};
 
 use super::orders::{self, ExecOrders, Reply};
+use crate::file_tree;
 use crate::workload::folder::TaskFolder;
 use crate::workload::{
-    Context, Error, Exec, ExecControl, ExecOutput, ExecRequest, Result, TerminalSize, blocking, not_running, tree,
+    Context, Error, Exec, ExecControl, ExecOutput, ExecRequest, Result, TerminalSize, blocking, not_running,
 };
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -45,7 +46,7 @@ pub async fn exec(folder: TaskFolder, request: ExecRequest) -> Result<Exec> {
 
 fn hand_over(folder: &TaskFolder, orders: &ExecOrders, stdio: [OwnedFd; 3]) -> io::Result<UnixStream> {
     // The real path may be too long for a socket's address.
-    let socket = UnixStream::connect(tree::path_of(&tree::handle(&folder.exec_socket())?))?;
+    let socket = UnixStream::connect(file_tree::path_of(&file_tree::handle(&folder.exec_socket())?))?;
     socket.set_write_timeout(Some(ANSWER_TIMEOUT))?;
     let fds = stdio.each_ref().map(AsFd::as_fd);
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
@@ -65,7 +66,9 @@ struct Ends {
 }
 
 fn pipes() -> io::Result<(Ends, [OwnedFd; 3])> {
-    let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);
+    let stdin = io::pipe()?;
+    let stdout = io::pipe()?;
+    let stderr = io::pipe()?;
     let output = stream::select(
         chunks(Receiver::from_owned_fd(stdout.0.into())?, ExecOutput::Stdout),
         chunks(Receiver::from_owned_fd(stderr.0.into())?, ExecOutput::Stderr),

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::StatVfsMountFlags;
 
 use super::orders::{Layout, Placement, Source};
-use crate::workload::{Context, Error, Launch, Propagation, Result, tree};
+use crate::file_tree;
+use crate::workload::{Context, Error, Launch, Propagation, Result};
 
 pub struct Circumstances<'a> {
     pub root: bool,
@@ -51,7 +52,7 @@ fn placements(launch: &Launch, files: Vec<PathBuf>) -> Result<Vec<Placement>> {
 
     let mut placements: Vec<Placement> = Vec::new();
     for (source, written) in volumes.chain(files).chain(host).chain(tmpfs) {
-        let names = tree::names(written).context(|| format!("cannot use the path {written:?}"))?;
+        let names = file_tree::names(written).context(|| format!("cannot use the path {written:?}"))?;
         let mut target = PathBuf::from(if written.is_absolute() { "/" } else { "" });
         target.extend(&names);
         if names.is_empty() || placements.iter().any(|earlier| earlier.target == target) {

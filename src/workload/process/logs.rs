@@ -40,8 +40,8 @@ type Position = (Reader, Option<Follower>);
 
 async fn next_chunk((mut reader, mut follower): Position) -> Result<Option<(Bytes, Position)>> {
     loop {
-        let chunk;
-        (chunk, reader) = blocking(move || Ok((reader.read().context(unreadable)?, reader))).await?;
+        let (chunk, handed_back) = blocking(move || Ok((reader.read().context(unreadable)?, reader))).await?;
+        reader = handed_back;
         if !chunk.is_empty() {
             return Ok(Some((chunk, (reader, follower))));
         }
@@ -117,7 +117,8 @@ impl Reader {
 /// The segment in which the last `lines` lines begin, positioned there. `None` if that is all of them.
 fn last_lines(segments: Vec<(u64, File)>, lines: u64) -> io::Result<Option<(u64, File)>> {
     let mut buffer = vec![0; CHUNK_BYTES];
-    let (mut seen, mut at_end) = (0, true);
+    let mut seen = 0;
+    let mut at_end = true;
     for (number, mut file) in segments.into_iter().rev() {
         let mut end = file.metadata()?.len();
         while end > 0 {

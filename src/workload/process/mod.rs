@@ -24,10 +24,12 @@ use jiff::Timestamp;
 use rustix::process::Signal;
 use tokio::time::timeout;
 
+use self::cgroup::Controller;
+pub(super) use self::exec::exec;
+pub(super) use self::logs::logs;
 pub(super) use self::rebuild::{check_records, rebuild};
+use self::record::{Record, Remains};
 pub use self::supervisor::{mark_volumes_folder, run_helper_if_asked};
-use self::{cgroup::Controller, record::Record, record::Remains};
-pub(super) use self::{exec::exec, logs::logs};
 use super::folder::{Stored, TaskFolder};
 use super::{Context, Drivers, Launch, Result, State, blocking, not_running};
 
@@ -42,7 +44,8 @@ pub struct ProcessDriver {
 
 impl ProcessDriver {
     pub async fn start(&self, folder: TaskFolder, launch: &Launch) -> Result<Timestamp> {
-        let (driver, launch) = (self.clone(), launch.clone());
+        let driver = self.clone();
+        let launch = launch.clone();
         blocking(move || driver.start_blocking(&folder, &launch)).await
     }
 }
@@ -84,8 +87,7 @@ pub async fn wait(folder: &TaskFolder) -> Result<State> {
 
 async fn wait_for_run(mut record: Record) -> Result<State> {
     loop {
-        let remains;
-        (record, remains) = blocking(move || {
+        let (handed_back, remains) = blocking(move || {
             let remains = record.remains()?;
             // The supervisor would have done this when the main process ended.
             if let Remains::Stray(_) = remains {
@@ -94,6 +96,7 @@ async fn wait_for_run(mut record: Record) -> Result<State> {
             Ok((record, remains))
         })
         .await?;
+        record = handed_back;
         match remains {
             Remains::Nothing(exit) => return Ok(State::Exited(exit)),
             Remains::Leader(process) | Remains::Stray(process) => {
@@ -108,7 +111,9 @@ pub async fn stop(folder: &TaskFolder, grace: Duration) -> Result<State> {
     // A supervisor that was killed, or lost in a reboot, left these behind.
     let folder = folder.clone();
     blocking(move || {
-        Record::load(&folder)?.inspect(|record| record.header.cgroups.remove());
+        if let Some(record) = Record::load(&folder)? {
+            record.header.cgroups.remove();
+        }
         folder.remove_secrets()
     })
     .await?;

@@ -140,7 +140,8 @@ pub fn family(belongs: impl Fn(Identity) -> bool) -> io::Result<Vec<Identity>> {
 
 /// As [`family`], where telling can fail.
 pub fn try_family(belongs: impl Fn(Identity) -> io::Result<bool>) -> io::Result<Vec<Identity>> {
-    let (mut family, mut others) = (Vec::new(), Vec::new());
+    let mut family = Vec::new();
+    let mut others = Vec::new();
     for stat in all()? {
         if belongs(stat.identity)? { family.push(stat) } else { others.push(stat) }
     }

@@ -53,7 +53,8 @@ impl ProcessDriver {
 
         // Should this process die or return early, the supervisor reads no orders and exits.
         let (socket, supervisor) = self.spawn_supervisor(&marker).context(|| "cannot start a supervisor".into())?;
-        let (address, cgroups) = (launch.address, orders.cgroups.clone());
+        let address = launch.address;
+        let cgroups = orders.cgroups.clone();
         let header =
             Header { format: FORMAT, run, boot, marker, supervisor, started_micros, stop_signal, address, cgroups };
         let line = serde_json::to_vec(&header).context(|| "cannot record the task".into())?;
@@ -97,7 +98,8 @@ impl ProcessDriver {
             make_folder(&plugin.socket_dir, 0o700, owner)?;
         }
         let files = folder.write_files(&launch.files, owner)?;
-        let (root, other_user) = (geteuid().is_root(), user.is_some());
+        let root = geteuid().is_root();
+        let other_user = user.is_some();
         let layout = layout::choose(launch, Circumstances { root, other_user, files, volumes: &self.volumes })?;
         if let (Some(user), Layout::Links(_)) = (&user, &layout) {
             let needed = launch.plugin.iter().map(|plugin| plugin.socket_dir.clone()).chain([folder.work()]);
@@ -110,7 +112,8 @@ impl ProcessDriver {
                 }
             }
         }
-        let (env, cgroups) = (environment(folder, launch, marker), Cgroups::plan(marker, launch.limits));
+        let env = environment(folder, launch, marker);
+        let cgroups = Cgroups::plan(marker, launch.limits);
         Ok(Orders { folder: folder.0.clone(), run, command, env, user, cgroups, layout })
     }
 

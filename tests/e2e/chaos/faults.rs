@@ -39,7 +39,10 @@ pub enum Fault {
     DeleteCopy,
 }
 
-use Fault::*;
+use Fault::{
+    CutAgent, CutLeaderFromEtcd, CutMemberFromPeers, DeleteCopy, Drain, KillAgent, KillAllControllers, KillLeader,
+    KillMember, KillPlugin, LoseQuorum, PauseAgent, PauseLeader, PauseMember, PowerOffAndFence, Reboot,
+};
 
 /// The faults of one lane follow each other, and the lanes run at once.
 pub struct Lane {
@@ -63,12 +66,12 @@ pub struct Storm<'a> {
     length: Duration,
     /// The nodes that a lane is at work on.
     taken: Mutex<BTreeSet<&'static str>>,
-    pub tally: Mutex<BTreeMap<Fault, u32>>,
+    pub counts: Mutex<BTreeMap<Fault, u32>>,
 }
 
 impl<'a> Storm<'a> {
     pub fn new(fleet: &'a Fleet, writers: &'a Writers, length: Duration) -> Self {
-        Self { fleet, writers, began: Instant::now(), length, taken: Mutex::default(), tally: Mutex::default() }
+        Self { fleet, writers, began: Instant::now(), length, taken: Mutex::default(), counts: Mutex::default() }
     }
 
     pub fn run_lane(&self, lane: &Lane, dice: &mut Rng) {
@@ -76,7 +79,7 @@ impl<'a> Storm<'a> {
             // Stopping at once keeps the cause among the last lines of the logs.
             assert_eq!(self.fleet.cloud.violations(), Vec::<String>::new());
             let mut owed = lane.faults.to_vec();
-            owed.retain(|fault| !self.tally.lock().contains_key(fault));
+            owed.retain(|fault| !self.counts.lock().contains_key(fault));
             let (overtime, deck) = if owed.is_empty() { (Duration::ZERO, lane.faults) } else { (OVERTIME, &owed[..]) };
             if self.began.elapsed() > self.length + overtime {
                 return;
@@ -84,7 +87,7 @@ impl<'a> Storm<'a> {
             linger(dice, lane.rest.clone());
             let fault = *dice.choice(deck).unwrap();
             if self.strike(fault, dice) {
-                *self.tally.lock().entry(fault).or_default() += 1;
+                *self.counts.lock().entry(fault).or_default() += 1;
             }
         }
     }
@@ -95,7 +98,8 @@ impl<'a> Storm<'a> {
 
     fn strike(&self, fault: Fault, dice: &mut Rng) -> bool {
         let Some(victims) = self.choose(fault, dice) else { return false };
-        let (fleet, victim) = (self.fleet, victims[0]);
+        let fleet = self.fleet;
+        let victim = victims[0];
         let what = format!("{fault:?} {}", victims.join(" "));
         self.tell(&what);
         let counts = match fault {

@@ -38,7 +38,9 @@ impl Fleet {
 
         let peers = MEMBERS.map(|member| format!("{member}={}", url(member, 2380))).join(",");
         for member in MEMBERS {
-            let (mut etcd, client, peer) = (network.command(member, "etcd"), url(member, 2379), url(member, 2380));
+            let mut etcd = network.command(member, "etcd");
+            let client = url(member, 2379);
+            let peer = url(member, 2380);
             etcd.args(["--name", member, "--data-dir", &site.path(member), "--initial-cluster", &peers]);
             etcd.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
             site.spawn(member, etcd.args(["--listen-peer-urls", &peer, "--initial-advertise-peer-urls", &peer]));

@@ -35,7 +35,8 @@ impl Ledger {
         let counter = fleet.ask(controller, Call::get(path_of("secrets/counter")))?;
         let count = count_of(&counter);
         assert!(count >= least, "{} read {count} after {least} was acknowledged", CONTROLLERS[controller]);
-        let (version, raised) = (&counter["metadata"]["resourceVersion"], (count + 1).to_string());
+        let version = &counter["metadata"]["resourceVersion"];
+        let raised = (count + 1).to_string();
         let patch = json!({"metadata": {"resourceVersion": version, "annotations": {"count": raised}}});
         fleet.ask(controller, Call::merge_patch(path_of("secrets/counter"), &patch))?;
         assert!(self.note(|so_far| so_far.counts.insert(count + 1)), "two clients raised the counter to {raised}");
@@ -64,7 +65,8 @@ impl Ledger {
 
     /// Asks every controller, and gives the number of writes that were checked.
     pub fn audit(&self, fleet: &Fleet) -> usize {
-        let (least, acknowledged) = (self.highest_count(), self.0.lock());
+        let least = self.highest_count();
+        let acknowledged = self.0.lock();
         assert!(!acknowledged.kept.is_empty() && !acknowledged.deleted.is_empty(), "too few writes were acknowledged");
         for (controller, asked) in CONTROLLERS.iter().enumerate() {
             let list = found(&format!("{asked} answers"), || fleet.ask(controller, Call::get(path_of("secrets"))));

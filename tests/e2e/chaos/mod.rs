@@ -13,16 +13,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use serde_json::{Value, json};
-
-use crate::support::cloud::{self, Effect, Rpc};
-use crate::support::cluster::text;
-use crate::support::site::{found, until};
 use faults::{LANES, Storm};
 use fleet::{CONTROLLERS, Fleet, MEMBERS, NODES, holds};
 use ledger::Ledger;
 use network::Network;
 use records::{COPIES, Writers};
+use serde_json::{Value, json};
+
+use crate::support::cloud::{self, Effect, Rpc};
+use crate::support::cluster::text;
+use crate::support::site::{found, until};
 
 #[test]
 #[ignore = "needs etcd and root"]
@@ -33,7 +33,8 @@ fn needs_etcd_needs_root_nothing_is_lost_or_stuck_after_kills_pauses_and_partiti
     eprintln!("seed {seed}, for {length:?}");
     Network::around(&[&MEMBERS[..], &CONTROLLERS, &NODES].concat(), |network| {
         let fleet = Fleet::start(network);
-        let (writers, ledger) = (deploy(&fleet), Ledger::open(&fleet));
+        let writers = deploy(&fleet);
+        let ledger = Ledger::open(&fleet);
         settle(&fleet, &writers);
 
         rage(&fleet, &writers, &ledger, length, seed);
@@ -65,8 +66,10 @@ fn deploy(fleet: &Fleet) -> Writers {
 
 /// Returns with every fault healed.
 fn rage(fleet: &Fleet, writers: &Writers, ledger: &Ledger, length: Duration, seed: u64) {
-    let (storm, calm) = (&Storm::new(fleet, writers, length), &AtomicBool::new(false));
-    let (began, mut dice) = (Instant::now(), fastrand::Rng::with_seed(seed));
+    let storm = &Storm::new(fleet, writers, length);
+    let calm = &AtomicBool::new(false);
+    let began = Instant::now();
+    let mut dice = fastrand::Rng::with_seed(seed);
     thread::scope(|scope| {
         for controller in 0..CONTROLLERS.len() {
             scope.spawn(move || {
@@ -82,16 +85,17 @@ fn rage(fleet: &Fleet, writers: &Writers, ledger: &Ledger, length: Duration, see
         calm.store(true, Ordering::Relaxed);
         assert!(outcomes.iter().all(Result::is_ok), "a lane of faults failed, as it says above");
     });
-    let tally = storm.tally.lock();
-    eprintln!("{} faults in {:.0?}: {tally:?}", tally.values().sum::<u32>(), began.elapsed());
+    let counts = storm.counts.lock();
+    eprintln!("{} faults in {:.0?}: {counts:?}", counts.values().sum::<u32>(), began.elapsed());
     for fault in LANES.iter().flat_map(|lane| lane.faults) {
-        assert!(tally.contains_key(fault), "{fault:?} never had its effect");
+        assert!(counts.contains_key(fault), "{fault:?} never had its effect");
     }
 }
 
 /// Waits until the records say that all is well, the disks agree, and every copy writes.
 fn settle(fleet: &Fleet, writers: &Writers) {
-    let (nodes, all_ready) = (NODES.len(), |records: &[Value]| records.iter().all(|record| holds(record, "Ready")));
+    let nodes = NODES.len();
+    let all_ready = |records: &[Value]| records.iter().all(|record| holds(record, "Ready"));
     let ready = |kinds: &str, count: usize| {
         let complete = |all: &Vec<Value>| all.len() == count && all_ready(all);
         found(&format!("there are just {count} {kinds}, all ready"), || fleet.list(kinds).filter(complete))

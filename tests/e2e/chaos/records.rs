@@ -77,7 +77,9 @@ pub struct History {
 }
 
 pub fn judge<'a>(volume: &'a str, acknowledged: &'a str) -> Result<History, Damage<'a>> {
-    let (mut history, mut writers, mut last) = (History::default(), BTreeSet::new(), None);
+    let mut history = History::default();
+    let mut writers = BTreeSet::new();
+    let mut last = None;
     for record in volume.lines() {
         let (number, node, writer) = parse(record).ok_or(Damage::Garbled(record))?;
         if last != Some((node, writer)) && !writers.insert((node, writer)) {

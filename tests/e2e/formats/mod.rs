@@ -10,9 +10,12 @@ use std::process::Command;
 use berth::api::{Kind, Object};
 use berth::client::Config;
 use berth::proto::csi::controller_client::ControllerClient;
-use berth::proto::csi::volume_capability::{AccessMode, AccessType, MountVolume, access_mode::Mode};
+use berth::proto::csi::volume_capability::access_mode::Mode;
+use berth::proto::csi::volume_capability::{AccessMode, AccessType, MountVolume};
 use berth::proto::csi::volume_content_source::{SnapshotSource, Type};
-use berth::proto::csi::*;
+use berth::proto::csi::{
+    CreateVolumeRequest, ListSnapshotsRequest, ListVolumesRequest, VolumeCapability, VolumeContentSource,
+};
 use berth::store::{Key, Location, Sealed, Store};
 use futures::TryStreamExt;
 use serde_json::Value;
@@ -88,7 +91,8 @@ fn assert_serves_the_fixture(site: &mut Site, folder: &str) {
     let jobs: BTreeSet<_> = site.list("jobs").iter().map(|job| text(&job["metadata"]["name"])).collect();
     assert_eq!(jobs, ["db", "local", "report"].map(String::from).into());
     assert_eq!(site.get("job/db")["spec"]["tasks"][0]["secretEnv"]["PASSWORD"]["secret"], "db");
-    let (copy, attachment) = (&site.allocations("db")[0], &site.list("attachments")[0]);
+    let copy = &site.allocations("db")[0];
+    let attachment = &site.list("attachments")[0];
     assert_eq!(attachment["spec"]["node"], "n1");
     assert_eq!(attachment["status"]["claims"][0]["uid"], text(&copy["metadata"]["uid"]));
     assert_eq!(site.get("volume/db-data-0")["status"]["externalId"], text(&attachment["spec"]["externalId"]));

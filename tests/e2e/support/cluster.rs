@@ -145,7 +145,7 @@ fn forget_boot(journal: &Path) {
         Some((_checksum, rest)) if rest.contains(boot.trim()) => {
             let rest = rest.replace(boot.trim(), "earlier");
             let digest = ring::digest::digest(&ring::digest::SHA256, rest.as_bytes());
-            let checksum: String = digest.as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+            let checksum = hex::encode(&digest.as_ref()[..8]);
             format!("{checksum}{rest}\n")
         }
         _ => format!("{line}\n"),

@@ -44,7 +44,8 @@ pub fn request(kubeconfig: impl AsRef<Path>, token: Option<&str>, line: &str) ->
     let authorization = token.map(|token| format!("Authorization: Bearer {token}\r\n")).unwrap_or_default();
     let request = format!("{line} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n{authorization}\r\n");
     stream.write_all(request.as_bytes()).unwrap();
-    let (mut rest, mut first) = (BufReader::new(stream), String::new());
+    let mut rest = BufReader::new(stream);
+    let mut first = String::new();
     rest.read_line(&mut first).unwrap();
     Answer { status: first.split(' ').nth(1).unwrap().parse().unwrap(), rest }
 }

@@ -30,7 +30,8 @@ impl Image {
     }
 
     fn import(programs: &[&str]) -> Self {
-        let (image, folder) = (Self::named("berth-test"), tempfile::tempdir().unwrap());
+        let image = Self::named("berth-test");
+        let folder = tempfile::tempdir().unwrap();
         succeed(Command::new("sh").args(["-c", IMPORT, "sh", &image.name]).args(programs).current_dir(&folder));
         image
     }

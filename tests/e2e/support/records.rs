@@ -138,7 +138,8 @@ impl Site {
         let lines = fs::read_to_string(self.path(&format!("{job}.starts"))).unwrap_or_default();
         let parse = |line: &str| {
             let [index, node, allocation, pid] = *line.split(' ').collect::<Vec<_>>() else { return None };
-            let (node, allocation) = (node.into(), allocation.into());
+            let node = node.into();
+            let allocation = allocation.into();
             Some(Start { index: index.parse().ok()?, node, allocation, pid: pid.parse().ok()? })
         };
         lines.lines().filter_map(parse).collect()

@@ -21,7 +21,8 @@ const DEADLINE: Duration = Duration::from_secs(60);
 /// Asks until there is an answer.
 #[track_caller]
 pub fn found<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-    let (start, mut pause) = (Instant::now(), Duration::from_millis(5));
+    let start = Instant::now();
+    let mut pause = Duration::from_millis(5);
     loop {
         if let Some(answer) = look() {
             return answer;
@@ -123,7 +124,8 @@ impl Site {
     }
 
     pub fn spawn_controller(&mut self, name: &str, flags: &[&str]) {
-        let (address, folder) = (self.address(name), self.path(name));
+        let address = self.address(name);
+        let folder = self.path(name);
         self.spawn(name, self.command(&["controller", "--listen", &address, "--data-dir", &folder]).args(flags));
         if self.kubeconfig.as_os_str().is_empty() {
             self.kubeconfig = Path::new(&folder).join("kubeconfig");

@@ -174,7 +174,7 @@ mod needs_docker {
     use super::*;
     use crate::support::image::Image;
     use crate::support::records::shell;
-    use crate::workload_bench::run;
+    use crate::workload_fixture::run;
 
     fn containers(image: &Image) -> Vec<String> {
         let list = run(Command::new("docker").args(["ps", "--quiet", "--filter", &format!("ancestor={}", image.name)]));

@@ -1,4 +1,4 @@
-//! The planner against a runtime and a plugin that answer at once, unless a test holds or fails an action.
+//! The state machine against a runtime and a plugin that answer at once, unless a test holds or fails an action.
 
 mod allocations;
 mod recovery;
@@ -6,14 +6,30 @@ mod unreadable;
 mod volumes;
 mod waits;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::*;
+use super::action::Action;
+use super::entry::Entry;
+use super::mount_step::{CallFailure, Findings, MountStep, VolumeCall};
+use super::node_state::NodeState;
+use super::plugin_state::Health;
+use super::task::{Exit, Seen, TaskNews, TaskRef};
+use crate::api::{
+    AllocationId, AllocationOrder, AllocationPhase, AllocationReport, AllocationSpec, AttachmentId, AttachmentPhase,
+    AttachmentSpec, CallError, Capability, Claim, CsiAccessMode, CsiPlugin, DiskId, Fingerprint, Key, Name, Orders,
+    PluginSpec, PluginType, Reason, Shape, StorageNode, StorageNodeId, Strings, Task, Term, Timestamp, Uid, Up, Usage,
+    VolumeMode, VolumeOrder, VolumeReport, VolumeUse, landing_window,
+};
 
 const PLUGIN: u128 = 90;
 
-fn uid(number: u128) -> Uid {
-    Uid::from_random(number)
+fn uid(number: u128) -> AllocationId {
+    AllocationId::new(Uid::from_random(number))
+}
+
+fn attachment_id(number: u128) -> AttachmentId {
+    AttachmentId::new(Uid::from_random(number))
 }
 
 fn number(uid: Uid) -> u128 {
@@ -52,7 +68,7 @@ fn stopped(order: AllocationOrder) -> AllocationOrder {
     AllocationOrder { stop: true, ..order }
 }
 
-fn attached(volume: &str, users: &[u128]) -> VolumeOrder {
+fn attached(volume: &str, allocations: &[u128]) -> VolumeOrder {
     let shape =
         Shape { access_mode: CsiAccessMode::SingleNodeMultiWriter, mode: VolumeMode::Filesystem, fs_type: None };
     VolumeOrder {
@@ -62,8 +78,8 @@ fn attached(volume: &str, users: &[u128]) -> VolumeOrder {
             node: "n1".into(),
             volume_uid: Uid::default(),
             plugin: "disks".into(),
-            external_id: volume.into(),
-            storage_node: "n1".into(),
+            external_id: DiskId::new(volume),
+            storage_node: StorageNodeId::new("n1"),
             attach: true,
             secret: None,
             shape,
@@ -71,7 +87,10 @@ fn attached(volume: &str, users: &[u128]) -> VolumeOrder {
             abandoned: false,
         },
         phase: AttachmentPhase::Attached,
-        claims: users.iter().map(|user| Claim { allocation: "a".into(), uid: uid(*user), read_only: false }).collect(),
+        claims: allocations
+            .iter()
+            .map(|allocation| Claim { allocation: "a".into(), uid: uid(*allocation), read_only: false })
+            .collect(),
         provider: Name::default(),
         context: Strings::new(),
         publish_context: Strings::new(),
@@ -87,8 +106,8 @@ fn detaching(volume: &str) -> VolumeOrder {
 }
 
 #[derive(Default)]
-struct Bench {
-    node: Node,
+struct Fixture {
+    node: NodeState,
     now: Timestamp,
     journal: Vec<Entry>,
     /// How much of the journal would outlast a power cut.
@@ -109,27 +128,27 @@ struct Bench {
     volume_reports: BTreeMap<u128, VolumeReport>,
 }
 
-impl Bench {
+impl Fixture {
     fn new() -> Self {
-        let mut bench = Self::default();
-        bench.restart();
-        bench.complete(&[], &[]);
-        bench
+        let mut fixture = Self::default();
+        fixture.restart();
+        fixture.complete(&[], &[]);
+        fixture
     }
 
     /// The plugin, and allocation 1 running on attachment 11 of the volume `data`.
     fn mounted(settings: PluginSpec) -> Self {
-        let mut bench = Self::new();
-        bench.complete(
+        let mut fixture = Self::new();
+        fixture.complete(
             &[(PLUGIN, plugin("csi", settings)), (1, consumer("db", "data"))],
             &[(11, attached("data", &[1]))],
         );
-        bench.did(&["start csi", "stage 11", "publish 11 for 1", "start db"]);
-        bench
+        fixture.did(&["start csi", "stage 11", "publish 11 for 1", "start db"]);
+        fixture
     }
 
     fn restart(&mut self) {
-        self.node = Node::from_journal(self.journal.clone(), &self.boots.to_string());
+        self.node = NodeState::from_journal(self.journal.clone(), &self.boots.to_string());
         self.journal = self.node.entries();
         self.synced = self.journal.len();
         self.holds.clear();
@@ -151,7 +170,7 @@ impl Bench {
 
     fn complete(&mut self, allocations: &[(u128, AllocationOrder)], volumes: &[(u128, VolumeOrder)]) {
         let allocations = allocations.iter().map(|(number, order)| (uid(*number), Some(order.clone()))).collect();
-        let volumes = volumes.iter().map(|(number, order)| (uid(*number), Some(order.clone()))).collect();
+        let volumes = volumes.iter().map(|(number, order)| (attachment_id(*number), Some(order.clone()))).collect();
         assert!(self.node.welcome(Term::default()));
         self.obey(Orders { complete: true, allocations, volumes, ..Orders::default() });
     }
@@ -161,7 +180,7 @@ impl Bench {
     }
 
     fn volume(&mut self, number: u128, order: impl Into<Option<VolumeOrder>>) {
-        self.obey(Orders { volumes: vec![(uid(number), order.into())], ..Orders::default() });
+        self.obey(Orders { volumes: vec![(attachment_id(number), order.into())], ..Orders::default() });
     }
 
     fn obey(&mut self, orders: Orders) {
@@ -230,8 +249,8 @@ impl Bench {
                 self.synced = self.journal.len();
             }
             while let Some(Up::Reports { allocations, volumes }) = self.node.take_reports(true, self.now) {
-                self.reports.extend(allocations.into_iter().map(|report| (number(report.uid), report)));
-                self.volume_reports.extend(volumes.into_iter().map(|report| (number(report.uid), report)));
+                self.reports.extend(allocations.into_iter().map(|report| (number(report.uid.uid()), report)));
+                self.volume_reports.extend(volumes.into_iter().map(|report| (number(report.uid.uid()), report)));
             }
             if plan.actions.is_empty() {
                 return;
@@ -259,14 +278,18 @@ impl Bench {
             Action::Stop(task) if is_running(task) => ("stop", task),
             Action::Remove(task) => ("remove", task),
             Action::Call(call) => {
-                let attachment = number(call.attachment);
+                let attachment = number(call.attachment.uid());
                 return match call.step {
-                    Step::Stage => Some(format!("stage {attachment}")),
-                    Step::Unstage => Some(format!("unstage {attachment}")),
-                    Step::Publish(user) => Some(format!("publish {attachment} for {}", number(user))),
-                    Step::Unpublish(user) => Some(format!("unpublish {attachment} for {}", number(user))),
-                    Step::Grow(_, size) => Some(format!("grow {attachment} to {size}")),
-                    Step::Measure(_) => None,
+                    MountStep::Stage => Some(format!("stage {attachment}")),
+                    MountStep::Unstage => Some(format!("unstage {attachment}")),
+                    MountStep::Publish(allocation) => {
+                        Some(format!("publish {attachment} for {}", number(allocation.uid())))
+                    }
+                    MountStep::Unpublish(allocation) => {
+                        Some(format!("unpublish {attachment} for {}", number(allocation.uid())))
+                    }
+                    MountStep::Grow(_, size) => Some(format!("grow {attachment} to {size}")),
+                    MountStep::Measure(_) => None,
                 };
             }
             _ => return None,
@@ -308,7 +331,7 @@ impl Bench {
                     return;
                 }
                 let capabilities = [Capability::Stage, Capability::Usage, Capability::NodeGrow].into();
-                let node = Some(StorageNode { id: "n1".into(), ..StorageNode::default() });
+                let node = Some(StorageNode { id: StorageNodeId::new("n1"), ..StorageNode::default() });
                 (task, TaskNews::Plugin(Health::Healthy(Fingerprint { capabilities, node, ..Fingerprint::default() })))
             }
             Action::CancelPull(_) | Action::Retune(_) | Action::Event { .. } => return,

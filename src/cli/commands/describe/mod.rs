@@ -9,7 +9,7 @@ mod work;
 use sheet::Sheet;
 
 use super::events;
-use crate::api::*;
+use crate::api::{Condition, ConditionStatus, Event, FINALIZER, Kind, LAST_APPLIED, Metadata, Object};
 use crate::cli::select::Selection;
 use crate::cli::terminal::exit;
 use crate::cli::terminal::out::{self, Line, Tone, note, say};

@@ -34,7 +34,8 @@ impl Sheet {
         rows: impl IntoIterator<Item = [impl Into<Line>; N]>,
     ) {
         const MAX_ROWS: usize = 100;
-        let (mut table, mut rows) = (Table::new(headings), rows.into_iter());
+        let mut table = Table::new(headings);
+        let mut rows = rows.into_iter();
         rows.by_ref().take(MAX_ROWS).for_each(|row| table.row(row));
         let mut lines = table.take_lines();
         match rows.count() {

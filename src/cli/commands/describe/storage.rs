@@ -1,12 +1,15 @@
 //! Plugins, volumes, attachments and snapshots.
 
 use super::Sheet;
-use crate::api::*;
+use crate::api::{
+    Allocation, Attachment, Attempts, Claim, OnNodeLoss, Plugin, Size, Snapshot, Timeouts, Topology, Volume,
+};
 use crate::cli::terminal::time::from_now;
 use crate::words::{counted, listed, pairs};
 
 pub fn plugin(sheet: &mut Sheet, plugin: &Plugin, mut instances: Vec<Allocation>) {
-    let (spec, status) = (&plugin.spec, &plugin.status);
+    let spec = &plugin.spec;
+    let status = &plugin.status;
     let known = |fact: Option<bool>| fact.map_or("not known yet", |fact| if fact { "yes" } else { "no" });
     sheet.field("Provider", format!("{} {}", status.provider, status.version).trim());
     sheet.field("Controllers", format_args!("{}/{} healthy", status.controllers_healthy, status.controllers_expected));
@@ -46,9 +49,10 @@ pub fn health(instance: &Allocation) -> String {
 }
 
 pub fn volume(sheet: &mut Sheet, volume: &Volume) {
-    let (spec, status) = (&volume.spec, &volume.status);
+    let spec = &volume.spec;
+    let status = &volume.status;
     sheet.field("Plugin", &spec.plugin);
-    sheet.field("Disk", volume.disk().map_or("none yet", Name::as_str));
+    sheet.field("Disk", volume.disk().map_or("none yet", AsRef::as_ref));
     match (status.capacity, spec.capacity) {
         (Some(real), Some(asked)) if real < asked => {
             sheet.field("Capacity", format_args!("{real}, growing to {asked}"))
@@ -93,10 +97,10 @@ fn topology(alternatives: &[Topology]) -> String {
 }
 
 fn attempts(sheet: &mut Sheet, call: &Attempts) {
-    let method = call.method.filter(|_| call.attempts > 0);
-    sheet.optional("Call", method.map(|method| format!("{method}, {}", counted(call.attempts as usize, "attempt"))));
-    sheet.optional("Last error", call.last_error.as_ref());
-    sheet.optional("Next try", call.retry_at.map(from_now));
+    let method = call.last.method().filter(|_| call.retry.count > 0);
+    sheet.optional("Call", method.map(|method| format!("{method}, {}", counted(call.retry.count as usize, "attempt"))));
+    sheet.optional("Last error", call.retry.last_error.as_ref().map(|error| &error.text));
+    sheet.optional("Next try", call.retry.at.map(|retry| from_now(retry.at)));
 }
 
 fn holders(attachment: &Attachment) -> String {
@@ -106,14 +110,16 @@ fn holders(attachment: &Attachment) -> String {
 
 pub fn attachments(sheet: &mut Sheet, all: Vec<Attachment>) {
     let row = |attachment: &Attachment| {
-        let (spec, phase) = (&attachment.spec, attachment.status.phase.to_string());
+        let spec = &attachment.spec;
+        let phase = attachment.status.phase.to_string();
         [attachment.name().to_string(), spec.volume.to_string(), spec.node.to_string(), phase, holders(attachment)]
     };
     sheet.table("Attachments", ["NAME", "VOLUME", "NODE", "PHASE", "HELD BY"], all.iter().map(row));
 }
 
 pub fn attachment(sheet: &mut Sheet, attachment: &Attachment) {
-    let (spec, status) = (&attachment.spec, &attachment.status);
+    let spec = &attachment.spec;
+    let status = &attachment.status;
     sheet.field("Volume", format_args!("{} (disk {})", spec.volume, spec.external_id));
     sheet.field("Node", format_args!("{} ({} to the storage)", spec.node, spec.storage_node));
     sheet.field("Plugin", format_args!("{}{}", spec.plugin, if spec.attach { "" } else { " (no attach step)" }));
@@ -126,7 +132,8 @@ pub fn attachment(sheet: &mut Sheet, attachment: &Attachment) {
 }
 
 pub fn snapshot(sheet: &mut Sheet, snapshot: &Snapshot) {
-    let (spec, status) = (&snapshot.spec, &snapshot.status);
+    let spec = &snapshot.spec;
+    let status = &snapshot.status;
     sheet.optional("Volume", spec.volume.as_ref());
     sheet.optional("Plugin", snapshot.plugin());
     sheet.optional("Id in the storage", status.external_id.as_ref().or(spec.external_id.as_ref()));

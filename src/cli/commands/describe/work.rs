@@ -1,12 +1,16 @@
 //! Jobs, allocations and nodes.
 
 use super::Sheet;
-use crate::api::*;
+use crate::api::{
+    Allocation, Check, ConditionType, Cpu, Job, JobStatus, JobType, JobVersionSpec, Mount, Node, NodePlugin, Port,
+    Protocol, Resources, Run, Schedule, Size, Spread, Task, TaskStatus, UpdatePolicy, VolumeUse,
+};
 use crate::cli::terminal::time::from_now;
 use crate::words::{cause, listed, pairs, quoted};
 
 pub fn job(sheet: &mut Sheet, job: &Job, copies: Vec<Allocation>) {
-    let (spec, status) = (&job.spec, &job.status);
+    let spec = &job.spec;
+    let status = &job.status;
     let JobStatus { desired, running, ready, updated, .. } = status;
     sheet.field("Type", spec.r#type);
     sheet.field("Copies", format_args!("{desired} desired, {running} running, {ready} ready, {updated} updated"));
@@ -53,7 +57,8 @@ pub fn version(sheet: &mut Sheet, spec: &JobVersionSpec) {
 }
 
 pub fn allocation(sheet: &mut Sheet, allocation: &Allocation) {
-    let (spec, status) = (&allocation.spec, &allocation.status);
+    let spec = &allocation.spec;
+    let status = &allocation.status;
     sheet.field("Job", format_args!("{} ({}, copy {}, version {})", spec.job, spec.r#type, spec.index, spec.version));
     sheet.field("Node", &spec.node);
     sheet.field("Address", &status.address);
@@ -66,7 +71,9 @@ pub fn allocation(sheet: &mut Sheet, allocation: &Allocation) {
 }
 
 pub fn node(sheet: &mut Sheet, node: &Node, here: Vec<Allocation>) {
-    let (spec, status, machine) = (&node.spec, &node.status, &node.status.machine);
+    let spec = &node.spec;
+    let status = &node.status;
+    let machine = &node.status.machine;
     let marks = [(spec.unschedulable, "cordoned"), (node.is_draining(), "draining"), (spec.fenced, "fenced")];
     sheet.field("Marked", listed(marks.into_iter().filter_map(|(is_set, mark)| is_set.then_some(mark))));
     sheet.field("Address", &machine.address);

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::hints::hints;
 use super::story::{self, Story};
-use crate::api::*;
+use crate::api::{AllocationSpec, Node, NodeSpec, Ref, Revision, TaskState};
 use crate::cli::commands::tail::{Follower, Source};
 use crate::cli::terminal::out::{self, Line, Tone, say};
 use crate::cli::terminal::screen;
@@ -59,8 +59,10 @@ impl Display {
 
     /// The cluster is announced as ready once it has settled and shows all of `expected`.
     pub async fn run(&mut self, expected: &[(Ref, Revision)], kubeconfig: &Path) -> client::Result<Infallible> {
-        let (mut is_announced, mut has_hinted) = (false, false);
-        let (mut look_at, mut explain_at) = (Some(Instant::now()), Some(Instant::now() + PATIENCE));
+        let mut is_announced = false;
+        let mut has_hinted = false;
+        let mut look_at = Some(Instant::now());
+        let mut explain_at = Some(Instant::now() + PATIENCE);
         loop {
             tokio::select! {
                 changes = self.mirror.changed() => {
@@ -81,7 +83,8 @@ impl Display {
                     if !is_announced && self.shows(expected) && story::is_settled(&self.mirror) {
                         out::print(&Line::new(Tone::Good, format_args!("\nReady in {:.2}s.", self.seconds())));
                         self.hint(kubeconfig, true);
-                        (is_announced, has_hinted) = (true, true);
+                        is_announced = true;
+                        has_hinted = true;
                     }
                     self.draw();
                 }

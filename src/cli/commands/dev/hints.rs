@@ -3,13 +3,14 @@
 use std::path::Path;
 
 use super::story::nodes_of;
-use crate::api::*;
+use crate::api::{DEFAULT_NAMESPACE, JobSpec, NodeSpec, plugin_of};
 use crate::cli::terminal::out::{Line, Table, Tone};
 use crate::client::{self, Mirror};
 use crate::words::quoted;
 
 pub fn hints(mirror: &Mirror, kubeconfig: &Path, is_ready: bool) -> Vec<Line> {
-    let (berth, mut table) = (program(), Table::default());
+    let berth = program();
+    let mut table = Table::default();
     let mut hint = |command: String, what: &str| {
         table.row([
             Line::new(Tone::Accent, format_args!("  {berth} {command}")),

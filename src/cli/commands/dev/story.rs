@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::api::*;
+use crate::api::{Allocation, AttachmentPhase, ConditionType, DEFAULT_NAMESPACE, Job, Kind, Name, Object, Ref};
 use crate::cli::commands::apply;
 use crate::cli::terminal::out::{Line, Table, Tone};
 use crate::cli::terminal::progress::{self, Standing};
@@ -158,14 +158,16 @@ pub fn nodes_of<'a>(mirror: &'a Mirror, job: &Job) -> std::collections::BTreeSet
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::api::{Key, Plugin, PluginSpec};
 
     #[test]
     fn only_a_change_that_shows_is_told() {
         let mut story = Story::default();
         let mut tell = |healthy, is_gone| {
             let mut plugin = Plugin::new(&Key::global("local"), PluginSpec::default());
-            (plugin.status.observed_generation, plugin.status.nodes_expected, plugin.status.nodes_healthy) =
-                (1, 3, healthy);
+            plugin.status.observed_generation = 1;
+            plugin.status.nodes_expected = 3;
+            plugin.status.nodes_healthy = healthy;
             story.tell(&Change { object: plugin.into(), is_gone }).map(|line| line.render(false))
         };
         assert_eq!(tell(0, false).unwrap(), "plugin/local      0/3 healthy");

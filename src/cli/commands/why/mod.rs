@@ -3,12 +3,12 @@
 #[cfg(test)]
 mod tests;
 
-use crate::api::*;
+use crate::api::{DEFAULT_NAMESPACE, Name};
 use crate::cli::connect::{Cluster, Session};
 use crate::cli::select;
 use crate::cli::terminal::out::{self, Line, Notation, Tone};
 use crate::cli::terminal::time::from_now;
-use crate::why::answer::{Answer, Chain, Mood, Step};
+use crate::why::answer::{Answer, Chain, ExplainedHop, Severity};
 use crate::why::investigate;
 
 /// Explain what a record waits for, down to the cause, and what would end the wait
@@ -67,13 +67,13 @@ fn chain_lines(chain: &Chain) -> Vec<Line> {
     lines.into_iter().map(|line| line.fitted(usize::MAX)).collect()
 }
 
-fn step_lines(depth: usize, step: &Step) -> Vec<Line> {
+fn step_lines(depth: usize, step: &ExplainedHop) -> Vec<Line> {
     let branch = if depth == 0 { String::new() } else { format!("{}└─ ", "   ".repeat(depth - 1)) };
-    let tone = match step.mood {
-        Mood::Good => Tone::Good,
-        Mood::Resting => Tone::Plain,
-        Mood::Waiting => Tone::Waiting,
-        Mood::Bad => Tone::Bad,
+    let tone = match step.severity {
+        Severity::Good => Tone::Good,
+        Severity::Resting => Tone::Plain,
+        Severity::Waiting => Tone::Waiting,
+        Severity::Bad => Tone::Bad,
     };
     let mut head =
         Line::new(Tone::Faint, branch).and(Tone::Strong, &step.record).and(tone, format!("  {}", step.state));

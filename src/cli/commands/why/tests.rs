@@ -2,7 +2,10 @@ use clap::Parser;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::api::*;
+use crate::api::{
+    AttachmentPhase, ConditionType, DEFAULT_NAMESPACE, FINALIZER, Key, Kind, Name, Object, Reason, Ref, Timestamp, Uid,
+    digest,
+};
 use crate::cli::arguments::Arguments;
 use crate::cli::manual;
 use crate::why::advice::advice;
@@ -255,7 +258,10 @@ fn a_ready_record_is_one_line_unless_its_latest_change_is_unseen() {
 
 #[test]
 fn every_reason_gets_a_remedy_on_the_kind_of_record_that_reports_it() {
-    use Reason::*;
+    use Reason::{
+        AllocationNotReady, Draining, Fenced, MassSilence, NeverJoined, NodeLost, NotRunYet, RollingOut, RunFailed,
+        RunInProgress, VolumeNotReady,
+    };
     for reason in Reason::ALL.iter().copied() {
         let name = match reason {
             NeverJoined | NodeLost | MassSilence | Fenced | Draining => "node/n1",

@@ -12,9 +12,10 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::process::{Pid, Signal};
 
 use super::spawn::Spawner;
+use crate::file_tree;
 use crate::workload::folder::TaskFolder;
 use crate::workload::process::orders::{self, ExecOrders, Reply};
-use crate::workload::{Context, Error, Result, tree};
+use crate::workload::{Context, Error, Result};
 
 const MAX_AT_ONCE: usize = 64;
 const ORDERS_TIMEOUT: Duration = Duration::from_secs(5);
@@ -28,7 +29,7 @@ pub struct Commands {
 impl Commands {
     pub fn listen(folder: &TaskFolder) -> io::Result<Self> {
         let path = folder.exec_socket();
-        tree::ignore_missing(fs::remove_file(&path))?;
+        file_tree::ignore_missing(fs::remove_file(&path))?;
         let listener = UnixListener::bind(&path)?;
         fs::set_permissions(&path, Permissions::from_mode(0o600))?;
         listener.set_nonblocking(true)?;

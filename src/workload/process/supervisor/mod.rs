@@ -24,8 +24,9 @@ use self::spawn::Spawner;
 use super::orders::{self, Layout, Orders, Reply};
 use super::pids::{self, Identity};
 use super::record::{Ended, Entry, Started};
+use crate::file_tree;
 use crate::workload::folder::TaskFolder;
-use crate::workload::{Context, Result, tree};
+use crate::workload::{Context, Result};
 
 /// The name under which the binary acts as a supervisor.
 pub const PROCESS_NAME: &str = "berth-task";
@@ -43,8 +44,8 @@ fn supervise() -> io::Result<()> {
     rustix::stdio::dup2_stdin(io::stdout())?;
     let orders: Orders = orders::receive(&agent)?;
     // Reached through a handle, since the task's mounts may cover its path.
-    let handle = tree::handle(&orders.folder)?;
-    let folder = TaskFolder(tree::path_of(&handle));
+    let handle = file_tree::handle(&orders.folder)?;
+    let folder = TaskFolder(file_tree::path_of(&handle));
     let record = OpenOptions::new().append(true).open(folder.process_record())?;
     let cgroups = orders.cgroups.clone();
 

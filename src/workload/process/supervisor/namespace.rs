@@ -17,10 +17,12 @@ use rustix::mount::{
 };
 use rustix::thread::UnshareFlags;
 
+use crate::file_tree;
 use crate::workload::folder::TaskFolder;
+use crate::workload::mount_source::open_source;
 use crate::workload::process::orders::{Placement, Source};
 use crate::workload::process::user::User;
-use crate::workload::{Context, Result, mount_table, tree};
+use crate::workload::{Context, Result, mount_table};
 
 /// Marks a folder below which some agent on this machine has its volumes mounted.
 const VOLUMES_ATTRIBUTE: &str = "trusted.berth.volumes";
@@ -71,7 +73,7 @@ fn detached_mount(source: Source, target: &Path) -> Result<OwnedFd> {
     let made = match source {
         Source::Tmpfs { size_bytes } => tmpfs(size_bytes.map(|size| ("size", size.to_string()))),
         Source::Path { path, sub_path, read_only } => {
-            let copy = copy_mounts(&tree::open_source(&path, sub_path.as_deref())?, "".as_ref());
+            let copy = copy_mounts(&open_source(&path, sub_path.as_deref())?, "".as_ref());
             copy.and_then(|copy| if read_only { make_read_only(&copy).map(|()| copy) } else { Ok(copy) })
         }
     };
@@ -104,15 +106,15 @@ struct View<'a> {
 
 impl View<'_> {
     fn place(&mut self, mount: &OwnedFd, target: &Path) -> io::Result<()> {
-        let folder = tree::is_folder(mount)?;
+        let folder = file_tree::is_folder(mount)?;
         // What lies inside the task's own mounts was written by a task, so no symlink there may lead out.
         let base = match self.placed.iter().rfind(|outer| target.starts_with(outer)) {
             Some(outer) => outer.clone(),
             None => self.make_room(target)?,
         };
         let rest = target.strip_prefix(&base).map_err(io::Error::other)?;
-        let point = tree::make_beneath(&tree::handle(&base)?, rest, folder)?;
-        if tree::is_folder(&point)? != folder {
+        let point = file_tree::make_beneath(&file_tree::handle(&base)?, rest, folder)?;
+        if file_tree::is_folder(&point)? != folder {
             return Err(io::Error::other(if folder { "a file is in the way" } else { "a folder is in the way" }));
         }
         attach(mount, &point)
@@ -138,13 +140,14 @@ impl View<'_> {
 
     fn cover(&mut self, path: &Path, options: impl IntoIterator<Item = (&'static str, String)>) -> io::Result<OwnedFd> {
         let stand_in = tmpfs(options)?;
-        attach(&stand_in, &tree::handle(path)?)?;
+        attach(&stand_in, &file_tree::handle(path)?)?;
         self.stand_ins.push(stand_in.try_clone()?);
         Ok(stand_in)
     }
 
     fn mirror(&mut self, path: &Path) -> io::Result<()> {
-        let (original, model) = (tree::handle(path)?, path.metadata()?);
+        let original = file_tree::handle(path)?;
+        let model = path.metadata()?;
         let entries = fs::read_dir(path)?.take(MAX_STAND_IN_ENTRIES + 1).collect::<io::Result<Vec<_>>>()?;
         // Programs count on being able to write to the likes of /tmp.
         if model.mode() & 0o002 != 0 || entries.len() > MAX_STAND_IN_ENTRIES {
@@ -155,16 +158,17 @@ impl View<'_> {
         let options = [("mode", mode), ("uid", model.uid().to_string()), ("gid", model.gid().to_string())];
         let stand_in = self.cover(path, options)?;
         for entry in entries {
-            let (name, kind) = (PathBuf::from(entry.file_name()), entry.file_type()?);
+            let name = PathBuf::from(entry.file_name());
+            let kind = entry.file_type()?;
             let repeat = || {
                 if kind.is_symlink() {
                     let destination = rustix::fs::readlinkat(&original, &name, Vec::new())?;
                     return Ok(rustix::fs::symlinkat(destination, &stand_in, &name)?);
                 }
                 let copy = copy_mounts(&original, &name)?;
-                attach(&copy, &tree::make_beneath(&stand_in, &name, tree::is_folder(&copy)?)?)
+                attach(&copy, &file_tree::make_beneath(&stand_in, &name, file_tree::is_folder(&copy)?)?)
             };
-            tree::ignore_missing(repeat())?;
+            file_tree::ignore_missing(repeat())?;
         }
         // A mount on top of the root does not move the processes that are already there.
         if is_root {

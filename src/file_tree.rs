@@ -8,9 +8,8 @@ use std::{fs, io};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
-use super::Context;
-
-const MAX_DEPTH: usize = 256;
+/// Each level costs a descriptor and a stack frame.
+pub const MAX_DEPTH: usize = 512;
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
 /// Opens `path` only to refer to it, which touches no device and needs no permission on the file itself.
@@ -36,7 +35,8 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
 }
 
 fn remove_entry(parent: &OwnedFd, name: &OsStr, depth: usize) -> io::Result<()> {
-    let mounted = || io::Error::new(io::ErrorKind::ResourceBusy, format!("{name:?} is a mount point"));
+    let mounted =
+        || io::Error::new(io::ErrorKind::ResourceBusy, format!("{name:?} is a mount point; unmount it first"));
     match rustix::fs::unlinkat(parent, name, AtFlags::empty()) {
         Err(Errno::ISDIR) if depth < MAX_DEPTH => {}
         Err(Errno::ISDIR) => return Err(io::Error::other(format!("folders nest more than {MAX_DEPTH} deep"))),
@@ -127,15 +127,6 @@ fn make_entry(parent: &OwnedFd, name: &OsStr, folder: bool) -> io::Result<()> {
     Ok(())
 }
 
-/// Opens what a mount shows to its task: the volume at `source`, or `sub_path` inside it.
-pub fn open_source(source: &Path, sub_path: Option<&Path>) -> super::Result<OwnedFd> {
-    let volume = handle(source).context(|| format!("cannot open {source:?} to mount it"))?;
-    match sub_path {
-        Some(path) => make_beneath(&volume, path, true).context(|| format!("cannot use subPath {path:?}")),
-        None => Ok(volume),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::{PermissionsExt, symlink};
@@ -145,7 +136,8 @@ mod tests {
     #[test]
     fn removing_a_tree_spares_what_its_symlinks_point_at() {
         let dir = tempfile::tempdir().unwrap();
-        let (tree, volume) = (dir.path().join("tree"), dir.path().join("volume"));
+        let tree = dir.path().join("tree");
+        let volume = dir.path().join("volume");
         fs::create_dir_all(tree.join("locked/deeper")).unwrap();
         fs::create_dir(&volume).unwrap();
         fs::write(volume.join("rows"), "precious").unwrap();
@@ -157,25 +149,5 @@ mod tests {
 
         assert!(!tree.exists());
         assert_eq!(fs::read_to_string(volume.join("rows")).unwrap(), "precious");
-    }
-
-    #[test]
-    fn a_sub_path_is_made_inside_the_volume_and_never_leaves_it() {
-        let dir = tempfile::tempdir().unwrap();
-        let volume = dir.path().join("volume");
-        fs::create_dir_all(volume.join("real")).unwrap();
-        symlink("real", volume.join("inside")).unwrap();
-        symlink("..", volume.join("up")).unwrap();
-        symlink(dir.path(), volume.join("absolute")).unwrap();
-        symlink("../new", volume.join("dangling")).unwrap();
-
-        open_source(&volume, Some("inside/a/b".as_ref())).unwrap();
-        assert!(volume.join("real/a/b").is_dir());
-
-        for path in ["up", "up/new", "absolute/new", "dangling", "../new", "real/../../new", "/new"] {
-            let error = open_source(&volume, Some(path.as_ref())).unwrap_err();
-            assert!(error.to_string().starts_with("cannot use subPath"), "{error}");
-        }
-        assert!(!dir.path().join("new").exists());
     }
 }

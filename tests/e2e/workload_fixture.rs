@@ -16,14 +16,14 @@ pub const DEADLINE: Duration = Duration::from_secs(120);
 pub const FOLLOW: LogOptions = LogOptions { follow: true, tail: None, previous: false };
 
 /// Stops and removes its tasks, mounts and image when dropped.
-pub struct Bench {
+pub struct Fixture {
     pub runtime: HostRuntime,
     /// The image of its tasks; without one they are processes.
     pub image: Option<String>,
     dir: TempDir,
 }
 
-impl Bench {
+impl Fixture {
     pub fn for_processes() -> Self {
         let dir = tempfile::tempdir().unwrap();
         // As an agent's data folder is.
@@ -33,16 +33,16 @@ impl Bench {
 
     /// Its tasks run in an image of busybox that has an entrypoint, a working folder and a user named `app`.
     pub fn for_containers() -> Self {
-        let mut bench = Self::for_processes();
-        let image = bench.image.insert(format!("berth-test:{:x}", fastrand::u64(..))).clone();
+        let mut fixture = Self::for_processes();
+        let image = fixture.image.insert(format!("berth-test:{:x}", fastrand::u64(..))).clone();
         let import = r#"
             set -e; mkdir -p "$1"; cd "$1"; mkdir bin etc work; cp "$(command -v busybox)" bin
             for applet in $(busybox --list); do [ -e "bin/$applet" ] || ln -s busybox "bin/$applet"; done
             printf 'root:x:0:0::/:/bin/sh\napp:x:1234:1235::/:/bin/sh\n' > etc/passwd
             tar c . | docker import -c 'ENTRYPOINT ["echo", "entry"]' -c 'CMD ["default"]' -c 'WORKDIR /work' - "$2"
             rm -r bin etc"#;
-        run(Command::new("sh").args(["-c", import, "sh"]).arg(bench.path("image")).arg(image));
-        bench
+        run(Command::new("sh").args(["-c", import, "sh"]).arg(fixture.path("image")).arg(image));
+        fixture
     }
 
     /// What the agent has after a restart.
@@ -115,7 +115,7 @@ fn open(dir: &Path) -> HostRuntime {
     HostRuntime::open(dir.join("tasks"), dir.join("volumes")).unwrap().with_binary(env!("CARGO_BIN_EXE_berth"))
 }
 
-impl Drop for Bench {
+impl Drop for Fixture {
     fn drop(&mut self) {
         let runtime = self.reopen();
         let stop_all = async {
@@ -148,8 +148,8 @@ pub fn mount_points(pid: &str) -> Vec<PathBuf> {
 }
 
 /// A volume that is a file system of its own, which takes root.
-pub fn mounted_volume(bench: &Bench, name: &str) -> PathBuf {
-    let path = bench.volume(name);
+pub fn mounted_volume(fixture: &Fixture, name: &str) -> PathBuf {
+    let path = fixture.volume(name);
     rustix::mount::mount("test", &path, "tmpfs", rustix::mount::MountFlags::empty(), None).unwrap();
     path
 }
@@ -168,7 +168,8 @@ pub fn shell(script: &str) -> ExecRequest {
 
 /// Standard output, standard error and the exit code.
 pub async fn finish(mut exec: Exec) -> (String, String, i32) {
-    let (mut stdout, mut stderr) = (String::new(), String::new());
+    let mut stdout = String::new();
+    let mut stderr = String::new();
     while let Some(output) = within_deadline(exec.output.try_next()).await.unwrap() {
         match output {
             ExecOutput::Stdout(chunk) => stdout += str::from_utf8(&chunk).unwrap(),

@@ -95,7 +95,8 @@ pub struct Running {
 impl Running {
     pub fn start(mut command: Command) -> Self {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let (out, err) = (Capture::of(child.stdout.take().unwrap()), Capture::of(child.stderr.take().unwrap()));
+        let out = Capture::of(child.stdout.take().unwrap());
+        let err = Capture::of(child.stderr.take().unwrap());
         Self { input: Some(Box::new(child.stdin.take().unwrap())), child, out, err }
     }
 

@@ -1,0 +1,89 @@
+//! What is done next about one task: inspect, pull, start, watch, stop or remove it.
+
+use std::collections::BTreeMap;
+
+use super::action::Action;
+use super::index::Subject;
+use super::node_state::NodeState;
+use super::task::{Doing, Run, STEADY, TaskRef};
+use crate::api::{AllocationId, AttachmentId, Name, Timestamp};
+
+/// What is asked of all of an allocation's tasks.
+pub(super) enum Aim {
+    /// With the attachment behind each volume.
+    Run(BTreeMap<Name, AttachmentId>),
+    /// Start nothing, and leave what runs.
+    Hold,
+    /// Stop what runs.
+    Halt,
+    Remove,
+}
+
+impl NodeState {
+    pub(super) fn plan_task(&mut self, uid: AllocationId, index: usize, aim: &Aim, now: Timestamp) {
+        let subject = Subject::Allocation(uid);
+        let Some(state) = self.allocations.get(&uid) else { return };
+        let Some((spec, task)) = state.each_task().nth(index) else { return };
+        let task_ref = TaskRef { allocation: uid, index, run: task.run_number };
+        let needs_pull = spec.image.is_some() && !task.pulled;
+        let is_init = spec.init;
+        let can_pull = spec.pull_secret.as_ref().is_none_or(|name| state.order.secrets.contains_key(name));
+        let can_start = !self.paused && state.has_turn(index) && state.missing_secret(spec).is_none();
+        let is_halting = matches!(aim, Aim::Halt | Aim::Remove);
+        if spec.csi_plugin.is_some() && matches!(task.run, Run::Running(_)) && !is_halting {
+            self.supervise(task_ref, now);
+        }
+
+        let Some(task) = self.allocations.get_mut(&uid).and_then(|state| state.tasks.get_mut(index)) else { return };
+        if is_halting && task.doing == Some(Doing::Pull) {
+            task.doing = None;
+            task.run_number = task.run_number.wrapping_add(1);
+            self.next.actions.push(Action::CancelPull(task_ref));
+            self.woken.insert(subject);
+            return;
+        }
+        let mut has_come = |time: Option<Timestamp>| time.is_none_or(|time| self.timers.reached(subject, time, now));
+        if task.doing.is_some() || !has_come(task.stuck.as_ref().map(|stuck| stuck.retry_at)) {
+            return;
+        }
+        let (doing, action) = match (&mut task.run, aim) {
+            (Run::Unknown(_), _) => (Doing::Inspect, Action::Inspect(task_ref)),
+            (Run::Lingering, _) => (Doing::Stop, Action::Stop(task_ref)),
+            (Run::Running(run), _) if is_halting || run.is_condemned || task.entry.interrupted => {
+                task.entry.interrupted |= !run.is_condemned;
+                task.entry.status.ready = false;
+                (Doing::Stop, Action::Stop(task_ref))
+            }
+            (Run::Running(run), _) => {
+                let status = &mut task.entry.status;
+                if status.failures > 0 && status.ready && !is_init && has_come(run.first_seen.map(|at| at + STEADY)) {
+                    status.failures = 0;
+                }
+                if !run.is_watched {
+                    run.is_watched = true;
+                    self.next.actions.push(Action::Watch(task_ref));
+                }
+                return;
+            }
+            (Run::Idle, Aim::Remove) => (Doing::Remove, Action::Remove(task_ref)),
+            (Run::Removed, Aim::Remove) | (Run::Idle | Run::Removed, Aim::Halt) => return,
+            (Run::Idle | Run::Removed, Aim::Run(_) | Aim::Hold) => {
+                let retry_at = task.trouble.as_ref().and_then(|trouble| trouble.retry_at);
+                if task.entry.succeeded.is_some() || !has_come(retry_at) {
+                    return;
+                }
+                match aim {
+                    _ if needs_pull && can_pull => (Doing::Pull, Action::Pull(task_ref)),
+                    Aim::Run(attachments) if !needs_pull && can_start => {
+                        // After a power cut, the node must know what it ran.
+                        self.next.sync |= self.has_unsynced_order;
+                        (Doing::Start, Action::Start { task: task_ref, attachments: attachments.clone() })
+                    }
+                    _ => return,
+                }
+            }
+        };
+        task.doing = Some(doing);
+        self.next.actions.push(action);
+    }
+}

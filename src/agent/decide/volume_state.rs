@@ -1,0 +1,95 @@
+//! What an agent knows of one attachment.
+
+use std::collections::BTreeMap;
+
+use super::entry::{Landing, VolumeEntry};
+use super::mount_step::MountStep;
+use super::outbox::Outbox;
+use crate::api::{
+    AllocationId, AttachmentPhase, Claim, Key, MountFlags, Size, Timestamp, Usage, VolumeOrder, VolumeReport, Wait,
+};
+
+pub(super) struct VolumeState {
+    pub entry: VolumeEntry,
+    /// Absent once withdrawn, and until this process has had it.
+    pub order: Option<VolumeOrder>,
+    /// Those that it was first mounted with.
+    pub mount_flags: Option<MountFlags>,
+    /// The call in flight, and what could land before it was made.
+    pub calling: Option<(MountStep, Option<Landing>)>,
+    pub retries: BTreeMap<MountStep, StepRetry>,
+    /// It is withdrawn and its undo does not succeed. That is still tried, but nothing waits for it.
+    pub lapsed: bool,
+    pub grown_to: Option<Size>,
+    pub usage: Option<Usage>,
+    pub measure_at: Option<Timestamp>,
+    pub outbox: Outbox<VolumeReport>,
+    /// When it was withdrawn and its last task had exited.
+    pub orphaned_at: Option<Timestamp>,
+    pub journalled: VolumeEntry,
+}
+
+impl VolumeState {
+    pub fn new(entry: VolumeEntry) -> Self {
+        Self {
+            journalled: entry.clone(),
+            entry,
+            order: None,
+            mount_flags: None,
+            calling: None,
+            retries: BTreeMap::new(),
+            lapsed: false,
+            grown_to: None,
+            usage: None,
+            measure_at: None,
+            outbox: Outbox::default(),
+            orphaned_at: None,
+        }
+    }
+
+    pub fn volume_key(&self) -> Key {
+        self.entry.key.sibling(&self.entry.spec.volume)
+    }
+
+    /// It may be mounted, and whatever comes after its undo waits.
+    pub fn holds_on(&self) -> bool {
+        self.entry.owes_undo() && !self.lapsed
+    }
+
+    /// The leader has said that it is to come off the node.
+    pub fn is_leaving(&self) -> bool {
+        let is_detaching = self.order.as_ref().is_some_and(|order| order.phase == AttachmentPhase::Detaching);
+        self.entry.withdrawn || self.entry.spec.abandoned || is_detaching
+    }
+
+    pub fn claim(&self, allocation: AllocationId) -> Option<&Claim> {
+        self.order.as_ref().filter(|_| !self.is_leaving())?.claims.iter().find(|claim| claim.uid == allocation)
+    }
+
+    /// Whether the allocation must let go. Without word from a leader, it keeps what it has.
+    pub fn is_taken_from(&self, allocation: AllocationId) -> bool {
+        self.entry.remount || self.is_leaving() || self.order.is_some() && self.claim(allocation).is_none()
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.order.as_ref().is_some_and(|order| order.phase == AttachmentPhase::Attached)
+    }
+
+    pub fn end_backoffs(&mut self) {
+        for retry in self.retries.values_mut() {
+            retry.wait.retry_at = None;
+            retry.needs_change = false;
+        }
+    }
+
+    pub fn undo_has_failed(&self) -> bool {
+        self.retries.keys().any(|step| step.is_undo())
+    }
+}
+
+pub(super) struct StepRetry {
+    pub failures: u32,
+    pub wait: Wait,
+    /// CSI forbids a repeat, so there is none until the order or the plugin changes, or the volume is mounted afresh.
+    pub needs_change: bool,
+}

@@ -1,0 +1,57 @@
+//! Taking everything down when the machine shuts down, or when another machine turns out to be this node.
+
+use super::node_state::NodeState;
+use super::task::Doing;
+use super::volume_state::VolumeState;
+
+impl NodeState {
+    /// Takes everything down in order, and finishes nothing, so that the next start brings it all back.
+    pub fn wind_down(&mut self) {
+        self.winding_down = true;
+        self.keeps_plugins = true;
+        self.woken.extend(self.subjects());
+    }
+
+    /// Ends a wind-down. Its volumes may have moved on meanwhile, so none is mounted until complete orders have come.
+    pub fn resume(&mut self) {
+        self.winding_down = false;
+        self.heard = false;
+        for volume in self.volumes.values_mut() {
+            volume.order = None;
+        }
+        self.release_plugins();
+    }
+
+    /// Whether a wind-down has got as far as it goes before [`NodeState::release_plugins`].
+    pub fn has_only_plugins_left(&self) -> bool {
+        self.keeps_plugins
+            && !self.volumes.values().any(VolumeState::holds_on)
+            && self.allocations.values().all(|state| state.order.spec.plugin().is_some() || !state.is_live())
+    }
+
+    pub fn release_plugins(&mut self) {
+        self.keeps_plugins = false;
+        self.woken.extend(self.subjects());
+    }
+
+    pub fn pause(&mut self) {
+        self.paused = true;
+    }
+
+    /// Whether a start or a call is under way, or a wind-down waits for its release.
+    pub fn is_busy(&self) -> bool {
+        let mut tasks = self.allocations.values().flat_map(|state| &state.tasks);
+        self.keeps_plugins
+            || self.slots.values().any(|slots| slots.taken > 0)
+            || tasks.any(|task| task.doing == Some(Doing::Start))
+    }
+
+    /// What is still running or mounted.
+    pub fn remaining(&self) -> Vec<String> {
+        let running = self.allocations.values().filter(|state| state.is_live());
+        let mounted = self.volumes.values().filter(|volume| volume.entry.owes_undo());
+        (running.map(|state| format!("allocation {}", state.order.key)))
+            .chain(mounted.map(|volume| format!("volume {}", volume.volume_key())))
+            .collect()
+    }
+}

@@ -1,0 +1,147 @@
+//! What must be true of every step. `plan` asserts it in unit tests and in the simulation.
+//!
+//! These rules are stated apart from the code that keeps them, and look only at the view and at the finished step.
+
+use super::liveness::is_off;
+use super::{Call, Facts, Step, Verdict};
+use crate::api::{
+    Allocation, Attachment, AttachmentPhase, AttachmentSpec, Claim, CsiMethod, DiskState, Effect, Kind, LastCall,
+    Object, OnNodeLoss, Reclaim, Request, Spec, Volume, VolumeSpec, Write,
+};
+use crate::view::{View, disk_key};
+
+type Checked = Result<(), &'static str>;
+
+pub fn assert_hold(view: &View, facts: &Facts, step: &Step) {
+    if let Err(rule) = check(view, facts, step) {
+        panic!("a step breaks the rule that {rule}: {step:?}");
+    }
+}
+
+/// The first rule that `step` breaks.
+pub fn check(view: &View, facts: &Facts, step: &Step) -> Checked {
+    fits_in_a_transaction(facts, step)?;
+    for write in &step.txn.writes {
+        match write {
+            Write::Put(Object::Allocation(new)) => check_allocation(view, new)?,
+            Write::Put(Object::Attachment(new)) => check_attachment(view, step, new)?,
+            Write::Delete(gone) if gone.kind == Kind::Volume => {
+                require(view.attachments_of_volume(&gone.key()).is_empty(), "a Volume outlasts its Attachments")?;
+            }
+            _ => {}
+        }
+    }
+    step.call.as_ref().map_or(Ok(()), |call| check_call(view, facts, step, call))
+}
+
+fn require(holds: bool, rule: &'static str) -> Checked {
+    if holds { Ok(()) } else { Err(rule) }
+}
+
+fn written(step: &Step) -> impl Iterator<Item = &Object> {
+    step.txn.writes.iter().filter_map(|write| match write {
+        Write::Put(object) => Some(object),
+        Write::Delete(_) => None,
+    })
+}
+
+fn fits_in_a_transaction(facts: &Facts, step: &Step) -> Checked {
+    let limit = facts.txn_limit.0;
+    let bytes: usize = written(step).map(|object| serde_json::to_vec(object).unwrap().len()).sum();
+    let records = step.txn.guards.len().max(step.txn.writes.len());
+    require(records <= limit.records && bytes <= limit.bytes, "a step fits in one transaction")
+}
+
+fn check_allocation(view: &View, new: &Allocation) -> Checked {
+    let Some(old) = view.allocations.get(&new.key()) else { return Ok(()) };
+    require(
+        !old.status.phase.is_finished() || new.status.phase == old.status.phase,
+        "a finished allocation stays finished",
+    )?;
+    require(!old.is_deleting() || new.is_deleting(), "a stop is never taken back")
+}
+
+fn check_attachment(view: &View, step: &Step, new: &Attachment) -> Checked {
+    let old = view.attachments.get(&new.key());
+    let is_detaching = |attachment: &Attachment| attachment.status.phase == AttachmentPhase::Detaching;
+    require(
+        old.is_none_or(|old| !is_detaching(old)) || is_detaching(new),
+        "an Attachment never returns from Detaching",
+    )?;
+    let had_call = old.is_some_and(|old| old.status.call.last != LastCall::NeverCalled);
+    require(!had_call || new.status.call.last != LastCall::NeverCalled, "an undo that is owed is never forgotten")?;
+
+    let mut new_claims = new.status.claims.iter().filter(|claim| old.is_none_or(|old| !old.is_claimed_by(claim.uid)));
+    if new_claims.next().is_none() {
+        return Ok(());
+    }
+    require(!is_detaching(new), "nobody is granted an Attachment that is leaving")?;
+    let volume = written(step).filter_map(VolumeSpec::find_in).find(|volume| volume.key() == new.volume_key());
+    let volume = volume.ok_or("every grant rewrites its Volume")?;
+    require(matches!(volume.disk_state(), DiskState::Present(_)), "only a whole disk is granted")?;
+    check_access_mode(view, step, volume)
+}
+
+fn check_access_mode(view: &View, step: &Step, volume: &Volume) -> Checked {
+    let changed: Vec<_> = written(step).filter_map(AttachmentSpec::find_in).collect();
+    let stored = view.attachments_of_volume(&volume.key()).iter();
+    let unchanged = stored.filter(|stored| changed.iter().all(|new| new.key() != stored.key()));
+    let all: Vec<_> = unchanged.chain(changed.iter().copied()).collect();
+    let claims = || all.iter().flat_map(|attachment| &attachment.status.claims);
+    let access = volume.spec.access_mode.access();
+    let is_admitted = access.nodes.admits(all.len()) && access.allocations.admits(claims().count());
+    // A restore can leave two writers, of which one is being stopped. A reader may still be granted beside them.
+    let is_new =
+        |claim: &&Claim| view.attachments_of_volume(&volume.key()).iter().all(|old| !old.is_claimed_by(claim.uid));
+    let writers = || claims().filter(|claim| !claim.read_only);
+    let adds_writer = writers().any(|claim| is_new(&claim));
+    require(
+        is_admitted && (!adds_writer || access.writers.admits(writers().count())),
+        "a grant keeps to the access mode",
+    )
+}
+
+fn check_call(view: &View, facts: &Facts, step: &Step, call: &Call) -> Checked {
+    if call.method().effect() == Effect::Reads {
+        return Ok(());
+    }
+    let subject = written(step).find(|object| object.metadata().uid == call.subject);
+    let attempts = subject.and_then(Object::attempts);
+    let has_intent = attempts.is_some_and(|attempts| attempts.last.is_of(call.method()) && attempts.window.is_some());
+    require(has_intent, "a call's intent is stored with it")?;
+    match (&call.call.request, subject) {
+        (Request::Detach { .. }, Some(Object::Attachment(attachment))) => {
+            require(attachment.status.phase == AttachmentPhase::Detaching, "only a Detaching Attachment is detached")?;
+            let is_safe = attachment.is_released_by_node() || rests_on_silent_node(view, facts, step, attachment);
+            require(is_safe, "a disk is detached only once its node has let go or is cut off")
+        }
+        (Request::DeleteVolume { disk }, Some(Object::Volume(volume))) => {
+            require(
+                volume.is_deleting() && volume.spec.reclaim == Reclaim::Delete,
+                "a disk is deleted only when asked",
+            )?;
+            require(
+                view.attachments_with_disk(&disk_key(&call.plugin, disk)).is_empty(),
+                "an attached disk is not deleted",
+            )
+        }
+        (Request::DeleteSnapshot { .. }, Some(Object::Snapshot(snapshot))) => require(
+            snapshot.is_deleting() && snapshot.spec.reclaim == Reclaim::Delete,
+            "a snapshot is deleted only when asked",
+        ),
+        _ => Ok(()),
+    }
+}
+
+fn rests_on_silent_node(view: &View, facts: &Facts, step: &Step, attachment: &Attachment) -> bool {
+    let Some(node) = view.node(&attachment.spec.node) else { return false };
+    let has_been_silent_for_long_enough = || {
+        let plugin =
+            view.plugin(&attachment.spec.plugin).filter(|plugin| plugin.spec.on_node_loss == OnNodeLoss::Detach);
+        plugin.zip(facts.nodes.get(node.name())).is_some_and(|(plugin, presence)| {
+            presence.verdict != Verdict::Alive && facts.uptime >= presence.heard + plugin.spec.detach_after.0
+        })
+    };
+    let is_guarded = step.txn.guards.contains(&(node.reference(), node.metadata.resource_version));
+    is_guarded && (is_off(facts, node) || has_been_silent_for_long_enough())
+}

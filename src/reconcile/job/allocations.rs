@@ -1,0 +1,247 @@
+//! A job's allocations during one step: starting and stopping them, and asking where they may stay.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use super::fit::{Needs, Obstacle, VolumeNeed, unplaceable};
+use super::placement::Placer;
+use crate::api::{
+    Allocation, AllocationSpec, AttachmentPhase, ConditionType, JOB_LABEL, Job, Key, Kind, Limit, Name, Node, Object,
+    OwnerReference, Reason, Ref, Uid, Wait,
+};
+use crate::reconcile::cause::waiting_on;
+use crate::reconcile::draft::{Draft, fitted};
+use crate::reconcile::{Cost, Topic, allocation};
+use crate::words::counted;
+
+/// On an Allocation: the nodes on which earlier allocations kept failing.
+const FAILED_ON_ANNOTATION: &str = "berth.dev/failed-on";
+/// On a plugin instance: the uid of the one that serves on until this one is prepared.
+const SUCCEEDS_ANNOTATION: &str = "berth.dev/succeeds";
+/// Each stop rests on the Allocation's revision, and a transaction with very many would seldom land.
+const STOPS_PER_STEP: usize = 64;
+/// How many nodes one step may read before it lets other jobs have a turn.
+const NODES_PER_STEP: usize = 50_000;
+
+/// An allocation that should exist.
+#[derive(Clone, Default)]
+pub struct Vacancy {
+    pub index: u32,
+    pub run: u64,
+    /// The only node that will do.
+    pub only_on: Option<Name>,
+    /// The node to stay on, if it still fits.
+    pub rather_on: Option<Name>,
+    pub failed_on: Vec<Name>,
+    /// The allocation that it is placed beside, and takes over from.
+    pub succeeds: Option<Uid>,
+}
+
+pub struct JobAllocations<'a> {
+    pub job: &'a Job,
+    pub version: Name,
+    /// Every Allocation of this job, finished and stopping ones included.
+    pub all: Vec<&'a Arc<Allocation>>,
+    stopped: HashSet<Uid>,
+    started: Vec<Name>,
+    placer: Option<Placer<'a>>,
+    /// The node that this step chose for each volume that its allocations must share on one.
+    pub shared_on: HashMap<Name, Name>,
+    /// The most that stopping one allocation and starting another can add to the transaction.
+    replacement_cost: Cost,
+}
+
+impl<'a> JobAllocations<'a> {
+    pub fn new(draft: &mut Draft<'a>, job: &'a Job, version: Name) -> Self {
+        let all = draft.view.allocations_of_job(&job.key());
+        draft.count_reads(all.len());
+        let all: Vec<_> = all.iter().filter(|allocation| allocation.metadata.is_owned_by(job.uid())).collect();
+        // Each stop rewrites an allocation, and an older version's may be the larger.
+        let older: BTreeMap<_, _> = all
+            .iter()
+            .filter(|allocation| allocation.spec.version != version)
+            .map(|allocation| (&allocation.spec.version, allocation))
+            .collect();
+        let new = Cost::of(&(&job.spec, &job.metadata.labels));
+        let old = older.values().map(Cost::of).max_by_key(|cost| cost.bytes).unwrap_or(new);
+        // The bytes of a template's Volume are counted with the job's spec.
+        let template_volumes = Cost { records: job.spec.volume_templates.len(), bytes: 0 };
+        Self {
+            job,
+            version,
+            all,
+            stopped: HashSet::default(),
+            started: Vec::new(),
+            placer: None,
+            shared_on: HashMap::default(),
+            replacement_cost: old + new + template_volumes,
+        }
+    }
+
+    pub fn is_wanted(&self, allocation: &Allocation) -> bool {
+        allocation.is_wanted() && !self.stopped.contains(&allocation.uid())
+    }
+
+    pub fn wanted(&self) -> impl Iterator<Item = &'a Arc<Allocation>> {
+        self.all.iter().copied().filter(|allocation| self.is_wanted(allocation))
+    }
+
+    /// Whether the step can take one more replacement. If not, its commit brings another step.
+    pub fn has_room(&self, draft: &Draft) -> bool {
+        draft.has_room(self.replacement_cost)
+            && self.stopped.len() < STOPS_PER_STEP
+            && (!draft.has_writes() || self.placer.as_ref().is_none_or(|placer| placer.nodes_read < NODES_PER_STEP))
+    }
+
+    /// Whether an allocation might fit where others have not, and there is time to find out: each has volumes of its own.
+    pub fn may_differ(&self) -> bool {
+        !self.job.spec.volume_templates.is_empty()
+            && self.placer.as_ref().is_none_or(|placer| placer.nodes_read < NODES_PER_STEP)
+    }
+
+    pub fn stop(&mut self, draft: &mut Draft<'a>, allocation: &Arc<Allocation>, why: &str) {
+        if self.is_wanted(allocation) {
+            self.placer.iter_mut().for_each(|placer| placer.vacate(draft, allocation));
+            if self.stopped.len() < 2 {
+                draft.note(self.job, "Stopping", format!("stopping {}: {why}", allocation.name()));
+            }
+        }
+        self.stopped.insert(allocation.uid());
+        draft.delete(Object::Allocation(allocation.clone()));
+    }
+
+    fn placer(&mut self, draft: &Draft<'a>) -> &mut Placer<'a> {
+        let wanted =
+            self.all.iter().filter(|allocation| allocation.is_wanted() && !self.stopped.contains(&allocation.uid()));
+        self.placer
+            .get_or_insert_with(|| Placer::new(draft, &self.job.spec.spread, wanted.map(|allocation| &***allocation)))
+    }
+
+    /// Finds a node for the allocation. `beside` is an allocation in the same place that it will replace, and that does not count.
+    pub fn place(
+        &mut self,
+        draft: &mut Draft<'a>,
+        vacancy: &Vacancy,
+        beside: Option<&Allocation>,
+    ) -> Result<Placed<'a>, Wait> {
+        let needs = Needs {
+            job: self.job,
+            index: vacancy.index,
+            volumes: self.volumes(draft, vacancy)?,
+            avoid: &vacancy.failed_on,
+        };
+        let view = draft.view;
+        let attached_on = needs.volumes.iter().find_map(|need| {
+            let [only] = view.attachments_of_volume(&self.job.key().sibling(&need.used.name)) else { return None };
+            let is_exclusive = view.volumes.get(&only.volume_key())?.spec.access_mode.access().nodes == Limit::One;
+            (is_exclusive && only.status.phase != AttachmentPhase::Detaching).then_some(&only.spec.node)
+        });
+        let first_choice =
+            vacancy.only_on.as_ref().or(vacancy.rather_on.as_ref()).or(attached_on).and_then(|name| view.node(name));
+        let placer = self.placer(draft);
+        if let Some(allocation) = beside {
+            placer.vacate(draft, allocation);
+        }
+        let chosen = match first_choice.map(|node| placer.check(draft, &needs, node).map(|()| &**node)) {
+            Some(Ok(node)) => Ok(node),
+            Some(Err(obstacle)) if vacancy.only_on.is_some() => Err(BTreeMap::from([(obstacle, 1)])),
+            _ => placer.choose(draft, &needs),
+        };
+        if let Some(node) = beside.and_then(|allocation| view.node(&allocation.spec.node)) {
+            placer.reoccupy(node);
+        }
+        match chosen {
+            Ok(node) => Ok(Placed { node, volumes: needs.volumes }),
+            Err(obstacles) => {
+                draft.watch(Topic::Capacity);
+                let what = vacancy
+                    .only_on
+                    .as_ref()
+                    .map_or(format!("copy {}", vacancy.index), |node| format!("the copy for {node}"));
+                let wait = unplaceable(&what, &obstacles);
+                let plugin = obstacles
+                    .keys()
+                    .find_map(|obstacle| if let Obstacle::NoPlugin(name) = obstacle { Some(name) } else { None });
+                Err(plugin.map_or(wait.clone(), |name| wait.on(Ref::new(Kind::Plugin, &Key::global(name.clone())))))
+            }
+        }
+    }
+
+    /// Makes the allocation, and returns what the job then waits for.
+    pub fn start(&mut self, draft: &mut Draft<'a>, vacancy: &Vacancy, placed: Placed<'a>) -> Wait {
+        let job = self.job;
+        let node = placed.node.name();
+        let spec = AllocationSpec {
+            job: job.name().clone(),
+            index: vacancy.index,
+            node: node.clone(),
+            r#type: job.spec.r#type,
+            version: self.version.clone(),
+            run: vacancy.run,
+            tasks: job.spec.tasks.clone(),
+            volumes: placed.volumes.into_iter().map(|need| need.used).collect(),
+        };
+        let mut allocation = draft.make(&job.key(), spec);
+        let suffix: String = allocation.uid().to_string().chars().take(5).collect();
+        allocation.metadata.name = fitted(job.name(), &format!("{}-{suffix}", vacancy.index));
+        allocation.metadata.labels = job.metadata.labels.clone();
+        allocation.metadata.labels.insert(Name::new_static(JOB_LABEL), job.name().clone());
+        allocation.metadata.owner_references = vec![OwnerReference::new(Kind::Job, &job.metadata)];
+        if !vacancy.failed_on.is_empty() {
+            allocation.metadata.annotations.insert(FAILED_ON_ANNOTATION.into(), vacancy.failed_on.join(","));
+        }
+        if let Some(predecessor) = vacancy.succeeds {
+            allocation.metadata.annotations.insert(SUCCEEDS_ANNOTATION.into(), predecessor.to_string());
+        }
+        allocation.status.observed_generation = 1;
+        let wait = allocation::initial_wait(draft, &allocation);
+        allocation.status.conditions.set(ConditionType::Ready, Err(wait), draft.now);
+
+        self.shared_on.extend(allocation.spec.volumes.iter().map(|used| (used.name.clone(), node.clone())));
+        self.started.push(node.clone());
+        self.placer(draft).occupy(placed.node, allocation.clone());
+        let wait = not_ready(draft, &allocation);
+        draft.write(allocation);
+        wait
+    }
+
+    pub fn fill(&mut self, draft: &mut Draft<'a>, vacancy: &Vacancy) -> Wait {
+        self.place(draft, vacancy, None).map_or_else(|wait| wait, |placed| self.start(draft, vacancy, placed))
+    }
+
+    pub fn finish(self, draft: &mut Draft) {
+        draft.count_reads(self.placer.map_or(0, |placer| placer.nodes_read));
+        match self.started.as_slice() {
+            [] => {}
+            [node] => draft.note(self.job, "Placed", format!("placed a copy on node {node}")),
+            nodes => draft.note(self.job, "Placed", format!("placed {}", counted(nodes.len(), "allocation"))),
+        }
+    }
+}
+
+pub struct Placed<'a> {
+    node: &'a Node,
+    volumes: Vec<VolumeNeed>,
+}
+
+pub fn not_ready(draft: &Draft, allocation: &Allocation) -> Wait {
+    waiting_on(draft, allocation, Reason::AllocationNotReady, "is not ready")
+}
+
+/// Whether `allocation` was placed to take over from `other`.
+pub fn succeeds(allocation: &Allocation, other: &Allocation) -> bool {
+    allocation.metadata.annotations.get(SUCCEEDS_ANNOTATION).is_some_and(|uid| uid.parse() == Ok(other.uid()))
+}
+
+pub fn failed_on(allocation: &Allocation) -> Vec<Name> {
+    allocation
+        .metadata
+        .annotations
+        .get(FAILED_ON_ANNOTATION)
+        .into_iter()
+        .flat_map(|nodes| nodes.split(','))
+        .map(Name::new)
+        .collect()
+}
