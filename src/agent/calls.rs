@@ -16,10 +16,10 @@ use crate::api::{
 };
 use crate::csi::{NodeCall, NodeRequest, Plugin};
 
-/// Far above what leaders send, which is each plugin's `maxConcurrentCalls`.
+/// This is far above what a leader sends, which each plugin's `maxConcurrentCalls` limits.
 const MAX_CONTROLLER_CALLS: usize = 4096;
 
-/// A node call that is held up for longer could outlast the window that the journal holds for it.
+/// A node call that is sent later than this after it was planned could outlast the landing window in the journal.
 const LATEST_SEND: Duration = Duration::from_secs(5);
 
 /// A plugin, and the id or the name of a disk or snapshot.
@@ -28,14 +28,14 @@ type Object = (Name, Name);
 pub(super) struct Calls {
     context: Context,
     last_ticket: u64,
-    /// By ticket.
+    /// The calls in flight, by ticket.
     in_flight: BTreeMap<u64, InFlight>,
     busy: BTreeSet<Object>,
     answers: VecDeque<Up>,
 }
 
 struct InFlight {
-    /// The leader's, which means nothing once its link has gone.
+    /// The leader's id for the call. It is cleared when the link closes, because it means nothing on another link.
     id: Option<u64>,
     instance: AllocationId,
     object: Option<Object>,
@@ -134,20 +134,22 @@ async fn take_step(
     let failed = |what: &str, error: io::Error| CallFailure::Host(format!("{what}: {error}"));
     let plugin = plugin.ok_or_else(|| CallFailure::Host("the connection to the plugin has dropped".into()))?;
 
-    let (request, needed, spent) = match step {
+    let (request, folder_to_make, path_to_remove) = match step {
         MountStep::Stage => (NodeRequest::Stage, Some(&staging), None),
-        MountStep::Publish(user) => {
-            (NodeRequest::Publish { target: target(user), read_only: call.read_only }, Some(&folder), None)
+        MountStep::Publish(allocation) => {
+            (NodeRequest::Publish { target: target(allocation), read_only: call.read_only }, Some(&folder), None)
         }
-        MountStep::Unpublish(user) => (NodeRequest::Unpublish { target: target(user) }, None, Some(target(user))),
+        MountStep::Unpublish(allocation) => {
+            (NodeRequest::Unpublish { target: target(allocation) }, None, Some(target(allocation)))
+        }
         MountStep::Unstage => (NodeRequest::Unstage, None, Some(staging.clone())),
-        MountStep::Grow(user, capacity) => (NodeRequest::Grow { path: target(user), capacity }, None, None),
-        MountStep::Measure(user) => (NodeRequest::Stats { path: target(user) }, None, None),
+        MountStep::Grow(allocation, capacity) => (NodeRequest::Grow { path: target(allocation), capacity }, None, None),
+        MountStep::Measure(allocation) => (NodeRequest::Stats { path: target(allocation) }, None, None),
     };
     if matches!(step, MountStep::Publish(_)) && call.is_stage_visible && !host.is_mounted(&staging).await {
         return Err(CallFailure::StageLost);
     }
-    if let Some(folder) = needed {
+    if let Some(folder) = folder_to_make {
         host.make_folder(folder).await.map_err(|error| failed("cannot make the folder to mount on", error))?;
     }
     let owner = call.owner.filter(|_| !call.read_only && shape.mode == VolumeMode::Filesystem);
@@ -175,7 +177,7 @@ async fn take_step(
         let (user, group) = parse_owner(&owner).map_err(|error| failed(&what, io::Error::other(error)))?;
         host.set_owner(target, user, group).await.map_err(|error| failed(&what, error))?;
     }
-    if let Some(path) = spent {
+    if let Some(path) = path_to_remove {
         match host.remove(&path).await {
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
                 return Err(failed("the plugin reported success, but left the path mounted", error));

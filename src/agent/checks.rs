@@ -16,10 +16,10 @@ const LIVENESS_DELAY: Span = Span::seconds(10);
 const INTERVAL: Span = Span::seconds(5);
 const TIMEOUT: Span = Span::seconds(3);
 const FAILURES: u32 = 3;
-/// Until a task is first ready, its checks begin this close together and slow down to `EAGER_LIMIT`.
+/// Until a task is first ready, the pause between its checks starts at this and grows to `EAGER_LIMIT`.
 const EAGER_FIRST: Duration = Duration::from_millis(20);
 const EAGER_LIMIT: Duration = Duration::from_millis(500);
-/// Failures of those eager checks count for as much as one ordinary failure does.
+/// This many failures of those early, frequent checks count as one ordinary failure.
 const EAGER_PER_FAILURE: u32 = 3;
 
 struct Checker {
@@ -37,7 +37,7 @@ pub(super) async fn run(context: Context, task: TaskRef, spec: Task) {
 impl Checker {
     async fn readiness(&self) {
         let Some(check) = &self.spec.readiness else { return };
-        let (interval, allowed) = pace(check);
+        let (interval, allowed) = interval_and_failure_limit(check);
         sleep(check.delay.unwrap_or_default().0).await;
         let mut failures = 0;
         let mut was_ready = false;
@@ -56,7 +56,7 @@ impl Checker {
 
     async fn liveness(&self) {
         let Some(check) = &self.spec.liveness else { return };
-        let (interval, allowed) = pace(check);
+        let (interval, allowed) = interval_and_failure_limit(check);
         sleep(check.delay.unwrap_or(LIVENESS_DELAY).0).await;
         let mut failures = 0;
         loop {
@@ -91,7 +91,7 @@ impl Checker {
     async fn command(&self, command: &[String]) -> Result<(), String> {
         let request = ExecRequest { command: command.to_vec(), ..ExecRequest::default() };
         let mut exec = self.context.parts.runtime.exec(&self.id, request).await.map_err(|error| error.to_string())?;
-        // Its output is not quoted: it may show the task's secrets to anyone who can read a status.
+        // The command's output is not quoted, because it may show the task's secrets to anyone who can read a status.
         while let Some(Ok(_)) = exec.output.next().await {}
         match exec.control.wait().await.map_err(|error| error.to_string())? {
             0 => Ok(()),
@@ -100,7 +100,7 @@ impl Checker {
     }
 }
 
-/// The interval, and how many failures in a row count.
-fn pace(check: &Check) -> (Duration, u32) {
+/// Returns the interval between checks, and how many must fail in a row for the check to count as failing.
+fn interval_and_failure_limit(check: &Check) -> (Duration, u32) {
     (check.interval.unwrap_or(INTERVAL).0.max(EAGER_FIRST), check.failures.unwrap_or(FAILURES).max(1))
 }

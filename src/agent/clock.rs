@@ -36,7 +36,7 @@ impl SteadyClock {
         Timestamp::from_millis(self.now().millis().saturating_sub(uptime))
     }
 
-    /// Puts the times of the next tries, which people read, on the wall clock.
+    /// Converts the retry times in a report to the wall clock, because people read them.
     pub fn translate(&self, message: &mut Up, wall: Timestamp) {
         let Up::Reports { allocations, volumes, .. } = message else { return };
         let step = wall.millis().saturating_sub(self.now().millis());

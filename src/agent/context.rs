@@ -17,7 +17,7 @@ pub struct Config {
     pub name: Name,
     /// The node's identity.
     pub key: Sensitive,
-    /// Tells this data folder from a copy of it, as far as the machine can.
+    /// Distinguishes this data folder from a copy of it, as far as the machine allows.
     pub place: Name,
     pub address: IpAddr,
     pub capacity: Resources,
@@ -38,7 +38,7 @@ pub struct Parts {
 pub(super) struct Shared {
     pub config: Config,
     pub parts: Parts,
-    /// Times every wait. The clock in `parts` is for what people read.
+    /// This clock times every wait. The clock in `parts` gives the times that people read.
     pub clock: SteadyClock,
     pub inbox: Inbox,
 }

@@ -23,20 +23,20 @@ use crate::api::{self, Down, EventType, Hello, Machine, Term, Up};
 use crate::workload::{Drivers, TaskId};
 
 const INPUT_QUEUE: usize = 256;
-/// While there is no link, the oldest are dropped.
+/// While there is no link, the oldest events beyond this number are dropped.
 const MAX_EVENTS: usize = 512;
 const JOURNAL_RETRY: Duration = Duration::from_secs(1);
 /// How long an agent that leaves its tasks behind waits for the starts and calls under way.
 const LEAVE_WITHIN: Duration = Duration::from_secs(2);
-/// How often an agent without a container engine looks for one. No event marks its coming.
+/// How often an agent without a container engine looks for one. It must poll, as nothing announces a new engine.
 const ENGINE_SEARCH: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Debug)]
 pub enum Shutdown {
     /// Leave every task running and every volume mounted, for the next agent to adopt.
     Leave,
-    /// Stop the consumers, unmount, then stop the plugins. Nothing is finished: the next start brings it all back.
-    /// The node stops its plugins only after it and all of its `peers` have unmounted.
+    /// Stop the ordinary allocations, unmount, then stop the plugins. No allocation is marked finished, so the next
+    /// start brings them all back. The node stops its plugins only after it and all of its `peers` have unmounted.
     WindDown { within: Duration, peers: Arc<tokio::sync::Barrier> },
 }
 
@@ -65,14 +65,15 @@ pub(super) struct EventLoop {
     journal_fault: Option<(String, Instant)>,
     stored_term: Option<Term>,
     drivers: Drivers,
-    /// As the leader knows it.
+    /// The description of the machine that the leader was last sent.
     told_machine: Machine,
     up: Option<mpsc::Sender<Up>>,
     events: VecDeque<Up>,
-    /// The tasks that the runtime had at the start, until complete orders show which are nobody's.
+    /// The tasks that the runtime had at the start. They are kept until complete orders show which
+    /// belong to no allocation.
     found: Vec<TaskId>,
     is_winding_down: bool,
-    /// Until this node has joined the wait.
+    /// The barrier shared with the nodes that wind down together. It is taken once this node starts to wait at it.
     peers: Option<Arc<Barrier>>,
 }
 
@@ -146,7 +147,7 @@ impl EventLoop {
                 Some(_) = async { blocked?.reserve().await.map(drop).ok() } => {}
                 Some(_) = self.jobs.join_next() => {}
             }
-            // Whatever else has piled up shares the plan and its write.
+            // Other queued inputs are taken too, so that they share one plan and one journal write.
             for _ in 0..INPUT_QUEUE {
                 let Ok(input) = self.inputs.try_recv() else { break };
                 self.take(input).await;
@@ -155,7 +156,7 @@ impl EventLoop {
         }
     }
 
-    /// Gives what remains, once it is time to end.
+    /// Returns `None` until it is time to end, and then the names of what is still running or mounted.
     async fn continue_shutdown(&mut self, deadline: Instant) -> Option<Vec<String>> {
         if let Some(peers) = self.peers.take_if(|_| self.node.has_only_plugins_left()) {
             let context = self.context.clone();
@@ -184,7 +185,7 @@ impl EventLoop {
         for reports in self.node.last_reports() {
             up.send(reports).await.ok()?;
         }
-        // With all of the channel's room free again, the link has taken them.
+        // Once the channel's whole capacity is free again, the link has taken all the reports.
         up.reserve_many(up.max_capacity()).await.ok().map(drop)
     }
 
@@ -367,7 +368,7 @@ impl EventLoop {
         self.events.push_back(Up::Event { allocation: Box::new(allocation), r#type, reason: reason.into(), message });
     }
 
-    /// Sends what there is to say. Returns the link if it has no room, in which case all the rest stays unsaid for now.
+    /// Sends the pending messages. If the link's queue fills up, it returns the sender, and the other messages wait.
     fn send(&mut self) -> Option<mpsc::Sender<Up>> {
         let up = self.up.clone()?;
         loop {

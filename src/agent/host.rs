@@ -20,16 +20,16 @@ pub trait Host: Send + Sync {
         None
     }
 
-    /// Empty if there is none yet.
+    /// Returns no bytes if there is no journal yet.
     async fn read_journal(&self) -> io::Result<Vec<u8>>;
 
     /// What is appended outlives the process. It is sure to outlive a power cut only once a call with `sync` returns.
     async fn append_journal(&self, bytes: Vec<u8>, sync: bool) -> io::Result<()>;
 
-    /// All or nothing, and on disk when it returns.
+    /// Replaces the journal atomically. The new one is on disk when this returns.
     async fn replace_journal(&self, bytes: Vec<u8>) -> io::Result<()>;
 
-    /// With its parents.
+    /// Makes the folder and any missing parents.
     async fn make_folder(&self, path: &Path) -> io::Result<()>;
 
     /// Removes one file, link or empty folder, if it is there. A mount point fails with `ResourceBusy`.
@@ -44,9 +44,10 @@ pub trait Host: Send + Sync {
     /// Connects, and with `http_path` also asks for that page. The caller sets the time limit.
     async fn check(&self, address: SocketAddr, http_path: Option<&str>) -> Result<(), String>;
 
-    /// Answers DNS queries for as long as it is polled. It may return at once.
+    /// Answers DNS queries for as long as it is polled. A host that serves no names may return at once.
     async fn serve_names(&self, resolver: Resolver);
 
-    /// The name servers for a container that is about to start. None leaves it the engine's own.
+    /// The name servers for a container that is about to start. With an empty list, the container
+    /// gets the engine's own.
     async fn container_name_servers(&self) -> Vec<IpAddr>;
 }

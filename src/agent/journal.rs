@@ -1,8 +1,8 @@
 //! The journal's file: a line that names the format, then one line for each write.
 //!
-//! A line is a checksum, `S` if the write was synced or `-`, and a JSON list of entries. A crash can damage only what
-//! follows the last sync, and no step that matters after a power cut rests on that. While the machine stays up nothing
-//! that was written is lost, so then only the last line can be cut short.
+//! A line is a checksum, `S` if the write was synced or `-`, and a JSON list of entries. A crash can damage only the
+//! lines after the last sync, and no step that matters after a power cut depends on those. While the machine stays up
+//! nothing that was written is lost, so then only the last line can be cut short.
 
 use std::io;
 
@@ -30,12 +30,13 @@ pub enum JournalError {
 
 #[derive(Default)]
 pub(super) struct Journal {
-    /// How much may be appended. Zero at first and after a failure, when the file's end cannot be trusted.
+    /// How many bytes may be appended before the file is rewritten. It is zero at first and after a failure, because
+    /// the end of the file cannot be trusted then.
     room: usize,
 }
 
 impl Journal {
-    /// Writes the changes, or else `everything`, which must include them.
+    /// Appends the changes, or rewrites the file from `everything`, which must include them.
     pub async fn write(
         &mut self,
         host: &dyn Host,
@@ -73,7 +74,7 @@ fn intact(line: &[u8]) -> Option<(bool, &[u8])> {
     (sum == checksum(rest).as_bytes()).then_some((mark == b" S ", json))
 }
 
-/// `boot` is the machine's present one.
+/// `boot` is the id of the machine's current boot.
 pub(super) fn parse(file: &[u8], boot: &str) -> Result<Vec<Entry>, JournalError> {
     if file.is_empty() {
         return Ok(Vec::new());
@@ -89,7 +90,8 @@ pub(super) fn parse(file: &[u8], boot: &str) -> Result<Vec<Entry>, JournalError>
     for (index, line) in lines.iter().enumerate().skip(1) {
         let damaged = JournalError::Damaged(index + 1);
         let Some((_, json)) = intact(line) else {
-            // The first line was written whole, and a sync with a line after it had returned.
+            // A line was safely on disk if it is the first, which is written atomically, or if a later sync had
+            // returned. A sync is known to have returned when another line follows it.
             let mut later = lines.iter().take(lines.len() - 1).skip(index);
             let was_on_disk = index == 1 || later.any(|line| intact(line).is_some_and(|(synced, _)| synced));
             let was_written_whole = index + 1 < lines.len() || file.ends_with(b"\n");

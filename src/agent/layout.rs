@@ -13,9 +13,9 @@ pub(super) fn task_id(allocation: AllocationId, task: &Name) -> TaskId {
 
 #[derive(Clone, Debug)]
 pub struct Layout {
-    /// Above all staging and target paths.
+    /// The folder that holds all staging and target paths.
     pub volumes: PathBuf,
-    /// Above the plugins' sockets. It must be short: see [`Layout::sockets_fit`].
+    /// The folder that holds the plugins' sockets. Its path must be short: see [`Layout::sockets_fit`].
     pub sockets: PathBuf,
     /// What process tasks get as `BERTH_DATA_DIR`.
     pub shared: PathBuf,
@@ -35,7 +35,7 @@ impl Layout {
         self.socket_folder(instance).join(SOCKET_NAME)
     }
 
-    /// Shared by a plugin's instances, so that each can undo what the one before it mounted.
+    /// All instances of a plugin share this folder, so that each can unmount what the one before it mounted.
     pub(super) fn plugin_tree(&self, plugin: &Name) -> PathBuf {
         self.volumes.join(short_digest(plugin, 8))
     }

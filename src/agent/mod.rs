@@ -1,4 +1,4 @@
-//! One node: it hears the leader, runs `decide` on what it sees, and carries out the plan.
+//! The agent of one node. It receives the leader's orders, runs `decide` on what it observes, and carries out the plan.
 //!
 //! It uses `csi`, `workload` and `link`, and stays away from `store`, `server` and `leader`.
 //! Only `machine/` touches the real world. All the rest acts through [`Parts`], and ends with the future of [`run`].

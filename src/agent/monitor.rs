@@ -1,4 +1,4 @@
-//! Follows one run of a plugin instance: connects when its socket opens, probes it, and tells of each change.
+//! Follows one run of a plugin instance: connects when its socket opens, probes it, and reports each change.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,12 +18,12 @@ use crate::csi::{Connection, Plugin};
 /// An instance that is not healthy is asked again soon, whatever its `probeInterval`.
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 const LONGEST_RETRY: Duration = Duration::from_millis(500);
-/// How long the first connection may take before its absence is news.
+/// How long the first connection may take before the instance is reported as failing.
 const FIRST_CONNECTION: Duration = Duration::from_secs(1);
 
 type Slot = Arc<Mutex<Option<Arc<dyn Plugin>>>>;
 
-/// The loop's end of a monitor.
+/// The handle through which the agent's loop uses a monitor.
 pub(super) struct Instance {
     connection: Slot,
     settings: watch::Sender<PluginSpec>,
@@ -60,7 +60,7 @@ pub(super) fn new(context: Context, task: TaskRef, role: PluginType, order: &All
     (instance, Monitor { context, task, role, connection, settings, secrets, told: None })
 }
 
-/// What the allocation's tasks get as variables and files.
+/// Collects the secrets that the allocation's tasks get as variables and files.
 fn own_secrets(order: &AllocationOrder) -> Redactor {
     let mut redactor = Redactor::default();
     for task in order.spec.tasks.iter() {
@@ -109,7 +109,7 @@ impl Monitor {
         connecting.await
     }
 
-    /// Ends only if the loop has let go of the instance.
+    /// Returns only if the agent's loop has dropped its [`Instance`].
     async fn keep_probing(&mut self, plugin: &dyn Plugin) {
         let mut failures = 0;
         loop {

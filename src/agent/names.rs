@@ -1,4 +1,4 @@
-//! Where each job's copies are, as far as this node has heard.
+//! Where each job's allocations are, as far as this node knows.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -8,7 +8,7 @@ use super::decide::Entry;
 use super::inputs::Lookup;
 use crate::api::{Endpoint, Key, Up};
 
-/// On one link, for jobs that the node has never heard of. A task can ask for any number of such names.
+/// Limits how many unknown jobs the node asks about on one link, because a task can look up any number of names.
 const MAX_UNKNOWN_FOLLOWS: usize = 10_000;
 
 type Reply = oneshot::Sender<Option<Vec<Endpoint>>>;
@@ -20,12 +20,12 @@ pub(super) struct Directory {
     link: Option<Following>,
 }
 
-/// What holds for the current link.
+/// The state that lasts only as long as the current link.
 #[derive(Default)]
 struct Following {
     asked: BTreeSet<Key>,
     unsent: VecDeque<Key>,
-    /// Asked for, and answered with no copies.
+    /// The jobs that were asked for, and that the leader said have no allocations.
     empty: BTreeSet<Key>,
     waiting: BTreeMap<Key, Vec<Reply>>,
 }
@@ -92,7 +92,7 @@ impl Directory {
     pub fn look_up(&mut self, Lookup { job, may_wait, reply }: Lookup) {
         let mut answer = self.known.get(&job).cloned();
         if let Some(link) = &mut self.link {
-            // A known job is followed too, since a leader stops sending every job's once the cluster has grown.
+            // A known job is followed too, since in a large cluster the leader no longer sends every job's endpoints.
             if answer.is_some() || link.asked.len() < self.known.len() + MAX_UNKNOWN_FOLLOWS {
                 link.follow(&job);
             }
@@ -120,18 +120,18 @@ mod tests {
     #[test]
     fn a_miss_asks_the_leader_once_and_the_answer_outlives_link_and_process() {
         let job = Key::new("default", "db");
-        let copies = vec![Endpoint { index: 0, address: "10.0.0.1".into(), ready: true }];
+        let endpoints = vec![Endpoint { index: 0, address: "10.0.0.1".into(), ready: true }];
         let mut directory = Directory::default();
         directory.set_linked(true);
         let waiting = [ask(&mut directory, &job), ask(&mut directory, &job)];
         assert_eq!([directory.take_request(), directory.take_request()], [Some(Up::Follow(job.clone())), None]);
-        directory.learn(vec![(job.clone(), copies.clone())], false);
+        directory.learn(vec![(job.clone(), endpoints.clone())], false);
         for mut answer in waiting {
-            assert_eq!(answer.try_recv(), Ok(Some(copies.clone())));
+            assert_eq!(answer.try_recv(), Ok(Some(endpoints.clone())));
         }
 
         let mut restarted = Directory::from_journal(&directory.take_changes());
-        assert_eq!(ask(&mut restarted, &job).try_recv(), Ok(Some(copies)));
+        assert_eq!(ask(&mut restarted, &job).try_recv(), Ok(Some(endpoints)));
         assert_eq!(ask(&mut restarted, &Key::new("default", "other")).try_recv(), Ok(None));
 
         restarted.set_linked(true);

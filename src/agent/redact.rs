@@ -10,11 +10,11 @@ use base64::engine::general_purpose::STANDARD_NO_PAD;
 
 use crate::api::{MountFlags, REDACTED, Sensitive};
 
-/// Hiding anything shorter, such as the flag `ro`, would garble the text and so give it away.
+/// Hiding anything shorter, such as the flag `ro`, would garble the text, and the gaps would reveal what was hidden.
 const MIN_SECRET_BYTES: usize = 3;
-/// So many bytes in a row that a text shares with a secret are taken to quote it.
+/// A text that shares this many consecutive bytes with a secret is taken to quote it.
 const STRETCH_BYTES: usize = 12;
-/// Beyond this, those that were added longest ago are forgotten.
+/// Beyond this many secrets, the oldest are forgotten.
 const MAX_SECRETS: usize = 1024;
 
 #[derive(Default)]
@@ -83,7 +83,7 @@ fn spellings(secret: &str) -> Vec<String> {
         secret.to_owned(),
         secret.replace(char::is_control, " "),
         without_quotes(&format!("{secret:?}")),
-        // An engine quotes its runtime's message, which has quoted the command.
+        // These are escaped twice, because an engine quotes its runtime's message, which has quoted the command.
         as_json(&json),
         as_json(&go),
         go,

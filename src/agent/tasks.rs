@@ -20,16 +20,16 @@ use crate::api::{AllocationId, AttachmentId, Name, Size, Task, Timestamp};
 use crate::csi::Plugin;
 use crate::workload::{self, Expected, PullProgress, Runtime, State, TaskId, TaskKind};
 
-/// Between two events about one pull.
+/// The shortest time between two events about one pull.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
-/// A task that is in no journal has no `stopTimeout` either.
+/// The grace period for a task that is not in the journal, and so has no known `stopTimeout`.
 const STRAY_GRACE: Duration = Duration::from_secs(30);
 pub(super) const STRAY_RETRY: Duration = Duration::from_secs(30);
 
 pub(super) struct Tasks {
     context: Context,
     /// Each task's latest pull or watch.
-    attended: BTreeMap<(AllocationId, usize), AbortHandle>,
+    pulls_and_watches: BTreeMap<(AllocationId, usize), AbortHandle>,
     instances: BTreeMap<AllocationId, Instance>,
 }
 
@@ -40,7 +40,7 @@ fn find(node: &NodeState, task: TaskRef) -> Option<(TaskId, &Task)> {
 
 impl Tasks {
     pub fn new(context: Context) -> Self {
-        Self { context, attended: BTreeMap::new(), instances: BTreeMap::new() }
+        Self { context, pulls_and_watches: BTreeMap::new(), instances: BTreeMap::new() }
     }
 
     pub fn connection(&self, instance: AllocationId) -> Option<Arc<dyn Plugin>> {
@@ -70,14 +70,14 @@ impl Tasks {
     }
 
     pub fn cancel(&mut self, task: TaskRef) {
-        if let Some(job) = self.attended.remove(&(task.allocation, task.index)) {
+        if let Some(job) = self.pulls_and_watches.remove(&(task.allocation, task.index)) {
             job.abort();
         }
     }
 
-    fn attend(&mut self, task: TaskRef, job: AbortHandle) {
+    fn track(&mut self, task: TaskRef, job: AbortHandle) {
         self.cancel(task);
-        self.attended.insert((task.allocation, task.index), job);
+        self.pulls_and_watches.insert((task.allocation, task.index), job);
     }
 
     pub fn inspect(&self, jobs: &mut JoinSet<()>, node: &NodeState, task: TaskRef) {
@@ -118,7 +118,7 @@ impl Tasks {
             }
             Ok(TaskNews::Pulled)
         });
-        self.attend(task, job);
+        self.track(task, job);
     }
 
     pub fn start(
@@ -174,17 +174,17 @@ impl Tasks {
         let checks = has_checks.then(|| Box::pin(checks::run(self.context.clone(), task, spec.clone())));
         let job = self.spawn(jobs, task, |context| async move {
             use futures::future::OptionFuture;
-            let attend = async {
+            let observe = async {
                 futures::join!(OptionFuture::from(monitor), OptionFuture::from(checks));
                 std::future::pending().await
             };
             tokio::select! {
                 biased;
                 state = context.parts.runtime.wait(&id) => Ok(TaskNews::Ended(state.ok().map(seen))),
-                never = attend => never,
+                never = observe => never,
             }
         });
-        self.attend(task, job);
+        self.track(task, job);
     }
 
     pub fn remove(&mut self, jobs: &mut JoinSet<()>, node: &NodeState, task: TaskRef) {
@@ -196,7 +196,7 @@ impl Tasks {
             let layout = &context.config.layout;
             if is_plugin {
                 for path in [layout.socket(task.allocation), layout.socket_folder(task.allocation)] {
-                    // What else the plugin has put there stays.
+                    // If the plugin has put other files in the folder, the removal fails and they stay.
                     let _ = context.parts.host.remove(&path).await;
                 }
             }
@@ -204,7 +204,7 @@ impl Tasks {
         });
     }
 
-    /// Ends those of `found` that belong to no allocation, as happens when the journal was lost.
+    /// Stops and removes the tasks in `found` that belong to no allocation, as happens when the journal was lost.
     pub fn remove_strays(&self, jobs: &mut JoinSet<()>, mut found: Vec<TaskId>, node: &NodeState) {
         let owner = |id: &TaskId| id.as_str().split_once('.').and_then(|(uid, _)| uid.parse().ok());
         found.retain(|id| owner(id).is_none_or(|uid| !node.knows_of(AllocationId::new(uid))));

@@ -18,9 +18,9 @@ use crate::workload::{Exec, ExecOutput, ExecRequest, LogOptions, Result, Runtime
 
 const MAX_TUNNELS: usize = 512;
 const FRAME_BYTES: usize = 64 << 10;
-/// A container engine gives each line of a log by itself.
+/// A container engine sends each line of a log separately, so up to this many chunks are merged.
 const CHUNKS_MERGED: usize = 64;
-/// Until the client says otherwise.
+/// The terminal's size until the client sends its own.
 const TERMINAL: TerminalSize = TerminalSize { columns: 80, rows: 24 };
 
 pub(super) struct Tunnels {
@@ -120,7 +120,7 @@ async fn exec(exec: Exec, outgoing: &mpsc::Sender<Frame>, mut incoming: mpsc::Re
             }
             code = control.wait(), if !has_output => return code.map(Some),
         };
-        // A command that has closed its input, or has no terminal, may still have more to say.
+        // Errors are ignored, because a command that has closed its input or has no terminal may still write output.
         let relay_input = async {
             match (frame?, &mut stdin) {
                 (Frame::Stdin(data), Some(pipe)) => drop(pipe.write_all(&data).await.and(pipe.flush().await)),
@@ -131,7 +131,7 @@ async fn exec(exec: Exec, outgoing: &mpsc::Sender<Frame>, mut incoming: mpsc::Re
             Some(())
         };
         let mut relay_input = std::pin::pin!(relay_input);
-        // The command may read no more until its output has been taken.
+        // Output is relayed meanwhile, because the command may not read more input until its output has been taken.
         let relayed = tokio::select! {
             biased;
             relayed = &mut relay_input => relayed,
@@ -153,6 +153,6 @@ async fn send_data(outgoing: &mpsc::Sender<Frame>, frame: fn(Bytes) -> Frame, mu
 }
 
 async fn send(outgoing: &mpsc::Sender<Frame>, frame: Frame) {
-    // A reader that has left is noticed by the wait for `closed`.
+    // The error is ignored, because the wait on `closed` notices a reader that has left.
     let _ = outgoing.send(frame).await;
 }

@@ -1,4 +1,4 @@
-//! Keeps one link to the leader: dials, beats, and hangs up on a leader that is silent or deposed.
+//! Keeps one link to the leader. It dials, sends heartbeats, and hangs up on a leader that is silent or deposed.
 
 use std::time::Duration;
 
@@ -31,7 +31,7 @@ pub(super) async fn keep_linked(context: Context) {
                 let why = tokio::select! {
                     biased;
                     why = listen(&context, down, heartbeat) => why,
-                    why = beat(up, heartbeat) => why,
+                    why = send_heartbeats(up, heartbeat) => why,
                 };
                 context.inbox.tell(Input::Unlinked).await;
                 if began.elapsed() > LONGEST_REDIAL {
@@ -84,7 +84,7 @@ async fn listen(context: &Context, mut down: mpsc::Receiver<Down>, heartbeat: Du
     }
 }
 
-async fn beat(up: mpsc::Sender<Up>, heartbeat: Duration) -> &'static str {
+async fn send_heartbeats(up: mpsc::Sender<Up>, heartbeat: Duration) -> &'static str {
     loop {
         sleep(heartbeat).await;
         if up.send(Up::Heartbeat).await.is_err() {

@@ -42,7 +42,7 @@ impl Drop for PrivateFile {
     }
 }
 
-/// Leaves a file that already has this content alone.
+/// Writes a private file, unless it already has this content.
 pub async fn write_private(path: &Path, content: String) -> io::Result<()> {
     let path = path.to_owned();
     let write = move || {

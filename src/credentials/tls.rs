@@ -48,20 +48,21 @@ pub fn tune_socket(socket: &TcpStream) -> io::Result<()> {
 /// HTTP/2 for a client of a controller.
 pub fn http2_client() -> http2::Builder<TokioExecutor> {
     let mut builder = http2::Builder::new(TokioExecutor::new());
-    // h2 counts each unread frame as at least 256 bytes, and hangs up past half the connection's window. This leaves room
-    // for a whole stream's window of a log that arrives a byte at a time.
+    // h2 counts each unread frame as at least 256 bytes, and hangs up past half the connection's window. This leaves
+    // room for a whole stream's window of a log that arrives a byte at a time.
     builder.timer(TokioTimer::new()).initial_stream_window_size(1 << 20).initial_connection_window_size(1 << 30);
     builder
 }
 
-/// Why a controller could not be reached. Every kind is worth another try:
-/// controllers come back, and token files get written or mended.
+/// Why a controller could not be reached. Every kind is worth another try, because controllers come back and token
+/// files get written or corrected.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum DialError {
     /// No controller answered, or none leads.
     #[error("{0}")]
     Unreachable(String),
-    /// It lasts until someone acts: a missing or malformed token, another cluster's controller, another protocol.
+    /// The error lasts until someone fixes it: a missing or malformed token, another cluster's
+    /// controller, or another protocol.
     #[error("{0}")]
     Misconfigured(String),
 }
@@ -85,7 +86,7 @@ impl Connector {
         Ok(Self(Arc::new(config).into()))
     }
 
-    /// The connection lasts as long as its requests. The caller bounds the handshake.
+    /// The connection stays open for as long as it has requests. The caller must set a time limit for the handshake.
     pub async fn connect<B>(&self, address: &str) -> Result<SendRequest<B>, DialError>
     where
         B: Body<Data = Bytes, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + Unpin + 'static,

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::api::Name;
 
-/// Lets secret scanners know a token, and carries the version of the spelling.
+/// Lets secret scanners recognise a token, and gives the version of the token's format.
 const PREFIX: &str = "berth1_";
 
 /// 32 bytes, spelled in lower-case hex.
@@ -64,7 +64,7 @@ impl Bearer {
         format!("{PREFIX}{}_{}", self.name, self.secret)
     }
 
-    /// What its record stores.
+    /// The hash that the Token record stores.
     pub fn hash(&self) -> Digest {
         Digest::of(self.expose())
     }

@@ -155,7 +155,7 @@ fn id(text: String) -> Result<Name> {
     if text.is_empty() { Err(CallError::unusable("it has no id")) } else { Ok(text.into()) }
 }
 
-/// Zero is CSI's word for unknown.
+/// In CSI, a size of zero means that the size is unknown.
 fn size(bytes: i64) -> Option<Size> {
     (bytes > 0).then(|| Size::from_bytes(count(bytes)))
 }

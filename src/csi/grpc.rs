@@ -1,7 +1,7 @@
 //! Unary gRPC calls over one HTTP/2 connection.
 //!
 //! tonic's client reports its own timeouts, broken connections and oversized replies under the codes that a plugin also
-//! uses. Whether a call may still land hangs on that difference, so the framing is done here.
+//! uses. Whether a call may still land depends on which side reported the error, so the framing is done here.
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
@@ -12,9 +12,9 @@ use super::Result;
 use crate::api::{CallError, Code, MountFlags, REDACTED, SecretData, Span};
 use crate::grpc_frame::{self, HEADER_BYTES};
 
-/// Sixteen times what CSI allows a reply's largest map.
+/// This is sixteen times the size that CSI allows for the largest map in a reply.
 const MAX_REPLY_BYTES: usize = 64 << 10;
-/// For ListVolumes, whose page size a plugin may ignore.
+/// The larger limit for ListVolumes, because a plugin may ignore the page size.
 const MAX_LIST_BYTES: usize = 16 << 20;
 pub(super) const MAX_ERROR_BYTES: usize = 1024;
 /// Hiding anything shorter, such as the flag `ro`, would garble the text and protect nothing.
@@ -31,13 +31,13 @@ impl Channel {
 pub(super) struct Caller<'a> {
     channel: &'a Channel,
     timeout: Span,
-    /// Longest first, so that no part of one survives the hiding of another.
+    /// The texts to hide, longest first, so that hiding a short one cannot leave part of a longer one visible.
     hidden: Vec<&'a str>,
     max_reply_bytes: usize,
 }
 
 impl<'a> Caller<'a> {
-    /// Keeps these out of error messages, in which plugins like to quote a whole mount command.
+    /// Keeps the secret and the flags out of error messages, in which plugins often quote a whole mount command.
     pub fn hiding(mut self, secret: &'a SecretData, mount_flags: &'a MountFlags) -> Self {
         let flags = mount_flags.iter().flat_map(|flags| flags.expose().split(','));
         let flag_values = flags.clone().filter_map(|flag| Some(flag.split_once('=')?.1));
@@ -94,7 +94,7 @@ impl<'a> Caller<'a> {
         }
     }
 
-    /// A plugin's text, made fit for a condition.
+    /// Makes a plugin's text fit for a condition: it hides secrets, limits the length and removes control characters.
     pub fn quote(&self, text: &str) -> String {
         let mut text = self.hidden.iter().fold(text.to_owned(), |text, hidden| text.replace(hidden, "\0"));
         if text.len() > MAX_ERROR_BYTES {
@@ -105,7 +105,7 @@ impl<'a> Caller<'a> {
     }
 }
 
-/// The header allows eight digits.
+/// The `grpc-timeout` header allows at most eight digits.
 fn grpc_timeout(timeout: Span) -> String {
     match timeout.0.as_millis() {
         millis @ ..100_000_000 => format!("{millis}m"),

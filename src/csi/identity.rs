@@ -96,7 +96,7 @@ async fn of_node(caller: &Caller<'_>) -> Result<Vec<Capability>> {
 
 async fn storage_node(caller: &Caller<'_>) -> Result<StorageNode> {
     let info: wire::NodeGetInfoResponse = match caller.call("Node/NodeGetInfo", wire::NodeGetInfoRequest {}).await {
-        // Only a plugin with an attach step must have it.
+        // Only a plugin with an attach step is required to implement NodeGetInfo.
         Err(CallError::Answered(Code::Unimplemented, _)) => return Ok(StorageNode::default()),
         reply => reply?,
     };

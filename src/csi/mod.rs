@@ -1,7 +1,7 @@
 //! Talks to one CSI plugin instance.
 //!
-//! Holds the [`Connector`] and [`Plugin`] traits and their gRPC adapter. May touch UNIX sockets. Stays away from cluster
-//! state and from retry policy: each call is made once, with its deadline on the wire.
+//! Holds the [`Connector`] and [`Plugin`] traits and their gRPC adapter. May touch UNIX sockets. Stays away from
+//! cluster state and from retry policy: each call is made once, with its deadline on the wire.
 
 mod controller;
 mod grpc;

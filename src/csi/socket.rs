@@ -17,7 +17,7 @@ use super::grpc::Channel;
 use super::{Connection, Connector};
 use crate::api::backoff;
 
-/// A plugin's error arrives in a header. This leaves room for a long one, which is then cut.
+/// A plugin's error arrives in a header. This leaves room for a long error, which is shortened afterwards.
 const MAX_HEADER_BYTES: u32 = 256 << 10;
 
 pub struct UnixConnector;
@@ -38,7 +38,7 @@ impl Connector for UnixConnector {
                 Err(error) => error,
             };
             tries += 1;
-            // No event marks the step from bind to listen, so a socket that is there but refuses needs a timer.
+            // inotify reports the bind but not the listen, so a socket that exists but refuses is retried on a timer.
             let pause = tokio::time::sleep(backoff(tries, Duration::from_millis(1), Duration::from_millis(500)));
             let Some(watched) = &folder else {
                 pause.await;

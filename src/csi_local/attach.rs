@@ -55,7 +55,8 @@ impl Driver {
         let named = |node: &String, _: &mut _| request.node_id.is_empty() || *node == request.node_id;
         let leaving: Vec<_> = volume.attachments.extract_if(.., named).collect();
         for (node, attachment) in &leaving {
-            // A dead machine can never unstage, nor can its successor, so only a live one is held to the order.
+            // A dead machine can never unstage, nor can the machine that replaces it. Only a live one must therefore
+            // unstage before the detach.
             let is_gone = |path: &Path| *node == self.node && matches!(path.try_exists(), Ok(false));
             if let Some(path) = attachment.staged.as_deref().filter(|path| !is_gone(path))
                 && self.pool.is_open_on(node, &attachment.boot)?

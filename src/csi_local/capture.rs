@@ -76,7 +76,8 @@ impl Driver {
         fs::remove_file(&note).and(outcome)
     }
 
-    /// A freeze outlasts the process that asked for it, so one that was killed in a snapshot left writers blocked.
+    /// Thaws the volumes that an instance left frozen when it was killed during a snapshot. A freeze outlasts the
+    /// process that asked for it, so their writers are still blocked.
     pub(super) fn thaw_abandoned(&self) {
         for note in fs::read_dir(self.pool.frozen()).into_iter().flatten().flatten() {
             let Some(id) = Id::parse(Kind::Volume, &note.file_name().to_string_lossy()) else { continue };
@@ -90,7 +91,8 @@ impl Driver {
     }
 }
 
-/// Opens an image that no loop device on any machine is writing to, and keeps it so. `None` if one is.
+/// Opens and locks an image, so that no loop device on any machine can be attached to write to it. Returns `None` if
+/// such a device already exists.
 pub fn claim_image(path: &Path) -> io::Result<Option<File>> {
     pool::patiently(|| {
         let image = File::options().read(true).write(true).open(path)?;
@@ -113,7 +115,7 @@ fn thaw_noted(note: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// False if the data never held still for the length of a copy.
+/// Returns false if the data changed during every attempt to copy it.
 fn copy_unchanged(from: &Path, to: &Path) -> io::Result<bool> {
     for _ in 0..ATTEMPTS {
         let before = tree::survey(from)?.fingerprint;
@@ -127,6 +129,6 @@ fn copy_unchanged(from: &Path, to: &Path) -> io::Result<bool> {
 }
 
 fn make_durable(data: &Path) -> io::Result<()> {
-    // For a tree, one call instead of one for each file.
+    // For a tree, one `syncfs` replaces a sync of each file.
     if data.is_dir() { Ok(rustix::fs::syncfs(File::open(data)?)?) } else { pool::sync(data) }
 }

@@ -1,7 +1,7 @@
 //! The node service: stages, publishes, measures and grows a volume where it is used.
 //!
-//! A step up is recorded before it is taken and a step down after, so the record never claims less than there is. It
-//! may claim more, as after a reboot, so the machine is asked before anything is refused or skipped.
+//! A stage or publish is recorded before it is done, and its undo afterwards, so the record never shows less than is
+//! mounted. It may show more, as after a reboot, so the machine is checked before anything is refused or skipped.
 
 use std::fs::{self, File};
 use std::io;
@@ -20,7 +20,8 @@ use crate::proto::csi;
 use crate::proto::csi::volume_capability::access_mode::Mode;
 use crate::proto::csi::volume_usage::Unit;
 
-/// The folder of an image that tasks see. Keeping `lost+found` out of it matters to databases that want an empty one.
+/// The folder within an image that tasks see. It keeps `lost+found` out of view, as some databases
+/// need an empty folder.
 const CONTENTS: &str = "data";
 
 impl Driver {
@@ -69,7 +70,7 @@ impl Driver {
             Some(device) => device,
             None => attach_image(&id, &image, Release::WhenUnused)?,
         };
-        if lags(volume) && !device.is_mounted() {
+        if has_outgrown_file_system(volume) && !device.is_mounted() {
             let checked = device.refresh_size().and_then(|()| ext4::check(&device.path));
             checked.doing(format_args!("check {id} before growing it"))?;
             grow_file_system(held, volume, &device)?;
@@ -239,7 +240,7 @@ impl Driver {
         if volume.backing != Backing::Folder {
             for device in LoopDevice::all_of(&volume.backing.data_in(&held.dir)).doing("look for a loop device")? {
                 device.refresh_size().doing(format_args!("grow the device of {id}"))?;
-                if !lags(&volume) {
+                if !has_outgrown_file_system(&volume) {
                     continue;
                 }
                 if !self.powers.online_growth {
@@ -312,7 +313,7 @@ fn forget_lost_targets(attachment: &mut Attachment) -> Result<()> {
     Ok(())
 }
 
-/// The device inherits the claim on the image, so no other machine can attach it for as long as the device lasts.
+/// The device inherits the lock on the image, so no other machine can attach the image while the device exists.
 fn attach_image(id: &str, image: &Path, release: Release) -> Result<LoopDevice> {
     let busy = || Status::failed_precondition(format!("another machine still has the image of {id} attached"));
     let claimed = claim_image(image).doing(format_args!("open the image of {id}"))?.ok_or_else(busy)?;
@@ -320,7 +321,7 @@ fn attach_image(id: &str, image: &Path, release: Release) -> Result<LoopDevice> 
 }
 
 /// Whether the volume has outgrown its file system.
-fn lags(volume: &Volume) -> bool {
+fn has_outgrown_file_system(volume: &Volume) -> bool {
     matches!(volume.backing, Backing::Ext4 { formatted } if formatted < volume.capacity)
 }
 

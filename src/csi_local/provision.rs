@@ -147,7 +147,7 @@ impl Driver {
         Ok((backing, capacity))
     }
 
-    /// The strongest backing that this machine can make and the caller can use.
+    /// Chooses an image if this machine can make one and the caller can use it, and otherwise a folder.
     fn choose_backing(&self, demands: &Demands) -> Result<Backing> {
         let (image, possible) = match demands.accesses.iter().any(|access| access.block) {
             true => (Backing::Raw, self.powers.loop_devices),
@@ -167,7 +167,7 @@ impl Driver {
         Ok(backing)
     }
 
-    /// Space is taken as it is written, so only a volume that could never be filled is refused.
+    /// Space is used only as data is written, so a volume is refused only if it is larger than the pool's whole disk.
     fn size_for(&self, range: Range, floor: u64) -> Result<u64> {
         let size = range.at_least(floor)?;
         let total = self.space()?.total;
@@ -290,7 +290,8 @@ impl Driver {
     }
 }
 
-/// Never shortens: a crash may have left the image longer than its record says, and a file system may span it.
+/// Never shortens the image. A crash may have left it longer than its record says, and a file
+/// system may span all of it.
 fn extend_image(path: &Path, capacity: u64) -> io::Result<()> {
     let image = File::options().write(true).open(path)?;
     image.set_len(capacity.next_multiple_of(4096).max(image.metadata()?.len()))?;

@@ -13,7 +13,7 @@ use crate::proto::csi::{self, controller_server, identity_server, node_server};
 
 const NAME: &str = "local.csi.berth.dev";
 
-/// Each call at work is a thread. Further ones wait, until their deadline at most.
+/// Each running call takes a thread. Calls beyond this number wait, at most until their deadline.
 const MAX_CALLS: u32 = 64;
 
 #[derive(Clone)]
@@ -33,7 +33,7 @@ pub async fn serve(driver: Driver, listener: UnixListener, stop: impl Future<Out
         outcome = server => outcome?,
         () = stop => {}
     }
-    // Waits for the work rather than for clients to hang up, which a stalled one never would.
+    // This waits for the running calls and not for clients to hang up, because a stalled client never would.
     let _all = service.slots.acquire_many(MAX_CALLS).await?;
     service.slots.close();
     Ok(())

@@ -93,7 +93,8 @@ impl TlsDialer {
         Ok(Self { servers, token_file, memory: Arc::new(memory), leader: Mutex::default() })
     }
 
-    /// A controller that starts beside the agent writes the file within moments, so `patience` covers its absence.
+    /// Waits up to `patience` for the token file, because a controller that starts beside the agent
+    /// writes it within moments.
     async fn join_token(&self, patience: Duration) -> Result<JoinToken, DialError> {
         let give_up = Instant::now() + patience;
         let token = loop {
@@ -112,7 +113,8 @@ impl TlsDialer {
 impl Dialer for TlsDialer {
     async fn dial(&self, hello: Hello) -> Result<Link, DialError> {
         let known = self.memory.known.lock().clone();
-        // A node stays with its cluster whatever the token says: another one would order all its tasks stopped.
+        // A node stays with its cluster whatever the token says, because another cluster would
+        // order all its tasks stopped.
         let (pin, token, learnt) = match known {
             Some((pin, controllers)) => (pin, self.join_token(Duration::ZERO).await.ok(), controllers),
             None => self.join_token(Duration::from_secs(1)).await.map(|token| (token.pin, Some(token), Vec::new()))?,
@@ -123,7 +125,7 @@ impl Dialer for TlsDialer {
         let bearer = token.filter(|_| !foreign).map(|token| format!("Bearer {}", token.bearer.expose()));
         let connector = Connector::new(pin)?;
 
-        let found = find_leader(addresses, |address| knock(&connector, address, bearer.as_deref())).await;
+        let found = find_leader(addresses, |address| open_call(&connector, address, bearer.as_deref())).await;
         let (address, OpenCall { greeting, up, mut reader }) = found.map_err(|error| match error {
             Misconfigured(why) if foreign => Misconfigured(format!(
                 "{why}; the token is not of the cluster that this node joined. To move the node, which stops its \
@@ -152,7 +154,8 @@ impl Dialer for TlsDialer {
             self.leader.lock().clone().ok_or_else(|| Unreachable("there is no link".into()))?;
         let (ours, Tunnel { outgoing, incoming }) = Tunnel::pair();
         let ticket = hub::ticket(id, &node_key).to_string();
-        // On the link's own connection, a few stalled readers would use up the window that orders need.
+        // A tunnel gets its own connection. On the link's, a few stalled readers would use up the
+        // HTTP/2 window that orders need.
         let call = call(&connector, &address, TUNNEL_PATH, Some((TICKET_HEADER, &ticket)), Frame::body_from(incoming));
         let late = |_| Unreachable(format!("{address} does not answer"));
         let mut reader = accepted(&address, timeout(ANSWER_TIMEOUT, call).await.map_err(late)??)?;
@@ -173,8 +176,13 @@ struct OpenCall {
     reader: Reader<Incoming>,
 }
 
-/// Holds back the hello. Two addresses may reach one leader, and a second hello would end the first one's link.
-async fn knock(connector: &Connector, address: String, bearer: Option<&str>) -> Result<Answer<OpenCall>, DialError> {
+/// Opens the call without sending the hello yet. Two addresses may reach the same leader, and a second hello would end
+/// the link that the first had opened.
+async fn open_call(
+    connector: &Connector,
+    address: String,
+    bearer: Option<&str>,
+) -> Result<Answer<OpenCall>, DialError> {
     let (greeting, hello) = oneshot::channel::<Hello>();
     let (up, reports) = mpsc::channel(QUEUE);
     let hello = stream::once(hello).flat_map(|hello| stream::iter(hello.ok().as_ref().map(enclose)));

@@ -1,7 +1,7 @@
 //! The link's messages as JSON, and what is made of one that cannot be read whole.
 //!
-//! The other end may be of a later release. What cannot be read fails alone: it never ends the link, never takes its
-//! neighbours with it, and is never guessed at. serde's own errors may quote a secret, so none is passed on.
+//! The other end may be of a later release. A part that cannot be read never ends the link, never affects the other
+//! parts of its message, and is never guessed at. serde's own errors may quote a secret, so none is passed on.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ pub fn encode(message: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(message).unwrap_or_default()
 }
 
-/// What the agent is to act on. None for a message that means nothing to this release.
+/// Returns what the agent should act on, or `None` for a message that this release cannot read at all.
 pub fn decode_down(json: &[u8]) -> Option<Down> {
     if let Ok(message) = serde_json::from_slice(json) {
         return Some(message);
@@ -26,7 +26,7 @@ pub fn decode_down(json: &[u8]) -> Option<Down> {
     Some(Down::UnreadableCall { id: read(&message["Call"]["id"])? })
 }
 
-/// What the leader is to act on. Empty for a message that means nothing to this release.
+/// Returns what the leader should act on, which is nothing for a message that this release cannot read at all.
 pub fn decode_up(json: &[u8]) -> Vec<Up> {
     if let Ok(message) = serde_json::from_slice(json) {
         return vec![message];
@@ -50,7 +50,7 @@ fn items(list: &Value) -> &[Value] {
 struct Sorted<Id, Order> {
     readable: Vec<(Id, Option<Order>)>,
     unreadable: Vec<UnreadableOrder<Id>>,
-    /// It is known of every entry which record it is about.
+    /// Whether the id of every entry could be read.
     are_all_named: bool,
 }
 
@@ -73,7 +73,7 @@ fn readable_orders(orders: &Value) -> Orders {
     let allocations = sort_orders(&orders["allocations"]);
     let volumes = sort_orders(&orders["volumes"]);
     Orders {
-        // Complete orders withdraw whatever they do not name, and a nameless entry may be about anything.
+        // Complete orders withdraw whatever they do not name, and an entry with no readable id may be about any record.
         complete: orders["complete"] == true && allocations.are_all_named && volumes.are_all_named,
         labels: read(&orders["labels"]),
         allocations: allocations.readable,
@@ -116,7 +116,7 @@ fn readable_reports(reports: &Value) -> Vec<Up> {
     messages
 }
 
-/// Whatever the answer was, the call may have taken effect. Both errors here leave that open.
+/// Turns an unreadable answer into an error. The call may have taken effect, and both errors used here allow for that.
 fn failed_answer(answer: &Value) -> Option<Up> {
     let id = read(&answer["id"])?;
     let error = match read(&answer["result"]["Err"]["Answered"][1]) {

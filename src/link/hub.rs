@@ -22,7 +22,7 @@ const ARRIVAL_QUEUE: usize = 256;
 const DOWN_QUEUE: usize = 256;
 const UP_QUEUE: usize = 16;
 const MAX_UP_BYTES: usize = 16 << 20;
-/// Anyone may send a hello, so only a few large ones are held at a time.
+/// Anyone may send a hello, so only a few large ones are kept in memory at a time.
 const MAX_HELLO_BYTES: usize = 4 << 20;
 const SMALL_HELLO_BYTES: usize = 8 << 10;
 const LARGE_HELLOS: usize = 16;
@@ -45,22 +45,22 @@ pub enum TunnelError {
 /// A link that the leader has welcomed.
 struct Welcomed {
     key: Sensitive,
-    /// Weak, so that the link ends when the leader lets go.
+    /// The sender is weak, so that the link ends when the leader drops its own.
     down: mpsc::WeakSender<Down>,
 }
 
 pub struct Hub {
     address: String,
     controllers: watch::Receiver<Vec<String>>,
-    door: watch::Sender<Option<mpsc::Sender<Arrival>>>,
+    arrival_sender: watch::Sender<Option<mpsc::Sender<Arrival>>>,
     links: Mutex<HashMap<Name, Arc<Welcomed>>>,
-    /// By ticket.
+    /// The callers that wait for an agent to open a tunnel, by ticket.
     awaited: Mutex<HashMap<Digest, oneshot::Sender<Tunnel>>>,
     unwelcomed: Arc<Semaphore>,
     large_hellos: Semaphore,
 }
 
-/// Only the node that was asked knows both parts.
+/// A ticket proves who opens a tunnel, because only the node that was asked knows both the id and the node's key.
 pub(super) fn ticket(id: Uid, node_key: &Sensitive) -> Digest {
     Digest::of(format!("{id}{}", node_key.expose()))
 }
@@ -71,23 +71,31 @@ impl Hub {
         let (links, awaited) = Default::default();
         let unwelcomed = Semaphore::new(MAX_UNWELCOMED).into();
         let large_hellos = Semaphore::new(LARGE_HELLOS);
-        Self { address, controllers, door: watch::Sender::new(None), links, awaited, unwelcomed, large_hellos }
+        Self {
+            address,
+            controllers,
+            arrival_sender: watch::Sender::new(None),
+            links,
+            awaited,
+            unwelcomed,
+            large_hellos,
+        }
     }
 
     /// While the receiver lives, this controller takes links. Otherwise it points agents to the leader.
     pub fn open(&self) -> mpsc::Receiver<Arrival> {
         let (sender, arrivals) = mpsc::channel(ARRIVAL_QUEUE);
-        self.door.send_replace(Some(sender));
+        self.arrival_sender.send_replace(Some(sender));
         arrivals
     }
 
     pub fn is_open(&self) -> bool {
-        self.door.borrow().as_ref().is_some_and(|door| !door.is_closed())
+        self.arrival_sender.borrow().as_ref().is_some_and(|sender| !sender.is_closed())
     }
 
     /// The controller that leads instead of this one. If none is known to lead, it waits a little for one.
     pub async fn leader_elsewhere(&self) -> Option<String> {
-        let mut door = self.door.subscribe();
+        let mut arrival_sender = self.arrival_sender.subscribe();
         let mut controllers = self.controllers.clone();
         let elected = async {
             while !self.is_open() {
@@ -96,7 +104,7 @@ impl Hub {
                     return Some(leader);
                 }
                 tokio::select! {
-                    changed = door.changed() => changed.ok()?,
+                    changed = arrival_sender.changed() => changed.ok()?,
                     changed = controllers.changed() => changed.ok()?,
                 }
             }
@@ -109,13 +117,14 @@ impl Hub {
     pub async fn announce(&self) {
         let mut controllers = self.controllers.clone();
         while controllers.changed().await.is_ok() {
-            self.links.lock().values().for_each(|link| self.introduce(link));
+            self.links.lock().values().for_each(|link| self.send_controllers(link));
         }
         std::future::pending().await
     }
 
-    /// A link whose queue is full is about to end, and the next one is told.
-    fn introduce(&self, link: &Welcomed) {
+    /// Sends the list of controllers. If the link's queue is full, the link is about to end, and
+    /// the next link gets the list.
+    fn send_controllers(&self, link: &Welcomed) {
         if let Some(down) = link.down.upgrade() {
             let _ = down.try_send(Down::Controllers(self.controllers.borrow().clone()));
         }
@@ -129,7 +138,7 @@ impl Hub {
         on_welcome: impl FnOnce() + Send + 'static,
     ) -> Response<Outgoing> {
         let leader = self.leader_elsewhere().await;
-        let Some(door) = self.door.borrow().clone().filter(|door| !door.is_closed()) else {
+        let Some(arrival_sender) = self.arrival_sender.borrow().clone().filter(|sender| !sender.is_closed()) else {
             let mut response = Outgoing::refusal(Status::unavailable("no controller leads yet"));
             if let Some(leader) = leader.and_then(|leader| HeaderValue::try_from(leader).ok()) {
                 response.headers_mut().insert(LEADER_HEADER, leader);
@@ -145,8 +154,9 @@ impl Hub {
         let hub = self.clone();
         let mut reader = Reader::new(body);
         tokio::spawn(async move {
-            // Boxed, so that the task does not keep room for a hello all its life.
-            let admission = Box::pin(timeout(WELCOME_TIMEOUT, hub.admit(&mut reader, invited, door, down, welcome)));
+            // The future is boxed, so that the task does not reserve memory for a hello for as long as it lives.
+            let admission =
+                Box::pin(timeout(WELCOME_TIMEOUT, hub.admit(&mut reader, invited, arrival_sender, down, welcome)));
             if let Ok(Some((node, link, up))) = admission.await {
                 drop(unwelcomed);
                 on_welcome();
@@ -164,12 +174,12 @@ impl Hub {
         Outgoing::new(orders).into_response()
     }
 
-    /// Hands the hello to the leader, and returns if the leader's first word is a welcome.
+    /// Hands the hello to the leader, and returns the link if the leader's first message is a welcome.
     async fn admit(
         &self,
         reader: &mut Reader<Incoming>,
         invited: bool,
-        door: mpsc::Sender<Arrival>,
+        arrival_sender: mpsc::Sender<Arrival>,
         down: mpsc::Sender<Down>,
         welcome: oneshot::Receiver<()>,
     ) -> Option<(Name, Arc<Welcomed>, mpsc::Sender<Up>)> {
@@ -185,14 +195,14 @@ impl Hub {
         let (up, reports) = mpsc::channel(UP_QUEUE);
         let node = hello.node.clone();
         let link = Welcomed { key: hello.key.clone(), down: down.downgrade() };
-        door.send(Arrival { hello, invited, up: reports, down }).await.ok()?;
+        arrival_sender.send(Arrival { hello, invited, up: reports, down }).await.ok()?;
         welcome.await.ok()?;
         Some((node, Arc::new(link), up))
     }
 
     async fn carry(&self, node: Name, link: Arc<Welcomed>, mut reader: Reader<Incoming>, up: mpsc::Sender<Up>) {
         self.links.lock().insert(node.clone(), link.clone());
-        self.introduce(&link);
+        self.send_controllers(&link);
         let pump = async {
             let mut has_warned = false;
             // Nothing is read until there is room for it.

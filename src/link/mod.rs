@@ -1,6 +1,6 @@
 //! Both ends of the link between an agent and the leader, and the tunnels that carry a task's streams.
 //!
-//! To its users a link is a pair of channels, so a simulation needs no network. This folder touches `api`, HTTP/2 and
+//! To its callers a link is a pair of channels, so a simulation needs no network. This folder touches `api`, HTTP/2 and
 //! the agent's note of where the controllers are. It stays away from the store and from every decision.
 
 mod dialer;
@@ -25,7 +25,7 @@ use crate::credentials::DialError;
 /// A new link, as the leader sees it. The leader answers `Welcome` or `Refused`, and ends it by dropping both ends.
 pub struct Arrival {
     pub hello: Hello,
-    /// It showed a valid join token. A node that is already known needs none.
+    /// The agent showed a valid join token. A node that is already known needs none.
     pub invited: bool,
     pub up: mpsc::Receiver<Up>,
     pub down: mpsc::Sender<Down>,

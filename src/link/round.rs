@@ -14,7 +14,7 @@ const DEADLINE: Duration = Duration::from_secs(5);
 const STAGGER: Duration = Duration::from_millis(100);
 /// While one controller hangs, the others may elect a new leader, so they are asked again.
 const ASK_AGAIN: Duration = Duration::from_millis(500);
-/// Bounds a chain of pointers.
+/// Limits how many addresses are tried when each controller points to another as the leader.
 const MAX_ADDRESSES: usize = 64;
 
 pub(super) enum Answer<T> {

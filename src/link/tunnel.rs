@@ -9,9 +9,10 @@ use super::wire::{Outgoing, WireError};
 use crate::grpc_frame;
 use crate::proto::link as proto;
 
-/// Few, so that a reader that stalls soon holds up the writer.
+/// The queue is short, so that a stalled reader soon makes the writer wait.
 const QUEUE: usize = 4;
-/// h2 hangs up on a peer whose smaller frames pile up, as a log's lines do before a reader that has stalled.
+/// Frames are padded to this size. h2 hangs up on a peer when smaller frames pile up, as the lines
+/// of a log do when its reader has stalled.
 const LEAST_FRAME_BYTES: usize = 256;
 
 /// The agent sends `Opened` or `Error` first, and `Exit` or `Error` last. Logs that were sent whole end in `Exit(0)`.
@@ -31,7 +32,7 @@ impl Frame {
     /// The most bytes that one frame may carry.
     pub const MAX_DATA: usize = 1 << 20;
 
-    /// An HTTP body, and the way to put frames in it.
+    /// Returns a sender of frames, and the HTTP body that carries them.
     pub fn body() -> (mpsc::Sender<Frame>, Outgoing) {
         let (sender, frames) = mpsc::channel(QUEUE);
         (sender, Self::body_from(frames))
@@ -81,7 +82,7 @@ pub struct Tunnel {
 }
 
 impl Tunnel {
-    /// Both ends.
+    /// Makes both ends of a tunnel.
     pub fn pair() -> (Self, Self) {
         let (there, from_here) = mpsc::channel(QUEUE);
         let (back, from_there) = mpsc::channel(QUEUE);

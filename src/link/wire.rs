@@ -1,7 +1,7 @@
 //! gRPC's framing over HTTP/2 bodies.
 //!
-//! tonic's streams each hold two buffers that never shrink, and one size limit for life. A link instead holds no
-//! buffer between messages, and is allowed larger ones once it has been welcomed.
+//! Each of tonic's streams holds two buffers that never shrink, and has a size limit that cannot change. A link instead
+//! holds no buffer between messages, and is allowed larger messages once it has been welcomed.
 
 use std::convert::Infallible;
 use std::fmt::Display;
@@ -29,7 +29,7 @@ pub const TUNNEL_PATH: &str = "/berth.link.v1.Link/Tunnel";
 pub(super) const LEADER_HEADER: &str = "berth-leader";
 pub(super) const TICKET_HEADER: &str = "berth-ticket";
 pub(super) const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
-/// Release 1 refuses any other, so it stays. Peers tell each other their features instead.
+/// This number must not change, because release 1 refuses any other. Peers tell each other their features instead.
 pub(super) const PROTOCOL: u32 = 1;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -71,7 +71,7 @@ impl Outgoing {
         response
     }
 
-    /// A call that ends before it has begun.
+    /// Builds a response that refuses the call with `status` and has no messages.
     pub(super) fn refusal(status: Status) -> Response<Self> {
         let mut response = Self { messages: None, ends_with_status: false }.into_response();
         // It fails only on details and metadata, and there are none.
@@ -118,7 +118,7 @@ impl<B: Body<Data = Bytes, Error: Display> + Unpin> Reader<B> {
         self.next(Frame::MAX_DATA + 16).await?.map(Frame::decode).transpose()
     }
 
-    /// A link's first message, without which there is no link. The protocol's number only explains a failure.
+    /// Reads a link's first message, which must be readable. The protocol number is used only to explain a failure.
     pub(super) async fn greeting<T: DeserializeOwned>(&mut self, limit: usize) -> Result<Option<T>, WireError> {
         let Some(envelope) = self.envelope(limit).await? else { return Ok(None) };
         match serde_json::from_slice(&envelope.json) {

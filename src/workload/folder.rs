@@ -11,10 +11,10 @@ use serde::de::DeserializeOwned;
 use super::{ConfigFile, Context, Error, Result};
 use crate::file_tree::{ignore_missing, remove_tree};
 
-/// Of the records in a task's folder.
+/// The format version of the records in a task's folder.
 pub const FORMAT: u32 = 1;
 
-/// A run's log is kept in this many pieces of this size; the oldest makes way.
+/// A run's log is kept in this many segments of this size. The oldest is deleted to make room for a new one.
 pub const LOG_SEGMENTS: u64 = 4;
 pub const LOG_SEGMENT_BYTES: u64 = 4 << 20;
 
@@ -135,13 +135,14 @@ pub fn replace_file(path: &Path, content: &[u8], sync: bool) -> Result<()> {
 /// What reading a record has found.
 pub enum Stored<T> {
     Missing,
-    /// With a sentence that names the file and the fault.
+    /// Holds a sentence that names the file and the fault.
     Damaged(String),
     Intact(T),
 }
 
 impl<T> Stored<T> {
-    /// A fault of the file itself is damage. One of the machine, such as too many open files, says nothing of the file.
+    /// An error that comes from the file itself counts as damage. An error of the machine, such as too many open files,
+    /// says nothing about the file.
     pub fn from_failure(path: &Path, error: io::Error) -> Result<Self> {
         let fault = format!("cannot read {path:?}: {error}");
         match Errno::from_io_error(&error) {

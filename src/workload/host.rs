@@ -44,7 +44,7 @@ impl HostRuntime {
         Ok(Self { containers: ContainerDriver::new(&tasks), processes, tasks, records: Records::default() })
     }
 
-    /// Names the `berth` binary, for a program that is not it.
+    /// Sets the path of the `berth` binary, for use when the running program is another one.
     pub fn with_binary(mut self, binary: impl Into<PathBuf>) -> Self {
         self.processes.binary = binary.into();
         self
@@ -108,7 +108,7 @@ impl Runtime for HostRuntime {
         self.records.expect(id, expected.clone());
         let lock = self.records.lock(id).await;
         let last_kind = self.records.mend(id, &folder, &self.containers, &lock).await?;
-        // Neither driver would see a run that the other began.
+        // The task has changed between process and container, and neither driver would see a run that the other began.
         if last_kind != kind {
             match self.state(last_kind, &folder).await? {
                 State::Running { since } => return Ok(since),

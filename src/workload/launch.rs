@@ -77,7 +77,8 @@ pub struct Launch {
     pub address: IpAddr,
     /// `SIGINT` or `INT`. The default is the image's, else SIGTERM.
     pub stop_signal: Option<String>,
-    /// A process ignores these, but for a look at its ports: it has the host's network, devices and namespaces anyway.
+    /// A process uses only the ports, to check that they are free. It has the host's network,
+    /// devices and namespaces anyway.
     pub container: ContainerOptions,
 }
 

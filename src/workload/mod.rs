@@ -30,7 +30,7 @@ pub use streams::{Exec, ExecControl, ExecOutput, ExecRequest, LogOptions, LogStr
 
 pub use crate::file_tree::remove_tree;
 
-/// Runs the tasks of one node. All that it knows is on disk or in the engine, so a new one adopts what the last left.
+/// Runs the tasks of one node. All its state is on disk or in the engine, so a new runtime adopts the last one's tasks.
 ///
 /// Calls for different tasks may overlap, as may `wait`, `logs` and `exec` with anything. The caller keeps `start`,
 /// `stop` and `remove` of one task from overlapping each other, and lets a `start` run to its end.
@@ -122,7 +122,7 @@ pub enum State {
     Exited(Exit),
 }
 
-/// How a run ended. With neither `code` nor `signal`, nobody saw it end: the machine restarted, say.
+/// How a run ended. If both `code` and `signal` are missing, its end was not observed, as when the machine restarted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Exit {
     /// 128 plus the signal's number if a signal ended it, as in a shell.
@@ -151,7 +151,7 @@ pub enum Error {
     /// The image is absent, or could not be pulled.
     #[error("{0}")]
     Image(String),
-    /// The record of the task cannot be read, and nothing else shows whether the task runs. It may.
+    /// The task's record cannot be read, and nothing else shows whether the task runs, so it may still be running.
     #[error("{0}")]
     Unreadable(String),
     /// Anything else: a missing binary or user, a taken port, a mount that needs root, a full disk.

@@ -5,7 +5,8 @@ use std::net::{SocketAddr, TcpListener, UdpSocket};
 
 use super::{Error, Launch, Result};
 
-/// The task would fail with words of its own, and meanwhile the other program would pass its readiness check.
+/// Fails if another program has one of the task's ports. Otherwise the task would fail with an error of its own, and
+/// meanwhile the other program would pass the task's readiness check.
 pub fn check_free(launch: &Launch) -> Result<()> {
     for port in &launch.container.ports {
         let address = SocketAddr::new(launch.address, port.task);

@@ -55,7 +55,8 @@ impl Records {
         RecordLock { _guard: lock.lock_owned().await }
     }
 
-    /// Which driver has the task. One that has never started counts as a process, and that driver finds it absent.
+    /// Returns whether the task is a process or a container. A task that has never started counts as a process, and the
+    /// process driver finds it absent.
     pub async fn kind(&self, id: &TaskId, folder: &TaskFolder, containers: &ContainerDriver) -> Result<TaskKind> {
         match contents(folder).await? {
             Contents::Intact(kind) => Ok(kind),
@@ -63,7 +64,7 @@ impl Records {
         }
     }
 
-    /// As [`Records::kind`], for one who holds the lock.
+    /// As [`Records::kind`], for a caller that already holds the lock.
     pub async fn mend(
         &self,
         id: &TaskId,

@@ -9,9 +9,9 @@ use crate::api::{AllocationId, AttachmentId, EventType, Key, Name};
 
 #[derive(Debug, Default)]
 pub struct Plan {
-    /// To be written, all or none, before the actions are taken or a report is sent.
+    /// These must be written to the journal, all or none, before the actions are taken or a report is sent.
     pub entries: Vec<Entry>,
-    /// The journal must then survive a power cut, and not only this process's end.
+    /// Whether the write must be synced, so that it survives a power cut and not only the end of this process.
     pub sync: bool,
     pub actions: Vec<Action>,
 }
@@ -21,22 +21,22 @@ pub struct Plan {
 pub enum Action {
     Inspect(TaskRef),
     Pull(TaskRef),
-    /// Has no answer, and neither has the pull.
+    /// This action gets no answer, and the cancelled pull gets none either.
     CancelPull(TaskRef),
     /// `attachments` gives the attachment behind each of the allocation's volumes.
     Start {
         task: TaskRef,
         attachments: BTreeMap<Name, AttachmentId>,
     },
-    /// Tell of the running task's checks and plugin health, and at last of its exit.
+    /// Report the running task's checks and plugin health, and finally its exit.
     Watch(TaskRef),
     Stop(TaskRef),
     /// Delete all that the task has left.
     Remove(TaskRef),
-    /// A plugin instance's settings have changed. Has no answer.
+    /// A plugin instance's settings have changed. This action gets no answer.
     Retune(AllocationId),
     Call(Box<VolumeCall>),
-    /// Has no answer.
+    /// This action gets no answer.
     Event {
         allocation: Key,
         r#type: EventType,

@@ -1,4 +1,4 @@
-//! What an allocation does next: pull, wait, start, watch, stop, finish, go.
+//! Decides what an allocation does next: pull, wait, start, watch, stop, finish or be forgotten.
 
 use std::collections::BTreeMap;
 
@@ -99,7 +99,7 @@ impl NodeState {
         if is_gone { self.forget_allocation(uid) } else { self.consider_report(uid, now) }
     }
 
-    /// Takes the two steps that are never taken back: to stopping, and to finished.
+    /// Moves the allocation to stopping, and then to finished. Neither change is ever reversed.
     fn advance(&mut self, uid: AllocationId) {
         let Some(state) = self.allocations.get(&uid).filter(|state| state.finished.is_none()) else { return };
         let stopping =
@@ -120,21 +120,21 @@ impl NodeState {
         if state.finished.is_some() && state.withdrawn {
             return (Aim::Remove, None);
         }
-        // A plugin that mounts another's volumes is a consumer too.
+        // A plugin instance that mounts another plugin's volumes is stopped with the ordinary allocations.
         let is_kept = self.keeps_plugins && state.order.spec.plugin().is_some() && state.order.spec.volumes.is_empty();
         if state.stopping || self.winding_down && !is_kept && !self.is_needed(uid, state) {
             let published = self.still_published(uid, state).filter(|_| !state.is_live());
             return (Aim::Halt, published.map(|volume| self.why_not(volume, MountStep::Unpublish(uid), now)));
         }
-        match self.clearance(uid, state, now) {
+        match self.check_may_start(uid, state, now) {
             Ok(attachments) => (Aim::Run(attachments), None),
             Err(wait) if self.has_lost_a_volume(uid, state) => (Aim::Halt, Some(wait)),
             Err(wait) => (Aim::Hold, Some(wait)),
         }
     }
 
-    /// The attachment behind each volume, if tasks may start.
-    fn clearance(
+    /// Returns the attachment behind each volume if the tasks may start, and otherwise what they wait for.
+    fn check_may_start(
         &self,
         uid: AllocationId,
         state: &AllocationState,
@@ -154,11 +154,11 @@ impl NodeState {
         let wait_for = |record: Ref, what: &str| {
             Err(Wait::new(Reason::WaitingForPredecessor, format!("waiting for {record} {what}")).on(record))
         };
-        let rival = index::exclusive(order)
+        let predecessor = index::exclusive(order)
             .iter()
             .find_map(|group| self.allocations_in(group).find(|(peer, other)| *peer != uid && other.is_live()));
-        if let Some((_, rival)) = rival {
-            return wait_for(Ref::new(Kind::Allocation, &rival.order.key), "to exit");
+        if let Some((_, predecessor)) = predecessor {
+            return wait_for(Ref::new(Kind::Allocation, &predecessor.order.key), "to exit");
         }
         let backlog = self.backlog.iter().filter(|subject| !self.may_pass(order, **subject));
         for subject in backlog.filter(|_| !attachments.is_empty()) {
@@ -181,7 +181,8 @@ impl NodeState {
         Ok(attachments)
     }
 
-    /// A task whose record cannot be read may never be cleaned up, so it holds up only the allocations of its own volumes.
+    /// Whether `order` may start ahead of this backlog entry. A task whose record cannot be read may never be cleaned
+    /// up, so it holds up only the allocations that use the same volumes.
     fn may_pass(&self, order: &AllocationOrder, in_backlog: Subject) -> bool {
         let is_needed = |volume: Key| order.spec.volumes.iter().any(|used| order.key.sibling(&used.name) == volume);
         match in_backlog {

@@ -11,7 +11,7 @@ use crate::api::{
 
 pub(super) struct AllocationState {
     pub order: AllocationOrder,
-    /// This process has had the order from a leader, and it stands.
+    /// This process has received the order from a leader, and it has not been withdrawn.
     pub ordered: bool,
     /// A later order has come, and could not be read.
     pub is_order_unreadable: bool,
@@ -20,7 +20,7 @@ pub(super) struct AllocationState {
     pub finished: Option<AllocationPhase>,
     pub tasks: Vec<TrackedTask>,
     pub plugin: PluginState,
-    /// The leader's calls that it is serving.
+    /// How many of the leader's calls this plugin instance is serving.
     pub controller_calls: usize,
     /// What holds back all of its tasks, as of the last plan.
     pub obstacle: Option<Wait>,
@@ -87,7 +87,7 @@ impl AllocationState {
         self.order.spec.r#type == JobType::Batch
     }
 
-    /// The leader wants it gone.
+    /// Whether the leader has told the allocation to stop, or has withdrawn it.
     pub fn is_dismissed(&self) -> bool {
         self.order.stop || self.withdrawn
     }
@@ -99,7 +99,7 @@ impl AllocationState {
         })
     }
 
-    /// How a Batch allocation has ended, if it has.
+    /// Whether a Batch allocation has succeeded, or `None` if it has not ended.
     pub fn batch_success(&self) -> Option<bool> {
         let mut results = self.tasks.iter().map(|task| task.entry.succeeded);
         match results.clone().any(|result| result == Some(false)) {

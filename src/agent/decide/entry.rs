@@ -9,25 +9,25 @@ use crate::api::{
     Name, TaskStatus, Term, Timestamp,
 };
 
-/// Each replaces the last of its kind and key.
+/// Each entry replaces the previous one of the same kind and key.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Entry {
     Node(NodeEntry),
-    /// Apart from its progress, because it is large and seldom changes.
+    /// An order is stored separately from its progress, because it is large and seldom changes.
     Order(AllocationId, Box<AllocationOrder>),
     Progress(AllocationId, Progress),
     Volume(AttachmentId, Box<VolumeEntry>),
     ForgetAllocation(AllocationId),
     ForgetVolume(AttachmentId),
-    /// The name server's, which the state machine passes over.
+    /// This entry belongs to the name server, and the state machine ignores it.
     Endpoints(Key, Vec<Endpoint>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct NodeEntry {
-    /// The start of the machine during which the entries were written.
+    /// Identifies the boot of the machine during which the entries were written.
     pub boot: String,
-    /// The newest seen.
+    /// The newest term that the agent has seen.
     pub term: Term,
     pub labels: Labels,
     /// When the machine started, on the clock that the journal's other times are on. Older journals lack it.
@@ -43,7 +43,7 @@ pub struct NodeEntry {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
-    /// The leader no longer has it.
+    /// The leader has withdrawn the allocation's order.
     pub withdrawn: bool,
     /// No task starts again.
     pub stopping: bool,
@@ -63,17 +63,17 @@ pub struct TaskEntry {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct VolumeEntry {
-    /// The Attachment's.
+    /// The key of the Attachment.
     pub key: Key,
     pub spec: AttachmentSpec,
-    /// The leader no longer has it.
+    /// The leader has withdrawn the attachment's order.
     pub withdrawn: bool,
-    /// Everything is to come off before anything is mounted again.
+    /// The volume must be unpublished and unstaged completely before it is mounted again.
     pub remount: bool,
-    /// Fixed from the first call until the last undo.
+    /// How the volume is mounted. This does not change between the first call and the last undo.
     pub setup: Option<Setup>,
     pub stage: MountPoint,
-    /// By allocation.
+    /// The mount point at which the volume is published for each allocation.
     pub targets: BTreeMap<AllocationId, MountPoint>,
 }
 
@@ -85,7 +85,7 @@ pub struct Setup {
     pub run: PluginRun,
 }
 
-/// An instance, and how often it had restarted.
+/// Identifies one run of a plugin by its instance and the number of times that the instance had restarted.
 pub type PluginRun = (AllocationId, u32);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -93,7 +93,7 @@ pub struct MountPoint {
     pub state: MountState,
     /// A call that is in flight, or that got no answer.
     pub landing: Option<Landing>,
-    /// The plugin put a mount, link or device there, so a plain folder means that it has been lost.
+    /// The plugin put a mount, link or device at the path, so finding a plain folder there means that it has been lost.
     #[serde(default)]
     pub is_visible: bool,
 }
@@ -102,7 +102,7 @@ pub struct MountPoint {
 pub enum MountState {
     #[default]
     Absent,
-    /// To be published once the stage is done. Noting it with the stage saves a second wait for the disk.
+    /// The target will be published once the stage is done. Journalling that with the stage saves a second sync.
     Planned,
     /// A call has been made, so the undo is owed.
     Unsure,
@@ -138,7 +138,8 @@ impl VolumeEntry {
         self.targets.values_mut().chain([&mut self.stage])
     }
 
-    /// Whether a power cut that brought back `old` would lose an undo that is owed, or the last undo's success.
+    /// Whether the change from `old` must be synced. It must if a power cut that brought back `old` would lose an undo
+    /// that is owed, or the success of the last undo.
     pub fn must_outlast(&self, old: &Self) -> bool {
         let noted = |point: Option<&MountPoint>| point.is_some_and(|point| point.state != MountState::Absent);
         let is_new = |(uid, target)| noted(Some(target)) && !noted(old.targets.get(uid));

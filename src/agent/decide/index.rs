@@ -1,4 +1,4 @@
-//! Who bears on whom, and who is due when.
+//! Tracks which allocations and volumes affect each other, and when each is next due to be planned.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +11,7 @@ pub(super) enum Subject {
     Volume(AttachmentId),
 }
 
-/// Allocations and volumes that have something in common, so that a change to one may bear on the others.
+/// A set of allocations and volumes that have something in common, so that a change to one may affect the others.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Group {
     /// The allocations with one index of a job. Those of a System job on one node count as one, whatever their indexes.
@@ -98,7 +98,7 @@ impl Index {
     }
 }
 
-/// At most one for each subject: the earliest asked for.
+/// Keeps at most one timer for each subject, which is the earliest that was asked for.
 #[derive(Default)]
 pub(super) struct Timers {
     by_time: BTreeSet<(Timestamp, Subject)>,

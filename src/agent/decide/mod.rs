@@ -1,9 +1,10 @@
 //! Every decision of one node's agent.
 //!
-//! [`NodeState`] is a state machine without I/O. Orders and observations go in; [`NodeState::plan`] gives journal entries and the
-//! actions to take once those are written. Each input marks only the allocations and volumes that it bears on.
+//! [`NodeState`] is a state machine without I/O. Orders and observations go in; [`NodeState::plan`] gives journal
+//! entries and the actions to take once those are written. Each input wakes only the allocations and volumes that it
+//! affects.
 
-// What is known.
+// These modules hold what the agent knows.
 mod action;
 mod allocation_state;
 mod entry;
@@ -15,7 +16,7 @@ mod plugin_state;
 mod task;
 mod volume_state;
 
-// What is decided from it. Each of these adds methods to `NodeState`.
+// These modules make the decisions. Each adds methods to `NodeState`.
 mod allocation;
 mod orders;
 mod plugin;

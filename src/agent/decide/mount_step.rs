@@ -13,7 +13,7 @@ pub enum MountStep {
     Publish(AllocationId),
     Unpublish(AllocationId),
     Unstage,
-    /// Through that allocation's mount.
+    /// Grows the volume through this allocation's mount.
     Grow(AllocationId, Size),
     Measure(AllocationId),
 }
@@ -50,16 +50,16 @@ impl MountStep {
 pub struct VolumeCall {
     pub attachment: AttachmentId,
     pub step: MountStep,
-    /// The plugin's allocation.
+    /// The plugin instance that takes the call.
     pub instance: AllocationId,
     pub timeout: Span,
-    /// The window that the journal holds for the call is counted from this.
+    /// The call's landing window in the journal is counted from this time.
     pub planned_at: Timestamp,
     pub plugin: Name,
     pub disk: DiskId,
     pub shape: Shape,
     pub has_stage: bool,
-    /// The stage could be seen, and so must still be there for a publish.
+    /// Staging left a visible mount, link or device, so that must still be there before a publish.
     pub is_stage_visible: bool,
     pub read_only: bool,
     pub owner: Option<Name>,
@@ -85,6 +85,6 @@ pub enum CallFailure {
     },
     /// The agent's own part of the step has failed: a folder, an owner, the journal.
     Host(String),
-    /// A publish was not tried, since it would hand out the empty folder that the stage's mount has left.
+    /// The publish was not tried, because the staging mount has gone and the task would be given an empty folder.
     StageLost,
 }

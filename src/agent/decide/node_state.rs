@@ -17,32 +17,33 @@ pub struct NodeState {
     pub(super) volumes: BTreeMap<AttachmentId, VolumeState>,
     pub(super) index: Index,
     pub(super) timers: Timers,
-    /// To be planned afresh.
+    /// The subjects that must be planned again.
     pub(super) woken: BTreeSet<Subject>,
-    /// Their reports may differ from the last ones sent.
+    /// The subjects whose reports may differ from the last ones sent.
     pub(super) unreported: BTreeSet<Subject>,
-    /// Their latest orders could not be read. Each has its record's key.
+    /// The subjects whose latest orders could not be read, each with its record's key.
     pub(super) unreadable: BTreeMap<Subject, Key>,
-    /// This process has had complete orders.
+    /// This process has received complete orders from a leader.
     pub(super) heard: bool,
     pub(super) received: OrdersReceived,
-    /// What complete orders showed to have been replaced while the node was away, and is not cleaned up yet.
+    /// The allocations and volumes that complete orders showed to have been replaced while the node was away, and that
+    /// are not cleaned up yet.
     pub(super) backlog: BTreeSet<Subject>,
     /// Allocations that wait for the backlog.
     pub(super) behind_backlog: BTreeSet<AllocationId>,
-    /// By plugin.
+    /// The call slots of each plugin.
     pub(super) slots: BTreeMap<Name, Slots>,
     pub(super) winding_down: bool,
-    /// Winding down, with plugins still running for the sake of other nodes.
+    /// The node is winding down, but keeps its plugins running because other nodes may still need them.
     pub(super) keeps_plugins: bool,
-    /// The process is about to end, and begins nothing that it would not see through.
+    /// The process is about to end, so it begins no start or call that it could not finish.
     pub(super) paused: bool,
     /// An allocation's order is in the journal but perhaps not on the disk.
     pub(super) has_unsynced_order: bool,
     pub(super) next: Plan,
 }
 
-/// What the current link has brought.
+/// Which orders have arrived on the current link.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum OrdersReceived {
     #[default]
@@ -92,7 +93,7 @@ impl NodeState {
         self.allocations().map(Subject::Allocation).chain(self.volumes.keys().copied().map(Subject::Volume)).collect()
     }
 
-    /// Wakes the subject, and all whose plans may rest on it.
+    /// Wakes the subject, and every other subject whose plan may depend on it.
     pub(super) fn touch(&mut self, subject: Subject) {
         let groups = match subject {
             Subject::Allocation(uid) => self.allocations.get(&uid).map(|state| index::told_by_allocation(&state.order)),

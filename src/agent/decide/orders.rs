@@ -1,4 +1,4 @@
-//! Taking in what the leader says.
+//! Applies the leader's orders to the node's state.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +13,8 @@ use super::volume_state::VolumeState;
 use crate::api::{AllocationId, AllocationOrder, AttachmentId, Orders, Term, UnreadableOrder, VolumeOrder};
 
 impl NodeState {
-    /// A link has opened. False if its leader is older than one seen before, and must not be obeyed.
+    /// Notes that a link has opened. Returns false if its leader has an older term than one seen
+    /// before, and so must not be obeyed.
     pub fn welcome(&mut self, term: Term) -> bool {
         if term < self.entry.term {
             return false;
@@ -27,12 +28,12 @@ impl NodeState {
         true
     }
 
-    /// Takes all but the endpoints.
+    /// Applies everything in the orders except the endpoints, which are for the name server.
     pub fn obey(&mut self, orders: Orders) {
         if self.winding_down {
             return;
         }
-        // A leader that is recovering drops reports on what its records do not have yet.
+        // A leader that is recovering drops reports about records that it does not have yet, so all are sent again.
         if self.received == OrdersReceived::Nothing || orders.complete {
             self.received = OrdersReceived::SomeOrders;
             self.report_all_again();
@@ -65,7 +66,8 @@ impl NodeState {
         for order in orders.unreadable_volumes {
             self.hold_volume(order);
         }
-        // Until then the records may be a backup's, whose claims say nothing of who holds a volume now.
+        // Before the orders are complete, the leader's records may come from a backup, whose claims do not show which
+        // allocation has a volume now.
         if self.received == OrdersReceived::CompleteOrders {
             for (uid, order) in volumes {
                 self.order_volume(uid, order);
@@ -113,7 +115,7 @@ impl NodeState {
             self.allocations.insert(uid, AllocationState::new(order));
             return;
         };
-        // The tasks that may be running are those of the first spec, and a stop is never taken back.
+        // The first spec is kept, because its tasks may be running. An order to stop is never reversed.
         let order = AllocationOrder { spec: state.order.spec.clone(), stop: order.stop || state.order.stop, ..order };
         let old = std::mem::replace(&mut state.order, order);
         state.tasks.iter_mut().for_each(TrackedTask::end_backoff);

@@ -3,7 +3,7 @@
 use crate::api::Timestamp;
 
 pub(super) struct Outbox<Report> {
-    /// The last that this link was given.
+    /// The last report that was sent on this link.
     pub sent: Option<Report>,
     pub held_until: Option<Timestamp>,
 }
@@ -15,12 +15,13 @@ impl<Report> Default for Outbox<Report> {
 }
 
 impl<Report: Clone + PartialEq> Outbox<Report> {
-    /// The leader has been told something else, so the next report is sent even if it has nothing to say.
+    /// Notes that the leader has been sent `told` by another route, so that the next report is sent
+    /// even if it is empty.
     pub fn supersede(&mut self, told: Report) {
         self.sent = Some(told);
     }
 
-    /// The report, unless it is the one that was sent last.
+    /// Returns the report, unless it equals the one that was sent last.
     pub fn pass(&mut self, report: Report) -> Option<Report> {
         self.held_until = None;
         (self.sent.replace(report.clone()).as_ref() != Some(&report)).then_some(report)

@@ -21,7 +21,8 @@ impl NodeState {
         }
     }
 
-    /// An instance that has come back, or has new settings, may do what it could not before.
+    /// Ends the back-offs of the plugin's volumes, because an instance that has come back or has new settings may
+    /// succeed where it failed before.
     pub(super) fn end_backoffs_for(&mut self, instance: AllocationId) {
         let Some(plugin) = self.order(instance).and_then(|order| order.spec.plugin()) else { return };
         let volumes: Vec<_> = self.volumes_in(&Group::Dependants(plugin.name.clone())).map(|(uid, _)| uid).collect();
@@ -67,13 +68,13 @@ impl NodeState {
             && entry.setup.as_ref().map(|setup| setup.run) != self.instance(plugin).map(|instance| instance.run)
     }
 
-    /// Whether an instance that is to stop must first stay for the node's mounts.
+    /// Whether an instance that is due to stop must keep running for now, because calls or the node's mounts need it.
     pub(super) fn is_needed(&self, uid: AllocationId, state: &AllocationState) -> bool {
         let Some(plugin) = state.order.spec.plugin() else { return false };
         let can_take_over = |(peer, state): (AllocationId, &AllocationState)| {
             peer != uid && !state.is_dismissed() && !state.stopping && state.is_prepared()
         };
-        // A call that is cut short has no answer, and would hold up its opposite for a whole timeout.
+        // A call that is cut short gets no answer, so the opposite call would have to wait for a whole timeout.
         let has_node_calls =
             plugin.r#type.serves_node() && self.slots.get(&plugin.name).is_some_and(|slots| slots.taken > 0);
         if (has_node_calls || state.controller_calls > 0) && state.healthy_fingerprint().is_some() {
@@ -86,7 +87,7 @@ impl NodeState {
                     && !self.allocations_in(&Group::NodeRole(plugin.name.clone())).any(can_take_over))
     }
 
-    /// Condemns an instance that has not answered for too long.
+    /// Marks an instance's task to be stopped if it has not passed a probe for too long.
     pub(super) fn supervise(&mut self, task: TaskRef, now: Timestamp) {
         let Some(state) = self.allocations.get_mut(&task.allocation) else { return };
         if state.plugin.health.is_none() {

@@ -7,7 +7,7 @@ use crate::api::{Capability, Fingerprint, PluginSpec, Reason, Timestamp, VolumeO
 #[derive(Clone, Debug, PartialEq)]
 pub enum Health {
     Healthy(Fingerprint),
-    /// It answers that it is not ready, and is left to get on with it.
+    /// It answers that it is not ready. It is not restarted for that.
     NotReady,
     /// It does not answer, or answers with an error.
     Failing(String),
@@ -15,9 +15,9 @@ pub enum Health {
 
 #[derive(Default)]
 pub(super) struct PluginState {
-    /// Of the current run, once probed.
+    /// The health of the current run, once it has been probed.
     pub health: Option<Health>,
-    /// Kept while it is down.
+    /// The last fingerprint, which is kept while the instance is down.
     pub fingerprint: Option<Fingerprint>,
     pub was_healthy: bool,
     pub failing_since: Option<Timestamp>,
@@ -36,8 +36,9 @@ impl Instance<'_> {
         self.fingerprint.capabilities.contains(&capability)
     }
 
-    /// Another driver would answer an unmount with OK and do nothing. And a mount under another id for the node would
-    /// look for a disk that was attached to some other machine.
+    /// Checks that the driver and the node's id are those that the order expects. A different driver would answer an
+    /// unmount with OK and do nothing. A mount under a different node id would look for a disk that was attached to
+    /// some other machine.
     pub fn check_identity(&self, order: &VolumeOrder, is_undo: bool) -> Result<(), Wait> {
         let spec = &order.spec;
         let provider = &self.fingerprint.provider;

@@ -25,7 +25,8 @@ impl NodeState {
         self.received != OrdersReceived::Nothing && !self.winding_down && !self.unreported.is_empty()
     }
 
-    /// Some of the reports that have changed. Promises are left out unless the journal holds every plan so far.
+    /// Takes a batch of the reports that have changed. A report that an allocation has finished or a volume is
+    /// unmounted must stay true, so it is left out unless the journal holds every plan so far.
     pub fn take_reports(&mut self, is_journalled: bool, now: Timestamp) -> Option<Up> {
         let mut allocations = Vec::new();
         let mut volumes = Vec::new();
@@ -49,7 +50,7 @@ impl NodeState {
         (!allocations.is_empty() || !volumes.is_empty()).then_some(Up::Reports { allocations, volumes })
     }
 
-    /// The one report of a wind-down, so that the records do not say that what it has stopped is ready.
+    /// Returns the only reports that a wind-down sends, so that the records do not show stopped allocations as ready.
     pub fn last_reports(&self) -> Vec<Up> {
         let stopped = self.allocations.iter().filter(|(_, state)| !state.is_live() && !state.stopping);
         let reports = stopped.filter_map(|(uid, state)| {
@@ -137,7 +138,7 @@ impl NodeState {
 }
 
 impl AllocationState {
-    /// Nothing while a restarted agent is still finding out, so that the last report stands.
+    /// Returns `None` while a restarted agent is still inspecting the tasks, so that the leader keeps the last report.
     fn report(&self, uid: AllocationId) -> Option<AllocationReport> {
         let is_unseen = |task: &TrackedTask| !task.is_known() && task.stuck.is_none() && task.trouble.is_none();
         let is_unprobed = self.plugin_task().is_some_and(|task| task.is_adopted()) && self.plugin.health.is_none();
@@ -163,7 +164,7 @@ impl AllocationState {
     }
 
     /// The tasks that have yet to start, or to start again.
-    fn laggards(&self) -> impl Iterator<Item = (&Task, &TrackedTask)> {
+    fn pending_tasks(&self) -> impl Iterator<Item = (&Task, &TrackedTask)> {
         self.each_task().filter(|(spec, task)| task.entry.succeeded.is_none() && (spec.init || !task.is_running()))
     }
 
@@ -173,7 +174,7 @@ impl AllocationState {
         match self.finished {
             Some(phase) => phase,
             None if self.stopping => AllocationPhase::Stopping,
-            None if self.laggards().next().is_none() => AllocationPhase::Running,
+            None if self.pending_tasks().next().is_none() => AllocationPhase::Running,
             None if self.obstacle.as_ref().is_some_and(is_queueing) && !self.is_live() => AllocationPhase::Pending,
             None => AllocationPhase::Starting,
         }
@@ -206,9 +207,9 @@ impl AllocationState {
         if self.stopping {
             return self.obstacle.clone().map_or(wait(Reason::Stopping, "waiting for its tasks to exit".into()), Err);
         }
-        if let Some((spec, task)) = self.laggards().min_by_key(|(spec, _)| !spec.init) {
-            // What only a user can mend comes before what may pass by itself.
-            let faults = self.laggards().find_map(|(spec, task)| {
+        if let Some((spec, task)) = self.pending_tasks().min_by_key(|(spec, _)| !spec.init) {
+            // A fault that only a user can fix is reported in preference to a wait that may end by itself.
+            let faults = self.pending_tasks().find_map(|(spec, task)| {
                 let trouble =
                     task.trouble.clone().filter(|wait| self.obstacle.is_none() || wait.reason != Reason::CrashLoop);
                 self.missing_secret(spec).filter(|_| !task.is_running()).or(trouble)

@@ -1,4 +1,4 @@
-//! Taking up where the journal left off, after a restart of the agent or of the machine.
+//! Restores the node's state from the journal, after a restart of the agent or of the machine.
 
 use super::action::Plan;
 use super::entry::{Entry, MountPoint, MountState, order_entry};
@@ -7,7 +7,7 @@ use super::node_state::NodeState;
 use crate::api::{AttachmentId, Name, PluginSpec, Span, Timestamp, landing_window};
 
 impl NodeState {
-    /// The node as the journal left it. The first plan then does whatever that calls for.
+    /// Rebuilds the node's state as the journal left it. The first plan then takes whatever steps that state needs.
     pub fn from_journal(entries: impl IntoIterator<Item = Entry>, boot: &str) -> Self {
         let mut node = Self::default();
         for entry in entries {
@@ -26,7 +26,7 @@ impl NodeState {
             }
         }
         if std::mem::replace(&mut node.entry.boot, boot.into()) != boot {
-            // The mounts are gone and so are the calls in flight, but the plugin may remember what it was asked.
+            // The reboot has ended every mount and every call in flight, but the plugin may remember what it was asked.
             for point in node.volumes.values_mut().flat_map(|volume| volume.entry.points_mut()) {
                 let state = if point.state == MountState::Absent { point.state } else { MountState::Unsure };
                 *point = MountPoint { state, landing: None, ..*point };
@@ -52,8 +52,9 @@ impl NodeState {
         self.entry.place = place.clone();
     }
 
-    /// Moves the windows that the journal holds onto this process's clock, on which the machine started at `booted_at`.
-    /// The wall clock may have been set since they were written, so one that cannot be moved begins again.
+    /// Converts the landing windows in the journal to this process's clock, on which the machine started at
+    /// `booted_at`. The wall clock may have been set since they were written, so a window that cannot be converted
+    /// begins again.
     pub fn resume_waits(&mut self, booted_at: Option<Timestamp>, now: Timestamp) {
         let earlier = std::mem::replace(&mut self.entry.booted_at, booted_at);
         let step = earlier.zip(booted_at).map(|(old, new)| new.millis().saturating_sub(old.millis()));

@@ -20,7 +20,7 @@ pub struct TaskRef {
     pub allocation: AllocationId,
     /// Its place among the allocation's tasks.
     pub index: usize,
-    /// Tells news of this run from late news of an earlier one.
+    /// Counts the task's runs, so that late news of an earlier run is not taken for news of this one.
     pub run: u32,
 }
 
@@ -31,7 +31,7 @@ pub enum Seen {
     Exited(Exit),
 }
 
-/// With neither `code` nor `signal`, nobody saw it end.
+/// If both `code` and `signal` are missing, the end of the run was not observed.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Exit {
     pub code: Option<i32>,
@@ -49,13 +49,13 @@ pub enum TaskNews {
     Pulled,
     /// The answer to `Remove`.
     Removed,
-    /// The other answer to any of those.
+    /// `Inspect`, `Start`, `Stop`, `Pull` or `Remove` has failed.
     Failed(String),
     /// As `Failed`, where the cause is that the runtime cannot read its record of the task.
     Unreadable(String),
-    /// Yet another answer to `Start`: the volume of this attachment is no longer mounted.
+    /// `Start` was not carried out, because the volume of this attachment is no longer mounted.
     Unmounted(AttachmentId, Name),
-    /// The end of a `Watch`, with nothing if the runtime could not say.
+    /// A `Watch` has ended. It holds `None` if the runtime could not tell the task's state.
     Ended(Option<Seen>),
     Readiness(Result<(), String>),
     /// Its liveness check has failed too often.
@@ -94,13 +94,13 @@ impl Default for Run {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct LiveRun {
-    /// When this process first saw it running. The journal's times are the wall clock's, and measure no wait.
+    /// When this process first saw the run. The journal's times come from the wall clock, so they cannot time a wait.
     pub first_seen: Option<Timestamp>,
     /// It was already running when the runtime was asked, so this process may not have seen it begin.
     pub is_adopted: bool,
     /// Its checks and its exit are being watched.
     pub is_watched: bool,
-    /// It is at fault, and is to be ended.
+    /// The run has failed its liveness check or its plugin probes, and must be stopped.
     pub is_condemned: bool,
 }
 
@@ -147,7 +147,8 @@ pub(super) struct Stuck {
 pub(super) type Note = (EventType, &'static str, String);
 
 impl TrackedTask {
-    /// Takes what the journal says. Only of an allocation that has finished is that sure to be true still.
+    /// Restores the task from the journal. Unless its allocation has finished, the entry may be out of date, so the
+    /// runtime must be asked.
     pub fn resume(&mut self, entry: TaskEntry, has_finished: bool) {
         let was_running = entry.status.state == TaskState::Running;
         self.run = if has_finished { Run::Idle } else { Run::Unknown(was_running.then(LiveRun::default)) };
@@ -158,7 +159,7 @@ impl TrackedTask {
         !matches!(self.run, Run::Unknown(_))
     }
 
-    /// As far as is known.
+    /// Whether the task was running when it was last seen.
     pub fn is_running(&self) -> bool {
         self.run.live().is_some()
     }
@@ -187,7 +188,7 @@ impl TrackedTask {
         self.trouble.iter_mut().for_each(|trouble| trouble.retry_at = None);
     }
 
-    /// Takes in all but a plugin's health.
+    /// Applies any news of the task except a plugin's health.
     pub fn observe(&mut self, spec: &Task, batch: bool, news: TaskNews, now: Timestamp) -> Option<Note> {
         let name = &spec.name;
         match news {
@@ -268,7 +269,8 @@ impl TrackedTask {
         let (reason, event, message) = match self.doing.take()? {
             Doing::Pull => (Reason::ImagePullFailed, "PullFailed", format!("task {name}: {error}")),
             Doing::Start => {
-                // It may have started all the same, and it may have failed for an image that has since been removed.
+                // The task may have started despite the error. The cause may also be that its image has been removed,
+                // so the image is pulled again.
                 self.run = Run::Unknown(self.run.live());
                 self.pulled = false;
                 (Reason::StartFailed, "StartFailed", format!("task {name} could not be started: {error}"))
@@ -297,7 +299,7 @@ impl TrackedTask {
         self.trouble = Some(Wait::new(reason, message).until(now + pause));
     }
 
-    /// Takes in what the runtime has, which leaves the task `Running` or `Idle`.
+    /// Applies the state that the runtime reports, which leaves the task `Running` or `Idle`.
     fn see(&mut self, spec: &Task, batch: bool, seen: Seen, now: Timestamp) -> Option<Note> {
         let known_run = self.run.live();
         self.run = Run::Idle;
@@ -345,7 +347,7 @@ impl TrackedTask {
         let interrupted = std::mem::take(&mut self.entry.interrupted);
         let length = match run.first_seen {
             Some(start) if !run.is_adopted => now.since(start),
-            // Only the wall clock saw the run begin.
+            // This process did not see the run begin, so only the wall clock can give its whole length.
             seen => exit.finished.since(exit.started).max(seen.map_or(Duration::ZERO, |seen| now.since(seen))),
         };
         self.trouble = None;

@@ -10,7 +10,7 @@ use crate::api::{AllocationId, AttachmentId, Name, Timestamp};
 
 /// What is asked of all of an allocation's tasks.
 pub(super) enum Aim {
-    /// With the attachment behind each volume.
+    /// Run the tasks. The map gives the attachment behind each volume.
     Run(BTreeMap<Name, AttachmentId>),
     /// Start nothing, and leave what runs.
     Hold,
@@ -75,7 +75,8 @@ impl NodeState {
                 match aim {
                     _ if needs_pull && can_pull => (Doing::Pull, Action::Pull(task_ref)),
                     Aim::Run(attachments) if !needs_pull && can_start => {
-                        // After a power cut, the node must know what it ran.
+                        // The order must be on disk before the start, so that after a power cut the
+                        // node knows what it ran.
                         self.next.sync |= self.has_unsynced_order;
                         (Doing::Start, Action::Start { task: task_ref, attachments: attachments.clone() })
                     }

@@ -1,7 +1,7 @@
 //! Orders that this release cannot read.
 //!
-//! Such an order may say anything, so nothing is done on its account: nothing is stopped or unmounted, and nothing is
-//! started or mounted on the strength of the order before it. Its record is told why.
+//! Such an order may say anything, so the agent does not act on it. Nothing is stopped or unmounted, and nothing is
+//! started or mounted under the previous order. The agent reports the reason to the leader.
 
 use super::index::Subject;
 use super::node_state::NodeState;
@@ -61,7 +61,7 @@ impl NodeState {
         }
     }
 
-    /// For an allocation that the node has never had a readable order for.
+    /// Builds the report for an allocation for which the node has never had a readable order.
     pub(super) fn report_of_unread_allocation(&self, uid: AllocationId) -> Option<AllocationReport> {
         Some(AllocationReport {
             uid,

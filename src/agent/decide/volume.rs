@@ -1,4 +1,4 @@
-//! An attachment on its node: who may have it, and when it is given up or forgotten.
+//! Decides which allocations may use an attachment on this node, and when it is given up or forgotten.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use super::task::TrackedTask;
 use super::volume_state::VolumeState;
 use crate::api::{AllocationId, AttachmentId, Key, Kind, Name, Reason, Ref, Timestamp, Wait};
 
-/// How long a withdrawn volume whose undo does not succeed may hold up other things.
+/// How long other work waits for a withdrawn volume whose undo does not succeed.
 const PATIENCE: Duration = Duration::from_secs(120);
 
 impl NodeState {
@@ -47,7 +47,8 @@ impl NodeState {
         Err(self.why_not(attachment, step, now))
     }
 
-    /// The plugin's name, if the allocation's mount can be seen and so must be looked for before a task starts.
+    /// Returns the plugin's name if the allocation's mount is visible on the host, and so must be
+    /// checked before a task starts.
     pub fn visible_mount(&self, attachment: AttachmentId, allocation: AllocationId) -> Option<&Name> {
         let entry = &self.volumes.get(&attachment)?.entry;
         entry.targets.get(&allocation)?.is_visible.then_some(&entry.spec.plugin)
@@ -66,12 +67,12 @@ impl NodeState {
         attachments.filter(|(_, volume)| volume.entry.targets.get(&uid).is_some_and(MountPoint::owes_undo)).collect()
     }
 
-    /// An attachment that the allocation cannot finish without unpublishing.
+    /// Returns an attachment that must be unpublished before the allocation can finish.
     pub(super) fn still_published(&self, uid: AllocationId, state: &AllocationState) -> Option<AttachmentId> {
         self.published_for(uid, state).into_iter().find(|(_, volume)| !volume.lapsed).map(|(uid, _)| uid)
     }
 
-    /// Whether the allocation's tasks stand on a mount that has to come off.
+    /// Whether the allocation has a mount that must be unpublished, so that its tasks must stop.
     pub(super) fn has_lost_a_volume(&self, uid: AllocationId, state: &AllocationState) -> bool {
         self.published_for(uid, state).iter().any(|(_, volume)| volume.is_taken_from(uid))
     }
@@ -80,7 +81,7 @@ impl NodeState {
         self.allocations.get(&allocation).is_some_and(AllocationState::is_live)
     }
 
-    /// Whether it stays mounted for a task whose record cannot be read.
+    /// Whether the volume stays mounted for a task whose record cannot be read.
     pub(super) fn is_held_by_unreadable_task(&self, volume: &VolumeState) -> bool {
         let mut allocations = volume.entry.targets.keys().filter_map(|allocation| self.allocations.get(allocation));
         allocations.any(AllocationState::has_unreadable_task)
@@ -106,7 +107,7 @@ impl NodeState {
         if volume.entry.withdrawn && is_idle {
             return self.forget_volume(uid);
         }
-        // A volume that will not come off holds up only its own disk.
+        // A volume that cannot be unmounted leaves the backlog, so that it holds up only attachments of the same disk.
         let is_settling = volume.calling.is_none() && volume.entry.points().any(|point| point.landing.is_some());
         if !volume.holds_on() || volume.undo_has_failed() || is_settling || !volume.entry.withdrawn {
             self.clear_from_backlog(subject);
@@ -114,7 +115,7 @@ impl NodeState {
         self.consider_volume_report(uid, now);
     }
 
-    /// Drops what no longer binds: calls that cannot land any more, and the setup of a volume that is off.
+    /// Forgets landing windows that have passed, and the setup of a volume that is completely unmounted.
     fn settle(&mut self, uid: AttachmentId, now: Timestamp) {
         let Some(volume) = self.volumes.get_mut(&uid) else { return };
         let entry = &mut volume.entry;
@@ -147,7 +148,7 @@ impl NodeState {
         };
         let Some(order) = &volume.order else { return };
         let can_mount = self.instance(&order.spec.plugin).is_some_and(|instance| !instance.retiring);
-        // All of a volume's mounts share one capability, so new flags wait until nobody stands on the old ones.
+        // All of a volume's mounts share one CSI capability, so new flags wait until no allocation uses the old ones.
         let has_new_flags = volume.mount_flags.as_ref().is_some_and(|flags| *flags != order.mount_flags)
             && !volume
                 .entry
@@ -186,7 +187,7 @@ impl NodeState {
         }
     }
 
-    /// Takes the volume to be unmounted without the plugin's word.
+    /// Treats the volume as unmounted, although the plugin has not confirmed that.
     pub(super) fn write_off(&mut self, uid: AttachmentId) {
         let Some(volume) = self.volumes.get_mut(&uid) else { return };
         for point in volume.entry.points_mut() {

@@ -17,7 +17,7 @@ use crate::api::{
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
-/// For a call that is pointless until something changes.
+/// The pause before repeating a call that is unlikely to succeed until something changes.
 const SLOW_RETRY: Duration = Duration::from_secs(300);
 const FIRST_MEASURE: Duration = Duration::from_secs(1);
 const MEASURE_INTERVAL: Duration = Duration::from_secs(30);
@@ -30,9 +30,9 @@ impl NodeState {
             !self.winding_down && self.allocations.get(allocation).is_some_and(|state| !state.stopping)
         };
         let owed = || entry.targets.iter().filter(|(_, target)| target.owes_undo()).map(|(allocation, _)| *allocation);
-        let leavers = owed().filter(|allocation| volume.is_taken_from(*allocation) || !is_staying(allocation));
+        let leaving = owed().filter(|allocation| volume.is_taken_from(*allocation) || !is_staying(allocation));
         let mut steps: Vec<_> =
-            leavers.filter(|allocation| !self.is_in_use_by(*allocation)).map(MountStep::Unpublish).collect();
+            leaving.filter(|allocation| !self.is_in_use_by(*allocation)).map(MountStep::Unpublish).collect();
         if volume.is_leaving() || entry.remount || self.winding_down {
             steps.extend((entry.stage.owes_undo() && owed().next().is_none()).then_some(MountStep::Unstage));
             return steps;
@@ -61,7 +61,7 @@ impl NodeState {
         steps
     }
 
-    /// The instance that can take the step now. A wait's `retry_at` is when that may change by itself.
+    /// Returns the instance that can take the step now, or else the wait. Its `retry_at` is when it may end by itself.
     pub(super) fn permit(
         &self,
         uid: AttachmentId,
@@ -154,7 +154,7 @@ impl NodeState {
                 (Ok(instance), MountStep::Measure(_)) if !instance.can(Capability::Usage) => {}
                 (Ok(_), MountStep::Measure(_)) if volume.measure_at > Some(now) => due.extend(volume.measure_at),
                 (Ok(instance), _) => {
-                    chosen = Some(self.compose(uid, volume, step, &instance, now));
+                    chosen = Some(self.build_call(uid, volume, step, &instance, now));
                     break;
                 }
             }
@@ -177,13 +177,13 @@ impl NodeState {
         self.slots.get(plugin).is_none_or(|slots| slots.taken < limit)
     }
 
-    /// A volume that waits for a call slot, where one is free.
+    /// Takes the next queued volume of a plugin that has a free call slot.
     pub(super) fn next_in_queue(&mut self) -> Option<Subject> {
         let (plugin, _) = self.slots.iter().find(|(plugin, slots)| !slots.queue.is_empty() && self.has_slot(plugin))?;
         self.slots.get_mut(&plugin.clone())?.queue.pop_first().map(Subject::Volume)
     }
 
-    fn compose(
+    fn build_call(
         &self,
         uid: AttachmentId,
         volume: &VolumeState,
@@ -237,13 +237,14 @@ impl NodeState {
         (call, setup)
     }
 
-    /// Notes the intent, in the form that stays true if the agent dies before the answer.
+    /// Records the call before it is made, in a form that stays true if the agent dies before the answer.
     fn begin(&mut self, call: VolumeCall, setup: Setup, now: Timestamp) {
         let uid = call.attachment;
         let step = call.step;
         let is_mount = matches!(step, MountStep::Stage | MountStep::Publish(_));
         if let Some(volume) = self.volumes.get(&uid).filter(|_| is_mount) {
-            // Were its undo to succeed later, it could take the disk from under the new mount.
+            // An old attachment of this disk is no longer undone, because a late success could take
+            // the disk away from the new mount.
             let lapsed = self.volumes_in(&index::disk(&volume.entry)).filter(|(_, old)| old.lapsed);
             for old in lapsed.map(|(old, _)| old).collect::<Vec<_>>() {
                 self.write_off(old);
@@ -274,7 +275,7 @@ impl NodeState {
         let Some(volume) = self.volumes.get_mut(&uid) else { return };
         let Some((step, earlier)) = volume.calling.take() else { return };
         self.slots.entry(volume.entry.spec.plugin.clone()).and_modify(|slots| slots.taken -= 1);
-        let mut is_hollow = false;
+        let mut mounted_nothing = false;
         if let Some(point) = step.point(&mut volume.entry) {
             match (&result, &mut point.landing) {
                 (Err(CallFailure::Plugin { error, may_land_until }), Some(landing))
@@ -287,11 +288,12 @@ impl NodeState {
             if let Ok(findings) = &result {
                 point.state = if step.is_undo() { MountState::Absent } else { MountState::Mounted };
                 let was_visible = std::mem::replace(&mut point.is_visible, findings.is_visible);
-                is_hollow = was_visible && !findings.is_visible && !step.is_undo();
+                mounted_nothing = was_visible && !findings.is_visible && !step.is_undo();
             }
         }
-        // A plugin that answers a repeat from its own records, and mounts nothing, must be taken through the undo.
-        volume.entry.remount |= is_hollow;
+        // A plugin may answer a repeated call from its own records and mount nothing. The volume is then unmounted
+        // completely and mounted again.
+        volume.entry.remount |= mounted_nothing;
         if result == Err(CallFailure::StageLost) {
             volume.entry.stage.state = MountState::Unsure;
         }

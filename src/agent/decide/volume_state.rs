@@ -11,20 +11,20 @@ use crate::api::{
 
 pub(super) struct VolumeState {
     pub entry: VolumeEntry,
-    /// Absent once withdrawn, and until this process has had it.
+    /// This is `None` once the order is withdrawn, and after a restart until this process has received it.
     pub order: Option<VolumeOrder>,
-    /// Those that it was first mounted with.
+    /// The flags with which the volume was first mounted.
     pub mount_flags: Option<MountFlags>,
-    /// The call in flight, and what could land before it was made.
+    /// The call in flight, with the landing window of any earlier call that was still open when it was made.
     pub calling: Option<(MountStep, Option<Landing>)>,
     pub retries: BTreeMap<MountStep, StepRetry>,
-    /// It is withdrawn and its undo does not succeed. That is still tried, but nothing waits for it.
+    /// The volume is withdrawn and its undo does not succeed. The undo is still retried, but nothing waits for it.
     pub lapsed: bool,
     pub grown_to: Option<Size>,
     pub usage: Option<Usage>,
     pub measure_at: Option<Timestamp>,
     pub outbox: Outbox<VolumeReport>,
-    /// When it was withdrawn and its last task had exited.
+    /// Since when the volume has been withdrawn or abandoned with no task using it.
     pub orphaned_at: Option<Timestamp>,
     pub journalled: VolumeEntry,
 }
@@ -51,12 +51,12 @@ impl VolumeState {
         self.entry.key.sibling(&self.entry.spec.volume)
     }
 
-    /// It may be mounted, and whatever comes after its undo waits.
+    /// Whether the volume may still be mounted, and other work must wait for its undo.
     pub fn holds_on(&self) -> bool {
         self.entry.owes_undo() && !self.lapsed
     }
 
-    /// The leader has said that it is to come off the node.
+    /// Whether the leader has ordered the volume off this node.
     pub fn is_leaving(&self) -> bool {
         let is_detaching = self.order.as_ref().is_some_and(|order| order.phase == AttachmentPhase::Detaching);
         self.entry.withdrawn || self.entry.spec.abandoned || is_detaching
@@ -66,7 +66,8 @@ impl VolumeState {
         self.order.as_ref().filter(|_| !self.is_leaving())?.claims.iter().find(|claim| claim.uid == allocation)
     }
 
-    /// Whether the allocation must let go. Without word from a leader, it keeps what it has.
+    /// Whether the allocation must stop using the volume. Until a leader sends an order, the
+    /// allocation keeps its mount.
     pub fn is_taken_from(&self, allocation: AllocationId) -> bool {
         self.entry.remount || self.is_leaving() || self.order.is_some() && self.claim(allocation).is_none()
     }
@@ -90,6 +91,7 @@ impl VolumeState {
 pub(super) struct StepRetry {
     pub failures: u32,
     pub wait: Wait,
-    /// CSI forbids a repeat, so there is none until the order or the plugin changes, or the volume is mounted afresh.
+    /// CSI forbids repeating the call, so it waits until the order or the plugin changes, or the
+    /// volume is mounted again.
     pub needs_change: bool,
 }

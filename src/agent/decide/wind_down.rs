@@ -5,14 +5,16 @@ use super::task::Doing;
 use super::volume_state::VolumeState;
 
 impl NodeState {
-    /// Takes everything down in order, and finishes nothing, so that the next start brings it all back.
+    /// Stops and unmounts everything in order. No allocation is marked finished, so the next start
+    /// brings them all back.
     pub fn wind_down(&mut self) {
         self.winding_down = true;
         self.keeps_plugins = true;
         self.woken.extend(self.subjects());
     }
 
-    /// Ends a wind-down. Its volumes may have moved on meanwhile, so none is mounted until complete orders have come.
+    /// Ends a wind-down. The volumes may have moved to other nodes meanwhile, so none is mounted
+    /// until complete orders have come.
     pub fn resume(&mut self) {
         self.winding_down = false;
         self.heard = false;
@@ -38,7 +40,7 @@ impl NodeState {
         self.paused = true;
     }
 
-    /// Whether a start or a call is under way, or a wind-down waits for its release.
+    /// Whether a start or a call is under way, or a wind-down is waiting for [`NodeState::release_plugins`].
     pub fn is_busy(&self) -> bool {
         let mut tasks = self.allocations.values().flat_map(|state| &state.tasks);
         self.keeps_plugins

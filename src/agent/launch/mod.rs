@@ -153,7 +153,7 @@ impl<'a> Blueprint<'a> {
         };
         let labels =
             [("namespace", &key.namespace), ("job", &spec.job), ("allocation", &key.name), ("task", &task.name)];
-        // The kernel takes no longer one, and the engine's default will do then.
+        // The kernel refuses a longer host name, so in that case the engine's default is used.
         let hostname = Some(format!("{}-{}", spec.job, spec.index)).filter(|name| !host_network && name.len() < 64);
         workload::ContainerOptions {
             host_network,

@@ -17,11 +17,11 @@ struct DockerConfig {
 struct Login {
     username: Option<String>,
     password: Option<String>,
-    /// Both, as `username:password` in base64.
+    /// The user name and the password together, as `username:password` in base64.
     auth: Option<String>,
 }
 
-/// The error completes a sentence that begins with the secret's name, and quotes nothing of it.
+/// The error completes a sentence that begins with the secret's name, and quotes none of the secret's content.
 pub(super) fn credentials(secret: &SecretData, image: &str) -> Result<Credentials, String> {
     let pair = |username: &str, password: &str| Credentials { username: username.into(), password: password.into() };
     if let (Some(username), Some(password)) = (secret.get("username"), secret.get("password")) {

@@ -2,7 +2,8 @@
 
 use crate::api::Strings;
 
-/// What the kernel takes for one argument or variable. Variables that quote each other can grow without end.
+/// The kernel's limit on one argument or variable. Without a limit, variables that refer to each
+/// other could grow without end.
 const MAX_TEXT_BYTES: usize = 128 << 10;
 
 /// `rack` becomes `BERTH_LABEL_RACK`, and `example.com/disk-type` `BERTH_LABEL_EXAMPLE_COM_DISK_TYPE`.
@@ -11,7 +12,7 @@ pub(super) fn of_label(name: &str) -> String {
     "BERTH_LABEL_".chars().chain(name.chars().map(plain)).collect()
 }
 
-/// All of a task's variables. Those of `env` may refer to any other; a reference in a circle stays as typed.
+/// Returns all of a task's variables. Those in `env` may refer to any other, and a circular reference stays as typed.
 pub(super) fn resolve(fixed: Strings, env: &Strings) -> Result<Strings, String> {
     let mut resolved = fixed;
     let mut open: Vec<_> = env.iter().filter(|(name, _)| !resolved.contains_key(*name)).collect();

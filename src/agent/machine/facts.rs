@@ -22,13 +22,14 @@ pub(super) fn capacity(given: Resources) -> Resources {
     }
 }
 
-/// A container that restarts loses its mounts under the same kernel, so the start of its first process counts too.
+/// An agent in a container loses its mounts when the container restarts, although the kernel's boot id stays the same.
+/// The start time of the first process is therefore part of the id.
 pub(super) fn boot_id() -> io::Result<String> {
     const START_TIME_AFTER_NAME: usize = 19;
     let kernel = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
     let first = match fs::read("/proc/1/stat") {
         Ok(stat) => String::from_utf8_lossy(&stat).into_owned(),
-        // It is hidden from this user. Any other failure would pass for a restart of the machine.
+        // The process is hidden from this user. Ignoring any other failure would make it look like a reboot.
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) => {
             String::new()
         }
@@ -38,10 +39,11 @@ pub(super) fn boot_id() -> io::Result<String> {
     Ok(format!("{} {}", kernel.trim(), started.unwrap_or_default()))
 }
 
-/// A copy of a folder is born later than the folder, and a cloned virtual machine gets a firmware id of its own.
-/// Neither changes with a restart or a rename, as inode numbers and `/etc/machine-id` do on some systems.
+/// Identifies the data folder by its creation time and the machine's firmware id. A copy of a folder is created later
+/// than the original, and a cloned virtual machine gets a firmware id of its own. Neither changes with a restart or a
+/// rename, as inode numbers and `/etc/machine-id` do on some systems.
 pub(super) fn place(data_dir: &Path) -> io::Result<Name> {
-    // Some file systems keep no such time, and the id is only for root on machines that have one.
+    // Some file systems keep no creation time. Not every machine has a firmware id, and only root can read it.
     let born = data_dir.metadata()?.created().ok();
     let firmware_id = match fs::read_to_string("/sys/class/dmi/id/product_uuid") {
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) => {
@@ -64,7 +66,8 @@ pub(super) fn source_for(peer: SocketAddr) -> io::Result<IpAddr> {
     Ok(socket.local_addr()?.ip())
 }
 
-/// The last one found is kept in `note`, so that a machine that starts without its network still starts its tasks.
+/// Finds this machine's address on the route to the controllers. The last address found is kept in `note`, so that a
+/// machine that starts without its network still starts its tasks.
 pub(super) async fn address_towards(servers: &[String], note: &Path) -> IpAddr {
     let mut has_warned = false;
     loop {
@@ -74,7 +77,7 @@ pub(super) async fn address_towards(servers: &[String], note: &Path) -> IpAddr {
             let mut peers: Vec<_> = tokio::net::lookup_host((host, 1)).await.into_iter().flatten().collect();
             peers.sort_by_key(SocketAddr::is_ipv6);
             if let Some(address) = peers.into_iter().find_map(|peer| source_for(peer).ok()) {
-                // Without the note, the worst is a wait at some later start.
+                // If the note cannot be written, the worst result is that a later start waits for the network.
                 let _ = credentials::write_private(note, format!("{address}\n")).await;
                 return address;
             }

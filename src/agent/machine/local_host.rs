@@ -49,18 +49,22 @@ impl LocalHost {
 }
 
 impl Drop for LocalHost {
-    /// The sockets may be outside the data folder, where nobody would look for what is left.
+    /// Removes the socket folders, because they may be outside the data folder, where nobody would look for leftovers.
     fn drop(&mut self) {
         for instance in fs::read_dir(&self.sockets).into_iter().flatten().flatten() {
-            // Only an empty one goes: a plugin that still runs keeps its socket.
+            // Only an empty folder is removed, so a plugin that still runs keeps its socket.
             let _ = fs::remove_dir(instance.path());
         }
         let _ = fs::remove_dir(&self.sockets);
     }
 }
 
-/// Anything at or under a mount point can hang on its storage, which must not hold up the agent.
-async fn aside(path: &Path, work: impl FnOnce(&Path) -> io::Result<()> + Send + 'static) -> io::Result<()> {
+/// Runs `work` on a blocking thread. Any access at or under a mount point can hang on its storage,
+/// and that must not hold up the agent.
+async fn on_blocking_thread(
+    path: &Path,
+    work: impl FnOnce(&Path) -> io::Result<()> + Send + 'static,
+) -> io::Result<()> {
     let path = path.to_owned();
     spawn_blocking(move || work(&path)).await?
 }
@@ -95,14 +99,17 @@ impl Host for LocalHost {
             file.append(&bytes)?;
             file.commit()
         };
-        aside(&self.journal_path, replace).await?;
+        on_blocking_thread(&self.journal_path, replace).await?;
         *self.journal.lock() = Some(Arc::new(File::options().append(true).open(&self.journal_path)?));
         Ok(())
     }
 
     async fn make_folder(&self, path: &Path) -> io::Result<()> {
-        // A dead mount is there all the same, though it cannot be looked at. Mending it is the plugin's business.
-        aside(path, |path| make_folder(path).or_else(|error| forgive(error, io::ErrorKind::AlreadyExists))).await
+        // A dead mount cannot be examined, but its folder exists. Repairing the mount is left to the plugin.
+        on_blocking_thread(path, |path| {
+            make_folder(path).or_else(|error| ignore_kind(error, io::ErrorKind::AlreadyExists))
+        })
+        .await
     }
 
     async fn remove(&self, path: &Path) -> io::Result<()> {
@@ -110,7 +117,7 @@ impl Host for LocalHost {
             Err(error) if error.kind() == io::ErrorKind::NotADirectory => fs::remove_file(path),
             removed => removed,
         };
-        aside(path, remove).await.or_else(|error| forgive(error, io::ErrorKind::NotFound))
+        on_blocking_thread(path, remove).await.or_else(|error| ignore_kind(error, io::ErrorKind::NotFound))
     }
 
     async fn is_mounted(&self, path: &Path) -> bool {
@@ -122,19 +129,19 @@ impl Host for LocalHost {
             if is_bare { Err(io::ErrorKind::NotFound.into()) } else { Ok(()) }
         };
         // Any other error comes from a dead mount, on which a task can do no harm.
-        !aside(path, look).await.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+        !on_blocking_thread(path, look).await.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
     }
 
     async fn set_owner(&self, path: &Path, user: u32, group: Option<u32>) -> io::Result<()> {
         let change = move |path: &Path| {
             let now = path.metadata()?;
-            // Storage that squashes root refuses even a change to the owner that it has.
+            // Storage that squashes root refuses a chown even if the owner would stay the same.
             if now.uid() == user && group.is_none_or(|group| now.gid() == group) {
                 return Ok(());
             }
             std::os::unix::fs::chown(path, Some(user), group)
         };
-        aside(path, change).await
+        on_blocking_thread(path, change).await
     }
 
     async fn check(&self, address: SocketAddr, http_path: Option<&str>) -> Result<(), String> {
@@ -161,7 +168,7 @@ impl Host for LocalHost {
     }
 }
 
-fn forgive(error: io::Error, kind: io::ErrorKind) -> io::Result<()> {
+fn ignore_kind(error: io::Error, kind: io::ErrorKind) -> io::Result<()> {
     if error.kind() == kind { Ok(()) } else { Err(error) }
 }
 
@@ -176,7 +183,7 @@ async fn get(stream: TcpStream, address: SocketAddr, path: &str) -> anyhow::Resu
     Ok(response?.status())
 }
 
-/// Tasks that run as other users must be able to pass through, and need not look around.
+/// Tasks that run as other users must be able to pass through these folders, but need not list them.
 const FOLDER_MODE: u32 = 0o711;
 
 pub fn make_folder(path: &Path) -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! Tells a journal that has been lost from one that was never written.
+//! Distinguishes a journal that has been lost from one that was never written.
 
 use std::fs;
 use std::path::Path;
@@ -7,7 +7,7 @@ use anyhow::{Context, bail};
 
 use crate::workload::{self, Runtime, State};
 
-/// For an agent with no journal. Were it to go on, it would report volumes as unmounted that are mounted and in use.
+/// Stops an agent that has no journal if volumes may be in use, because it would report them as unmounted.
 pub(super) async fn refuse_if_volumes_are_in_use(volumes: &Path, runtime: &dyn Runtime) -> anyhow::Result<()> {
     if !has_attachments(volumes).with_context(|| format!("cannot list {}", volumes.display()))? {
         return Ok(());
@@ -21,7 +21,7 @@ pub(super) async fn refuse_if_volumes_are_in_use(volumes: &Path, runtime: &dyn R
     Ok(())
 }
 
-/// Each plugin has a folder, and in it each attachment.
+/// Each plugin has a folder, which holds a folder for each attachment.
 fn has_attachments(volumes: &Path) -> std::io::Result<bool> {
     for plugin in fs::read_dir(volumes)? {
         let plugin = plugin?;

@@ -35,10 +35,10 @@ pub struct Setup {
     pub token_file: PathBuf,
     /// The default is this machine's address on the way to the controllers.
     pub address: Option<IpAddr>,
-    /// What it leaves out is measured.
+    /// Any resource that is not given here is measured on the machine.
     pub capacity: Resources,
     pub labels: Labels,
-    /// Without it no names are served, to containers either.
+    /// The name server's address. Without one no names are served, not even to containers.
     pub dns: Option<SocketAddr>,
     /// The default is the machine's own resolvers.
     pub dns_upstreams: Vec<SocketAddr>,
@@ -61,7 +61,7 @@ pub async fn open(setup: Setup) -> anyhow::Result<(Config, Parts)> {
     let runtime = Arc::new(workload::HostRuntime::open(data_dir.join("tasks"), &layout.volumes)?);
     let names = setup.dns.map(|address| dns::Server::new(address, setup.dns_upstreams, runtime.clone()));
     let host = local_host::LocalHost::new(&data_dir, lock, layout.sockets.clone(), names)?;
-    // The agent would refuse it too, but only after whoever starts it has been told that all is well.
+    // The agent's loop would refuse a bad journal too, but only after start-up had been reported as successful.
     let in_folder = || format!("in {}", data_dir.display());
     let stored = host.read_journal().await.map_err(journal::JournalError::from).with_context(in_folder)?;
     let entries = journal::parse(&stored, &host.boot_id()).with_context(in_folder)?;
@@ -97,7 +97,7 @@ fn refuse_if_renamed(node: &NodeState, volumes: &Path) -> anyhow::Result<()> {
     }
 }
 
-/// Plugins are sent paths as text, and compare them with the mount table's.
+/// Makes the folder and resolves its symlinks. Plugins are sent paths as text, and compare them with the mount table.
 fn real_folder(path: &Path) -> anyhow::Result<PathBuf> {
     let real = make_folder(path).and_then(|()| path.canonicalize());
     let real = real.with_context(|| format!("cannot use the folder {}", path.display()))?;
@@ -149,7 +149,8 @@ async fn identity(data_dir: &Path, name: &Name) -> anyhow::Result<Sensitive> {
     Ok(Sensitive::new(key))
 }
 
-/// A home for sockets when the data folder is too deep. It is the same at every start, and hard to guess.
+/// Makes a folder for sockets when the data folder's path is too long. Its name is the same at
+/// every start, and hard to guess.
 fn short_folder(data_dir: &Path, key: &Sensitive) -> anyhow::Result<PathBuf> {
     let user = rustix::process::geteuid();
     let parent = Path::new(if user.is_root() { "/run" } else { "/tmp" });

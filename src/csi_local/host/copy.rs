@@ -39,7 +39,8 @@ pub fn copy(from: &Path, to: &Path) -> io::Result<()> {
     })
 }
 
-/// Copies a file in one atomic step by sharing its blocks. False, leaving nothing, where the file system cannot.
+/// Copies a file in one atomic step by sharing its blocks. If the file system cannot do that, it returns false and
+/// leaves no file behind.
 pub fn reflink(from: &Path, to: &Path) -> io::Result<bool> {
     let shared = rustix::fs::ioctl_ficlone(create_private(to)?, File::open(from)?).is_ok();
     if !shared {
@@ -74,7 +75,7 @@ fn copy_contents(mut from: &File, mut to: &File, length: u64) -> io::Result<()> 
             start => start?,
         };
         end = match rustix::fs::seek(from, SeekFrom::Hole(start)) {
-            // It was truncated just now.
+            // The file has just been truncated.
             Err(Errno::NXIO) => break,
             end => end?,
         };
@@ -111,7 +112,7 @@ fn copy_extended_attributes(from: &File, to: &Path) -> io::Result<()> {
         let copied = rustix::fs::fgetxattr(from, name, &mut value[..])
             .and_then(|length| rustix::fs::lsetxattr(to, name, &value[..length], XattrFlags::empty()));
         match copied {
-            // Removed meanwhile, or a security label that is the system's to set.
+            // The attribute has been removed meanwhile, or is a security label that only the system may set.
             Ok(()) | Err(Errno::NODATA | Errno::PERM | Errno::ACCESS | Errno::NOTSUP) => {}
             Err(errno) => return Err(errno.into()),
         }

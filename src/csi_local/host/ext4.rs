@@ -15,12 +15,12 @@ pub fn installed() -> bool {
     ["mkfs.ext4", "e2fsck", "resize2fs"].into_iter().all(|tool| locate(tool).is_some())
 }
 
-/// Quick at any size: on a sparse file mkfs knows that the inode tables and the journal are zero already.
+/// This is quick at any size, because on a sparse file mkfs knows that the inode tables and the journal are zero.
 pub fn format(image: &Path) -> io::Result<()> {
     run("mkfs.ext4", &["-q", "-F", "-b", "4096", "-m", "0"], image, 0)
 }
 
-/// Repairs what is safe to repair, which resize2fs insists on unless the file system is mounted.
+/// Repairs what is safe to repair. resize2fs requires this check first, unless the file system is mounted.
 pub fn check(device: &Path) -> io::Result<()> {
     // Exit status 1 means "repaired".
     run("e2fsck", &["-f", "-p"], device, 1)

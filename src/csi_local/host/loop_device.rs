@@ -40,7 +40,8 @@ pub fn available() -> bool {
 }
 
 impl LoopDevice {
-    /// The device is read-only if `image` was opened so. It keeps that opening alive, and with it any lock on it.
+    /// The device is read-only if `image` was opened read-only. It keeps that open file alive, and
+    /// with it any lock on the file.
     pub fn attach(image: &File, release: Release) -> io::Result<LoopDevice> {
         let control = File::open(CONTROL)?;
         let read_only = !rustix::fs::fcntl_getfl(image)?.contains(rustix::fs::OFlags::RDWR);
@@ -49,7 +50,7 @@ impl LoopDevice {
         if release == Release::WhenUnused {
             config.info.lo_flags = LO_FLAGS_AUTOCLEAR as u32;
         }
-        // A free device is anyone's until it is configured.
+        // Another process may take a free device before it is configured here, so this tries repeatedly.
         for _ in 0..1000 {
             // SAFETY: the descriptor is open, and the request takes no argument.
             let number = checked(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE as libc::Ioctl, 0) })?;
@@ -108,7 +109,7 @@ impl LoopDevice {
         matches!((fs::metadata(path), self.file.metadata()), (Ok(path), Ok(device)) if path.dev() == device.rdev())
     }
 
-    /// In any mount namespace.
+    /// Whether the device is mounted in any mount namespace.
     pub fn is_mounted(&self) -> bool {
         File::options().read(true).custom_flags(libc::O_EXCL).open(&self.path).is_err()
     }
@@ -118,7 +119,7 @@ impl LoopDevice {
         self.file.sync_all()
     }
 
-    /// Takes on the image's present size.
+    /// Makes the device take on the image's current size.
     pub fn refresh_size(&self) -> io::Result<()> {
         self.command(LOOP_SET_CAPACITY)
     }

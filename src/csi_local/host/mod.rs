@@ -11,7 +11,7 @@ use std::path::Path;
 
 use rustix::thread::CapabilitySet;
 
-/// What this process is able to do. An error is the reason why not, worded to follow "as".
+/// What this process is able to do. An error gives the reason why it cannot, worded to follow "as" in a message.
 #[derive(Clone, Debug)]
 pub struct Powers {
     pub mounts: bool,

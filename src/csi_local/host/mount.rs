@@ -47,7 +47,7 @@ impl Flags {
     }
 }
 
-/// Mounts writable whatever the flags say: being read-only is a matter for each [`bind`].
+/// Mounts the file system writable whatever the flags say. Each [`bind`] decides whether its own target is read-only.
 pub fn ext4(device: &Path, at: &Path, flags: &Flags) -> io::Result<()> {
     let options = CString::new(flags.for_file_system.join(","))?;
     Ok(rustix::mount::mount(device, at, "ext4", flags.generic - MountFlags::RDONLY, options.as_c_str())?)
@@ -73,7 +73,7 @@ pub fn bind(source: &Path, target: &Path, flags: &Flags, read_only: bool) -> io:
     Ok(())
 }
 
-/// [`bind`] for a process that may not mount.
+/// Does the work of [`bind`] with a symbolic link, for a process that may not mount.
 pub fn link(source: &Path, target: &Path) -> io::Result<()> {
     if same_file(source, target) {
         return Ok(());
@@ -82,7 +82,7 @@ pub fn link(source: &Path, target: &Path) -> io::Result<()> {
     std::os::unix::fs::symlink(source, target)
 }
 
-/// Whether [`bind`] or [`link`] is in effect at `target`. A reboot undoes the first.
+/// Whether [`bind`] or [`link`] is in effect at `target`. A reboot undoes a bind, but not a link.
 pub fn is_exposed(target: &Path) -> io::Result<bool> {
     Ok(target.is_symlink() || is_mount(target)?)
 }

@@ -26,7 +26,7 @@ pub enum Visit {
 pub struct Entry<'a> {
     pub parent: BorrowedFd<'a>,
     pub name: &'a OsStr,
-    /// From the root of the walk, for which it is empty.
+    /// The path relative to the root of the walk. It is empty for the root itself.
     pub path: &'a Path,
     pub metadata: Metadata,
 }
@@ -40,7 +40,7 @@ impl Entry<'_> {
 
 type Visitor<'a> = dyn FnMut(Visit, &Entry<'_>) -> io::Result<()> + 'a;
 
-/// Skips what vanishes meanwhile, and fails at a mount.
+/// Skips entries that vanish during the walk, and fails if it meets a mount.
 pub fn walk(root: &Path, visitor: &mut Visitor<'_>) -> io::Result<()> {
     let (parent, name) = root.parent().zip(root.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
     descend(File::open(parent)?.as_fd(), name, Path::new(""), 0, visitor)

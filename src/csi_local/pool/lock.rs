@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::id::hash;
 use crate::csi_local::host::checked;
 
-/// How long a call waits for another before it tells its caller to come back.
+/// How long a call waits for another call's lock before it tells its caller to try again.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
@@ -60,7 +60,8 @@ impl Drop for Lock {
     }
 }
 
-/// Repeats `attempt` until it yields something or [`PATIENCE`] runs out. Blocking locks take no deadline.
+/// Repeats `attempt` until it yields something or [`PATIENCE`] runs out. It polls because a
+/// blocking lock has no timeout.
 pub fn patiently<T>(mut attempt: impl FnMut() -> io::Result<Option<T>>) -> io::Result<Option<T>> {
     let started = Instant::now();
     loop {

@@ -11,8 +11,8 @@
 //! ```
 //!
 //! A volume exists exactly while its record does. The record is written after the data and removed before it, so a
-//! crash leaves at worst a folder without a record, which the repeated call clears. A folder that is marked as used
-//! and has no record has lost it, and every call on it fails rather than take its data for such a leftover.
+//! crash leaves at worst a folder without a record, which the repeated call clears. A folder that is marked as used but
+//! has no record has lost its record. Every call on it fails, so that its data is not mistaken for a leftover.
 
 mod id;
 mod lock;
@@ -62,7 +62,7 @@ pub struct Held {
 }
 
 impl Pool {
-    /// `boot` tells this machine, since its last start, from any other that has had the node's name.
+    /// `boot` distinguishes this machine, since its last start, from any other that has had the node's name.
     pub fn open(root: &Path, node: &str, boot: &str, per_node: bool) -> anyhow::Result<Pool> {
         make_dir(root)?;
         let root = root.canonicalize()?;
@@ -87,7 +87,8 @@ impl Pool {
 
         let presence = take(&presence_key(node, boot), Sharing::Shared)?;
         let pool = Pool { root, node: id::hash(node), per_node, boot: boot.into(), _presence: presence };
-        for dir in [pool.shelf(Kind::Volume), pool.shelf(Kind::Snapshot), pool.root.join("nodes"), pool.frozen()] {
+        for dir in [pool.kind_dir(Kind::Volume), pool.kind_dir(Kind::Snapshot), pool.root.join("nodes"), pool.frozen()]
+        {
             make_dir(&dir)?;
         }
         fs::write(pool.node_file(node), node)?;
@@ -125,8 +126,8 @@ impl Pool {
         Id { kind, name: id::hash(name), home: self.per_node.then_some(self.node) }
     }
 
-    /// `None` if no pool could hold such an id. One from another node's pool is an error, because answering "already
-    /// gone" for it would leak the volume.
+    /// Returns `None` if no pool could hold such an id. An id from another node's pool is an error, because answering
+    /// "already gone" for it would leak the volume.
     pub fn parse(&self, kind: Kind, text: &str) -> Result<Option<Id>> {
         match Id::parse(kind, text) {
             Some(id) if id.home.is_some_and(|home| !self.per_node || home != self.node) => {
@@ -143,14 +144,15 @@ impl Pool {
         Ok(Held { id, dir: self.dir(id), _lock: lock })
     }
 
-    /// Locks and reads what must exist.
+    /// Locks and reads a volume or snapshot, and fails if it does not exist.
     pub fn hold_existing<R: Record>(&self, text: &str) -> Result<(Held, R)> {
         let held = self.hold(self.parse(R::KIND, text)?.ok_or_else(|| not_found(R::KIND, text))?)?;
         let record = held.read()?.ok_or_else(|| not_found(R::KIND, text))?;
         Ok((held, record))
     }
 
-    /// Reads what must exist. Records are replaced whole, so reading needs no lock.
+    /// Reads a volume or snapshot, and fails if it does not exist. Records are replaced whole, so
+    /// reading needs no lock.
     pub fn get<R: Record>(&self, text: &str) -> Result<(Id, R)> {
         let id = self.parse(R::KIND, text)?.ok_or_else(|| not_found(R::KIND, text))?;
         Ok((id, read_record(&self.dir(id))?.ok_or_else(|| not_found(R::KIND, text))?))
@@ -169,7 +171,7 @@ impl Pool {
             return Err(Status::aborted("starting_token is not one that this plugin gave out"));
         }
         let mut ids = Vec::new();
-        for entry in fs::read_dir(self.shelf(R::KIND)).doing("list the pool")? {
+        for entry in fs::read_dir(self.kind_dir(R::KIND)).doing("list the pool")? {
             ids.extend(Id::parse(R::KIND, &entry.doing("list the pool")?.file_name().to_string_lossy()));
         }
         ids.sort();
@@ -185,10 +187,10 @@ impl Pool {
     }
 
     pub fn dir(&self, id: Id) -> PathBuf {
-        self.shelf(id.kind).join(id.to_string())
+        self.kind_dir(id.kind).join(id.to_string())
     }
 
-    fn shelf(&self, kind: Kind) -> PathBuf {
+    fn kind_dir(&self, kind: Kind) -> PathBuf {
         self.root.join(format!("{kind}s"))
     }
 
@@ -209,7 +211,7 @@ impl Held {
         read_record(&self.dir)
     }
 
-    /// Changes the record. No volume reaches a task without that, so this also marks it as used.
+    /// Changes the record, and marks the volume as used. No volume reaches a task without a change to its record.
     pub fn write(&self, record: &impl Record) -> Result<()> {
         File::create(self.dir.join(USED)).doing(format_args!("mark {} as used", self.id))?;
         self.replace_record(record)
@@ -260,12 +262,13 @@ fn presence_key(node: &str, boot: &str) -> String {
     format!("node {node} {boot}")
 }
 
-/// Others may pass through, as a task under another user must to follow a link to its volume, but may not list.
+/// Other users may pass through the folder but not list it. A task that runs as another user must pass through to
+/// follow the link to its volume.
 fn make_dir(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o711).create(path)
 }
 
-/// Of instances that start together, the first to link its draft wins.
+/// If several instances start together, the first to hard-link its draft wins.
 fn create_header(path: &Path, header: &Header, node: &str) -> io::Result<()> {
     let draft = path.with_extension(format!("{:016x}-{}", id::hash(node), std::process::id()));
     write_synced(&draft, header)?;
@@ -294,7 +297,8 @@ fn read_record<R: Record>(dir: &Path) -> Result<Option<R>> {
     Ok(None)
 }
 
-/// With the pool's file system unmounted, every volume would seem to have been deleted.
+/// Checks for the pool's header. If the pool's file system were unmounted, every volume would seem
+/// to have been deleted.
 fn check_pool_is_there(dir: &Path) -> Result<()> {
     let header = dir.ancestors().nth(2).unwrap_or(dir).join(HEADER);
     match fs::metadata(&header) {

@@ -33,7 +33,7 @@ pub struct Volume {
     pub backing: Backing,
     /// The id of the snapshot or volume that this one began as a copy of.
     pub source: Option<String>,
-    /// By node.
+    /// The attachments, by node name.
     pub attachments: BTreeMap<String, Attachment>,
 }
 
@@ -43,7 +43,7 @@ impl Record for Volume {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attachment {
-    /// Whether it was made in a multi-node access mode, and so tolerates others like it.
+    /// Whether the attachment was made in a multi-node access mode, and so allows other such attachments.
     pub shared: bool,
     pub staged: Option<PathBuf>,
     /// The boot in which it was last staged.

@@ -1,4 +1,4 @@
-//! The driver's calls against a real pool. `folders` holds back the powers of root; `needs_root` uses them.
+//! Tests the driver's calls against a real pool. `folders` runs without root's privileges, and `needs_root` uses them.
 
 mod folders;
 mod needs_root;

@@ -129,7 +129,7 @@ fn a_freeze_left_by_a_killed_instance_is_undone() -> Result<()> {
     std::os::unix::fs::symlink(node.mount_point(&id, "staging"), node.driver.pool.frozen().join(&id))?;
     ext4::freeze(&mount)?;
     node.driver.thaw_abandoned();
-    // Freezing fails on what is frozen, where a write would hang.
+    // A second freeze fails if the file system is still frozen, whereas a test write would hang.
     let was_thawed = ext4::freeze(&mount).is_ok();
     ext4::thaw(&mount)?;
     assert!(was_thawed);

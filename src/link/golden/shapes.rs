@@ -12,7 +12,8 @@ use crate::api::{
     CallError, Code, ConditionType, Down, Feature, Kind, Reason, Reply, Request, TunnelPurpose, Up, schema,
 };
 
-/// What release 1 cannot read, as the failing test words it, with the feature that holds it back from such a peer.
+/// The changes that release 1 cannot read, worded as the failing test words them. Each is paired with the feature that
+/// keeps it from being sent to a peer of release 1.
 const HELD_BACK: &[(&str, Feature)] = &[("Down gains StandDown", Feature::StandDown)];
 
 #[track_caller]
@@ -113,7 +114,7 @@ fn compare(at: &str, old: &Value, new: &Value, changes: &mut Vec<String>) {
         changes.push(format!("{at} changes its type"));
         return;
     }
-    // Later condition types are not stored in the list, which the test of the variants sees to.
+    // Condition types added since release 1 are not stored in the list. The test of the variants checks that.
     if !at.ends_with(".conditions[].type") {
         changes.extend(differences(at, &names(&old["enum"]), &names(&new["enum"])));
     }

@@ -1,4 +1,4 @@
-//! Readies on the host what a container mounts. Blocks.
+//! Prepares the host paths that a container mounts. These functions block.
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -49,7 +49,7 @@ pub fn prepare(folder: &TaskFolder, launch: &Launch, files: &[PathBuf]) -> Resul
 fn volume(mount: &Mount, pin: &Path) -> Result<Bind> {
     let opened = open_source(&mount.source, mount.sub_path.as_deref())?;
     let failed = || format!("cannot prepare the mount for {:?}", mount.target);
-    // The engine takes a path, along which another task on the volume could put a symlink after it was checked.
+    // The engine takes a path, and another task on the volume could put a symlink along that path after it was checked.
     let source = match mount.sub_path.is_some() && rustix::process::geteuid().is_root() {
         true => hold(&opened, pin).map(|()| pin.into()),
         false => fs::read_link(file_tree::path_of(&opened)),
@@ -78,11 +78,11 @@ fn hold(source: &OwnedFd, pin: &Path) -> io::Result<()> {
     Ok(mount::mount_bind(file_tree::path_of(source), pin)?)
 }
 
-/// Undoes [`hold`]. A container that has started has mounts of its own.
+/// Undoes [`hold`]. A container that has started has its own mounts, and no longer needs these.
 pub fn release(folder: &TaskFolder) -> Result<()> {
     let pins = pins(folder);
     for entry in fs::read_dir(&pins).into_iter().flatten().flatten() {
-        // If one stays mounted, the removal says so.
+        // If a pin stays mounted, the removal below reports it.
         let _ = mount::unmount(entry.path(), UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
     }
     file_tree::remove_tree(&pins).context(|| format!("cannot delete {pins:?}"))
@@ -93,12 +93,12 @@ fn share(tree: &Path) -> Result<()> {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = ONE_AT_A_TIME.lock();
     let table = mount_table::read()?;
-    let holder = table.iter().filter(|entry| tree.starts_with(&entry.point)).max_by_key(|entry| &entry.point);
-    if holder.is_some_and(|holder| holder.shared) {
+    let enclosing = table.iter().filter(|entry| tree.starts_with(&entry.point)).max_by_key(|entry| &entry.point);
+    if enclosing.is_some_and(|enclosing| enclosing.shared) {
         return Ok(());
     }
     let make_shared = || {
-        if holder.is_none_or(|holder| holder.point != tree) {
+        if enclosing.is_none_or(|enclosing| enclosing.point != tree) {
             mount_on_itself(tree, table.iter().map(|entry| entry.point.as_path()))?;
         }
         io::Result::Ok(mount::mount_change(tree, MountPropagationFlags::SHARED | MountPropagationFlags::REC)?)
@@ -106,7 +106,8 @@ fn share(tree: &Path) -> Result<()> {
     make_shared().context(|| format!("cannot make {tree:?} a shared mount, which a node plugin needs and root can do"))
 }
 
-/// Moves the mounts below `tree` onto the new one. Copying would leave the originals hidden, and their disks busy.
+/// Bind-mounts `tree` on itself, and moves the mounts below it onto the new mount. Copying them would leave the
+/// originals hidden, and their disks busy.
 fn mount_on_itself<'a>(tree: &Path, points: impl Iterator<Item = &'a Path>) -> io::Result<()> {
     let mut below: Vec<_> = points.filter(|point| point.starts_with(tree)).collect();
     below.sort();

@@ -9,9 +9,9 @@ use tokio::sync::OnceCell;
 
 use crate::workload::{Error, Result};
 
-/// For calls that only read.
+/// The timeout for calls that only read.
 pub const QUICK: Duration = Duration::from_secs(20);
-/// For calls that make, start, kill or delete, which wait on the engine's disk.
+/// The timeout for calls that create, start, kill or delete, which wait on the engine's disk.
 pub const SLOW: Duration = Duration::from_secs(120);
 const GREETING: Duration = Duration::from_secs(5);
 
@@ -19,7 +19,7 @@ const GREETING: Duration = Duration::from_secs(5);
 pub struct Engine {
     /// Overrides `DOCKER_HOST`.
     pub host: Option<String>,
-    /// With the address at which it answered.
+    /// The client, with the address at which the engine answered.
     client: OnceCell<(Docker, String)>,
 }
 
@@ -29,7 +29,7 @@ impl Engine {
         Ok(client)
     }
 
-    /// Known once the engine has answered.
+    /// The engine's address, which is known once it has answered.
     pub fn address(&self) -> Option<&str> {
         self.client.get().map(|(_, address)| address.as_str())
     }

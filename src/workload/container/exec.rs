@@ -16,7 +16,7 @@ use super::engine::{Failure, QUICK, SLOW, call};
 use crate::workload::process::pids::{self, Identity};
 use crate::workload::{Exec, ExecControl, ExecOutput, ExecRequest, Result, TerminalSize, blocking, not_running};
 
-/// The engine has no call that waits for a command, so it is asked, at intervals that grow to this.
+/// The engine has no call that waits for a command, so it is polled at intervals that grow to this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 
@@ -67,7 +67,7 @@ impl Command {
         }
     }
 
-    /// The engine has no call for this either, but it tells the command's pid on the host.
+    /// Kills the command. The engine has no call for that, but it gives the command's pid on the host.
     async fn kill(self) -> Option<()> {
         let begun = |state: ExecInspectResponse| (state.pid > Some(0) || exit_code(&state).is_some()).then_some(state);
         let state = tokio::time::timeout(QUICK, self.watch(begun)).await.ok()?.ok()?;

@@ -53,7 +53,7 @@ async fn pull(docker: &Docker, image: &Image, report: &(dyn Fn(PullProgress) + S
             next_report = Instant::now() + REPORT_INTERVAL;
         }
     }
-    // A pull that finds all its layers here has told of none.
+    // A pull that finds all its layers on the node has reported no progress so far.
     report(layers.progress());
     Ok(())
 }
@@ -65,7 +65,8 @@ fn refused(failure: Failure, verb: &str, image: &Image) -> Error {
     }
 }
 
-/// The reference becomes part of a URL's path, and without a tag the engine would pull every tag there is.
+/// Checks the reference, because it becomes part of a URL's path. Adds a missing tag, because the engine would
+/// otherwise pull every tag.
 fn tagged(reference: &str) -> Result<String> {
     let is_part = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '[')

@@ -31,7 +31,7 @@ use super::{
     run_to_read,
 };
 
-/// Keeps one who deletes an ended run's secret files from deleting those of the next.
+/// Keeps the clean-up of an ended run from deleting the secret files that the next run has just written.
 static SECRETS: Mutex<()> = Mutex::new(());
 
 /// Keeps an engine that ends every wait at once from being asked in a tight loop.
@@ -43,7 +43,7 @@ pub struct ContainerDriver {
 }
 
 impl ContainerDriver {
-    /// The path of `tasks` tells this agent's containers from those of others on the same engine.
+    /// The path of `tasks` distinguishes this agent's containers from those of other agents on the same engine.
     pub fn new(tasks: &Path) -> Self {
         let digest = ring::digest::digest(&ring::digest::SHA256, tasks.as_os_str().as_encoded_bytes());
 
@@ -60,7 +60,8 @@ impl ContainerDriver {
         Record { format: FORMAT, name, run: 0, started_micros: 0, starting: false, address, engine: None }
     }
 
-    /// An engine that never had the container, as when Podman answers while Docker is down, cannot say that it is gone.
+    /// Fails if a different engine answers now and does not know the container, as when Podman answers while Docker is
+    /// down. Such an engine cannot tell whether the container is gone.
     async fn check_engine(&self, folder: &TaskFolder, record: &Record) -> Result<()> {
         let docker = self.engine.client().await?;
         let (Some(then), Some(now)) = (record.engine.as_deref(), self.engine.address()) else { return Ok(()) };
@@ -105,7 +106,7 @@ impl ContainerDriver {
                 return Ok(run.state);
             }
             tokio::time::sleep(std::mem::replace(&mut pause, WAIT_AGAIN_AFTER)).await;
-            // However this ends, the next look tells whether the container or the engine has gone.
+            // However this wait ends, the next inspection shows whether the container or the engine has gone.
             pin!(self.engine.client().await?.wait_container(&run.container, None)).next().await;
         }
     }
@@ -158,7 +159,8 @@ impl ContainerDriver {
         exec::exec(self.engine.client().await?, &run.container, request).await
     }
 
-    /// The container's own address if it has one: the engine accepts on a published port whether or not the task does.
+    /// Prefers the container's own address, because the engine accepts connections on a published
+    /// port even if the task is not listening.
     pub async fn check_address(&self, folder: &TaskFolder, port: u16) -> Result<SocketAddr> {
         let (record, run) = self.running(folder).await?;
         let network = run.details.network_settings.unwrap_or_default();

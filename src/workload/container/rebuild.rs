@@ -23,7 +23,8 @@ impl ContainerDriver {
                 latest = number;
             }
         }
-        // As if that container's start had got no answer, which leaves it to the engine to say whether it ever ran.
+        // The record is written as if that container's start had got no answer, so the engine's
+        // state decides whether it ever ran.
         record.run = latest.saturating_sub(1);
         record.starting = true;
         warn!(task = %id, "its record was lost or damaged, and is written afresh from {}", record.container(latest));

@@ -1,4 +1,4 @@
-//! Spells a launch as the engine's request to create a container. Touches nothing.
+//! Turns a launch into the engine's request to create a container. It does no I/O.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -98,7 +98,8 @@ fn host_config(launch: &Launch, working_dir: &Path, binds: &[Bind]) -> HostConfi
 
 fn mount(bind: &Bind, working_dir: &Path) -> Mount {
     let propagation = match bind.propagation {
-        // The engine's default is private, except for a source that holds its own data, where it must not be.
+        // The engine's default is private, except for a source that holds the engine's own data,
+        // which must not be private.
         Propagation::None => None,
         Propagation::HostToTask => Some(Spread::RSLAVE),
         Propagation::Bidirectional => Some(Spread::RSHARED),

@@ -1,4 +1,5 @@
-//! Which container is a task's latest run. Each run has its own, so that the one before keeps its log.
+//! Tracks which container is a task's latest run. Each run has its own container, so that the
+//! previous run keeps its log.
 
 use std::fs;
 use std::net::IpAddr;
@@ -15,7 +16,7 @@ use crate::workload::{Context, Error, Exit, Result, State};
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub format: u32,
-    /// Begins the name of each container. Differs between agents that share an engine.
+    /// The prefix of each container's name. It differs between agents that share an engine.
     pub name: String,
     /// The last run known to have begun, counted from 1.
     pub run: u64,

@@ -39,7 +39,7 @@ impl ContainerDriver {
         record.address = launch.address;
         record.engine = self.engine.address().map(String::from);
         let outcome = match create_and_start(docker, folder, launch, image, &record).await {
-            // The container may be running; the record, as it stands, lets the next look find it.
+            // The container may be running. The record is left as it is, so that the next inspection finds it.
             Err(unknown @ Error::Engine(_)) => return Err(unknown),
             Err(refusal) => {
                 remove_containers(docker, &record, |run| run > record.run).await?;

@@ -94,7 +94,8 @@ impl Group {
                 set(&self.path, "cpu.cfs_period_us", CPU_PERIOD_MICROS)?;
                 set(&self.path, "cpu.cfs_quota_us", quota)?;
             }
-            // Swap would stretch the limit. Its files are missing where the kernel does not account for it.
+            // Swap would let the task exceed the limit. The swap files are missing if the kernel
+            // does not account for swap.
             (Controller::Memory, true) => {
                 set(&self.path, "memory.max", self.limit)?;
                 let _ = set(&self.path, "memory.swap.max", 0);

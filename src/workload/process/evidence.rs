@@ -19,7 +19,7 @@ use crate::workload::folder::TaskFolder;
 /// A run that has a live process.
 pub struct LiveRun {
     pub marker: Marker,
-    /// `None` if it has been killed.
+    /// This is `None` if the supervisor has been killed.
     pub supervisor: Option<Identity>,
     pub main: Option<Identity>,
 }
@@ -51,7 +51,7 @@ pub enum Evidence {
     Nothing,
 }
 
-/// The runs whose supervisors stand over a folder in `tasks`.
+/// Finds the runs whose supervisors hold a folder in `tasks` open.
 pub fn supervised_runs(tasks: &Path) -> io::Result<Vec<(Marker, Identity)>> {
     let mut runs = Vec::new();
     for process in pids::all()? {
@@ -74,7 +74,7 @@ pub fn look_for(task: &TaskId, folder: &TaskFolder) -> io::Result<Evidence> {
         let main = pids::oldest_child(supervisor)?;
         return Ok(Evidence::Run(LiveRun { marker, supervisor: Some(supervisor), main }));
     }
-    // Twice, since a process that forks and exits during a scan can slip through it.
+    // The scan is made twice, since it can miss a process that forks and exits meanwhile.
     match look_for_orphans(task, folder)? {
         Evidence::Nothing => look_for_orphans(task, folder),
         evidence => Ok(evidence),
@@ -148,7 +148,7 @@ fn has_path_of_another_folder(environment: &[String], task: &TaskId, folder: &Ta
     entries.any(|entry| entry.ends_with(&any_bin) && entry != folder.bin())
 }
 
-/// Only a process of the agent's own user counts, since anyone can name a program as a supervisor is named.
+/// Only a process of the agent's own user counts, since any user can give a program the supervisor's name.
 fn holds_open(pid: u32, folder: &Path) -> io::Result<bool> {
     let owner = unless_gone(fs::metadata(format!("/proc/{pid}")))?.map(|process| process.uid());
     if owner != Some(rustix::process::geteuid().as_raw()) {

@@ -1,4 +1,4 @@
-//! Has a supervisor run a command, which thereby shares the task's surroundings and ends with it.
+//! Asks a supervisor to run a command, so that the command shares the task's environment and ends with the task.
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;

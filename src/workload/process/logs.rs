@@ -87,7 +87,7 @@ impl Reader {
         Ok(reader)
     }
 
-    /// Those after the current one that have not been rotated away.
+    /// Opens the segments after the current one that have not been rotated away.
     fn later_segments(&self) -> io::Result<Vec<(u64, File)>> {
         let first = self.current.as_ref().map_or(0, |(number, _)| number + 1);
         let open = |(run, number)| Some((number, File::open(self.folder.log_segment(run, number)).ok()?));
@@ -101,7 +101,7 @@ impl Reader {
     fn read(&mut self) -> io::Result<Bytes> {
         let mut chunk = Vec::new();
         loop {
-            // Looked for first: once a later segment exists, the current one has all that it will ever have.
+            // The next segment is looked for before reading, because once it exists the current one is complete.
             let next = self.later_segments()?.into_iter().next();
             if let Some((_, file)) = &self.current {
                 file.take(CHUNK_BYTES as u64).read_to_end(&mut chunk)?;
@@ -114,7 +114,8 @@ impl Reader {
     }
 }
 
-/// The segment in which the last `lines` lines begin, positioned there. `None` if that is all of them.
+/// Returns the segment in which the last `lines` lines begin, positioned there. Returns `None` if
+/// they are the whole log.
 fn last_lines(segments: Vec<(u64, File)>, lines: u64) -> io::Result<Option<(u64, File)>> {
     let mut buffer = vec![0; CHUNK_BYTES];
     let mut seen = 0;

@@ -1,7 +1,7 @@
 //! Runs tasks as processes on the host, each under a small supervisor that outlives the agent.
 //!
-//! The supervisor is this binary, started again. It holds the task's output and is the parent of last resort for all
-//! its processes, so "the supervisor has exited" means "nothing is left". The agent signals the task directly.
+//! The supervisor is this binary, started again. It holds the task's output and adopts any of its processes that are
+//! orphaned, so "the supervisor has exited" means "nothing is left". The agent signals the task directly.
 
 mod cgroup;
 mod evidence;
@@ -108,7 +108,7 @@ async fn wait_for_run(mut record: Record) -> Result<State> {
 
 pub async fn stop(folder: &TaskFolder, grace: Duration) -> Result<State> {
     let state = end(folder, grace).await?;
-    // A supervisor that was killed, or lost in a reboot, left these behind.
+    // A supervisor that was killed, or lost in a reboot, leaves its cgroups and secret files behind.
     let folder = folder.clone();
     blocking(move || {
         if let Some(record) = Record::load(&folder)? {

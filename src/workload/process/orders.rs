@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::cgroup::Cgroups;
 use super::user::User;
 
-/// Sent, never stored: the environment and arguments may hold secrets.
+/// These orders are never stored, because the environment and arguments may hold secrets.
 #[derive(Serialize, Deserialize)]
 pub struct Orders {
     pub folder: PathBuf,
@@ -48,7 +48,7 @@ pub enum Source {
     Tmpfs { size_bytes: Option<u64> },
 }
 
-/// Follows one byte that carries the command's standard input, output and error.
+/// This message follows a single byte that carries the descriptors of the command's standard input, output and error.
 #[derive(Serialize, Deserialize)]
 pub struct ExecOrders {
     pub command: Vec<String>,
@@ -64,7 +64,7 @@ pub fn send(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()>
     socket.write_all(&line)
 }
 
-/// For the last message on a socket, since it may read past the line.
+/// Use this only for the last message on a socket, since it may read past the end of the line.
 pub fn receive<T: DeserializeOwned>(socket: &UnixStream) -> io::Result<T> {
     let mut line = Vec::new();
     BufReader::new(socket).read_until(b'\n', &mut line)?;

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-/// Unique within one boot.
+/// Identifies a process uniquely within one boot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub pid: u32,
@@ -21,7 +21,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// No process has it.
+    /// An identity that no process has.
     pub const NOBODY: Self = Self { pid: 0, ticks: 0 };
 
     /// Sorts the oldest first.
@@ -41,7 +41,7 @@ impl Identity {
             Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => return Ok(None),
             other => other?,
         };
-        // Compared after opening, so that the handle cannot be on a newcomer.
+        // The identity is compared after opening, so that the handle cannot refer to a later process with the same pid.
         if stat(self.pid)?.is_none_or(|now| now.identity != self) {
             return Ok(None);
         }
@@ -127,7 +127,7 @@ pub fn unless_gone<T>(read: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// A supervisor's is its task's main process.
+/// The oldest child of a supervisor is its task's main process.
 pub fn oldest_child(parent: Identity) -> io::Result<Option<Identity>> {
     let children = all()?.into_iter().filter(|stat| stat.parent == parent.pid);
     Ok(children.map(|stat| stat.identity).min_by_key(|child| child.age_order()))
@@ -138,7 +138,7 @@ pub fn family(belongs: impl Fn(Identity) -> bool) -> io::Result<Vec<Identity>> {
     try_family(|process| Ok(belongs(process)))
 }
 
-/// As [`family`], where telling can fail.
+/// As [`family`], for a `belongs` that can fail.
 pub fn try_family(belongs: impl Fn(Identity) -> io::Result<bool>) -> io::Result<Vec<Identity>> {
     let mut family = Vec::new();
     let mut others = Vec::new();

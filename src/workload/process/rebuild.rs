@@ -59,7 +59,7 @@ pub fn check_records(tasks: &Path) -> Result<()> {
     Ok(())
 }
 
-/// In place, since the supervisor will append the exit code to the file that it has open.
+/// Rewrites the file in place, since the supervisor will append the exit code to the file that it has open.
 fn overwrite(path: &Path, text: &[u8]) -> io::Result<()> {
     let mut file = OpenOptions::new().read(true).append(true).open(path)?;
     file.set_len(0)?;

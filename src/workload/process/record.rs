@@ -64,7 +64,7 @@ pub struct Record {
     pub header: Header,
     started: Option<Started>,
     ended: Option<Ended>,
-    /// Stays on this run's record even if the next run has replaced it.
+    /// The open file still refers to this run's record after the next run has replaced the path.
     file: File,
     path: PathBuf,
     pub text: Vec<u8>,
@@ -133,7 +133,7 @@ impl Record {
             if let Some(main) = self.main()? {
                 return Ok(Remains::Leader(main));
             }
-            // Twice, since a process that forks and exits during a scan can slip through it.
+            // The scan is made twice, since it can miss a process that forks and exits meanwhile.
             for _ in 0..2 {
                 for member in self.members()? {
                     if let Some(stray) = member.open()? {
@@ -144,7 +144,7 @@ impl Record {
         }
         let ended = *self.ended.get_or_insert_with(|| {
             let unseen = Ended { at_micros: Timestamp::now().as_microsecond(), ..Ended::default() };
-            // Only spares the next look a scan, and keeps the time steady.
+            // A failure is harmless. The entry only saves the next inspection a scan, and keeps the end time fixed.
             let _ = Entry::Ended(unseen).append_to(&self.file);
             unseen
         });
@@ -157,7 +157,7 @@ impl Record {
         self.catch_up()?;
         let main = match self.started {
             Some(started) => Some(started.main),
-            // The line that names it has been lost, or is about to be written.
+            // The line that names the main process has been lost, or is about to be written.
             None if self.open(self.header.supervisor)?.is_some() => pids::oldest_child(self.header.supervisor)?,
             None => None,
         };

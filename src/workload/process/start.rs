@@ -159,7 +159,7 @@ fn environment(folder: &TaskFolder, launch: &Launch, marker: &str) -> BTreeMap<S
     env
 }
 
-/// What cannot be deleted now goes with the next run, or with the folder.
+/// A log that cannot be deleted now is deleted with the next run, or with the folder.
 fn remove_logs_before(folder: &TaskFolder, kept: u64) {
     for (run, segment) in folder.log_segments().unwrap_or_default().into_iter().filter(|(run, _)| *run < kept) {
         let _ = fs::remove_file(folder.log_segment(run, segment));

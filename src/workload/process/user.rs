@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::workload::{Error, Result};
 
 const MAX_GROUPS: usize = 1024;
-/// Room for one entry; a group's lists all its members.
+/// The buffer size for one entry. It is large because a group's entry lists all its members.
 const ENTRY_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

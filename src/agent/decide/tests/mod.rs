@@ -229,7 +229,7 @@ impl Fixture {
         assert_eq!(std::mem::take(&mut self.log), expected);
     }
 
-    /// As reported once fleeting waits have had their moment.
+    /// Returns the reported status, after allowing time for reports of short waits to be sent.
     fn status(&mut self, number: u128) -> (AllocationPhase, Option<Reason>) {
         self.now = self.now + Duration::from_millis(50);
         self.run();
@@ -268,7 +268,7 @@ impl Fixture {
         self.node.order(task.allocation).unwrap().spec.tasks[task.index].clone()
     }
 
-    /// For the actions that change something.
+    /// Names the action for the test's log. Actions that change nothing get no label.
     fn label(&self, action: &Action) -> Option<String> {
         let is_running = |task: &TaskRef| matches!(self.world.get(&self.spec(*task).name), Some(Seen::Running { .. }));
         let (verb, task) = match action {

@@ -38,7 +38,7 @@ fn a_task_with_an_unreadable_record_keeps_its_volume_and_holds_up_no_other() {
     fixture.did(&["stage 13", "publish 13 for 3", "start other"]);
     assert_eq!(fixture.status(1), (AllocationPhase::Stopping, Some(Reason::TaskRecordUnreadable)));
 
-    // The next look succeeds.
+    // The next inspection of the task succeeds.
     fixture.pass(1);
     fixture.did(&["stop db", "unpublish 11 for 1", "unstage 11", "stage 12", "publish 12 for 2", "start again"]);
 }

@@ -11,7 +11,7 @@ use crate::agent::machine::facts;
 
 pub const PORT: u16 = 53;
 pub const MAX_DATAGRAM_BYTES: usize = 4096;
-/// For each server, so that a second one is asked before the client's usual five seconds are up.
+/// The timeout for each server. It lets a second server be asked before the client's usual five seconds are up.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -20,7 +20,7 @@ pub(super) enum Transport {
     Tcp,
 }
 
-/// Read each time, since a lease or a VPN may change them.
+/// The servers are read each time, since a DHCP lease or a VPN may change them.
 pub(super) fn system_servers() -> Vec<SocketAddr> {
     let text = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
     let addresses = text.lines().filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next());

@@ -23,11 +23,11 @@ use super::facts;
 use crate::agent::resolver::Resolver;
 use crate::workload::Runtime;
 
-/// For each socket. Past them, queries and connections wait in the kernel's queue.
+/// These limits apply to each socket. Beyond them, queries and connections wait in the kernel's queue.
 const MAX_QUERIES: usize = 512;
 const MAX_CONNECTIONS: usize = 64;
 const CONNECTION_IDLE: Duration = Duration::from_secs(10);
-/// After an error on a socket, such as a want of file descriptors.
+/// The pause after an error on a socket, such as running out of file descriptors.
 const ERROR_PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) struct Server {
@@ -43,7 +43,7 @@ pub(super) struct Server {
 struct Listener {
     udp: UdpSocket,
     tcp: TcpListener,
-    /// Set on the bridge, whose containers are served too.
+    /// This is set for the listener on the engine's bridge, which also serves the containers there.
     gateway: Option<IpAddr>,
 }
 
@@ -53,7 +53,8 @@ impl Listener {
         Ok(Self { udp: UdpSocket::bind(tcp.local_addr()?).await?, tcp, gateway })
     }
 
-    /// The machine reaches its own addresses from themselves, and its containers from the bridge's.
+    /// Whether the peer is this machine or one of its containers. The route to one of the machine's own addresses has
+    /// that same address as its source, and the route to a container has the bridge's address.
     fn admits(&self, peer: SocketAddr) -> bool {
         let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
         peer.ip().is_loopback()
@@ -82,11 +83,12 @@ impl Server {
                 }
             }
         };
-        // Containers that an earlier agent started are already asking at the bridge. A failure is told when one starts.
+        // Containers that an earlier agent started already send queries to the bridge. A failure to listen there is
+        // logged when the next container starts.
         let ((), _) = futures::join!(serving, self.open_bridge());
     }
 
-    /// This server first, then the machine's own, which carry on with other names while the agent restarts.
+    /// Lists this server first, and then the machine's own, which still resolve other names while the agent restarts.
     pub async fn for_containers(&self) -> Vec<IpAddr> {
         let gateway = self.open_bridge().await.inspect_err(|error| {
             warn!(
@@ -98,7 +100,7 @@ impl Server {
         [gateway].into_iter().chain(others.map(|server| server.ip()).take(2)).collect()
     }
 
-    /// The bridge's address, at which an agent then answers. Nothing if there is no bridge.
+    /// Makes sure that an agent listens on the bridge, and returns its address. Returns `None` if there is no bridge.
     async fn open_bridge(&self) -> io::Result<Option<IpAddr>> {
         let Ok(Some(gateway)) = self.runtime.container_gateway().await else { return Ok(None) };
         if *self.gateway.lock() != Some(gateway) {
@@ -117,7 +119,7 @@ impl Server {
 
     fn upstreams(&self) -> Vec<SocketAddr> {
         let mut servers = if self.upstreams.is_empty() { forward::system_servers() } else { self.upstreams.clone() };
-        // The machine's resolver may have been pointed here.
+        // The machine's resolver may point at this server, which must not forward to itself.
         let bridge = self.gateway.lock().map(|gateway| SocketAddr::new(gateway, PORT));
         servers.retain(|server| *server != self.address && Some(*server) != bridge);
         servers
@@ -155,14 +157,16 @@ impl Server {
                 accepted = listener.tcp.accept(), if connections.len() < MAX_CONNECTIONS => accepted,
             };
             match accepted {
-                Ok((stream, peer)) if listener.admits(peer) => connections.push(self.converse(stream, resolver)),
+                Ok((stream, peer)) if listener.admits(peer) => {
+                    connections.push(self.serve_connection(stream, resolver))
+                }
                 Ok(_) => {}
                 Err(_) => sleep(ERROR_PAUSE).await,
             }
         }
     }
 
-    async fn converse(&self, mut stream: TcpStream, resolver: &Resolver) -> Option<()> {
+    async fn serve_connection(&self, mut stream: TcpStream, resolver: &Resolver) -> Option<()> {
         loop {
             let query = timeout(CONNECTION_IDLE, forward::read_message(&mut stream)).await.ok()?.ok()?;
             let answer = self.answer(&query, Transport::Tcp, resolver).await?;
@@ -170,7 +174,7 @@ impl Server {
         }
     }
 
-    /// What is not a query gets no answer.
+    /// A message that is not a query gets no answer.
     async fn answer(&self, bytes: &[u8], transport: Transport, resolver: &Resolver) -> Option<Vec<u8>> {
         let query = Message::from_vec(bytes).ok().filter(|query| query.metadata.message_type == MessageType::Query)?;
         let reply = match zone::question(&query) {
@@ -179,7 +183,7 @@ impl Server {
                 None => zone::reply(&query, ResponseCode::ServFail),
             },
             Question::Settled(code) => zone::reply(&query, code),
-            Question::Job { job, copy } => zone::answer(&query, copy, resolver.endpoints(&job).await),
+            Question::Job { job, copy: index } => zone::answer(&query, index, resolver.endpoints(&job).await),
         };
         let room = if transport == Transport::Udp { query.max_payload() } else { u16::MAX };
         zone::encode(reply, room.into())

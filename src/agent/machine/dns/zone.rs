@@ -7,12 +7,12 @@ use hickory_proto::rr::{RData, Record, RecordType};
 
 use crate::api::{Endpoint, Key};
 
-/// A copy may move at any moment, and asking again costs next to nothing.
+/// The TTL is short, because an allocation may move at any moment and asking again is cheap.
 const TTL_SECONDS: u32 = 1;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Question {
-    /// Not a name of ours.
+    /// The name is not under `.berth`.
     Elsewhere,
     /// The answer is this code alone.
     Settled(ResponseCode),
@@ -27,11 +27,11 @@ pub(super) fn question(query: &Message) -> Question {
     let labels: Vec<_> = asked.name.iter().map(|label| String::from_utf8_lossy(label).to_ascii_lowercase()).collect();
     let labels: Vec<_> = labels.iter().map(String::as_str).collect();
     match labels[..] {
-        // Names exist beneath these, and a resolver that was told otherwise would not ask for them.
+        // Names exist beneath these. A resolver that got NXDOMAIN here would not ask for them.
         ["berth"] | [_, "berth"] => Question::Settled(ResponseCode::NoError),
         [job, namespace, "berth"] => Question::Job { job: Key::new(namespace, job), copy: None },
-        [copy, job, namespace, "berth"] => {
-            match copy.strip_prefix(job).and_then(|rest| rest.strip_prefix('-')?.parse().ok()) {
+        [label, job, namespace, "berth"] => {
+            match label.strip_prefix(job).and_then(|rest| rest.strip_prefix('-')?.parse().ok()) {
                 Some(index) => Question::Job { job: Key::new(namespace, job), copy: Some(index) },
                 None => Question::Settled(ResponseCode::NXDomain),
             }
@@ -51,22 +51,22 @@ pub(super) fn reply(query: &Message, code: ResponseCode) -> Message {
     reply
 }
 
-pub(super) fn answer(query: &Message, copy: Option<u32>, endpoints: Option<Vec<Endpoint>>) -> Message {
+pub(super) fn answer(query: &Message, index: Option<u32>, endpoints: Option<Vec<Endpoint>>) -> Message {
     let (Some(mut endpoints), Some(asked)) = (endpoints, query.queries.first()) else {
         return reply(query, ResponseCode::ServFail);
     };
-    endpoints.retain(|endpoint| copy.is_none_or(|index| endpoint.index == index));
+    endpoints.retain(|endpoint| index.is_none_or(|wanted| endpoint.index == wanted));
     if endpoints.is_empty() {
         return reply(query, ResponseCode::NXDomain);
     }
-    // While a copy is replaced two may have its index, and then the ready one is meant.
-    if copy.is_none() || endpoints.iter().any(|endpoint| endpoint.ready) {
+    // While an allocation is being replaced, two may have the same index. The name then means the ready one.
+    if index.is_none() || endpoints.iter().any(|endpoint| endpoint.ready) {
         endpoints.retain(|endpoint| endpoint.ready);
     }
     let mut addresses: Vec<IpAddr> = endpoints.iter().filter_map(|endpoint| endpoint.address.parse().ok()).collect();
     addresses.sort_unstable();
     addresses.dedup();
-    // Most clients take the first, and choose their query's id at random.
+    // Most clients use the first address and choose their query's id at random, so rotating by the id spreads the load.
     let turn = usize::from(query.metadata.id).checked_rem(addresses.len()).unwrap_or(0);
     addresses.rotate_left(turn);
 
@@ -80,7 +80,7 @@ pub(super) fn answer(query: &Message, copy: Option<u32>, endpoints: Option<Vec<E
     reply
 }
 
-/// Leaves out the records that do not fit, and says so.
+/// Leaves out the records that do not fit, and marks the reply as truncated.
 pub(super) fn encode(mut reply: Message, room: usize) -> Option<Vec<u8>> {
     loop {
         let bytes = reply.to_vec().ok()?;
@@ -110,7 +110,7 @@ mod tests {
 
     #[test]
     fn names_are_read_whatever_their_case() {
-        let job = |copy| Question::Job { job: Key::new("default", "my-db"), copy };
+        let job = |index| Question::Job { job: Key::new("default", "my-db"), copy: index };
         for (name, meaning) in [
             ("my-db.default.berth.", job(None)),
             ("My-DB-12.my-db.Default.BERTH.", job(Some(12))),
@@ -123,26 +123,26 @@ mod tests {
     }
 
     #[test]
-    fn a_job_means_its_ready_copies_and_a_copy_means_itself() {
-        let ask = |r#type, copy, endpoints| {
-            let reply = answer(&query("db.default.berth.", r#type), copy, endpoints);
+    fn a_job_means_its_ready_allocations_and_an_index_means_that_allocation() {
+        let ask = |r#type, index, endpoints| {
+            let reply = answer(&query("db.default.berth.", r#type), index, endpoints);
             (
                 reply.metadata.response_code,
                 reply.answers.iter().map(|record| record.data.to_string()).collect::<Vec<_>>(),
             )
         };
-        let copies = || Some(vec![endpoint(0, false), endpoint(1, true)]);
-        assert_eq!(ask(RecordType::A, None, copies()), (ResponseCode::NoError, vec!["10.0.0.1".into()]));
-        assert_eq!(ask(RecordType::A, Some(0), copies()), (ResponseCode::NoError, vec!["10.0.0.0".into()]));
-        assert_eq!(ask(RecordType::AAAA, None, copies()), (ResponseCode::NoError, vec![]));
-        assert_eq!(ask(RecordType::A, Some(2), copies()), (ResponseCode::NXDomain, vec![]));
+        let endpoints = || Some(vec![endpoint(0, false), endpoint(1, true)]);
+        assert_eq!(ask(RecordType::A, None, endpoints()), (ResponseCode::NoError, vec!["10.0.0.1".into()]));
+        assert_eq!(ask(RecordType::A, Some(0), endpoints()), (ResponseCode::NoError, vec!["10.0.0.0".into()]));
+        assert_eq!(ask(RecordType::AAAA, None, endpoints()), (ResponseCode::NoError, vec![]));
+        assert_eq!(ask(RecordType::A, Some(2), endpoints()), (ResponseCode::NXDomain, vec![]));
         assert_eq!(ask(RecordType::A, None, None), (ResponseCode::ServFail, vec![]));
     }
 
     #[test]
     fn an_answer_too_long_for_a_datagram_says_that_it_is_cut() {
-        let copies = (0..200).map(|index| endpoint(index, true)).collect();
-        let bytes = encode(answer(&query("db.default.berth.", RecordType::A), None, Some(copies)), 512).unwrap();
+        let endpoints = (0..200).map(|index| endpoint(index, true)).collect();
+        let bytes = encode(answer(&query("db.default.berth.", RecordType::A), None, Some(endpoints)), 512).unwrap();
         let reply = Message::from_vec(&bytes).unwrap();
         assert!(bytes.len() <= 512 && reply.metadata.truncation && !reply.answers.is_empty());
     }

@@ -22,7 +22,7 @@ const ORDERS_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Commands {
     listener: UnixListener,
-    /// Not yet waited for, so each pid is still the command's own.
+    /// These commands have not been waited for, so their pids cannot have been reused.
     running: Vec<(Pid, UnixStream)>,
 }
 
@@ -69,7 +69,7 @@ impl Commands {
 }
 
 fn receive(socket: &UnixStream) -> io::Result<(ExecOrders, [OwnedFd; 3])> {
-    // The socket's mode says the same, but only from a moment after it was bound.
+    // The socket's mode also keeps other users out, but it is set only a moment after the socket is bound.
     if rustix::net::sockopt::socket_peercred(socket)?.uid != rustix::process::geteuid() {
         return Err(io::ErrorKind::PermissionDenied.into());
     }

@@ -1,4 +1,5 @@
-//! The process that stands over one task: one thread, asleep in `poll` until the task writes, forks off or ends.
+//! The supervisor of one task. It has one thread, which sleeps in `poll` until there is output, a command to run or a
+//! child that has ended.
 //!
 //! It has no async runtime and no logging, and answers to no signal but SIGKILL, so that it stays small and stays up.
 
@@ -127,7 +128,8 @@ impl Supervisor {
             self.commands.serve(&self.spawner);
         };
         kill_descendants(|pid, status| self.commands.ended(pid, exit_code(status)));
-        // Bounded, since the pipe may have been passed to a process outside the task. No pipe holds more.
+        // The loop is bounded, since the pipe may have been passed to a process outside the task. No pipe holds more
+        // than these reads take.
         for _ in 0..64 {
             if !self.copy_output() {
                 break;
@@ -144,7 +146,7 @@ impl Supervisor {
         let _ = rustix::event::poll(&mut sources, None);
     }
 
-    /// Returns whether there was any.
+    /// Copies one chunk of output to the log, and returns whether there was any.
     fn copy_output(&mut self) -> bool {
         let mut buffer = [0; 32 << 10];
         match self.output.as_mut().map(|output| output.read(&mut buffer)) {
@@ -171,7 +173,8 @@ impl Supervisor {
     }
 }
 
-/// Each death hands its orphans to this process, so killing children until there are none leaves no descendant.
+/// The orphans of each killed child become children of this process, so killing children until
+/// there are none leaves no descendant.
 fn kill_descendants(mut ended: impl FnMut(Pid, WaitStatus)) {
     let mut options = WaitOptions::NOHANG;
     loop {

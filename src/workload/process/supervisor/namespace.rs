@@ -26,7 +26,7 @@ use crate::workload::{Context, Result, mount_table};
 
 /// Marks a folder below which some agent on this machine has its volumes mounted.
 const VOLUMES_ATTRIBUTE: &str = "trusted.berth.volumes";
-/// A larger folder gets no stand-in; the mount point is made on the host.
+/// A folder with more entries gets no stand-in, and the mount point is made on the host instead.
 const MAX_STAND_IN_ENTRIES: usize = 1024;
 
 /// Lets the tasks of other agents on this machine keep clear of the mounts below `volumes`.
@@ -43,7 +43,7 @@ pub fn enter(
     user: Option<&User>,
 ) -> Result<()> {
     unshare().context(|| "cannot make a private mount namespace".into())?;
-    // Mounted on their own paths, so that they stay in view whatever comes to cover the folders above them.
+    // These are mounted on their own paths, so that they stay visible if a later mount covers a folder above them.
     for path in [folder.work(), folder.bin()].into_iter().chain(binary) {
         placements
             .push(Placement { target: path.clone(), source: Source::Path { path, sub_path: None, read_only: false } });
@@ -149,7 +149,7 @@ impl View<'_> {
         let original = file_tree::handle(path)?;
         let model = path.metadata()?;
         let entries = fs::read_dir(path)?.take(MAX_STAND_IN_ENTRIES + 1).collect::<io::Result<Vec<_>>>()?;
-        // Programs count on being able to write to the likes of /tmp.
+        // A world-writable folder such as /tmp gets no stand-in, because programs expect to write to it.
         if model.mode() & 0o002 != 0 || entries.len() > MAX_STAND_IN_ENTRIES {
             return Ok(());
         }

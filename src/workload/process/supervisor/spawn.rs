@@ -1,4 +1,4 @@
-//! Cuts the supervisor loose from the agent, and starts processes in the task's surroundings.
+//! Detaches the supervisor from the agent, and starts processes with the task's user, environment and limits.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -19,7 +19,7 @@ use crate::workload::{Context, Error, Result};
 pub fn detach() -> io::Result<File> {
     rustix::process::setsid()?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-    // Otherwise it would be listed as `exe`.
+    // Without a name, the process would be listed as `exe`.
     rustix::thread::set_name(&std::ffi::CString::new(super::PROCESS_NAME)?)?;
     // SAFETY: this runs first in a process of one thread, which owns no descriptor above the standard three and
     // relies on no signal handler. A zeroed signal set is valid, and the new descriptor has no other owner.
@@ -64,7 +64,7 @@ impl Spawner {
         let cgroups = self.cgroups.iter().map(File::try_clone).collect::<io::Result<Vec<_>>>().context(failed)?;
         let user = self.user.clone();
         // SAFETY: the supervisor has one thread, so no lock can be held at the fork.
-        unsafe { command.pre_exec(move || settle_in(&cgroups, user.as_ref(), tty)) };
+        unsafe { command.pre_exec(move || prepare_child(&cgroups, user.as_ref(), tty)) };
         match command.spawn() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 Err(Error::Failed(format!("{}: it, or its interpreter, was not found on this node", failed())))
@@ -86,7 +86,7 @@ impl Spawner {
 }
 
 /// Runs in the new process, before the program does.
-fn settle_in(cgroups: &[File], user: Option<&User>, tty: bool) -> io::Result<()> {
+fn prepare_child(cgroups: &[File], user: Option<&User>, tty: bool) -> io::Result<()> {
     rustix::process::setsid()?;
     if tty {
         rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
