@@ -1,4 +1,4 @@
-//! The list of commands, and the runtime that each gets.
+//! The list of commands, and the async runtime that each command runs on.
 
 use std::process::ExitCode;
 
@@ -120,7 +120,7 @@ pub fn main() -> ExitCode {
     }))
 }
 
-/// Also gives the command's name.
+/// Parses the command line, and returns the command's name with the arguments.
 fn parse() -> (String, Arguments) {
     use clap::{CommandFactory, FromArgMatches};
     let matches = Arguments::command().get_matches_from(connect::after_command(std::env::args_os().collect()));

@@ -29,7 +29,7 @@ pub struct Session {
 }
 
 impl Cluster {
-    /// It is read once, since it may be a pipe.
+    /// The kubeconfig. It is read only once, because its path may be a pipe.
     pub fn config(&self) -> client::Result<&Config> {
         match self.loaded.get() {
             Some(config) => Ok(config),
@@ -45,13 +45,14 @@ impl Cluster {
         Ok(Session { client: self.client()?, namespace: self.for_manifests().name })
     }
 
-    /// It needs no kubeconfig, so that a fault in a manifest is reported first.
+    /// The namespace for manifests that name none. This works without a kubeconfig, so that a fault in a manifest is
+    /// reported before a missing kubeconfig is.
     pub fn for_manifests(&self) -> Namespace {
         Namespace::new(self.namespace.clone(), self.config().ok().and_then(|config| config.namespace.clone()))
     }
 }
 
-/// A call that is repeated, as a write is after its dry run, gets the same warning again.
+/// Prints each warning only once, because a repeated call, such as a write after its dry run, gets the same one again.
 pub fn warn_once(warning: &str) {
     static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if GIVEN.lock().insert(warning.into()) {
@@ -59,7 +60,8 @@ pub fn warn_once(warning: &str) {
     }
 }
 
-/// As with kubectl, these flags may stand before the command's name. Only the commands that call a cluster declare them.
+/// Moves the command's name in front of any cluster or logging flags. As with kubectl, users may write those flags
+/// first, but only the commands that call a cluster declare the cluster flags.
 pub fn after_command(mut arguments: Vec<OsString>) -> Vec<OsString> {
     let mut at = 1;
     while let Some(flag) = arguments.get(at).map(|flag| flag.to_string_lossy()) {

@@ -14,7 +14,7 @@ fn path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("docs").join(name)
 }
 
-/// What follows the page's mark must be `generated`.
+/// Checks that the part of the page after [`MARK`] equals `generated`.
 pub fn check_part(name: &str, generated: &str) {
     let page = std::fs::read_to_string(path(name)).unwrap();
     let (written, _) = page.split_once(MARK).unwrap_or_else(|| panic!("docs/{name} lacks the line {MARK}"));
@@ -29,7 +29,8 @@ fn check_file(name: &str, wanted: &str) {
     assert!(is_current, "docs/{name} is stale; regenerate it with: UPDATE_DOCS=1 cargo test --lib cli::");
 }
 
-/// A table for each object of the schemas. One that appears in several places is described in the first.
+/// Builds the reference page, with a table for each object in the schemas. An object that appears in several places is
+/// described only in the first.
 #[derive(Default)]
 struct Reference {
     page: String,

@@ -1,4 +1,5 @@
-//! Arguments and output. It has no rules of its own, so no client can skip one by not being `berth`.
+//! Arguments and output. The cluster's rules are not enforced here, so that they hold for every client and not only for
+//! `berth`.
 
 mod arguments;
 mod commands;

@@ -113,7 +113,7 @@ impl Selection {
 }
 
 impl Targets {
-    /// The records, and the refusal for each name that has none.
+    /// Returns the records that exist, and the server's error for each name that has no record.
     pub async fn fetch(&self, session: &Session) -> client::Result<(Vec<Object>, Vec<client::Error>)> {
         let mut found = Vec::new();
         let mut missing = Vec::new();
@@ -206,7 +206,7 @@ pub fn one(words: &[String], kinds: &[Kind], namespace: &Name) -> anyhow::Result
     }
 }
 
-/// One query for each kind, as narrow as covers the records.
+/// One query for each kind, as narrow as it can be while it still matches all the records of that kind.
 pub fn covering<'a>(records: impl IntoIterator<Item = &'a Ref>) -> Vec<Query> {
     let mut by_kind = BTreeMap::<_, Vec<_>>::new();
     records.into_iter().for_each(|record| by_kind.entry(record.kind).or_default().push(record));

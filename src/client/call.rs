@@ -13,7 +13,7 @@ const JSON: &str = "application/json";
 #[derive(Clone, Debug)]
 pub struct Call {
     pub(super) method: Method,
-    /// With its query.
+    /// The path, including its query string.
     pub(super) path: String,
     pub(super) accept: &'static str,
     pub(super) content_type: &'static str,
@@ -56,7 +56,7 @@ impl Call {
         value.into_iter().fold(self, |call, value| call.with(parameter, value))
     }
 
-    /// Has the write checked and answered, but not stored.
+    /// Asks the server to check the write and answer it, but not to store it.
     pub fn dry_run(self, is_dry: bool) -> Self {
         self.with_any("dryRun", is_dry.then_some("All"))
     }
@@ -77,7 +77,7 @@ pub struct Query {
 }
 
 impl Query {
-    /// In every namespace.
+    /// All records of the kind, in every namespace.
     pub fn all(kind: Kind) -> Self {
         Self { kind, namespace: None, labels: None, fields: Vec::new() }
     }

@@ -29,7 +29,7 @@ use crate::link::{Frame, Reader};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long each controller is dialled alone before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(250);
-/// For an answer to begin, and then again for all of it.
+/// The time limit for an answer to begin. The same limit then applies again to reading all of it.
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// A quiet stream pings this often, and gives up after twice as long, to notice a controller that has hung.
 const KEEP_ALIVE: Duration = Duration::from_secs(3);
@@ -51,7 +51,7 @@ struct Shared {
 }
 
 struct State {
-    /// Its first server is the one connected to.
+    /// The list of servers is rotated so that the connected one is first.
     config: Config,
     sender: Option<http2::SendRequest<Body>>,
 }
@@ -76,7 +76,7 @@ impl Client {
         Ok(Self { shared: Arc::new(Shared { tls: Arc::new(tls).into(), authorization, state }), warn: |_| {} })
     }
 
-    /// Has `warn` told of each warning that comes with an answer.
+    /// Makes the client call `warn` with each warning that comes with an answer.
     pub fn with_warnings(self, warn: fn(&str)) -> Self {
         Self { warn, ..self }
     }
@@ -99,7 +99,7 @@ impl Client {
         }
     }
 
-    /// Sends frames as the body, while the answer's are being read.
+    /// Opens a two-way stream. The request's body carries frames to the server while the answer's frames are read.
     pub async fn tunnel(&self, call: Call) -> Result<(mpsc::Sender<Frame>, Reader<Incoming>)> {
         let (frames, body) = Frame::body();
         Ok((frames, Reader::new(self.send(&call, body.boxed_unsync()).await?.0)))

@@ -36,7 +36,7 @@ impl Error {
         self.code() == Some(409)
     }
 
-    /// Whether another controller, or the same one later, may do better.
+    /// Whether the call may succeed on another controller, or on the same one later.
     pub fn is_transient(&self) -> bool {
         matches!(self, Self::Unreachable(_) | Self::Interrupted(_)) || matches!(self.code(), Some(429 | 502..=504))
     }
@@ -78,7 +78,7 @@ pub struct Cause {
 }
 
 impl Status {
-    /// A proxy's refusal is plain text.
+    /// Parses the body of a refusal. It also accepts plain text, which is what a proxy sends.
     pub(super) fn read(code: http::StatusCode, body: &[u8]) -> Self {
         let mut status: Self = serde_json::from_slice(body).unwrap_or_default();
         if status.message.is_empty() {

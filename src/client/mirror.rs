@@ -21,7 +21,7 @@ pub struct Change {
 }
 
 impl Mirror {
-    /// Returns once every query has been listed. They must not overlap.
+    /// Returns once every query has been listed. No record may match more than one of the queries.
     pub async fn open(client: &Client, queries: &[Query]) -> Result<Self> {
         let parts = queries.iter().map(|query| (query.kind, BTreeMap::new())).collect();
         let mut mirror = Self { parts, updates: SelectAll::new() };
@@ -33,7 +33,7 @@ impl Mirror {
         Ok(mirror)
     }
 
-    /// Waits for a change, and gives it with those that have come with it, oldest first. Safe to cancel.
+    /// Waits for a change, and returns it with any others that have already arrived, oldest first. Safe to cancel.
     pub async fn changed(&mut self) -> Result<Vec<Change>> {
         const MAX_BATCH: usize = 1000;
         let first = self.updates.next().await;

@@ -10,7 +10,7 @@ impl Client {
         self.json(Call::get(path_of(&Ref::new(S::KIND, key)))).await
     }
 
-    /// The record as the server spells it, if there is one.
+    /// The record's JSON as the server sent it, or `None` if there is no such record.
     pub async fn find(&self, record: &Ref) -> Result<Option<Value>> {
         match self.json(Call::get(path_of(record))).await {
             Err(error) if error.is_not_found() => Ok(None),

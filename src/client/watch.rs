@@ -12,8 +12,8 @@ use tokio::time::{Instant, sleep};
 use super::{Call, Client, Download, Error, Result, Status};
 use crate::api::backoff;
 
-/// How long a watch that has worked goes on looking for a controller.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// How long a watch keeps trying to reach a controller, once its first list has succeeded.
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_LINE_BYTES: usize = 16 << 20;
 
 pub enum Update {
@@ -67,7 +67,7 @@ impl Watcher {
                 Err(error) => error,
             };
             let is_expired = error.code() == Some(410);
-            let is_patient = failing_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE;
+            let is_patient = failing_since.get_or_insert_with(Instant::now).elapsed() < RECONNECT_TIMEOUT;
             if !(self.has_listed && is_patient && (is_expired || error.is_transient())) {
                 return Err(error);
             }
@@ -125,8 +125,8 @@ async fn next_line(download: &mut Download, unread: &mut BytesMut) -> Result<Byt
     }
 }
 
-/// Of a record, a list or a table.
+/// The resource version of a record, a list or a table.
 fn version_of(object: &Value) -> Option<String> {
-    let versions = [object, &object["rows"][0]["object"]].map(|holder| holder["metadata"]["resourceVersion"].as_str());
+    let versions = [object, &object["rows"][0]["object"]].map(|object| object["metadata"]["resourceVersion"].as_str());
     versions.into_iter().flatten().find(|version| !version.is_empty()).map(String::from)
 }

@@ -7,7 +7,7 @@ use super::{Fault, Manifest, Namespace, Origin};
 use crate::api::{self, API_VERSION, FINALIZER, FieldError, Kind, LAST_APPLIED, Object, limits, schema};
 use crate::yaml::{Content, Element};
 
-/// What `get -o yaml` prints, and only the server may set.
+/// The metadata fields that `get -o yaml` prints but only the server may set.
 const STORED_METADATA: [&str; 8] = [
     "uid",
     "resourceVersion",
@@ -127,7 +127,7 @@ fn counterpart(kind: &str) -> Option<&'static str> {
     })
 }
 
-/// Leaves only what a user means, with the namespace settled.
+/// Removes what the server or an earlier `apply` added to a saved record, and fills in or checks the namespace.
 fn tidy(written: &mut Value, kind: Kind, namespace: &Namespace) -> Result<(), FieldError> {
     let Some(record) = written.as_object_mut() else { return Ok(()) };
     record.remove("status");

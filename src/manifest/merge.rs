@@ -1,4 +1,5 @@
-//! What `apply` sends. It keeps kubectl's note of the last manifest, so that the two tools can take turns.
+//! What `apply` sends. It keeps the last manifest in the same annotation as kubectl does, so that either tool can apply
+//! the next one.
 
 use serde_json::{Value, json};
 
@@ -55,7 +56,7 @@ impl Manifest {
     }
 }
 
-/// Only the keys matter to a later merge.
+/// Hides every value and keeps the keys, which are all that a later merge needs.
 fn redact(value: &mut Value) {
     match value {
         Value::Object(fields) => fields.values_mut().for_each(redact),

@@ -20,7 +20,7 @@ use serde_json::Value;
 use crate::api::{DEFAULT_NAMESPACE, Name, Object, Ref};
 use crate::yaml::{self, Content, Element, Place};
 
-/// Each takes memory, and nobody reads so many.
+/// Checking a file stops at this many faults, because each takes memory and nobody reads so many.
 const MOST_FAULTS_PER_FILE: usize = 1000;
 
 /// One record of a file, which has passed every check that needs no cluster.
@@ -42,7 +42,7 @@ struct Origin {
 #[derive(Clone, Debug)]
 pub struct Namespace {
     pub name: Name,
-    /// It was asked for, so a record that names another is a mistake.
+    /// The user named the namespace with a flag, so a record that names another is a mistake.
     is_required: bool,
 }
 
@@ -82,7 +82,7 @@ impl Reader<'_> {
                 for element in documents.into_iter().flat_map(document::records) {
                     if self.faults.len() - earlier_faults >= MOST_FAULTS_PER_FILE {
                         let message = format!("has {MOST_FAULTS_PER_FILE} faults or more; the rest was not checked");
-                        // First, since only the first few are printed.
+                        // This goes before the file's other faults, because only the first few are printed.
                         self.faults.insert(earlier_faults, Fault::of_file(&file, message));
                         return;
                     }
@@ -113,7 +113,7 @@ impl Manifest {
         self.object.reference()
     }
 
-    /// Places what the server has said about a field.
+    /// Turns the server's message about a field into a fault at that field's place in the file.
     pub fn fault(&self, field: &str, message: &str) -> Fault {
         self.origin.fault(field, message)
     }
@@ -157,7 +157,7 @@ fn locate(element: &Element, path: &str) -> Option<Place> {
     locate(inner, rest).or(Some(place))
 }
 
-/// Printed as compilers print theirs, so that editors can jump to it.
+/// A mistake in a manifest. It is printed in the form that compilers use, so that editors can jump to it.
 #[derive(Debug)]
 pub struct Fault {
     file: Arc<str>,

@@ -1,11 +1,13 @@
-//! Gives each unquoted value the type that its field has, so that `no` or `1.10` is never read by its look.
+//! Gives each unquoted value the type of its field, so that the type of `no` or `1.10` is never guessed from its
+//! spelling.
 
 use serde_json::Value;
 
 use crate::api::FieldError;
 use crate::yaml::{Content, Element};
 
-/// What does not fit the schema is passed on as it looks, for `api::parse` to refuse in its own words.
+/// Converts `element` to JSON with the types in `schema`. A value that does not fit the schema is typed by its spelling
+/// and passed on, so that `api::parse` refuses it with its own message.
 pub fn typed(element: &Element, schema: &Value, at: &str, faults: &mut Vec<FieldError>) -> Value {
     let expected = schema["type"].as_str().unwrap_or_default();
     match &element.content {
@@ -25,7 +27,8 @@ pub fn typed(element: &Element, schema: &Value, at: &str, faults: &mut Vec<Field
                 .flatten()
                 .unwrap_or_else(|| element.to_json())
         }
-        // Templates and spreadsheets quote everything, and here it can mean only one thing.
+        // Templates and spreadsheets quote every value, and a quoted number or boolean is not ambiguous in these
+        // fields.
         Content::Quoted(text) if expected == "integer" => {
             integer(text).ok().flatten().unwrap_or_else(|| element.to_json())
         }
@@ -73,7 +76,7 @@ fn integer(text: &str) -> Result<Option<Value>, String> {
     Ok(number.ok().map(Value::from))
 }
 
-/// kubectl reads YAML 1.1, which has all of these.
+/// Accepts every spelling of a boolean in YAML 1.1, because that is the version that kubectl reads.
 fn boolean(text: &str) -> Option<bool> {
     match text.to_ascii_lowercase().as_str() {
         "true" | "yes" | "y" | "on" => Some(true),

@@ -12,7 +12,7 @@ use crate::agent::{self, JournalError, Shutdown, machine};
 /// Where a node answers for `.berth` names unless it is told otherwise.
 pub const DEFAULT_DNS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 153)), 53);
 
-/// Dropping it is a crash, which leaves its tasks running.
+/// A running agent. Dropping it has the effect of a crash, so the agent's tasks keep running.
 pub struct Running {
     shutdown: oneshot::Sender<Shutdown>,
     agent: AbortOnDropHandle<Result<Vec<String>, JournalError>>,
@@ -24,7 +24,8 @@ impl Running {
         Ok((&mut self.agent).await?.map(drop)?)
     }
 
-    /// Stops the consumers, unmounts, waits for `peers`, then stops the plugins. Names what is left when the time is up.
+    /// Stops the tasks that are not plugins, unmounts the volumes, waits for `peers`, and then stops the plugins.
+    /// Returns what is still running or mounted when the time is up.
     pub async fn wind_down(self, within: Duration, peers: Arc<Barrier>) -> Vec<String> {
         self.stop(Shutdown::WindDown { within, peers }).await
     }
@@ -42,7 +43,7 @@ impl Running {
     }
 }
 
-/// Returns once the data folder is taken.
+/// Starts an agent, and returns once it has taken its data folder.
 pub async fn start(setup: machine::Setup) -> anyhow::Result<Running> {
     let (config, parts) = machine::open(setup).await?;
     let (shutdown, mode) = oneshot::channel();

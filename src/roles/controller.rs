@@ -21,7 +21,7 @@ use crate::{leader, server};
 
 pub const DEFAULT_NODE_TIMEOUT: Span = Span::seconds(10);
 const BACKLOG: u32 = 4096;
-/// Resigning needs the store, which may be what is wrong.
+/// Stopping has a time limit, because resigning needs the store, and the store may be failing.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Setup {
@@ -38,14 +38,14 @@ pub struct Setup {
     pub node_timeout: Span,
 }
 
-/// Dropping it stops it without waiting.
+/// A running controller. Dropping it stops the controller without waiting.
 pub struct Running {
     pub address: SocketAddr,
     pub kubeconfig: PathBuf,
     pub join_token: PathBuf,
-    /// The election and the port, which end by themselves after `shutdown`.
+    /// The tasks that run the election and serve the port. They end by themselves after `shutdown`.
     orderly: JoinSet<anyhow::Result<()>>,
-    /// What those need until their end.
+    /// The tasks that those in `orderly` depend on, which are therefore stopped last.
     background: JoinSet<anyhow::Result<()>>,
     shutdown: CancellationToken,
     _lock: std::fs::File,
@@ -84,7 +84,8 @@ impl Drop for Running {
 pub async fn start(setup: Setup) -> anyhow::Result<Running> {
     let Setup { data_dir, location, secrets_key, listen, advertise, other_hosts: mut hosts, node_timeout } = setup;
     let _lock = data_folder::lock(&data_dir)?;
-    // Bound now, so that a busy port fails at once; opened last, so that callers move on rather than hang.
+    // The port is bound now, so that a busy port fails at once. It listens only once the controller can serve, so that
+    // until then callers are refused and move on rather than hang.
     let busy = || format!("cannot listen on {listen}; stop what uses that address, or choose another with --listen");
     let socket = bind(listen).with_context(busy)?;
     let address = socket.local_addr()?;

@@ -15,7 +15,7 @@ pub fn embedded_store(folder: &Path) -> Location {
     Location::Embedded(folder.join(STORE_FILE))
 }
 
-/// Makes the folder if it is missing. It is this process's for as long as the returned file is held.
+/// Locks the folder for this process until the returned file is dropped. It makes the folder if that is missing.
 pub fn lock(folder: &Path) -> anyhow::Result<File> {
     let unusable = || format!("cannot use the data folder {}", folder.display());
     DirBuilder::new().recursive(true).mode(0o700).create(folder).with_context(unusable)?;

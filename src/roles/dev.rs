@@ -71,7 +71,7 @@ impl DevCluster {
                 shared_dir: Some(self.folder.clone()),
                 servers: vec![format!("https://{}", self.reachable_address())],
                 token_file: self.controller.join_token.clone(),
-                // Each has its own address, so that allocations on different nodes can listen on the same port.
+                // Each node has its own address, so that allocations on different nodes can listen on the same port.
                 address: Some([127, 0, 0, number.saturating_add(10)].into()),
                 capacity: Resources::default(),
                 labels: Labels::new(),
@@ -104,12 +104,12 @@ impl DevCluster {
                 Some(ended) = agents.next() => ended,
             }
         };
-        // The others must not wait for it when they wind down.
+        // The failed agent is removed, so that the other agents do not wait for it when they wind down.
         let (name, _) = self.agents.remove(index);
         failure.err().unwrap_or_else(|| anyhow!("it has stopped")).context(format!("the agent of {name}"))
     }
 
-    /// Names what is still running or mounted when the time is up.
+    /// Winds down every agent, and returns what is still running or mounted when the time is up.
     pub async fn stop_nodes(&mut self, within: Span) -> Vec<String> {
         let peers = &Arc::new(Barrier::new(self.agents.len()));
         let nodes = self.agents.drain(..).map(|(name, agent)| async move {

@@ -1,4 +1,5 @@
-//! Restoring a backup. The records may be older than the world, so they never load without a new, recovering epoch.
+//! Restores a backup. Its records may be older than the real state of the nodes and disks, so they are always loaded
+//! together with a new Epoch that is marked as recovering.
 
 use std::path::Path;
 use std::time::Duration;
@@ -26,7 +27,8 @@ pub async fn restore(backup: &Backup, location: Location, data_dir: Option<&Path
     Ok(())
 }
 
-/// The cluster may have been restored since this backup was taken, and only the clock is sure to be above that epoch.
+/// The Epoch record to load with the backup. Its number is above both the backup's epoch and the clock. The cluster may
+/// have been restored since this backup was taken, and only the clock is sure to be above the epoch of that restore.
 fn next_epoch(
     entries: impl Iterator<Item = crate::store::Result<(String, Bytes)>>,
     clock: &Clock,

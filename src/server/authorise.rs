@@ -64,7 +64,7 @@ pub fn is_allowed(caller: &Caller, verb: Verb, target: Target) -> bool {
     refusal(caller, verb, target).is_none()
 }
 
-/// Whether the caller can do anything with the API. If not, it is turned away before it takes up any room there.
+/// Succeeds if the caller may use the API at all. One that may not is refused before it counts against any limit.
 pub fn check_api_user(caller: &Caller) -> Result<()> {
     authorise(caller, Verb::Read, Target::Cluster)
 }

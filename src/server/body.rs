@@ -8,7 +8,7 @@ use super::error::{ApiError, Result};
 use super::shares::Share;
 use crate::api::limits;
 
-/// `room` grows by each byte that is read.
+/// Each byte that is read is added to `room`, the caller's share of the memory for bodies.
 pub async fn read_body(mut body: Body, room: &mut Share) -> Result<Vec<u8>> {
     let too_large = || ApiError::too_large(format_args!("a request may be {} MiB", limits::REQUEST_BYTES >> 20));
     if body.size_hint().lower() > limits::REQUEST_BYTES as u64 {

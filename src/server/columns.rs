@@ -10,7 +10,7 @@ use crate::api::{
 use crate::words::roughly;
 
 const NONE: &str = "<none>";
-/// Names in one cell.
+/// The most names that one cell lists.
 const LISTED: usize = 3;
 
 /// The columns of every table, and those that `-o wide` adds. [`cells`] follows the same order.
@@ -113,8 +113,8 @@ pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
             let inodes = status.usage.map(|it| share(it.used_inodes, it.used_inodes, it.total_inodes));
             let mut cells = row![name, &spec.plugin, capacity, optional(used), list(&status.nodes), state, age];
             let disk = optional(volume.disk());
-            let holders = list(&status.allocations);
-            cells.extend(row![spec.access_mode, spec.mode, spec.reclaim, optional(inodes), disk, holders, message]);
+            let allocations = list(&status.allocations);
+            cells.extend(row![spec.access_mode, spec.mode, spec.reclaim, optional(inodes), disk, allocations, message]);
             cells
         }
         Object::Attachment(attachment) => {
@@ -186,7 +186,7 @@ fn node_state(node: &Node, state: String) -> String {
     if state.contains(mark) { state } else { format!("{state},{mark}") }
 }
 
-/// A plugin's or a user's text must neither break the row nor reach a terminal as a command.
+/// Replaces control characters, so that a plugin's or a user's text can neither break the row nor control a terminal.
 fn cell(value: impl Display) -> String {
     let text = value.to_string();
     if text.is_empty() { NONE.into() } else { text.replace(char::is_control, " ") }

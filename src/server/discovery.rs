@@ -29,7 +29,8 @@ pub fn document(path: &[&str]) -> Option<Value> {
             });
             resource_list("v1", vec![resource(Kind::Event), namespaces])
         }
-        // Any namespace exists. If this were 404, kubectl would report that in place of a missing record.
+        // Every namespace is said to exist. After a 404, kubectl would report a missing namespace instead of the
+        // missing record.
         ["api", "v1", "namespaces", name] => namespace(name),
         ["apis"] => json!({"apiVersion": "v1", "kind": "APIGroupList", "groups": [group]}),
         ["apis", GROUP] => group,
@@ -61,7 +62,7 @@ fn namespace(name: &str) -> Value {
     json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}, "status": {"phase": "Active"}})
 }
 
-/// Those of Berth's own group.
+/// The kinds that are served in Berth's own API group.
 fn kinds() -> impl Iterator<Item = Kind> {
     Kind::ALL.iter().copied().filter(|kind| !matches!(kind, Kind::Event | Kind::Epoch))
 }
@@ -110,8 +111,8 @@ fn with_subresources(kind: Kind) -> impl Iterator<Item = Value> {
     [Some(resource(kind)), has_status(kind).then(|| subresource("status")), scale].into_iter().flatten()
 }
 
-/// What `explain` needs, and what tells `apply` to leave validation to the server. It lists no kinds of patch, since
-/// `apply` would switch to a strategic merge.
+/// The OpenAPI document. `kubectl explain` needs it, and it tells `kubectl apply` to leave validation to the server. It
+/// lists no kinds of patch, because `kubectl apply` would then switch to a strategic merge.
 fn openapi() -> Value {
     let mut paths = Map::new();
     let mut schemas = Map::new();

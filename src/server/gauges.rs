@@ -1,4 +1,4 @@
-//! `/metrics`. What the records say is read off the view at each scrape, so it cannot drift from them.
+//! Serves `/metrics`. The gauges are computed from the view at each scrape, so they cannot drift from the records.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Write};
@@ -27,7 +27,7 @@ pub fn serve(cluster: &Cluster) -> Result<Response> {
     Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], text).into_response())
 }
 
-/// What is needed of the view, so that it is not held while the text is written.
+/// What the gauges need from the view. It is taken out so that the view is not held while the text is written.
 struct Reading {
     records: Vec<(Kind, usize)>,
     not_ready: BTreeMap<(Kind, Reason), usize>,
@@ -121,7 +121,7 @@ impl Reading {
     }
 }
 
-/// Prometheus keeps the label `job` for itself, so every kind's is `name`.
+/// The labels that identify a record. Every kind uses `name`, because Prometheus reserves the label `job`.
 fn labels<S: Spec>(record: &Record<S>) -> String {
     let Metadata { name, namespace, .. } = &record.metadata;
     if namespace.is_empty() { format!("name=\"{name}\"") } else { format!("namespace=\"{namespace}\",name=\"{name}\"") }

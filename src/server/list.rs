@@ -24,7 +24,7 @@ pub const PIECE_BYTES: usize = 64 << 10;
 pub async fn serve(cluster: &Cluster, filter: Filter, call: &Call) -> Result<Response> {
     let resumed =
         Some(&call.query.r#continue).filter(|token| !token.is_empty()).map(|token| read_token(token)).transpose()?;
-    // As in Kubernetes, version 0 accepts a stale answer, so it works while the store is away.
+    // As in Kubernetes, version 0 accepts a stale answer, so such a list works while the store is unreachable.
     if call.query.resource_version != "0" {
         cluster.catch_up().await?;
     }

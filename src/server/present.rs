@@ -16,7 +16,7 @@ pub const LIST_END: &[u8] = b"]}";
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Form {
     redaction: Redaction,
-    /// A table is asked for, with this much of the record in each row.
+    /// Present if the client asked for a table. It says how much of the record each row carries.
     table: Option<RowObject>,
     conditions: ConditionForm,
 }
@@ -24,7 +24,7 @@ pub struct Form {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum ConditionForm {
     Exact,
-    /// As they are stored, which a `berth` of release 1 can read.
+    /// Conditions as they are stored, which is the form that a `berth` of release 1 can read.
     StandIns,
 }
 
@@ -100,7 +100,7 @@ pub fn api_version(kind: Kind) -> &'static str {
 }
 
 pub fn write(value: &impl Serialize, out: &mut Vec<u8>) {
-    // Records have string keys and no fallible field, and a vector takes any write.
+    // This cannot fail: records have string keys and no fallible field, and a vector accepts any write.
     let _ = serde_json::to_writer(out, value);
 }
 

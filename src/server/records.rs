@@ -1,4 +1,4 @@
-//! The verbs on one record.
+//! Gets, creates, replaces, patches and deletes one record.
 
 use axum::response::{IntoResponse, Response};
 use http::{HeaderValue, StatusCode, header};
@@ -66,9 +66,9 @@ fn has_list_of_maps(patch: &Value) -> bool {
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 struct DeleteOptions {
-    /// kubectl says this only here, and not in the query.
+    /// For a deletion, kubectl asks for a dry run only in the body, and not in the query.
     dry_run: Option<Vec<String>>,
-    /// Its `uid` and `resourceVersion`.
+    /// The `uid` and `resourceVersion` that the record must have.
     preconditions: Option<Metadata>,
     propagation_policy: Option<String>,
     orphan_dependents: Option<bool>,

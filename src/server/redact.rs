@@ -114,7 +114,8 @@ fn hide_flags(templates: &mut [VolumeTemplate]) {
     templates.iter_mut().flat_map(|template| &mut template.spec.mount_flags).for_each(hide);
 }
 
-/// An annotation that cannot be read cannot be searched for values, so it is dropped.
+/// Hides the sensitive values in the annotation that holds the last applied manifest. If the annotation cannot be
+/// parsed, it cannot be searched for them, so it is dropped.
 fn hide_in_last_applied(object: &mut Object) {
     let fields: &[&str] =
         if object.kind() == Kind::Secret { &["data", "stringData"] } else { &["mountFlags", "mountFlagsDigest"] };

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use hyper::body::{Frame, SizeHint};
 use tokio_util::sync::CancellationToken;
 
-/// Among a response's extensions: how long its reader may take. Logs, commands and backups have none.
+/// A response extension that says how long the client may take to read it. Logs, commands and backups have no limit.
 #[derive(Clone, Copy)]
 pub struct SendWithin(pub Duration);
 
@@ -39,7 +39,8 @@ struct Holding<T> {
     held: Arc<T>,
 }
 
-/// hyper drops a body as soon as it has queued the last piece, so each piece holds on as well.
+/// One piece of a body. hyper drops a body as soon as it has queued the last piece, so each piece also keeps the held
+/// value alive.
 struct Piece<T> {
     bytes: Bytes,
     _held: Arc<T>,

@@ -21,7 +21,7 @@ pub struct Call {
     pub features: Features,
 }
 
-/// Those that Berth acts on. Fields are always checked strictly, whatever `fieldValidation` says.
+/// The query parameters that Berth acts on. Fields are always checked strictly, whatever `fieldValidation` says.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Parameters {
@@ -58,7 +58,8 @@ impl Call {
         let Query(query) = Query::try_from_uri(&parts.uri).map_err(|error| ApiError::bad_request(error.body_text()))?;
         let text = |name| parts.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
         let content_type = text(header::CONTENT_TYPE).split(';').next().unwrap_or_default().trim().to_lowercase();
-        // Only `berth` reads records into closed types. Other clients, such as kubectl, take whatever comes.
+        // Only `berth` parses records into types that refuse unknown values. Other clients, such as kubectl, accept
+        // anything, so they count as having every feature.
         let features = if text(header::USER_AGENT).starts_with("berth/") {
             Features::parse(text(header::HeaderName::from_static(FEATURES_HEADER)))
         } else {
@@ -67,7 +68,7 @@ impl Call {
         Ok(Self { caller, query, accept: text(header::ACCEPT).into(), content_type, features })
     }
 
-    /// A misspelt value must not turn a trial into a real write.
+    /// Refuses an unknown value, so that a misspelling cannot turn a dry run into a real write.
     pub fn is_dry_run(&self) -> Result<bool> {
         match self.query.dry_run.as_deref() {
             None => Ok(false),
@@ -76,7 +77,7 @@ impl Call {
         }
     }
 
-    /// Null for an empty body.
+    /// Parses the body as JSON. An empty body gives null.
     pub fn json(&self, body: &[u8]) -> Result<Value> {
         if body.is_empty() {
             return Ok(Value::Null);
@@ -91,7 +92,7 @@ impl Call {
     pub fn patch(&self, body: Value) -> Result<Patch> {
         let manager = &self.query.field_manager;
         match self.content_type.as_str() {
-            // serde's own message could quote a Secret's value.
+            // serde's error is not passed on, because it could quote a Secret's value.
             "application/json-patch+json" => serde_json::from_value(body).map(Patch::Json).map_err(|_| {
                 ApiError::bad_request(
                     "a JSON Patch is a list of operations, each with `op`, `path` and what `op` needs",

@@ -1,4 +1,4 @@
-//! From a method and a path to what serves them, and who may ask.
+//! Routes each request by its method and path, and checks that the caller may make it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -83,7 +83,7 @@ async fn serve(State(server): State<Arc<Server>>, request: Request) -> Response 
 async fn admit(server: &Server, request: Request) -> Result<Response> {
     let (parts, body) = request.into_parts();
     let path: Vec<_> = parts.uri.path().split('/').filter(|segment| !segment.is_empty()).take(10).collect();
-    // These two need no token, so they must not use up the room of those who have one.
+    // These two paths need no token, so they must not use up the request slots of callers who have one.
     match path[..] {
         ["healthz"] => return Ok("ok\n".into_response()),
         ["readyz"] => return ready(&server.cluster).await,
@@ -152,7 +152,7 @@ fn fixed(cluster: &Cluster, method: &Method, path: &[&str]) -> Result<Response> 
         }
         _ if method != Method::GET => return Err(no_such_path()),
         ["metrics"] => return gauges::serve(cluster),
-        // kubectl reads this one as protobuf, in which an empty body is an empty document.
+        // kubectl reads this document as protobuf, in which an empty body is an empty document.
         ["openapi", "v2"] => return Ok([(header::CONTENT_TYPE, "application/octet-stream")].into_response()),
         ["api", "v1", "namespaces"] => discovery::namespaces(&cluster.view()),
         path => discovery::document(path).ok_or_else(no_such_path)?,
@@ -163,7 +163,7 @@ fn fixed(cluster: &Cluster, method: &Method, path: &[&str]) -> Result<Response> 
 async fn ready(cluster: &Cluster) -> Result<Response> {
     match tokio::time::timeout(READY_TIMEOUT, cluster.catch_up()).await {
         Ok(Ok(())) => Ok("ok\n".into_response()),
-        // The cause may name hosts, and anyone may ask.
+        // The cause is left out, because it may name hosts and this path needs no token.
         _ => Err(ApiError::unavailable("this controller cannot reach its store")),
     }
 }

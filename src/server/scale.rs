@@ -64,7 +64,7 @@ fn scaled(job: &Job, scale: &Value) -> Result<Object> {
     let spec = scale["spec"].as_object().filter(|spec| spec.keys().all(|field| field == "replicas"));
     let spec = spec.ok_or_else(|| ApiError::invalid_field(&target, "spec", "must be a map with only `replicas`"))?;
     let mut record = json!(job);
-    // Go's clients leave out a zero.
+    // Clients written in Go leave out a field that is zero, so a missing count means 0.
     record["spec"]["count"] = spec.get("replicas").filter(|count| !count.is_null()).cloned().unwrap_or(json!(0));
     for precondition in ["uid", "resourceVersion"] {
         record["metadata"][precondition] = scale["metadata"][precondition].clone();

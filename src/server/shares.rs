@@ -10,7 +10,7 @@ use super::error::{ApiError, Result};
 use crate::api::{Name, Role};
 
 pub struct Pool {
-    /// Follows a number in a refusal, as in "512 open watches".
+    /// What is counted. It follows the number in a refusal, as in "512 open watches".
     unit: &'static str,
     total: usize,
     /// Each scope has the whole `total` to itself. One that has nothing taken has no entry.
@@ -37,12 +37,12 @@ impl Pool {
         Arc::new(Self { unit, total, scopes: Mutex::default() })
     }
 
-    /// Takes one.
+    /// Takes one unit for the caller, or refuses if a limit is reached.
     pub fn take(self: &Arc<Self>, caller: &Caller) -> Result<Share> {
         self.take_in(&Name::default(), caller)
     }
 
-    /// Takes one of those that `scope` has, such as a node's streams.
+    /// Takes one unit from the total of `scope`, such as one of a node's streams.
     pub fn take_in(self: &Arc<Self>, scope: &Name, caller: &Caller) -> Result<Share> {
         let mut share = Share { scope: scope.clone(), pool: self.clone(), caller: caller.clone(), amount: 0 };
         share.grow(1)?;

@@ -1,7 +1,7 @@
 //! What a write to `/status` may change: the summaries that no decision reads.
 //!
-//! Grants, undos, deletions and liveness rest on the rest. The summaries are listed, and not the rest, so that a new
-//! field is out of reach until someone decides otherwise.
+//! Grants, undos, deletions and liveness depend on the other fields of a status. This file lists the writable fields
+//! and not the protected ones, so that a new field is protected by default.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -25,16 +25,17 @@ use crate::link::{Frame, Hub, Reader, Tunnel};
 /// Marks a request that one controller has passed to another, which must not pass it on.
 const FORWARDED: &str = "berth-forwarded";
 const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
-/// A frozen leader's kernel still accepts connections.
+/// The handshake needs its own limit, because the kernel of a frozen leader still accepts connections.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
-/// Longer than all that the leader may wait for.
+/// This is longer than all the waits that the leader may make for one request.
 const FORWARD_TIMEOUT: Duration = Duration::from_secs(45);
 
 struct Streams {
     cluster: Arc<Cluster>,
     hub: Arc<Hub>,
     peers: Connector,
-    /// By node. An agent has the same limit, but does not know whose streams it serves.
+    /// The open streams, counted for each node. An agent has the same limit, but cannot divide it among tokens, because
+    /// it does not know whose streams it serves.
     open_streams: Arc<Pool>,
 }
 
@@ -159,7 +160,7 @@ impl Streams {
         }
     }
 
-    /// The leader checks the caller's token for itself.
+    /// Passes the request on to the leader with the caller's token, which the leader checks again.
     async fn forward(&self, leader: &str, request: Request) -> Result<Response, ApiError> {
         let (parts, body) = request.into_parts();
         if parts.headers.contains_key(FORWARDED) {
@@ -182,7 +183,7 @@ impl Streams {
     }
 }
 
-/// Without a name, the first task that is not an init task.
+/// The task called `wanted`, or without a name the first task that is not an init task.
 fn choose_task(allocation: &Allocation, wanted: Option<Name>) -> Result<Name, ApiError> {
     let tasks = &allocation.spec.tasks;
     let found = tasks.iter().find(|task| wanted.as_ref().map_or(!task.init, |wanted| task.name == *wanted));

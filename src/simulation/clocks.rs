@@ -5,13 +5,13 @@ use crate::api::Timestamp;
 use crate::cache::Clock;
 
 const MILLIS_PER_HOUR: i64 = 3_600_000;
-/// Any two are further apart than the time that a cluster is given to converge.
+/// How far a clock may be off. Any two values differ by more than the time that a cluster is given to converge.
 const ERRORS_IN_HOURS: [i64; 5] = [-5, -2, 0, 2, 5];
 
 #[derive(Default)]
 pub struct WallClock {
     hours_ahead: i64,
-    /// The one that the host's latest process reads.
+    /// The clock that the host's latest process reads.
     in_use: Option<Clock>,
 }
 
@@ -21,7 +21,7 @@ impl World {
         Timestamp::from_millis(self.now().millis() + hours_ahead * MILLIS_PER_HOUR)
     }
 
-    /// For a new process, which must not repeat the uids of the last.
+    /// A clock for a new process. It has a new seed, so that the process does not repeat the uids of the one before.
     pub fn new_clock(&mut self, host: &str) -> Clock {
         let clock = Clock::simulated(self.time_on(host), self.dice.u64(..));
         self.wall_clocks.entry(host.into()).or_default().in_use = Some(clock.clone());
@@ -36,7 +36,7 @@ impl World {
         }
     }
 
-    /// Forwards or back, by hours.
+    /// Sets the host's clock forwards or back by some hours, at random.
     pub fn step_clock(&mut self, host: &str) {
         let before = self.wall_clocks.get(host).map_or(0, |clock| clock.hours_ahead);
         let after = self.pick(ERRORS_IN_HOURS.into_iter().filter(|hours| *hours != before)).unwrap();

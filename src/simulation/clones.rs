@@ -14,7 +14,7 @@ fn clone_of(node: &str) -> Name {
 }
 
 impl Site {
-    /// Returns the name of the new machine, which is thrown away after `lifetime`.
+    /// Starts a cloned agent, and returns the name of its machine, which is thrown away after `lifetime`.
     pub async fn clone_machine(&self, node: &str, lifetime: Duration) -> Option<Name> {
         let stored = stored_node(&self.world, node).await?;
         let name = clone_of(node);
@@ -42,7 +42,7 @@ impl Site {
 }
 
 impl World {
-    /// It comes before anything that frees the node's name, or the clone would rightly become the node.
+    /// Call this before anything that frees the node's name, or the cloned agent would rightly take over the node.
     pub fn throw_away_clone(&mut self, node: &str) {
         let clone = clone_of(node);
         if self.machines.contains_key(&clone) {

@@ -1,4 +1,5 @@
-//! Once the faults end: the cluster converges, falls silent, and leaves nothing behind when all is deleted.
+//! Checks that once the faults end, the cluster converges, stops writing, and leaves nothing behind when everything is
+//! deleted.
 
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use crate::api::{
 };
 use crate::view::View;
 
-/// Longer than every back-off and the drift interval.
+/// How long the store must go without a write. It is longer than every back-off and the drift interval.
 const SILENCE: Duration = Duration::from_secs(70);
 const LOOK_EVERY: Duration = Duration::from_secs(5);
 
@@ -73,7 +74,8 @@ impl Site {
 }
 
 impl World {
-    /// Mends only what could never be satisfied as it is written, so that nothing merely stuck gets a push.
+    /// The next request that corrects something that could never be satisfied as it is written. Nothing else is
+    /// touched, because a write could wake a record that is stuck, and so hide a bug.
     pub fn next_correction(&mut self, view: &View) -> Option<Request> {
         let traits = self.storage.traits;
         let plugin_part = manifests::plugin(&traits).into_iter().find(|part| is_amiss(view, part));
@@ -87,7 +89,7 @@ impl World {
         })
     }
 
-    /// A record that asks for what is gone or taken, or that holds a volume which is to go.
+    /// A record to delete: it asks for something that is gone or taken, or it holds a volume that is being deleted.
     fn hopeless(&self, view: &View) -> Option<Ref> {
         let storage = &self.storage;
         let volume = |name: &Name| view.volumes.get(&manifests::target(Kind::Volume, name).key());
@@ -115,9 +117,10 @@ impl World {
                 return Some(volume.reference());
             }
             let claims = view.attachments_of_volume(&volume.key()).iter().flat_map(|it| &it.status.claims);
-            let mut holders = claims.filter_map(|claim| view.allocations.get(&volume.key().sibling(&claim.allocation)));
-            if let Some(holder) = holders.find(|holder| volume.is_deleting() && holder.is_wanted()) {
-                return Some(holder.reference());
+            let mut allocations =
+                claims.filter_map(|claim| view.allocations.get(&volume.key().sibling(&claim.allocation)));
+            if let Some(allocation) = allocations.find(|allocation| volume.is_deleting() && allocation.is_wanted()) {
+                return Some(allocation.reference());
             }
             if let Some(job) = overbooker(view, volume) {
                 return Some(job);
@@ -130,7 +133,7 @@ impl World {
         view.snapshots.iter().find(|it| !it.is_deleting() && is_hopeless(it)).map(|it| it.reference())
     }
 
-    /// What was asked for really runs, the records say so, and nothing else is left.
+    /// Checks that the tasks that were asked for really run, that the records say so, and that nothing else is left.
     pub fn has_converged(&self, view: &View) -> Verdict {
         require(view.count(Kind::Node) == NODES.len(), || "a node has not joined".into())?;
         for kind in
@@ -142,15 +145,15 @@ impl World {
         let mut expected = 0;
         for job in view.jobs.iter() {
             let version = &job.spec.tasks[0].env["VERSION"];
-            let copies = running().filter(|task| task.job == *job.name() && task.version == *version).count();
-            let wanted = if job.spec.r#type == JobType::Batch { 0 } else { copies_of(job) };
-            require(copies == wanted, || format!("{} has {copies} tasks running, not {wanted}", job.reference()))?;
+            let tasks = running().filter(|task| task.job == *job.name() && task.version == *version).count();
+            let wanted = if job.spec.r#type == JobType::Batch { 0 } else { wanted_allocations(job) };
+            require(tasks == wanted, || format!("{} has {tasks} tasks running, not {wanted}", job.reference()))?;
             expected += wanted;
         }
         require(running().count() == expected, || "a task runs that no job wants".into())?;
         for (node, machine) in &self.machines {
             for (path, mount) in &machine.mounts {
-                let is_used = self.users_of(&mount.disk).iter().any(|user| user.node == *node);
+                let is_used = self.users_of(&mount.disk).iter().any(|task| task.node == *node);
                 require(is_used && !mount.is_severed, || format!("{} is idle on {node} at {path:?}", mount.disk))?;
             }
         }
@@ -170,7 +173,7 @@ impl World {
     fn next_deletion(&mut self, view: &View) -> Option<Request> {
         let kinds = [Kind::Job, Kind::Volume, Kind::Snapshot, Kind::Plugin, Kind::Secret];
         let records = kinds.into_iter().flat_map(|kind| view.list(kind, None, None));
-        // A Plugin that nobody applied, or that is on its way, is Berth's to remove.
+        // Berth itself must remove a Plugin that no user applied, and any record that is already being deleted.
         let is_implicit = |object: &Object| matches!(object, Object::Plugin(plugin) if plugin.status.implicit);
         let left = records.filter(|object| !object.metadata().is_deleting() && !is_implicit(object));
         self.pick(left).map(|object| Request::Delete(object.reference()))
@@ -197,30 +200,30 @@ impl World {
     }
 }
 
-/// A cluster with a schedule never falls silent.
+/// Removes one snapshot schedule, because a cluster that has a schedule never stops writing.
 fn end_a_schedule(view: &View) -> Option<Request> {
     let volume = view.volumes.iter().find(|volume| volume.spec.snapshots.is_some())?;
     Some(Request::Patch(volume.reference(), json!({"snapshots": null})))
 }
 
-fn copies_of(job: &Job) -> usize {
+fn wanted_allocations(job: &Job) -> usize {
     if job.spec.r#type == JobType::System { NODES.len() } else { job.spec.count as usize }
 }
 
-/// A job with which `volume` has more users than its access mode admits.
+/// A job that takes the number of allocations using `volume` past what its access mode admits.
 fn overbooker(view: &View, volume: &Volume) -> Option<Ref> {
     let mode = volume.spec.access_mode;
     let mut nodes = 1;
-    let mut users = 0;
+    let mut allocations = 0;
     let mut writers = 0;
     let overbooks = |job: &&std::sync::Arc<Job>| {
         for mount in job.spec.tasks[0].mounts.iter().filter(|mount| mount.volume.as_ref() == Some(volume.name())) {
-            users += copies_of(job);
-            // Berth makes the mounts of a reader's volume read-only.
-            writers += if mount.read_only || !admits(mode, 1, 1, 1) { 0 } else { copies_of(job) };
+            allocations += wanted_allocations(job);
+            // If the access mode admits no writer, Berth makes the mounts read-only.
+            writers += if mount.read_only || !admits(mode, 1, 1, 1) { 0 } else { wanted_allocations(job) };
             nodes = if job.spec.r#type == JobType::System { NODES.len() } else { nodes };
         }
-        !admits(mode, nodes, users, writers)
+        !admits(mode, nodes, allocations, writers)
     };
     view.jobs.iter().find(overbooks).map(|job| job.reference())
 }

@@ -1,4 +1,4 @@
-//! What goes wrong. Each run has only some of the faults, so that none hides what another would show.
+//! The faults that the simulation injects. Each run has only some, so that one does not hide what another would show.
 
 use std::time::Duration;
 
@@ -29,7 +29,7 @@ pub enum Fault {
     TaskIgnoresStop,
 }
 
-/// The highest chance of each, at every opportunity.
+/// Each fault, with the highest chance that a run may give it of striking at each opportunity.
 pub const WEATHER: [(Fault, f64); 16] = [
     (Fault::WriteLost, 0.04),
     (Fault::WriteReplyLost, 0.04),
@@ -49,7 +49,7 @@ pub const WEATHER: [(Fault, f64); 16] = [
     (Fault::TaskIgnoresStop, 0.5),
 ];
 
-/// A fault that comes at a moment of its own.
+/// A fault that the run triggers at a time of its choosing, unlike a [`Fault`], which strikes during an operation.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Incident {
     ControllerCrashes,
@@ -117,10 +117,10 @@ impl World {
 }
 
 impl Site {
-    /// Counts the incident only if it found something to hit.
+    /// Makes the incident happen. It is counted only if it found something to hit.
     pub async fn strike(&mut self, incident: Incident) -> Option<()> {
         if matches!(incident, Incident::Fence | Incident::LiveNodeFenced | Incident::PowerOff) {
-            // Otherwise most runs would soon have no machine left.
+            // Bring one machine back first, or most runs would soon have no machine left.
             let spare = self.world.lock().pick(NODES)?;
             self.power_on(spare);
             self.make_room().await;
@@ -165,7 +165,8 @@ impl Site {
         Some(())
     }
 
-    /// The leader is of a later release than the agent, until that is upgraded and so restarts.
+    /// Makes the leader act as a later release than the agent. After `upgraded_after` the agent is upgraded, which
+    /// restarts it.
     pub fn outdate_agent(&self, node: &str, upgraded_after: Duration) {
         self.world.lock().machine(node).agent_is_outdated = true;
         let world = self.world.clone();
@@ -184,7 +185,8 @@ impl Site {
         self.fence(node).await;
         let target = super::manifests::target(Kind::Node, node);
         self.read(|view, _| view.object(&target)).await?;
-        // A backup knows only the old machine, and the new one could not join it without a wrong fence.
+        // The backup is dropped because it knows only the old machine. After a restore, the new machine could join only
+        // through a fence that is not true.
         self.backup = None;
         let mut world = self.world.lock();
         let old = world.machine(node);
@@ -196,7 +198,7 @@ impl Site {
 }
 
 impl World {
-    /// Returns whom it hit.
+    /// Makes the incident happen, and returns the name of the controller or machine that it hit.
     fn strike(&mut self, incident: Incident, node: &str) -> Option<Name> {
         let outage = self.outage();
         let steps = self.dice.u32(1..=40);

@@ -1,6 +1,6 @@
-//! Holds what becomes of disks and snapshots against the records that stand for them.
+//! Checks what happens to disks and snapshots in the storage against the records that stand for them.
 //!
-//! Only metadata and specs are read. They say what users asked for, where a status says what Berth believes.
+//! Only metadata and specs are read, because they say what users asked for. A status says only what Berth believes.
 
 use std::collections::BTreeMap;
 
@@ -35,7 +35,8 @@ impl Owner {
         serde_json::from_slice(record).unwrap()
     }
 
-    /// Berth names what it makes after the record's uid.
+    /// Whether the disk or snapshot called `name` was made for this record. Berth ends such a name with the record's
+    /// uid.
     fn made(&self, name: &str) -> bool {
         name.ends_with(&self.metadata.uid.to_string())
     }
@@ -96,7 +97,7 @@ impl World {
         let disks = self.storage.disks.iter().map(|(id, disk)| (id, &disk.name));
         let snapshots = self.storage.snapshots.iter().map(|(id, snapshot)| (id, &snapshot.name));
         let Some((id, _)) = disks.chain(snapshots).find(|(_, name)| gone.made(name)) else { return };
-        // A restore may have made Berth forget it, or have left it with two records.
+        // The disk or snapshot may rightly remain if a restore made Berth forget it, or left it with two records.
         if self.storage.kept.contains(id) || self.owners().iter().any(|other| other.adopts(id)) {
             return;
         }

@@ -1,4 +1,4 @@
-//! The fence of a machine that is running and heard.
+//! Fences a machine that is still running and heard.
 
 use std::time::Duration;
 
@@ -13,13 +13,13 @@ use crate::cache::prefix_of;
 use crate::store::Store;
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
-/// No leader takes a node for silent before this.
+/// No leader counts a node as silent before this much time without a message.
 const NEARLY_SILENT: Duration = NODE_TIMEOUT.saturating_sub(Duration::from_secs(2));
-/// A user's write has landed by then, or never will.
+/// After this long, a user's write has either been stored or never will be.
 const LONGEST_WRITE: Duration = Duration::from_secs(20);
 
 impl Site {
-    /// Whether the fence was acknowledged.
+    /// Fences the node if it is steadily heard. Returns whether the fence was acknowledged.
     pub async fn fence_live(&self, node: &str) -> bool {
         let is_stored_as_heard = stored_node(&self.world, node).await.is_some_and(|node| node.status.heartbeating);
         if !is_stored_as_heard || !self.world.lock().is_steadily_heard(node) {
@@ -44,8 +44,8 @@ pub async fn stored_node(world: &Shared, node: &str) -> Option<Node> {
     Some(serde_json::from_slice(&entry.value).unwrap())
 }
 
-/// Berth takes the fence of a silent node on trust. So if the machine falls silent while the fence stands, and has not
-/// let go of everything, the operator makes the fence true.
+/// Plays an operator who keeps the fence true. Berth trusts the fence of a silent node, so the machine is turned off if
+/// it falls silent while it is fenced and still has tasks or mounts.
 async fn turn_off_if_silent(world: Shared, node: Name) {
     let began = Instant::now();
     while began.elapsed() < LONGEST_WRITE || stored_node(&world, &node).await.is_some_and(|node| node.spec.fenced) {
@@ -60,7 +60,7 @@ async fn turn_off_if_silent(world: Shared, node: Name) {
         }
         sleep(LOOK_EVERY).await;
     }
-    // The other machines were turned on when the faults ended.
+    // The other machines were turned on when the faults ended, so this one must not stay off.
     if world.lock().faults_have_ended {
         power_on(&world, &node);
     }

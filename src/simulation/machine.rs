@@ -1,4 +1,4 @@
-//! A machine under its agent: tasks that outlive the agent, and a journal that a power cut can tear.
+//! The machine that an agent runs on. Its tasks outlive the agent, and a power cut can cut its journal short.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -21,29 +21,30 @@ use crate::agent::{Host, Resolver};
 use crate::api::{Name, Sensitive};
 use crate::workload::{self, Drivers, Error, Exit, Launch, PullProgress, Runtime, State, TaskId};
 
-/// A detach that a node's silence allowed may land this long after the node is back: a deadline and its grace.
+/// A detach that a node's silence allowed may land this long after the node is back, which is the call's landing
+/// window.
 const DETACH_OUTLASTS_SILENCE: Duration = Duration::from_secs(15);
 
 pub struct Machine {
     /// The name under which its agent joins.
     pub node: Name,
-    /// What tells its data folder from a copy.
+    /// Where its data folder is, which tells the original folder from a copy.
     pub place: Name,
-    /// Present while it is on.
+    /// Present while the machine is on, and cancelled when it is turned off.
     pub power: Option<CancellationToken>,
     pub boots: u32,
     pub booted: Instant,
     /// How many machines have had this name before.
     pub predecessors: u32,
     pub agent: Life,
-    /// Its orders have a field that its agent does not know.
+    /// If set, the machine's orders get a field that its agent does not know.
     pub agent_is_outdated: bool,
     pub cut_off_until: Instant,
     pub tasks: BTreeMap<TaskId, Task>,
     pub task_started: Arc<Notify>,
     pub mounts: BTreeMap<PathBuf, Mount>,
     pub journal: Vec<u8>,
-    /// How much of the journal a power cut leaves for sure.
+    /// How many bytes of the journal are sure to survive a power cut.
     synced: usize,
     heard: Instant,
     may_be_detached_until: Instant,
@@ -56,10 +57,10 @@ pub struct Task {
     pub job: Name,
     pub allocation: Name,
     pub version: String,
-    /// Each target path that it stands on, and whether it writes there.
+    /// Each target path that the task has mounted, and whether the task writes there.
     pub mounts: Vec<(PathBuf, bool)>,
     pub plugin: Option<workload::PluginPaths>,
-    /// Present if its record is damaged. Until then, the runtime cannot rebuild the record of a live run.
+    /// Present if the task's record is damaged. Until this time, the runtime cannot rebuild the record of a live run.
     unreadable_until: Option<Instant>,
 }
 
@@ -125,7 +126,7 @@ impl Machine {
         !self.mounts.is_empty() || self.running().any(|task| task.plugin.is_none())
     }
 
-    /// For how long the true leader has not heard it.
+    /// How long it is since the leader that holds the current term last heard this machine.
     pub fn silence(&self) -> Duration {
         self.heard.elapsed()
     }
@@ -160,7 +161,7 @@ impl World {
         machine.journal.truncate(machine.synced);
     }
 
-    /// Without a code, nobody saw it end.
+    /// Ends a running task. A `code` of `None` means that nothing observed its exit, as in a power cut.
     pub fn end_task(&mut self, node: &str, id: &TaskId, code: Option<i32>) {
         let finished = self.task_time(node);
         let Some(task) = self.machine(node).tasks.get_mut(id) else { return };
@@ -175,7 +176,8 @@ impl World {
         jiff::Timestamp::from_millisecond(self.time_on(node).millis()).unwrap()
     }
 
-    /// A machine that boots starts its plugins before it hears from the leader, and so does an exact image of it.
+    /// Checks that the task is not running already. A plugin is checked only against its own machine, because a machine
+    /// that boots starts its plugins before it hears from the leader, and so does an exact image of it.
     fn check_runs_once(&mut self, node: &Name, launch: &Launch) {
         let mut rivals = self.machines.iter().filter(|(name, _)| *name == node || launch.plugin.is_none());
         let rival = rivals.find(|(_, machine)| machine.tasks.get(&launch.id).is_some_and(Task::is_running));
@@ -219,7 +221,8 @@ impl Process {
         task.map_or((State::Absent, None), |task| (task.state, Some(task.ended.clone())))
     }
 
-    /// What the runtime makes of the task's record. How a run ended is lost with its record.
+    /// The state that the runtime reads from the task's record. If the record of an ended run is damaged, how the run
+    /// ended is lost and the task reads as absent.
     fn read_record(&self, id: &TaskId) -> workload::Result<State> {
         let mut world = self.world.lock();
         let tasks = &mut world.machine(&self.name).tasks;
@@ -237,7 +240,7 @@ impl Process {
         Err(Error::Unreadable("the task's record is damaged".into()))
     }
 
-    /// Whatever becomes of the agent meanwhile.
+    /// Ends the task after `delay`, even if the agent crashes meanwhile.
     fn end_task_in(&self, id: &TaskId, delay: Duration) {
         let (Self { world, name, .. }, id, (_, ended)) = (self.clone(), id.clone(), self.state(id));
         tokio::spawn(async move {

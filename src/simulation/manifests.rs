@@ -24,7 +24,7 @@ pub fn record(kind: Kind, name: &str, spec: Value) -> Object {
     Object::deserialize_as(kind, json!({"metadata": metadata, "spec": spec})).unwrap()
 }
 
-/// All that makes the plugin work.
+/// All the records that the plugin needs: its Plugin, its Jobs and perhaps a Secret.
 pub fn plugin(traits: &Traits) -> Vec<Object> {
     let settings = json!({
         "timeouts": {"default": "5s", "attach": "10s", "detach": "10s"},
@@ -61,12 +61,12 @@ pub fn jobs_of_other_driver(traits: &Traits) -> Vec<Object> {
     jobs.map(swap).collect()
 }
 
-/// The storage tells a scheduled snapshot by its parameters.
+/// A snapshot schedule. The simulated storage recognises a scheduled snapshot by its parameters.
 pub fn snapshot_schedule() -> Value {
     json!({"cron": "*/15 * * * * *", "keep": SNAPSHOTS_KEPT, "parameters": {"scheduled": "true"}})
 }
 
-/// The storage reads the access mode from the parameters.
+/// A Volume's spec. The access mode is repeated in the parameters, from which the simulated storage reads it.
 pub fn volume_spec(traits: &Traits, mode: AccessMode, reclaim: Reclaim) -> Value {
     json!({
         "plugin": PLUGIN,

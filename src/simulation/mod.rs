@@ -1,8 +1,9 @@
 //! A whole cluster on one thread with a paused clock, under faults that a seed picks. `docs/testing.md` says what
 //! it checks.
 //!
-//! Admission, `leader` and `agent` are the real ones. The store's wire, the links, machines, plugins and disks are
-//! simulated behind their traits, and safety is judged from those alone. It stays away from real I/O and real time.
+//! Admission, `leader` and `agent` are the real code. The connection to the store, the links, machines, plugins and
+//! disks are simulated behind their traits, and safety is judged from those alone. It uses no real I/O and no real
+//! time.
 
 mod clocks;
 mod clones;

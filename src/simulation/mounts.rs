@@ -1,4 +1,4 @@
-//! CSI's node service, and who really stands on each disk.
+//! Simulates CSI's node service, and tracks which tasks really use each disk.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -14,7 +14,7 @@ pub struct Mount {
     /// For a target path: the staging path that it comes from.
     pub staging: Option<PathBuf>,
     pub read_only: bool,
-    /// The disk was detached under it, so no write gets through.
+    /// The disk was detached while it was mounted here, so no write gets through.
     pub is_severed: bool,
 }
 
@@ -44,9 +44,10 @@ impl World {
                 self.mount(node, target, disk, staging.clone(), *read_only)?;
             }
             (NodeRequest::Unpublish { target }, _) => {
-                let user = self.machines[node].running().find(|task| task.mounts.iter().any(|(at, _)| at == target));
-                if let Some(user) = user.map(|task| task.allocation.clone()) {
-                    self.violate(Check::NoTeardownUnderUser, format_args!("{disk} is unpublished under {user}"));
+                let mounting =
+                    self.machines[node].running().find(|task| task.mounts.iter().any(|(at, _)| at == target));
+                if let Some(allocation) = mounting.map(|task| task.allocation.clone()) {
+                    self.violate(Check::NoTeardownUnderUser, format_args!("{disk} is unpublished under {allocation}"));
                 }
                 self.machine(node).mounts.remove(target);
             }
@@ -105,33 +106,33 @@ impl World {
     }
 
     pub fn users_of(&self, disk: &Name) -> Vec<User> {
-        let mut users = Vec::new();
+        let mut tasks = Vec::new();
         for (node, machine) in &self.machines {
             for (task, (path, writes)) in machine.running().flat_map(|task| task.mounts.iter().map(move |m| (task, m)))
             {
                 if let Some(mount) = machine.mounts.get(path).filter(|mount| mount.disk == *disk && !mount.is_severed) {
                     let node = node.clone();
                     let allocation = task.allocation.clone();
-                    users.push(User { node, allocation, writes: *writes && !mount.read_only });
+                    tasks.push(User { node, allocation, writes: *writes && !mount.read_only });
                 }
             }
         }
-        users
+        tasks
     }
 
-    /// A task has just started on `target`.
+    /// Checks the disk's access mode when a task has just started with a mount of `target`.
     pub fn check_users(&mut self, node: &Name, target: &Path) {
         let Some(id) = self.machines[node].mounts.get(target).map(|mount| mount.disk.clone()) else {
             return self.violate(Check::TaskHasItsMounts, format_args!("nothing is mounted on {node} at {target:?}"));
         };
-        let users = self.users_of(&id);
+        let tasks = self.users_of(&id);
         let Ok(disk) = self.storage.disk(&id) else { return };
         let mode = disk.mode;
         let last_node = disk.last_used_on.replace(node.clone());
-        let nodes: BTreeSet<_> = users.iter().map(|user| &user.node).collect();
-        if !admits(mode, nodes.len(), users.len(), users.iter().filter(|user| user.writes).count()) {
-            self.violate(Check::OneWriter, format_args!("{id} is {mode}, and is used by {users:?}"));
-        } else if users.len() > 1 {
+        let nodes: BTreeSet<_> = tasks.iter().map(|task| &task.node).collect();
+        if !admits(mode, nodes.len(), tasks.len(), tasks.iter().filter(|task| task.writes).count()) {
+            self.violate(Check::OneWriter, format_args!("{id} is {mode}, and is used by {tasks:?}"));
+        } else if tasks.len() > 1 {
             self.count(node, Milestone::VolumeShared);
         } else if last_node.is_some_and(|last| last != *node) {
             self.count(node, Milestone::VolumeMoved);
@@ -139,11 +140,11 @@ impl World {
     }
 }
 
-/// Written apart from [`AccessMode::access`], so that a mistake there is caught.
-pub fn admits(mode: AccessMode, nodes: usize, users: usize, writers: usize) -> bool {
+/// Whether the access mode admits this use. It does not call [`AccessMode::access`], so that a mistake there is caught.
+pub fn admits(mode: AccessMode, nodes: usize, tasks: usize, writers: usize) -> bool {
     match mode {
-        AccessMode::SingleNodeWriter => users <= 1,
-        AccessMode::SingleNodeReader => users <= 1 && writers == 0,
+        AccessMode::SingleNodeWriter => tasks <= 1,
+        AccessMode::SingleNodeReader => tasks <= 1 && writers == 0,
         AccessMode::SingleNodeMultiWriter => nodes <= 1,
         AccessMode::MultiNodeReader => writers == 0,
         AccessMode::MultiNodeSingleWriter => writers <= 1,

@@ -25,10 +25,10 @@ impl Dialer for Process {
         if world.machine(&self.name).cut_off_until > Instant::now() {
             return Err(unreachable());
         }
-        let doors = world.controllers.iter().filter(|(_, controller)| !controller.life.ended.is_cancelled());
-        let doors = doors.filter_map(|(name, controller)| Some((name.clone(), controller.arrivals.clone()?)));
-        let doors: Vec<_> = doors.filter(|(_, arrivals)| !arrivals.is_closed()).collect();
-        let (leader, arrivals) = world.pick(doors).ok_or_else(unreachable)?;
+        let leaders = world.controllers.iter().filter(|(_, controller)| !controller.life.ended.is_cancelled());
+        let leaders = leaders.filter_map(|(name, controller)| Some((name.clone(), controller.arrivals.clone()?)));
+        let leaders: Vec<_> = leaders.filter(|(_, arrivals)| !arrivals.is_closed()).collect();
+        let (leader, arrivals) = world.pick(leaders).ok_or_else(unreachable)?;
 
         let hello = world.transmit_hello(&self.name, hello).ok_or_else(unreachable)?;
         let ((up, agent_says), (to_leader, leader_hears)) = (mpsc::channel(16), mpsc::channel(16));
@@ -62,7 +62,7 @@ struct Wire {
 }
 
 impl Wire {
-    /// One direction, until the link breaks.
+    /// Carries the messages of one direction until the link breaks.
     async fn carry<T>(
         &self,
         mut from: mpsc::Receiver<T>,
@@ -85,7 +85,7 @@ impl Wire {
                 (world.millis(0..=longest), world.machine(name).cut_off_until)
             };
             if cut_off_until > Instant::now() {
-                // The far end learns nothing of it, even if the near end hangs up.
+                // The far end learns nothing during a partition, even if the near end hangs up.
                 sleep_until(cut_off_until).await;
             }
             if !delay.is_zero() {
@@ -103,7 +103,8 @@ impl Wire {
 }
 
 impl World {
-    /// Only the true leader's ear ends a node's silence.
+    /// Notes that `controller` has heard the node. That ends the node's silence only if the controller holds the
+    /// current term.
     fn hear(&mut self, node: &Name, controller: &Name) {
         if self.records.term == Some(self.controllers[controller].term) {
             self.machine(node).end_silence();

@@ -10,7 +10,7 @@ pub const PROVIDER: &str = "other.example";
 
 pub fn serve_controller(request: &Request) -> Result<Reply, CallError> {
     match request {
-        // CSI has the undo of what does not exist succeed.
+        // In CSI, undoing something that does not exist succeeds.
         Request::DeleteVolume { .. } | Request::DeleteSnapshot { .. } | Request::Detach { .. } => Ok(Reply::Done),
         Request::CreateVolume(_) => Err(refusal(Code::ResourceExhausted, "the other storage is full")),
         Request::ListPublished { .. } => Ok(Reply::Published { disks: Vec::new(), next: String::new() }),

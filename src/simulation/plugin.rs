@@ -1,4 +1,4 @@
-//! The way to a plugin instance, on which calls fail, hang, and land after their caller has given up.
+//! The connection to a plugin instance, on which calls fail, hang, and land after their caller has given up.
 
 use std::future::pending;
 use std::path::Path;
@@ -21,7 +21,7 @@ use crate::api::{
 };
 use crate::csi::{self, Connection, Connector, NodeCall, NodeRequest};
 
-/// The plugin's share of a call's grace of five seconds.
+/// How long after its timeout a call may land in the plugin. This is the plugin's share of the five seconds of grace.
 const MOST_LATENESS_MILLIS: u64 = 2500;
 
 /// What becomes of one call.
@@ -83,7 +83,8 @@ struct Instance {
 }
 
 impl Instance {
-    /// The effect has a task of its own, since it outlives both the caller and the instance.
+    /// Makes one call. Its effect runs in a separate tokio task, because it can outlive both the caller and the
+    /// instance.
     async fn call<T: Send + 'static>(
         &self,
         method: &str,
@@ -205,9 +206,9 @@ impl csi::Plugin for Instance {
             NodeRequest::Grow { path, .. } => ("NodeExpandVolume", Some(path)),
             NodeRequest::Stats { path } => ("NodeGetVolumeStats", Some(path)),
         };
-        // An allocation's name ends as its uid begins.
-        let user = path.and_then(|path| path.file_name()?.to_str()).unwrap_or_default();
-        let about = format!("{} {user:.5}", call.disk);
+        // The trace shows the start of the allocation's uid, which is also the end of the allocation's name.
+        let allocation = path.and_then(|path| path.file_name()?.to_str()).unwrap_or_default();
+        let about = format!("{} {allocation:.5}", call.disk);
         let limit = call.timeout;
         let call = call.clone();
         if self.is_other_driver {

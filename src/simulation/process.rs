@@ -1,4 +1,5 @@
-//! One run of a controller or an agent. A crash takes its tasks and memory, and can come between any two effects.
+//! One run of a controller or an agent. A crash ends its tokio tasks and loses its memory, and can come between any two
+//! effects.
 
 use std::future::{pending, poll_fn};
 use std::pin::pin;
@@ -12,13 +13,13 @@ use tokio_util::sync::CancellationToken;
 use super::world::{Check, Shared};
 use crate::api::Name;
 
-/// A paused clock moves only when everyone sleeps, so a loop that never does would hang the run.
+/// A paused clock moves only when every task sleeps, so a loop that never sleeps would hang the run without this limit.
 const MOST_POLLS_PER_INSTANT: u32 = 20_000;
 
 #[derive(Clone, Default)]
 pub struct Life {
     pub ended: CancellationToken,
-    /// How many more steps it takes; 0 is no limit.
+    /// How many more steps the process takes before it crashes; 0 is no limit.
     fuse: Arc<AtomicU32>,
 }
 
@@ -36,12 +37,13 @@ pub struct Process {
 }
 
 impl Process {
-    /// It ends with `host` at the latest.
+    /// A new process, which ends at the latest when `host` is cancelled.
     pub fn new(world: &Shared, name: &Name, host: &CancellationToken) -> Self {
         Self { world: world.clone(), name: name.clone(), life: Life { ended: host.child_token(), ..Life::default() } }
     }
 
-    /// Comes before and after each effect. Tokio drops a crashed process's tasks one by one, so they stop here.
+    /// A point at which the process may crash, called before and after each effect. It never returns after a crash,
+    /// because tokio drops the process's tasks one by one and the remaining ones must have no further effect.
     pub async fn step(&self) {
         if self.life.fuse.try_update(Relaxed, Relaxed, |steps| steps.checked_sub(1)) == Ok(1) {
             self.life.ended.cancel();

@@ -1,4 +1,5 @@
-//! Stories with names, each of which once broke a promise. Seeds change their meaning as the code changes; these do not.
+//! Named scenarios, each of which once failed a check. What a seed does changes with the code, while these stay the
+//! same.
 
 mod hazards;
 
@@ -16,7 +17,7 @@ use super::world::{Check, NODES, World};
 use crate::api::{AccessMode, JobType, Kind, Name, Object, Reason, Reclaim};
 use crate::view::View;
 
-/// The first that the storage makes.
+/// The id of the first disk that the storage makes.
 const DISK: Name = Name::new_static("disk1");
 
 /// Plays `story` under a few timings, on a site where the job `db` writes to the volume `v0`.
@@ -127,7 +128,7 @@ fn a_restore_does_not_believe_the_fences_in_its_backup() {
         for elsewhere in NODES.into_iter().filter(|name| *name != other) {
             site.patch(Kind::Node, elsewhere, json!({"drain": true})).await;
         }
-        site.until(|_, world| world.users_of(&DISK).iter().any(|user| user.node == other)).await;
+        site.until(|_, world| world.users_of(&DISK).iter().any(|task| task.node == other)).await;
         site.world.lock().machine(other).cut_off_until = Instant::now() + seconds(120);
         site.restore().await;
         sleep(seconds(120)).await;
@@ -187,18 +188,19 @@ fn a_node_that_returns_before_the_leader_sees_it_lost_has_its_allocations_back()
 fn a_node_that_redials_a_leader_who_is_behind_the_store_is_not_lost() {
     play(Traits { cuts_off: true, ..Traits::PLAIN }, async |site| {
         let node = site.writer();
-        let copies = async || site.read(|view, _| view.allocations.iter().map(|it| it.uid()).collect::<Vec<_>>()).await;
-        let before = copies().await;
+        let allocation_uids =
+            async || site.read(|view, _| view.allocations.iter().map(|it| it.uid()).collect::<Vec<_>>()).await;
+        let before = allocation_uids().await;
         site.lag_leader(seconds(60));
         site.patch(Kind::Node, &node, json!({"unschedulable": true})).await;
         site.world.lock().machine(&node).cut_off_until = Instant::now() + seconds(6);
         sleep(seconds(90)).await;
-        assert_eq!(copies().await, before);
+        assert_eq!(allocation_uids().await, before);
     });
 }
 
 #[test]
-fn a_sharer_follows_a_holder_whose_node_has_come_back() {
+fn an_allocation_that_shares_a_volume_follows_one_whose_node_has_come_back() {
     play(Traits::PLAIN, async |site| {
         let spec = volume_spec(&site.traits, AccessMode::SingleNodeMultiWriter, Reclaim::Delete);
         site.apply(record(Kind::Volume, "v1", spec)).await;
@@ -219,7 +221,7 @@ fn a_restore_undoes_in_order_what_the_backup_does_not_know() {
         site.readopt_as("v1").await;
         site.settle().await;
         site.world.lock().weather.insert(Fault::TaskIgnoresStop, 1.0);
-        // The second finds the node with orders from the first.
+        // The second restore finds the node with orders from the first.
         for _ in 0..2 {
             site.restore().await;
             sleep(seconds(10)).await;

@@ -1,4 +1,4 @@
-//! A user deletes a Volume or a Snapshot, thinks better of it while the call is on its way, and adopts what is left.
+//! A user deletes a Volume or a Snapshot, changes their mind while the call is in flight, and adopts what is left.
 
 use std::time::Duration;
 
@@ -12,12 +12,13 @@ use super::world::World;
 use crate::api::{Kind, Name, Object, Reclaim, Ref};
 use crate::view::View;
 
-/// After the call's deadline, and within its grace.
+/// When the delete lands: after the call's timeout, but within its landing window.
 const LATE: Duration = Duration::from_millis(7400);
 const LONGEST_WAIT_FOR_CALL: Duration = Duration::from_secs(10);
 
 impl Site {
-    /// Whether the delete was sent, and is due to land late. `adopter` names the record that is to adopt `id`.
+    /// Deletes `owner`, and then retains and adopts `id` under the name `adopter`. Returns whether the delete call was
+    /// sent, and so is due to land late.
     pub async fn take_back_deletion(&self, owner: &Ref, id: &Name, adopter: &str) -> bool {
         let method = if owner.kind == Kind::Volume { "DeleteVolume" } else { "DeleteSnapshot" };
         let set_reclaim = |reclaim: Reclaim| Request::Patch(owner.clone(), json!({"reclaim": reclaim}));

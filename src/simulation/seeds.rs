@@ -1,4 +1,4 @@
-//! Runs that a seed writes. `hack/simulate` runs many, or replays one.
+//! Runs that are generated from a seed. `hack/simulate` runs many, or replays one.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
@@ -15,7 +15,7 @@ use super::users::{ACTIONS, Action};
 use super::world::{Counts, Milestone};
 
 const SEEDS: Range<u64> = 0..200;
-/// A batch stops after this many, since the rest are likely to be the same fault.
+/// A batch stops after this many failures, since the rest are likely to have the same cause.
 const MOST_FAILURES: usize = 20;
 
 /// `BERTH_WITHOUT` names incidents and actions to leave out, which shows what a failure depends on.
@@ -77,7 +77,7 @@ impl Site {
         }
     }
 
-    /// The next thing comes in the midst of the last, or after it has settled.
+    /// Waits a random time, so that the next action may come while the last is under way, or after it has settled.
     async fn pause(&self) {
         let pause = {
             let mut world = self.world.lock();
@@ -88,7 +88,7 @@ impl Site {
     }
 }
 
-/// Fails with every seed that broke a promise.
+/// Runs the seeds, and panics with a list of those that failed a check.
 fn run_all(seeds: Range<u64>) -> Counts {
     let next = AtomicU64::new(seeds.start);
     let failures = Mutex::new(Vec::new());

@@ -33,20 +33,20 @@ use crate::{agent, leader};
 
 pub const CONTROLLERS: [&str; 2] = ["c0", "c1"];
 pub const NODE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Much shorter than in production, to catch a missed wake-up before some other change covers it up.
+/// The sweep's rest is much shorter than in production, to catch a missed wake-up before another change hides it.
 const SWEEP_REST: Duration = Duration::from_secs(5);
-/// Far beyond every fault, deadline and back-off.
+/// How long the cluster is given to reach a goal. It is far longer than every fault, deadline and back-off.
 pub const PATIENCE: Duration = Duration::from_secs(20 * 60);
 
 pub struct Controller {
     pub life: Life,
     pub cluster: Option<Arc<Cluster>>,
-    /// Open while it believes that it leads.
+    /// Where agents' new links arrive. It is open while the controller believes that it leads.
     pub arrivals: Option<mpsc::Sender<Arrival>>,
-    /// The last that it won.
+    /// The last term that the controller won.
     pub term: u64,
     pub lags_until: Instant,
-    /// From the store.
+    /// The controller cannot reach the store until this time.
     pub cut_off_until: Instant,
 }
 
@@ -70,7 +70,7 @@ pub struct Site {
     pub world: Shared,
     pub traits: Traits,
     pub backup: Option<Vec<(String, Bytes)>>,
-    /// Ends the controllers of the current store.
+    /// Cancelling it ends the controllers of the current store, as a restore does.
     era: CancellationToken,
 }
 
@@ -78,7 +78,8 @@ thread_local! {
     static PANIC: RefCell<Option<String>> = const { RefCell::new(None) };
 }
 
-/// Tokio catches the panic of a task, and a role may never look. A run has its thread to itself.
+/// Notes any panic on this thread, because tokio catches a task's panic and a role may never check for it. Each run has
+/// a thread to itself, so the panic belongs to that run.
 fn remember_panics() {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
@@ -91,7 +92,7 @@ fn remember_panics() {
     PANIC.set(None);
 }
 
-/// Plays `story` on a new site, until it ends or a promise is broken.
+/// Plays `story` on a new site, until it ends or a check fails.
 pub fn simulate(dice: fastrand::Rng, traits: Traits, is_traced: bool, story: impl AsyncFnOnce(&mut Site)) -> Report {
     remember_panics();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
@@ -109,7 +110,7 @@ pub fn simulate(dice: fastrand::Rng, traits: Traits, is_traced: bool, story: imp
             world.violation = None;
             world.violate(Check::RolesKeepRunning, panic);
         }
-        // They hold the world, which would never be freed.
+        // The controllers refer back to the world, and that cycle would keep it from being freed.
         world.controllers.clear();
         let violation = world.violation.clone();
         let trace = world.trace.take().unwrap_or_default();
@@ -220,7 +221,7 @@ impl Site {
         power_on(&self.world, node);
     }
 
-    /// Any controller that answers, with its life.
+    /// Waits until a controller is up, and returns its cluster and its [`Life`].
     async fn controller(&self) -> (Arc<Cluster>, Life) {
         loop {
             let found = {
@@ -242,7 +243,7 @@ impl Site {
         read(&cluster.view(), &mut self.world.lock())
     }
 
-    /// Whether it was acknowledged.
+    /// Sends a user's request to any controller, and returns whether it was acknowledged.
     pub async fn send(&self, request: &Request) -> bool {
         let ((cluster, life), options) = (self.controller().await, Options::default());
         let answer = async {
@@ -281,7 +282,8 @@ impl Site {
         self.world.lock().note("user", what);
     }
 
-    /// Turns the machine off, and repeats the fence until it is acknowledged, so that none can land once it is on again.
+    /// Turns the machine off and fences its node. The request is repeated until it is acknowledged, so that no fence
+    /// can be stored late, after the machine is on again.
     pub async fn fence(&self, node: &str) {
         self.world.lock().power_off(node);
         self.world.lock().throw_away_clone(node);
@@ -302,7 +304,8 @@ impl Site {
         }
     }
 
-    /// A restore cannot wait for a node that the backup does not know, so none is taken while one is missing.
+    /// Takes a backup, and returns whether it did. None is taken while a node is missing from the records, because a
+    /// restore cannot wait for a node that the backup does not know.
     pub async fn back_up(&mut self) -> bool {
         let pages = self.world.lock().records.memory.list("");
         let pages: Vec<_> = pages.try_collect().await.unwrap();

@@ -1,5 +1,5 @@
-//! The storage system behind CSI's controller service. It refuses nothing unsafe: it does as it is told, and says
-//! which promise that broke.
+//! The storage system behind CSI's controller service. It carries out even an unsafe call, and reports which check that
+//! call violated.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -78,15 +78,16 @@ impl Traits {
 pub struct Disk {
     pub name: Name,
     pub size: Size,
-    /// From the parameters that the user wrote, so that no mistake of Berth's can change them.
+    /// Read from the parameters that the user wrote, so that no mistake of Berth's can change it.
     pub mode: AccessMode,
     pub is_ephemeral: bool,
     pub place: Topology,
     pub is_copy: bool,
     pub attached: BTreeSet<Name>,
-    /// Nodes that it was taken from without their word, and that may not know yet.
+    /// The nodes from which the disk was detached without their report of an unmount, and which may not know that yet.
     pub taken_from: BTreeSet<Name>,
-    /// Attachments of which neither a restored backup nor a node that reports need know.
+    /// The nodes whose attachment Berth may rightly have forgotten, because neither a restored backup nor a node's
+    /// report need mention it.
     pub forgotten_on: BTreeSet<Name>,
     pub last_used_on: Option<Name>,
 }
@@ -115,7 +116,7 @@ pub struct Storage {
     pub given_up: BTreeSet<Name>,
     /// The names or ids of what may rightly outlive all records.
     pub kept: BTreeSet<Name>,
-    /// No call that has been made lands after this.
+    /// The time by which every call made so far has landed.
     pub quiet_at: Instant,
     pub was_restored: bool,
     made: u32,
@@ -297,15 +298,15 @@ impl World {
             self.count(node, Milestone::NodeCutOff);
             let mounts = self.machine(node).mounts.values_mut();
             mounts.filter(|mount| mount.disk == *id).for_each(|mount| mount.is_severed = true);
-        } else if let Some(user) = self.users_of(id).iter().find(|user| user.node == *node) {
-            self.violate(Check::NoTeardownUnderUser, format_args!("{id} is detached under {user:?}"));
+        } else if let Some(task) = self.users_of(id).iter().find(|task| task.node == *node) {
+            self.violate(Check::NoTeardownUnderUser, format_args!("{id} is detached under {task:?}"));
         } else {
             self.violate(Check::CsiOrder, format_args!("{id} is detached from {node} while it is mounted"));
         }
         Ok(Reply::Done)
     }
 
-    /// It is ready when it is asked for again.
+    /// Creates a snapshot that is not ready yet. It is ready when the same call is repeated.
     fn take_snapshot(&mut self, name: &str, disk: &Name, parameters: &Strings) -> Result<Reply, CallError> {
         let storage = &mut self.storage;
         if let Some((id, snapshot)) = storage.snapshots.iter().find(|(_, known)| known.name == name) {
@@ -347,7 +348,8 @@ impl World {
         }
     }
 
-    /// The records are about to go back in time, or a node that they may not know all about will not report.
+    /// Marks each attachment without a mount as one that Berth may forget. It is called before a restore, and when a
+    /// node will not report of which the restored records may not know everything.
     pub fn forget_idle_attachments(&mut self) {
         for id in self.storage.disks.keys().cloned().collect::<Vec<_>>() {
             let mounting = self.nodes_mounting(&id);

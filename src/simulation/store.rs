@@ -149,7 +149,8 @@ impl Store for FaultyStore {
     }
 }
 
-/// `term` is the one in which a leader sent it.
+/// Commits the transaction, and checks and traces it. `term` is the term in which a leader sent it, or `None` for a
+/// user.
 async fn land(world: Shared, memory: Memory, who: String, term: Option<u64>, txn: Txn) -> Result<Outcome> {
     let writes = txn.writes.clone();
     let outcome = memory.commit(txn).await;

@@ -51,7 +51,7 @@ pub enum Action {
     BackUp,
 }
 
-/// With how often each comes.
+/// Each action, with a weight that says how often it is picked.
 pub const ACTIONS: [(Action, usize); 29] = [
     (Action::ApplyJob, 4),
     (Action::ScaleJob, 2),
@@ -85,7 +85,7 @@ pub const ACTIONS: [(Action, usize); 29] = [
 ];
 
 impl Site {
-    /// Counts the action only if it was acknowledged.
+    /// Carries out the action. It is counted only if it was acknowledged.
     pub async fn act(&mut self, action: Action) {
         if action == Action::Drain {
             self.make_room().await;
@@ -140,7 +140,7 @@ impl World {
             Action::Drain => patch(target(Kind::Node, self.busy_node()), json!({"drain": true})),
             Action::Correct => self.next_correction(view)?,
             Action::ReturnNode => self.return_node(view)?,
-            // One node stays, or a detach might have no controller anywhere.
+            // The first node is never deleted, or a detach might find no controller instance anywhere.
             Action::DeleteNode => Request::Delete(target(Kind::Node, self.pick(&NODES[1..])?)),
 
             Action::ApplyJob => Request::Apply(self.job(view)?),
@@ -198,7 +198,7 @@ impl World {
         })
     }
 
-    /// Mostly one on which a volume is mounted.
+    /// A random node, which is usually one on which a volume is mounted.
     pub fn busy_node(&mut self) -> &'static str {
         let any = NODES[self.dice.usize(..NODES.len())];
         let is_aimed = self.chance(0.75);
@@ -206,7 +206,8 @@ impl World {
         self.pick(busy).filter(|_| is_aimed).unwrap_or(any)
     }
 
-    /// Uncordons and unfences one. A new machine under an old name needs the fence in order to join.
+    /// Uncordons and unfences one node. A node whose machine was replaced is fenced instead, because the new machine
+    /// needs the fence in order to join under the old name.
     pub fn return_node(&mut self, view: &View) -> Option<Request> {
         let returned = |stored: &std::sync::Arc<Node>| {
             let key = self.machines[stored.name()].key();
@@ -274,7 +275,8 @@ impl World {
         Some(record(Kind::Volume, self.free_name(view, Kind::Volume)?, spec))
     }
 
-    /// Under a topology it has at most one lasting disk, since two might be in different places.
+    /// A random Job. If disks have a topology, it mounts at most one volume that is not ephemeral, because two might be
+    /// in different places.
     fn job(&mut self, view: &View) -> Option<Object> {
         let name = self.pick(JOBS)?;
         let traits = self.storage.traits;
@@ -308,7 +310,7 @@ impl World {
     }
 }
 
-/// Whether a part of the plugin is missing, untuned, scaled to nothing or of the wrong driver.
+/// Whether one of the plugin's records is missing, has other settings, is scaled to 0 or runs the wrong driver.
 pub fn is_amiss(view: &View, part: &Object) -> bool {
     match view.object(&part.reference()) {
         None => true,

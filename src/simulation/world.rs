@@ -1,4 +1,5 @@
-//! All that outlives a crash: disks, machines and the store, with the dice, the trace and the first broken promise.
+//! Everything that outlives a crash: disks, machines and the store, with the random generator, the trace and the first
+//! violation of a check.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Debug, Display};
@@ -25,12 +26,12 @@ const START: Timestamp = Timestamp::from_millis(1_800_000_000_000);
 
 pub type Shared = Arc<Mutex<World>>;
 
-/// What is promised.
+/// The guarantees that the simulation checks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Check {
     /// No more tasks use a disk, or write to it, than its access mode admits.
     OneWriter,
-    /// Create, attach, stage, publish, and the same way back.
+    /// Calls come in the order create, attach, stage, publish, and their undos in the reverse order.
     CsiOrder,
     /// Nothing is unpublished or detached under a running task, unless its node's silence allows that.
     NoTeardownUnderUser,
@@ -113,7 +114,7 @@ pub type Counts = BTreeMap<String, u64>;
 pub struct World {
     pub dice: fastrand::Rng,
     pub storage: Storage,
-    /// Each has the name of its node, unless it is a clone.
+    /// The machines by name. Each has the name of its node, unless it runs a cloned agent.
     pub machines: BTreeMap<Name, Machine>,
     pub controllers: BTreeMap<Name, Controller>,
     pub records: Records,
@@ -122,7 +123,7 @@ pub struct World {
     /// The faults that may strike, each with its chance at every opportunity.
     pub weather: BTreeMap<Fault, f64>,
     pub faults_have_ended: bool,
-    /// What becomes of the next call of each method, whatever the weather.
+    /// The fate of the next call of each method, which overrides the random faults in `weather`.
     pub script: Vec<(&'static str, Fate)>,
     pub counts: Counts,
     pub trace: Option<Vec<String>>,
@@ -169,7 +170,7 @@ impl World {
         Duration::from_millis(self.dice.u64(range))
     }
 
-    /// From moments to longer than it takes to lose a node.
+    /// A random length for an outage, from a few milliseconds to longer than it takes to lose a node.
     pub fn outage(&mut self) -> Duration {
         let longest = [100, 3000, 15_000, 60_000][self.dice.usize(..4)];
         self.millis(longest / 4..=longest)

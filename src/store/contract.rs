@@ -1,4 +1,4 @@
-//! What every back end must do alike, so that a simulation on one speaks for the others.
+//! Tests that every back end must pass, so that a simulation on one of them also holds for the others.
 
 use std::sync::Arc;
 use std::time::Duration;

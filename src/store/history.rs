@@ -20,7 +20,7 @@ pub struct Retention {
 
 pub struct History {
     log: Mutex<Log>,
-    // Unlike a watch channel, this wakes in a fixed order, which a simulation needs.
+    // Unlike a watch channel, `Notify` wakes its waiters in a fixed order, which the simulation needs.
     grown: Notify,
 }
 
@@ -66,7 +66,7 @@ impl History {
             log.batches.push_back(Arc::new(batch));
         }
         log.head = known.max(head);
-        // Trimming by degrees gives a reader time to go from a long listing to its watch.
+        // Each append trims only a little, which gives a reader time to go from a long listing to its watch.
         let allowance = 2 * (log.bytes - before);
         log.trim(allowance);
         drop(log);

@@ -16,7 +16,7 @@ pub(super) trait Seat: Send + Sync {
     async fn resign(self: Box<Self>);
 }
 
-/// Dropping it resigns, without waiting for the store to hear.
+/// A won election. Dropping it resigns, without waiting for the store to confirm that.
 pub struct Leadership {
     pub(super) fence: Fence,
     pub(super) seat: Box<dyn Seat>,
@@ -39,7 +39,7 @@ impl Leadership {
         self.seat.lost().await;
     }
 
-    /// Hands over to the next candidate. Bounded, even when the store does not answer.
+    /// Hands over to the next candidate. It returns in bounded time, even when the store does not answer.
     pub async fn resign(self) {
         self.seat.resign().await;
     }

@@ -18,7 +18,7 @@ use super::{Batch, Entry, Event, Leadership, Outcome, Page, Result, Revision, St
 /// Small, so that tests meet listings of several pages.
 const PAGE_ENTRIES: usize = 16;
 
-/// Clones share one store, as controllers share one etcd. Its limits are etcd's.
+/// Clones of this value share one store, as controllers share one etcd. It has the same limits as etcd.
 #[derive(Clone)]
 pub struct Memory {
     entries: Arc<Mutex<BTreeMap<String, Entry>>>,
@@ -57,7 +57,7 @@ impl Memory {
         self.history.compact(revision.min(self.revision()));
     }
 
-    /// Lets the leader's lease run out behind its back, so that two believe they lead.
+    /// Ends the leader's lease without telling it, so that two controllers can believe that they lead.
     pub fn expire_leader(&self) -> Option<Expired> {
         self.seats.unseat().map(Expired)
     }

@@ -103,10 +103,10 @@ pub trait Store: Send + Sync + 'static {
     /// Resolves when this controller leads, riding out outages. Dropping the future withdraws.
     async fn campaign(&self, address: &str) -> Result<Leadership>;
 
-    /// The addresses of all who campaign, the leader first.
+    /// The addresses of all candidates in the election, with the leader's first.
     fn candidates(&self) -> tokio::sync::watch::Receiver<Vec<String>>;
 
-    /// All who campaign now, with their features. Empty where no other release can share the store.
+    /// All current candidates, with their features. It is empty for a back end that no other release can share.
     async fn controllers(&self) -> Result<Vec<Controller>> {
         Ok(Vec::new())
     }

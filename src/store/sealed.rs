@@ -70,7 +70,8 @@ impl Key {
     }
 }
 
-/// Seals on write when it has a key, and opens on read. Plain values stay readable.
+/// A store that encrypts ("seals") values on write if it has a key, and decrypts ("opens") them on read. Values that
+/// were stored unencrypted stay readable.
 pub struct Sealed {
     inner: Arc<dyn Store>,
     policy: Arc<Policy>,
@@ -111,7 +112,7 @@ impl Sealed {
         let entry = self.inner.get(&key).await?.filter(|entry| !entry.value.starts_with(MARKER));
         let Some(Entry { key, value, revision }) = entry else { return Ok(false) };
         let guards = vec![Guard::Unchanged { key: key.clone(), revision }];
-        // After a conflict, the value is as another controller has just written it.
+        // A conflict is not retried, because another controller has just written the value anew.
         let outcome = self.commit(Txn { guards, writes: vec![Write::Put { key, value }] }).await?;
         Ok(matches!(outcome, Outcome::Committed(_)))
     }

@@ -91,7 +91,7 @@ impl Seats {
 
 impl Place {
     pub fn lead(self, term: u64) -> Leadership {
-        // Nothing removes a first candidate that has no term yet, so the front is this place.
+        // A candidate at the front is never removed before it has a term, so the front is still this place.
         if let Some(candidate) = self.seats.queue.lock().candidates.front_mut() {
             candidate.term = Some(term);
         }

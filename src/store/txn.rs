@@ -44,7 +44,7 @@ pub struct Txn {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub enum Outcome {
-    /// A transaction that changed nothing gets the current revision, which no watch need deliver.
+    /// A transaction that changed nothing gets the current revision, which a watch may never deliver.
     Committed(Revision),
     Conflict,
     /// A [`Guard::Leader`] failed, whatever the other guards say.

@@ -1,4 +1,5 @@
-//! Who may read: a browser that has traded a one-time ticket for the key, and only from the page's own origin.
+//! Decides who may read the page's data: a browser that has traded a one-time ticket for the key, and only from the
+//! page's own origin.
 //!
 //! The key travels in a header. A cookie would also be sent to every other port of this machine, whoever listens there.
 
@@ -38,7 +39,7 @@ fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
     headers.get(name)?.to_str().ok()
 }
 
-/// Hashes are compared, so that the time taken says nothing of the secret.
+/// Whether the request carries `secret`. Hashes are compared, so that the time taken reveals nothing of the secret.
 fn shows(headers: &HeaderMap, secret: Digest) -> bool {
     let shown = text(headers, AUTHORIZATION).and_then(|value| value.strip_prefix("Bearer "));
     shown.is_some_and(|shown| Digest::of(shown) == Digest::of(secret.to_string()))

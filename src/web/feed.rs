@@ -1,4 +1,4 @@
-//! Follows the cluster, and tells each open page: first every row, then what changes.
+//! Watches the cluster, and sends each open page first every row and then each change.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -22,14 +22,15 @@ use crate::client::{self, Call, Client, Query, Update, decode, items};
 /// A page that falls this many messages behind is cut off, and starts afresh.
 const BACKLOG: usize = 64;
 const MAX_BATCH: usize = 10_000;
-/// Changes that come faster share a message.
+/// The shortest time between two messages. Changes that come faster share a message.
 const PACE: Duration = Duration::from_millis(40);
-/// A watch reconnects without a word, so while a page is open the cluster is asked whether it still answers.
+/// How often the cluster is asked whether it still answers, while a page is open. A watch cannot show that, because it
+/// reconnects silently.
 const PULSE: Duration = Duration::from_secs(3);
 
 #[derive(Default, Serialize)]
 struct Message<'a> {
-    /// `put` is everything.
+    /// If set, `put` holds every row, and replaces what the page had.
     whole: bool,
     put: Vec<&'a RawValue>,
     gone: Vec<&'a str>,
@@ -53,7 +54,7 @@ struct Board {
 }
 
 impl Board {
-    /// Adds to `touched` the rows that now read differently.
+    /// Applies an update, and adds the ids of the rows that it changed to `touched`.
     fn take(&mut self, kind: Kind, update: Update, touched: &mut HashSet<String>) -> client::Result<()> {
         let (records, mut gone) = match update {
             Update::Listed(list) => {
@@ -99,7 +100,8 @@ pub struct Feed {
 type Updates = BoxStream<'static, (Kind, client::Result<Update>)>;
 
 impl Feed {
-    /// Returns once everything is listed. The future keeps it current, and ends only if the cluster refuses for good.
+    /// Returns once everything is listed. The returned future keeps the feed current, and ends only on an error that is
+    /// not transient.
     pub async fn open(client: &Client) -> client::Result<(Self, impl Future<Output = client::Error> + use<>)> {
         let feed = Self { board: Arc::default(), pages: broadcast::Sender::new(BACKLOG), arrival: Arc::default() };
         let updates = feed.list(client).await?;

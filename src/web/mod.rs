@@ -20,7 +20,7 @@ pub use self::access::BrowserAccess;
 pub use self::feed::Feed;
 pub use self::routes::Site;
 
-/// A browser opens six. More wait in the kernel's queue.
+/// The most open connections. A browser opens only six, and any beyond the limit wait in the kernel's queue.
 const MAX_CONNECTIONS: usize = 256;
 const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEADER_BYTES: usize = 64 << 10;

@@ -1,6 +1,6 @@
 //! What the page is told of each record. `page/model.js` declares the same shapes.
 //!
-//! Arguments, environments, files and parameters may hold passwords, and stay behind.
+//! Arguments, environments, files and parameters may hold passwords, so they are not sent.
 
 use serde_json::{Value, json};
 
@@ -62,7 +62,7 @@ fn state(object: &Object) -> (Severity, String, &str) {
     (severity, word, waiting.map_or("", |condition| &condition.message))
 }
 
-/// `parents` are the records under which the page lists this one.
+/// The fields of a row that depend on the kind. `parents` are the records under which the page lists this one.
 fn particulars(object: &Object) -> Value {
     let key = object.metadata().key();
     let sibling = |kind, name: &Name| id_of(&Ref::new(kind, &key.sibling(name)));

@@ -2,8 +2,9 @@
 
 use crate::api::Reason;
 
-/// In a command `{job}` stands for a record as `job/db`, and `{job-name}` for its name alone. The words are the kinds,
-/// `record` (the one that waits) and `other` (the one it waits for). Advice that names an unknown record is left out.
+/// One piece of advice. In its command, `{job}` stands for a record written as `job/db`, and `{job-name}` for its name
+/// alone. A placeholder is a kind, `record` (the record that waits) or `other` (the record that it waits for). Advice
+/// is left out if no record is known for one of its placeholders.
 #[derive(Clone, Copy)]
 pub struct Advice {
     pub when: When,
@@ -11,7 +12,7 @@ pub struct Advice {
     pub command: Option<&'static str>,
 }
 
-/// The manual prints all advice, so each text must state its own condition.
+/// When a piece of advice applies. The manual prints all advice regardless, so each text must state its own condition.
 #[derive(Clone, Copy, PartialEq)]
 pub enum When {
     Always,
@@ -23,7 +24,7 @@ pub enum When {
     Changed,
     /// A task last exited for lack of memory.
     OutOfMemory,
-    /// All that keeps the record is someone else's finalizer.
+    /// Only a finalizer that is not Berth's keeps the record from being removed.
     Finalizers,
     /// The node's attachments include one whose plugin has an attach step, and says `onNodeLoss: Wait`.
     CouldDetach,

@@ -1,4 +1,4 @@
-//! A trail in words: a step for each record, the cause, and the advice with real names filled in.
+//! Puts a trail into words: an explanation of each hop, the cause, and the advice with real names filled in.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -39,11 +39,11 @@ pub struct ExplainedHop {
     pub record: Ref,
     #[serde(rename = "mood")]
     pub severity: Severity,
-    /// The reason, or what stands in its place.
+    /// The reason of the wait, or a few words on the record's state if it has no wait.
     pub state: String,
     pub facts: Vec<String>,
     pub message: Option<String>,
-    /// Only if the message does not have it.
+    /// The last error of a call to the plugin, unless `message` already quotes it.
     pub last_error: Option<String>,
     pub since: Option<Timestamp>,
     pub retry_at: Option<Timestamp>,
@@ -53,7 +53,7 @@ pub struct ExplainedHop {
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
     Good,
-    /// Not ready, and meant to be so.
+    /// The record is not ready, and that is intended.
     Resting,
     Waiting,
     Bad,
@@ -83,7 +83,8 @@ pub struct Remedy {
     pub command: Option<String>,
 }
 
-/// `home` is the namespace that commands need not name. None if there is no such record.
+/// Explains what `record` waits for, or returns `None` if there is no such record. `home` is the namespace that advised
+/// commands need not name.
 pub fn answer(record: &Ref, home: &Name, ask: &mut dyn FnMut(Question) -> Vec<Object>) -> Option<Answer> {
     let records = &mut Records(ask);
     let chains: Vec<_> = trails(record, records).iter().map(|trail| chain(trail, home, records)).collect();
@@ -91,7 +92,7 @@ pub fn answer(record: &Ref, home: &Name, ask: &mut dyn FnMut(Question) -> Vec<Ob
 }
 
 fn chain(trail: &Trail, home: &Name, records: &mut Records) -> Chain {
-    let steps = trail.hops.iter().enumerate().map(|(at, hop)| step(hop, trail.hops.get(at + 1))).collect();
+    let steps = trail.hops.iter().enumerate().map(|(at, hop)| explain_hop(hop, trail.hops.get(at + 1))).collect();
     let mut chain = Chain { steps, reason: None, cause: None, notes: Vec::new(), remedies: Vec::new() };
     if let Some(unseen) = trail.hops.iter().filter_map(|hop| hop.object.as_ref()).find(|object| is_unseen(object)) {
         chain.notes.push(format!(
@@ -124,7 +125,7 @@ fn is_unseen(object: &Object) -> bool {
     has_status && object.observed_generation() < object.metadata().generation
 }
 
-fn step(hop: &Hop, next: Option<&Hop>) -> ExplainedHop {
+fn explain_hop(hop: &Hop, next: Option<&Hop>) -> ExplainedHop {
     let (severity, state) = match (&hop.object, &hop.wait) {
         (_, Some(wait)) if wait.r#type == ConditionType::Ready => (Severity::of(wait.reason), wait.reason.to_string()),
         (_, Some(wait)) => (Severity::of(wait.reason), format!("not {}: {}", wait.r#type, wait.reason)),
@@ -138,7 +139,7 @@ fn step(hop: &Hop, next: Option<&Hop>) -> ExplainedHop {
         },
     };
     let wait = hop.wait.as_ref();
-    // A message repeats that of the record it waits for, which is printed next.
+    // A message ends with the message of the record that it waits for. That one is printed next, so it is cut off here.
     let repeated = next.and_then(|next| next.wait.as_ref()).map(|next| next.message.as_str());
     let message = wait.map(|wait| {
         let own = repeated.and_then(|repeated| wait.message.strip_suffix(repeated));
@@ -166,7 +167,7 @@ fn last_error_unless_shown(call: &Attempts, wait: &Condition) -> Option<String> 
 fn facts(object: &Object) -> Vec<String> {
     let mut facts = match object {
         Object::Job(job) => vec![format!("{}/{} ready", job.status.ready, job.status.desired)],
-        Object::Allocation(copy) => vec![format!("{} on {}", copy.status.phase, copy.spec.node)],
+        Object::Allocation(allocation) => vec![format!("{} on {}", allocation.status.phase, allocation.spec.node)],
         Object::Attachment(it) => vec![format!("{}, volume {} on {}", it.status.phase, it.spec.volume, it.spec.node)],
         Object::Volume(volume) => vec![format!("plugin {}", volume.spec.plugin)],
         Object::Plugin(plugin) => vec![
@@ -190,15 +191,15 @@ fn facts(object: &Object) -> Vec<String> {
 /// A volume on a lost node.
 struct Held {
     attachment: Arc<Attachment>,
-    /// After how much silence it is detached without a fence.
+    /// How long the node must be silent before the volume is detached without a fence, if its Plugin allows that.
     detach_after: Option<Span>,
 }
 
 impl Held {
     fn describe(&self) -> String {
         let Record { spec: AttachmentSpec { volume, node, plugin, attach, .. }, status, .. } = &*self.attachment;
-        let users = listed(status.claims.iter().map(|claim| format!("allocation/{}", claim.allocation)));
-        let users = if users.is_empty() { users } else { format!(" for {users}") };
+        let allocations = listed(status.claims.iter().map(|claim| format!("allocation/{}", claim.allocation)));
+        let allocations = if allocations.is_empty() { allocations } else { format!(" for {allocations}") };
         let fate = match self.detach_after {
             Some(silence) => {
                 format!("Plugin {plugin} says onNodeLoss: Detach, so it is taken after {silence} of silence")
@@ -208,14 +209,14 @@ impl Held {
             }
             None => format!("Plugin {plugin} has no attach step, so it stays until the node returns or is fenced"),
         };
-        format!("Node {node} holds volume/{volume}{users}. {fate}.")
+        format!("Node {node} holds volume/{volume}{allocations}. {fate}.")
     }
 }
 
-/// What advice may speak of.
+/// The records and facts that decide which advice applies, and that fill in its placeholders.
 struct Scene<'a> {
     cause: &'a Hop,
-    /// By kind, the record nearest the cause.
+    /// The record for each placeholder. For a kind, it is the record of that kind that is nearest to the cause.
     names: BTreeMap<&'static str, Ref>,
     is_batch: bool,
     has_changed: bool,
@@ -238,17 +239,17 @@ impl<'a> Scene<'a> {
         if let (Some(Reason::NodeLost), Some(node)) = (cause.reason(), node) {
             scene.held = held_on(node, trail, records);
         }
-        // "Stop the job" must mean the one that is in the way, never the one that waits.
+        // Advice to stop a job must name the job that is in the way, and never the job that waits.
         if matches!(
             cause.reason(),
             Some(Reason::VolumeInUse | Reason::StillNeeded | Reason::Retiring | Reason::GrowsOffline)
         ) {
             scene.names.remove("job");
-            let holder = other.and_then(|other| holder(other.object.as_ref()?, records));
-            let is_scalable = |copy: &Arc<Allocation>| {
-                copy.spec.r#type != JobType::System || cause.reason() == Some(Reason::GrowsOffline)
+            let blocker = other.and_then(|other| blocking_allocation(other.object.as_ref()?, records));
+            let is_scalable = |allocation: &Arc<Allocation>| {
+                allocation.spec.r#type != JobType::System || cause.reason() == Some(Reason::GrowsOffline)
             };
-            scene.names.extend(holder.filter(is_scalable).map(|copy| ("job", job_of(&copy))));
+            scene.names.extend(blocker.filter(is_scalable).map(|allocation| ("job", job_of(&allocation))));
         }
         scene
     }
@@ -257,12 +258,15 @@ impl<'a> Scene<'a> {
         let global = |kind, name: &Name| Ref::new(kind, &Key::global(name.clone()));
         let mut met = vec![hop.record.clone()];
         match &hop.object {
-            Some(Object::Allocation(copy)) => {
-                let plugin =
-                    copy.spec.plugin().map(|role| &role.name).or(copy.spec.volumes.first().map(|used| &used.plugin));
-                met.extend([job_of(copy), global(Kind::Node, &copy.spec.node)]);
+            Some(Object::Allocation(allocation)) => {
+                let plugin = allocation.spec.plugin().map(|role| &role.name).or(allocation
+                    .spec
+                    .volumes
+                    .first()
+                    .map(|used| &used.plugin));
+                met.extend([job_of(allocation), global(Kind::Node, &allocation.spec.node)]);
                 met.extend(plugin.map(|plugin| global(Kind::Plugin, plugin)));
-                self.is_batch = copy.spec.r#type == JobType::Batch;
+                self.is_batch = allocation.spec.r#type == JobType::Batch;
             }
             Some(Object::Attachment(it)) => met.extend([
                 Ref::new(Kind::Volume, &it.volume_key()),
@@ -291,7 +295,7 @@ impl<'a> Scene<'a> {
             When::Changed => self.has_changed,
             When::OutOfMemory => object
                 .and_then(AllocationSpec::find_in)
-                .is_some_and(|copy| copy.status.tasks.iter().any(|task| task.oom_killed)),
+                .is_some_and(|allocation| allocation.status.tasks.iter().any(|task| task.oom_killed)),
             When::Finalizers => object.is_some_and(|it| !it.metadata().finalizers.iter().any(|name| name == FINALIZER)),
             When::CouldDetach => {
                 self.held.iter().any(|held| held.attachment.spec.attach && held.detach_after.is_none())
@@ -328,7 +332,8 @@ impl<'a> Scene<'a> {
     }
 }
 
-/// Replaces each `{word}` and `{word-name}` with what `spell` makes of the word, and of whether it was the second.
+/// Replaces each `{word}` and `{word-name}` with what `spell` returns. `spell` is given the word, and whether the
+/// placeholder ended in `-name`.
 pub fn fill(template: &str, mut spell: impl FnMut(&str, bool) -> Option<String>) -> Option<String> {
     let words = template.split(' ').map(|word| match word.strip_prefix('{').and_then(|word| word.strip_suffix('}')) {
         Some(word) => spell(word.trim_end_matches("-name"), word.ends_with("-name")),
@@ -337,19 +342,19 @@ pub fn fill(template: &str, mut spell: impl FnMut(&str, bool) -> Option<String>)
     Some(words.collect::<Option<Vec<_>>>()?.join(" "))
 }
 
-fn job_of(copy: &Allocation) -> Ref {
-    Ref::new(Kind::Job, &copy.key().sibling(&copy.spec.job))
+fn job_of(allocation: &Allocation) -> Ref {
+    Ref::new(Kind::Job, &allocation.key().sibling(&allocation.spec.job))
 }
 
-fn holder(object: &Object, records: &mut Records) -> Option<Arc<Allocation>> {
+fn blocking_allocation(object: &Object, records: &mut Records) -> Option<Arc<Allocation>> {
     match object {
-        Object::Allocation(copy) => Some(copy.clone()),
+        Object::Allocation(allocation) => Some(allocation.clone()),
         Object::Attachment(it) => records.get(&it.key().sibling(&it.status.claims.first()?.allocation)),
         _ => None,
     }
 }
 
-/// Those that the trail passes through come first.
+/// The volumes on a lost node. Those that the trail passes through come first.
 fn held_on(node: Name, trail: &Trail, records: &mut Records) -> Vec<Held> {
     let mut attachments = records.all::<AttachmentSpec>(Question::AttachmentsOn(node));
     let is_involved = |attachment: &Attachment| {

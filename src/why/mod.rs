@@ -1,4 +1,4 @@
-//! Explains a wait: the chain of records from one down to the cause, and what would end it.
+//! Explains a wait: the chain of records from the one asked about down to the cause, and what would end the wait.
 //!
 //! `berth why` and the live page both show the answer. Only this file calls the cluster; the others are pure.
 
@@ -14,7 +14,8 @@ use self::question::Question;
 use crate::api::{Name, Object, Ref};
 use crate::client::Client;
 
-/// Fetches only what the walk asks for: it is repeated until it has no question left.
+/// Explains what `record` waits for, and fetches only the records that are needed. The pure `answer` is run again
+/// after each fetch, until it asks no question whose result is unknown.
 pub async fn investigate(client: &Client, record: &Ref, home: &Name) -> anyhow::Result<Option<Answer>> {
     let mut known = BTreeMap::<Question, Vec<Object>>::new();
     loop {

@@ -24,7 +24,7 @@ impl Question {
     }
 }
 
-/// Typed questions to whoever has the records.
+/// Asks a [`Question`] through a callback, and returns the result as typed records.
 pub struct Records<'a>(pub &'a mut dyn FnMut(Question) -> Vec<Object>);
 
 impl Records<'_> {

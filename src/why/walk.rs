@@ -1,4 +1,4 @@
-//! From a record down to the cause of its wait.
+//! Follows waits from a record down to their cause.
 
 use super::question::{Question, Records};
 use crate::api::{
@@ -6,7 +6,7 @@ use crate::api::{
     JobType, Kind, Object, Reason, Ref,
 };
 
-/// Far more than any real chain, which crosses a plugin's job and ends within ten.
+/// This is far more than any real chain needs. Even one that passes through a plugin's job ends within ten hops.
 const MAX_HOPS: usize = 32;
 
 /// One record in a chain of waits.
@@ -14,7 +14,7 @@ const MAX_HOPS: usize = 32;
 pub struct Hop {
     pub record: Ref,
     pub object: Option<Object>,
-    /// The condition that is false. A record that is missing, fine, or only in the way has none.
+    /// The condition that is false. It is `None` if the record is missing, is fine, or is only in another record's way.
     pub wait: Option<Condition>,
 }
 
@@ -26,7 +26,7 @@ impl Hop {
 
 pub struct Trail {
     pub hops: Vec<Hop>,
-    /// The record, already in `hops`, that the last one waits for.
+    /// Set if the waits form a circle. It is the record, already in `hops`, that the last hop waits for.
     pub circles_to: Option<Ref>,
 }
 
@@ -37,7 +37,7 @@ impl Trail {
     }
 }
 
-/// One trail for each different cause. None if there is no such record, and nothing is left of it.
+/// One trail for each different cause. The list is empty if there is no such record, and nothing is left of it.
 pub fn trails(record: &Ref, records: &mut Records) -> Vec<Trail> {
     let Some(object) = records.object(record) else {
         return leftovers(record, records).into_iter().collect();
@@ -58,18 +58,19 @@ pub fn trails(record: &Ref, records: &mut Records) -> Vec<Trail> {
     trails
 }
 
-/// A Job goes at once, and its allocations wind down without it.
+/// The trail of a deleted Job. Its record is removed at once, while its allocations may still be winding down.
 fn leftovers(record: &Ref, records: &mut Records) -> Option<Trail> {
     if record.kind != Kind::Job {
         return None;
     }
-    let copies = records.all::<AllocationSpec>(Question::CopiesOf(record.key()));
-    let slowest =
-        copies.into_iter().min_by_key(|copy| copy.status.conditions.reason().is_none_or(Reason::is_passing))?;
-    let copy = Object::Allocation(slowest);
+    let allocations = records.all::<AllocationSpec>(Question::CopiesOf(record.key()));
+    let slowest = allocations
+        .into_iter()
+        .min_by_key(|allocation| allocation.status.conditions.reason().is_none_or(Reason::is_passing))?;
+    let allocation = Object::Allocation(slowest);
     let hops = vec![
         Hop { record: record.clone(), object: None, wait: None },
-        Hop { record: copy.reference(), wait: unready(&copy), object: Some(copy) },
+        Hop { record: allocation.reference(), wait: unready(&allocation), object: Some(allocation) },
     ];
     Some(follow(hops, records))
 }
@@ -98,12 +99,13 @@ fn next(hops: &[Hop], records: &mut Records) -> Option<Ref> {
     };
     let named = wait.waiting_for.as_deref().filter(|record| record.kind != Kind::Epoch).cloned();
     match wait.reason {
-        Reason::NodePluginUnavailable => ailing_instance(last.object.as_ref()?, records).or(named),
+        Reason::NodePluginUnavailable => unhealthy_instance(last.object.as_ref()?, records).or(named),
         _ => named,
     }
 }
 
-/// Whether the trouble of `other` is why `waiter` waits. A holder that crashes in a loop holds on all the same.
+/// Whether the wait of `other` is the reason why `waiter` waits. It is not if `other` is merely in the way: an
+/// allocation keeps its volume whether or not it crashes in a loop.
 fn is_worth_following(waiter: &Hop, other: &Object) -> bool {
     use Reason::{DiskTaken, GrowsOffline, Retiring, StillNeeded, VolumeInUse, VolumeNameTaken};
     let is_leaving = other.metadata().is_deleting()
@@ -114,24 +116,27 @@ fn is_worth_following(waiter: &Hop, other: &Object) -> bool {
         };
     let is_storage = |kind| matches!(kind, Kind::Volume | Kind::Snapshot);
     match waiter.reason() {
-        // One is being copied from the other, which ends by itself.
+        // One record is the source of the other, and the copying ends by itself.
         Some(StillNeeded) if is_storage(waiter.record.kind) && is_storage(other.kind()) => true,
         Some(VolumeInUse | StillNeeded | Retiring | VolumeNameTaken | DiskTaken | GrowsOffline) => is_leaving,
         _ => true,
     }
 }
 
-/// A ready copy stays on a draining node while its job has others down.
+/// The Job that holds up a drain. A ready allocation stays on a draining node while others of its Job are down.
 fn held_back_by(waiter: &Hop, stayer: &Object, records: &mut Records) -> Option<Ref> {
-    let (Some(Reason::Draining), Object::Allocation(copy)) = (waiter.reason(), stayer) else { return None };
-    let job = records.get::<JobSpec>(&copy.key().sibling(&copy.spec.job))?;
+    let (Some(Reason::Draining), Object::Allocation(allocation)) = (waiter.reason(), stayer) else { return None };
+    let job = records.get::<JobSpec>(&allocation.key().sibling(&allocation.spec.job))?;
     (job.spec.r#type != JobType::Batch && !job.is_ready()).then(|| job.reference())
 }
 
-/// The condition names a Node or a Plugin, but what is wrong is one instance of that plugin on that node.
-fn ailing_instance(waiter: &Object, records: &mut Records) -> Option<Ref> {
+/// The plugin instance on the waiter's node that is unhealthy or retiring. The condition names a Node or a Plugin, but
+/// that instance is the real cause.
+fn unhealthy_instance(waiter: &Object, records: &mut Records) -> Option<Ref> {
     let (node, plugins): (_, Vec<_>) = match waiter {
-        Object::Allocation(user) => (&user.spec.node, user.spec.volumes.iter().map(|used| &used.plugin).collect()),
+        Object::Allocation(allocation) => {
+            (&allocation.spec.node, allocation.spec.volumes.iter().map(|used| &used.plugin).collect())
+        }
         Object::Attachment(attachment) => (&attachment.spec.node, vec![&attachment.spec.plugin]),
         _ => return None,
     };

@@ -10,14 +10,16 @@ use super::{Content, Element, Entry, Error, Place};
 
 const MAX_DEPTH: usize = 64;
 /// Reading one file may take 256 MiB. This much of that is for its values, with aliases expanded, and the rest for its
-/// text and the parser. A value's weight covers all its forms: the element, its JSON, a copy of that, and the record.
+/// text and the parser. A value's weight is the memory of all its forms: the [`Element`], its JSON, a copy of that
+/// JSON, and the record.
 const MAX_WEIGHT: usize = 160 << 20;
 const SCALAR_WEIGHT: usize = 192;
 const WEIGHT_PER_BYTE: usize = 4;
 const LIST_WEIGHT: usize = 320;
 /// However few entries a JSON map has, it takes a whole node of a B-tree.
 const MAP_WEIGHT: usize = 1408;
-/// The parser holds all the tokens of a `[...]` or `{...}` that might be a key, before it gives the first event.
+/// The parser buffers all the tokens of a `[...]` or `{...}` that might be a key before it gives the first event, so
+/// their number needs a limit of its own.
 const MAX_TOKENS_AHEAD: usize = 600_000;
 const TOO_MANY_VALUES: &str = "the file has too many values to be read within the limit of 256 MiB; split it";
 /// The share of the weight that aliases may add.
@@ -52,7 +54,8 @@ fn json_values(mut text: &str) -> Option<Vec<(Place, &str)>> {
     text.trim().is_empty().then_some(values)
 }
 
-/// JSON escapes a character beyond U+FFFF as two halves, and YAML as one.
+/// Replaces each escaped surrogate pair with its character. JSON escapes a character beyond U+FFFF as such a pair,
+/// while YAML has one escape for it.
 fn join_surrogates(mut json: &str) -> String {
     let half = |text: &str, at: usize| u16::from_str_radix(text.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
     let mut joined = String::with_capacity(json.len());
@@ -84,7 +87,8 @@ fn place_of(marker: &Marker) -> Place {
     Place { line: marker.line().max(1), column: marker.col() + 1 }
 }
 
-/// How many tokens the parser may make of this character and the plain text after it. Those in strings count too.
+/// The most tokens that the parser may make of this character and the plain text after it. Characters inside strings
+/// are counted too.
 fn most_tokens_from(character: char) -> usize {
     match character {
         ':' | '?' => 3,
@@ -94,7 +98,7 @@ fn most_tokens_from(character: char) -> usize {
     }
 }
 
-/// A finished value, and what repeating it costs.
+/// A finished element, with the weight and depth that an alias of it would add.
 #[derive(Clone)]
 struct Built {
     element: Element,
@@ -102,7 +106,7 @@ struct Built {
     depth: usize,
 }
 
-/// A list or map whose end has not come.
+/// A list or map whose end has not been read yet.
 struct Open {
     place: Place,
     anchor: usize,
@@ -127,7 +131,7 @@ impl Builder {
         });
         let mut place = start;
         for event in Parser::new_from_iter(characters) {
-            // The text was cut short, so the event cannot be trusted.
+            // The token limit cut the parser's input short, so the event cannot be trusted.
             if tokens_ahead.replace(0) > MAX_TOKENS_AHEAD {
                 return Err(Error::new(place, TOO_MANY_VALUES));
             }
@@ -143,7 +147,8 @@ impl Builder {
             Event::Scalar(text, style, anchor, tag) => {
                 let is_text = is_tagged_as_text(tag.as_deref(), place)? || style != ScalarStyle::Plain;
                 let weight = self.spend(SCALAR_WEIGHT + WEIGHT_PER_BYTE * text.len(), place)?;
-                // The parser's string has spare room, which the weight does not cover.
+                // The parser's string has spare capacity that the weight does not count, so it is copied to its exact
+                // size.
                 let text = String::from(&*text);
                 let content = if is_text { Content::Quoted(text) } else { Content::Plain(text) };
                 self.finish(Built { element: Element { place, content }, weight, depth: 0 }, anchor)
@@ -191,9 +196,9 @@ impl Builder {
         let Some(Open { place, anchor, children }) = self.open.pop() else { return Ok(()) };
         let weight = self.spend(own_weight, place)? + children.iter().map(|child| child.weight).sum::<usize>();
         let depth = 1 + children.iter().map(|child| child.depth).max().unwrap_or(0);
-        let mut nodes: Vec<_> = children.into_iter().map(|child| child.element).collect();
-        nodes.shrink_to_fit();
-        let content = content(nodes)?;
+        let mut elements: Vec<_> = children.into_iter().map(|child| child.element).collect();
+        elements.shrink_to_fit();
+        let content = content(elements)?;
         self.finish(Built { element: Element { place, content }, weight, depth }, anchor)
     }
 
@@ -211,7 +216,7 @@ impl Builder {
     }
 }
 
-/// A tag that is not understood is refused, since dropping it would change the value unseen.
+/// Whether the tag is `!!str`. An unknown tag is refused, because ignoring it would silently change the value.
 fn is_tagged_as_text(tag: Option<&Tag>, place: Place) -> Result<bool, Error> {
     let Some(tag) = tag else { return Ok(false) };
     match (tag.is_yaml_core_schema(), tag.suffix.as_str()) {
@@ -261,7 +266,8 @@ fn pair_up(children: Vec<Element>) -> Result<Vec<Entry>, Error> {
     Ok(entries)
 }
 
-/// The parser reports what it expected, which is seldom the slip that was made.
+/// Looks for common mistakes near a syntax error. The parser reports what it expected, which is seldom the real
+/// mistake.
 fn explain(error: &ScanError, text: &str, start: Place) -> Error {
     let place = place_of(error.marker());
     let nearby = (1..).zip(text.lines()).take(place.line + 1).skip(place.line.saturating_sub(2));

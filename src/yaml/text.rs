@@ -9,7 +9,7 @@ pub fn decode(bytes: &[u8]) -> Result<String, Error> {
         let before = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
         return Err(unreadable(before, &format!("is not {}", encoding.name())));
     }
-    // Files joined with `cat` have a mark at the start of each.
+    // Files that were joined with `cat` have a byte-order mark at the start of each part.
     let text =
         text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n").replace("\n\u{feff}", "\n");
     // The parser would take a NUL for the end of the file, and drop the rest unseen.

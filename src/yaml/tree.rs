@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde_json::Value;
 
-/// Counted from 1.
+/// A position in the text. Lines and columns are counted from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {
     pub line: usize,
@@ -38,7 +38,7 @@ pub enum Content {
     /// A scalar that is text whatever it spells.
     Quoted(String),
     List(Vec<Element>),
-    /// In the order written, with merge keys resolved.
+    /// The entries in the order written, with merge keys resolved.
     Map(Vec<Entry>),
 }
 
@@ -71,7 +71,8 @@ impl Element {
         self.entries().iter().find(|entry| entry.key == key).map(|entry| &entry.value)
     }
 
-    /// Types unquoted scalars by their look: only what JSON would read as a number is one.
+    /// Converts to JSON without a schema. An unquoted scalar is typed by its spelling, and is a number only if JSON
+    /// would read it as one.
     pub fn to_json(&self) -> Value {
         match &self.content {
             _ if self.is_null() => Value::Null,

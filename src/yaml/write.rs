@@ -5,12 +5,12 @@ use serde_json::Value;
 
 /// `serde_yaml` follows YAML 1.2 and cannot be told to quote more, so the quotes that 1.1 needs are added afterwards.
 pub fn write(value: &Value) -> String {
-    // JSON has only string keys and finite numbers, which is all that the writer could object to.
+    // This cannot fail, because JSON has only string keys and finite numbers.
     let text = serde_yaml::to_string(value).unwrap_or_default();
     let mut unread = text.chars();
     let mut characters_read = 0;
     let mut written = String::with_capacity(text.len());
-    // The writer takes these two for line ends, and the parser does not.
+    // The writer treats these two characters as line ends and the parser does not, so the parser is given `\n`.
     let to_parse = text.replace(['\u{2028}', '\u{2029}'], "\n");
     for (event, span) in Parser::new_from_str(&to_parse).map_while(Result::ok) {
         let Event::Scalar(scalar, style, ..) = event else { continue };
@@ -22,7 +22,7 @@ pub fn write(value: &Value) -> String {
             ScalarStyle::SingleQuoted => scalar.len() + 2,
             _ => continue,
         };
-        // The parser counts in characters.
+        // The parser's positions count characters, not bytes.
         let start = span.start.index();
         written.extend(unread.by_ref().take(start.saturating_sub(characters_read)));
         unread.nth(length_as_spelled - 1);
@@ -33,7 +33,8 @@ pub fn write(value: &Value) -> String {
     written
 }
 
-/// YAML 1.1, which kubectl reads, takes these for booleans, numbers or times.
+/// Whether YAML 1.1, which kubectl reads, could take this text for something else, such as a boolean, a number or a
+/// time.
 fn needs_quotes(text: &str) -> bool {
     let is_numeric = text.starts_with(|c: char| c.is_ascii_digit() || "+-.".contains(c))
         && text.contains(|c: char| c.is_ascii_digit())

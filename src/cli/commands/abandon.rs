@@ -70,8 +70,8 @@ fn risks(attachment: &Attachment) -> Vec<String> {
         (&attachment.spec, &attachment.status);
     let mut risks = Vec::new();
     if !status.claims.is_empty() {
-        let holders = listed(status.claims.iter().map(|claim| format!("allocation/{}", claim.allocation)));
-        risks.push(format!("{holders} may still be writing to volume/{volume}."));
+        let allocations = listed(status.claims.iter().map(|claim| format!("allocation/{}", claim.allocation)));
+        risks.push(format!("{allocations} may still be writing to volume/{volume}."));
     }
     if !status.unmounted {
         risks.push(format!(

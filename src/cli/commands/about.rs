@@ -29,7 +29,7 @@ pub async fn version(options: Version) -> anyhow::Result<()> {
     let answer = async { options.cluster.client()?.json::<Value>(Call::get("/version")).await };
     match answer.await {
         Ok(answer) => {
-            // kubectl needs a Kubernetes version there, so Berth's own follows it.
+            // kubectl needs `gitVersion` to be a Kubernetes version, so Berth's own version is a suffix of it.
             let version = answer["gitVersion"].as_str().unwrap_or("unknown");
             say!("server: {}", version.split_once("+berth.").map_or(version, |(_, own)| own));
         }

@@ -17,8 +17,8 @@ use crate::client::{self, Call, Client, Mirror, Query, path_of};
 use crate::manifest::{self, Faults, Manifest};
 use crate::words::counted;
 
-/// What is used comes before its user: a new Volume takes its Plugin's defaults, and a template takes a Volume that
-/// already has its name.
+/// The order in which kinds are written. A record comes before those that use it, because a new Volume takes its
+/// Plugin's defaults, and a Job's template uses an existing Volume that has the template's name.
 const ORDER: [Kind; 6] = [Kind::Secret, Kind::Node, Kind::Plugin, Kind::Snapshot, Kind::Volume, Kind::Job];
 
 /// Create or update records from manifests
@@ -89,7 +89,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     Progress::new(options.timeout).follow(&mut mirror, judge).await
 }
 
-/// Shows the pulls and warnings that concern `records`. `told` has the last on each, so that a retry is not news.
+/// Prints the image pulls and warnings that concern `records`. `told` holds the last message printed about each record,
+/// so that a retry with the same message is not printed again.
 fn tell_events(news: &[&Event], records: &BTreeSet<Ref>, told: &mut BTreeMap<Ref, String>) {
     let concerns = |about: &Ref| {
         // An allocation's name begins with its job's.
@@ -113,7 +114,8 @@ pub struct Change<'a> {
 }
 
 impl Change<'_> {
-    /// The generation shows a change even to a value that reads do not.
+    /// Whether any of these metadata fields changes. A change of `generation` also reveals a change to a value that
+    /// reads do not show, such as a Secret's.
     pub fn alters(&self, fields: &[&str]) -> bool {
         let before = self.before.as_ref().unwrap_or(&Value::Null);
         fields.iter().any(|field| before["metadata"][field] != self.after["metadata"][field])
@@ -147,7 +149,7 @@ async fn write<'a>(client: &Client, manifest: &'a Manifest, is_dry: bool) -> cli
             None => Call::post(Query::all(record.kind).within(&record.namespace).path()).body(&manifest.creation()),
         };
         match client.json(call.dry_run(is_dry)).await {
-            // The record has come or gone since it was read.
+            // The record was created or deleted since it was read, so read it again.
             Err(error) if (error.is_conflict() || error.is_not_found()) && tries_left > 0 => tries_left -= 1,
             answer => return Ok(Change { manifest, before, after: answer? }),
         }
@@ -187,7 +189,7 @@ pub async fn rehearse<'a>(client: &Client, manifests: &'a [Manifest]) -> anyhow:
     if faults.is_empty() { Ok(changes) } else { Err(select::refuse(Faults(faults))) }
 }
 
-/// Makes the writes that were rehearsed, and gives the records as stored.
+/// Makes the writes that [`rehearse`] checked, and returns the records as they were stored.
 pub async fn commit(
     client: &Client,
     changes: Vec<Change<'_>>,

@@ -80,7 +80,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     exit::all_found(if options.ignore_not_found { Vec::new() } else { missing })
 }
 
-/// A plugin is told to stop only once it is known what it has yet to undo.
+/// The order of deletion, lowest first. Plugins and their jobs come last, so that a plugin is told to stop only once
+/// Berth knows which undos it still has to make.
 fn stage(object: &Object) -> u8 {
     match object {
         Object::Job(job) if plugin_of(&job.spec.tasks).is_none() => 0,
@@ -89,7 +90,8 @@ fn stage(object: &Object) -> u8 {
     }
 }
 
-/// `last` is kept up to date, since a disk that was being made gets its id during the wait.
+/// How far the deletion has come. `last` is updated to the latest state of the record, because a disk that was still
+/// being created gets its id during the wait, and the final message names that id.
 fn standing(now: Option<&Object>, last: &mut Object) -> Standing {
     let Some(object) = now.filter(|object| object.metadata().uid == last.metadata().uid) else {
         return Standing::Done(format!("deleted{}", what_stays(last)));

@@ -59,7 +59,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     jobs.retain(|job| !stranded.contains_key(&job.key()) && before.get(&job.key()).is_some_and(should_recover));
     drop(before);
 
-    // Without --force the annotation is removed, so that an earlier drain's does not speak for this one.
+    // Without --force the annotation is removed, so that one left by an earlier drain does not force this one.
     let force = options.force.then_some("true");
     let patch = json!({"metadata": {"annotations": {FORCE_DRAIN_ANNOTATION: force}}, "spec": {"drain": true}});
     let node: Object = client.patch::<NodeSpec>(&key, &patch).await?.into();
@@ -77,7 +77,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let mut progress = Progress::new(options.timeout);
     progress.follow(&mut mirror, |mirror| vec![drained(mirror)]).await.with_context(still_draining)?;
     if !jobs.is_empty() {
-        // Listed afresh, so that a job is not found ready by what it said before its copy left.
+        // The jobs are listed again, so that none counts as ready by a status from before its allocation left the node.
         let mut mirror = Mirror::open(&client, &select::covering(&jobs)).await?;
         let standing =
             |mirror: &Mirror, job| match mirror.object(job).map(|job| progress::unmet(job, ConditionType::Ready)) {
@@ -94,7 +94,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A System job's copy is not replaced, so the drain cannot make that job ready, and may leave it no node at all.
+/// Whether the drain should wait for this job to be ready again. A System job's allocation is not replaced, so the
+/// drain cannot make such a job ready, and may leave it no node at all.
 fn should_recover(job: &Job) -> bool {
     job.spec.r#type != JobType::System || job.is_ready() && job.status.desired > 1
 }
@@ -103,7 +104,7 @@ fn job_of(allocation: &Allocation) -> Key {
     allocation.key().sibling(&allocation.spec.job)
 }
 
-/// For each job that cannot leave, why not. Admission refuses the drain by the same rule.
+/// The jobs that cannot leave the node, each with the reasons. Admission refuses the drain by the same rule.
 fn stranded(mirror: &Mirror, here: &[Allocation]) -> BTreeMap<Key, BTreeSet<String>> {
     let mut stranded = BTreeMap::<_, BTreeSet<_>>::new();
     for allocation in here {

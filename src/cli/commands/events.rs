@@ -66,7 +66,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     }
 }
 
-/// When, the type, the reason and the message.
+/// The cells of an event's row: when it was last seen, its type, its reason and its message.
 pub fn cells(event: &Event) -> [Line; 4] {
     let EventSpec { r#type, reason, message, count, last_seen, .. } = &event.spec;
     let times = if *count > 1 { format!(" (x{count})") } else { String::new() };

@@ -18,7 +18,7 @@ use crate::link::Frame;
 
 /// Run a command inside a running task
 ///
-/// For a job, it takes the first copy that is running, and in it the first task. It exits with the command's code.
+/// For a job, it takes the first running allocation, and in it the first task. It exits with the command's code.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth exec job/db -- df -h /data
@@ -45,15 +45,18 @@ pub struct Options {
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let session = options.cluster.session()?;
-    let copies = Copies::find(&session, &[options.record]).await?;
-    copies.check_task(options.task.as_ref())?;
+    let selected = Copies::find(&session, &[options.record]).await?;
+    selected.check_task(options.task.as_ref())?;
     let is_wanted = |task: &&TaskStatus| {
         task.state == TaskState::Running && options.task.as_ref().is_none_or(|name| *name == task.name)
     };
-    let running = copies.allocations.iter().filter_map(|copy| Some((copy, copy.status.tasks.iter().find(is_wanted)?)));
-    let unfit = |copy: &Allocation| (copy.status.phase == AllocationPhase::Lost, copy.is_deleting());
-    let Some((allocation, task)) = running.min_by_key(|(copy, _)| unfit(copy)) else {
-        return Err(copies.lacks(&session, "running task").await);
+    let running = selected
+        .allocations
+        .iter()
+        .filter_map(|allocation| Some((allocation, allocation.status.tasks.iter().find(is_wanted)?)));
+    let unfit = |allocation: &Allocation| (allocation.status.phase == AllocationPhase::Lost, allocation.is_deleting());
+    let Some((allocation, task)) = running.min_by_key(|(allocation, _)| unfit(allocation)) else {
+        return Err(selected.lacks(&session, "running task").await);
     };
 
     let has_tty = options.tty && (!options.stdin || io::stdin().is_terminal());
@@ -89,7 +92,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         }
         bail!("the connection closed before the command had ended")
     };
-    // Leaving by a return, not by the signal, gives the terminal its settings back.
+    // SIGTERM is handled so that the function returns, which restores the terminal's settings.
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
         outcome = receive => outcome,
@@ -121,7 +124,7 @@ async fn send_sizes(frames: &mpsc::Sender<Frame>) -> io::Result<()> {
     }
 }
 
-/// While it lives, every key goes to the command, Ctrl-C included.
+/// Keeps the terminal in raw mode until it is dropped, so that every key goes to the command, Ctrl-C included.
 struct RawMode(Termios);
 
 impl RawMode {

@@ -172,12 +172,12 @@ struct Printer<'a> {
     options: &'a Options,
     has_several_kinds: bool,
     tables: BTreeMap<Kind, (Vec<Column>, Table)>,
-    /// Of the rows added last.
+    /// The kind of the rows that were added last.
     last_kind: Option<Kind>,
 }
 
 impl Printer<'_> {
-    /// Takes a record, or a table of them.
+    /// Prints `answer`, which is either one record or a table of records. Rows are held until `flush`.
     fn add(&mut self, kind: Kind, answer: Value, is_deleted: bool) -> client::Result<()> {
         match &self.options.output {
             None | Some(Format::Wide) => self.add_rows(kind, ServedTable::deserialize(answer)?, is_deleted),

@@ -17,7 +17,7 @@ use crate::cli::terminal::time::{from_now, now};
 use crate::client::{Call, Client, Mirror, Query, path_of};
 use crate::words::{cause, listed};
 
-/// Set how many copies of a job run
+/// Set how many allocations of a job run
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth scale job/web --replicas 3
@@ -25,7 +25,7 @@ use crate::words::{cause, listed};
 pub struct Scale {
     #[command(flatten)]
     selection: Selection,
-    /// The number of copies; 0 stops them all and keeps their volumes
+    /// The number of allocations; 0 stops them all and keeps their volumes
     #[arg(long, visible_alias = "count", value_name = "N", allow_negative_numbers = true,
           value_parser = clap::value_parser!(u32).range(..=i64::from(limits::COUNT)))]
     replicas: u32,
@@ -73,7 +73,8 @@ impl OneJob {
     }
 }
 
-/// The present time, or later if that is needed to differ from `last`, which another clock may have set.
+/// The present time, or just after `last` if that is later. `last` may come from a clock that is ahead of this one, and
+/// the new time must differ from it.
 fn after(last: Option<Timestamp>) -> Timestamp {
     last.map(|last| last + Duration::from_millis(1)).unwrap_or_default().max(now())
 }
@@ -144,7 +145,7 @@ pub struct Rollout {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Wait until every copy runs the current version and is ready; fail if the update stalls
+    /// Wait until every allocation runs the current version and is ready; fail if the update stalls
     Status {
         #[command(flatten)]
         job: OneJob,
@@ -168,7 +169,7 @@ enum Action {
         #[arg(long, value_name = "N")]
         to_revision: Option<u64>,
     },
-    /// Replace every copy, at the pace of an update
+    /// Replace every allocation, at the pace of an update
     Restart(OneJob),
 }
 
@@ -210,7 +211,7 @@ fn rollout_standing(job: &Job) -> Standing {
     }
 }
 
-/// Oldest first.
+/// The job's stored versions, oldest first.
 async fn versions(client: &Client, job: &Job) -> anyhow::Result<Vec<JobVersion>> {
     let query = Query::all(Kind::JobVersion).within(&job.metadata.namespace).field("spec.job", job.name());
     let mut versions: Vec<JobVersion> = client.list(&query).await?;
@@ -243,7 +244,8 @@ fn history(job: &Job, versions: &[JobVersion]) -> Table {
     table
 }
 
-/// A template that is still there keeps its present volume spec, since a disk that has grown cannot shrink.
+/// The patch that takes the job back to `old`. A volume template that the job still has keeps its present spec, because
+/// a disk that has grown cannot shrink.
 fn rollback(now: &JobSpec, old: &JobVersionSpec) -> Value {
     let mut templates = old.volume_templates.clone();
     for template in &mut templates {

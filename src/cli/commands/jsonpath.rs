@@ -10,7 +10,7 @@ pub struct Path(Vec<Segment>);
 #[derive(Clone, Debug, PartialEq)]
 enum Segment {
     Field(String),
-    /// From the end, if negative.
+    /// A negative index counts from the end.
     Index(isize),
     Each,
     Where(Path, String),
@@ -22,17 +22,17 @@ impl FromStr for Path {
     fn from_str(text: &str) -> Result<Self, String> {
         let refuse = || format!("{text:?} is not a path; write it like .status.ready or .items[*].metadata.name");
         let mut rest = text.trim().trim_start_matches('$');
-        let mut steps = Vec::new();
+        let mut segments = Vec::new();
         while !rest.is_empty() {
-            let (step, after) = next_step(rest).ok_or_else(refuse)?;
-            steps.push(step);
+            let (segment, after) = next_segment(rest).ok_or_else(refuse)?;
+            segments.push(segment);
             rest = after;
         }
-        if steps.is_empty() { Err(refuse()) } else { Ok(Self(steps)) }
+        if segments.is_empty() { Err(refuse()) } else { Ok(Self(segments)) }
     }
 }
 
-fn next_step(text: &str) -> Option<(Segment, &str)> {
+fn next_segment(text: &str) -> Option<(Segment, &str)> {
     if let Some(filter) = text.strip_prefix("[?(@") {
         let (filter, rest) = filter.split_once(")]")?;
         let (path, wanted) = filter.split_once("==")?;
@@ -40,12 +40,12 @@ fn next_step(text: &str) -> Option<(Segment, &str)> {
     }
     if let Some(subscript) = text.strip_prefix('[') {
         let (subscript, rest) = subscript.split_once(']')?;
-        let step = match subscript {
+        let segment = match subscript {
             "*" => Segment::Each,
             _ if unquoted(subscript) != subscript => Segment::Field(unquoted(subscript).replace("\\.", ".")),
             _ => Segment::Index(subscript.parse().ok()?),
         };
-        return Some((step, rest));
+        return Some((segment, rest));
     }
     let text = text.strip_prefix('.')?;
     let end = text.match_indices(['.', '[']).map(|(at, _)| at).find(|at| !text[..*at].ends_with('\\'));
@@ -63,8 +63,10 @@ pub fn unquoted(text: &str) -> &str {
 impl Path {
     /// Each value found, spelled as kubectl prints it.
     pub fn texts(&self, root: &Value) -> Vec<String> {
-        let found =
-            self.0.iter().fold(vec![root], |values, step| values.into_iter().flat_map(|v| step.take(v)).collect());
+        let found = self
+            .0
+            .iter()
+            .fold(vec![root], |values, segment| values.into_iter().flat_map(|v| segment.take(v)).collect());
         found.into_iter().map(|value| value.as_str().map_or_else(|| value.to_string(), String::from)).collect()
     }
 }

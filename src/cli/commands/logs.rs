@@ -19,7 +19,7 @@ const MAX_FOLLOWED: usize = 100;
 
 /// Print what the tasks of a job or an allocation have written
 ///
-/// Where there are several copies or tasks, each line begins with its source.
+/// Where there are several allocations or tasks, each line begins with its source.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth logs job/db -f
@@ -52,7 +52,7 @@ pub struct Options {
 pub struct Copies {
     pub record: Ref,
     query: Query,
-    /// By index.
+    /// Sorted by the job's run, then by index, then by age.
     pub allocations: Vec<Allocation>,
 }
 
@@ -86,7 +86,7 @@ impl Copies {
         }
     }
 
-    /// Says that the record has no `what`, and why.
+    /// An error that says that the record has no `what`, and what the record waits for.
     pub async fn lacks(&self, session: &Session, what: &str) -> anyhow::Error {
         let object = session.client.object(&self.record).await.ok();
         let why = object.and_then(|object| progress::unmet(&object, ConditionType::Ready));
@@ -96,20 +96,20 @@ impl Copies {
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let session = options.cluster.session()?;
-    let copies = Copies::find(&session, &options.words).await?;
-    copies.check_task(options.task.as_ref())?;
+    let selected = Copies::find(&session, &options.words).await?;
+    selected.check_task(options.task.as_ref())?;
     let tail = options.tail.and_then(|lines| u64::try_from(lines).ok());
     if options.follow {
-        return follow(&session, &copies, &options, tail).await;
+        return follow(&session, &selected, &options, tail).await;
     }
-    let started = options.tasks(copies.allocations.iter()).filter(|(_, task)| has_started(task));
-    // Of several tasks, only some may have a run before the latest.
+    let started = options.tasks(selected.allocations.iter()).filter(|(_, task)| has_started(task));
+    // With --previous, tasks that have never restarted are skipped, as long as at least one task has restarted.
     let (restarted, fresh): (Vec<_>, Vec<_>) = started.partition(|(_, task)| !options.previous || task.restarts > 0);
     let tasks = if restarted.is_empty() { fresh } else { restarted };
     if tasks.is_empty() {
-        return Err(copies.lacks(&session, "task that has started").await);
+        return Err(selected.lacks(&session, "task that has started").await);
     }
-    let has_prefix = options.prefix || options.tasks(copies.allocations.iter()).count() > 1;
+    let has_prefix = options.prefix || options.tasks(selected.allocations.iter()).count() > 1;
     let mut outcome = Ok(());
     for source in tasks.iter().map(|(allocation, task)| Source::new(allocation, &task.name)) {
         let mut pieces = source.read(&session.client, Reading { follow: false, tail, previous: options.previous });
@@ -134,23 +134,23 @@ impl Options {
     }
 }
 
-async fn follow(session: &Session, copies: &Copies, options: &Options, mut tail: Option<u64>) -> anyhow::Result<()> {
-    let mut queries = vec![copies.query.clone()];
-    queries.extend((copies.record.kind == Kind::Job).then(|| Query::one(&copies.record)));
+async fn follow(session: &Session, selected: &Copies, options: &Options, mut tail: Option<u64>) -> anyhow::Result<()> {
+    let mut queries = vec![selected.query.clone()];
+    queries.extend((selected.record.kind == Kind::Job).then(|| Query::one(&selected.record)));
     let mut mirror = Mirror::open(&session.client, &queries).await?;
     let mut follower = Follower::new(&session.client, MAX_FOLLOWED);
     let mut has_prefix = options.prefix;
     let mut outcome = Ok(());
-    if options.tasks(mirror.all()).all(|(_, task)| !has_started(task)) && !is_over(&mirror, &copies.record) {
-        note!("waiting for a task of {} to start", copies.record);
+    if options.tasks(mirror.all()).all(|(_, task)| !has_started(task)) && !is_over(&mirror, &selected.record) {
+        note!("waiting for a task of {} to start", selected.record);
     }
     loop {
-        // A run that begins later is shown whole.
+        // --tail applies only to the first pass, so a run that begins later is shown whole.
         if !follower.cover(options.tasks(mirror.all()), tail.take()) {
-            bail!("{} has more than {MAX_FOLLOWED} tasks to follow; name an allocation or a task", copies.record);
+            bail!("{} has more than {MAX_FOLLOWED} tasks to follow; name an allocation or a task", selected.record);
         }
         has_prefix |= follower.open_streams() > 1 || options.tasks(mirror.all()).count() > 1;
-        if follower.open_streams() == 0 && is_over(&mirror, &copies.record) {
+        if follower.open_streams() == 0 && is_over(&mirror, &selected.record) {
             if let Some(source) = follower.cut_off() {
                 bail!("the end of the log of {} was missed; read it without --follow", source.label);
             }
@@ -179,7 +179,7 @@ async fn follow(session: &Session, copies: &Copies, options: &Options, mut tail:
     }
 }
 
-/// No more lines will come.
+/// Whether the record has finished or is gone, so that no more lines will come.
 fn is_over(mirror: &Mirror, record: &Ref) -> bool {
     match mirror.object(record) {
         Some(Object::Allocation(allocation)) => allocation.status.phase.is_finished(),

@@ -18,7 +18,7 @@ pub struct Nodes {
 }
 
 impl Nodes {
-    /// All of them, so that a misspelt name changes none.
+    /// Fetches every named node before any is changed, so that a misspelt name changes none.
     async fn fetch(&self) -> anyhow::Result<(Client, Vec<Node>)> {
         let (Session { client, namespace }, mut nodes) = (self.cluster.session()?, Vec::new());
         for name in self.names.chunks(1) {

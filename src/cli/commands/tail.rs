@@ -37,7 +37,7 @@ impl Source {
         Self { allocation: allocation.reference(), uid: allocation.uid(), task: task.clone(), label }
     }
 
-    /// Pieces that end where a line does, but for the last.
+    /// Streams the log in pieces. Each ends at a line end, except the last one and the parts of an overlong line.
     pub fn read(&self, client: &Client, reading: Reading) -> BoxStream<'static, client::Result<Bytes>> {
         let call = Call::get(path_of(&self.allocation) + "/log")
             .with("task", &self.task)
@@ -71,16 +71,17 @@ pub fn has_started(task: &TaskStatus) -> bool {
     task.started_at.is_some() || task.state != TaskState::Waiting
 }
 
-/// Follows each run of the tasks that it is shown. A stream that breaks is taken up again at the log's end.
+/// Follows each run of the tasks that are passed to [`Follower::cover`]. A stream that breaks is reopened at the log's
+/// end.
 pub struct Follower {
     client: Client,
     limit: usize,
     /// `None` marks the end of a run.
     streams: SelectAll<BoxStream<'static, (Source, Option<client::Result<Bytes>>)>>,
     open: BTreeSet<Source>,
-    /// The start of the run that was opened last.
+    /// For each source, the start time of the run whose log was opened last.
     runs: BTreeMap<Source, Option<Timestamp>>,
-    /// Their streams were cut off, not ended.
+    /// The sources whose streams broke before their logs ended.
     broken: BTreeSet<Source>,
 }
 
@@ -90,7 +91,7 @@ impl Follower {
         Self { client: client.clone(), limit, streams: SelectAll::new(), open, runs, broken }
     }
 
-    /// Takes the tasks that should be followed now. It is false if they are more than the limit.
+    /// Sets the tasks that should be followed now. Returns false if there are more of them than the limit.
     pub fn cover<'a>(
         &mut self,
         tasks: impl Iterator<Item = (&'a Allocation, &'a TaskStatus)>,
@@ -131,7 +132,7 @@ impl Follower {
         self.open.len()
     }
 
-    /// A source whose stream was cut off and has not been taken up again.
+    /// A source whose stream broke and has not been reopened.
     pub fn cut_off(&self) -> Option<&Source> {
         self.broken.first()
     }

@@ -92,7 +92,7 @@ async fn create(client: &Client, name: Name, grant: Grant, kubeconfig: Option<Pa
         say!("{}", issue.await?.token.expose());
         return Ok(());
     };
-    // The file comes first, so that a bad path leaves no token that nobody has.
+    // The file is created before the request is sent, so that a bad path does not leave a token whose secret is lost.
     let mut file = PrivateFile::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
     let written =
         file.append(issue.await?.kubeconfig.unwrap_or_default().expose().as_bytes()).and_then(|()| file.commit());

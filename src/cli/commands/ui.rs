@@ -69,7 +69,8 @@ async fn invite(access: &BrowserAccess, address: SocketAddr, may_open: bool) {
     }
 }
 
-/// A private file that sends the browser on to the link, since every user can read a command's arguments.
+/// A private file that redirects the browser to the link. The link is not passed as an argument, because every user of
+/// the machine can read a command's arguments.
 struct Launcher(PathBuf);
 
 impl Launcher {
@@ -83,7 +84,7 @@ impl Launcher {
         let page = format!("<!doctype html><title>Berth</title><meta http-equiv=refresh content=\"0;url={link}\">");
         write_private(&launcher.0, page).await.ok()?;
         let mut opener = tokio::process::Command::new("xdg-open");
-        // In a group of its own, so that Ctrl-C here does not end the browser.
+        // The opener gets its own process group, so that Ctrl-C here does not end the browser.
         opener.arg(&launcher.0).process_group(0).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
         opener.spawn().ok().map(|_| launcher)
     }

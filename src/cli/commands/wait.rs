@@ -36,7 +36,7 @@ enum Goal {
     Create,
     Delete,
     Condition(ConditionType, ConditionStatus),
-    /// Without a value, any will do.
+    /// If no value is given, the field only has to exist.
     Value(Path, Option<String>),
 }
 
@@ -68,13 +68,13 @@ fn goal(text: &str) -> Result<Goal, String> {
 }
 
 impl Goal {
-    /// A run that has failed for good will not complete.
+    /// The failure that makes waiting pointless: the goal is `Complete`, and the job's run has failed for good.
     fn defeat(&self, object: Option<&Object>) -> Option<Standing> {
         let object = object.filter(|_| *self == Self::Condition(ConditionType::Complete, ConditionStatus::True))?;
         Some(progress::readiness(object)).filter(|standing| matches!(standing, Standing::Failed(_)))
     }
 
-    /// Why it is not met.
+    /// Why the goal is not met, or `None` if it is.
     fn unmet(&self, object: Option<&Object>) -> Option<String> {
         let Some(object) = object else { return (*self != Self::Delete).then(|| "it does not exist".into()) };
         match self {
@@ -84,7 +84,7 @@ impl Goal {
             }
             Self::Delete => Some("it has not been deleted".into()),
             Self::Condition(r#type, wanted) => progress::staleness(object).or_else(|| {
-                // These two are listed only while they are false.
+                // A record lists these conditions only while they are false, so a missing one counts as true.
                 let is_implied =
                     matches!(r#type, ConditionType::Resized | ConditionType::InSync | ConditionType::Unique);
                 match object.conditions().get(*r#type) {
@@ -124,7 +124,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let uids: Vec<_> = records.iter().map(|record| mirror.object(record).map(|object| object.metadata().uid)).collect();
     let judge = |mirror: &Mirror| {
         let judge_one = |(record, uid): (&Ref, &Option<Uid>)| {
-            // Another record of the same name does not undo a deletion.
+            // A new record with the same name has another uid, so the old one still counts as deleted.
             let object =
                 mirror.object(record).filter(|object| *goal != Goal::Delete || Some(object.metadata().uid) == *uid);
             let standing = match goal.unmet(object) {

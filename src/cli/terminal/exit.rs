@@ -21,7 +21,7 @@ pub enum Exit {
     BadInput(String),
     #[error("{0}")]
     Deadline(String),
-    /// There is nothing more to say.
+    /// Exits with this code and prints nothing further.
     #[error("exit code {0}")]
     Silent(u8),
 }

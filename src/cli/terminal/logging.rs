@@ -26,7 +26,7 @@ enum Format {
 impl Options {
     pub fn start(&self, default: Level) {
         let level = self.log_level.unwrap_or(default);
-        // Below a warning, libraries log each frame, headers included.
+        // Libraries are limited to warnings, because at more verbose levels they log each frame, headers included.
         let filter = Targets::new().with_default(level.min(Level::WARN)).with_target("berth", level);
         let lines = tracing_subscriber::fmt::layer().with_writer(|| out::Stderr).log_internal_errors(false);
         let log = tracing_subscriber::registry().with(filter);

@@ -11,7 +11,8 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::screen;
 
-/// The first failure to write to standard output. Commands carry on, so that a closed pipe never halves a change.
+/// The first failure to write to standard output. Commands carry on after it, so that a closed pipe never leaves a
+/// change half made.
 static FAILURE: OnceLock<io::Error> = OnceLock::new();
 
 /// Prints a line of the command's result.
@@ -52,7 +53,7 @@ impl Tone {
     }
 }
 
-/// Text in tones.
+/// A line of text whose parts each have a [`Tone`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Line(Vec<(Tone, String)>);
 
@@ -81,7 +82,7 @@ impl Line {
         self.0.iter().map(|(_, text)| text.width()).sum()
     }
 
-    /// On one row, and no wider than `columns`.
+    /// Puts the text on one row, and cuts it to be no wider than `columns`.
     pub fn fitted(mut self, mut columns: usize) -> Self {
         for (_, text) in &mut self.0 {
             let mut fitted = String::new();
@@ -112,12 +113,12 @@ fn is_control(character: char) -> bool {
     character.is_control() && character != '\n' && character != '\t'
 }
 
-/// Also the marks that reverse the text around them.
+/// Whether this is a control character, or a Unicode mark that reverses the direction of the text around it.
 fn is_unsafe(character: char) -> bool {
     is_control(character) || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// Spelled as in JSON, so that escaping a JSON document keeps its meaning.
+/// Escapes characters the way JSON does, so that escaping a JSON document keeps its meaning.
 fn escape(text: &str, must_escape: fn(char) -> bool) -> String {
     text.chars().fold(String::with_capacity(text.len()), |mut escaped, character| {
         if must_escape(character) {
@@ -169,7 +170,7 @@ pub fn warn(text: impl Display) {
     eprint(&Line::new(Tone::Waiting, "warning: ").and(Tone::Plain, text));
 }
 
-/// Prints text with no line end of its own.
+/// Prints text without adding a line end.
 pub fn fragment(text: &str) {
     raw(filtered(text.as_bytes()).as_bytes());
 }
@@ -190,7 +191,8 @@ impl Notation {
             Self::Yaml => crate::yaml::write(value),
             Self::Json => format!("{value:#}\n"),
         };
-        // YAML's writer has escaped these already; any other escape could change what a value means.
+        // Only control characters are escaped here. The YAML writer has escaped those already, and escaping any other
+        // character could change what a YAML value means.
         raw(escape(&text, is_control).as_bytes());
     }
 
@@ -212,15 +214,16 @@ pub fn raw(bytes: &[u8]) {
     }
 }
 
-/// Nobody reads any more, so a command that only prints should end.
+/// Whether a write to standard output has failed. A command that only prints should then end.
 pub fn is_closed() -> bool {
     FAILURE.get().is_some()
 }
 
-/// Gives up on `work` once nobody reads, even while there is nothing to print, so that `| head` ends a watch.
+/// Runs `work`, and returns `None` as soon as standard output is closed. That is noticed even while there is nothing to
+/// print, so that `| head` ends a watch.
 pub async fn unless_closed<T>(work: impl Future<Output = T>) -> Option<T> {
     static HUNG_UP: LazyLock<CancellationToken> = LazyLock::new(|| {
-        // Asked for no event, `poll` returns only on an error or a hang-up.
+        // When it is asked for no event, `poll` returns only on an error or a hang-up.
         let _ = std::thread::Builder::new().spawn(|| {
             if rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&io::stdout(), PollFlags::empty())], None)).is_ok() {
                 HUNG_UP.cancel();
@@ -231,7 +234,7 @@ pub async fn unless_closed<T>(work: impl Future<Output = T>) -> Option<T> {
     if is_closed() { None } else { HUNG_UP.run_until_cancelled(work).await }
 }
 
-/// Why output was lost, unless that was the reader's own choice.
+/// The error that made output get lost. A closed pipe does not count, because the reader chose to close it.
 pub fn failure() -> Option<&'static io::Error> {
     FAILURE.get().filter(|error| error.kind() != io::ErrorKind::BrokenPipe)
 }
@@ -259,7 +262,7 @@ impl Table {
         self.rows.push(cells);
     }
 
-    /// The rows added since the last time.
+    /// Removes and returns the rows that were added since the last call, aligned.
     pub fn take_lines(&mut self) -> Vec<Line> {
         let join = |cells: Vec<Line>| {
             let filled = cells.iter().rposition(|cell| cell.width() > 0).map_or(0, |last| last + 1);

@@ -1,4 +1,4 @@
-//! Waiting for records, and saying meanwhile what for.
+//! Waits for records, and meanwhile shows what each of them waits for.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -13,7 +13,7 @@ use crate::api::{ConditionStatus, ConditionType, Job, JobType, Object, Reason, R
 use crate::client::Mirror;
 use crate::words::cause;
 
-/// A wait that is over by then is not worth a word.
+/// Nothing is printed about a wait that ends within this time.
 const GRACE: Duration = Duration::from_millis(200);
 pub const STALE: &str = "its latest change has not been taken up";
 
@@ -35,13 +35,13 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// A timeout of zero is none, as for kubectl.
+    /// A timeout of zero means no limit, as it does for kubectl.
     pub fn new(timeout: Span) -> Self {
         let timeout = Some(timeout).filter(|timeout| !timeout.0.is_zero());
         Self { timeout, started: Instant::now(), is_quiet: false, done: BTreeSet::new(), waiting: BTreeMap::new() }
     }
 
-    /// For scripts: a timeout of zero looks once, and only a terminal is told of the waits.
+    /// For use in scripts. A timeout of zero checks once, and waits are shown only on a terminal.
     pub fn quiet(timeout: Span) -> Self {
         Self { timeout: Some(timeout), is_quiet: true, ..Self::new(timeout) }
     }
@@ -117,7 +117,7 @@ impl Progress {
     }
 }
 
-/// Why the status does not yet speak of the present spec.
+/// A message if the status was written for an earlier spec than the present one.
 pub fn staleness(object: &Object) -> Option<String> {
     (object.observed_generation() < object.metadata().generation).then(|| STALE.into())
 }
@@ -149,7 +149,7 @@ pub fn readiness(object: &Object) -> Standing {
     }
     let needed =
         [ConditionType::Updated, ConditionType::Resized].into_iter().filter_map(|r#type| conditions.get(r#type));
-    // These last until the volume is next used, or next unused.
+    // These two reasons are not waited for, because they last until the volume is next mounted or next detached.
     let mut needed = needed.filter(|condition| !matches!(condition.reason, Reason::GrowsOnNode | Reason::GrowsOffline));
     let why =
         needed.find_map(|condition| unmet(object, condition.r#type)).or_else(|| unmet(object, ConditionType::Ready));

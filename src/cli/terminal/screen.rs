@@ -25,7 +25,7 @@ pub fn show(lines: &[Line]) {
     }
 }
 
-/// Runs `print` with the rows out of its way.
+/// Erases the rows, runs `print`, and draws the rows again below its output.
 pub fn above<T>(print: impl FnOnce() -> T) -> T {
     let shown = SHOWN.lock();
     if shown.is_empty() {

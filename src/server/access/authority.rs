@@ -34,7 +34,7 @@ pub struct Authority {
 }
 
 impl Authority {
-    /// Of controllers that start together on an empty store, one makes it and the others read it.
+    /// Reads the CA, or makes it. If controllers start together on an empty store, one makes it and the others read it.
     pub async fn open(store: &dyn Store) -> Result<Self, StoreError> {
         super::persist("read the cluster's CA", || async {
             if let Some(entry) = store.get(KEY).await? {
@@ -69,13 +69,15 @@ impl Authority {
         Digest::of(&self.certificate)
     }
 
-    /// The secret of a token that every controller must be able to write to a file, though none stores it.
+    /// Derives a token's secret from its uid. Every controller can thus write the admin and join tokens to its files,
+    /// although their secrets are not stored.
     pub(super) fn secret_of(&self, token: Uid) -> Digest {
         Digest::of(hmac::sign(&self.seed, &token.bits().to_be_bytes()))
     }
 }
 
-/// Not the default, P-384: after a restart thousands of agents shake hands at once, and that curve is far slower.
+/// Uses P-256 and not the default, P-384, which is far slower: after a restart, thousands of agents make their TLS
+/// handshakes at once.
 pub(super) fn new_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }

@@ -22,7 +22,7 @@ use crate::credentials::{SERVER_NAME, crypto_provider};
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const LIFETIME: Duration = DAY.saturating_mul(90);
 const RENEW_AFTER: Duration = DAY.saturating_mul(30);
-/// For clients whose clocks are behind.
+/// The certificate is valid from this long ago, so that clients whose clocks are behind accept it.
 const BACKDATED: Duration = DAY.saturating_mul(7);
 
 /// `hosts` are the DNS names and IP addresses that the certificate has beside those of loopback.
@@ -32,7 +32,7 @@ pub fn tls_config(authority: Arc<Authority>, hosts: Vec<String>, clock: Clock) -
         .with_no_client_auth()
         .with_cert_resolver(Arc::new(Renewing::new(authority, hosts, clock)?));
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    // Clients keep their connections, or are commands that exit: none would resume a session.
+    // Session resumption is off because no client would use it: each either keeps its connection or exits.
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;
     Ok(Arc::new(config))
@@ -58,7 +58,8 @@ impl Renewing {
         Ok(Self { authority, hosts, clock, issued: Mutex::new((now, first)) })
     }
 
-    /// Looking at the wall clock each time also covers a clock that is set, or a machine that was suspended.
+    /// The certificate, renewed first if it is due. The wall clock is read on every call, which also handles a clock
+    /// that was set to another time, or a machine that was suspended.
     fn current(&self) -> Arc<CertifiedKey> {
         let mut issued = self.issued.lock();
         let now = self.clock.now();
@@ -97,7 +98,7 @@ fn issue(authority: &Authority, hosts: &[String], now: Timestamp) -> anyhow::Res
     params.not_before = epoch + elapsed.saturating_sub(BACKDATED);
     params.not_after = epoch + elapsed + LIFETIME;
     let key = super::authority::new_key()?;
-    // Agents know only the digest of the CA's certificate, so it goes along.
+    // Agents know only the digest of the CA's certificate, so the chain includes that certificate.
     let chain = vec![params.signed_by(&key, &authority.issuer)?.into(), authority.certificate.clone()];
     Ok(Arc::new(CertifiedKey::from_der(chain, key.into(), &crypto_provider())?))
 }

@@ -1,4 +1,4 @@
-//! What one client can hold of a real port, and for how long.
+//! Tests how much of a real port's capacity one client can take, and for how long.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -48,14 +48,14 @@ async fn a_reply_that_is_not_read_keeps_its_slot_until_its_deadline_and_no_longe
     let reply = async move || {
         let (slot, released) = mpsc::channel::<()>(1);
         slots.send(released).unwrap();
-        // One piece, larger than the client's window.
+        // The body is one piece, and is larger than the client's flow-control window.
         holding((Extension(SendWithin(DEADLINE)), vec![0u8; 8 << 20]).into_response(), slot)
     };
     let mut client = connect(Router::new().route("/healthz", get(reply))).await;
     let began = std::time::Instant::now();
     let _unread = client.send_request(Request::get("https://any/healthz").body(Body::empty()).unwrap()).await.unwrap();
     let mut released = taken.recv().await.unwrap();
-    // Well within the 30 s after which a connection without a token is closed anyway.
+    // This limit is well within the 30 s after which a connection without a token is closed anyway.
     timeout(Duration::from_secs(20), released.recv()).await.expect("the slot was never given back");
     assert!(began.elapsed() >= DEADLINE);
 }
@@ -80,7 +80,7 @@ fn a_connection_past_its_tokens_share_is_closed_and_an_admins_is_not() {
     let visits = [Role::ReadOnly, Role::ReadOnly, Role::ReadOnly, Role::Admin].map(|role| {
         let visit = Visit::new(anonymous_slots.clone().try_acquire_owned().unwrap(), clients.clone());
         let caller = Caller { token: role.to_string().into(), role };
-        // A second request on a connection takes no more room.
+        // A second request on the same connection takes no second slot.
         for _ in 0..2 {
             assert_eq!(visit.welcome_client(&caller).is_err(), visit.hang_up.is_cancelled());
         }

@@ -61,7 +61,7 @@ impl CredentialFiles {
     }
 
     pub(super) fn kubeconfig_for(&self, bearer: &Bearer) -> String {
-        // JSON is YAML, and quotes whatever an address may hold.
+        // Values are written as JSON, which is valid YAML and quotes any character that an address may hold.
         let url = |address: &String| format!("https://{address}");
         let controllers = self.controllers.borrow();
         let others: BTreeSet<_> = controllers.iter().filter(|other| **other != self.server).map(url).collect();

@@ -1,4 +1,5 @@
-//! What every request passes: it goes to the hub, or on to the API with its [`Caller`], or no further.
+//! Every request passes through here. It goes to the hub of agents' links, goes to the API with its [`Caller`], or is
+//! refused.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -30,7 +31,7 @@ pub struct Gate {
 }
 
 impl Gate {
-    /// Tells `visit` once the peer has shown that it belongs to the cluster.
+    /// Routes one request, and tells `visit` once the peer has shown that it belongs to the cluster.
     pub(super) async fn pass(&self, mut request: Request<Incoming>, visit: Arc<Visit>) -> Response {
         if header_bytes(&request) > limits::HEADER_BYTES {
             let message = format!("a request's target and headers may be {} KiB", limits::HEADER_BYTES >> 10);
@@ -75,7 +76,8 @@ impl Gate {
         Some((bearer, caller))
     }
 
-    /// Only a body of unknown length, such as a watch, a log or a command's input, can go on for ever.
+    /// Makes the body fail when the token is revoked. A body of known length is left alone, because only one of unknown
+    /// length, such as a watch, a log or a command's input, can go on for ever.
     fn until_revoked(&self, body: Body, bearer: &Bearer) -> Body {
         if body.size_hint().exact().is_some() {
             return body;
@@ -84,7 +86,8 @@ impl Gate {
     }
 }
 
-/// hyper's own limits bound its buffers only roughly, and let larger headers through.
+/// The size of a request's target and headers. It is checked here because hyper's own limits bound its buffers only
+/// roughly, and let larger headers through.
 fn header_bytes(request: &Request<Incoming>) -> usize {
     let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
     let headers = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
@@ -93,7 +96,7 @@ fn header_bytes(request: &Request<Incoming>) -> usize {
 
 struct Revocable {
     body: Body,
-    /// `None` once it has happened.
+    /// Resolves when the token is revoked, and is `None` after that.
     revoked: Option<BoxFuture<'static, ()>>,
 }
 

@@ -25,17 +25,18 @@ use crate::server::reply::enforce_deadline;
 use crate::server::shares::Pool;
 
 const MAX_CONNECTIONS: u64 = 32_768;
-/// For the store, the data folder and connections to other controllers.
+/// File descriptors kept back for the store, the data folder and connections to other controllers.
 const SPARE_FILES: u64 = 256;
-/// Connections that have shown no credential yet. More wait in the kernel's queue.
+/// The most connections that have shown no credential yet. Further ones wait in the kernel's queue.
 const MAX_ANONYMOUS: usize = 2048;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const ANONYMOUS_TIMEOUT: Duration = Duration::from_secs(30);
-/// Also how long an HTTP/1.1 connection may be idle.
+/// The time limit for a request's headers, which is also how long an HTTP/1.1 connection may be idle.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_STREAMS: u32 = 1024;
 const STREAM_WINDOW: u32 = 256 << 10;
-/// Long enough to answer a write that is under way. Watches would never finish.
+/// How long a closing connection may stay open. It is enough to answer a write that is under way, and there must be a
+/// limit because a watch would never finish.
 const CLOSING_TIMEOUT: Duration = Duration::from_millis(200);
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -44,7 +45,7 @@ struct Port {
     http1: Builder<TokioExecutor>,
     http2: Builder<TokioExecutor>,
     gate: Gate,
-    /// The connections of clients with tokens. They may be half of all, so that agents can always link.
+    /// The connections of clients with tokens. They are limited to half of all, so that agents can always link.
     clients: Arc<Pool>,
     shutdown: CancellationToken,
 }
@@ -91,7 +92,8 @@ async fn accept(listener: TcpListener, limit: usize, port: &Arc<Port>, connectio
     }
 }
 
-/// Each node takes one file, and the usual soft limit is 1,024.
+/// Raises the limit on open files, and returns how many connections it allows. Each node's link takes one file, and the
+/// usual soft limit is only 1,024.
 fn connection_limit() -> usize {
     let mut files = getrlimit(Resource::Nofile);
     let wanted = files.maximum.unwrap_or(u64::MAX).min(MAX_CONNECTIONS + SPARE_FILES);
@@ -110,7 +112,7 @@ impl Port {
             let hang_up = visit.hang_up.clone();
             async move { Ok::<_, Infallible>(enforce_deadline(port.gate.pass(request, visit).await, hang_up)) }.boxed()
         });
-        // Boxed, so that the task does not keep room for a handshake all its life.
+        // The future is boxed, so that the task does not keep the memory for a handshake for as long as it lives.
         let greeting = Box::pin(async {
             tune_socket(&socket).ok()?;
             let handshake = timeout(HANDSHAKE_TIMEOUT, self.tls.accept(socket));

@@ -28,7 +28,8 @@ pub use tokens::Tokens;
 
 use crate::store::StoreError;
 
-/// Rides out an outage of the store. `attempt` gives `None` when it has lost a race and must look again.
+/// Repeats `attempt` through an outage of the store. `attempt` returns `None` when it has lost a race with another
+/// writer and must be repeated.
 async fn persist<T, F>(what: &str, attempt: impl Fn() -> F) -> Result<T, StoreError>
 where
     F: Future<Output = Result<Option<T>, StoreError>>,

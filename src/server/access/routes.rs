@@ -23,7 +23,7 @@ pub const TOKENS_PATH: &str = "/berth/v1/tokens";
 pub const JOIN_TOKEN_PATH: &str = "/berth/v1/join-token";
 pub const BACKUP_PATH: &str = "/berth/v1/backup";
 const CONTROLLERS_PATH: &str = "/berth/v1/controllers";
-/// A name and a role. So small a body need not count among those that are held at once.
+/// The body holds only a name and a role. It is too small to need counting against the memory limit for all bodies.
 const NEW_TOKEN_BYTES: usize = 4096;
 
 #[derive(Serialize, Deserialize)]
@@ -33,7 +33,7 @@ pub struct NewToken {
     pub role: Role,
 }
 
-/// The only time that a token is shown.
+/// A new token. This answer is the only time that it is shown.
 #[derive(Serialize, Deserialize)]
 pub struct Issued {
     pub token: Sensitive,
@@ -49,7 +49,7 @@ struct Shared {
     store: Arc<dyn Store>,
 }
 
-/// `store` is the back end itself, so that what is encrypted there stays so in a backup.
+/// `store` must be the back end without its decrypting wrapper, so that encrypted values stay encrypted in a backup.
 pub fn routes(tokens: Arc<Tokens>, files: Arc<CredentialFiles>, store: Arc<dyn Store>) -> Router {
     Router::new()
         .route(TOKENS_PATH, post(create_token).layer(DefaultBodyLimit::max(NEW_TOKEN_BYTES)))
@@ -101,7 +101,7 @@ async fn take_backup(
 ) -> Result<impl IntoResponse, ApiError> {
     authorise(&caller, Verb::BackUp, Target::Cluster)?;
     let mut chunks = backup::take(&*shared.store, "");
-    // Until the first chunk, a failure can still be explained.
+    // The first chunk is read before the response begins, so that an early failure can still be sent as an error.
     let first = chunks.try_next().await?;
     let body = Body::from_stream(stream::iter(first.map(Ok)).chain(chunks));
     Ok(([(CONTENT_TYPE, "application/octet-stream")], body))

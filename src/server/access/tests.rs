@@ -48,7 +48,7 @@ struct Site {
 }
 
 impl Site {
-    /// Joins the end of the list of controllers.
+    /// Starts a controller, and adds it to the end of the list of controllers.
     async fn controller(&self, store: &Memory) -> Controller {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
@@ -111,7 +111,7 @@ fn hello(node: &str) -> Hello {
     }
 }
 
-/// Returns once the hub knows the link, which it does before it passes on any report.
+/// Links an agent. It waits for a report to arrive, because the hub registers a link before it passes on any report.
 async fn join(dialer: &TlsDialer, node: &str, arrivals: &mut mpsc::Receiver<Arrival>) -> (Link, Arrival) {
     let welcome = async {
         let arrival = arrivals.recv().await.unwrap();

@@ -1,4 +1,4 @@
-//! Token records: making them, and knowing a caller by one.
+//! Creates Token records, and identifies a caller by its token.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,14 +19,14 @@ const ADMIN: Standing = Standing("admin", Role::Admin);
 const JOIN: Standing = Standing("join", Role::Join);
 
 /// Callers with unknown tokens may cause this many reads of the store at a time.
-const DOUBTS: usize = 8;
-const DOUBT_TIMEOUT: Duration = Duration::from_secs(2);
+const MAX_RECHECKS: usize = 8;
+const RECHECK_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Tokens {
     cluster: Arc<Cluster>,
     authority: Arc<Authority>,
     changed: watch::Receiver<()>,
-    doubts: Semaphore,
+    rechecks: Semaphore,
     _observation: Observation,
 }
 
@@ -38,7 +38,7 @@ impl Tokens {
                 notice.send_replace(());
             }
         });
-        Self { cluster, authority, changed, doubts: Semaphore::new(DOUBTS), _observation }
+        Self { cluster, authority, changed, rechecks: Semaphore::new(MAX_RECHECKS), _observation }
     }
 
     pub(super) fn authority(&self) -> &Authority {
@@ -64,9 +64,9 @@ impl Tokens {
         if let Some(role) = self.role_in_view(bearer) {
             return Some(role);
         }
-        // Another controller may have made it a moment ago.
-        let _doubt = self.doubts.try_acquire().ok()?;
-        tokio::time::timeout(DOUBT_TIMEOUT, self.cluster.catch_up()).await.ok()?.ok()?;
+        // Another controller may have made the token a moment ago, so catch up with the store and look again.
+        let _recheck = self.rechecks.try_acquire().ok()?;
+        tokio::time::timeout(RECHECK_TIMEOUT, self.cluster.catch_up()).await.ok()?.ok()?;
         self.role_in_view(bearer)
     }
 
@@ -75,7 +75,7 @@ impl Tokens {
         while self.role_in_view(&bearer).is_some() && changes.changed().await.is_ok() {}
     }
 
-    /// False if the name is taken.
+    /// Stores a new token. Returns false if the name is taken.
     pub(super) async fn create(&self, bearer: &Bearer, role: Role) -> Result<bool, StoreError> {
         if [ADMIN.0, JOIN.0].contains(&bearer.name().as_str()) {
             return Ok(false);
@@ -86,7 +86,8 @@ impl Tokens {
     /// The admin token and the join token. It first makes whichever is missing.
     pub(super) async fn standing(&self) -> Result<(Bearer, JoinToken), StoreError> {
         super::persist("store the admin and join tokens", || async {
-            // In this order, a token that another controller makes meanwhile is a conflict, and is not replaced.
+            // The successor is built before the check that the token is missing. If another controller makes the token
+            // meanwhile, the commit then conflicts instead of replacing it.
             let if_missing = |standing| self.successor(standing).filter(|_| self.current(standing).is_none());
             let fresh: Vec<_> = [ADMIN, JOIN].into_iter().filter_map(if_missing).collect();
             if !fresh.is_empty() {
@@ -98,7 +99,7 @@ impl Tokens {
         .await
     }
 
-    /// A conflict is as good: it means that someone else has just revoked the same token.
+    /// Replaces the join token. A conflict counts as success, because someone else has just revoked the same token.
     pub(super) async fn rotate_join(&self) -> Result<(), StoreError> {
         self.cluster.catch_up().await?;
         self.commit(self.successor(JOIN).into_iter().collect()).await.map(drop)

@@ -1,4 +1,4 @@
-//! One connection's standing: whose room it takes, and whether it must go.
+//! The state of one connection: which limit it counts against, and whether it must be closed.
 
 use std::sync::Arc;
 
@@ -36,8 +36,8 @@ impl Visit {
         *self.standing.lock() = Standing::Agent;
     }
 
-    /// The connection counts against the first token that it shows. If that has too many, it is closed, so that it does
-    /// not keep an anonymous connection's slot either.
+    /// Counts the connection against the first token that it shows. If that token has too many connections, this one is
+    /// closed, so that it does not keep its slot as an anonymous connection either.
     pub fn welcome_client(&self, caller: &Caller) -> Result<(), ApiError> {
         let mut standing = self.standing.lock();
         if !matches!(*standing, Standing::Anonymous { .. }) {

@@ -14,7 +14,7 @@ pub const APPLIED_FIELDS: &str = "berth.dev/applied-fields";
 const MANAGED: [&str; 5] =
     ["/spec", "/metadata/labels", "/metadata/annotations", "/metadata/finalizers", "/metadata/ownerReferences"];
 
-/// JSON pointers.
+/// A set of fields, each as a JSON pointer.
 type Fields = BTreeSet<String>;
 type Managers = BTreeMap<String, Fields>;
 
@@ -47,7 +47,8 @@ pub fn apply(live: &mut Value, manifest: &Value, manager: &str, force: bool) -> 
     Ok(())
 }
 
-/// A manifest that was saved with `get` carries an old copy, and one with empty `annotations` must not wipe them.
+/// Removes what would overwrite the record of managers. A manifest that was saved with `get` carries an old copy of
+/// that annotation, and a null `annotations` would remove all annotations.
 fn without_applied_fields(manifest: &Value) -> Value {
     let mut manifest = manifest.clone();
     if let Some(Value::Object(metadata)) = manifest.get_mut("metadata") {
@@ -66,7 +67,7 @@ fn fields_of(manifest: &Value) -> Result<Fields> {
     while let Some((at, value)) = pending.pop() {
         match value {
             Value::Null => {}
-            // Written as a map, a topology is still stored as a list.
+            // A topology is stored as a list even if it is written as a map, so it counts as one field.
             Value::Object(map) if at != "/spec/topology" => {
                 for (key, inner) in map {
                     let left = allowance.checked_sub(at.len() + key.len());
@@ -80,7 +81,7 @@ fn fields_of(manifest: &Value) -> Result<Fields> {
     Ok(fields)
 }
 
-/// Also removes the maps that this leaves empty.
+/// Removes the field at `pointer`, and any maps that this leaves empty.
 fn remove(document: &mut Value, pointer: &str) {
     let Some((parent, key)) = pointer.rsplit_once('/') else { return };
     let Some(Value::Object(map)) = document.pointer_mut(parent) else { return };

@@ -15,7 +15,8 @@ use crate::api::{Metadata, Need, Object, Ref, Revision, Txn, Uid, parse, parse_w
 use crate::cache::Cluster;
 use crate::store::{Outcome, StoreError};
 
-/// Each lost race means that another write to the record has landed, so this is reached only on a very busy one.
+/// How often a write is tried. It is repeated only when another write to the record was stored first, so only a very
+/// busy record reaches this limit.
 const TRIES: usize = 256;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -28,21 +29,21 @@ pub struct Options {
 /// The part of a record that a write may change. The other part is kept as it is.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Half {
-    /// With the metadata.
+    /// The spec and the metadata.
     #[default]
     Spec,
     Status,
 }
 
 impl Half {
-    /// Parses a record. The status is ignored, faults and all, unless it is what is written.
+    /// Parses a record. Unless the write is to the status, the status is ignored, even if it is invalid.
     pub fn read(self, target: &Ref, record: serde_json::Value) -> Result<Object> {
         let read = if self == Self::Status { parse_with_status } else { parse };
         read(target.kind, record).map_err(|faults| ApiError::invalid(target, faults))
     }
 }
 
-/// What the stored record must be for a write to go ahead. A zero asks for nothing.
+/// What the stored record must match for a write to go ahead. A field that is zero is not checked.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Preconditions {
     pub uid: Uid,
@@ -71,14 +72,15 @@ pub async fn create(cluster: &Cluster, mut object: Object, options: Options) -> 
     let target = object.reference();
     let write = edit(cluster, &target, options, |old| match old {
         None => Ok(object.clone()),
-        // It appeared because a Job names it, and which of the two was applied first must not matter.
+        // Berth made this Plugin because a Job names it. Creating it still succeeds, because it must not matter whether
+        // the Job or the Plugin is applied first.
         Some(Object::Plugin(plugin)) if plugin.status.implicit && !plugin.is_deleting() => Ok(object.clone()),
         Some(old) => Err(ApiError::already_exists(&target, old.metadata().is_deleting())),
     });
     Ok(Admitted { created: true, ..write.await? })
 }
 
-/// Replaces the record, whatever it is now unless `object` carries a resource version.
+/// Replaces the record. If `object` carries a resource version, the stored record must still have that version.
 pub async fn update(cluster: &Cluster, mut object: Object, options: Options) -> Result<Admitted> {
     rules::default_namespace(&mut object);
     let target = object.reference();
@@ -89,13 +91,14 @@ pub async fn patch(cluster: &Cluster, target: &Ref, patch: &Patch, options: Opti
     edit(cluster, target, options, |old| patch.on_record(target, old, options.half)).await
 }
 
-/// Marks the record, which goes at once unless it has finalizers.
+/// Marks the record as deleted. It is removed at once unless it has finalizers.
 pub async fn delete(cluster: &Cluster, target: &Ref, expected: Preconditions, options: Options) -> Result<Admitted> {
     store(cluster, target, options, |old| {
         let old = existing(target, old)?;
         let time = cluster.view().deletion_time(target, cluster.clock().now());
         let admitted = rules::deleted(old, expected, time)?;
-        // Deleting a Node drains it. The jobs of one that is not ready are down already.
+        // Deleting a Node drains it, so the same check applies as for a drain. A node that is not ready is exempt,
+        // because its jobs are down already.
         if let (Object::Node(old), Object::Node(new)) = (old, &admitted.object)
             && old.is_ready()
         {
@@ -109,7 +112,7 @@ pub async fn delete(cluster: &Cluster, target: &Ref, expected: Preconditions, op
     .await
 }
 
-/// Writes what `change` makes of the stored record. It is called again if the record changes meanwhile.
+/// Writes what `change` makes of the stored record. `change` is called again if the record changes meanwhile.
 pub async fn edit(
     cluster: &Cluster,
     target: &Ref,
@@ -158,7 +161,7 @@ async fn store(
                 }
             }
             answer if is_current => return answer,
-            // No guard protects an answer that writes nothing, so it must not rest on a stale view.
+            // An answer that writes nothing is not checked by any guard, so decide again on a current view.
             _ => cluster.catch_up().await?,
         }
         is_current = true;
@@ -166,7 +169,7 @@ async fn store(
     Err(ApiError::conflict(format_args!("{target} is changing too often; try again")))
 }
 
-/// Any controller may come to lead, so a write that needs a feature is refused until all of them have it.
+/// Any controller may become the leader, so a write that needs a feature is refused until all of them have it.
 async fn check_controllers(cluster: &Cluster, old: Option<&Object>, new: &Object) -> Result<()> {
     let needs = Need::of_write(old, new);
     if needs.is_empty() {
@@ -181,7 +184,7 @@ async fn check_controllers(cluster: &Cluster, old: Option<&Object>, new: &Object
     Ok(())
 }
 
-/// The revision that holds `object`, or none if another write came first.
+/// Stores `object` and returns its revision, or `None` if another write came first.
 async fn commit(cluster: &Cluster, object: &Object, half: Half) -> Result<Option<Revision>> {
     let mut txn = Txn::default();
     txn.put(object.clone());
@@ -191,7 +194,8 @@ async fn commit(cluster: &Cluster, object: &Object, half: Half) -> Result<Option
         Err(doubt @ StoreError::Unknown(_)) => doubt,
         Err(error) => return Err(error.into()),
     };
-    // The guard lets at most one of the two land, so once the second is answered the first cannot arrive late.
+    // The outcome is unknown, so the same transaction is sent again. Its guard lets at most one of the two be stored,
+    // so once the second is answered the first cannot take effect late.
     let revision = match cluster.commit(txn, None).await {
         Ok(Outcome::Committed(revision)) => Some(revision),
         Ok(Outcome::Conflict) => {

@@ -1,4 +1,5 @@
-//! Checks against other records. They give an early answer only: two writes may race, and the reconcilers look again.
+//! Checks a write against other records. This only gives the user an early answer: two writes may race, so the
+//! reconcilers check again.
 
 use crate::api::{
     ABANDON_ANNOTATION, Access, FORCE_DRAIN_ANNOTATION, FieldError, Job, JobSpec, JobType, Key, Limit, Name, Node,
@@ -17,13 +18,13 @@ pub fn check(view: &View, old: Option<&Object>, new: &Object) -> Result<Vec<Stri
         Object::Volume(volume) => {
             let adoption = |volume: &Volume| Some(disk_key(&volume.spec.plugin, volume.spec.external_id.as_ref()?));
             if let Some(disk) = newly_adopted(old, volume, adoption) {
-                faults.extend(held_by_another(volume, view.volumes_with_disk(&disk), |spec| spec.reclaim));
+                faults.extend(owned_by_another(volume, view.volumes_with_disk(&disk), |spec| spec.reclaim));
             }
         }
         Object::Snapshot(snapshot) => {
             let adoption = |it: &Snapshot| Some(snapshot_key(it.spec.plugin.as_ref()?, it.spec.external_id.as_ref()?));
             if let Some(id) = newly_adopted(old, snapshot, adoption) {
-                faults.extend(held_by_another(snapshot, view.snapshots_with_id(&id), |spec| spec.reclaim));
+                faults.extend(owned_by_another(snapshot, view.snapshots_with_id(&id), |spec| spec.reclaim));
             }
         }
         Object::Node(node) => {
@@ -41,7 +42,8 @@ pub fn check(view: &View, old: Option<&Object>, new: &Object) -> Result<Vec<Stri
     if faults.is_empty() { Ok(warnings) } else { Err(faults) }
 }
 
-/// Set ahead of time, the annotation would make a later, ordinary deletion leave the disk behind.
+/// Refuses the abandon annotation on a record that is not being deleted. Set ahead of time, it would make a later,
+/// ordinary deletion leave the disk behind.
 fn early_abandon(old: Option<&Object>, new: &Object) -> Option<FieldError> {
     let has_storage = matches!(new, Object::Volume(_) | Object::Snapshot(_));
     let is_newly_set = new.metadata().is_abandoned() && !old.is_some_and(|old| old.metadata().is_abandoned());
@@ -55,7 +57,7 @@ fn early_abandon(old: Option<&Object>, new: &Object) -> Option<FieldError> {
 /// The volumes that would have nowhere to go, if this write begins a drain and does not force it.
 pub fn stranded_by_drain(view: &View, old: &Node, new: &Node) -> Vec<FieldError> {
     let is_forced = new.metadata.annotations.get(FORCE_DRAIN_ANNOTATION).is_some_and(|value| value == "true");
-    // A fence has stopped the node's jobs already.
+    // A fenced node is exempt, because the fence has stopped its jobs already.
     if old.is_draining() || !new.is_draining() || is_forced || new.spec.fenced {
         return Vec::new();
     }
@@ -92,25 +94,24 @@ fn newly_adopted<S: Spec>(
     id(new).filter(|new| old.and_then(S::find_in).and_then(|old| id(old)).as_ref() != Some(new))
 }
 
-/// A holder that is being deleted, and retains what it holds, will let go, so the newcomer may wait for it.
-fn held_by_another<S: Spec>(
+/// Refuses to adopt a disk or snapshot that another record owns. An owner that is being deleted with `reclaim: Retain`
+/// does not count, because it will release it and the new record can wait for that.
+fn owned_by_another<S: Spec>(
     record: &Record<S>,
-    holders: &[std::sync::Arc<Record<S>>],
+    owners: &[std::sync::Arc<Record<S>>],
     reclaim: fn(&S) -> Reclaim,
 ) -> Option<FieldError> {
-    let lets_go = |holder: &Record<S>| holder.is_deleting() && reclaim(&holder.spec) == Reclaim::Retain;
-    let holder = holders.iter().find(|holder| holder.uid() != record.uid() && !lets_go(holder))?;
-    let name = holder.reference();
-    let namespace = &holder.metadata.namespace;
-    let state = if holder.is_deleting() {
-        "is about to delete it; first set its reclaim to Retain"
-    } else {
-        "already holds it"
-    };
+    let lets_go = |owner: &Record<S>| owner.is_deleting() && reclaim(&owner.spec) == Reclaim::Retain;
+    let owner = owners.iter().find(|owner| owner.uid() != record.uid() && !lets_go(owner))?;
+    let name = owner.reference();
+    let namespace = &owner.metadata.namespace;
+    let state =
+        if owner.is_deleting() { "is about to delete it; first set its reclaim to Retain" } else { "already holds it" };
     Some(FieldError::new("spec.externalId", format_args!("{name} in the namespace {namespace} {state}")))
 }
 
-/// A template uses the Volume that has its name as it is, which may not be what the template says.
+/// Warns if an existing Volume differs from the template. A template uses the Volume that has its name unchanged,
+/// whatever the template says.
 fn overruled(view: &View, job: &Job, template: &VolumeTemplate) -> Option<String> {
     let marked = view
         .volumes_of_job(&job.key())
@@ -142,7 +143,7 @@ fn templates(view: &View, old: Option<&JobSpec>, job: &Job, faults: &mut Vec<Fie
                 let refusal = made.find_map(|made| validate_template_update(index, before, template, made).err());
                 faults.extend(refusal.unwrap_or_default());
             }
-            None => faults.extend(claimant(view, job, &template.name).map(|other| {
+            None => faults.extend(job_with_same_volume_names(view, job, &template.name).map(|other| {
                 let message = format!("job/{other} already names its volumes {}-{}-…", job.name(), template.name);
                 FieldError::new(format_args!("spec.volumeTemplates[{index}].name"), message)
             })),
@@ -150,8 +151,9 @@ fn templates(view: &View, old: Option<&JobSpec>, job: &Job, faults: &mut Vec<Fie
     }
 }
 
-/// The job `a` with the template `b-c` gives the same names as the job `a-b` with the template `c`.
-fn claimant(view: &View, job: &Job, template: &Name) -> Option<Name> {
+/// Another job whose template gives its volumes the same names. For example, the job `a` with the template `b-c` gives
+/// the same names as the job `a-b` with the template `c`.
+fn job_with_same_volume_names(view: &View, job: &Job, template: &Name) -> Option<Name> {
     let prefix = format!("{}-{template}", job.name());
     prefix.match_indices('-').find_map(|(at, _)| {
         let other = view.jobs.get(&job.key().sibling(&prefix[..at].into()))?;
@@ -187,7 +189,7 @@ fn mounts(view: &View, job: &Job, faults: &mut Vec<FieldError>, warnings: &mut V
 }
 
 fn can_share(job: &JobSpec, access: Access, read_only: bool) -> bool {
-    let (copies, nodes) = if job.r#type == JobType::System { (2, 2) } else { (job.count as usize, 1) };
-    let writers = if read_only || access.writers == Limit::None { 0 } else { copies };
-    access.nodes.admits(nodes) && access.allocations.admits(copies) && access.writers.admits(writers)
+    let (allocations, nodes) = if job.r#type == JobType::System { (2, 2) } else { (job.count as usize, 1) };
+    let writers = if read_only || access.writers == Limit::None { 0 } else { allocations };
+    access.nodes.admits(nodes) && access.allocations.admits(allocations) && access.writers.admits(writers)
 }

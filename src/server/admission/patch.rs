@@ -8,7 +8,7 @@ use crate::api::{Object, Ref, limits};
 use crate::server::error::{ApiError, Result};
 use crate::server::redact;
 
-/// Far deeper than any record.
+/// The deepest nesting that a patch may make, which is far deeper than any record.
 const DEEPEST: usize = 32;
 
 #[derive(Clone)]
@@ -36,7 +36,7 @@ impl Patch {
         half.read(target, document)
     }
 
-    /// For a document whose fields have no managers.
+    /// Applies the patch without tracking field managers, so a server-side apply acts as a plain merge.
     pub fn on_document(&self, document: &mut Value) -> Result<()> {
         match self {
             Self::Merge(patch) | Self::Apply { manifest: patch, .. } => json_patch::merge(document, patch),
@@ -50,7 +50,7 @@ fn run(document: &mut Value, operations: &[PatchOperation]) -> Result<()> {
     if operations.len() > limits::PATCH_OPERATIONS {
         return Err(ApiError::too_large(format_args!("a patch may have {} operations", limits::PATCH_OPERATIONS)));
     }
-    // Each copy can double the document, and each move deepen it.
+    // Each `copy` operation can double the document and each `move` can deepen it, so both size and depth are limited.
     let mut allowance = limits::REQUEST_BYTES;
     for (index, operation) in operations.iter().enumerate() {
         let source = match operation {

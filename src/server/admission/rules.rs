@@ -1,4 +1,4 @@
-//! What one write makes of one record.
+//! The rules for a write that depend only on the record itself.
 
 use std::sync::Arc;
 
@@ -98,7 +98,7 @@ pub fn deleted(old: &Object, expected: Preconditions, now: Timestamp) -> Result<
     }
 }
 
-/// Whether `stored` has what a write of `written` was to bring about.
+/// Whether `stored` shows the effect of writing `written`. This settles a write whose outcome is unknown.
 pub fn shows(stored: Option<&Object>, written: &Object, half: Half) -> bool {
     let wanted = written.metadata();
     let Some(stored) = stored.filter(|stored| stored.metadata().uid == wanted.uid) else { return wanted.is_deleting() };
@@ -108,7 +108,7 @@ pub fn shows(stored: Option<&Object>, written: &Object, half: Half) -> bool {
         return with_ours == *stored;
     }
     let found = stored.metadata();
-    // Only a creation can have brought a new uid.
+    // Version 0 means that the write was a creation. Only that write can have stored this uid, so it succeeded.
     wanted.resource_version == 0
         || stored.has_spec_of(written)
             && (found.is_deleting() || !wanted.is_deleting())
@@ -152,7 +152,8 @@ fn keep_berths_metadata(new: &mut Metadata, stored: &Metadata) {
 
 fn check_change(old: &Object, new: &Object) -> Result<(), Vec<FieldError>> {
     let mut faults = validate(new).err().unwrap_or_default();
-    // What was stored under other rules must not block an unrelated change, such as a drain. A full list may hide more.
+    // A fault that the stored record already has, from other rules, must not block an unrelated change such as a drain.
+    // Such faults are not excused if the list is full, because it may then have left new ones out.
     if (1..limits::FIELD_ERRORS).contains(&faults.len()) {
         let inherited = validate(old).err().unwrap_or_default();
         faults.retain(|fault| fault.path.is_empty() || !inherited.contains(fault));

@@ -10,8 +10,8 @@ use super::*;
 use crate::api::limits;
 use crate::server::reply::SendWithin;
 
-/// Each sends `bytes` of a body and then nothing, with one of two tokens. The clock is paused, so the sleep ends once
-/// all of them wait.
+/// Starts requests that each send `bytes` of a body and then nothing, with one of two tokens. The clock is paused, so
+/// the sleep ends once all of them wait.
 async fn stall(api: &Api, requests: usize, bytes: usize) -> JoinSet<Response> {
     let mut stalled = JoinSet::new();
     for n in 0..requests {
@@ -43,7 +43,7 @@ async fn unfinished_bodies_take_bounded_memory_and_give_it_back() {
     api.create("jobs", "db", job()).await.ok();
 }
 
-/// Asks until it is refused, and reads nothing.
+/// Repeats a request until it is refused, and reads none of the replies.
 async fn hoard(api: &Api, path: &str) -> Vec<Response> {
     let mut unread = Vec::new();
     for _ in 0..=limits::OPEN_WATCHES {

@@ -3,7 +3,7 @@ use crate::api::{Key, Kind, LAST_APPLIED, Object, REDACTED, TEMPLATE_DIGEST_ANNO
 
 const PASSWORD: &str = "hunter2";
 
-/// As `apply` sends it.
+/// A manifest as `apply` sends it, with a copy of itself in an annotation.
 fn applied(spec: Value) -> Value {
     let mut manifest = json!({"metadata": {"name": "a"}, "spec": spec});
     manifest["metadata"]["annotations"] = json!({LAST_APPLIED: manifest.to_string()});
@@ -82,7 +82,7 @@ async fn no_digest_of_mount_flags_reaches_a_read_only_token() {
             Kind::Attachment => record["spec"]["mountFlagsDigest"] = DIGEST.into(),
             _ => {}
         }
-        // As after `get -o yaml` and `apply`.
+        // The annotation holds the whole record, as it does after `get -o yaml` and `apply`.
         record["metadata"]["annotations"][LAST_APPLIED] = record.to_string().into();
         api.plant([Object::deserialize_as(kind, record).unwrap()]).await;
         assert!(readings(&api, kind.plural()).await[0].contains(DIGEST));

@@ -1,4 +1,4 @@
-//! No write reaches what a grant, an undo, a deletion or a node's liveness rests on.
+//! Tests that no client can write the fields on which a grant, an undo, a deletion or a node's liveness depends.
 
 use serde_json::{Value, json};
 

@@ -122,11 +122,11 @@ async fn clashes_with_other_records_are_refused_or_warned_of() {
     api.create("jobs", "a", template("b-c")).await.ok();
     api.create("jobs", "a-b", template("c")).await.refused(422, "job/a already names");
 
-    let mut user = with("count", json!(2));
-    user["tasks"][0]["mounts"] = json!([{"volume": "one", "path": "data"}]);
-    assert!(api.create("jobs", "two", user.clone()).await.warnings.contains("SingleNodeWriter"));
-    user["tasks"][0]["csiPlugin"] = json!({"name": "p", "type": "Node"});
-    api.create("jobs", "plugin", user).await.refused(422, "mounts[0].volume");
+    let mut mounting_job = with("count", json!(2));
+    mounting_job["tasks"][0]["mounts"] = json!([{"volume": "one", "path": "data"}]);
+    assert!(api.create("jobs", "two", mounting_job.clone()).await.warnings.contains("SingleNodeWriter"));
+    mounting_job["tasks"][0]["csiPlugin"] = json!({"name": "p", "type": "Node"});
+    api.create("jobs", "plugin", mounting_job).await.refused(422, "mounts[0].volume");
 
     api.merge("volumes/one", json!({"spec": {"reclaim": "Delete"}})).await.ok();
     api.delete("volumes/one").await.ok();
@@ -196,7 +196,7 @@ async fn oversized_requests_and_patches_that_multiply_are_refused() {
     api.send("PATCH", "jobs/db", JSON_PATCH, doubling.collect()).await.refused(413, "too large");
 }
 
-/// Loses the answer to the next commit, after storing it or not.
+/// A store that can lose the answer to the next commit. The flag says whether that commit is stored all the same.
 struct Forgetful(Memory, Mutex<Option<bool>>);
 
 #[async_trait]

@@ -14,7 +14,8 @@ pub struct Entry {
     pub revision: Revision,
     change: Change,
     weight: usize,
-    /// By form, and by whether the record is shown as gone. Nothing is serialised until a watcher asks.
+    /// The JSON made so far, by form and by whether the record is shown as gone. Nothing is serialised until a watcher
+    /// asks.
     rendered: Mutex<Vec<((Form, bool), Bytes)>>,
 }
 
@@ -38,7 +39,8 @@ impl Entry {
         }
         let mut object = object.clone();
         if new.is_none() {
-            // Clients resume from the version of the last event.
+            // Clients resume from the version of the last event, so a deleted record carries the revision of this
+            // change.
             object.metadata_mut().resource_version = self.revision;
         }
         let json = Bytes::from(form.one(&object, now).into_boxed_slice());
@@ -62,7 +64,7 @@ impl History {
         Self { entries: VecDeque::new(), first: 0, weight: 0, floor: revision, head: revision }
     }
 
-    /// Returns the change's number.
+    /// Adds a change, drops the oldest ones that exceed the limits, and returns the new change's number.
     pub fn push(&mut self, revision: Revision, change: &Change) -> u64 {
         let weight = change.sides().map(weight).max().unwrap_or_default();
         self.weight += weight;
@@ -116,7 +118,7 @@ fn weight(object: &Object) -> usize {
     let spec = match object {
         Object::Job(it) => job(&it.spec.tasks, &it.spec.volume_templates),
         Object::JobVersion(it) => job(&it.spec.tasks, &it.spec.volume_templates),
-        // The tasks are shared in the view, but not once they are serialised.
+        // Allocations share their tasks in the view, but each serialised allocation has its own copy of them.
         Object::Allocation(it) => job(&it.spec.tasks, &[]),
         Object::Volume(it) => volume(&it.spec),
         Object::Secret(it) => it.spec.data.iter().map(|(key, value)| key.len() + value.expose().len() + ENTRY).sum(),

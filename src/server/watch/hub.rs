@@ -36,7 +36,8 @@ type Route = (Kind, Option<Name>);
 
 struct Watcher {
     filter: Arc<Filter>,
-    /// The records from before the watch began, until they are sent. They are kept here to go when the watcher does.
+    /// The records from before the watch began, until they are sent. They are kept here so that they are freed when the
+    /// hub drops the watcher.
     initial: Option<(Revision, std::vec::IntoIter<Object>)>,
     unsent: Option<u64>,
     wake: Arc<Notify>,
@@ -77,7 +78,7 @@ impl Hub {
         Arc::new(Self { state, _observation: cluster.observe(move |update| shared.lock().publish(update)) })
     }
 
-    /// Holding `view` keeps the history in step with it.
+    /// Adds a watcher. While the caller holds `view` no change is published, so the history matches the view.
     pub fn subscribe(self: &Arc<Self>, view: &View, filter: Arc<Filter>, start: Start) -> Subscription {
         let mut state = self.state.lock();
         state.next_id += 1;

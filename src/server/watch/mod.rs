@@ -35,9 +35,11 @@ const BOOKMARK_INTERVAL: Duration = Duration::from_secs(60);
 /// Unlike in Kubernetes, one revision may change several records, and a connection may break between their events.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Position {
-    /// All of the revision, as after a list or a bookmark. Spelled with a leading zero.
+    /// The client has seen every change of the revision, as after a list or a bookmark. It is written with a leading
+    /// zero.
     After(Revision),
-    /// One record of the revision. If the watch is about several of them, they are all sent again.
+    /// The client has seen one record of the revision. If the revision changed several records that the watch is about,
+    /// they are all sent again.
     Within(Revision),
 }
 
@@ -97,10 +99,10 @@ struct Stream {
     filter: Arc<Filter>,
     form: Form,
     clock: Clock,
-    /// From the hub, and not yet sent.
+    /// What has been taken from the hub and not yet sent.
     taken: VecDeque<Taken>,
     marks_end_of_records: bool,
-    /// None if the client wants none.
+    /// When the next bookmark is due, or `None` if the client wants no bookmarks.
     next_bookmark: Option<Instant>,
     ends: Instant,
     is_over: bool,
@@ -133,7 +135,8 @@ impl Stream {
     async fn take(&mut self, piece: &mut Vec<u8>) {
         let now = Instant::now();
         let next = self.subscription.next();
-        // The first records come in key order, so a client could not resume from among them.
+        // The watch does not end during its initial records. They come in key order, so a client could not resume from
+        // among them.
         self.is_over = now >= self.ends && !matches!(next, Next::Records(_) | Next::EndOfRecords(_));
         match next {
             Next::Records(records) => self.taken.extend(records.into_iter().map(Taken::Record)),

@@ -29,7 +29,7 @@ impl Site {
         self.world.lock().machine(node).agent.ended.cancel();
     }
 
-    /// Leaves `v0` with no user.
+    /// Deletes the job, so that no allocation uses `v0`.
     async fn stop_database(&self) {
         self.delete(Kind::Job, "db").await;
         self.settle().await;
@@ -39,7 +39,7 @@ impl Site {
         self.until(|_, world| world.script.is_empty()).await;
     }
 
-    /// Ends when the task that writes to the disk does.
+    /// A token that is cancelled when the task that writes to the disk ends.
     fn writers_life(&self) -> CancellationToken {
         let node = self.writer();
         let mut world = self.world.lock();
@@ -54,7 +54,7 @@ fn the_fence_of_a_live_node_moves_nothing_until_its_tasks_have_stopped() {
             let node = site.writer();
             site.world.lock().weather.insert(Fault::TaskIgnoresStop, 1.0);
             assert!(site.fence_live(&node).await);
-            site.until(|_, world| world.users_of(&DISK).iter().any(|user| user.node != node)).await;
+            site.until(|_, world| world.users_of(&DISK).iter().any(|task| task.node != node)).await;
             assert!(site.world.lock().machine(&node).power.is_some());
         });
     }
@@ -247,7 +247,7 @@ fn an_agents_clock_that_is_set_forward_does_not_cut_the_wait_for_a_late_mount_sh
         for node in NODES {
             site.world.lock().set_clock(node, 2);
         }
-        // An agent looks at its clock when it hears something.
+        // An agent reads its clock when it gets a message, so this job makes the leader send one to every agent.
         site.apply(record(Kind::Job, "web", manifests::job_spec(JobType::System, 1, Vec::new()))).await;
         sleep(seconds(20)).await;
         site.settle().await;

@@ -20,7 +20,7 @@ use crate::store::{Result, Revision, Store, StoreError};
 
 const MAGIC: &[u8; 13] = b"berth-backup\n";
 const FORMAT: u32 = 1;
-/// Above what any back end stores; it keeps a damaged length from exhausting memory.
+/// This is more than any back end stores. It keeps a damaged length from exhausting memory.
 const MAX_VALUE_BYTES: usize = 16 << 20;
 
 /// The bytes of a backup of everything under `prefix`, at one revision.
@@ -59,7 +59,7 @@ pub struct Backup {
 }
 
 impl Backup {
-    /// Blocks while it reads the file.
+    /// Reads the whole file and checks it. This blocks the thread.
     pub fn verify(path: &Path) -> Result<Self> {
         let (mut reader, revision) = Reader::open(path)?;
         let mut count = 0;

@@ -1,4 +1,4 @@
-//! Loading entries in many transactions, under a marker that shows until the last has landed.
+//! Loads entries in many transactions. A marker key shows that the restore is unfinished until the last one is stored.
 
 use std::collections::BTreeMap;
 
@@ -56,7 +56,7 @@ impl<'a> Loader<'a> {
         if interrupted.is_some() {
             loader.clear().await?;
         } else if let Err(error) = refuse_if_used(store).await {
-            // A controller started between the first look and the marker.
+            // A controller wrote to the store between the first check and the marker, so remove the marker and refuse.
             loader.finish().await?;
             return Err(error);
         }

@@ -29,7 +29,7 @@ const RETENTION: Retention = Retention { always: 2 << 20, at_most: 128 << 20 };
 pub struct Disk {
     pub history: Arc<History>,
     path: PathBuf,
-    /// Held apart from redb's own lock, which lapses while the file is opened again.
+    /// A lock file that is separate from redb's own lock, which is released while the file is being opened again.
     lock: File,
     state: Mutex<State>,
 }
@@ -74,7 +74,7 @@ impl Disk {
         self.with_database(Database::begin_write)?.map_err(|error| self.failed(error.into()))
     }
 
-    /// Explains an error, and after one of I/O has the next caller open the file again.
+    /// Converts a redb error. After an I/O error, it also makes the next caller open the file again.
     pub fn failed(&self, error: redb::Error) -> StoreError {
         let mut state = self.state.lock();
         if matches!(error, redb::Error::Io(_) | redb::Error::PreviousIo) && matches!(*state, State::Open(_)) {
@@ -83,7 +83,7 @@ impl Disk {
         explain(&self.path, error)
     }
 
-    /// Free bytes on the file system, where it says.
+    /// The free bytes on the file system, if it reports them.
     pub fn free_bytes(&self) -> Option<u64> {
         let space = rustix::fs::fstatvfs(&self.lock).ok().filter(|space| space.f_blocks > 0)?;
         Some(space.f_bavail.saturating_mul(space.f_frsize))
@@ -98,7 +98,7 @@ impl Disk {
         if let State::Failed = *state {
             let (database, revision) = load(&self.path)?;
             if revision > self.history.head() {
-                // The commit that failed landed after all, and no watcher heard of it.
+                // The failed commit was stored after all, and no watcher got it, so watchers must list again.
                 self.history.compact(revision);
             }
             *state = State::Open(database);
@@ -150,7 +150,7 @@ fn create_if_absent(path: &Path) -> Result<(), redb::Error> {
     transaction.commit()?;
     database.close()?;
     fs::rename(draft, path)?;
-    // The folder may be as new as the file, so its own name has to last too.
+    // The folder may be as new as the file, so its parent is synced too.
     for folder in fs::canonicalize(path)?.ancestors().skip(1).take(2) {
         match File::open(folder) {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {}

@@ -15,7 +15,7 @@ use crate::store::{Page, Result, StoreError};
 
 const PAGE_ENTRIES: usize = 1000;
 const PAGE_BYTES: usize = 1 << 20;
-/// An open snapshot keeps the file from reusing space, so a reader that stalls loses it.
+/// A listing ends if its reader stalls for this long, because an open snapshot keeps the file from reusing space.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn list(disk: Arc<Disk>, prefix: String) -> BoxStream<'static, Result<Page>> {

@@ -72,7 +72,7 @@ impl Store for Embedded {
     async fn campaign(&self, address: &str) -> Result<Leadership> {
         let place = self.seats.reach_front(address).await;
         loop {
-            // The writer logs why it cannot store a term.
+            // An error is not logged here, because the writer logs why it cannot store a term.
             if let Ok(Outcome::Committed(term)) = self.writer.submit(Work::BeginTerm).await {
                 return Ok(place.lead(term));
             }

@@ -25,7 +25,7 @@ async fn fresh() -> (TempDir, Arc<Embedded>) {
 
 contract!(fresh().await);
 
-/// Set in a copy of the test binary that plays the child of a test, to the path of its store.
+/// This variable is set in a test's child process, and holds the path of the child's store.
 const CHILD: &str = "BERTH_TEST_STORE";
 
 fn child_arguments(test: &str) -> Vec<String> {
@@ -88,7 +88,7 @@ async fn transactions_that_share_an_fsync_act_as_if_made_one_by_one() {
         expected.push(model.commit(txn.clone()).await);
         txns.push(txn);
     }
-    // Unconstrained, each commit joins the queue at its first poll, and so in order.
+    // Without tokio's budget, each commit joins the queue at its first poll, so they are queued in order.
     let mut commits: Vec<_> = txns.into_iter().map(|txn| unconstrained(store.commit(txn))).collect();
     for commit in &mut commits {
         if let Some(outcome) = (&mut *commit).now_or_never() {
@@ -182,7 +182,7 @@ async fn no_acknowledged_write_is_lost_in_200_kills() {
             Some((lane.parse::<usize>().unwrap(), count.parse::<u64>().unwrap()))
         });
         let mut heard: Vec<_> = counts.by_ref().take(random.usize(1..8)).collect();
-        // Not a wait: it moves the kill to another point of the commit.
+        // This sleep waits for nothing. It moves the kill to another point of the commit.
         std::thread::sleep(Duration::from_micros(random.u64(..2000)));
         child.kill().unwrap();
         child.wait().unwrap();

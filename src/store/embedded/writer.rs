@@ -1,5 +1,5 @@
-//! The one thread that writes. Whatever queued up during one fsync shares the next, so a crowd is
-//! cheap and a lone write waits for nobody.
+//! The one thread that writes. All writes that queued up during one fsync share the next, so many writes at once are
+//! cheap, and a single write is not delayed.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -126,7 +126,7 @@ fn serve(disk: &Disk, seats: &Seats, mut jobs: mpsc::Receiver<Job>) {
     disk.close();
 }
 
-/// Logs a trouble when it starts and ends, not for each write that meets it.
+/// Logs an error when it starts and when it ends, and not for each write that meets it.
 #[derive(Default)]
 struct Alarm(Option<StoreError>);
 
@@ -145,8 +145,8 @@ impl Alarm {
     }
 }
 
-/// Nobody hears an outcome before the fsync, since even a conflict may rest on an earlier write of
-/// the same group.
+/// Commits a group with one fsync. No outcome is returned before that, because even a conflict may depend on an earlier
+/// write of the same group.
 fn commit(disk: &Disk, seats: &Seats, group: Vec<Work>) -> Result<Vec<Outcome>> {
     let transaction = disk.begin_write()?;
     let staged = match stage(&transaction, seats, group) {
@@ -170,7 +170,7 @@ fn commit(disk: &Disk, seats: &Seats, group: Vec<Work>) -> Result<Vec<Outcome>> 
 struct Staged {
     base: Revision,
     revision: Revision,
-    /// The last word on each key that the group changes; nothing for a deletion.
+    /// The final value of each key that the group changes, or `None` if the key is deleted.
     changes: BTreeMap<String, Option<(Revision, Bytes)>>,
     batches: Vec<Batch>,
     outcomes: Vec<Outcome>,
@@ -193,7 +193,7 @@ fn stage(transaction: &WriteTransaction, seats: &Seats, group: Vec<Work>) -> Res
         };
         staged.outcomes.push(outcome);
     }
-    // In key order, neighbours find their pages in the cache, and a key is written only once.
+    // Each key is written once, and in key order, so that neighbouring keys find their pages in the cache.
     for (key, change) in std::mem::take(&mut staged.changes) {
         match change {
             Some((revision, value)) => entries.insert(key.as_bytes(), (revision, &value[..]))?,

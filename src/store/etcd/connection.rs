@@ -18,9 +18,9 @@ use super::RETRY;
 use super::fault::Fault;
 use crate::store::{EtcdOptions, Result, StoreError};
 
-/// For a whole call with its retries; long enough to ride out an election in etcd.
+/// The time limit for a whole call with its retries. It is long enough to outlast an election in etcd.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
-/// For one try at something that can be repeated on another member.
+/// The time limit for one try of a call that can be repeated on another member.
 const TRY_TIMEOUT: Duration = Duration::from_secs(4);
 /// etcd hangs up on clients that ping more often than every 5 s.
 const PING_EVERY: Duration = Duration::from_secs(6);
@@ -31,7 +31,7 @@ const MAX_WATCH_BYTES: usize = 256 << 20;
 pub struct Connection {
     endpoints: Vec<String>,
     options: ConnectOptions,
-    /// A key that the user may read.
+    /// A key that the etcd user may read. Reading it shows whether a member works.
     probe_key: String,
     current: Mutex<Option<Member>>,
 }
@@ -41,7 +41,7 @@ pub struct Member {
     pub kv: KvClient,
     pub lease: LeaseClient,
     pub watch: WatchClient,
-    /// Cancelled by the first to find that this member has failed, so that all move on together.
+    /// Cancelled by the first caller to find that this member has failed, so that all callers move to another together.
     pub abandoned: CancellationToken,
 }
 
@@ -216,7 +216,7 @@ fn tls(settings: &EtcdOptions) -> Result<Option<TlsOptions>> {
     }
 }
 
-/// Paces a loop that outlasts outages, and logs its trouble now and then.
+/// Paces a loop that retries through outages, and logs its error at most every 30 s.
 pub struct Patience {
     doing: &'static str,
     next_log: Instant,

@@ -1,7 +1,7 @@
 //! Each candidate holds a leased key, and the oldest key leads. Its creation revision is the term.
 //!
-//! Release 1 takes the whole of that key's value for an address, so a candidate's features are in a second key, under
-//! the same lease.
+//! Release 1 reads the whole value of that key as an address, so a candidate's features are in a second key, under the
+//! same lease.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -106,7 +106,8 @@ impl Election {
         });
         let term = revision_of(entered.await?.header());
 
-        // Someone may also delete the key or revoke the lease, which the roll shows first.
+        // Someone else may also delete the key or revoke the lease. The list of candidates shows that before a renewal
+        // fails.
         let mut roll = self.roll.clone();
         let lost = lease.lost.clone();
         let struck_off = async move {
@@ -161,7 +162,7 @@ impl Observer {
     }
 }
 
-/// Renewed until it is lost or dropped, and then revoked.
+/// A lease that is renewed until it is lost or dropped, and is then revoked.
 struct Lease {
     id: i64,
     lost: CancellationToken,
@@ -171,13 +172,13 @@ struct Lease {
 
 impl Lease {
     async fn grant(connection: Arc<Connection>) -> Result<Self> {
-        // A lease granted twice by a repeated call holds no key and soon expires.
+        // This call is safe to repeat, because a spare lease holds no key and soon expires.
         let (asked, granted) = connection
             .repeatable(
                 |mut member| async move { Ok((Instant::now(), member.lease.grant(LEASE_SECONDS, None).await?)) },
             )
             .await?;
-        // etcd raises a lifetime that is short for its own election timeout.
+        // etcd may grant a longer lifetime than was asked for, if that is too short for its own election timeout.
         let id = granted.id();
         let lifetime = Duration::from_secs(granted.ttl().unsigned_abs());
         let lost = CancellationToken::new();
@@ -186,7 +187,7 @@ impl Lease {
         tokio::spawn(async move {
             let _revoked = revoked.drop_guard();
             let kept = async {
-                // Counted from the asking, this end comes no later than the one that etcd keeps.
+                // The lifetime is counted from when the request was sent, so it ends here no later than in etcd.
                 let mut asked = asked;
                 while let Ok(Some(renewed)) = timeout_at(asked + lifetime, renew(&connection, id)).await {
                     asked = renewed;

@@ -1,7 +1,7 @@
 //! Sorting etcd's errors by what they mean for the caller.
 //!
-//! One gRPC code covers unrelated troubles, and codes differ between releases, so this goes by the
-//! messages, which etcd keeps stable because its own client does the same.
+//! One gRPC code covers unrelated errors, and codes differ between releases, so errors are sorted by their messages.
+//! etcd keeps those stable, because its own client also matches on them.
 
 use std::error::Error;
 

@@ -65,7 +65,7 @@ impl Etcd {
     }
 
     fn compare(&self, guard: &Guard) -> Compare {
-        // To etcd revision 0 means absent, while -1 matches nothing.
+        // In etcd, revision 0 matches an absent key, so an invalid revision becomes -1, which matches nothing.
         let exactly = |revision: u64| i64::try_from(revision).ok().filter(|&n| n > 0).unwrap_or(-1);
         match guard {
             Guard::Unchanged { key, revision } => {
@@ -90,13 +90,13 @@ impl Etcd {
             // Without any operation, etcd would judge the guards on a member that may be behind.
             writes.push(TxnOp::get(self.path(""), None));
         }
-        // Reading the seats in the same step tells a deposed leader from a conflict.
+        // If a guard fails, the same transaction reads the leader's key, which tells a deposed leader from a conflict.
         let seats: Vec<TxnOp> = txn.fences().map(|fence| TxnOp::get(self.election.key(fence.seat), None)).collect();
         etcd_client::Txn::new().when(guards).and_then(writes).or_else(seats)
     }
 }
 
-/// Reads before it writes, so that a cluster past its quota still opens.
+/// Checks the stored format, or stores it if there is none. It reads first, so that an etcd past its quota still opens.
 async fn check_format(connection: &Connection, key: &str) -> Result<()> {
     loop {
         if let Some(stored) = connection.range(key, None).await?.kvs().first() {

@@ -13,7 +13,7 @@ use super::fault::Fault;
 use super::revision_of;
 use crate::store::{Batch, Entry, Event, Page, Result, Revision, StoreError};
 
-/// Large, because etcd walks the index of all remaining keys for each page.
+/// Pages are large, because etcd walks the index of all remaining keys for each page.
 const PAGE_ENTRIES: i64 = 2000;
 
 pub fn entry(root: &str, stored: KeyValue) -> Result<Entry> {
@@ -29,7 +29,7 @@ pub fn entry(root: &str, stored: KeyValue) -> Result<Entry> {
 
 pub fn list(connection: Arc<Connection>, root: &str, prefix: &str) -> BoxStream<'static, Result<Page>> {
     let next = format!("{root}{prefix}");
-    // No text contains the byte 0xff, so this follows every key that has the prefix.
+    // UTF-8 never contains the byte 0xff, so this sorts after every key that has the prefix.
     let end = [next.as_bytes(), &[0xff]].concat();
     let listing = Listing { connection, root: root.to_owned(), next, end, revision: 0, limit: PAGE_ENTRIES };
     stream::try_unfold(Some(listing), |listing| async move {
@@ -46,7 +46,7 @@ struct Listing {
     root: String,
     next: String,
     end: Vec<u8>,
-    /// 0, which means the latest, until the first page has fixed it.
+    /// The revision that is listed. It is 0, which means the latest, until the first page has fixed it.
     revision: Revision,
     limit: i64,
 }
@@ -135,7 +135,7 @@ impl Watcher {
                 return self.accept(&reply);
             }
             Ok(None) => "the member ended the watch".to_owned(),
-            // So far behind that listing again is the cheaper way.
+            // The watch is so far behind that it is cheaper to list again.
             Err(Fault::Final(StoreError::TooLarge(_))) => return Err(StoreError::Compacted),
             Err(Fault::Final(error)) => return Err(error),
             Err(Fault::Undelivered(why) | Fault::Unanswered(why)) => why,
@@ -145,7 +145,7 @@ impl Watcher {
     }
 
     async fn connect(&self) -> Result<(WatchStream, CancellationToken)> {
-        // A revision that etcd has yet to reach was seen before etcd itself was rolled back.
+        // If etcd is behind a revision that this watch has seen, etcd was rolled back, and the caller must list again.
         if self.connection.revision().await? < self.after {
             return Err(StoreError::Compacted);
         }

@@ -1,6 +1,6 @@
 //! `berth describe`: a record, what it is tied to, its conditions and its events.
 //!
-//! It only reads from the API. `work` and `storage` know the kinds, and `sheet` the layout.
+//! It only reads from the API. `work` and `storage` choose what to show of each kind, and `sheet` lays it out.
 
 mod sheet;
 mod storage;

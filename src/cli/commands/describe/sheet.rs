@@ -11,7 +11,7 @@ pub struct Sheet {
 }
 
 impl Sheet {
-    /// Left out if the value is empty.
+    /// Adds a field, unless its value is empty.
     pub fn field(&mut self, label: &str, value: impl Display) {
         let value = value.to_string();
         if !value.is_empty() {

@@ -103,16 +103,17 @@ fn attempts(sheet: &mut Sheet, call: &Attempts) {
     sheet.optional("Next try", call.retry.at.map(|retry| from_now(retry.at)));
 }
 
-fn holders(attachment: &Attachment) -> String {
-    let holder = |claim: &Claim| format!("{}{}", claim.allocation, if claim.read_only { " (read-only)" } else { "" });
-    listed(attachment.status.claims.iter().map(holder))
+fn claims(attachment: &Attachment) -> String {
+    let describe_claim =
+        |claim: &Claim| format!("{}{}", claim.allocation, if claim.read_only { " (read-only)" } else { "" });
+    listed(attachment.status.claims.iter().map(describe_claim))
 }
 
 pub fn attachments(sheet: &mut Sheet, all: Vec<Attachment>) {
     let row = |attachment: &Attachment| {
         let spec = &attachment.spec;
         let phase = attachment.status.phase.to_string();
-        [attachment.name().to_string(), spec.volume.to_string(), spec.node.to_string(), phase, holders(attachment)]
+        [attachment.name().to_string(), spec.volume.to_string(), spec.node.to_string(), phase, claims(attachment)]
     };
     sheet.table("Attachments", ["NAME", "VOLUME", "NODE", "PHASE", "HELD BY"], all.iter().map(row));
 }
@@ -124,7 +125,7 @@ pub fn attachment(sheet: &mut Sheet, attachment: &Attachment) {
     sheet.field("Node", format_args!("{} ({} to the storage)", spec.node, spec.storage_node));
     sheet.field("Plugin", format_args!("{}{}", spec.plugin, if spec.attach { "" } else { " (no attach step)" }));
     sheet.field("Phase", format_args!("{}{}", status.phase, if status.unmounted { ", unmounted" } else { "" }));
-    sheet.field("Held by", holders(attachment));
+    sheet.field("Held by", claims(attachment));
     sheet.field("Access", format_args!("{}, {}", spec.shape.access_mode, spec.shape.mode));
     sheet.optional("Secret", spec.secret.as_ref());
     sheet.optional("Abandoned", spec.abandoned.then_some("yes"));

@@ -8,7 +8,7 @@ use crate::api::{
 use crate::cli::terminal::time::from_now;
 use crate::words::{cause, listed, pairs, quoted};
 
-pub fn job(sheet: &mut Sheet, job: &Job, copies: Vec<Allocation>) {
+pub fn job(sheet: &mut Sheet, job: &Job, of_job: Vec<Allocation>) {
     let spec = &job.spec;
     let status = &job.status;
     let JobStatus { desired, running, ready, updated, .. } = status;
@@ -47,7 +47,7 @@ pub fn job(sheet: &mut Sheet, job: &Job, copies: Vec<Allocation>) {
         );
     }
     tasks(sheet, &spec.tasks, &[]);
-    allocations(sheet, "NODE", copies, |copy| (copy.name().to_string(), copy.spec.node.to_string()));
+    allocations(sheet, "NODE", of_job, |allocation| (allocation.name().to_string(), allocation.spec.node.to_string()));
 }
 
 pub fn version(sheet: &mut Sheet, spec: &JobVersionSpec) {
@@ -105,14 +105,14 @@ pub fn node(sheet: &mut Sheet, node: &Node, here: Vec<Allocation>) {
     allocations(sheet, "JOB", here, |allocation| (allocation.key().to_string(), allocation.spec.job.to_string()));
 }
 
-/// `names` gives the first two columns.
+/// Adds a table of allocations. `names` returns the first two cells of a row, and `second` is the second heading.
 fn allocations(
     sheet: &mut Sheet,
     second: &str,
     mut all: Vec<Allocation>,
     names: impl Fn(&Allocation) -> (String, String),
 ) {
-    // Those in trouble come first, since a long list is cut short.
+    // Allocations that are not ready come first, because a long list is cut short.
     all.sort_by_key(|allocation| (allocation.is_ready(), allocation.status.phase.is_finished(), allocation.spec.index));
     let row = |allocation: &Allocation| {
         let ((name, second), status) = (names(allocation), &allocation.status);
@@ -162,7 +162,8 @@ fn task_status(sheet: &mut Sheet, status: &TaskStatus) {
     sheet.field("Last exit", listed(exit.into_iter().flatten()));
 }
 
-/// A script is cut short; `get -o yaml` has all of it.
+/// Joins the words of a command. A word of several lines, such as a script, is cut to its first line; `get -o yaml`
+/// shows all of it.
 fn command<'a>(words: impl Iterator<Item = &'a String>) -> String {
     let word = |word: &String| {
         word.split_once('\n').map_or_else(|| quoted(word), |(first, _)| quoted(&format!("{first} ...")))

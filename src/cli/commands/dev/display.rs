@@ -16,11 +16,11 @@ use crate::cli::terminal::screen;
 use crate::client::{self, Change, Client, Mirror, Query};
 
 /// A wait that lasts this long is explained.
-const PATIENCE: Duration = Duration::from_secs(3);
-/// The least time between two looks at every record.
+const EXPLAIN_AFTER: Duration = Duration::from_secs(3);
+/// The shortest time between two passes over all records.
 const FRAME: Duration = Duration::from_millis(20);
 const FOLLOWED_TASKS: usize = 8;
-/// Kept on a terminal. Elsewhere, this many are printed of each task.
+/// On a terminal, this many of the latest log lines stay on screen. Elsewhere, only this many are printed of each task.
 const LOG_LINES: usize = 4;
 
 pub struct Display {
@@ -33,7 +33,7 @@ pub struct Display {
 }
 
 impl Display {
-    /// Every change from here on will be told.
+    /// Starts to watch the cluster. Every change after this call will be shown.
     pub async fn open(client: &Client, started: Instant) -> client::Result<Self> {
         Ok(Self {
             started,
@@ -49,7 +49,7 @@ impl Display {
     pub async fn await_nodes(&mut self, nodes: &[(Ref, Revision)]) -> client::Result<()> {
         let present = self.mirror.objects().map(|object| Change { object: object.clone(), is_gone: false });
         self.tell(&present.collect::<Vec<_>>());
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + EXPLAIN_AFTER;
         while !nodes.iter().all(|(node, _)| self.mirror.get::<NodeSpec>(&node.key()).is_some_and(Node::is_ready)) {
             let Ok(changes) = timeout_at(deadline, self.mirror.changed()).await else { break };
             self.tell(&changes?);
@@ -62,18 +62,18 @@ impl Display {
         let mut is_announced = false;
         let mut has_hinted = false;
         let mut look_at = Some(Instant::now());
-        let mut explain_at = Some(Instant::now() + PATIENCE);
+        let mut explain_at = Some(Instant::now() + EXPLAIN_AFTER);
         loop {
             tokio::select! {
                 changes = self.mirror.changed() => {
                     self.tell(&changes?);
                     look_at.get_or_insert_with(|| Instant::now() + FRAME);
-                    explain_at.get_or_insert_with(|| Instant::now() + PATIENCE);
+                    explain_at.get_or_insert_with(|| Instant::now() + EXPLAIN_AFTER);
                 }
                 next = self.logs.next() => {
                     if let Some((source, Ok(lines))) = next {
                         self.take_log(source, &lines);
-                        // A task that floods its log is held to a pace that costs little.
+                        // The pause limits the CPU time that a task can cost by flooding its log.
                         sleep(Duration::from_millis(2)).await;
                     }
                     look_at.get_or_insert_with(|| Instant::now() + FRAME);
@@ -169,7 +169,7 @@ impl Drop for Display {
     }
 }
 
-/// Rings once at the time that is set, and never if none is.
+/// Resolves at `time` and then clears it. It never resolves if no time is set.
 async fn alarm(time: &mut Option<Instant>) {
     match *time {
         Some(time) => sleep_until(time).await,

@@ -45,7 +45,7 @@ pub fn hints(mirror: &Mirror, kubeconfig: &Path, is_ready: bool) -> Vec<Line> {
     lines
 }
 
-/// `berth` if that finds this program, and otherwise its path.
+/// How to call this program: `berth` if `PATH` leads to it, and otherwise its path.
 fn program() -> String {
     let Ok(this) = std::env::current_exe() else { return "berth".into() };
     let path = std::env::var_os("PATH").unwrap_or_default();

@@ -31,8 +31,8 @@ use crate::roles::dev::DevCluster;
 use crate::words::counted;
 
 const DEFAULT_NODES: u8 = 3;
-/// How long the controller stays after the agents, to store what they said last.
-const LAST_WORDS: Duration = Duration::from_secs(5);
+/// How long the controller may keep running after the agents have stopped, to store their last reports.
+const LAST_REPORTS_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Run a whole cluster on this machine, without root
 ///
@@ -77,7 +77,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     if local.has_nodes() {
         stopped = tokio::select! {
             stopped = wind_down(&mut local, &client, options.stop_timeout) => stopped,
-            () = told_again(&mut signals) => Err(anyhow!("stopped in haste; tasks and mounts may remain, and the next start takes them over")),
+            () = second_signal(&mut signals) => Err(anyhow!(
+                "stopped in haste; tasks and mounts may remain, and the next start takes them over"
+            )),
         };
     }
     local.stop().await;
@@ -97,7 +99,7 @@ async fn wind_down(local: &mut DevCluster, client: &Client, within: Span) -> any
         );
     }
     // Otherwise the next start would begin with a status that says all is running.
-    let _ = tokio::time::timeout(LAST_WORDS, status_shows_stop(client)).await;
+    let _ = tokio::time::timeout(LAST_REPORTS_TIMEOUT, status_shows_stop(client)).await;
     say!("Stopped. The data stays in {}, and the next start resumes.", local.folder().display());
     Ok(())
 }
@@ -121,8 +123,9 @@ fn signals() -> std::io::Result<BoxStream<'static, ()>> {
     Ok(futures::stream::select_all(kinds).boxed())
 }
 
-/// A signal to the process group often arrives twice, as when a parent also passes it on.
-async fn told_again(signals: &mut BoxStream<'static, ()>) {
+/// Waits for a second request to stop. Signals in the first second are ignored, because a signal to the process group
+/// often arrives twice, as when a parent also passes it on.
+async fn second_signal(signals: &mut BoxStream<'static, ()>) {
     let first = Instant::now();
     while signals.next().await.is_some() && first.elapsed() < Duration::from_secs(1) {}
 }
@@ -134,7 +137,7 @@ async fn serve(
     manifests: &[Manifest],
     display: &mut Display,
 ) -> anyhow::Result<Infallible> {
-    // Before the agents, so that a manifest that the cluster refuses starts no task.
+    // The manifests are checked before the agents start, so that no task starts if the cluster refuses a manifest.
     let changes = apply::rehearse(client, manifests).await?;
     let earlier = local.earlier_nodes();
     let count = nodes.or(earlier).unwrap_or(DEFAULT_NODES);

@@ -1,4 +1,4 @@
-//! What `dev` says of each record: as it changes, and as it stands.
+//! What `berth dev` prints about each record: a line when it changes, and a panel with its present state.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use crate::words::listed;
 
 pub const KINDS: [Kind; 6] = [Kind::Node, Kind::Plugin, Kind::Volume, Kind::Attachment, Kind::Job, Kind::Allocation];
 
-/// Remembers what was last said, so that only news is told.
+/// Remembers what was last printed about each record, so that only changes are printed.
 #[derive(Default)]
 pub struct Story {
     told: BTreeMap<Ref, String>,
@@ -35,7 +35,7 @@ impl Story {
         (before.as_ref() != Some(&text)).then(|| sentence(&subject, tone, text))
     }
 
-    /// What the records that are not ready wait for, where that has not been said.
+    /// A line for each record that is not ready, saying what it waits for. A wait that was already printed is left out.
     pub fn explain(&mut self, mirror: &Mirror) -> Vec<Line> {
         let waits = shown(mirror).filter_map(|object| Some((object.reference(), wait(object)?)));
         let before = std::mem::replace(&mut self.explained, waits.collect());
@@ -73,7 +73,8 @@ pub fn is_settled(mirror: &Mirror) -> bool {
     shown(mirror).all(|object| wait(object).is_none())
 }
 
-/// Nothing for a record that Berth has not looked at yet, or that others speak for.
+/// A record's state in a few words. Returns `None` if the leader has not looked at the record yet, or if its kind is
+/// shown only through other records, as an Allocation is through its Job.
 fn state(object: &Object) -> Option<(Tone, String)> {
     let is_ready = object.conditions().is_true(ConditionType::Ready);
     let text = match object {
@@ -114,7 +115,7 @@ fn state(object: &Object) -> Option<(Tone, String)> {
     Some((if is_ready { Tone::Good } else { Tone::Waiting }, text))
 }
 
-/// One row for each record, those that wait first if there is no room for all.
+/// One row for each record. If there is no room for all, the records that wait come first.
 pub fn panel(mirror: &Mirror) -> Vec<Line> {
     const MAX_ROWS: usize = 10;
     let mut objects: Vec<_> = shown(mirror).map(|object| (object, wait(object))).collect();
@@ -150,9 +151,15 @@ fn whereabouts(mirror: &Mirror, object: &Object) -> String {
 }
 
 pub fn nodes_of<'a>(mirror: &'a Mirror, job: &Job) -> std::collections::BTreeSet<&'a Name> {
-    let is_copy =
-        |copy: &&Allocation| copy.spec.job == *job.name() && copy.metadata.namespace == job.metadata.namespace;
-    mirror.all().filter(is_copy).filter(|copy| copy.is_wanted()).map(|copy| &copy.spec.node).collect()
+    let is_of_job = |allocation: &&Allocation| {
+        allocation.spec.job == *job.name() && allocation.metadata.namespace == job.metadata.namespace
+    };
+    mirror
+        .all()
+        .filter(is_of_job)
+        .filter(|allocation| allocation.is_wanted())
+        .map(|allocation| &allocation.spec.node)
+        .collect()
 }
 
 #[cfg(test)]

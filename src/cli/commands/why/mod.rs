@@ -32,10 +32,11 @@ pub struct Options {
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let Session { client, namespace } = options.cluster.session()?;
     let record = select::one(&options.words, &[], &namespace)?;
-    // The commands in the advice are typed without this one's --namespace.
+    // The user will type the advised commands without this command's --namespace, so they must name any namespace other
+    // than the kubeconfig's.
     let home = options.cluster.config()?.namespace.clone().unwrap_or(Name::new_static(DEFAULT_NAMESPACE));
     let Some(answer) = investigate(&client, &record, &home).await? else {
-        // The server's own words for a missing record.
+        // Fetch the record, so that a missing one is reported with the server's own error.
         client.object(&record).await?;
         anyhow::bail!("{record} has only just been created; ask again");
     };
@@ -51,7 +52,7 @@ fn lines(answer: &Answer) -> Vec<Line> {
 }
 
 fn chain_lines(chain: &Chain) -> Vec<Line> {
-    let mut lines: Vec<_> = chain.steps.iter().enumerate().flat_map(|(depth, step)| step_lines(depth, step)).collect();
+    let mut lines: Vec<_> = chain.steps.iter().enumerate().flat_map(|(depth, hop)| hop_lines(depth, hop)).collect();
     if let Some(cause) = &chain.cause {
         lines.extend([Line::default(), Line::new(Tone::Strong, "Cause: ").and(Tone::Plain, cause)]);
     }
@@ -63,30 +64,29 @@ fn chain_lines(chain: &Chain) -> Vec<Line> {
         lines.push(Line::from(format!("  {}", remedy.text)));
         lines.extend(remedy.command.iter().map(|command| Line::from("    ").and(Tone::Accent, command)));
     }
-    // A line end in a plugin's message must not pass for a line of ours.
+    // Line ends become spaces, so that a plugin's message cannot pass for a line of the explanation.
     lines.into_iter().map(|line| line.fitted(usize::MAX)).collect()
 }
 
-fn step_lines(depth: usize, step: &ExplainedHop) -> Vec<Line> {
+fn hop_lines(depth: usize, hop: &ExplainedHop) -> Vec<Line> {
     let branch = if depth == 0 { String::new() } else { format!("{}└─ ", "   ".repeat(depth - 1)) };
-    let tone = match step.severity {
+    let tone = match hop.severity {
         Severity::Good => Tone::Good,
         Severity::Resting => Tone::Plain,
         Severity::Waiting => Tone::Waiting,
         Severity::Bad => Tone::Bad,
     };
-    let mut head =
-        Line::new(Tone::Faint, branch).and(Tone::Strong, &step.record).and(tone, format!("  {}", step.state));
+    let mut head = Line::new(Tone::Faint, branch).and(Tone::Strong, &hop.record).and(tone, format!("  {}", hop.state));
     let context: Vec<_> =
-        step.facts.iter().cloned().chain(step.since.map(|since| format!("since {}", from_now(since)))).collect();
+        hop.facts.iter().cloned().chain(hop.since.map(|since| format!("since {}", from_now(since)))).collect();
     if !context.is_empty() {
         head = head.and(Tone::Faint, format!("  ({})", context.join(", ")));
     }
     let detail =
         |label: &str, text: &str| Line::from("   ".repeat(depth + 1)).and(Tone::Faint, label).and(Tone::Plain, text);
     let mut lines = vec![head];
-    lines.extend(step.message.iter().map(|message| detail("", message)));
-    lines.extend(step.last_error.iter().map(|error| detail("the plugin's last error: ", error)));
-    lines.extend(step.retry_at.map(|time| detail("next try: ", &format!("{} ({time})", from_now(time)))));
+    lines.extend(hop.message.iter().map(|message| detail("", message)));
+    lines.extend(hop.last_error.iter().map(|error| detail("the plugin's last error: ", error)));
+    lines.extend(hop.retry_at.map(|time| detail("next try: ", &format!("{} ({time})", from_now(time)))));
     lines
 }

@@ -68,7 +68,9 @@ fn claimed_by(allocation: &str, phase: AttachmentPhase) -> Value {
 fn answers(object: &Object, question: &Question) -> bool {
     match (question, object) {
         (Question::Record(record), object) => object.reference() == *record,
-        (Question::CopiesOf(job), Object::Allocation(copy)) => copy.key().sibling(&copy.spec.job) == *job,
+        (Question::CopiesOf(job), Object::Allocation(allocation)) => {
+            allocation.key().sibling(&allocation.spec.job) == *job
+        }
         (Question::AllocationsOn(node), Object::Allocation(allocation)) => allocation.spec.node == *node,
         (Question::AttachmentsOn(node), Object::Attachment(attachment)) => attachment.spec.node == *node,
         _ => false,
@@ -80,7 +82,7 @@ fn ask(name: &str, cluster: &[Object]) -> Option<Answer> {
     answer(&named(name), &home, &mut |question| cluster.iter().filter(|it| answers(it, &question)).cloned().collect())
 }
 
-/// The records of the only chain, its cause, and the text.
+/// Asks about `name` and expects one chain. Returns the chain's records, its reason, and the printed text.
 fn why(name: &str, cluster: &[Object]) -> (String, Option<Reason>, String) {
     let answer = ask(name, cluster).unwrap();
     let [chain] = answer.chains.as_slice() else { panic!("{} chains", answer.chains.len()) };
@@ -121,11 +123,11 @@ fn the_last_error_is_shown_while_the_wait_is_for_something_else() {
 }
 
 #[test]
-fn a_holder_is_the_end_of_the_chain_even_if_it_is_ailing() {
-    for holder in [ready(), waits(Reason::CrashLoop, "exited with 1", None)] {
+fn the_allocation_that_has_the_volume_ends_the_chain_even_if_it_is_unhealthy() {
+    for condition_of_old in [ready(), waits(Reason::CrashLoop, "exited with 1", None)] {
         let cluster = [
             plain("allocation/new-0", waits(Reason::VolumeInUse, "held", Some("allocation/old-0"))),
-            plain("allocation/old-0", holder),
+            plain("allocation/old-0", condition_of_old),
         ];
         let (path, reason, text) = why("allocation/new-0", &cluster);
         assert_eq!((path.as_str(), reason), ("allocation/new-0 allocation/old-0", Some(Reason::VolumeInUse)));
@@ -193,7 +195,7 @@ fn a_deleted_job_is_explained_by_the_allocation_that_lingers() {
 }
 
 #[test]
-fn a_drain_that_is_held_back_leads_to_the_copy_that_uses_up_the_budget() {
+fn a_drain_that_is_held_back_leads_to_the_allocation_that_uses_up_the_budget() {
     let draining = of_type(ConditionType::Drained, waits(Reason::Draining, "1 remains", Some("allocation/db-0")));
     let cluster = [
         record("node/n1", &[ready(), draining], json!({})),
