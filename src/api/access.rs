@@ -31,7 +31,7 @@ impl Limit {
     }
 }
 
-/// How many of each a volume may have at once.
+/// How many nodes, allocations and writers may use a volume at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Access {
     pub nodes: Limit,
@@ -76,13 +76,14 @@ impl AccessMode {
         Access { nodes, allocations, writers }
     }
 
-    /// Whether a holder that uses the volume this way must let go before its replacement on another node starts.
+    /// Whether an allocation that uses the volume this way must release it before its replacement can start on another
+    /// node.
     pub fn is_exclusive(self, read_only: bool) -> bool {
         let access = self.access();
         access.nodes == Limit::One || !read_only && access.writers == Limit::One
     }
 
-    /// What to ask of a plugin that does or does not advertise SINGLE_NODE_MULTI_WRITER.
+    /// The CSI mode to request. `has_multi_writer` says whether the driver advertises SINGLE_NODE_MULTI_WRITER.
     pub fn for_csi(self, has_multi_writer: bool) -> CsiAccessMode {
         match self {
             Self::SingleNodeMultiWriter if has_multi_writer => CsiAccessMode::SingleNodeMultiWriter,

@@ -8,7 +8,7 @@ use super::{
     Timestamp, is_default, plugin_of, shown_by_name,
 };
 
-/// One copy of a Job on one node. Made by Berth; deleting one replaces it.
+/// One set of a Job's tasks on one node. Berth creates it, and replaces it if you delete it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct AllocationSpec {
@@ -21,7 +21,7 @@ pub struct AllocationSpec {
     /// Batch only: the run that it belongs to.
     #[serde(default, skip_serializing_if = "is_default")]
     pub run: u64,
-    /// A copy, so that the allocation can restart and wind down without its Job.
+    /// The Job's tasks, copied here so that the allocation can restart and stop without its Job.
     pub tasks: Tasks,
     /// Every volume that the tasks mount, once.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -53,10 +53,10 @@ pub struct VolumeUse {
     pub plugin: Name,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub template: Option<Name>,
-    /// No task of the allocation writes to it.
+    /// No task of the allocation writes to the volume.
     #[serde(default, skip_serializing_if = "is_default")]
     pub read_only: bool,
-    /// It is made for this allocation, and goes with it.
+    /// The volume is created for this allocation, and is deleted with it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ephemeral: bool,
 }
@@ -75,7 +75,7 @@ pub struct AllocationStatus {
     pub tasks: Vec<TaskStatus>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plugin: Option<Box<PluginHealth>>,
-    /// Its images are pulled, so it can take over from the instance that it replaces.
+    /// The plugin instance's images are pulled, so it can take over from the instance that it replaces.
     #[serde(skip_serializing_if = "is_default")]
     pub prepared: bool,
     /// A retiring plugin instance that nothing depends on any more, and that may exit.
@@ -97,7 +97,7 @@ pub enum AllocationPhase {
 }
 
 impl AllocationPhase {
-    /// Its tasks have exited for good and its volumes are unpublished. `Lost` promises neither.
+    /// Whether the tasks have exited for good and the volumes are unpublished. `Lost` promises neither.
     pub fn is_finished(self) -> bool {
         matches!(self, Self::Succeeded | Self::Failed)
     }
@@ -110,21 +110,21 @@ pub struct TaskStatus {
     pub state: TaskState,
     pub ready: bool,
     pub restarts: u32,
-    /// Starts that failed or ended early since it last ran steadily.
+    /// How many starts have failed or ended early since the task last ran steadily.
     #[serde(skip_serializing_if = "is_default")]
     pub failures: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub started_at: Option<Timestamp>,
-    /// When it last exited.
+    /// When the task last exited.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Timestamp>,
-    /// Of its last exit.
+    /// The code with which the task last exited.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exit_code: Option<i32>,
-    /// The signal that last ended it.
+    /// The signal that last ended the task.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub signal: Option<i32>,
-    /// Its last exit was for lack of memory.
+    /// The task's last run was killed for lack of memory.
     #[serde(skip_serializing_if = "is_default")]
     pub oom_killed: bool,
 }
@@ -158,7 +158,8 @@ impl Allocation {
         self.status.plugin.as_ref()?.fingerprint.as_ref()
     }
 
-    /// Whether its tasks should be stopped. A plugin instance first retires.
+    /// Whether the tasks should be stopped. A plugin instance that is being deleted keeps running until it is
+    /// dismissed.
     pub fn must_stop(&self) -> bool {
         self.status.phase.is_finished() || self.is_deleting() && (self.spec.plugin().is_none() || self.status.dismissed)
     }

@@ -8,7 +8,7 @@ use super::{
     StorageNodeId, Strings, Uid, is_default, shown_by_name,
 };
 
-/// A Volume on a node. Made by Berth. It carries all that its undo needs.
+/// A Volume on a node. Berth creates it, and stores in it everything that is needed to detach the disk again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct AttachmentSpec {
@@ -25,7 +25,7 @@ pub struct AttachmentSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret: Option<Key>,
     pub shape: Shape,
-    /// Tells whether the volume's mount flags have changed since, without repeating them.
+    /// A digest of the volume's mount flags. It shows whether they have changed since, without revealing them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub mount_flags_digest: Name,
     /// Give up on the undo, as `berth abandon` asks. The only field that a user may set.
@@ -52,7 +52,7 @@ pub struct AttachmentStatus {
     pub conditions: Conditions,
 }
 
-/// An Attachment never comes back from `Detaching`, so a node's word that it has unmounted stays true.
+/// An Attachment never leaves `Detaching`, so a node's report that it has unmounted the volume stays true.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum AttachmentPhase {
     #[default]
@@ -80,7 +80,7 @@ pub enum OwedUndo {
     Unmount,
     /// The node may have the volume mounted, and the disk may be attached.
     UnmountThenDetach,
-    /// The node has let go, and the disk may be attached.
+    /// The node has released the volume, and the disk may be attached.
     Detach,
 }
 
@@ -105,7 +105,8 @@ impl Attachment {
         self.status.unmounted && self.status.claims.is_empty()
     }
 
-    /// Makes the detach owed. A restored record cannot know whether the attach was made after the backup.
+    /// Records the attach as done, so that a detach is owed. A restored record cannot show whether the disk was
+    /// attached after the backup was taken.
     pub fn assume_attached(&mut self) {
         if self.spec.attach && self.status.call.last == LastCall::NeverCalled {
             self.status.call.last = LastCall::Done(Method::ControllerPublishVolume);

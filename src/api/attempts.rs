@@ -23,11 +23,11 @@ pub struct Attempts {
 pub enum LastCall {
     #[default]
     NeverCalled,
-    /// It is under way or has failed, so it may or may not have taken effect.
+    /// The call is under way or has failed, so it may or may not have taken effect.
     Unconfirmed(Method),
     /// The driver has refused the request as it stands.
     Refused(Method),
-    /// It has taken effect. After a restore, that is assumed of every attach.
+    /// The call has taken effect. After a restore, that is assumed of every attach.
     Done(Method),
 }
 
@@ -56,7 +56,7 @@ pub struct Retry {
     pub last_error: Option<LastError>,
     /// The end of the back-off.
     pub at: Option<Deadline>,
-    /// A digest of what the last attempt rested on. When that changes, the back-off ends.
+    /// A digest of the last attempt's inputs. When they change, the back-off ends.
     pub inputs: Name,
 }
 
@@ -82,14 +82,14 @@ impl LastError {
     }
 }
 
-/// The calls made so far for one step. It is stored before each, so that a crash forgets none.
+/// The calls made so far for one step. This is stored before each call, so that a crash forgets none.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 struct StoredAttempts {
     /// The CSI call.
     #[serde(skip_serializing_if = "Option::is_none")]
     method: Option<Method>,
-    /// How often it has been made without success.
+    /// How often the call has been made without success.
     #[serde(skip_serializing_if = "is_default")]
     attempts: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -101,10 +101,10 @@ struct StoredAttempts {
     retry_at: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
     retry_timer: Option<Timer>,
-    /// A digest of what the last attempt rested on. When that changes, the back-off ends.
+    /// A digest of the last attempt's inputs. When they change, the back-off ends.
     #[serde(skip_serializing_if = "is_default")]
     inputs: Name,
-    /// An attempt has had no answer, and may land until then.
+    /// An attempt got no answer, and may still take effect until this time.
     #[serde(skip_serializing_if = "Option::is_none")]
     may_land_until: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]

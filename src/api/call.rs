@@ -89,7 +89,8 @@ pub enum Request {
 pub enum Reply {
     /// For calls that return nothing. A ValidateVolume that is not confirmed is an `InvalidArgument` failure.
     Done,
-    /// `capacity` is absent where the plugin does not know it. `has_source` says that it echoed a content source.
+    /// `capacity` is absent where the plugin does not know it. `has_source` says whether the reply named the disk's
+    /// source.
     Volume {
         disk: DiskId,
         capacity: Option<Size>,
@@ -148,12 +149,12 @@ impl Request {
         }
     }
 
-    /// It asks whether a disk or snapshot that a user has named exists.
+    /// Whether the request checks that a disk or snapshot that a user has named exists.
     pub fn is_adoption(&self) -> bool {
         matches!(self, Self::ValidateVolume { .. } | Self::FindSnapshot { .. })
     }
 
-    /// The existing disk that the call is about. At most one call is in flight for each.
+    /// The existing disk that the call is about. At most one call is in flight for each disk.
     pub fn disk(&self) -> Option<&DiskId> {
         match self {
             Self::ValidateVolume { disk, .. }
@@ -207,10 +208,10 @@ shown_by_name!(Code);
 /// How a call to a plugin failed. The messages are bounded, and hold no secret.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 pub enum CallError {
-    /// It never reached the plugin.
+    /// The call never reached the plugin.
     #[error("not sent: {0}")]
     NotSent(String),
-    /// It timed out or its connection broke, so it may still land.
+    /// The call timed out or its connection broke, so it may still land.
     #[error("no answer: {0}")]
     NoAnswer(String),
     /// The plugin answered with an error. The call may have taken effect all the same.
@@ -219,7 +220,7 @@ pub enum CallError {
 }
 
 impl CallError {
-    /// The plugin said OK, so the call has probably taken effect.
+    /// The error for an OK reply that Berth cannot use. The call has probably taken effect.
     pub fn unusable(why: &str) -> Self {
         Self::Answered(Code::Internal, format!("the plugin's reply cannot be used: {why}"))
     }
@@ -231,14 +232,14 @@ impl CallError {
         }
     }
 
-    /// Repeating the request unchanged is pointless.
+    /// Whether it is pointless to repeat the request unchanged.
     pub fn is_refusal(&self) -> bool {
         use Code::{AlreadyExists, InvalidArgument, OutOfRange, Unimplemented};
         matches!(self, Self::Answered(InvalidArgument | AlreadyExists | OutOfRange | Unimplemented, _))
     }
 }
 
-/// How long after it was sent a call with no answer is taken to be able to land: its deadline, and a grace.
+/// How long after it was sent an unanswered call may still land: its timeout, plus a short grace.
 pub fn landing_window(timeout: Span) -> Duration {
     timeout.0 + timeout.0.min(Duration::from_secs(5))
 }

@@ -28,9 +28,9 @@ shown_by_name!(Role);
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct EpochSpec {
-    /// Higher than any that an agent has seen.
+    /// The number of the epoch. It is higher than any that an agent has seen.
     pub number: u64,
-    /// The records may be older than the world. Nothing is granted, detached or deleted until the nodes have reported.
+    /// The restored records may be out of date. Nothing is granted, detached or deleted until the nodes have reported.
     pub recovering: bool,
 }
 
@@ -38,7 +38,7 @@ impl EpochSpec {
     pub const NAME: &str = "current";
 }
 
-/// Orders leaders in time. An agent refuses one that is older than the newest it has seen.
+/// Says which of two leaders is the later. An agent refuses a term that is older than the newest it has seen.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct Term {
     pub epoch: u64,

@@ -11,7 +11,7 @@ pub enum ConditionType {
     Ready,
     /// Node: it is draining, and nothing is left on it.
     Drained,
-    /// Job: every copy runs the current version.
+    /// Job: every allocation runs the current version.
     Updated,
     /// Batch Job: the latest run has succeeded.
     Complete,
@@ -19,12 +19,12 @@ pub enum ConditionType {
     Resized,
     /// Volume: the storage has it attached only where Berth does. Present only while it does not.
     InSync,
-    /// Node: only one agent shows its key. Present only while another does too.
+    /// Node: only one agent presents the node's key. Present only while a second agent does too.
     Unique,
 }
 
 impl ConditionType {
-    /// Release 1 can read it. Any other is stored and sent where release 1 does not look.
+    /// Whether release 1 can read this type. Other types are stored and sent in a field that release 1 ignores.
     pub fn is_of_release_1(self) -> bool {
         matches!(self, Self::Ready | Self::Drained | Self::Updated | Self::Complete | Self::Resized | Self::InSync)
     }
@@ -36,7 +36,8 @@ pub enum ConditionStatus {
     False,
 }
 
-/// A reason is either one of release 1, a list that never changes, or names the one of those that stands in for it.
+/// Defines [`Reason`]. The reasons before `@later` are those of release 1, and that list never changes. Each later
+/// reason names its stand-in: the reason of release 1 that is stored and sent in its place.
 macro_rules! reasons {
     (
         $($(#[doc = $doc:literal])+ $reason:ident,)+
@@ -65,7 +66,7 @@ macro_rules! reasons {
                 }
             }
 
-            /// What release 1 is told in its place.
+            /// The reason that release 1 is given in place of this one.
             pub const fn stand_in(self) -> Self {
                 match self {
                     $(Self::$reason => Self::$reason,)+
@@ -90,13 +91,13 @@ reasons! {
     Recovering,
     /// Deletion waits for records that still need this one.
     StillNeeded,
-    /// No node can take a copy of the job.
+    /// No node can take an allocation of the job.
     Unplaceable,
-    /// A copy of the job is not ready.
+    /// An allocation of the job is not ready.
     AllocationNotReady,
-    /// Copies of an older version are being replaced.
+    /// Allocations of an older version are being replaced.
     RollingOut,
-    /// A copy of the new version is failing, so the older ones are left running.
+    /// An allocation of the new version is failing, so the older ones are left running.
     RolloutStalled,
     /// A volume template would use a name that another job's template has.
     VolumeNameTaken,
@@ -114,7 +115,7 @@ reasons! {
     VolumeMissing,
     /// A Volume that is needed is not ready.
     VolumeNotReady,
-    /// The volume's access mode admits no further user.
+    /// The volume's access mode admits no further allocation.
     VolumeInUse,
     /// The volume is not yet attached to the node.
     WaitingForAttachment,
@@ -124,7 +125,7 @@ reasons! {
     MountFailed,
     /// The node has no healthy instance of the volume's plugin.
     NodePluginUnavailable,
-    /// The copy or plugin instance that this one replaces has not exited.
+    /// The allocation or plugin instance that this one replaces has not exited.
     WaitingForPredecessor,
     /// An image is being pulled.
     PullingImage,
@@ -144,7 +145,7 @@ reasons! {
     Finished,
     /// The allocation's tasks have been told to stop.
     Stopping,
-    /// A plugin instance that was told to stop stays to undo what depends on it.
+    /// A plugin instance was told to stop, and keeps running while an unmount, detach or deletion still needs it.
     Retiring,
     /// No Job runs the plugin.
     PluginMissing,
@@ -154,7 +155,7 @@ reasons! {
     PluginUnhealthy,
     /// The plugin has no healthy controller instance that can make the call.
     NoController,
-    /// The disk is made when its first user is placed.
+    /// The disk is created when the first allocation that mounts it is placed.
     WaitingForFirstUse,
     /// The snapshot or volume to copy from is missing or not ready.
     SourceNotReady,
@@ -166,13 +167,13 @@ reasons! {
     CallFailed,
     /// The plugin refused the request as it stands, or lacks the capability.
     Refused,
-    /// An earlier call got no answer and may still land, so its opposite waits.
+    /// An earlier call got no answer and may still take effect, so the step that it could interfere with waits.
     Settling,
     /// The node has not confirmed that the volume is unmounted.
     WaitingForUnmount,
     /// The plugin grows a volume only while it is attached nowhere.
     GrowsOffline,
-    /// The disk has grown, and its file system follows where it is next mounted.
+    /// The disk has grown, and its file system grows on the node that next mounts it.
     GrowsOnNode,
     /// The snapshot is taken, but the storage is still processing it.
     SnapshotPending,
@@ -182,17 +183,17 @@ reasons! {
     NeverJoined,
     /// The node has been silent for longer than the node timeout.
     NodeLost,
-    /// Most nodes fell silent at once, so Berth suspects its own network and holds still.
+    /// Most nodes fell silent at once, so Berth suspects its own network and moves nothing.
     MassSilence,
     /// An operator has declared that the machine is off.
     Fenced,
     /// Allocations or volumes are still on the draining node.
     Draining,
 
-    // A leader of release 1 decides on the stand-in, so choose one on which it does the right thing. It moves work on
-    // `NodeLost` and `Fenced`, holds still on `MassSilence`, and stalls a rollout on those that are `is_failure`.
+    // A leader of release 1 sees only the stand-in, so choose one that makes it do the right thing. It moves work on
+    // `NodeLost` and `Fenced`, moves nothing on `MassSilence`, and stalls a rollout on any reason that `is_failure`.
     @later
-    /// The node is fenced, but its agent is heard, so nothing leaves it until the agent has stopped its tasks.
+    /// The node is fenced, but its agent is heard, so nothing is moved off it until the agent has stopped its tasks.
     FencedButHeard => Fenced,
     /// A second agent has shown this node's key, from a copy of its data folder, and was refused.
     ClonedAgent => Refused,
@@ -209,7 +210,8 @@ reasons! {
 }
 
 impl Reason {
-    /// No wait at all, or one that ends by itself in moments. Records that wait in turn do not repeat its message.
+    /// Whether this is no wait at all, or one that ends by itself in moments. A record that waits for another does not
+    /// quote the message of such a reason.
     pub fn is_passing(self) -> bool {
         matches!(
             self,
@@ -222,7 +224,7 @@ impl Reason {
         )
     }
 
-    /// Something was tried, and went wrong.
+    /// Whether something was tried and failed.
     pub fn is_failure(self) -> bool {
         matches!(
             self.stand_in(),
@@ -277,7 +279,7 @@ pub struct Condition {
     pub retry_at: Option<Timestamp>,
 }
 
-// `stand_in.rs` says how these and a `Wait` are written.
+// `stand_in.rs` implements the serialization of `Conditions` and of `Wait`.
 #[derive(Clone, Debug, Default, PartialEq, JsonSchema)]
 #[schemars(transparent)]
 pub struct Conditions(pub(super) Vec<Condition>);
@@ -311,7 +313,8 @@ impl Conditions {
         }
     }
 
-    /// True for `Ok`, false with its reason for a wait. The time moves only when that flips.
+    /// Sets the condition to true for `Ok`, and to false with the wait's reason for `Err`. The transition time changes
+    /// only when the status does.
     pub fn set(&mut self, r#type: ConditionType, verdict: Result<(), Wait>, now: Timestamp) {
         let status = if verdict.is_ok() { ConditionStatus::True } else { ConditionStatus::False };
         let Wait { reason, message, waiting_for, retry_at } = verdict.err().unwrap_or(Wait::new(Reason::AsWanted, ""));
@@ -323,7 +326,8 @@ impl Conditions {
         self.0.sort_by_key(|condition| condition.r#type);
     }
 
-    /// For conditions that are shown only while something is amiss.
+    /// As [`Self::set`], but `Ok` removes the condition. It is for conditions that are shown only while something is
+    /// wrong.
     pub fn set_if_waiting(&mut self, r#type: ConditionType, verdict: Result<(), Wait>, now: Timestamp) {
         if verdict.is_ok() { self.remove(r#type) } else { self.set(r#type, verdict, now) }
     }

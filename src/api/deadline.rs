@@ -9,7 +9,7 @@ use super::{Term, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Deadline {
-    /// For people, and for controllers of release 1.
+    /// The end by the wall clock. It is shown to people, and controllers of release 1 go by it.
     pub at: Timestamp,
     /// Absent where a controller of release 1 has written the record.
     pub timer: Option<Timer>,
@@ -19,11 +19,11 @@ pub struct Deadline {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Timer {
-    /// The leader that set it.
+    /// The term of the leader that set the timer.
     pub term: Term,
-    /// That leader's uptime at which it ends.
+    /// That leader's uptime at which the wait ends.
     pub ends_millis: u64,
-    /// Its whole length. A later leader cannot tell how much has passed, and so waits for all of it.
+    /// The whole length of the wait. A later leader cannot tell how much has passed, and so waits for all of it.
     pub length_millis: u64,
 }
 
@@ -33,7 +33,8 @@ impl Timer {
         Self { term, ends_millis: rounded_up(uptime + length), length_millis: rounded_up(length) }
     }
 
-    /// What is left, as the leader of `term` sees it. The timer was set before any later leader began.
+    /// The time that is left, as the leader of `term` sees it. An earlier leader's timer was set before this term
+    /// began, so it is safe to count its whole length from the start of this term.
     pub fn remaining(self, term: Term, uptime: Duration) -> Duration {
         let ends = if self.term == term { self.ends_millis } else { self.length_millis };
         Duration::from_millis(ends).saturating_sub(uptime)

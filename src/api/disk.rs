@@ -16,7 +16,7 @@ pub enum DiskState<'a> {
     /// CreateVolume has been tried with these arguments, so a disk may exist whose id Berth does not know.
     Creating(&'a Creation),
     Present(&'a DiskId),
-    /// The driver made it without confirming `spec.source`. It may be empty, so it is never mounted.
+    /// The driver created the disk without confirming `spec.source`. The disk may be empty, so it is never mounted.
     NotACopy(&'a DiskId),
     /// DeleteVolume has been tried, so the disk may be gone.
     Deleting(&'a DiskId),
@@ -38,7 +38,7 @@ impl<'a> DiskState<'a> {
 }
 
 impl Volume {
-    /// The only reader of how the status spells each state.
+    /// Derives the state from the stored status. No other function should interpret those fields.
     pub fn disk_state(&self) -> DiskState<'_> {
         let status = &self.status;
         let has_tried_to_delete = status.call.last.is_of(Method::DeleteVolume);
@@ -52,12 +52,12 @@ impl Volume {
         }
     }
 
-    /// Whether it has created or adopted a disk, and still has it.
+    /// Whether the Volume has created or adopted a disk, and still has it.
     pub fn has_disk(&self) -> bool {
         self.disk_state().id().is_some()
     }
 
-    /// The disk that it has, or asks to adopt.
+    /// The disk that the Volume has, or asks to adopt.
     pub fn disk(&self) -> Option<&DiskId> {
         self.disk_state().id().or(self.spec.external_id.as_ref())
     }

@@ -1,6 +1,6 @@
 //! Features: what a release can do that release 1 cannot. `docs/upgrades.md` says how to add one.
 //!
-//! Peers tell each other their features by name. One that says nothing is of release 1, and has none.
+//! Peers tell each other their features by name. A peer that names none is of release 1, and has none.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -12,7 +12,7 @@ use super::{Kind, Node, Object, Reason, Ref, Wait, lenient};
 
 macro_rules! features {
     ($($(#[doc = $doc:literal])+ $feature:ident,)+) => {
-        /// A name is never changed or used again, since other releases know it.
+        /// A feature's name is never changed or used again, since other releases know it.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
         pub enum Feature {
             $($(#[doc = $doc])+ $feature),+
@@ -47,10 +47,10 @@ pub struct Features(
 );
 
 impl Features {
-    /// Those of release 1.
+    /// The features of release 1.
     pub const NONE: Self = Self(BTreeSet::new());
 
-    /// Those of this release.
+    /// The features of this release.
     pub fn ours() -> Self {
         Feature::ALL.iter().copied().collect()
     }
@@ -104,7 +104,8 @@ pub struct Need {
 }
 
 impl Need {
-    /// What a user's write needs of every controller. Admission refuses the write while one lacks it.
+    /// What a user's write needs of every controller. Admission refuses the write while any controller lacks the
+    /// feature.
     pub fn of_write(old: Option<&Object>, new: &Object) -> Vec<Self> {
         let mut needs = Vec::new();
         if let (Some(Object::Node(old)), Object::Node(new)) = (old, new)
@@ -125,7 +126,8 @@ impl Need {
         }
     }
 
-    /// The wait is on the Node, so a planner that follows it runs again when the agent has been upgraded.
+    /// Succeeds if the node's agent has the feature. The wait names the Node, so a reconciler that follows the wait
+    /// runs again when the agent has been upgraded.
     pub fn check_agent(&self, node: &Node) -> Result<(), Wait> {
         if node.status.machine.features.has(self.feature) {
             return Ok(());

@@ -1,4 +1,4 @@
-//! Job: what should run, and how many copies.
+//! Job: what should run, and in how many allocations.
 
 use std::sync::Arc;
 
@@ -9,35 +9,36 @@ use super::{
     Conditions, Labels, Name, Schedule, Span, Task, Timestamp, VolumeSpec, is_default, short_digest, shown_by_name,
 };
 
-/// Runs copies of a group of tasks.
+/// Runs a group of tasks in one or more allocations.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct JobSpec {
-    /// `Service` keeps `count` copies running, `System` one on every matching node, and `Batch` runs to completion.
+    /// `Service` keeps `count` allocations running, `System` one on every matching node, and `Batch` runs to
+    /// completion.
     pub r#type: JobType,
-    /// How many copies; 0 is allowed. System jobs ignore it.
+    /// How many allocations to run; 0 is allowed. System jobs ignore it.
     pub count: u32,
     /// Labels that a node must have.
     #[serde(skip_serializing_if = "is_default")]
     pub node_selector: Labels,
-    /// How copies are kept apart.
+    /// How the job's allocations are kept apart.
     #[serde(skip_serializing_if = "is_default")]
     pub spread: Spread,
     /// Batch only: when to run. Runs never overlap. Without it, the job runs once for each version.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schedule: Option<Schedule>,
-    /// Batch only: how often a failed copy is tried again in one run. The default is 3.
+    /// Batch only: how often a failed allocation is tried again in one run. The default is 3.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retries: Option<u32>,
     /// The pace of updates and drains.
     #[serde(skip_serializing_if = "is_default")]
     pub update: UpdatePolicy,
-    /// One Volume for each copy, named `JOB-TEMPLATE-INDEX`, or `JOB-TEMPLATE-NODE` for a System job.
+    /// One Volume for each allocation, named `JOB-TEMPLATE-INDEX`, or `JOB-TEMPLATE-NODE` for a System job.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub volume_templates: Vec<VolumeTemplate>,
-    /// What each copy runs.
+    /// What each allocation runs.
     pub tasks: Tasks,
-    /// Changing it replaces every copy, as `berth rollout restart` does.
+    /// Changing it replaces every allocation, as `berth rollout restart` does.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restarted_at: Option<Timestamp>,
     /// Batch only: changing it asks for one more run, as `berth run` does.
@@ -45,8 +46,8 @@ pub struct JobSpec {
     pub run_requested_at: Option<Timestamp>,
 }
 
-/// On a template's Volume: digests of the template as it was last copied, so that a user's edit of one Volume is left
-/// alone.
+/// The annotation on a template's Volume that holds digests of the template as it was last applied. They show which
+/// fields the template has changed since, so that a user's edits to the other fields are left alone.
 pub const TEMPLATE_DIGEST_ANNOTATION: &str = "berth.dev/template-digest";
 
 /// Shared between a job and its allocations.
@@ -71,8 +72,8 @@ impl Default for JobSpec {
 }
 
 impl JobSpec {
-    /// Changes exactly when running copies must be replaced. Defaults are left out of a task's JSON, so a release that
-    /// adds a field restarts nothing.
+    /// A digest that changes exactly when running allocations must be replaced. Defaults are left out of a task's JSON,
+    /// so a release that adds a field restarts nothing.
     pub fn version(&self) -> Name {
         let mut ephemeral: Vec<_> = self.volume_templates.iter().filter(|t| t.ephemeral).map(|t| &t.name).collect();
         ephemeral.sort();
@@ -101,7 +102,7 @@ pub enum JobType {
 pub struct Spread {
     /// `node`, or a node label such as `rack`.
     pub by: Name,
-    /// Leave a copy unplaced rather than put two together.
+    /// Leave an allocation unplaced rather than put two together.
     pub required: bool,
 }
 
@@ -118,9 +119,10 @@ impl Default for Spread {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct UpdatePolicy {
-    /// How many copies an update or drain may have down at once; at least 1.
+    /// How many allocations an update or drain may have down at once; at least 1.
     pub max_unavailable: u32,
-    /// How long a new copy must stay ready before the next old one is taken down, by an update or a drain, or the update is done.
+    /// How long a new allocation must stay ready before an update or a drain stops the next old one, and before an
+    /// update counts as done.
     pub min_ready: Span,
 }
 
@@ -135,7 +137,7 @@ impl Default for UpdatePolicy {
 pub struct VolumeTemplate {
     /// What `mounts[].template` calls it.
     pub name: Name,
-    /// The volume and its disk go with the allocation. Otherwise they outlive scale-down and the Job.
+    /// The volume and its disk are deleted with the allocation. Otherwise they outlive scale-down and the Job.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ephemeral: bool,
     /// As a Volume's, but `createOn` defaults to `FirstUse`.
@@ -146,13 +148,13 @@ pub struct VolumeTemplate {
 #[serde(rename_all = "camelCase", default)]
 pub struct JobStatus {
     pub observed_generation: u64,
-    /// Copies that should exist.
+    /// How many allocations should exist.
     pub desired: u32,
-    /// Copies whose tasks are running.
+    /// How many allocations have their tasks running.
     pub running: u32,
-    /// Copies that also pass their checks.
+    /// How many allocations are running and pass their checks.
     pub ready: u32,
-    /// Copies of the current version.
+    /// How many allocations are of the current version.
     pub updated: u32,
     /// Identifies the tasks as they are now.
     #[serde(skip_serializing_if = "is_default")]
@@ -180,7 +182,7 @@ pub struct Run {
     pub phase: RunPhase,
     /// The job's version when the run began.
     pub version: Name,
-    /// The `runRequestedAt` that has been served.
+    /// The job's `runRequestedAt` when the run began. A different value asks for another run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub requested_at: Option<Timestamp>,
     pub started_at: Timestamp,

@@ -10,7 +10,7 @@ pub const JOB_SPEC_BYTES: usize = 256 << 10;
 pub const REQUEST_BYTES: usize = 2 << 20;
 /// How long a client may take to send a body.
 pub const REQUEST_TIME: Duration = Duration::from_secs(30);
-/// How long a client may take to read a reply. A watch has [`WATCH_TIME`] besides.
+/// How long a client may take to read a reply. A watch gets [`WATCH_TIME`] in addition.
 pub const REPLY_TIME: Duration = Duration::from_secs(60);
 /// A request's target, and the names and values of its headers.
 pub const HEADER_BYTES: usize = 64 << 10;
@@ -31,16 +31,16 @@ pub const SELECTOR_TERMS: usize = 100;
 pub const OPEN_WATCHES: usize = 2048;
 /// Changes kept for watches to resume from, and how far a watcher may fall behind.
 pub const WATCH_HISTORY: usize = 16_384;
-/// The same history, by an estimate of the memory that its records take.
+/// The most memory that the watch history may take, by an estimate of its records' sizes.
 pub const WATCH_HISTORY_BYTES: usize = 32 << 20;
-/// A watch then ends, and its client resumes it.
+/// How long one watch lasts. Its client then resumes it.
 pub const WATCH_TIME: Duration = Duration::from_secs(3600);
 
 pub const COUNT: u32 = 10_000;
 pub const RETRIES: u32 = 1000;
 pub const TASKS: usize = 32;
 pub const VOLUME_TEMPLATES: usize = 16;
-/// The distinct volumes of one copy of a job, which are granted in one transaction.
+/// The distinct volumes of one allocation, which are granted in one transaction.
 pub const VOLUMES_PER_JOB: usize = 32;
 pub const LABELS: usize = 128;
 /// Finalizers, and owner references.
@@ -52,6 +52,7 @@ pub const CONCURRENT_CALLS: u32 = 1024;
 pub const CSI_STRING_BYTES: usize = 128;
 /// CSI's limit on a map, and on all mount flags together.
 pub const CSI_MAP_BYTES: usize = 4096;
-/// Well above CSI's limit on a string, since real drivers put paths and URLs in their ids.
+/// The length of a disk's or snapshot's id. It is well above CSI's limit on a string, since real drivers put paths and
+/// URLs in their ids.
 pub const EXTERNAL_ID_BYTES: usize = 1024;
 pub const PATH_BYTES: usize = 1024;

@@ -3,8 +3,8 @@
 //! Both directions are level-triggered. A link opens with the whole state and goes on with the parts that change, so
 //! nothing depends on a message that an earlier link may have lost.
 //!
-//! Release 1 ignores a field that it does not know, but hangs up on a variant. Send a new variant only to a peer that
-//! has its [`Feature`].
+//! Release 1 ignores a field that it does not know, but closes the link on an enum variant that it does not know. Send
+//! a new variant only to a peer that has its [`Feature`].
 
 use std::collections::BTreeMap;
 
@@ -25,7 +25,8 @@ pub struct Hello {
     /// Differs after every restart of the machine. An agent of release 1 leaves it empty.
     #[serde(default, skip_serializing_if = "is_default")]
     pub boot: Name,
-    /// The agent's journal was written in another place, and no leader has welcomed it here.
+    /// The data folder was copied or moved after the journal was written, and no leader has yet welcomed the agent from
+    /// the new location.
     #[serde(default, skip_serializing_if = "is_default")]
     pub displaced: bool,
     pub machine: Machine,
@@ -75,7 +76,7 @@ pub enum Down {
     Welcome {
         term: Term,
         heartbeat: Span,
-        /// The leader's. The agent's are in its hello's `machine`.
+        /// The leader's features. The agent's features are in its hello's `machine`.
         #[serde(default, skip_serializing_if = "is_default")]
         features: Features,
     },
@@ -97,7 +98,7 @@ pub enum Down {
         id: Uid,
         request: Box<TunnelRequest>,
     },
-    /// Never sent. The agent's end of the link makes it of a `Call` that this release cannot read.
+    /// Never sent. The agent's end of the link puts this in place of a `Call` that this release cannot read.
     #[serde(skip)]
     UnreadableCall {
         id: u64,
@@ -108,8 +109,9 @@ pub enum Down {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Orders {
-    /// These are all the allocations and volumes: whatever else the node holds is to be stopped and unmounted. Until a
-    /// link has brought this once, the node starts no task with a volume. While a restore is recovering, it never comes.
+    /// The orders list all of the node's allocations and volumes, so whatever else it holds is to be stopped and
+    /// unmounted. The node starts no task with a volume until the link has brought complete orders once. The leader
+    /// sends none while it is recovering from a restore.
     #[serde(skip_serializing_if = "is_default")]
     pub complete: bool,
     /// The node's labels, when they have changed.
@@ -119,7 +121,8 @@ pub struct Orders {
     pub allocations: Vec<(AllocationId, Option<AllocationOrder>)>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub volumes: Vec<(AttachmentId, Option<VolumeOrder>)>,
-    /// By job. A small cluster sends every job's; a large one only those that the agent follows.
+    /// The endpoints of each job. A small cluster sends those of every job, and a large one only those of the jobs that
+    /// the agent follows.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub endpoints: Vec<(Key, Vec<Endpoint>)>,
     /// Never sent. The agent's end of the link lists here the orders that this release cannot read.
@@ -140,7 +143,7 @@ pub struct UnreadableOrder<Id> {
 pub struct AllocationOrder {
     pub key: Key,
     pub spec: AllocationSpec,
-    /// Stop the tasks, unpublish the volumes, and then report a finished phase. It is never taken back.
+    /// Stop the tasks, unpublish the volumes, and then report a finished phase. An order to stop is never taken back.
     #[serde(default, skip_serializing_if = "is_default")]
     pub stop: bool,
     /// A plugin instance that serves only undo calls.
@@ -161,7 +164,7 @@ pub struct VolumeOrder {
     pub spec: AttachmentSpec,
     /// Mount only when `Attached`. When `Detaching`, unstage once nothing is published, and report `unmounted`.
     pub phase: AttachmentPhase,
-    /// The allocations that may have it published.
+    /// The allocations for which the volume may be published.
     pub claims: Vec<Claim>,
     /// The driver that the disk belongs to. A leader of release 1 leaves it empty.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -190,13 +193,14 @@ pub struct Endpoint {
     pub ready: bool,
 }
 
-/// Sent for ordered allocations only. A finished phase is a promise, and is in the journal before it is sent.
+/// Sent only for allocations that the node has an order for. A finished phase is final, so the agent writes it to the
+/// journal before it sends it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AllocationReport {
     pub uid: AllocationId,
     pub key: Key,
     pub phase: AllocationPhase,
-    /// Why it is not ready; absent when it is.
+    /// Why the allocation is not ready; absent when it is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiting: Option<Box<Wait>>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -208,12 +212,12 @@ pub struct AllocationReport {
     pub prepared: bool,
 }
 
-/// Sent for ordered volumes only, and only when there is something to say.
+/// Sent only for volumes that the node has an order for, and only when there is something to say.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct VolumeReport {
     pub uid: AttachmentId,
-    /// The Attachment's.
+    /// The Attachment's key.
     pub key: Key,
     /// The order says `Detaching`, nothing is mounted, and no call that would mount it can still land.
     #[serde(skip_serializing_if = "is_default")]
@@ -231,7 +235,7 @@ pub struct VolumeReport {
 }
 
 impl VolumeReport {
-    /// What the agent waits for, if that is an order that it can read.
+    /// The agent's wait, if its cause is that the agent cannot read the volume's order.
     pub fn unreadable_order(&self) -> Option<&Wait> {
         self.waiting.as_deref().filter(|wait| wait.reason == Reason::OrderUnreadable)
     }

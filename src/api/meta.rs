@@ -16,7 +16,7 @@ pub type Labels = BTreeMap<Name, Name>;
 /// The store's revision: it rises with every transaction.
 pub type Revision = u64;
 
-/// Keeps a record until Berth has undone what it stands for. Only Berth adds or removes it.
+/// The finalizer that keeps a record until Berth has undone the record's effects. Only Berth adds or removes it.
 pub const FINALIZER: &str = "berth.dev/cleanup";
 /// Set to `true` on a Volume or Snapshot that is being deleted: give up on the calls that are owed.
 pub const ABANDON_ANNOTATION: &str = "berth.dev/abandon";
@@ -24,7 +24,8 @@ pub const ABANDON_ANNOTATION: &str = "berth.dev/abandon";
 pub const EXTRA_METADATA_ANNOTATION: &str = "berth.dev/extra-create-metadata";
 /// Set on a Plugin to the driver's new name, when the same driver with the same disks has been renamed.
 pub const PROVIDER_ANNOTATION: &str = "berth.dev/provider";
-/// Berth sets it on a Volume whose folder holds the retained data of another, and does not delete such a disk.
+/// Set by Berth on a Volume whose folder holds the retained data of another Volume. Berth does not delete the disk of
+/// such a Volume.
 pub const SHARED_FOLDER_ANNOTATION: &str = "berth.dev/shares-folder-with";
 /// The manifest as it was last applied, under kubectl's name, so that `berth apply` and `kubectl apply` can alternate.
 pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
@@ -35,7 +36,7 @@ pub const TEMPLATE_LABEL: &str = "berth.dev/template";
 /// On scheduled Snapshots: the uid of the Volume whose schedule took them.
 pub const SCHEDULE_LABEL: &str = "berth.dev/schedule";
 
-/// Tells a record from every other that had or will have its name. Spelled as a UUID.
+/// Distinguishes a record from every other that had or will have its name. Spelled as a UUID.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Uid(Uuid);
 
@@ -215,7 +216,7 @@ impl Metadata {
     }
 }
 
-/// A record in the same namespace, or a cluster-wide one, that this record goes with.
+/// A record in the same namespace, or a cluster-wide one, that owns this record.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct OwnerReference {

@@ -36,19 +36,20 @@ pub enum NodeMethod {
 
 super::shown_by_name!(Method, NodeMethod);
 
-/// An unmount may be waiting behind a measurement, which is not worth that.
+/// The longest timeout of NodeGetVolumeStats. An unmount may have to wait for that call, and usage figures are not
+/// worth a long delay.
 const LONGEST_MEASUREMENT: Span = Span::seconds(10);
 
 /// What a call does to the storage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect<M> {
-    /// It only asks.
+    /// The call changes nothing.
     Reads,
-    /// It makes something, and once it has been tried, `undo` is owed.
+    /// The call makes something. Once it has been tried, `undo` is owed.
     Makes { undo: M },
-    /// It changes a disk for good.
+    /// The call changes a disk for good.
     Alters,
-    /// It is the undo of another call.
+    /// The call is the undo of another call.
     Undoes,
 }
 
@@ -57,7 +58,8 @@ pub enum Effect<M> {
 pub enum Proof {
     /// The plugin never takes these arguments, so no attempt with them has done anything.
     NoAttemptActed,
-    /// This attempt did nothing. An earlier one may have, since drivers check room and sources before they look for it.
+    /// This attempt did nothing. An earlier one may have acted, since drivers check for room and for the source before
+    /// they look for what an earlier attempt made.
     ThisAttemptDidNothing,
     /// The attempt is over, and what it asked for may exist, in whole or in part.
     MayHaveActed,
@@ -153,7 +155,8 @@ impl CsiMethod for NodeMethod {
     }
 }
 
-/// CreateVolume and CreateSnapshot. Their names hold the record's uid, so whatever has the name is the record's own.
+/// What an error from CreateVolume or CreateSnapshot proves. The requested name holds the record's uid, so a disk or
+/// snapshot that already has that name is the record's own.
 fn after_create(code: Code) -> Proof {
     match code {
         Code::InvalidArgument | Code::OutOfRange => Proof::NoAttemptActed,
@@ -170,9 +173,9 @@ fn after_create(code: Code) -> Proof {
     }
 }
 
-/// DeleteVolume and DeleteSnapshot. What is already gone is answered with OK, so no error, NOT_FOUND included, says
-/// that it is. UNAVAILABLE may come from a proxy before the storage, and a late delete destroys data, so it counts as
-/// no answer.
+/// What an error from DeleteVolume or DeleteSnapshot proves. A driver answers OK if the disk or snapshot is already
+/// gone, so no error proves that it is gone, not even NOT_FOUND. UNAVAILABLE may come from a proxy in front of the
+/// storage, and a late delete destroys data, so that code counts as no answer.
 fn after_delete(code: Code) -> Proof {
     match code {
         Code::InvalidArgument
@@ -191,8 +194,8 @@ fn after_delete(code: Code) -> Proof {
     }
 }
 
-/// Attach, detach and growth. Drivers fail these half way under any code, so none is taken to mean that nothing
-/// happened. ABORTED says that another call on the disk is still running.
+/// What an error from an attach, a detach or a growth proves. Drivers can fail these half way with any code, so no code
+/// is taken to mean that nothing happened. ABORTED says that another call on the disk is still running.
 fn after_change(code: Code) -> Proof {
     match code {
         Code::InvalidArgument
@@ -212,8 +215,8 @@ fn after_change(code: Code) -> Proof {
     }
 }
 
-/// Mounts, unmounts and the growth of a file system. These too fail half way under any code. A driver that is busy or
-/// overloaded may have left a mount command running.
+/// What an error from a mount, an unmount or the growth of a file system proves. These too can fail half way with any
+/// code. A driver that is busy or overloaded may have left a mount command running.
 fn after_node_call(code: Code) -> Proof {
     match code {
         Code::InvalidArgument

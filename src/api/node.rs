@@ -11,11 +11,12 @@ use super::{
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct NodeSpec {
-    /// Place nothing new here. What runs stays, and System jobs still come.
+    /// Place nothing new here. Running allocations stay, and System jobs are still placed.
     pub unschedulable: bool,
     /// Move everything away, plugins last.
     pub drain: bool,
-    /// The machine is off: its volumes may be taken without its word, and another machine may take its name.
+    /// Declares that the machine is off. Its volumes may then be detached without its agent's confirmation, and another
+    /// machine may take its name.
     pub fenced: bool,
 }
 
@@ -23,17 +24,17 @@ pub struct NodeSpec {
 #[serde(rename_all = "camelCase", default)]
 pub struct NodeStatus {
     pub observed_generation: u64,
-    /// A hash of the key in the agent's data folder. The name belongs to it until the node is fenced.
+    /// A hash of the key in the agent's data folder. The node's name belongs to that folder until the node is fenced.
     #[serde(skip_serializing_if = "is_default")]
     pub identity: Name,
-    /// Hashes of the copies of the data folder that were found. Each is refused until its machine restarts.
+    /// Hashes that identify the cloned agents that were found. Each is refused until its machine restarts.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub refused_copies: Vec<Name>,
     #[serde(flatten)]
     pub machine: Machine,
     /// Whether the node's agent is being heard, fenced or not.
     pub heartbeating: bool,
-    /// Since when it has not been.
+    /// Since when the node has been silent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub silent_since: Option<Timestamp>,
     /// The node plugins that have answered here.
@@ -81,13 +82,13 @@ pub enum Standing {
     Unjudged,
     NeverJoined,
     Heard,
-    /// It has been silent for the node timeout. Its tasks may still run.
+    /// The node has been silent for the node timeout. Its tasks may still run.
     Lost,
-    /// It is silent along with most others, so nothing is moved.
+    /// The node is silent along with most others, so nothing is moved.
     InMassSilence,
-    /// It is fenced, and has not been found silent.
+    /// The node is fenced, and has not been found silent.
     FencedButHeard,
-    /// It is fenced, and has been found silent. Release 1 stores this of every fenced node.
+    /// The node is fenced, and has been found silent. Release 1 stores this for every fenced node.
     Fenced,
 }
 

@@ -1,4 +1,4 @@
-//! Plugin: a CSI driver, as the sum of the jobs that run it.
+//! Plugin: a CSI driver, with its settings and the combined status of the jobs that run it.
 
 use std::collections::BTreeSet;
 
@@ -13,11 +13,12 @@ use super::{Conditions, Name, Plugin, Span, StorageNodeId, Strings, is_default, 
 pub struct PluginSpec {
     /// The deadlines of calls to the plugin.
     pub timeouts: Timeouts,
-    /// How often each instance is probed. Its start and its death are noticed at once, whatever this is.
+    /// How often each instance is probed. An instance's start and exit are noticed at once, whatever this is.
     pub probe_interval: Span,
     /// How many calls may be under way to the controller instances together, and to each node instance.
     pub max_concurrent_calls: u32,
-    /// `Wait` leaves a lost node its volumes until it is fenced. Use `Detach` only if a detach really cuts a node off.
+    /// With `Wait`, a lost node keeps its volumes until it is fenced. Use `Detach` only if the storage refuses a node's
+    /// writes once the disk is detached.
     pub on_node_loss: OnNodeLoss,
     /// Under `Detach`: how long the node must have been silent.
     pub detach_after: Span,
@@ -28,7 +29,7 @@ pub struct PluginSpec {
     /// Set it to false for a driver that is deployed without its controller.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub attach_required: Option<bool>,
-    /// Copied into each new Volume's `status.defaults`, and used where its `spec` is silent.
+    /// Copied into each new Volume's `status.defaults`, and used for the fields that its `spec` does not set.
     #[serde(skip_serializing_if = "is_default")]
     pub volume_defaults: VolumeDefaults,
 }
@@ -58,7 +59,7 @@ pub struct Timeouts {
     pub attach: Span,
     /// ControllerUnpublishVolume.
     pub detach: Span,
-    /// Probe, and each call of the fingerprint.
+    /// Probe, and each of the calls that ask an instance for its identity and capabilities.
     pub probe: Span,
     /// How long an instance may fail to answer before it is restarted.
     pub start: Span,
@@ -86,7 +87,7 @@ pub struct VolumeDefaults {
     /// `namespace/name`, or `name` in each Volume's own namespace.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<Name>,
-    /// As a Volume's.
+    /// The file system, as in a Volume's `fsType`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fs_type: Option<Name>,
 }
@@ -95,7 +96,7 @@ pub struct VolumeDefaults {
 #[serde(rename_all = "camelCase", default)]
 pub struct PluginStatus {
     pub observed_generation: u64,
-    /// Nobody has applied this record, so it goes when nothing refers to it.
+    /// Nobody has applied this record, so it is removed when nothing refers to it.
     #[serde(skip_serializing_if = "is_default")]
     pub implicit: bool,
     /// The name that the driver gives itself.
@@ -119,12 +120,13 @@ pub struct PluginStatus {
     pub conditions: Conditions,
 }
 
-/// What Berth knows of the steps that a plugin's volumes need. A step that is not known yet is waited for, never skipped.
+/// What Berth knows of the steps that a plugin's volumes need. While it is unknown whether a step is needed, Berth
+/// waits and never skips the step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PluginKnowledge {
     /// No instance has answered.
     Nothing,
-    /// A node instance has answered. The driver has a controller service too, which has not.
+    /// A node instance has answered. The driver has a controller service too, but no controller instance has answered.
     AwaitingController,
     /// The driver has no controller service.
     NodeOnly,
@@ -141,7 +143,7 @@ impl PluginKnowledge {
 }
 
 impl PluginStatus {
-    /// With [`Self::set_knowledge`], the only place that knows how the status spells each state.
+    /// Derives the state from the stored status. Only this and [`Self::set_knowledge`] should interpret those fields.
     pub fn knowledge(&self) -> PluginKnowledge {
         match (self.controller_required, self.attach_required) {
             (None, _) => PluginKnowledge::Nothing,
@@ -240,10 +242,10 @@ impl Capability {
 #[serde(rename_all = "camelCase", default)]
 pub struct PluginHealth {
     pub healthy: bool,
-    /// Why it is not.
+    /// Why the instance is not healthy.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub message: String,
-    /// What it said when it last answered. A healthy instance always has one.
+    /// The identity and capabilities that the instance last reported. A healthy instance always has them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fingerprint: Option<Fingerprint>,
 }
@@ -275,7 +277,8 @@ pub struct StorageNode {
 /// CSI's topology segments, such as `{zone: a}`.
 pub type Topology = Strings;
 
-/// Whether a node in `node` can reach a volume that is accessible from any of `volume`; none means anywhere.
+/// Whether a node with the topology `node` can reach a volume that is accessible from any of the topologies in
+/// `volume`. An empty list means that the volume is accessible from anywhere.
 pub fn reaches(node: &Topology, volume: &[Topology]) -> bool {
     let has = |(key, value): (&String, &String)| node.iter().any(|(k, v)| k.eq_ignore_ascii_case(key) && v == value);
     volume.is_empty() || volume.iter().any(|segments| segments.iter().all(has))

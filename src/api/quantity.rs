@@ -27,7 +27,7 @@ impl Size {
         self.0
     }
 
-    /// For people: `1.5Gi`, where `Display` would be exact.
+    /// The size rounded for people to read, such as `1.5Gi`. `Display` prints it exactly.
     pub fn rounded(self) -> String {
         match BINARY.into_iter().find(|(_, size)| self.0 >= *size) {
             Some((unit, size)) if self.0.is_multiple_of(size) => format!("{}{unit}", self.0 / size),

@@ -19,7 +19,7 @@ pub struct SecretSpec {
 }
 
 pub type SecretData = BTreeMap<String, Sensitive>;
-/// They may hold passwords, so they are kept as secrets are.
+/// Mount flags may hold passwords, so they are protected as secrets are.
 pub type MountFlags = Vec<Sensitive>;
 
 /// Text that cannot be printed, and is wiped when dropped. Serialising it does write it out.

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub struct Shared<T>(Arc<T>);
 
 impl<T: PartialEq> Shared<T> {
-    /// Gives up this copy for `other`, if they are equal.
+    /// Makes this point to the value of `other`, if the two are equal.
     pub fn share_with(&mut self, other: &Self) {
         if !Arc::ptr_eq(&self.0, &other.0) && self == other {
             self.0 = other.0.clone();

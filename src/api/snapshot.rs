@@ -40,7 +40,7 @@ pub struct SnapshotStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub size: Option<Size>,
     pub ready_to_use: bool,
-    /// What is needed of the Volume, remembered since it may go first.
+    /// What Berth needs to know of the Volume. It is kept here because the Volume may be deleted first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub origin: Option<SnapshotOrigin>,
     #[serde(flatten)]
@@ -62,7 +62,7 @@ pub struct SnapshotOrigin {
 }
 
 impl Snapshot {
-    /// It is ready, and no call to delete it has been made.
+    /// Whether the snapshot is ready, and no call to delete it has been made.
     pub fn can_be_copied(&self) -> bool {
         self.status.ready_to_use && !self.has_tried_to_delete()
     }

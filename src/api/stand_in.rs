@@ -1,8 +1,9 @@
 //! How waits and conditions are stored and sent, so that release 1 can read them.
 //!
-//! Release 1 fails on a reason or a condition type that it does not know, but ignores a field. So `reason` holds a
-//! stand-in, with the true one beside it in `exactReason`, and the conditions of later types ride in the first
-//! condition's `laterConditions`. This is what `Serialize` writes. Only [`Object::to_exact_json`] does otherwise.
+//! Release 1 fails on a reason or a condition type that it does not know, but ignores an unknown field. So `reason`
+//! holds a stand-in that release 1 knows, and `exactReason` holds the true reason. Conditions of later types are nested
+//! in the first condition's `laterConditions`. `Serialize` writes this form, and only [`Object::to_exact_json`] writes
+//! the plain one.
 
 use serde::ser::SerializeSeq;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -12,13 +13,14 @@ use super::{
     Condition, ConditionStatus, ConditionType, Conditions, Name, Object, Reason, Ref, Timestamp, Wait, lenient,
 };
 
-/// Empty where release 1 knows the reason itself.
+/// The value of `exactReason`, which is absent where release 1 knows the reason itself.
 fn exact_reason(reason: Reason) -> Option<Reason> {
     (reason.stand_in() != reason).then_some(reason)
 }
 
-/// A reason that came after this release reads as its stand-in. An `exactReason` that does not belong to `reason` was
-/// left behind by someone who edited only `reason`.
+/// Chooses between a stored `reason` and its `exactReason`. A reason from a later release reads as its stand-in. An
+/// `exactReason` whose stand-in is not `reason` is ignored, because it was left behind by someone who edited only
+/// `reason`.
 fn reason_meant(reason: Reason, exact: Option<Reason>) -> Reason {
     exact.filter(|exact| *exact != Reason::Unrecognized && exact.stand_in() == reason).unwrap_or(reason)
 }
@@ -134,7 +136,7 @@ impl ReadCondition {
     }
 }
 
-/// Every planned record has `Ready`, so there is a condition for the later ones to ride in.
+/// Every planned record has `Ready`, so there is a condition in which to nest those of later types.
 impl Serialize for Conditions {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
         let is_later = |condition: &&Condition| !condition.r#type.is_of_release_1();

@@ -248,13 +248,13 @@ pub struct Check {
     /// The wait before the first check. The default is none for readiness, and 10s for liveness.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub delay: Option<Span>,
-    /// The default is 5s. A task that has not been ready yet is checked more often.
+    /// The time between checks. The default is 5s. A task that has not been ready yet is checked more often.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub interval: Option<Span>,
-    /// For each check. The default is 3s.
+    /// How long each check may take. The default is 3s.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeout: Option<Span>,
-    /// How many failures in a row count. The default is 3.
+    /// How many checks in a row must fail before the task counts as failing. The default is 3.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failures: Option<u32>,
 }
@@ -284,7 +284,8 @@ pub struct ConfigFile {
     /// A key of its `data`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
-    /// Permissions in octal, such as `0755`. Without it `0644`, or `0600` for a Secret, owned by the task's `user`.
+    /// Permissions in octal, such as `0755`. The default is `0644`, or `0600` for a Secret. The file is owned by the
+    /// task's `user`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mode: Option<String>,
 }
@@ -320,7 +321,8 @@ pub struct HostMount {
     /// The task cannot write to it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub read_only: bool,
-    /// Which way later mounts beneath it travel. The default is `None`.
+    /// Whether mounts that are later made beneath this path are shared with the host, and in which direction. The
+    /// default is `None`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub propagation: Propagation,
 }

@@ -2,7 +2,8 @@
 
 use super::{Object, Record, Ref, Revision, Spec};
 
-/// Every write is guarded by the revision it rests on, so repeating a transaction whose outcome is unknown is safe.
+/// Every write is guarded by the revision that it was planned on, so repeating a transaction whose outcome is unknown
+/// is safe.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Txn {
     /// Records that must still be at these revisions; 0 means that the record must not exist.
@@ -45,7 +46,7 @@ impl Change {
         self.old.iter().chain(&self.new)
     }
 
-    /// Whether the record came, went, or differs in `aspect`.
+    /// Whether the record was created, was removed, or differs in `aspect`.
     pub fn alters<'a, S: Spec, T: PartialEq>(&'a self, aspect: impl Fn(&'a Record<S>) -> T) -> bool {
         let of = |side: &'a Option<Object>| side.as_ref().and_then(S::find_in).map(|record| aspect(record));
         of(&self.old) != of(&self.new)

@@ -20,7 +20,7 @@ pub struct VolumeSpec {
     /// Raise it to grow the volume.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Size>,
-    /// Who may use it at once. The default admits one allocation at a time.
+    /// Who may use the volume at once. The default admits one allocation at a time.
     #[serde(default)]
     pub access_mode: AccessMode,
     /// `Block` hands tasks the raw device.
@@ -29,7 +29,8 @@ pub struct VolumeSpec {
     /// `Delete` removes the disk with the record.
     #[serde(default)]
     pub reclaim: Reclaim,
-    /// `Apply`, the default, creates the disk at once; `FirstUse` where its first user is placed.
+    /// `Apply`, the default, creates the disk at once. `FirstUse` waits until an allocation that mounts it is placed,
+    /// and creates it within reach of that node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub create_on: Option<CreateOn>,
     /// The Secret sent with calls to the plugin: `name`, or `namespace/name`.
@@ -44,7 +45,7 @@ pub struct VolumeSpec {
     /// The file system, such as `ext4`. The default is the plugin's choice.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fs_type: Option<Name>,
-    /// A change takes effect at the next mount.
+    /// Options for mounting the file system. A change takes effect at the next mount.
     #[serde(default, skip_serializing_if = "is_default")]
     pub mount_flags: MountFlags,
     /// Passed to the plugin when it creates the disk.
@@ -116,7 +117,7 @@ pub struct SnapshotSchedule {
     /// An IANA name such as `Europe/Berlin`. The default is UTC.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub time_zone: Option<String>,
-    /// How many ready snapshots to keep; at least 1. An old one goes only once a newer one is ready.
+    /// How many ready snapshots to keep; at least 1. An old one is deleted only once a newer one is ready.
     pub keep: u32,
     /// Passed to the plugin for each snapshot.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -144,16 +145,16 @@ pub struct VolumeStatus {
     /// A creation that may have taken effect. It is repeated exactly until the plugin answers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub creation: Option<Box<Creation>>,
-    /// The disk has this size, and its file system has yet to follow.
+    /// The disk has this size, and its file system has yet to be grown to it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub growing_to: Option<Size>,
     /// The nodes that have an Attachment. Long lists here are cut short.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub nodes: Vec<Name>,
-    /// The allocations that hold it.
+    /// The allocations that the volume is granted to.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub allocations: Vec<Name>,
-    /// Rewritten only when it has changed noticeably.
+    /// How full the volume is. It is updated only when it has changed noticeably.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
     /// Nodes from which a detach that got no answer may still land.
@@ -218,7 +219,7 @@ impl Volume {
         defaults.chain(self.spec.parameters.clone()).collect()
     }
 
-    /// What its disk is to be copied from, while it still wants one.
+    /// The source that the disk is to be copied from, while the Volume still waits for its disk.
     pub fn awaited_source(&self) -> Option<&VolumeSource> {
         self.spec.source.as_ref().filter(|_| self.disk().is_none() && !self.is_deleting())
     }

@@ -1,4 +1,4 @@
-//! Wall time and fresh uids: the two ambient things that a simulation must replace.
+//! Wall time and fresh uids. A simulation must replace both to be repeatable.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -13,7 +13,8 @@ use crate::api::{Timestamp, Uid, digest};
 pub struct Clock(Arc<Source>);
 
 struct Source {
-    /// Where wall time follows tokio's clock: the two readings when it was last set.
+    /// Present only in a simulation, where wall time follows tokio's clock. It holds the readings of both clocks when
+    /// the wall time was last set.
     origin: Option<Mutex<(Instant, Timestamp)>>,
     seed: u128,
     drawn: AtomicU64,

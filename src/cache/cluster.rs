@@ -19,9 +19,9 @@ use crate::view::View;
 /// How long a caller waits for the view to reach a revision that the store already has.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// One step of the view.
+/// One advance of the view to a later revision.
 pub struct Update<'a> {
-    /// The view after the step.
+    /// The view after the update.
     pub view: &'a View,
     pub changes: &'a [Change],
     /// The watch fell behind and the records were listed again, so `changes` spans revisions that were never seen.
@@ -53,7 +53,7 @@ impl Drop for Observation {
 }
 
 impl Cluster {
-    /// Loads every record. The future keeps the view current, and ends only with an error that waiting will not mend.
+    /// Loads every record. The future keeps the view current, and ends only with an error that retrying will not fix.
     pub async fn open(
         store: Arc<dyn Store>,
         clock: Clock,
@@ -83,21 +83,22 @@ impl Cluster {
         self.clock.new_uid()
     }
 
-    /// The view stands still while this is held: hold it briefly, never across an await, and never twice.
+    /// The view cannot advance while this guard is held. Hold it briefly, never across an await, and never twice at
+    /// once.
     pub fn view(&self) -> RwLockReadGuard<'_, View> {
         self.view.read()
     }
 
-    /// Calls `observer` for each later step, before anyone else can see the view that it made. It must be quick, and
-    /// must not call [`Self::view`]. To miss nothing, register it while holding the view that it starts from.
+    /// Calls `observer` for each later update, before anyone else can see the updated view. The observer must be quick,
+    /// and must not call [`Self::view`]. To miss nothing, register it while holding the view that it starts from.
     pub fn observe(self: &Arc<Self>, observer: impl FnMut(&Update) + Send + 'static) -> Observation {
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         self.observers.lock().insert(id, Box::new(observer));
         Observation(Arc::downgrade(self), id)
     }
 
-    /// Commits `txn`, as the leader if a fence is given. It returns once the view shows the result, be that the
-    /// transaction or what it conflicted with.
+    /// Commits `txn`, as the leader if a fence is given. It returns once the view shows either the transaction or the
+    /// write that it conflicted with.
     pub async fn commit(&self, txn: Txn, fence: Option<Fence>) -> Result<Outcome, StoreError> {
         let mut encoded = codec::encode_txn(&txn);
         let _expected = self.own_writes.expect(txn.writes, &encoded.writes);
@@ -106,7 +107,8 @@ impl Cluster {
         let outcome = self.store.commit(encoded).await;
         metrics::store_commit(began.elapsed(), label(&outcome));
         match outcome {
-            // The write is safe whether or not the view keeps up, and guards protect whoever plans on a stale one.
+            // A failure to catch up is ignored. The write is stored either way, and guards protect anyone who plans on
+            // a stale view.
             Ok(Outcome::Committed(revision)) => drop(self.reach(revision).await),
             Ok(Outcome::Conflict) => self.reach_head().await?,
             _ => {}

@@ -43,7 +43,8 @@ pub(super) fn decode(target: &Ref, entry: &Entry) -> Result<Object, StoreError> 
     let text = std::str::from_utf8(&entry.value).map_err(|error| unreadable(&entry.key, error))?;
     let parsed = Object::deserialize_as(target.kind, &mut serde_json::Deserializer::from_str(text))
         .map_err(|error| unreadable(&entry.key, error))?;
-    // Writing to a shared record copies it, which sheds the spare room that parsing leaves in each of its lists.
+    // Writing to a shared record clones it, and the clone drops the spare capacity that parsing leaves in each of its
+    // lists.
     let mut object = parsed.clone();
     object.metadata_mut().resource_version = entry.revision;
     Ok(object)

@@ -78,7 +78,7 @@ async fn watch(cluster: &Cluster) -> Result<Infallible, StoreError> {
     Err(StoreError::Unavailable("the store ended the watch".into()))
 }
 
-/// Lists again and applies the difference as one step, so that nobody plans on half a listing.
+/// Lists again and applies the difference as one update, so that nobody plans on half a listing.
 async fn relist(cluster: &Cluster) -> Result<(), StoreError> {
     let mut records: Vec<(Ref, Option<Object>)> = Vec::new();
     let mut listed = HashSet::new();

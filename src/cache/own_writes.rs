@@ -10,11 +10,11 @@ use crate::store::{self, Entry};
 #[derive(Default)]
 pub struct OwnWrites(Mutex<HashMap<String, (Bytes, Object)>>);
 
-/// Dropping it forgets whatever has not come back.
+/// Dropping it forgets those of its records that the watch has not delivered.
 pub struct Expected<'a>(&'a OwnWrites, Vec<String>);
 
 impl OwnWrites {
-    /// `encoded` is `writes`, in the same order.
+    /// Remembers records that are about to be stored. `encoded` holds the encoded form of `writes`, in the same order.
     pub fn expect(&self, writes: Vec<api::Write>, encoded: &[store::Write]) -> Expected<'_> {
         let mut keys = Vec::with_capacity(writes.len());
         let mut own_writes = self.0.lock();

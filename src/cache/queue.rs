@@ -11,15 +11,16 @@ pub trait Lane {
     fn lane(&self) -> u64;
 }
 
-/// Neighbours in a lane are mostly neighbours in the store, so a few in a row share its pages.
+/// How many keys a lane runs before the next lane's turn. Keys that are adjacent in a lane are mostly adjacent in the
+/// store, so running a few in a row touches fewer of its pages.
 const KEYS_PER_TURN: usize = 16;
 
 /// What a finished run asks for.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Next {
-    /// Run again then, even if nothing wakes the key.
+    /// Run the key again at this time, even if nothing wakes it.
     pub at: Option<Instant>,
-    /// Hold wake-ups back until then.
+    /// The key rests until this time: a wake-up that comes earlier is delayed.
     pub not_before: Option<Instant>,
 }
 
@@ -29,7 +30,8 @@ enum State {
         woken: bool,
         may_rest: bool,
     },
-    /// In `timers` at `due`. While a rest lasts, `then` is the time that the run asked for.
+    /// The key is in `timers` at `due`. If it is resting, `due` is the end of the rest, and [`Rest::then`] says when it
+    /// runs afterwards, if at all.
     Timed {
         due: Instant,
         resting: Option<Rest>,
@@ -41,7 +43,8 @@ struct Rest {
     then: Option<Instant>,
 }
 
-/// Its size is bounded by the number of keys. It does no waiting itself: the caller sleeps until [`Self::next_due`].
+/// The queue's size is bounded by the number of keys. It does no waiting itself: the caller sleeps until
+/// [`Self::next_due`].
 pub struct Queue<K> {
     states: HashMap<K, State>,
     lanes: HashMap<u64, VecDeque<K>>,

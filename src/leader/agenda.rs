@@ -9,7 +9,8 @@ use crate::api::{Name, Ref};
 use crate::cache::{Lane, Queue};
 use crate::reconcile::{Topic, Wakes};
 
-/// Records whose names begin alike mostly come from one job, so they queue behind each other and not before others.
+/// Records whose names have the same first word mostly come from one job. They share a lane, so that they wait for each
+/// other and do not hold up other records.
 impl Lane for Ref {
     fn lane(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
@@ -23,7 +24,8 @@ pub struct Agenda {
     pub queue: Queue<Ref>,
     subscribers: HashMap<Topic, BTreeSet<Ref>>,
     subscriptions: HashMap<Ref, Vec<Topic>>,
-    /// By plugin, in order of arrival. An entry whose record no longer subscribes is skipped.
+    /// The records that wait for each plugin's call slots, in order of arrival. An entry whose record no longer
+    /// subscribes is skipped.
     slot_queues: BTreeMap<Name, VecDeque<Ref>>,
 }
 
@@ -64,7 +66,7 @@ impl Agenda {
         }
     }
 
-    /// Each plugin that has a line for its call slots, and the length of that line.
+    /// Each plugin for whose call slots records are queued, and the length of that queue.
     pub fn slot_lines(&self) -> impl Iterator<Item = (&Name, usize)> {
         self.slot_queues.iter().map(|(plugin, line)| (plugin, line.len()))
     }

@@ -1,4 +1,5 @@
-//! Holds the calls that are really being made to each plugin's `maxConcurrentCalls`.
+//! Enforces each plugin's `maxConcurrentCalls` on the calls that are actually sent. More than that may be planned
+//! ahead.
 
 use std::collections::HashMap;
 use std::sync::Arc;

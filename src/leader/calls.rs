@@ -1,4 +1,4 @@
-//! Sends a planned call to the node that serves it, and hands its outcome back to the planner.
+//! Sends a planned call to the node that serves it, and hands its outcome back to the reconciler.
 
 use std::time::Duration;
 
@@ -10,13 +10,14 @@ use crate::metrics;
 use crate::reconcile::{self, Call, CallSlots, CallState, Topic, Wakes};
 use crate::view::View;
 
-/// The agent enforces the deadline and reports it. This is for an agent that does not.
+/// The agent enforces a call's deadline and reports the timeout. The leader waits this much longer, in case the agent
+/// fails to.
 const ANSWER_GRACE: Duration = Duration::from_secs(1);
 
 const MOST_PAGES: u32 = 1000;
 const QUICK: Duration = Duration::from_millis(100);
 
-/// Takes a call slot and the disk, from the moment that the call is planned.
+/// Takes a call slot and marks the disk as busy, from the moment that the call is planned.
 pub fn reserve(state: &mut State, subject: &Ref, call: &Call) {
     state.facts.call_slots.entry(call.plugin.clone()).or_default().taken += 1;
     state.facts.busy_disks.extend(call.disk().map(|disk| (disk, subject.clone())));
@@ -31,7 +32,8 @@ pub fn release(state: &mut State, subject: &Ref, call: &Call) {
     state.agenda.offer_slots(&call.plugin, 1);
 }
 
-/// A record that was offered a slot may no longer have wanted it, or the limit may have been raised.
+/// Wakes a waiting record for each free call slot. A slot can be free while records wait, because the record that was
+/// offered it no longer wanted it, or because the limit was raised.
 pub fn offer_free_slots(view: &View, state: &mut State) {
     let plugins: Vec<_> = state.agenda.slot_lines().map(|(plugin, _)| plugin.clone()).collect();
     for plugin in plugins {
@@ -41,7 +43,8 @@ pub fn offer_free_slots(view: &View, state: &mut State) {
     }
 }
 
-/// How many records wait for a quick plugin. A slow one's line says nothing of how busy the leader is.
+/// How many records wait for a call slot of a plugin that answers quickly. The queue of a slow plugin says nothing of
+/// how busy the leader is.
 pub fn backlog(state: &State) -> usize {
     let is_quick = |plugin: &Name| state.facts.call_slots.get(plugin).is_some_and(|slots| slots.is_quick);
     state.agenda.slot_lines().filter(|(plugin, _)| is_quick(plugin)).map(|(_, length)| length).sum()
@@ -52,7 +55,7 @@ pub fn mark_in_flight(state: &mut State, subject: &Ref, call: &Call) {
 }
 
 pub async fn make(leader: &Leader, subject: Ref, call: Call) {
-    // Waiting for a turn comes out of the call's timeout, so it may take only a small part of that.
+    // The wait for a permit counts against the call's timeout, so it may take only a small part of that.
     let patience = call.call.timeout.0 / 10;
     let turns = leader.state().call_limits.turns_for(&call);
     let turn = timeout(patience, turns.acquire()).await;
@@ -113,7 +116,7 @@ fn take_page(view: &View, state: &mut State, call: &Call, result: Result<Reply, 
         _ => Default::default(),
     };
     let survey = state.facts.surveys.entry(call.plugin.clone()).or_default();
-    // A plugin whose tokens go round in a circle would be asked for ever.
+    // The pages are counted, because a driver whose page tokens form a cycle would otherwise be asked for ever.
     survey.pages += 1;
     survey.token = if next == survey.token || survey.pages >= MOST_PAGES { String::new() } else { next };
     if survey.token.is_empty() {

@@ -7,7 +7,8 @@ use crate::reconcile::Notice;
 
 #[derive(Default)]
 pub struct EventBudget {
-    /// The uptime by which the events so far are paid for.
+    /// Each event moves this uptime forward by [`Self::PRICE`]. Events are dropped while it is a whole burst ahead of
+    /// the real uptime.
     paid_until: Duration,
 }
 

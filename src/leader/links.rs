@@ -1,5 +1,5 @@
-//! What each linked node has yet to be sent. Orders are kept as marks and built when they go out, so a slow node
-//! holds at most one mark for each of its records.
+//! What each linked node has yet to be sent. Only a mark is kept for an order that is out of date, and the order is
+//! built when it is sent. A slow node therefore costs at most one mark for each of its records.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -12,9 +12,10 @@ use crate::api::{CallError, ControllerCall, Down, Key, Kind, Name, Orders, Reply
 use crate::reconcile::{self, Audience, Item};
 use crate::view::View;
 
-/// In a cluster within these limits every node hears of every job, and can answer for any name when it is cut off.
+/// In a cluster within these two limits, every node is sent the endpoints of every job. A node can then resolve any
+/// job's name even while it cannot reach the leader.
 const BROADCAST_NODES: usize = 64;
-/// Nodes times jobs and allocations.
+/// The limit on the number of nodes multiplied by the number of jobs and allocations.
 const BROADCAST_LIMIT: usize = 20_000;
 const MOST_FOLLOWED: usize = 10_000;
 
@@ -38,7 +39,8 @@ impl Outbox {
     }
 }
 
-/// A session's hold on its link.
+/// What the task that serves a link uses to identify the link, to wait for messages to send, and to learn that it is
+/// closed.
 pub struct Ticket {
     pub id: u64,
     pub has_mail: Arc<Notify>,
@@ -58,7 +60,7 @@ fn is_small(view: &View) -> bool {
 }
 
 impl Links {
-    /// Ends any earlier link of the node.
+    /// Opens a link for the node, and ends any earlier one.
     pub fn open(&mut self, view: &View, node: &Name) -> Ticket {
         self.close(node);
         self.last_id += 1;
@@ -115,7 +117,7 @@ impl Links {
         }
     }
 
-    /// The answer never comes if the link breaks first.
+    /// Queues a call for the node, if it has a link. The answer never comes if the link breaks first.
     pub fn call(&mut self, node: &Name, call: ControllerCall) -> Option<(u64, oneshot::Receiver<Answer>)> {
         let link = self.by_node.get_mut(node)?;
         self.last_id += 1;
@@ -132,7 +134,7 @@ impl Links {
         }
     }
 
-    /// A call whose deadline has passed must not be sent after all.
+    /// Forgets a call whose deadline has passed. If it is still queued, it must not be sent late.
     pub fn give_up(&mut self, node: &Name, id: u64) {
         if let Some(link) = self.by_node.get_mut(node) {
             link.answers.remove(&id);

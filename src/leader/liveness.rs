@@ -1,4 +1,4 @@
-//! Notices nodes that have fallen silent, and does not mistake the leader's own absence for theirs.
+//! Notices nodes that have fallen silent. A pause of the leader itself is not counted as their silence.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use crate::api::Name;
 use crate::reconcile::{self, Verdict};
 use crate::view::{View, global};
 
-/// Returns the uptime at which it must next be called.
+/// Checks for silent nodes, and returns the uptime at which it must next be called.
 pub fn check(leader: &Leader) -> Duration {
     let view = leader.cluster.view();
     let state: &mut State = &mut leader.state();

@@ -1,7 +1,7 @@
 //! The leader: wins the election, runs the reconcilers over the live view, and carries out their steps.
 //!
-//! It uses `reconcile`, `cache` and the link's channels, and stays away from store back ends, CSI sockets and processes.
-//! All of its memory belongs to one term, so nothing is trusted from before an election.
+//! It uses `reconcile`, `cache` and the link's channels, and stays away from store back ends, CSI sockets and
+//! processes. All of its memory belongs to one term, so nothing is trusted from before an election.
 
 mod agenda;
 mod call_limits;
@@ -36,7 +36,7 @@ pub struct Settings {
     pub sweep: SweepSettings,
 }
 
-/// Campaigns, leads, and campaigns again, until `shutdown`. `accept_links` starts taking links for one term.
+/// Stands for election, leads, and stands again, until `shutdown`. `accept_links` starts taking links for one term.
 pub async fn run(
     cluster: Arc<Cluster>,
     settings: Settings,

@@ -1,4 +1,4 @@
-//! One agent's link: admits it, sends its orders, and files what it reports.
+//! One agent's link: admits it, sends its orders, and records what it reports.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ pub async fn serve(leader: Arc<Leader>, arrival: Arrival) {
     let Arrival { hello, invited, mut up, down } = arrival;
     let node = hello.node.clone();
     let can_stand_down = hello.machine.features.has(Feature::StandDown);
-    // Boxed, since a future is as large as its largest state for all the life of the link.
+    // The future is boxed, because its size would otherwise add to this task's memory for the whole life of the link.
     let ticket = match Box::pin(join(&leader, hello, invited)).await {
         Ok(ticket) => ticket,
         Err(Refusal { message, must_stand_down }) => {
@@ -34,7 +34,7 @@ pub async fn serve(leader: Arc<Leader>, arrival: Arrival) {
         }
     };
     tracing::debug!(%node, "linked");
-    ticket.closed.run_until_cancelled(converse(&leader, &node, &ticket, &mut up, &down)).await;
+    ticket.closed.run_until_cancelled(exchange_messages(&leader, &node, &ticket, &mut up, &down)).await;
     leader.update(|view, state| {
         if state.links.is_current(&node, ticket.id) {
             state.unlink(view, &node);
@@ -44,7 +44,8 @@ pub async fn serve(leader: Arc<Leader>, arrival: Arrival) {
 
 async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<Ticket, Refusal> {
     let cluster = &leader.cluster;
-    // A machine that was fenced while it was off must not get the orders from before.
+    // Catch up with the store first, so that a machine that was fenced while it was off does not get orders from before
+    // the fence.
     tokio::select! {
         biased;
         never = keep_hearing(leader, &hello) => match never {},
@@ -80,7 +81,7 @@ enum Admission {
     StoreFirst(Object),
 }
 
-/// None unless the agent has its Node's key.
+/// Decides whether the agent is the node's own or a cloned one. Returns none unless it has the Node's key.
 fn identify(view: &View, state: &mut State, hello: &Hello, heartbeat: Duration) -> Option<Recognition> {
     let node = reconcile::node_with_key(view, hello)?;
     let presence = state.facts.nodes.entry(hello.node.clone()).or_default();
@@ -96,7 +97,8 @@ fn identify(view: &View, state: &mut State, hello: &Hello, heartbeat: Duration) 
     Some(recognition)
 }
 
-/// A node that waits at the door, while the store is slow or out of reach, is not silent.
+/// Counts the node as heard while its agent waits to be admitted, so that a slow or unreachable store does not make the
+/// node look silent.
 async fn keep_hearing(leader: &Leader, hello: &Hello) -> Infallible {
     loop {
         note_waiting(&leader.cluster.view(), leader, hello);
@@ -129,7 +131,7 @@ fn link(view: &View, state: &mut State, hello: &Hello) -> Ticket {
     presence.machine = Some(hello.machine.clone());
     presence.link_heard = state.facts.uptime;
     presence.boot = hello.boot.clone();
-    // What a contender has yet to prove was about the link before this one.
+    // An unproven contender was being compared with the previous link, so that comparison is void.
     presence.contenders.retain(reconcile::Contender::is_proven_clone);
     if let Some(epoch) = view.epoch().filter(|epoch| epoch.spec.recovering) {
         presence.journal = Some(Journal { volumes: hello.held.clone(), allocations: hello.allocations.clone() });
@@ -141,7 +143,9 @@ fn link(view: &View, state: &mut State, hello: &Hello) -> Ticket {
     state.links.open(view, &hello.node)
 }
 
-/// The agent may have been upgraded, and says nothing of a volume that is in order. If it has not, it tells again.
+/// Drops the node's reports that a volume's order is unreadable. The agent may have been upgraded since, and it sends
+/// no report for a volume that is fine, so nothing else would clear them. An agent that still cannot read an order
+/// reports that again.
 fn forget_unreadable_orders(view: &View, state: &mut State, node: &Name) {
     for attachment in view.attachments_on_node(&global(node)) {
         if state.facts.volumes.get(&attachment.id()).is_some_and(|report| report.unreadable_order().is_some()) {
@@ -151,8 +155,8 @@ fn forget_unreadable_orders(view: &View, state: &mut State, node: &Name) {
     }
 }
 
-/// Ends when the link breaks.
-async fn converse(
+/// Exchanges messages with the agent until the link breaks.
+async fn exchange_messages(
     leader: &Leader,
     node: &Name,
     ticket: &Ticket,
@@ -179,13 +183,15 @@ async fn converse(
                     hear(&mut leader.state(), node, ticket.id)?;
                     down.send(Down::Heartbeat).await.ok()?;
                 }
-                message => leader.update(|view, state| hear(state, node, ticket.id).map(|()| file(view, state, node, message)))?,
+                message => leader.update(|view, state| {
+                    hear(state, node, ticket.id).map(|()| take_in(view, state, node, message))
+                })?,
             },
         }
     }
 }
 
-/// Nothing from a link that has been replaced is believed.
+/// Notes that the node was heard. Returns none if this link has been replaced, so that its messages are ignored.
 fn hear(state: &mut State, node: &Name, link: u64) -> Option<()> {
     let presence = state.facts.nodes.get_mut(node).filter(|_| state.links.is_current(node, link))?;
     presence.heard = state.facts.uptime;
@@ -193,8 +199,8 @@ fn hear(state: &mut State, node: &Name, link: u64) -> Option<()> {
     Some(())
 }
 
-/// A node speaks only for its own records.
-fn file(view: &View, state: &mut State, node: &Name, message: Up) {
+/// Takes in one message. Reports and events about the records of another node are ignored.
+fn take_in(view: &View, state: &mut State, node: &Name, message: Up) {
     let own_allocation = |key: &Key| view.allocations.get(key).filter(|allocation| allocation.spec.node == *node);
     match message {
         Up::Heartbeat => {}

@@ -46,7 +46,7 @@ pub struct State {
     pub event_budget: EventBudget,
     /// The uptime at which a failure of the store was last logged.
     pub store_warned_at: Option<Duration>,
-    /// What agents have said of each allocation, to be stored with its next step.
+    /// The events that agents have sent for each allocation, to be stored with its next step.
     pub notices: HashMap<Ref, Vec<Notice>>,
 }
 
@@ -71,7 +71,7 @@ impl Leader {
         state
     }
 
-    /// Changes the state, and has the loop look at it.
+    /// Changes the state, and wakes the leader's loop.
     pub fn update<T>(&self, change: impl FnOnce(&View, &mut State) -> T) -> T {
         let result = change(&self.cluster.view(), &mut self.state());
         self.nudge.notify_one();
@@ -142,7 +142,7 @@ impl SilenceTimer {
     /// Judging reads every node, so it is not done more often than this.
     pub const LEAST_INTERVAL: Duration = Duration::from_millis(100);
 
-    /// Something other than time may have changed a verdict.
+    /// Brings the next check forward, because something other than the passing of time may have changed a verdict.
     pub fn judge_soon(&mut self) {
         self.judge_at = self.judge_at.min(self.last_judged + Self::LEAST_INTERVAL);
     }

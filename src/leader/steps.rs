@@ -16,7 +16,8 @@ use crate::reconcile::{self, Call, Step, Topic, Wakes};
 use crate::store::{Outcome, StoreError};
 use crate::view::View;
 
-/// Enough to fill the store's group commits, and few enough that a newcomer's transaction is not far behind.
+/// Enough to fill the store's group commits, and few enough that a new transaction does not wait long behind the
+/// others.
 const MOST_COMMITS_IN_FLIGHT: usize = 512;
 /// After this many plans, links and commits get a turn.
 const PLANS_PER_TURN: usize = 64;
@@ -24,7 +25,7 @@ const RETRY_AFTER_STORE_ERROR: Duration = Duration::from_millis(500);
 /// A shorter rest is not worth a timer.
 const SHORTEST_REST: Duration = Duration::from_millis(2);
 
-/// Returns when there may next be something to plan, unless the loop is nudged first.
+/// Returns when there may next be something to plan, unless the loop is woken first.
 pub fn plan_due(leader: &Arc<Leader>, sweep: &SweepSettings, tasks: &mut JoinSet<()>) -> Option<Instant> {
     for _ in 0..PLANS_PER_TURN {
         let view = leader.cluster.view();
@@ -59,7 +60,7 @@ pub fn plan_due(leader: &Arc<Leader>, sweep: &SweepSettings, tasks: &mut JoinSet
 
 /// The sweep goes on only while nothing else is due. It passes over a record that is about to be planned anyway.
 fn next_to_sweep(view: &View, state: &mut State, sweep: &SweepSettings) -> Option<Ref> {
-    // On a view that lacks a step, that step would be planned a second time.
+    // If the view does not show a committed step yet, the sweep would plan that step a second time.
     if view.revision() < state.last_committed {
         state.sweep.hold_back(state.facts.uptime);
         return None;
@@ -79,12 +80,13 @@ struct Work {
     call: Option<Call>,
     /// Allocations that count as placed until the transaction has ended.
     assumed: Vec<Arc<Allocation>>,
-    /// The step was planned with a call's outcome in hand, so that is done with once the step is stored.
+    /// The step has taken in the outcome of a call, so the outcome can be forgotten once the step is stored.
     has_outcome: bool,
     next: Next,
 }
 
-/// Does all that must happen before the view moves on, so that no wake-up and no reservation is missed.
+/// Registers the step's subscriptions and reservations. This must happen before the view advances, so that no wake-up
+/// and no reservation is missed.
 fn begin(view: &View, state: &mut State, subject: Ref, step: Step, now: Timestamp) -> Option<Work> {
     let Step { mut txn, mut notices, call, topics, wake_at, rest } = step;
     state.agenda.subscribe(&subject, topics);
@@ -174,7 +176,7 @@ impl Work {
     }
 }
 
-/// When the store is down every step fails alike, so one line a second says it.
+/// Logs at most one line a second, because every step fails in the same way while the store is down.
 fn warn(leader: &Leader, subject: &Ref, error: &StoreError) {
     let state = &mut *leader.state();
     if state.store_warned_at.is_none_or(|last| state.facts.uptime >= last + Duration::from_secs(1)) {

@@ -1,6 +1,6 @@
 //! A slow walk over all records, which plans each again although nothing has woken it.
 //!
-//! Such a step should have nothing to do. If it has, a wake-up was missed: the step mends the record, and the miss is
+//! Such a step should have nothing to do. If it has, a wake-up was missed: the step repairs the record, and the miss is
 //! reported, because it is a bug.
 
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use crate::view::View;
 const RECORDS_AT_A_TIME: usize = 50;
 const PAUSE: Duration = Duration::from_secs(1);
 
-/// Is told of each record for which the sweep found something to do, and of the step that does it.
+/// Called with each record for which the sweep found something to do, and with the step that does it.
 pub type OnMissedWakeUp = Arc<dyn Fn(&Ref, &Step) + Send + Sync>;
 
 #[derive(Clone)]
@@ -37,7 +37,7 @@ impl Default for SweepSettings {
 /// How far the present round has come.
 #[derive(Default)]
 pub struct Sweep {
-    /// The leader's uptime at which it goes on.
+    /// The leader's uptime at which the sweep continues.
     pub resumes_at: Duration,
     /// An index into [`Kind::ALL`].
     kind: usize,
@@ -59,10 +59,10 @@ impl Sweep {
         self.resumes_at = self.resumes_at.max(uptime + PAUSE);
     }
 
-    /// Returns whether that has ended a round.
+    /// Collects the next records to plan. Returns whether the round has ended.
     fn fill_batch(&mut self, view: &View) -> bool {
         while let Some(kind) = Kind::ALL.get(self.kind) {
-            // All events are planned together, and only when there are too many.
+            // Events are skipped, since they are planned all together and only when there are too many.
             let after = self.last_seen.take();
             for object in view.list(*kind, None, after.as_ref()).take_while(|_| *kind != Kind::Event) {
                 self.batch.extend(reconcile::subjects_of(&object));

@@ -61,7 +61,7 @@ pub async fn lead(
     leadership: &Leadership,
     accept_links: impl Fn() -> mpsc::Receiver<Arrival>,
 ) {
-    // Nothing is planned, and no order is given, on less than the last leader knew.
+    // The view must have every write of the previous leader before anything is planned or any order is sent.
     while let Err(error) = cluster.reach_head().await {
         tracing::warn!(%error, "cannot catch up with the store; trying again");
         sleep(Duration::from_millis(250)).await;

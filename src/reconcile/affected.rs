@@ -1,4 +1,5 @@
-//! Which records must be planned again after a change. What only a waiting record cares about goes by [`Topic`].
+//! Which records must be planned again after a change. A change that matters only to waiting records is published as a
+//! [`Topic`].
 
 use std::sync::Arc;
 
@@ -30,13 +31,14 @@ fn subject_of(object: &Object) -> Ref {
     }
 }
 
-/// What is planned for a stored record when nothing is known of what has changed. A Job can bring a Plugin into being.
+/// The records to plan for `object` when it is not known what has changed. For a Job that runs a plugin they include
+/// the Plugin, which may have to be created.
 pub fn subjects_of(object: &Object) -> impl Iterator<Item = Ref> + use<> {
     let role = JobSpec::find_in(object).and_then(|job| plugin_of(&job.spec.tasks));
     [Some(subject_of(object)), role.map(|role| plugin(&role.name))].into_iter().flatten()
 }
 
-/// Start-up is the ordinary reconcile, of everything.
+/// Plans every record. A new leader needs no other start-up work.
 pub fn everything(view: &View, wakes: &mut impl Wakes) {
     for object in Kind::ALL.iter().flat_map(|kind| view.list(*kind, None, None)) {
         for subject in subjects_of(&object) {
@@ -103,7 +105,7 @@ fn attachment(view: &View, change: &Change, attachment: &Attachment, wakes: &mut
     if change.new.is_none() {
         wakes.publish(Topic::Capacity);
     }
-    // A Job quotes its allocation's wait for an Attachment only while that wait is not a passing one.
+    // A Job quotes its allocation's wait for an Attachment only while that wait has a lasting cause.
     let has_cause = |side: &Option<Object>| {
         side.as_ref().and_then(|side| side.conditions().reason()).is_some_and(|reason| !reason.is_passing())
     };
@@ -191,7 +193,7 @@ fn allocation(view: &View, change: &Change, allocation: &Allocation, wakes: &mut
     let Some(role) = allocation.spec.plugin() else { return };
     wakes.plan(plugin(&role.name));
     if change.alters(storage_node_key) {
-        plan_namesakes(view, allocation, wakes);
+        plan_instances_with_same_id(view, allocation, wakes);
     }
     if change.alters(|a: &Allocation| (a.is_wanted(), a.status.prepared, &a.status.plugin)) {
         wakes.plan(Ref::new(Kind::Node, &node));
@@ -203,8 +205,9 @@ fn allocation(view: &View, change: &Change, allocation: &Allocation, wakes: &mut
     }
 }
 
-/// The healthy instances that have the same id for their node as `instance`. The others already wait for a rival.
-fn plan_namesakes(view: &View, instance: &Allocation, wakes: &mut impl Wakes) {
+/// Plans the healthy instances on other nodes that report the same storage node id as `instance`. One that is unhealthy
+/// because of a shared id already subscribes to the instance that it shares the id with.
+fn plan_instances_with_same_id(view: &View, instance: &Allocation, wakes: &mut impl Wakes) {
     let Some(id) = storage_node_key(instance) else { return };
     for other in view.instances_with_storage_node(&id) {
         if other.spec.node != instance.spec.node && other.is_healthy_plugin() {
@@ -218,7 +221,7 @@ fn node(view: &View, change: &Change, node: &Node, wakes: &mut impl Wakes) {
     if change.alters(|n: &Node| (&n.spec, n.is_deleting(), &n.metadata.labels, n.standing(), &n.status.machine)) {
         everything_on_node(view, node.name(), wakes);
         for instance in allocations {
-            plan_namesakes(view, instance, wakes);
+            plan_instances_with_same_id(view, instance, wakes);
         }
         for job in view.system_jobs() {
             wakes.plan(job.reference());
@@ -226,7 +229,7 @@ fn node(view: &View, change: &Change, node: &Node, wakes: &mut impl Wakes) {
         }
         wakes.publish(Topic::Capacity);
     } else if change.alters(|node: &Node| &node.status.plugins) {
-        // Whether these may be granted their volumes depends on the node's plugins.
+        // Whether pending allocations may be granted their volumes depends on the node's plugins.
         let pending = allocations.iter().filter(|allocation| allocation.status.phase == AllocationPhase::Pending);
         for allocation in pending.filter(|allocation| !allocation.spec.volumes.is_empty()) {
             plan_around(allocation, wakes);

@@ -25,7 +25,7 @@ pub fn plan(draft: &mut Draft, stored: &Allocation) {
     }
 
     let absence = absence(draft, stored);
-    if absence.is_none() && !allocation.is_deleting() && is_too_young_to_explain(draft, stored) {
+    if absence.is_none() && !allocation.is_deleting() && should_delay_status(draft, stored) {
         return;
     }
     let verdict = match absence.clone() {
@@ -49,8 +49,9 @@ pub fn plan(draft: &mut Draft, stored: &Allocation) {
     draft.save(stored, allocation);
 }
 
-/// The first waits of an allocation mostly pass in moments, and storing each would double the writes of its start.
-fn is_too_young_to_explain(draft: &mut Draft, allocation: &Allocation) -> bool {
+/// Whether to put off updating a new allocation's status. Its first waits mostly end in moments, and storing each would
+/// double the writes that its start takes.
+fn should_delay_status(draft: &mut Draft, allocation: &Allocation) -> bool {
     if allocation.status.phase != AllocationPhase::Pending || draft.facts.allocations.contains_key(&allocation.id()) {
         return false;
     }
@@ -62,7 +63,7 @@ fn is_too_young_to_explain(draft: &mut Draft, allocation: &Allocation) -> bool {
     !remaining.is_zero()
 }
 
-/// Why an allocation's node cannot speak for it.
+/// Why an allocation's node cannot report on it.
 #[derive(Clone)]
 struct Absence {
     standing: Standing,
@@ -77,7 +78,7 @@ fn absence(draft: &Draft, allocation: &Allocation) -> Option<Absence> {
     };
     match node.standing() {
         Standing::Unjudged | Standing::Heard => None,
-        // A fenced node that is heard speaks for itself: it has to say that its tasks have stopped.
+        // A fenced node that is still heard is not absent. It has to report that its tasks have stopped.
         Standing::Fenced | Standing::FencedButHeard if node.status.heartbeating => None,
         standing => {
             Some(Absence { standing, wait: node.status.conditions.verdict(ConditionType::Ready).err()?.on(target) })
@@ -160,7 +161,8 @@ pub fn initial_wait(draft: &Draft, allocation: &Allocation) -> Wait {
     })
 }
 
-/// Lets the record go once nothing can come of it. Until then, says what it waits for.
+/// Takes the deletion of an allocation one step further, and returns what it waits for. The record is removed once the
+/// allocation can have no further effect.
 fn wind_down(
     draft: &mut Draft,
     allocation: &mut Allocation,
@@ -215,18 +217,19 @@ fn wind_down(
         .unwrap_or_else(|| Wait::new(Reason::Stopping, "its tasks have been told to stop"))
 }
 
-/// An agent that returns stops whatever it has no order for, so the record of an allocation that holds no volume
-/// serves only to show what was lost.
+/// Whether the record of an allocation on an absent node may be removed. An agent that returns stops whatever it has no
+/// order for, so the record of an allocation without a claim serves only to show what was lost.
 fn can_be_forgotten(draft: &mut Draft, allocation: &Allocation, absence: &Absence, has_job: bool) -> bool {
     let node = global(&allocation.spec.node);
     let mut attachments = draft.view.attachments_on_node(&node).iter();
     let served = attachments.find(|a| allocation.spec.plugin().is_some_and(|role| role.name == a.spec.plugin));
-    // If the node comes back while it drains, no other instance would be placed to undo them.
+    // A plugin instance stays while its node has Attachments of the plugin. If the node came back during a drain, no
+    // other instance would be placed there to undo them.
     if let Some(attachment) = served.filter(|_| absence.standing != Standing::NeverJoined) {
         draft.watch(Topic::Record(attachment.reference()));
         return false;
     }
-    // Its volumes have been taken from it, and its replacement waits for the record to go.
+    // The allocation has lost its claims, but with such a volume its replacement waits until this record is removed.
     let is_in_the_way = |used: &VolumeUse| {
         let volume = draft.view.volumes.get(&allocation.key().sibling(&used.name));
         let is_exclusive = volume.is_some_and(|volume| volume.spec.access_mode.is_exclusive(used.read_only));

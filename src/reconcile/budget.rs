@@ -4,7 +4,7 @@ use std::ops::Add;
 
 use serde::Serialize;
 
-/// An amount of a transaction.
+/// How much of a transaction's limits something takes up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cost {
     /// Writes, and guards on records that are not written.
@@ -17,7 +17,7 @@ impl Cost {
     /// Generous for a record that has no tasks and no annotations, such as an Attachment.
     pub const SMALL_RECORD: Self = Self { records: 1, bytes: 16 << 10 };
 
-    /// Of writing a record with this content.
+    /// The cost of writing a record with this content.
     pub fn of(content: &impl Serialize) -> Self {
         /// The record's key, which is sent with both its guard and its write, and what the store adds to the value.
         const OVERHEAD: usize = 1024;
@@ -43,7 +43,7 @@ impl Default for TxnLimit {
     }
 }
 
-/// Kept back for what a step adds without asking: its subject, its events, and the few records that a call rests on.
+/// Reserved for what a step adds without checking for room: its subject, its events, and the guards that a call needs.
 const KEPT_BACK: Cost = Cost { records: 8, bytes: 64 << 10 };
 
 pub struct Budget {
@@ -60,8 +60,9 @@ impl Budget {
         self.spent = self.spent + cost;
     }
 
-    /// Whether `cost` still fits, beside a subject of `subject_bytes`. A step's first change is never too large, so
-    /// every step gets somewhere; the limits on records' sizes are set so that it lands.
+    /// Whether `cost` still fits, beside a subject of `subject_bytes`. The bytes of a step's first change are not
+    /// checked, so that every step makes progress. The limits on the sizes of records ensure that the store accepts
+    /// that change.
     pub fn fits(&self, cost: Cost, subject_bytes: impl FnOnce() -> usize) -> bool {
         let total = self.spent + cost + KEPT_BACK;
         let is_first_change = self.spent.bytes == 0;

@@ -28,7 +28,8 @@ pub struct Call {
     pub deadline_uptime: Duration,
     /// The view's revision when the call was planned.
     pub planned_at: Revision,
-    /// The window of earlier attempts, which is all that remains once this one is known to be over.
+    /// The landing window of earlier attempts. It becomes the record's window again once this attempt is known to be
+    /// over.
     pub earlier_window: Option<Deadline>,
     /// An earlier attempt may already have taken effect.
     pub is_replay: bool,
@@ -73,7 +74,7 @@ impl Attempt {
 /// Plans the call if it may be made now, and notes the intent in `attempts`.
 ///
 /// Every call that the leader makes comes through here. The caller stores `attempts` in the same step, and the leader
-/// sends the call only once that has landed, so no crash can leave an effect that no record knows of.
+/// sends the call only once that is committed, so no crash can leave an effect that no record knows of.
 pub fn attempt(draft: &mut Draft, attempts: &mut Attempts, wanted: WantedCall) -> Attempt {
     let method = wanted.request.method();
     match prepare(draft, attempts, wanted) {
@@ -104,7 +105,7 @@ fn prepare(draft: &mut Draft, attempts: &mut Attempts, wanted: WantedCall) -> Re
     let spread = wanted.route.spread.wrapping_add(instances_asked(draft, attempts, &wanted).into());
     let instance = route(draft, wanted.plugin, &Route { spread, ..wanted.route })?;
 
-    // Whatever the call comes to wait for below, these can change that.
+    // A change to the controller instances or to the Secret can end any of the waits below.
     draft.watch(Topic::Controllers(wanted.plugin.clone()));
     if let Some(secret) = secret {
         draft.watch(Topic::Record(secret.reference()));
@@ -126,7 +127,8 @@ fn prepare(draft: &mut Draft, attempts: &mut Attempts, wanted: WantedCall) -> Re
     }
 
     if let Effect::Makes { .. } = method.effect() {
-        // The instance must learn of the undo that this may owe before it decides whether it can exit.
+        // The call may leave an undo owed. The guard ensures that the instance is not allowed to exit without that undo
+        // being taken into account.
         draft.rest_on(instance);
     }
     let timeout = method.timeout(&plugin.spec.timeouts);
@@ -155,7 +157,8 @@ fn prepare(draft: &mut Draft, attempts: &mut Attempts, wanted: WantedCall) -> Re
     })
 }
 
-/// Stands for all that could make a failed call succeed: its arguments, its secret, the settings, and who serves it.
+/// A digest of everything that could make a failed call succeed: its arguments, its secret, the Plugin's settings, and
+/// the instance that serves it.
 fn digest_of_inputs(wanted: &WantedCall, plugin: &Plugin, secret: Option<&Secret>, instance: &Allocation) -> Name {
     let secret_generation = secret.map(|secret| secret.metadata.generation);
     let restarts: Vec<_> = instance.status.tasks.iter().map(|task| task.restarts).collect();
@@ -186,8 +189,8 @@ fn await_free_disk(draft: &mut Draft, wanted: &WantedCall) -> Result<(), Wait> {
     Err(Wait::new(Reason::CallInProgress, message).on(other.clone()))
 }
 
-/// The end of the back-off, while it lasts. One that release 1 has stored has no timer and is over, since trying early
-/// does no harm.
+/// The end of the back-off, while it lasts. A back-off that release 1 has stored has no timer. It counts as over, since
+/// trying early does no harm.
 fn back_off(draft: &Draft, attempts: &Attempts) -> Option<Deadline> {
     attempts.retry.at.filter(|retry| retry.timer.is_some() && deadline::is_ahead(draft, *retry))
 }
@@ -207,9 +210,9 @@ pub fn follow_window(draft: &mut Draft, attempts: &mut Attempts, plugin: &Name) 
     }
 }
 
-/// How many instances to pass over. A disk or snapshot to adopt may be on any node of a plugin whose disks are local, so
-/// each attempt asks the next instance. During a back-off after a whole round or a refusal, the choice stays with the
-/// last instance, because a change of instance would end the back-off.
+/// How many instances to pass over. A disk or snapshot to adopt may be on any node of a plugin whose disks are local,
+/// so each attempt asks the next instance. During a back-off after a whole round or a refusal, the choice stays with
+/// the last instance, because a change of instance would end the back-off.
 fn instances_asked(draft: &Draft, attempts: &Attempts, wanted: &WantedCall) -> u32 {
     let is_search =
         wanted.request.is_adoption() && wanted.route.topology.is_empty() && is_node_local(draft.view, wanted.plugin);
@@ -222,12 +225,14 @@ fn instances_asked(draft: &Draft, attempts: &Attempts, wanted: &WantedCall) -> u
     if has_ended_round && back_off(draft, attempts).is_some() { asked.saturating_sub(1) } else { asked }
 }
 
-/// Whether the record being planned has a call in flight or in this step. Its end plans the record again.
+/// Whether the record being planned has a call in flight or in this step. The record is planned again when the call
+/// ends.
 pub fn is_busy(draft: &mut Draft) -> bool {
     draft.call().is_some() || draft.facts.calls.get(draft.subject).is_some_and(|state| state.result.is_none())
 }
 
-/// Takes in the outcome of `subject`'s call, if one has ended: `attempts` gets its back-off, the caller the rest.
+/// Returns the outcome of `subject`'s call, if one has ended, and updates `attempts` with it. The caller updates the
+/// rest of the record.
 pub fn outcome<'a>(
     draft: &Draft<'a>,
     subject: Uid,
@@ -282,8 +287,8 @@ pub fn made_nothing(call: &Call, error: &CallError) -> bool {
     }
 }
 
-/// A refusal ends a creation even after an attempt whose outcome is unknown. Only the driver vouches for that, so the
-/// name to look for is kept in an event.
+/// A refusal ends a creation even if the outcome of an earlier attempt is unknown. Berth then has only the driver's
+/// answer as proof that nothing was made, so this warning gives the name to look for in the storage.
 pub fn warn_of_earlier_attempt<S: Spec>(draft: &mut Draft, about: &Record<S>, call: &Call, name: &str) {
     if call.is_replay {
         let method = call.method();

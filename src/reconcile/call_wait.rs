@@ -15,7 +15,7 @@ pub fn in_progress(attempts: &Attempts, method: Method) -> Wait {
 pub fn backing_off(attempts: &Attempts, request: &Request) -> Wait {
     let method = request.method();
     let wait = match &attempts.retry.last_error {
-        // The only call that is repeated without an error is the one that asks after a snapshot.
+        // The only call that is repeated without an error is the one that asks whether a snapshot is ready.
         None => Wait::new(Reason::SnapshotPending, "the storage is still processing the snapshot"),
         Some(LastError { code, text }) if attempts.last.is_refused() => {
             let fields = fields_to_check(request, *code);

@@ -6,7 +6,8 @@ use crate::api::{Condition, ConditionType, Conditions, Kind, Reason, Record, Spe
 /// Room for a driver's whole error, and the chain of records that leads to it.
 const LONGEST_MESSAGE: usize = 2048;
 
-/// Waits for `other`, which is in `state`, and quotes why if that is worth telling.
+/// A wait for `other`, whose message says that `other` is in `state`. It also quotes the cause, unless that ends by
+/// itself in moments.
 pub fn waiting_on<S: Spec>(draft: &Draft, other: &Record<S>, reason: Reason, state: &str) -> Wait {
     let mut message = match cause(draft, other.status.conditions()) {
         Some(cause) => format!("{} {state}: {}", other.reference(), cause.message),
@@ -17,7 +18,7 @@ pub fn waiting_on<S: Spec>(draft: &Draft, other: &Record<S>, reason: Reason, sta
     Wait::new(reason, message).on(other.reference())
 }
 
-/// Whether the record that `wait` is for has a cause worth telling.
+/// Whether the record that `wait` names is held up by something that does not end by itself in moments.
 pub fn has_cause(draft: &Draft, wait: &Wait) -> bool {
     let awaited = wait.waiting_for.as_deref().and_then(|record| draft.latest(record));
     awaited.is_some_and(|awaited| cause(draft, awaited.conditions()).is_some())
@@ -28,7 +29,7 @@ pub fn has_cause(draft: &Draft, wait: &Wait) -> bool {
 fn cause<'a>(draft: &Draft, conditions: &'a Conditions) -> Option<&'a Condition> {
     let ready = conditions.get(ConditionType::Ready)?;
     let is_passing = match (ready.reason, ready.waiting_for.as_deref()) {
-        // This wait is as passing as the Attachment's own.
+        // A wait for an Attachment is short-lived exactly when the Attachment's own wait is.
         (Reason::WaitingForAttachment, Some(awaited)) if awaited.kind == Kind::Attachment => {
             let attachment = draft.view.attachments.get(&awaited.key());
             attachment.and_then(|attachment| attachment.status.conditions.reason()).is_none_or(Reason::is_passing)

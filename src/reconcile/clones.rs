@@ -1,7 +1,8 @@
-//! Tells a node's agent from a copy of its data folder, which shows the same key.
+//! Distinguishes a node's agent from a cloned agent, which presents the same key.
 //!
-//! There are two proofs of a cloned agent. It is in another place than the Node remembers, or it goes on dialling while the
-//! node's link goes on being heard. An agent that has only restarted gives neither, since its old link is dead.
+//! Either of two things proves that an agent is cloned: its data folder is in another place than the Node remembers, or
+//! it keeps dialling while the node's link is still heard. Neither is true of an agent that has only restarted, since
+//! its old link is dead.
 
 use std::time::Duration;
 
@@ -22,7 +23,7 @@ pub struct Contender {
     first_dialled: Duration,
     last_dialled: Duration,
     is_proven_clone: bool,
-    /// Its mark is not that of the node's agent, and so can be held against it later.
+    /// Its [`mark`] differs from that of the node's agent, so the mark can be stored to refuse it later.
     has_mark_of_its_own: bool,
 }
 
@@ -33,7 +34,8 @@ pub enum Recognition {
     /// The node's link may still be alive. The next few heartbeats will tell.
     Undecided,
     Clone {
-        /// What it runs is its own to stop. A clone on the same machine would stop the original's tasks.
+        /// The clone is on another machine, so it can be told to stop its tasks. A clone on the same machine would stop
+        /// the original's tasks.
         runs_elsewhere: bool,
     },
 }
@@ -43,7 +45,7 @@ pub enum Recognition {
 pub struct Circumstances {
     pub uptime: Duration,
     pub heartbeat: Duration,
-    /// The records are a backup's, and may be from before the data folder was moved.
+    /// The records were restored from a backup, which may have been taken before the data folder was moved.
     pub is_recovering: bool,
 }
 
@@ -58,7 +60,8 @@ pub fn identify(node: &Node, presence: &mut Presence, hello: &Hello, now: Circum
     let has_mark_of_its_own = !mark.is_empty() && mark != self::mark(&owner.place, &presence.boot);
     let is_known_clone = is_known_clone(node, presence, hello, now.is_recovering);
 
-    // An agent of release 1 cannot show that it is in the right place, so it yields to one that can.
+    // An agent of release 1 cannot show that it is in the right place, so an agent that can show this takes the link
+    // from it.
     let shows_known_place = !hello.machine.place.is_empty() && hello.machine.place == node.status.machine.place;
     if shows_known_place && owner.place.is_empty() && !is_known_clone {
         return Recognition::Owner;
@@ -66,7 +69,8 @@ pub fn identify(node: &Node, presence: &mut Presence, hello: &Hello, now: Circum
 
     // An agent hangs up after two heartbeats without an answer, so a link that is quiet for longer is dead.
     let link_may_be_alive = presence.linked && now.uptime < presence.link_heard + now.heartbeat * 2;
-    // A dead link may still deliver what was on its way, but not a whole heartbeat later.
+    // A dead link may still deliver messages that were in transit, but not a whole heartbeat after the other agent
+    // first dialled.
     let link_outlives_dialling = link_may_be_alive && presence.link_heard > first_dialled + now.heartbeat;
     // An earlier proof holds only if this agent cannot be the owner itself, dialling again.
     let is_distinct = has_mark_of_its_own || hello.machine.address != owner.address;
@@ -101,7 +105,7 @@ pub fn is_known_clone(node: &Node, presence: &Presence, hello: &Hello, is_recove
     is_elsewhere && !has_moved_since_backup || node.status.refused_copies.contains(&mark_of(hello))
 }
 
-/// Names one data folder during one start of a machine. It is empty for an agent of release 1.
+/// Identifies one data folder during one boot of a machine. It is empty for an agent of release 1.
 fn mark(place: &Name, boot: &Name) -> Name {
     if boot.is_empty() { Name::default() } else { short_digest(&(place, boot), 16) }
 }
@@ -110,7 +114,8 @@ fn mark_of(hello: &Hello) -> Name {
     mark(&hello.machine.place, &hello.boot)
 }
 
-/// An agent of release 1 names no place and no boot, and what is not named proves nothing.
+/// Whether both values are known and differ. An agent of release 1 sends no place and no boot, and an empty value
+/// proves nothing.
 fn differs(one: &Name, other: &Name) -> bool {
     !one.is_empty() && !other.is_empty() && one != other
 }

@@ -1,4 +1,4 @@
-//! When a volume may be taken from a node that has not said that it has let go.
+//! When a volume may be taken from a node that has not confirmed that it has released the volume.
 
 use std::time::Duration;
 
@@ -8,15 +8,17 @@ use super::{Facts, Topic, Verdict, moments};
 use crate::api::{Attachment, AttachmentSpec, Kind, Node, OnNodeLoss, Reason, Ref, Wait};
 use crate::view::global;
 
-/// Succeeds if the node of `attachment` is cut off from the disk, so that the Attachment may be undone without its word.
+/// Succeeds if the node of `attachment` is cut off from the disk, so that the Attachment may be undone without the
+/// node's confirmation.
 ///
 /// There are exactly two ways:
 ///
 /// - An operator has fenced the node, and this leader has found it silent. This assumes that the machine really is off.
-/// - The node is lost, it has been silent for `detachAfter`, and the Plugin says `onNodeLoss: Detach`. This assumes that
-///   the storage refuses the node's writes once the disk is detached, so it holds only where there is an attach step.
+/// - The node is lost, it has been silent for `detachAfter`, and the Plugin says `onNodeLoss: Detach`. This assumes
+///   that the storage refuses the node's writes once the disk is detached, so it holds only where there is an attach step.
 ///
-/// A step that acts on the answer must rest on the Node that is returned. It then fails if the node comes back first.
+/// A step that acts on the answer must guard the returned Node with [`Draft::rest_on`]. The step then fails if the node
+/// comes back first.
 pub fn check_cut_off<'a>(draft: &mut Draft<'a>, attachment: &Attachment) -> Result<&'a Node, Wait> {
     let AttachmentSpec { node: name, volume, plugin, attach, .. } = &attachment.spec;
     let wait = |reason, message: String| Err(Wait::new(reason, message).on(Ref::new(Kind::Node, &global(name))));
@@ -53,8 +55,9 @@ pub fn silence_if_lost(facts: &Facts, node: &Node) -> Option<Duration> {
     is_lost.then(|| facts.uptime.saturating_sub(presence.heard))
 }
 
-/// Whether a detach that has succeeded must still wait for the node. It may have begun while the node was silent. If
-/// the node has come back since, its tasks may write until it says otherwise, unless a detach really cuts it off.
+/// Whether an Attachment must still wait for its node although the detach has succeeded. The detach may have begun
+/// while the node was silent. If the node has come back since, its tasks may write until it reports the volume
+/// released, unless the Plugin promises that a detach stops their writes.
 pub fn has_returned_with_volume(draft: &Draft, attachment: &Attachment) -> bool {
     let policy = draft.view.plugin(&attachment.spec.plugin).map(|plugin| plugin.spec.on_node_loss);
     !attachment.is_released_by_node()

@@ -9,7 +9,7 @@ pub fn after(draft: &Draft, length: Duration) -> Deadline {
     Deadline { at: draft.now + length, timer: Some(Timer::start(draft.facts.term, draft.facts.uptime, length)) }
 }
 
-/// One without a timer has no known end until [`carry_on`] has given it one.
+/// The time that is left. A deadline without a timer counts as endless until [`carry_on`] has given it one.
 fn remaining(draft: &Draft, deadline: Deadline) -> Duration {
     match deadline.timer {
         Some(timer) => timer.remaining(draft.facts.term, draft.facts.uptime),
@@ -32,8 +32,8 @@ pub fn wake_after(draft: &mut Draft, deadline: Deadline) {
     }
 }
 
-/// What becomes of the window in which a call to `plugin` may land. One that has closed is dropped, so that the next
-/// leader does not wait it out again. One that another leader opened goes on under a timer of this leader's.
+/// Brings the landing window of a call to `plugin` up to date. A window that has closed is dropped, so that the next
+/// leader does not wait for it again. A window that another leader opened gets a timer on this leader's clock.
 pub fn carry_on(draft: &Draft, window: Deadline, plugin: &Name) -> Option<Deadline> {
     match window.timer {
         None => Some(after(draft, longest_window(draft, plugin))),

@@ -14,7 +14,8 @@ use crate::view::View;
 
 const LONGEST_COALESCING: Duration = Duration::from_secs(5);
 
-/// One decision. The transaction comes first, and the call is made only if it commits: intent, then effect.
+/// One decision. The transaction comes first, and the call is made only if it commits, so the intent is stored before
+/// the call can have any effect.
 #[derive(Debug, Default)]
 pub struct Step {
     pub txn: Txn,
@@ -22,7 +23,7 @@ pub struct Step {
     pub call: Option<Call>,
     /// Plan again when one of these changes.
     pub topics: Vec<Topic>,
-    /// Plan again then, whatever happens.
+    /// Plan again at this time, even if nothing changes.
     pub wake_at: Option<Timestamp>,
     /// Planning was costly, so let changes gather for this long before the next pass.
     pub rest: Duration,
@@ -41,7 +42,7 @@ pub enum Topic {
     Record(Ref),
     /// The health or reachability of this plugin's controller instances.
     Controllers(Name),
-    /// Which records stand for something in this plugin's storage.
+    /// A change in which records have a disk, an attachment or a snapshot in this plugin's storage.
     Holdings(Name),
     /// Anything that could make room for an allocation.
     Capacity,
@@ -170,8 +171,8 @@ impl<'a> Draft<'a> {
         self.step.txn.guards.push((record.reference(), record.metadata.resource_version));
     }
 
-    /// The transaction makes `record` needed. One that is being deleted is rewritten, so that a transaction that
-    /// would let it go, planned before this one landed, fails.
+    /// Notes that the transaction starts to depend on `record`. If the record is being deleted, it is rewritten and not
+    /// only guarded. A concurrent transaction that would remove it then fails.
     pub fn hold<S: Spec>(&mut self, record: &Record<S>) {
         if record.is_deleting() { self.write(record.clone()) } else { self.rest_on(record) }
     }
@@ -195,8 +196,8 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// One of the records that the subject waits for. The one that its status names is kept for as long as it is among
-    /// them, so that a newcomer neither needs a wake-up nor costs a write.
+    /// Chooses which of the `awaited` records the subject's status should name. The one that it already names is kept
+    /// while it is among them, so that a further awaited record needs neither a wake-up nor a write.
     pub fn one_awaited(&self, awaited: impl Iterator<Item = Ref>) -> Option<Ref> {
         let stored = self.view.object(self.subject);
         let named =
@@ -225,7 +226,8 @@ impl<'a> Draft<'a> {
         self.step.rest += Duration::from_micros(4).saturating_mul(u32::try_from(records).unwrap_or(u32::MAX));
     }
 
-    /// The step changes no more than a summary. While the leader is behind, the next can wait for more to say.
+    /// Notes that the step changes only summary counts. While the leader is behind, the subject's next step is delayed,
+    /// so that one write covers more changes.
     pub fn coalesce(&mut self) {
         let behind = self.facts.lag().saturating_sub(Duration::from_millis(16));
         self.step.rest = self.step.rest.max(behind.min(LONGEST_COALESCING));
@@ -250,7 +252,8 @@ impl<'a> Draft<'a> {
     }
 }
 
-/// Berth has nothing left to undo, so the deletion completes; or it waits for others' finalizers, as returned.
+/// Removes Berth's finalizer, since nothing is left to undo. That completes the deletion unless the record has other
+/// finalizers, and the returned wait is for that case.
 pub fn release<S: Spec>(record: &mut Record<S>) -> Wait {
     record.metadata.finalizers.retain(|finalizer| finalizer != FINALIZER);
     Wait::new(Reason::StillNeeded, "deletion waits for the finalizers in metadata.finalizers")

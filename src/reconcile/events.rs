@@ -8,7 +8,7 @@ use crate::api::{
 use crate::view::View;
 
 pub const EVENTS_KEPT: usize = 5000;
-/// They are trimmed this many at a time, so that each new one does not cost a deletion of its own.
+/// Events are trimmed this many at a time, so that each new one does not cost a deletion of its own.
 pub const EVENTS_SLACK: usize = 64;
 const MESSAGE_LIMIT: usize = 1024;
 

@@ -14,7 +14,7 @@ use crate::api::{
 pub struct Facts {
     /// How long this leader has led. Silence is measured on it, since the wall clock can jump.
     pub uptime: Duration,
-    /// Tells this leader's `uptime` from any other's.
+    /// The term that `uptime` belongs to. The uptimes of different terms cannot be compared.
     pub term: Term,
     pub txn_limit: TxnLimit,
     /// How many records wait for their turn, for the store or for a call slot.
@@ -22,22 +22,22 @@ pub struct Facts {
     pub nodes: HashMap<Name, Presence>,
     /// The `uptime` at which a node that was [awaited](Presence::is_awaited) last linked.
     pub last_return: Duration,
-    /// The latest report on each Allocation. It is kept even once the status shows it: an agent says nothing twice, and
-    /// the status may yet be overwritten by a late write, or while the node seems absent.
+    /// The latest report on each Allocation. It is kept even once the status shows it: an agent does not repeat a
+    /// report, and the status may yet be overwritten by a late write, or while the node seems absent.
     pub allocations: HashMap<AllocationId, AllocationReport>,
     /// The latest report on each Attachment.
     pub volumes: HashMap<AttachmentId, VolumeReport>,
     pub loads: Loads,
     pub moments: Moments,
-    /// At most one for each record that is planned. An Attachment's calls are its Volume's.
+    /// The call of each planned record, which has at most one. An Attachment's call is listed under its Volume.
     pub calls: HashMap<Ref, CallState>,
-    /// By plugin.
+    /// The call slots of each plugin.
     pub call_slots: HashMap<Name, CallSlots>,
     /// The record whose call is in flight for each plugin's disk.
     pub busy_disks: HashMap<Key, Ref>,
-    /// By plugin.
+    /// The survey of each plugin's attachments.
     pub surveys: HashMap<Name, Survey>,
-    /// By volume: what the storage listed, where that may be news.
+    /// By volume: the attachments that the storage listed, where they may change the volume's status.
     pub sightings: HashMap<Key, Sighting>,
 }
 
@@ -45,8 +45,8 @@ pub struct Facts {
 #[derive(Clone, Copy, Default)]
 pub struct CallSlots {
     pub taken: u32,
-    /// The last call was answered at once. Storing intents would then leave the plugin idle, so more are stored ahead,
-    /// and wait briefly for their turn on the wire.
+    /// The last call was answered at once. Such a plugin would sit idle while intents are being stored, so
+    /// [`Self::AHEAD`] times as many calls are planned, and each waits briefly for its turn to be sent.
     pub is_quick: bool,
 }
 
@@ -67,19 +67,19 @@ pub struct CallState {
 /// The progress of comparing a plugin's attachments with the storage's own list.
 #[derive(Clone, Debug, Default)]
 pub struct Survey {
-    /// The `uptime` at which the last one ended.
+    /// The `uptime` at which the last round ended.
     pub ended: Duration,
     pub round: u64,
     /// How many pages of this round have been read.
     pub pages: u32,
-    /// The next page, while one is under way.
+    /// The token of the next page, while a round is under way.
     pub token: String,
 }
 
 #[derive(Clone, Debug)]
 pub struct Sighting {
     pub storage_nodes: Vec<StorageNodeId>,
-    /// The view's revision when the storage was asked. It says nothing of records that have changed since.
+    /// The view's revision when the storage was asked. The sighting says nothing of records that have changed since.
     pub asked_at: Revision,
 }
 

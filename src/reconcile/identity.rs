@@ -1,5 +1,5 @@
-//! Whether a plugin instance is who Berth takes it for. A plugin's name is only what a Job says; the driver's own name
-//! and its id for the node are checked against what Berth knew, and against the other instances.
+//! Checks the identity of plugin instances. Any Job can use any plugin name, so the driver's own name and its id for
+//! the node are compared with what Berth knew, and with the other instances.
 
 use std::sync::Arc;
 
@@ -8,7 +8,8 @@ use super::draft::Draft;
 use crate::api::{Allocation, Name, PROVIDER_ANNOTATION, Plugin, Reason, Ref, Wait};
 use crate::view::{View, global, storage_node_key};
 
-/// A record that stands for something in the plugin's storage. While there is one, the driver cannot change.
+/// The first record that has a disk, an attachment or a snapshot in the plugin's storage. While there is one, the
+/// plugin's driver cannot change.
 pub fn first_holding(view: &View, plugin: &Name) -> Option<Ref> {
     let key = global(plugin);
     let mut volumes = view.volumes_of_plugin(&key).iter();
@@ -54,9 +55,10 @@ pub fn provider(view: &View, plugin: &Plugin) -> Name {
 
 /// Why an instance is not trusted with calls.
 pub enum Doubt {
-    /// It must not be used, and a rollout must not go on to replace further instances with its like.
+    /// The instance must not be used, and a rollout must not replace further instances with this version.
     Harmful(Wait),
-    /// It is another driver, and nothing depends on the one before. It takes over when the last of those has gone.
+    /// The instance runs another driver, and no record depends on the previous driver. It takes over when the last
+    /// instance of the previous driver has gone.
     Early(Wait),
 }
 
@@ -77,8 +79,9 @@ pub fn doubt(draft: &mut Draft, instance: &Allocation) -> Option<Doubt> {
     Some(Doubt::Harmful(Wait::new(Reason::IdentityMismatch, message)))
 }
 
-/// With one id for two nodes, an attach for either may go to the other machine, and a detach may cut the other off.
-/// Berth cannot tell whose id it really is, so it trusts neither. Without an attach step the id is never used.
+/// Returns a wait if an instance on another node reports the same storage node id. An attach for either node could then
+/// go to the other machine, and a detach could cut the other off. Berth cannot tell whose id it really is, so it trusts
+/// neither instance. A driver without an attach step is exempt, since the id is never used.
 fn shared_node_id(draft: &mut Draft, plugin: &Plugin, instance: &Allocation) -> Option<Wait> {
     if plugin.attaches() != Some(true) {
         return None;

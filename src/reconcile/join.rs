@@ -29,7 +29,8 @@ fn identity(hello: &Hello) -> Name {
     short_digest(&hello.key, 32)
 }
 
-/// A step that rests on a fenced node's silence is guarded by the Node's revision, so this write makes it fail.
+/// The Node to store when a fenced node that was silent links again. A step that relies on the node's silence is
+/// guarded by the Node's revision, so this write makes that step fail.
 fn on_return(stored: &Node) -> Option<Node> {
     if !stored.spec.fenced || stored.status.heartbeating {
         return None;
@@ -39,7 +40,7 @@ fn on_return(stored: &Node) -> Option<Node> {
     Some(node)
 }
 
-/// The Node to store before the agent is welcomed, if there is any. `recognition` is present if it has the Node's key.
+/// The Node to store before the agent is welcomed, if any. `recognition` is present if the agent has the Node's key.
 pub fn admit(
     view: &View,
     hello: &Hello,
@@ -60,7 +61,8 @@ pub fn admit(
             ),
             must_stand_down: runs_elsewhere,
         }),
-        // The key is as good as an invitation. The fence says that none of the node's tasks runs, here or elsewhere.
+        // The node is fenced, which declares that none of its tasks runs anywhere, so the clone may take its name.
+        // Having the node's key counts as having a join token.
         Some(Recognition::Clone { runs_elsewhere }) => {
             let must_stand_down = runs_elsewhere || view.node(name).is_some_and(|node| is_recorded_as_off(node));
             take_name(view, hello, true, now, uid).map(Some).map_err(|message| Refusal { message, must_stand_down })
@@ -98,7 +100,7 @@ fn take_name(view: &View, hello: &Hello, invited: bool, now: Timestamp, uid: Uid
         {
             return Err(format!("what the fenced machine {name} ran is still being replaced"));
         }
-        // The fence was about the old machine, which is a stranger from now on.
+        // The fence applied to the old machine, which no longer has this name.
         Some(node) => {
             let mut node = Node::clone(node);
             node.spec.fenced = false;

@@ -12,15 +12,15 @@ pub struct Presence {
     pub linked: bool,
     /// The leader's uptime at the last message, or when it began to listen.
     pub heard: Duration,
-    /// The same, but of messages on its link alone. An agent that waits to be admitted does not count.
+    /// As `heard`, but only for messages on the link. An agent that waits to be admitted does not count.
     pub link_heard: Duration,
-    /// Of the agent that last had the link.
+    /// The boot id of the agent that last had the link.
     pub boot: Name,
     pub contenders: Vec<Contender>,
     pub verdict: Verdict,
     /// What the agent has said of its machine, once it has linked to this leader.
     pub machine: Option<Machine>,
-    /// What its journal held then. Kept only while a restore is recovering.
+    /// What the agent's journal held when it linked. It is kept only while the cluster is recovering from a restore.
     pub journal: Option<Journal>,
 }
 
@@ -35,19 +35,19 @@ pub enum Verdict {
     #[default]
     Alive,
     Lost,
-    /// Lost by an earlier leader's word. This one has not yet listened for a whole node timeout.
+    /// An earlier leader found the node lost. This leader has not yet listened for a whole node timeout.
     PresumedLost,
-    /// Silent along with most others.
+    /// The node is part of a mass silence.
     Held,
 }
 
 impl Presence {
-    /// It is one of a crowd that is expected back: after a mass silence, or at a new leader.
+    /// Whether the node is one of many that are expected to link again, after a mass silence or after an election.
     pub fn is_awaited(&self) -> bool {
         self.verdict == Verdict::Held || self.machine.is_none()
     }
 
-    /// When a moved data folder has taken the name, what was heard of the machine before it no longer counts.
+    /// When a moved data folder has taken the name, what was heard from the previous machine no longer counts.
     pub fn forget_if_replaced(&mut self, change: &Change) {
         let (Some(Object::Node(old)), Some(Object::Node(new))) = (&change.old, &change.new) else { return };
         let has_moved = old.status.machine.place != new.status.machine.place
@@ -58,11 +58,13 @@ impl Presence {
         }
     }
 
-    /// A new leader takes over the old one's verdict, and starts the clock again.
+    /// The presence that a new leader starts with. It keeps the previous leader's verdict, and counts the silence
+    /// afresh.
     pub fn inherited(node: &Node, uptime: Duration) -> Self {
         let verdict = match node.standing() {
             Standing::InMassSilence => Verdict::Held,
-            // A fenced node is not welcomed until its record says that it is heard, so this is still true.
+            // A fenced node is not welcomed until its record says that it is heard, so a record that says it is silent
+            // is still right.
             _ if is_recorded_as_off(node) && node.status.silent_since.is_some() => Verdict::Lost,
             _ if node.status.silent_since.is_some() => Verdict::PresumedLost,
             _ => Verdict::Alive,
@@ -76,8 +78,8 @@ pub fn is_recorded_as_off(node: &Node) -> bool {
     node.spec.fenced && !node.status.heartbeating && node.standing() == Standing::Fenced
 }
 
-/// Whether the fence stands in for the node's word. Anyone who can write a Node can fence it, so the fence counts only
-/// once this leader has found the node silent and the record agrees.
+/// Whether the node may be treated as off, so that its confirmation is not needed. Anyone who can write a Node can
+/// fence it, so the fence counts only once this leader has found the node silent and the record agrees.
 pub fn is_off(facts: &Facts, node: &Node) -> bool {
     if !node.spec.fenced || node.status.heartbeating || facts.is_linked(node.name()) {
         return false;
@@ -86,9 +88,10 @@ pub fn is_off(facts: &Facts, node: &Node) -> bool {
     is_silent || node.status.identity.is_empty()
 }
 
-/// The verdicts that must change, and the uptime before which no other can unless a node is heard or fenced.
+/// Returns the verdicts that must change, and the uptime at which to judge again. No verdict can change before then,
+/// unless a node is heard or fenced.
 pub fn judge(view: &View, facts: &Facts, timeout: Duration) -> (Vec<(Name, Verdict)>, Duration) {
-    // A crowd comes back one by one, so each return gives those still awaited a new timeout.
+    // Awaited nodes come back one by one, so each return restarts the timeout of those that are still awaited.
     let since = |p: &Presence| if p.is_awaited() { p.heard.max(facts.last_return) } else { p.heard };
     let silence = |presence: &Presence| facts.uptime.saturating_sub(since(presence));
     let undecided: Vec<_> = view
@@ -100,7 +103,8 @@ pub fn judge(view: &View, facts: &Facts, timeout: Duration) -> (Vec<(Name, Verdi
         .collect();
     let may_be_held = |node: &Node, presence: &Presence| !node.spec.fenced && presence.verdict != Verdict::PresumedLost;
     let unfenced = || undecided.iter().filter(|(node, presence)| may_be_held(node, presence));
-    // Nodes that vanish together time out a heartbeat apart, so the ones that are about to count too.
+    // Nodes that fall silent together time out up to a heartbeat apart, so those that are close to the timeout are
+    // counted too.
     let quiet = unfenced().filter(|(_, p)| p.verdict == Verdict::Held || silence(p) >= timeout / 2).count();
     let is_mass = quiet >= 2 && quiet * 2 > unfenced().count();
 

@@ -11,7 +11,8 @@ use crate::api::{Allocation, Change, Name, Object};
 pub struct Loads {
     counts: HashMap<Name, usize>,
     ranking: BTreeSet<(usize, Name)>,
-    /// Jobs are planned while each other's transactions are in flight, and must not hand out the same room twice.
+    /// Placements whose transactions are still in flight. Other jobs are planned meanwhile, and must not be given the
+    /// same room.
     assumed: HashMap<Name, Vec<Arc<Allocation>>>,
 }
 
@@ -26,14 +27,14 @@ impl Loads {
     }
 
     pub fn observe(&mut self, change: &Change) {
-        let burdened = |side: &Option<Object>| match side {
+        let loaded_node = |side: &Option<Object>| match side {
             Some(Object::Allocation(allocation)) if !allocation.status.phase.is_finished() => {
                 Some(allocation.spec.node.clone())
             }
             _ => None,
         };
-        let before = burdened(&change.old);
-        let after = burdened(&change.new);
+        let before = loaded_node(&change.old);
+        let after = loaded_node(&change.new);
         if before != after {
             if let Some(node) = &before {
                 self.adjust(node, -1);

@@ -1,7 +1,7 @@
-//! The reconcilers: every decision of the leader, as a pure function of the records, what the leader has been told, and the time.
+//! The reconcilers: every decision of the leader, as a pure function of the records, the leader's facts, and the time.
 //!
-//! It uses `api` and `view`, and stays away from `async`, clocks and ambient randomness. A reconciler takes one step and
-//! is then run afresh: progress lives in the records, so a restart is just another pass.
+//! It uses `api` and `view`, and stays away from `async`, clocks and ambient randomness. A reconciler takes one step
+//! and is then run afresh: progress lives in the records, so a restart is just another pass.
 
 mod affected;
 mod allocation;
@@ -87,7 +87,7 @@ pub fn plan(view: &View, facts: &Facts, subject: &Ref, now: Timestamp, seed: Uid
     step
 }
 
-/// It has owners, and all of them are gone.
+/// Whether the record has owners, and all of them are gone.
 fn is_orphan(view: &View, object: &Object) -> bool {
     let metadata = object.metadata();
     let exists = |owner: &crate::api::OwnerReference| {

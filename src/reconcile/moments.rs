@@ -47,7 +47,7 @@ impl Moments {
         }
     }
 
-    /// Sorts the Allocation that was placed first to the front. Those of earlier leaders come before this one's.
+    /// A sort key that puts earlier placements first. Those of earlier leaders come before all of this leader's.
     pub fn seniority(&self, allocation: &Allocation) -> (Option<Revision>, Option<Timestamp>) {
         (self.of(allocation).placed_in, allocation.metadata.creation_timestamp)
     }
@@ -61,7 +61,7 @@ pub fn since_placed(draft: &Draft, allocation: &Allocation) -> Duration {
     since(draft, draft.facts.moments.of(allocation).placed, allocation.metadata.creation_timestamp)
 }
 
-/// How long it has been ready, or has not been.
+/// How long ago the allocation last became ready, or stopped being ready.
 pub fn since_readiness_changed(draft: &Draft, allocation: &Allocation) -> Duration {
     let recorded = allocation.status.conditions.get(ConditionType::Ready).map(|ready| ready.last_transition_time);
     since(draft, draft.facts.moments.of(allocation).readiness_changed, recorded)
@@ -82,7 +82,8 @@ pub fn wake_after(draft: &mut Draft, wait: Duration) {
     draft.wake_at(draft.now + wait + Duration::from_millis(1));
 }
 
-/// What happened under an earlier leader is at least as old as this one's term, whatever its recorded time says.
+/// The time since `seen`, or else since `recorded`. Something that happened under an earlier leader is at least as old
+/// as this leader's term, whatever its recorded time says.
 fn since(draft: &Draft, seen: Option<Duration>, recorded: Option<Timestamp>) -> Duration {
     match seen {
         Some(seen) => draft.facts.uptime.saturating_sub(seen),

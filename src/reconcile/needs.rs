@@ -16,7 +16,7 @@ pub fn secret<'a>(draft: &Draft<'a>, key: &Key) -> Result<&'a Secret, Wait> {
     draft.view.secrets.get(key).map(AsRef::as_ref).ok_or_else(missing)
 }
 
-/// A wait for the plugin to say what it can do. A missing fact means wait, never skip.
+/// A wait for the plugin to say what it can do. A step is never skipped because a capability is not known yet.
 pub fn answer_of(plugin: &Plugin) -> Wait {
     let name = plugin.name();
     match plugin.status.knowledge() {

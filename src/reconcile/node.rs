@@ -32,7 +32,8 @@ pub fn plan(draft: &mut Draft, stored: &Node) {
     draft.save(stored, node);
 }
 
-/// Labels that the agent no longer passes go; those that users added stay.
+/// Copies what the agent says of its machine into the Node. Labels that the agent no longer passes are removed, and
+/// those that users added stay.
 pub fn take_machine(node: &mut Node, machine: &Machine) {
     if node.status.machine.agent_labels != machine.agent_labels {
         node.metadata.labels.retain(|label, _| !node.status.machine.agent_labels.contains_key(label));
@@ -40,7 +41,8 @@ pub fn take_machine(node: &mut Node, machine: &Machine) {
     }
     let known_place = std::mem::take(&mut node.status.machine.place);
     node.status.machine = machine.clone();
-    // An agent of release 1 names no place, and the one from before it still tells the original from a copy.
+    // An agent of release 1 sends no place. The stored one is kept, since it still distinguishes the node's agent from
+    // a cloned one.
     if machine.place.is_empty() {
         node.status.machine.place = known_place;
     }
@@ -79,7 +81,8 @@ fn liveness(draft: &Draft, node: &mut Node, presence: Option<&Presence>) -> Resu
     Err(Wait::new(standing.stored_as(), message))
 }
 
-/// What a plugin has said of the node is kept through its restarts and upgrades, and goes with its last instance.
+/// The node's plugins. What a plugin has reported of the node is kept through its restarts and upgrades, and is dropped
+/// with its last instance there.
 fn plugins(draft: &Draft, node: &Node) -> Vec<NodePlugin> {
     let mut plugins: BTreeMap<&Name, NodePlugin> = BTreeMap::new();
     for instance in draft.view.allocations_on_node(&node.key()) {
@@ -94,17 +97,18 @@ fn plugins(draft: &Draft, node: &Node) -> Vec<NodePlugin> {
     plugins.into_values().collect()
 }
 
-/// Names what leaves next: consumers, then their volumes, then plugins.
+/// Succeeds once the node is drained. Otherwise the wait names what must leave next: ordinary allocations, then
+/// volumes, then plugin instances.
 fn remains(draft: &Draft, node: &Node) -> Result<(), Wait> {
     let attachments = draft.view.attachments_on_node(&node.key());
     let unfinished = draft.view.allocations_on_node(&node.key()).iter().filter(|left| !left.status.phase.is_finished());
-    let (plugins, consumers): (Vec<_>, Vec<_>) = unfinished.partition(|left| left.spec.plugin().is_some());
-    let next = consumers.first().map(|consumer| consumer.reference());
+    let (plugins, ordinary): (Vec<_>, Vec<_>) = unfinished.partition(|left| left.spec.plugin().is_some());
+    let next = ordinary.first().map(|allocation| allocation.reference());
     let next = next.or(attachments.first().map(|attachment| attachment.reference()));
     let Some(next) = next.or(plugins.first().map(|plugin| plugin.reference())) else { return Ok(()) };
     let message = format!(
         "{}, {} and {} remain",
-        counted(consumers.len(), "allocation"),
+        counted(ordinary.len(), "allocation"),
         counted(attachments.len(), "volume"),
         counted(plugins.len(), "plugin instance")
     );

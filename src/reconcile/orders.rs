@@ -69,7 +69,8 @@ fn volume_order(view: &View, attachment: &Attachment) -> VolumeOrder {
         Some(key) => view.secrets.get(key).map(|secret| secret.spec.data.clone()),
         None => Some(SecretData::new()),
     };
-    // A fenced node's volumes are taken without its word, so if it is turned on it must not mount them first.
+    // A fenced node's volumes are detached without its confirmation. It is sent no claims, so that it does not mount
+    // them if it is turned on again.
     let is_fenced = view.node(&attachment.spec.node).is_some_and(|node| node.spec.fenced);
     VolumeOrder {
         key: attachment.key(),

@@ -38,7 +38,7 @@ pub fn plan(draft: &mut Draft, key: &Key) {
             Err(Wait::new(Reason::StillNeeded, format!("deletion waits: {referrer} refers to it")).on(referrer))
         }
         _ => {
-            // With its jobs gone, the plugin stays for as long as this record does.
+            // No job runs the plugin, so only other records keep it. Plan it again when this referrer changes.
             if let Some(referrer) = referrer
                 && view.jobs_running_plugin(key).is_empty()
             {
@@ -61,7 +61,7 @@ pub fn plan(draft: &mut Draft, key: &Key) {
     }
 }
 
-/// What was remembered of one driver says nothing of another.
+/// Updates which driver the plugin runs. If that changes, the previous driver's capabilities are forgotten.
 fn take_provider(draft: &mut Draft, plugin: &mut Plugin) {
     let provider = identity::provider(draft.view, plugin);
     let instances = draft.view.instances_of_plugin(&plugin.key());
@@ -86,7 +86,7 @@ fn referrer(draft: &Draft, plugin: &Key) -> Option<Ref> {
         .chain(all(view.attachments_of_plugin(plugin)))
         .chain(all(view.snapshots_of_plugin(plugin)))
         .chain(all(view.instances_of_plugin(plugin)));
-    // Only the status of a Plugin that is being deleted names one.
+    // Only the status of a Plugin that is being deleted names a referrer, so only then does the choice matter.
     if view.plugins.get(plugin).is_some_and(|plugin| plugin.is_deleting()) {
         draft.one_awaited(referrers)
     } else {
@@ -104,7 +104,7 @@ struct Count {
 struct Census {
     controllers: Count,
     nodes: Count,
-    /// The first instance or job that keeps a count short.
+    /// The first instance or job that keeps a healthy count below the expected one.
     shortfall: Option<Wait>,
 }
 
@@ -121,7 +121,7 @@ impl Census {
             } else {
                 job.spec.count as usize
             };
-            // The job's planner may not have told a surplus instance to stop yet; it counts no more than if it had.
+            // A surplus instance is not counted, even if the job's reconciler has not told it to stop yet.
             let counts = |instance: &&Arc<Allocation>| {
                 let node = || view.node(&instance.spec.node);
                 let belongs = if is_system {
@@ -133,7 +133,7 @@ impl Census {
             };
             let instances = view.allocations_of_job(&job.key());
             draft.count_reads(instances.len() + if is_system { view.count(Kind::Node) } else { 0 });
-            let (healthy, ailing): (Vec<_>, Vec<_>) =
+            let (healthy, unhealthy): (Vec<_>, Vec<_>) =
                 instances.iter().filter(counts).partition(|i| i.is_healthy_plugin());
             let healthy = healthy.len().min(expected);
             for (count, serves) in
@@ -145,7 +145,7 @@ impl Census {
                 }
             }
             if healthy < expected && census.shortfall.is_none() {
-                census.shortfall = Some(match ailing.first() {
+                census.shortfall = Some(match unhealthy.first() {
                     Some(new) if new.fingerprint().is_none() => {
                         waiting_on(draft, new, Reason::PluginStarting, "has not answered yet")
                     }
@@ -191,8 +191,8 @@ impl Census {
     }
 }
 
-/// Which steps a volume needs must not depend on who happens to be running, so what was advertised is kept until an
-/// instance in the same role says otherwise.
+/// Which steps a volume needs must not depend on which instances happen to be running, so what was advertised is kept
+/// until an instance in the same role says otherwise.
 fn remember_fingerprints(draft: &Draft, plugin: &mut Plugin) {
     let view = draft.view;
     let key = global(plugin.name());
@@ -210,7 +210,8 @@ fn remember_fingerprints(draft: &Draft, plugin: &mut Plugin) {
     let controller = newest(view.controllers_of_plugin(&key), PluginType::serves_controller);
     let node = newest(view.instances_of_plugin(&key), PluginType::serves_node);
     let status = &mut plugin.status;
-    // Some drivers advertise a controller service only from the instance that has it, so a declared one is waited for.
+    // Some drivers advertise a controller service only from the controller instance. So if a Job declares such an
+    // instance, Berth waits for its answer.
     let runs_controller =
         |job: &Arc<Job>| plugin_of(&job.spec.tasks).is_some_and(|role| role.r#type.serves_controller());
     let awaits_controller = controller.is_none() && view.jobs_running_plugin(&key).iter().any(runs_controller);

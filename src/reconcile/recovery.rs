@@ -1,5 +1,5 @@
-//! After a restore the records may be older than the world. Before anything moves, they are made to agree with what
-//! the nodes hold, so that an old backup cannot start a second writer.
+//! After a restore the records may be out of date. Before anything moves, they are made to agree with what the nodes
+//! hold, so that an old backup cannot start a second writer.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -50,13 +50,14 @@ pub fn plan(draft: &mut Draft, stored: &Epoch) {
     }
 }
 
-/// A fence says that a machine is off now, and the backup's may have been turned on since. Whether there was any.
+/// Lifts the fences in the restored records, and returns whether it lifted any. A fence says that a machine is off now,
+/// and a machine that was fenced in the backup may have been turned on since.
 fn lift_fences(draft: &mut Draft) -> bool {
     for fenced in draft.view.nodes.iter().filter(|node| node.spec.fenced) {
         let mut node = Node::clone(fenced);
         node.spec.fenced = false;
         node.metadata.generation = node.metadata.generation + 1;
-        // Each needs a place for its event too.
+        // Reserve room for the node's event too.
         draft.reserve(Cost::GUARD);
         if !draft.try_write(node) {
             break;
@@ -89,7 +90,8 @@ pub fn hold<S: Spec>(draft: &mut Draft, stored: &Record<S>) {
     draft.save(stored, record);
 }
 
-/// Repairs as much as fits in one transaction. Whatever is in doubt is stopped and detached, and starts afresh after recovery.
+/// Repairs as much as fits in one transaction. Whatever is in doubt is stopped and detached, and starts afresh after
+/// recovery.
 fn repair(draft: &mut Draft) {
     let view = draft.view;
     for node in view.nodes.iter() {
@@ -111,7 +113,8 @@ fn repair(draft: &mut Draft) {
             repaired.status.phase = AttachmentPhase::Detaching;
             to_stop.extend(attachment.status.claims.iter().map(|claim| claim.uid));
         }
-        // The attach may have been made, or undone, since the backup. So the detach is owed, and the attach is repeated.
+        // The attach may have been made, or undone, since the backup. So the detach is owed, and the attach is
+        // repeated.
         repaired.assume_attached();
         if repaired.spec.attach && repaired.status.phase == AttachmentPhase::Attached {
             repaired.status.phase = AttachmentPhase::Attaching;
@@ -128,7 +131,8 @@ fn repair(draft: &mut Draft) {
     }
 }
 
-/// Gives an attachment that the backup does not know a record, so that it is undone in order.
+/// Creates a record for an attachment that a node holds and the backup lacks, so that it is unmounted and detached in
+/// the usual order.
 fn adopt(draft: &mut Draft, held: &HeldVolume) {
     // Its name may be that of an earlier attachment, which has an undo of its own.
     let key = held.key.sibling(&fitted(&held.key.name, &short_digest(&held.uid, 6)));

@@ -10,16 +10,18 @@ use crate::view::global;
 
 pub fn may_exit(draft: &mut Draft, instance: &Allocation) -> Result<(), Wait> {
     let Some(role) = instance.spec.plugin() else { return Ok(()) };
-    // Only once its retirement is stored: until then a peer may count on it, and a call may be planned for it.
+    // An instance may exit only once its retirement is stored. Until then a peer may rely on it, and a call may be
+    // planned for it.
     if draft.view.allocations.get(&instance.key()).is_some_and(|stored| !stored.is_deleting()) {
         return Err(Wait::new(Reason::Retiring, "it has been told to stop"));
     }
-    // Another driver can undo nothing.
+    // An instance of another driver cannot undo anything for this plugin, so nothing depends on it.
     if draft.view.plugin(&role.name).is_some_and(|plugin| !identity::is_of_driver(instance, &plugin.status.provider)) {
         return Ok(());
     }
     let here = draft.view.allocations_on_node(&global(&instance.spec.node));
-    // A successor on the same node cannot answer before this one is dead, so being prepared has to do.
+    // A successor on the same node cannot answer until this instance has exited, so it is enough that the successor is
+    // prepared.
     let has_successor = |serves: fn(PluginType) -> bool| {
         let succeeds = |next: &CsiPlugin| next.name == role.name && serves(next.r#type);
         here.iter().any(|next| next.is_wanted() && next.status.prepared && next.spec.plugin().is_some_and(succeeds))
@@ -44,7 +46,8 @@ pub fn may_exit(draft: &mut Draft, instance: &Allocation) -> Result<(), Wait> {
     })
 }
 
-/// The records whose calls it is serving. Such a call would end without an answer, and hold up its opposite.
+/// The records whose calls the instance is serving. If it exited, such a call would get no answer, and its undo would
+/// have to wait for the landing window.
 fn callers(draft: &Draft, instance: &Allocation) -> BTreeSet<Ref> {
     let in_flight = draft.facts.calls.iter().filter(|(_, state)| state.result.is_none());
     in_flight
@@ -60,7 +63,7 @@ fn has_peer(draft: &Draft, instance: &Allocation, plugin: &Name) -> bool {
     })
 }
 
-/// The records whose undo needs a controller. A drain does not wait for deletions that nobody has asked for.
+/// The records whose undo needs a controller instance. A drain does not wait for deletions that nobody has asked for.
 fn owed_undos(draft: &mut Draft, instance: &Allocation, plugin: &Name) -> Vec<Ref> {
     let view = draft.view;
     let key = global(plugin);

@@ -8,11 +8,11 @@ use crate::view::{View, global};
 pub struct Route<'a> {
     /// Calls for one node go to one instance, since attaches to a machine can race for device names.
     pub node: Option<&'a Name>,
-    /// Spreads calls that are for no node.
+    /// Chooses the instance for a call that concerns no particular node, so that such calls are spread out.
     pub spread: u128,
     /// Where the disk is. A Monolith with topology serves only disks that it can reach.
     pub topology: &'a [Topology],
-    /// A retiring instance may serve it.
+    /// The call is an undo, so a retiring instance may serve it.
     pub is_undo: bool,
 }
 
@@ -47,14 +47,15 @@ pub fn route<'a>(draft: &mut Draft<'a>, plugin: &Name, route: &Route) -> Result<
     })
 }
 
-/// The place to which a Monolith with topology is confined.
+/// The topology of a Monolith instance, if it reports one. Such an instance serves only the disks that it can reach
+/// from there.
 pub fn confinement(instance: &Allocation) -> Option<&Topology> {
     let is_monolith = instance.spec.plugin()?.r#type == PluginType::Monolith;
     let topology = &instance.fingerprint()?.node.as_ref()?.topology;
     (is_monolith && !topology.is_empty()).then_some(topology)
 }
 
-/// Where the instance that served `call` is confined to.
+/// The [`confinement`] of the instance that served `call`, as a list that is empty if it has none.
 pub fn place_of(view: &View, call: &Call) -> Vec<Topology> {
     let instance = view.allocations_on_node(&global(&call.node)).iter().find(|it| it.id() == call.call.instance);
     instance.and_then(|instance| confinement(instance)).cloned().into_iter().collect()
@@ -64,7 +65,7 @@ pub fn can_reach(instance: &Allocation, disk: &[Topology]) -> bool {
     confinement(instance).is_none_or(|place| reaches(place, disk))
 }
 
-/// Whether each controller of the plugin sees only the disks around it.
+/// Whether each controller instance of the plugin sees only the disks within its own topology.
 pub fn is_node_local(view: &View, plugin: &Name) -> bool {
     let answered = view.controllers_of_plugin(&global(plugin)).iter().find(|instance| instance.fingerprint().is_some());
     answered.is_some_and(|instance| confinement(instance).is_some())

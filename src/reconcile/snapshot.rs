@@ -86,7 +86,8 @@ fn others_with_same_id<'a>(view: &'a View, snapshot: &Snapshot) -> Vec<&'a Snaps
     with_same_id.filter(|other| other.uid() != snapshot.uid()).collect()
 }
 
-/// An id belongs to the record that has it already, or asked first. A driver may give two Snapshots the same one.
+/// Succeeds unless another Snapshot has a better right to this one's id: it has the id already, or asked for it first.
+/// Two Snapshots can also clash because a driver gave both the same id.
 fn check_unrivalled(view: &View, snapshot: &Snapshot) -> Result<(), Wait> {
     let rank =
         |record: &Snapshot| (record.status.external_id.is_none(), record.metadata.creation_timestamp, record.uid());
@@ -108,7 +109,7 @@ fn adopt(draft: &mut Draft, snapshot: &mut Snapshot, plugin: &Name, id: Snapshot
         let origin = snapshot.status.origin.clone().unwrap_or_else(|| adopted_from(plugin));
         return Err(ask(draft, snapshot, &origin, Request::FindSnapshot { snapshot: id }).wait());
     }
-    // The plugin cannot be asked, so the first restore will tell.
+    // The driver cannot list snapshots, so only the first restore will show whether this one exists.
     let status = &mut snapshot.status;
     status.external_id = Some(id);
     status.ready_to_use = true;
@@ -137,7 +138,7 @@ fn origin(draft: &mut Draft, snapshot: &Snapshot) -> Result<SnapshotOrigin, Wait
     Ok(SnapshotOrigin { plugin, disk, secret: volume.secret(), topology: volume.topology().to_vec() })
 }
 
-/// The call is repeated until the snapshot is ready, which is how CSI asks after it.
+/// Plans CreateSnapshot. In CSI, the way to learn whether a snapshot is ready is to repeat that call.
 fn take(draft: &mut Draft, snapshot: &mut Snapshot, origin: SnapshotOrigin) -> Wait {
     let name = format!("berth-{}", snapshot.uid());
     let parameters = snapshot.spec.parameters.clone();
@@ -211,7 +212,8 @@ fn reclaim(draft: &mut Draft, snapshot: &mut Snapshot, origin: &SnapshotOrigin, 
     Ok(())
 }
 
-/// While the record stays, no other Snapshot can adopt what a late delete would destroy.
+/// Succeeds once no DeleteSnapshot can still land. While the record stays, no other Snapshot can adopt what a late
+/// delete would destroy.
 fn await_late_delete(draft: &mut Draft, snapshot: &Snapshot) -> Result<(), Wait> {
     let window = snapshot.status.call.window.filter(|_| snapshot.has_tried_to_delete());
     call::await_window(draft, window, "deletion waits: a DeleteSnapshot got no answer, and may still land")

@@ -7,8 +7,9 @@ use crate::api::{Timestamp, next_occurrence};
 
 /// Timers are monotonic, so a clock that is stepped forward is noticed only by looking at it.
 const LOOK_AT_CLOCK_EVERY: Duration = Duration::from_secs(60);
-/// After a step back, times that have been served are not served again, unless that would pause the schedule for
-/// longer than this, or for more than [`MOST_TIMES_SKIPPED`]. It then follows the new clock.
+/// After the clock is set back, scheduled times that have already been served are not served again. If that would pause
+/// the schedule for longer than this, or skip more than [`MOST_TIMES_SKIPPED`] times, the schedule follows the new
+/// clock instead.
 const LONGEST_PAUSE: Duration = Duration::from_secs(3 * 3600);
 const MOST_TIMES_SKIPPED: usize = 3;
 
@@ -20,7 +21,8 @@ pub struct Timetable<'a> {
 }
 
 impl Timetable<'_> {
-    /// Whether `next` has come, and moves it on. Times missed while no controller ran count as one.
+    /// Returns whether `next` has come, and sets it to the next scheduled time. Times missed while no controller ran
+    /// count as one.
     pub fn is_due(&self, draft: &mut Draft, next: &mut Option<Timestamp>) -> bool {
         let has_come = next.is_some_and(|next| next <= draft.now);
         // Once `next` has been moved to before the time last served, the schedule follows the new clock.

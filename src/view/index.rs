@@ -6,7 +6,8 @@ use foldhash::HashMap;
 
 use crate::api::{Key, Record, Spec};
 
-/// Each group is a vector in key order: most hold one record, and a tree for each would outweigh the records.
+/// Each group is a vector in key order: most groups hold one record, and a tree for each would take more memory than
+/// the records.
 pub struct Index<S: Spec>(HashMap<Key, Vec<Arc<Record<S>>>>);
 
 impl<S: Spec> Default for Index<S> {

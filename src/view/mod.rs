@@ -27,7 +27,8 @@ macro_rules! view {
             revision: Revision,
             $(pub $table: Table<$spec>,)+
             $($($index: Index<$spec>,)*)+
-            /// Records other than a Job's own, which the indexes by job already find.
+            /// The records of each owner, by the owner's uid. Allocations and JobVersions are left out, since the
+            /// indexes by job already find them.
             dependents: HashMap<Uid, BTreeSet<Ref>>,
             events_by_age: BTreeSet<(Revision, Key)>,
         }
@@ -177,13 +178,14 @@ impl View {
         self.epoch().is_some_and(|epoch| epoch.spec.recovering)
     }
 
-    /// The records that name `owner` as theirs, other than Allocations and JobVersions.
+    /// The records that name `owner` as their owner, other than Allocations and JobVersions.
     pub fn dependents(&self, owner: Uid) -> impl Iterator<Item = &Ref> {
         self.dependents.get(&owner).into_iter().flatten()
     }
 
-    /// The time to stamp on a deletion that is asked for `now`. A source stays for the copies that were applied before
-    /// its deletion, so the stamp is never earlier than theirs, even if the clock has been set back.
+    /// The `deletionTimestamp` for a deletion that is asked for `now`. A source is kept for the Volumes that asked to
+    /// be copied from it before its deletion. The timestamp is therefore never earlier than their creation, even if the
+    /// clock has been set back.
     pub fn deletion_time(&self, target: &Ref, now: Timestamp) -> Timestamp {
         let copies = match target.kind {
             Kind::Volume => self.volumes_to_clone(&target.key()),

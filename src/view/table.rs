@@ -8,7 +8,8 @@ use foldhash::HashMap;
 
 use crate::api::{Key, Name, Record, Spec};
 
-/// Planning is mostly look-ups, which a tree of strings makes slow, so the order is kept beside the records.
+/// Planning is mostly look-ups, which are slow in a tree with string keys. So the records are in a hash map, and their
+/// order is kept in a separate set.
 pub struct Table<S: Spec> {
     records: HashMap<Key, Arc<Record<S>>>,
     order: BTreeSet<Key>,

@@ -1,24 +1,24 @@
-//! Whether a copy's volumes have anywhere to go when its node is drained. The caller supplies the other records.
+//! Whether an allocation's volumes have anywhere to go when its node is drained. The caller supplies the other records.
 
 use crate::api::{Allocation, Job, JobSpec, JobType, Key, Node, Volume, reaches};
 
 /// With the value `true` on a Node, its drain or deletion is accepted even where a volume has nowhere else to go.
 pub const FORCE_DRAIN_ANNOTATION: &str = "berth.dev/force-drain";
 
-/// The volumes that the allocation's replacement will need. Only a Service job's copy is replaced by a drain.
+/// The volumes that the allocation's replacement will need. A drain replaces only the allocations of Service jobs.
 pub fn movable_volumes(allocation: &Allocation) -> impl Iterator<Item = Key> {
     let is_replaced = allocation.spec.r#type == JobType::Service && !allocation.status.phase.is_finished();
     let volumes = allocation.spec.volumes.iter().filter(move |used| is_replaced && !used.ephemeral);
     volumes.map(|used| allocation.key().sibling(&used.name))
 }
 
-/// Why a copy of `job` with these volumes could run on none of `nodes`.
+/// Why an allocation of `job` with these volumes could run on none of `nodes`.
 pub fn why_stranded<'a>(job: &Job, volumes: impl Iterator<Item = &'a Volume>, nodes: Vec<&Node>) -> Option<String> {
     let (volume, why) = obstacle(&job.spec, volumes, nodes)?;
     Some(format!("{} of job/{}: {why}", volume.reference(), job.key()))
 }
 
-/// The first of a copy's volumes that leaves it none of `nodes`.
+/// The first of an allocation's volumes that rules out the last of `nodes`, and why.
 fn obstacle<'a>(
     job: &JobSpec,
     volumes: impl Iterator<Item = &'a Volume>,

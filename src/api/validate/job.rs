@@ -96,7 +96,7 @@ fn plugin(faults: &mut Faults, job: &JobSpec) {
     }
 }
 
-/// The tasks of a copy run on one node, so they cannot publish one port twice.
+/// The tasks of an allocation run on one node, so they cannot publish one port twice.
 fn ports(faults: &mut Faults, job: &JobSpec) {
     let mut taken = BTreeSet::new();
     for (index, task) in job.tasks.iter().enumerate().filter(|(_, task)| !task.init) {

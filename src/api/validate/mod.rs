@@ -1,6 +1,7 @@
 //! What makes a record acceptable: its shape, its rules, and what may change once it is stored.
 //!
-//! Everything here looks only at the records that it is given, so that it also works offline. No message quotes a sensitive value.
+//! Everything here looks only at the records that it is given, so that it also works offline. No message quotes a
+//! sensitive value.
 
 mod drain;
 mod job;
@@ -127,7 +128,8 @@ fn at_least(span: Span, millis: u64) -> Verdict {
 }
 
 fn schedule(faults: &mut Faults, at: impl Display, cron: &str, time_zone: Option<&str>) {
-    // A fixed day keeps this pure. It also catches a schedule that never comes, such as one for 30 February.
+    // Starting from a fixed day avoids reading the clock. The search also catches a schedule that never comes, such as
+    // one for 30 February.
     const SOME_DAY: Timestamp = Timestamp::from_millis(1_767_225_600_000);
     match next_occurrence(cron, time_zone, SOME_DAY) {
         Ok(_) => {}

@@ -1,9 +1,9 @@
-//! Names, labels and paths. No name that passes can steer a path or a store key.
+//! Names, labels and paths. A name that passes is safe to use as part of a file path or a store key.
 
 use super::{Faults, Verdict, at_most};
 use crate::api::{API_VERSION, Kind, Labels, Metadata, limits};
 
-/// Checks the name of a record of `kind`. A job's is one label of its DNS name.
+/// Checks the name of a record of `kind`. A job's name becomes one label of its DNS name, so it may have no dots.
 pub fn check_name(kind: Kind, name: &str) -> Result<(), String> {
     if kind == Kind::Job { dns_label(name) } else { dns_name(name) }
 }
@@ -135,7 +135,8 @@ fn path(path: &str) -> Verdict {
     if parts(path).contains(&"..") { Err(format!("{path:?} must not contain \"..\"")) } else { Ok(()) }
 }
 
-/// Where something is put for a task: below its working folder or the root, and neither of those itself.
+/// Checks a path at which a file or mount is put for a task. It must lie below the task's working folder or below the
+/// root, and may not be either of those itself.
 pub(super) fn target_path(target: &str) -> Verdict {
     path(target)?;
     match parts(target)[..] {

@@ -1,4 +1,5 @@
-//! From JSON to a typed record. The schema is walked first, since serde stops at one fault and words it for programmers.
+//! From JSON to a typed record. The schema is walked first, since serde stops at one fault and its messages are written
+//! for programmers.
 
 use serde_json::{Map, Value, json};
 
@@ -35,7 +36,7 @@ pub fn parse(kind: Kind, mut value: Value) -> Result<Object, Vec<FieldError>> {
 pub fn parse_with_status(kind: Kind, mut value: Value) -> Result<Object, Vec<FieldError>> {
     let mut walk = Walk { faults: Faults::default(), is_secret: kind == Kind::Secret };
     if let Some(record) = value.as_object_mut() {
-        // Of another system's record, only this is worth saying.
+        // If the record is meant for another system, its other faults are not worth reporting.
         check_type(kind, record).map_err(|error| vec![error])?;
         tidy(kind, record);
     }
@@ -70,7 +71,7 @@ fn tidy(kind: Kind, record: &mut Map<String, Value>) {
 
 struct Walk {
     faults: Faults,
-    /// A value may have been put anywhere by mistake, so none is quoted.
+    /// The record is a Secret. A sensitive value may have been put in any field by mistake, so no value is quoted.
     is_secret: bool,
 }
 
@@ -84,7 +85,7 @@ impl Walk {
                 }
                 return;
             }
-            // One alternative needs no list around it.
+            // A single topology may be written without a list around it.
             ("array", Value::Object(_)) if at.ends_with(".topology") => return self.value(at, value, &schema["items"]),
             ("string", Value::String(text)) => spelling(text, schema),
             ("string", Value::Number(number)) if schema.get("format").is_some() => {

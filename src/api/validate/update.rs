@@ -5,7 +5,7 @@ use crate::api::{
     Attempts, ConditionType, LastCall, Method, Object, Size, Snapshot, SnapshotSpec, Volume, VolumeSpec, VolumeTemplate,
 };
 
-/// Checks a change from `old`, whose status says how much of it is already real. It does not repeat [`validate`].
+/// Checks a change from `old`, whose status says what already exists in the storage. It does not repeat [`validate`].
 pub fn validate_update(old: &Object, new: &Object) -> Result<(), Vec<FieldError>> {
     let mut faults = Faults::default();
     match (old, new) {
@@ -24,8 +24,8 @@ pub fn validate_update(old: &Object, new: &Object) -> Result<(), Vec<FieldError>
     faults.finish()
 }
 
-/// Checks a change to a job's template number `index` against a Volume that was made from it. What only steers where
-/// and from what later disks are made may change.
+/// Checks a change to a job's template number `index` against a Volume that was made from it. Fields that only affect
+/// the location and the source of future disks may change.
 pub fn validate_template_update(
     index: usize,
     old: &VolumeTemplate,
@@ -53,12 +53,13 @@ fn may_have_disk(volume: &Volume) -> bool {
     volume.disk_state().may_exist() || volume.status.call.window.is_some()
 }
 
-/// Its origin is stored before the first call, and forgotten once that is known to have made nothing.
+/// A Snapshot's origin is stored before the first call, and is cleared once that call is known to have made nothing.
 fn may_be_taken(snapshot: &Snapshot) -> bool {
     snapshot.status.external_id.is_some() || snapshot.status.origin.is_some()
 }
 
-/// Only a refusal says that a call had no effect, and only once no earlier one can land.
+/// Whether an unfinished growth may have taken effect. Only a refusal proves that it has not, and only once no earlier
+/// attempt can still land.
 fn may_have_grown(call: &Attempts) -> bool {
     match call.last {
         LastCall::Unconfirmed(method) => method == Method::ControllerExpandVolume,
@@ -71,8 +72,8 @@ fn changed<const N: usize>(fields: [(&'static str, bool); N]) -> impl Iterator<I
     fields.into_iter().filter(|(_, differs)| *differs).map(|(field, _)| field)
 }
 
-/// The fields that differ, of those that say what kind of disk it is. Every field is named here, so that the compiler
-/// asks of a new one whether it may change once there is a disk.
+/// The changed fields, among those that are fixed once there is a disk. The pattern names every field, so that adding
+/// one fails to compile until someone decides whether it may change.
 fn fixed_changes(old: &VolumeSpec, new: &VolumeSpec) -> impl Iterator<Item = &'static str> + use<> {
     let VolumeSpec {
         plugin,
@@ -125,7 +126,7 @@ fn volume(faults: &mut Faults, volume: &Volume, new: &VolumeSpec) {
     }
 }
 
-/// A growth can be taken back only while it is known not to have happened.
+/// Checks a lowered capacity. A request to grow can be withdrawn only while the disk is known not to have grown.
 fn lowered(volume: &Volume, capacity: Option<Size>) -> Verdict {
     let status = &volume.status;
     let name = volume.reference();

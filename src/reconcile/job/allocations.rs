@@ -18,9 +18,9 @@ use crate::words::counted;
 
 /// On an Allocation: the nodes on which earlier allocations kept failing.
 const FAILED_ON_ANNOTATION: &str = "berth.dev/failed-on";
-/// On a plugin instance: the uid of the one that serves on until this one is prepared.
+/// On a plugin instance: the uid of its predecessor, which keeps serving until this instance is prepared.
 const SUCCEEDS_ANNOTATION: &str = "berth.dev/succeeds";
-/// Each stop rests on the Allocation's revision, and a transaction with very many would seldom land.
+/// Each stop is guarded by the Allocation's revision, and a transaction with very many guards would seldom commit.
 const STOPS_PER_STEP: usize = 64;
 /// How many nodes one step may read before it lets other jobs have a turn.
 const NODES_PER_STEP: usize = 50_000;
@@ -35,7 +35,7 @@ pub struct Vacancy {
     /// The node to stay on, if it still fits.
     pub rather_on: Option<Name>,
     pub failed_on: Vec<Name>,
-    /// The allocation that it is placed beside, and takes over from.
+    /// The allocation that the new one is placed beside, and takes over from.
     pub succeeds: Option<Uid>,
 }
 
@@ -47,7 +47,7 @@ pub struct JobAllocations<'a> {
     stopped: HashSet<Uid>,
     started: Vec<Name>,
     placer: Option<Placer<'a>>,
-    /// The node that this step chose for each volume that its allocations must share on one.
+    /// The node that this step chose for each volume, for volumes that can be shared only on a single node.
     pub shared_on: HashMap<Name, Name>,
     /// The most that stopping one allocation and starting another can add to the transaction.
     replacement_cost: Cost,
@@ -58,7 +58,7 @@ impl<'a> JobAllocations<'a> {
         let all = draft.view.allocations_of_job(&job.key());
         draft.count_reads(all.len());
         let all: Vec<_> = all.iter().filter(|allocation| allocation.metadata.is_owned_by(job.uid())).collect();
-        // Each stop rewrites an allocation, and an older version's may be the larger.
+        // Each stop rewrites an allocation, and an allocation of an older version may be larger than a new one.
         let older: BTreeMap<_, _> = all
             .iter()
             .filter(|allocation| allocation.spec.version != version)
@@ -88,14 +88,15 @@ impl<'a> JobAllocations<'a> {
         self.all.iter().copied().filter(|allocation| self.is_wanted(allocation))
     }
 
-    /// Whether the step can take one more replacement. If not, its commit brings another step.
+    /// Whether the step can take one more replacement. If not, the job is planned again once this step is committed.
     pub fn has_room(&self, draft: &Draft) -> bool {
         draft.has_room(self.replacement_cost)
             && self.stopped.len() < STOPS_PER_STEP
             && (!draft.has_writes() || self.placer.as_ref().is_none_or(|placer| placer.nodes_read < NODES_PER_STEP))
     }
 
-    /// Whether an allocation might fit where others have not, and there is time to find out: each has volumes of its own.
+    /// Whether to try another allocation after others have found no node. With volume templates each has volumes of its
+    /// own, so it might fit. It is tried only while the step may still read more nodes.
     pub fn may_differ(&self) -> bool {
         !self.job.spec.volume_templates.is_empty()
             && self.placer.as_ref().is_none_or(|placer| placer.nodes_read < NODES_PER_STEP)
@@ -119,7 +120,8 @@ impl<'a> JobAllocations<'a> {
             .get_or_insert_with(|| Placer::new(draft, &self.job.spec.spread, wanted.map(|allocation| &***allocation)))
     }
 
-    /// Finds a node for the allocation. `beside` is an allocation in the same place that it will replace, and that does not count.
+    /// Finds a node for the vacancy. `beside` is the allocation that the new one will replace, which does not count
+    /// towards the spread.
     pub fn place(
         &mut self,
         draft: &mut Draft<'a>,

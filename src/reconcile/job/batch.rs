@@ -69,7 +69,8 @@ fn begin_if_asked(draft: &mut Draft, allocations: &JobAllocations, status: &mut 
                     format!("run {} is still under way, so a scheduled one is skipped", last.number),
                 );
             }
-            // A run that has got nowhere starts over with the corrected version; one that is at work is left to finish.
+            // A run in which no allocation has started begins again with the new version. Any other run is left to
+            // finish.
             let is_at_work = |allocation: &&Arc<Allocation>| {
                 allocation.spec.run == last.number
                     && matches!(
@@ -169,9 +170,9 @@ fn tend<'a>(
     if kept(AllocationPhase::Succeeded).next().is_some() {
         return Progress::Succeeded;
     }
-    // One that was told to stop counts until it has: nothing of this index runs twice at once.
+    // An allocation that was told to stop counts until it has finished, so that no index runs twice at once.
     if let Some(allocation) = tries.iter().find(|allocation| !allocation.status.phase.is_finished()) {
-        return Progress::Waiting(watch_over(draft, allocations, allocation));
+        return Progress::Waiting(keep_or_stop(draft, allocations, allocation));
     }
     let failures = as_count(kept(AllocationPhase::Failed).count());
     if failures > allocations.job.spec.retries.unwrap_or(DEFAULT_RETRIES) {
@@ -184,7 +185,8 @@ fn tend<'a>(
         let remaining = pause.saturating_sub(moments::since_finished(draft, last));
         if !remaining.is_zero() {
             moments::wake_after(draft, remaining);
-            // The time is for people. It comes from the record, so that planning again stores nothing.
+            // This time is only for display. It is derived from the record and not from the clock, so that planning
+            // again changes nothing.
             let shown = moments::recorded_finish(last).unwrap_or_default() + pause;
             let wait = waiting_on(draft, last, Reason::RunInProgress, "has failed, and is tried again");
             return Progress::Waiting(wait.until(shown));
@@ -193,7 +195,7 @@ fn tend<'a>(
     if !may_place {
         return Progress::Waiting(Wait::new(Reason::RunInProgress, "copies are being placed"));
     }
-    // A node on which it could not even start may lack its program, so any other comes first.
+    // A node on which an earlier try could not even start may lack the program, so other nodes are tried first.
     let failed_on = kept(AllocationPhase::Failed)
         .filter(|allocation| !has_begun(allocation))
         .map(|allocation| allocation.spec.node.clone());
@@ -210,9 +212,10 @@ fn has_begun(allocation: &Allocation) -> bool {
         || allocation.status.tasks.iter().any(|task| task.started_at.is_some())
 }
 
-/// A drain lets a running allocation finish. One on a lost node may still be running, so it is given up only when the node
-/// is fenced or its volumes are taken from it.
-fn watch_over<'a>(
+/// Stops an unfinished allocation if it cannot stay on its node, and returns what the job waits for. A drain lets a
+/// running allocation finish. An allocation on a lost node may still be running, so it is given up only when the node
+/// is fenced or its volumes can be taken from it.
+fn keep_or_stop<'a>(
     draft: &mut Draft<'a>,
     allocations: &mut JobAllocations<'a>,
     allocation: &'a Arc<Allocation>,

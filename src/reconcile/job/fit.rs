@@ -1,4 +1,4 @@
-//! Whether one allocation fits one node, on reported facts.
+//! Whether one allocation fits one node, going by what the node has reported.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -15,7 +15,7 @@ pub struct Needs<'a> {
     pub job: &'a Job,
     pub index: u32,
     pub volumes: Vec<VolumeNeed>,
-    /// Nodes on which it has kept failing.
+    /// Nodes on which earlier allocations kept failing.
     pub avoid: &'a [Name],
 }
 
@@ -23,7 +23,7 @@ pub struct VolumeNeed {
     pub used: VolumeUse,
     /// From where the disk can be reached, or may be made. Each list must be satisfied.
     pub topologies: [Vec<Topology>; 2],
-    /// The one node on which others share it.
+    /// The node on which other allocations use the volume, if it can be shared only on a single node.
     pub shared_on: Option<Name>,
 }
 
@@ -73,7 +73,8 @@ impl fmt::Display for Obstacle {
     }
 }
 
-/// `no node can take allocation 0: 2 nodes cordoned, 1 node short of memory`
+/// The wait of an allocation that fits nowhere, such as
+/// `no node can take copy 0: 2 nodes cordoned, 1 node short of memory`.
 pub fn unplaceable(what: &str, obstacles: &BTreeMap<Obstacle, usize>) -> Wait {
     let reasons: Vec<_> =
         obstacles.iter().map(|(obstacle, nodes)| format!("{} {obstacle}", counted(*nodes, "node"))).collect();
@@ -103,7 +104,7 @@ pub fn fits(draft: &Draft, needs: &Needs, node: &Node, placed: &[Allocation]) ->
         reach(node, need)?;
         within_limit(draft, needs, need, node, neighbours.clone())?;
     }
-    // The allocation that this one replaces makes way before it starts.
+    // The allocation that this one replaces stops before this one starts, so it does not compete with it.
     let is_predecessor = |other: &Allocation| {
         other.spec.job == *needs.job.name()
             && other.metadata.namespace == needs.job.metadata.namespace
@@ -128,7 +129,7 @@ fn reach(node: &Node, need: &VolumeNeed) -> Result<(), Obstacle> {
     })
 }
 
-/// A volume that is still detaching keeps its place.
+/// Checks the driver's limit on the volumes of one node. A volume that is still detaching counts towards it.
 fn within_limit<'a>(
     draft: &'a Draft,
     needs: &'a Needs,
@@ -155,7 +156,8 @@ fn within_limit<'a>(
 
 fn share<'a>(job: &Job, node: &Node, neighbours: impl Iterator<Item = &'a Allocation> + Clone) -> Result<(), Obstacle> {
     let tasks = &job.spec.tasks;
-    // The agent makes a newcomer wait for the port or plugin role of one that is on its way out.
+    // Allocations that are stopping are left out, since the agent makes a new allocation wait until their port or
+    // plugin role is free.
     let staying = neighbours.clone().filter(|other| !other.is_deleting());
     if let Some(role) = plugin_of(tasks).filter(|role| role.r#type.serves_node()) {
         let mut roles = staying.clone().filter_map(|other| other.spec.plugin());
@@ -177,7 +179,7 @@ fn share<'a>(job: &Job, node: &Node, neighbours: impl Iterator<Item = &'a Alloca
     refuse(exceeds(|resources| resources.memory.map(Size::bytes)), || Obstacle::Memory)
 }
 
-/// Init tasks run one at a time, before the rest.
+/// The most of a resource that the tasks need at once. Init tasks run one at a time, before the rest.
 fn demand(tasks: &[Task], amount: fn(&Resources) -> Option<u64>) -> u64 {
     let amounts =
         |init: bool| tasks.iter().filter(move |task| task.init == init).filter_map(|task| amount(&task.resources));

@@ -32,7 +32,8 @@ pub fn plan<'a>(draft: &mut Draft<'a>, stored: &'a Job) {
     draft.set_ready(&mut job, verdict);
 
     if draft.has_writes() {
-        // Placing always writes the Job, so a transaction whose outcome is unknown and its repeat cannot both land.
+        // A step with other writes also writes the Job. If its outcome is unknown and it is planned again, the guard on
+        // the Job ensures that only one of the two transactions commits.
         draft.write(stored.clone());
     } else {
         draft.coalesce();

@@ -10,15 +10,17 @@ use super::fit::{Needs, Obstacle, fits};
 use crate::api::{Allocation, JobType, Name, Node, Spread};
 use crate::reconcile::draft::Draft;
 
-/// Copies of the job in the node's domain, then allocations on the node.
+/// The number of the job's allocations in the node's spread domain, and then the number of all allocations on the node.
+/// Lower is better.
 type Score = (usize, usize);
 
-/// Nodes are drawn from the ranking by load only until none that is left could win, so placing an allocation on a large
-/// cluster reads a few nodes, not all.
+/// Nodes are drawn from the ranking by load only until no remaining node could have a better score, so placing an
+/// allocation on a large cluster reads a few nodes, not all.
 pub struct Placer<'a> {
     spread: &'a Spread,
     undrawn: Peekable<Box<dyn Iterator<Item = &'a (usize, Name)> + 'a>>,
-    /// With the load that each had before this step. A score here may be too low, never too high.
+    /// The nodes drawn so far, each with its score and the load that it had before this step. A score here may be too
+    /// low, but never too high.
     drawn: BinaryHeap<Reverse<(Score, &'a Name, usize)>>,
     allocations: HashMap<Option<&'a Name>, usize>,
     placed: HashMap<Name, Vec<Allocation>>,
@@ -46,7 +48,7 @@ impl<'a> Placer<'a> {
         if self.spread.by == Spread::BY_NODE { Some(node.name()) } else { node.metadata.labels.get(&self.spread.by) }
     }
 
-    fn copies_near(&self, node: &'a Node) -> usize {
+    fn allocations_in_domain(&self, node: &'a Node) -> usize {
         self.allocations.get(&self.domain(node)).copied().unwrap_or(0)
     }
 
@@ -79,7 +81,7 @@ impl<'a> Placer<'a> {
         match self.domain(node) {
             _ if !self.spread.required || needs.job.spec.r#type == JobType::System => Ok(()),
             None => Err(Obstacle::NoSpreadLabel(self.spread.by.clone())),
-            Some(_) if self.copies_near(node) > 0 => Err(Obstacle::Spread(self.spread.by.clone())),
+            Some(_) if self.allocations_in_domain(node) > 0 => Err(Obstacle::Spread(self.spread.by.clone())),
             Some(_) => Ok(()),
         }
     }
@@ -103,14 +105,14 @@ impl<'a> Placer<'a> {
     fn next_best(&mut self, draft: &Draft<'a>) -> Option<(&'a Node, (Score, &'a Name, usize))> {
         loop {
             let best = self.drawn.peek().map(|Reverse((score, ..))| *score);
-            let (claimed, name, load) =
+            let (queued_score, name, load) =
                 match self.undrawn.next_if(|(load, _)| best.is_none_or(|best| (0, *load) < best)) {
                     Some((load, name)) => ((0, *load), name, *load),
                     None => self.drawn.pop()?.0,
                 };
             let Some(node) = draft.view.node(name) else { continue };
-            let score = (self.copies_near(node), load + self.placed_on(name).len());
-            if score <= claimed {
+            let score = (self.allocations_in_domain(node), load + self.placed_on(name).len());
+            if score <= queued_score {
                 return Some((node, (score, name, load)));
             }
             self.nodes_read += 1;

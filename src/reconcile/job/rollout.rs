@@ -13,11 +13,12 @@ use crate::reconcile::moments;
 
 /// A task that fails this often in a row is tried on another node.
 const FAILURES_BEFORE_MOVING: u32 = 4;
-/// After this many nodes, the fault is taken to be the job's.
+/// After this many moves, the fault is taken to lie with the job and not with its nodes.
 const MOST_MOVES: usize = 3;
 /// An allocation that has just crashed must stay ready this long before it counts as available.
 const STEADY_AFTER_CRASH: Duration = Duration::from_secs(10);
-/// How many allocations one step tries to place in vain. Their reasons are much alike.
+/// How many failed placements one step makes before it stops trying. Further ones would mostly fail for the same
+/// reasons.
 const MOST_REFUSALS: usize = 16;
 
 /// One index of a Service job, or one node of a System job.
@@ -75,7 +76,7 @@ pub fn plan<'a>(
     }
 }
 
-/// How much a wait tells a user. A Job shows the first of its most telling ones.
+/// How useful a wait is to a user. A Job shows the first of the waits that rank highest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Urgency {
     AllocationIsStarting,
@@ -91,7 +92,7 @@ fn urgency(draft: &Draft, wait: &Wait) -> Urgency {
     }
 }
 
-/// The slots that should be filled, with their allocations. Copies that belong in none are stopped.
+/// The slots that should be filled, with their allocations. Allocations that belong in no slot are stopped.
 fn slots<'a>(draft: &mut Draft<'a>, allocations: &mut JobAllocations<'a>) -> Vec<Slot<'a>> {
     let job = allocations.job;
     let view = draft.view;
@@ -161,7 +162,7 @@ fn is_available(draft: &mut Draft, allocations: &JobAllocations, slot: &Slot) ->
     remaining.is_zero()
 }
 
-/// The agent forgives a task once it has run steadily.
+/// Whether a task has failed lately. The agent resets `failures` once the task has run steadily.
 fn has_crashed(allocation: &Allocation) -> bool {
     allocation.status.tasks.iter().any(|task| task.failures > 0)
 }
@@ -171,7 +172,7 @@ fn is_out_of_service(draft: &Draft, slot: &Slot) -> bool {
     slot.vacancy.only_on.as_ref().and_then(|node| draft.view.node(node)).is_some_and(|node| node.is_lost())
 }
 
-/// A reason to replace the allocation that can wait for the budget.
+/// Why the allocation should be replaced, if the reason is one that can wait for `maxUnavailable` to allow it.
 fn reason_to_move(draft: &Draft, allocations: &JobAllocations, allocation: &Allocation) -> Option<&'static str> {
     let node = draft.view.node(&allocation.spec.node)?;
     if node.is_draining() {
@@ -214,7 +215,8 @@ impl<'a> Rollout<'a, '_> {
                 return Err(not_ready(draft, allocation));
             }
             volumes::can_be_given_up(draft, allocation).inspect_err(|wait| draft.follow_wait(wait))?;
-            // Without another place to go, a node that returns should find its allocation still wanted.
+            // The allocation is stopped only if its replacement has a node. Otherwise it stays wanted, and runs on if
+            // its node returns.
             let placed = self
                 .allocations
                 .place(draft, &slot.vacancy, Some(allocation))
@@ -230,18 +232,21 @@ impl<'a> Rollout<'a, '_> {
             return self.move_if_failing(draft, slot, allocation);
         };
         let is_plugin = allocation.spec.plugin().is_some();
-        // A retiring plugin instance goes on serving, and those that share a node's volume can only leave together.
-        let is_free =
+        // Some replacements do not count against `maxUnavailable`. An allocation that is not ready is down already. In
+        // a drain, a retiring plugin instance keeps serving, and allocations that share a volume on the node can only
+        // leave together.
+        let is_exempt =
             !allocation.is_ready() || node.is_draining() && (is_plugin || volumes::moves_in_company(draft, allocation));
-        if !is_free {
-            // An allocation that has only just become ready is counted already.
+        if !is_exempt {
+            // An allocation that has only just become ready is still counted in `self.unavailable`.
             let unavailable = self.unavailable + usize::from(is_available(draft, self.allocations, slot));
             if unavailable > self.allocations.job.spec.update.max_unavailable as usize {
                 return readiness(draft, allocation);
             }
             self.unavailable = unavailable;
         }
-        // A failing allocation may have been moved in beside another, so its place is not worth keeping.
+        // The replacement prefers the same node, unless this allocation was moved there after failures. That move may
+        // have put it beside another allocation of the job.
         let rather_on = allocations::failed_on(allocation).is_empty().then(|| allocation.spec.node.clone());
         let mut vacancy = Vacancy { rather_on, ..slot.vacancy.clone() };
         if node.is_draining() || !allocation.is_ready() {
@@ -268,7 +273,7 @@ impl<'a> Rollout<'a, '_> {
         Err(self.allocations.fill(draft, vacancy))
     }
 
-    /// A plugin instance serves on until its successor has its image, so a bad tag breaks no mount.
+    /// A plugin instance keeps serving until its successor has its image, so a bad tag breaks no mount.
     fn hand_over(&mut self, draft: &mut Draft<'a>, old: &Arc<Allocation>, new: &Arc<Allocation>) -> Wait {
         let is_in_service = draft
             .view
@@ -363,7 +368,7 @@ fn progress(
     Err(wait)
 }
 
-/// A new allocation whose readiness check has not passed for this long stalls the rollout, until it does.
+/// A new allocation whose readiness check has not passed for this long stalls the rollout, until the check passes.
 const OVERDUE_AFTER: Duration = Duration::from_secs(30);
 
 fn is_overdue(draft: &Draft, allocation: &Allocation) -> bool {

@@ -63,7 +63,7 @@ pub fn ensure(
     Ok(())
 }
 
-/// The fields of a template that are carried to its Volumes one by one.
+/// The fields of a template that are applied to its Volumes one by one.
 #[derive(Clone, Copy, PartialEq)]
 enum Field {
     Reclaim,
@@ -131,7 +131,7 @@ impl Field {
     }
 }
 
-/// The annotation by which a Volume remembers what its template said when it was last carried over.
+/// The annotation in which a Volume records its template's fields as they were last applied to it.
 fn template_digest(job: &Job, template: &VolumeTemplate) -> String {
     let mut digests = vec![short_digest(&(job.key(), &template.spec), 10)];
     digests.extend(Field::STORED_ORDER.map(|field| field.digest(job, &template.spec)));
@@ -149,7 +149,7 @@ fn job_with_template_for(draft: &Draft, volume: &Volume) -> Option<Ref> {
     job.spec.template(labels.get(TEMPLATE_LABEL)?).map(|_| job.reference())
 }
 
-/// Carries a change of a template to its Volumes, those that a scale-down left included.
+/// Applies a change of a template to its Volumes, including those that a scale-down has left behind.
 pub fn propagate(draft: &mut Draft, job: &Job) {
     let volumes = draft.view.volumes_of_job(&job.key());
     draft.count_reads(volumes.len());
@@ -177,7 +177,8 @@ fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Optio
         wanted.reclaim = stored.spec.reclaim;
     }
     let spec = &mut volume.spec;
-    // Only what the template has changed: raising its capacity must not undo a Volume's own `reclaim: Retain`.
+    // Copy only the fields that the template has changed. Raising its capacity, for example, must not undo a Volume's
+    // own `reclaim: Retain`.
     let copied = stored.metadata.annotations.get(TEMPLATE_DIGEST_ANNOTATION).map_or("", String::as_str);
     let has_changed = |field: Field| field.digest_in(copied).is_some_and(|was| Some(was) != field.digest_in(digest));
     copy_if(has_changed(Field::Reclaim), &mut spec.reclaim, wanted.reclaim);
@@ -186,7 +187,8 @@ fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Optio
     copy_if(has_changed(Field::MountFlags), &mut spec.mount_flags, wanted.mount_flags);
     copy_if(has_changed(Field::Snapshots), &mut spec.snapshots, wanted.snapshots);
     if stored.disk().is_none() && !stored.disk_state().may_exist() {
-        // A Volume that was given a source is somebody's restore, whatever the template comes to say.
+        // A user who gave the Volume a source of its own is restoring data, so the template must not replace that
+        // source.
         let own_source = spec.source.as_ref().map(|source| short_digest(source, 6));
         let has_own_source = own_source.is_some_and(|own| Field::Source.digest_in(copied) != Some(own.as_str()));
         copy_if(has_changed(Field::Source) && !has_own_source, &mut spec.source, wanted.source);

@@ -78,7 +78,7 @@ impl<'a> JobAllocations<'a> {
         let beside_source = if is_made { Vec::new() } else { source_topology(view, &key, &spec).to_vec() };
         let access = spec.access_mode.access();
         let shared_on = is_shared_on_one_node(spec.access_mode)
-            .then(|| self.shared_on.get(&name).cloned().or_else(|| self.sharer(draft, &key, None)));
+            .then(|| self.shared_on.get(&name).cloned().or_else(|| self.shared_node(draft, &key, None)));
         let used = VolumeUse {
             name,
             plugin: spec.plugin,
@@ -89,20 +89,24 @@ impl<'a> JobAllocations<'a> {
         Ok(VolumeNeed { used, topologies: [topology, beside_source], shared_on: shared_on.flatten() })
     }
 
-    /// The node of the allocation with the best claim to a volume that is shared on one node, if it is staying there.
-    fn sharer(&self, draft: &Draft, volume: &Key, other_than: Option<&Allocation>) -> Option<Name> {
-        let sharers = draft.view.allocations_using_volume(volume).iter().filter(|sharer| {
-            let stays = draft.view.node(&sharer.spec.node).is_some_and(|node| node.is_ready() && !node.is_draining());
-            stays && self.is_wanted(sharer) && other_than.is_none_or(|other| other.uid() != sharer.uid())
+    /// The node of another allocation that uses `volume`, which can be shared only on a single node. Only allocations
+    /// that are staying on their node count, and one with a claim is preferred. If `other_than` is given, that
+    /// allocation is left out and a claim is required.
+    fn shared_node(&self, draft: &Draft, volume: &Key, other_than: Option<&Allocation>) -> Option<Name> {
+        let allocations = draft.view.allocations_using_volume(volume).iter().filter(|allocation| {
+            let stays =
+                draft.view.node(&allocation.spec.node).is_some_and(|node| node.is_ready() && !node.is_draining());
+            stays && self.is_wanted(allocation) && other_than.is_none_or(|other| other.uid() != allocation.uid())
         });
-        let holds = |sharer: &Allocation| claim_of(draft.view, sharer, &volume.name).is_some();
-        sharers
-            .filter(|sharer| other_than.is_none() || holds(sharer))
-            .max_by_key(|sharer| holds(sharer))
-            .map(|sharer| sharer.spec.node.clone())
+        let has_claim = |allocation: &Allocation| claim_of(draft.view, allocation, &volume.name).is_some();
+        allocations
+            .filter(|allocation| other_than.is_none() || has_claim(allocation))
+            .max_by_key(|allocation| has_claim(allocation))
+            .map(|allocation| allocation.spec.node.clone())
     }
 
-    /// Makes the template Volumes that a placed allocation lacks: ephemeral ones, and any that was deleted before its use.
+    /// Makes the template Volumes that a placed allocation lacks: ephemeral ones, and any that was deleted before its
+    /// use.
     pub fn supply(&self, draft: &mut Draft, allocation: &Allocation) {
         for used in &allocation.spec.volumes {
             let Some(template) = used.template.as_ref().and_then(|name| self.job.spec.template(name)) else { continue };
@@ -119,7 +123,7 @@ impl<'a> JobAllocations<'a> {
         }
     }
 
-    /// Whether facts that came after its placement rule the allocation's node out, before it got its volumes.
+    /// Whether the allocation still waits for a volume that turns out, since its placement, to be unusable on its node.
     pub fn is_misplaced(&self, draft: &mut Draft, allocation: &Allocation) -> bool {
         let view = draft.view;
         let Some(node) =
@@ -135,9 +139,10 @@ impl<'a> JobAllocations<'a> {
                 [volume.topology(), beside_source].iter().all(|places| reaches(&instance.storage.topology, places))
             });
             let shared_on = is_shared_on_one_node(volume.spec.access_mode).then(|| {
-                // The claimed node may come back into service, with nothing changed for this allocation.
+                // The node that has the claim may come back into service without any change to this allocation, so
+                // nothing else would wake the job.
                 draft.watch(Topic::Capacity);
-                self.sharer(draft, &volume.key(), Some(allocation))
+                self.shared_node(draft, &volume.key(), Some(allocation))
             });
             is_meant_for(volume, allocation)
                 && (volume.spec.plugin != used.plugin
@@ -151,7 +156,7 @@ fn is_shared_on_one_node(mode: AccessMode) -> bool {
     mode.access().nodes == Limit::One && mode.access().allocations == Limit::Many
 }
 
-/// Whether the allocation must leave its node together with the other allocations of one of its volumes.
+/// Whether the allocation must leave its node together with the other allocations that use one of its volumes.
 pub fn moves_in_company(draft: &Draft, allocation: &Allocation) -> bool {
     allocation.spec.volumes.iter().any(|used| {
         let Some(volume) = draft.view.volumes.get(&allocation.key().sibling(&used.name)) else { return false };
@@ -180,8 +185,8 @@ pub fn exclusive_claims<'a>(draft: &Draft<'a>, allocation: &Allocation) -> Vec<&
         .collect()
 }
 
-/// Succeeds if a replacement for an allocation on a lost node could get its volumes. Otherwise the allocation is left as it is, and
-/// if the node returns it simply runs on.
+/// Succeeds if a replacement for an allocation on a lost node could get its volumes. Otherwise the allocation is left
+/// as it is, and keeps running if the node returns.
 pub fn can_be_given_up(draft: &mut Draft, allocation: &Allocation) -> Result<(), Wait> {
     for attachment in exclusive_claims(draft, allocation) {
         check_cut_off(draft, attachment)?;

@@ -73,7 +73,7 @@ fn a_plugin_serves_on_beside_a_successor_that_looks_older() {
 }
 
 #[test]
-fn a_volume_goes_to_the_copy_that_has_waited_longest() {
+fn a_volume_goes_to_the_allocation_that_has_waited_longest() {
     let mut world = World::with_nodes(&["a"]);
     world.run_plugin();
     world.apply(Kind::Volume, "data", "plugin: disks");
@@ -131,7 +131,8 @@ fn the_events_that_go_first_are_those_stored_first() {
     assert_eq!(reasons, ["First", "Second"]);
 }
 
-/// A volume that keeps two snapshots, taken each minute. Only its schedule is planned, and its snapshots are ready at once.
+/// A volume that keeps two snapshots, taken each minute. Only its schedule is planned, and its snapshots are ready at
+/// once.
 struct Scheduled {
     world: World,
     /// Every snapshot, in the order of its taking.
@@ -174,7 +175,7 @@ impl Scheduled {
         }
     }
 
-    /// As release 0.1 takes one.
+    /// Takes a snapshot as release 1 does, without a sequence number.
     fn take_unnumbered(&mut self, name: &str) {
         let spec = SnapshotSpec { volume: Some("data".into()), ..SnapshotSpec::default() };
         let mut snapshot = Snapshot::new(&super::key(name), spec);
@@ -213,7 +214,7 @@ fn snapshots_of_the_previous_release_take_their_place_in_line() {
     step_clock(&mut scheduled.world, -2 * HOUR);
     scheduled.pass_minutes(1);
     scheduled.assert_keeps_the_last_two_of(3);
-    // It leads again for a while.
+    // A controller of release 1 leads again for a while.
     scheduled.take_unnumbered("x");
     scheduled.pass_minutes(1);
     scheduled.assert_keeps_the_last_two_of(5);

@@ -1,4 +1,4 @@
-//! No disk is lost to a late call, a shared folder or a clock, and none stays behind in silence.
+//! No disk is lost to a late call, a shared folder or a clock, and none is left behind without a warning.
 
 use super::mounting;
 use super::world::World;
@@ -152,7 +152,7 @@ fn a_source_stays_for_an_earlier_copy_though_the_clock_was_set_back() {
     assert_eq!(world.reason_of::<SnapshotSpec>("s"), Some(Reason::StillNeeded));
 }
 
-/// A creation that fails with each of `errors` in turn, and is then deleted. Whether the record stays.
+/// A creation that fails with each of `errors` in turn, and is then deleted. Returns whether the record stays.
 fn outlasts_deletion<S: crate::api::Spec>(method: Method, spec: &str, errors: &[Code]) -> (bool, World) {
     let mut world = world();
     world.apply(Kind::Volume, "source", "plugin: disks");

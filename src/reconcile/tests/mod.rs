@@ -39,7 +39,7 @@ fn a_job_larger_than_a_transaction_is_placed_evenly_and_scaled_down() {
 }
 
 #[test]
-fn a_bad_version_stalls_and_going_back_leaves_the_good_copies_alone() {
+fn a_bad_version_stalls_and_going_back_leaves_the_good_allocations_alone() {
     let mut world = World::with_nodes(&["a", "b"]);
     world.broken.insert("v2".into());
     world.apply(Kind::Job, "web", &format!("count: 3, {TASK}"));
@@ -54,7 +54,7 @@ fn a_bad_version_stalls_and_going_back_leaves_the_good_copies_alone() {
 }
 
 #[test]
-fn a_version_that_crashes_after_some_seconds_costs_one_copy_and_is_never_rolled_out() {
+fn a_version_that_crashes_after_some_seconds_costs_one_allocation_and_is_never_rolled_out() {
     for count in [1, 3] {
         let mut world = World::with_nodes(&["a", "b"]);
         let is_updated = |world: &World| world.job("web").status.conditions.is_true(ConditionType::Updated);
@@ -91,7 +91,7 @@ fn a_plugin_serves_on_while_its_successor_cannot_start() {
 }
 
 #[test]
-fn the_user_of_a_clone_moves_to_where_its_source_comes_to_be() {
+fn the_allocation_that_mounts_a_clone_moves_to_where_its_source_comes_to_be() {
     let mut world = World::with_nodes(&["a:r1", "b:r2"]);
     world.capabilities.extend([Capability::Topology, Capability::Clone]);
     world.run_plugin();
@@ -116,7 +116,7 @@ fn a_capacity_that_is_raised_while_an_adoption_waits_grows_the_disk() {
 }
 
 #[test]
-fn a_drain_does_not_wait_for_copies_that_share_a_volume_which_cannot_leave() {
+fn a_drain_does_not_wait_for_allocations_that_share_a_volume_which_cannot_leave() {
     let mut world = World::with_nodes(&["a:r1", "b:r2"]);
     world.capabilities.insert(Capability::Topology);
     world.run_plugin();
@@ -197,8 +197,8 @@ fn a_template_passes_on_only_the_fields_that_it_changes() {
 fn a_volume_without_a_disk_takes_its_templates_corrections_and_keeps_its_own_settings() {
     let mut world = World::with_nodes(&["a"]);
     world.apply(Kind::Volume, "db-data-0", "plugin: typo, capacity: 4Gi, source: {snapshot: s}, owner: '5:5'");
-    for wish in ["plugin: typo, capacity: 2Gi", "plugin: disks, capacity: 1Gi"] {
-        let template = with_template(&format!("spec: {{{wish}, reclaim: Delete}}"));
+    for fields in ["plugin: typo, capacity: 2Gi", "plugin: disks, capacity: 1Gi"] {
+        let template = with_template(&format!("spec: {{{fields}, reclaim: Delete}}"));
         world.apply(Kind::Job, "other", &template);
         world.apply(Kind::Job, "db", &template);
     }

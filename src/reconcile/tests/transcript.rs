@@ -41,7 +41,7 @@ impl Transcript {
         }
     }
 
-    /// The lines since the last time.
+    /// The lines added since the last call.
     pub fn take(&mut self) -> String {
         let text = std::mem::take(&mut self.text);
         self.stand_ins.iter().fold(text, |text, (random, stand_in)| text.replace(random, stand_in))
@@ -75,7 +75,7 @@ impl Transcript {
     }
 }
 
-/// What matters most about a record, and what it waits for unless that passes in moments.
+/// What matters most about a record, and what it waits for unless that wait ends by itself in moments.
 fn summary(object: &Object) -> String {
     let facts = match object {
         Object::Allocation(allocation) => {

@@ -201,7 +201,7 @@ impl World {
         self.facts.nodes.get_mut(node).unwrap().linked = false;
     }
 
-    /// Ends when a whole pass writes nothing, so every test also shows that the reconcilers fall silent.
+    /// Ends when a whole pass writes nothing, so every test also shows that the reconcilers stop writing.
     pub fn settle(&mut self) {
         for _ in 0..200 {
             let before = self.view.revision();
@@ -258,7 +258,7 @@ impl World {
         self.facts.calls.insert(subject.clone(), CallState { call, result: Some(result) });
     }
 
-    /// Whether any agent had news.
+    /// Has every linked agent report, and returns whether any report has changed.
     fn report(&mut self) -> bool {
         let linked = |node: &Name| self.facts.is_linked(node);
         let reports: Vec<_> =
@@ -298,7 +298,7 @@ impl World {
         let topology = zoned.then(|| ("zone".to_owned(), rack.to_string())).into_iter().collect();
         let id = self.node_ids.get(&allocation.spec.node).unwrap_or(&allocation.spec.node).clone();
         let node = Some(StorageNode { id: StorageNodeId::new(id), topology, max_volumes: self.max_volumes });
-        // A driver goes by its command.
+        // A driver's name is its task's command.
         let provider = allocation.spec.tasks[0].command[0].as_str().into();
         let fingerprint =
             Some(Fingerprint { provider, capabilities: self.capabilities.clone(), node, ..Fingerprint::default() });

@@ -61,7 +61,8 @@ pub fn volume_of_disk<'a>(spec: &AttachmentSpec, volume: Option<&'a Volume>) -> 
     volume.filter(|volume| volume.disk_state().id() == Some(&spec.external_id))
 }
 
-/// If no Volume knows the disk, all that is sure is that its node could reach it.
+/// The topology of the Attachment's disk. If no Volume has that disk, all that is known is that the Attachment's node
+/// could reach it.
 fn place_of_disk<'a>(
     draft: &Draft<'a>,
     spec: &AttachmentSpec,

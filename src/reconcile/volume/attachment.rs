@@ -43,7 +43,7 @@ impl<'a> Attachments<'a> {
         Self(stored.iter().map(entry).collect())
     }
 
-    /// Those that go in this step count too: what follows from that waits until it is stored.
+    /// Includes the Attachments that this step removes, so that nothing relies on a removal before it is stored.
     pub fn iter(&self) -> impl Iterator<Item = &Attachment> + Clone {
         self.0.iter().map(|entry| &entry.planned)
     }
@@ -62,7 +62,7 @@ impl<'a> Attachments<'a> {
 
     /// Takes in what has finished: calls, allocations and unmounts.
     pub fn take_in_endings(&mut self, draft: &mut Draft, mut volume: Option<&mut Volume>) {
-        // The one whose call has ended comes first, so that there is always room for its outcome.
+        // The Attachment whose call has ended comes first, so that the transaction always has room for the outcome.
         self.0.sort_by_key(|entry| {
             draft.facts.calls.get(draft.subject).is_none_or(|s| s.call.subject != entry.planned.uid())
         });
@@ -166,7 +166,8 @@ fn take_outcome(draft: &mut Draft, attachment: &mut Attachment, volume: Option<&
     }
 }
 
-/// An Allocation's record outlasts its claims, so a missing one never got to use the volume.
+/// Drops the claims of allocations that have finished or have no record. An Allocation's record is kept while it has a
+/// claim, so an allocation whose record is missing never used the volume.
 fn drop_finished_claims(draft: &Draft, attachment: &mut Attachment) {
     let mut claims = std::mem::take(&mut attachment.status.claims);
     claims.retain(|claim| {
@@ -191,7 +192,8 @@ fn is_given_up(draft: &mut Draft, attachment: &Attachment, volume: Option<&mut V
         return false;
     }
     let AttachmentSpec { external_id, node, .. } = &attachment.spec;
-    // An agent that only saw its order withdrawn would hold on to the mount, and with it the task and the plugin.
+    // Wait until a heard agent has noted the abandonment. If it only saw its order withdrawn, it would keep the mount,
+    // and with it the task and the plugin instance.
     let is_told = draft.facts.volumes.get(&attachment.id()).is_some_and(|report| report.abandoned);
     if !is_told && draft.view.node(node).is_some_and(|node| node.status.heartbeating) {
         return false;

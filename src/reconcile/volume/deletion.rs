@@ -7,7 +7,7 @@ use crate::reconcile::draft::Draft;
 use crate::reconcile::{call, needs};
 use crate::view::{View, disk_key};
 
-/// What the record's owner wants done with the disk.
+/// What the user wants done with the disk.
 #[derive(Clone, Copy)]
 enum Intent {
     Retain,
@@ -49,7 +49,7 @@ pub fn reclaim(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
             }
             Ok(())
         }
-        // Only the answer to a repeat says whether there is a disk, and what its id is.
+        // Only the answer to a repeated CreateVolume says whether there is a disk, and what its id is.
         (DiskState::Creating(creation), _) => {
             let creation = creation.clone();
             Err(repeat_creation(draft, volume, creation))
@@ -70,7 +70,8 @@ pub fn reclaim(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
     }
 }
 
-/// Another Volume that has the same disk, and is either staying or more careful with it.
+/// Another Volume that has the same disk, and either is not being deleted, or would retain the disk where this one
+/// would delete it.
 fn keeper_of_disk<'a>(view: &'a View, volume: &Volume) -> Option<&'a Volume> {
     others_with_same_id(view, volume).find(|other| {
         let is_more_careful = volume.spec.reclaim == Reclaim::Delete && other.spec.reclaim == Reclaim::Retain;
@@ -112,7 +113,8 @@ pub fn disk_is_deleted(draft: &mut Draft, volume: &mut Volume, disk: &DiskId) {
     }
 }
 
-/// While the record stays, no other Volume can adopt the disk, so no late call can hit the Volume that has it next.
+/// Succeeds once no earlier call can still land. While the record stays, no other Volume can adopt the disk, so a late
+/// call cannot harm the Volume that has it next.
 fn await_late_calls(draft: &mut Draft, volume: &Volume) -> Result<(), Wait> {
     let message = "deletion waits: a call got no answer, and could hit the volume that has the disk next";
     call::await_window(draft, volume.status.call.window, message)?;

@@ -12,15 +12,16 @@ use crate::view::{disk_key, global};
 /// Takes a `Detaching` Attachment one step further. Succeeds when nothing is left to undo, so that the record may go.
 ///
 /// **Guarantee.** A disk is never detached from under a task that may write to it, and the Attachment, which keeps the
-/// next writer out, never goes before that is so. Either the node has said that it has let go, or it is cut off.
+/// next writer out, never goes before that is so. Either the node has reported that it has released the volume, or it
+/// is cut off.
 ///
 /// **Assumptions.**
 ///
 /// - An agent reports a volume unmounted only after its tasks have exited, and never mounts a `Detaching` one. An
 ///   Attachment never returns from `Detaching`, so that report stays true however late it arrives.
 /// - A node that [`check_cut_off`] accepts cannot write.
-/// - A call lands within its landing window or never. [`call::attempt`] holds the detach back until an attach that got no
-///   answer can no longer land.
+/// - A call lands within its landing window or never. [`call::attempt`] holds the detach back until an attach that got
+///   no answer can no longer land.
 ///
 /// The one way round this is `berth abandon`, with which an operator takes the risk. See `attachment::is_given_up`.
 pub fn detach(draft: &mut Draft, attachment: &mut Attachment, volume: Option<&Volume>) -> Result<(), Wait> {
@@ -54,8 +55,8 @@ fn await_cut_off<'a>(draft: &mut Draft<'a>, attachment: &Attachment) -> Result<&
     }
 }
 
-/// Plans ControllerUnpublishVolume, and so always waits: only the driver's answer removes the Attachment.
-/// `cut_off` has the nodes whose word is done without.
+/// Plans ControllerUnpublishVolume, and so always waits: only the driver's answer removes the Attachment. `cut_off`
+/// lists the nodes that are cut off, and whose confirmation is therefore not awaited.
 fn call_detach<'a>(
     draft: &mut Draft<'a>,
     attachment: &mut Attachment,
@@ -70,7 +71,8 @@ fn call_detach<'a>(
     }
     let spec = &attachment.spec;
     if volume_of_disk(spec, volume).is_none() && !call::is_busy(draft) {
-        // With no Volume to remember a detach that may still land, this record has to outlast it.
+        // With no Volume to remember a detach that may still land, this record has to stay until the landing window has
+        // closed.
         call::await_window(draft, attachment.status.call.window, "an earlier call got no answer and may still land")?;
     }
     let request = Request::Detach { disk: spec.external_id.clone(), storage_node: spec.storage_node.clone() };
@@ -83,8 +85,8 @@ fn call_detach<'a>(
     Err(attempt.wait())
 }
 
-/// The other Attachments that this detach would undo as well, and whose nodes have not let go. A restore can leave two
-/// records of one disk on one node, and a driver can give two nodes one id.
+/// The other Attachments that this detach would undo as well, and whose nodes have not released the volume. A restore
+/// can leave two records of one disk on one node, and a driver can give two nodes one id.
 fn mounted_twins<'a>(draft: &Draft<'a>, attachment: &Attachment) -> Vec<&'a Attachment> {
     let spec = &attachment.spec;
     let is_mounted_twin = |other: &&Attachment| {

@@ -12,7 +12,7 @@ use crate::reconcile::route::{Route, confinement, is_node_local, place_of, route
 use crate::reconcile::{Call, Cost, Topic, needs};
 use crate::view::{Table, View, disk_key, global};
 
-/// How many node plugins are asked where a disk that waits for no allocation may go.
+/// How many node instances are sampled for their topology, when a disk is created without waiting for an allocation.
 const SAMPLED_NODES: usize = 256;
 
 /// Records how the Volume's own call ended.
@@ -36,7 +36,8 @@ pub fn take_outcome(draft: &mut Draft, volume: &mut Volume) {
             volume.status.creation = None;
             call::warn_of_failure(draft, volume, call, error);
         }
-        // Drivers that leave this mandatory call out cannot be asked, and the first attach will tell.
+        // Some drivers do not implement this mandatory call. The disk is then adopted unchecked, and the first attach
+        // shows whether it exists.
         (Request::ValidateVolume { disk, .. }, Ok(_) | Err(CallError::Answered(Code::Unimplemented, _))) => {
             if volume.spec.external_id.as_ref() == Some(disk) && rival(draft.view, volume).is_none() {
                 volume.status.call = Attempts::default();
@@ -81,7 +82,8 @@ pub fn provide(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
 }
 
 fn create_or_adopt(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
-    // A disk to adopt is taken to have the least size that was stated, so a raise while it waits still grows it.
+    // A disk to adopt is assumed to have the smallest capacity that the spec has stated. Raising the capacity while the
+    // adoption waits therefore still grows the disk.
     let stated = volume.spec.capacity.filter(|_| volume.spec.external_id.is_some());
     volume.status.capacity = stated.map(|stated| volume.status.capacity.map_or(stated, |earlier| earlier.min(stated)));
     let plugin = needs::plugin(draft, &volume.spec.plugin)?;
@@ -114,13 +116,14 @@ fn adopt(draft: &mut Draft, volume: &mut Volume, plugin: &Plugin, disk: DiskId) 
     Err(ask(draft, volume, request, false).wait())
 }
 
-/// Another Volume with a better claim to the disk: it has it already, or asked first.
+/// Another Volume with a better right to the disk: it has it already, or asked first.
 fn rival<'a>(view: &'a View, volume: &Volume) -> Option<&'a Volume> {
     let rank = |volume: &Volume| (!volume.has_disk(), volume.metadata.creation_timestamp, volume.uid());
     others_with_same_id(view, volume).find(|other| rank(other) < rank(volume))
 }
 
-/// Even a Volume that has its disk can have a rival: after a restore, CreateVolume may return one that was adopted.
+/// Even a Volume that has its disk can have a rival: after a restore, CreateVolume may return a disk that another
+/// Volume has adopted.
 pub fn check_unrivalled(view: &View, volume: &Volume) -> Result<(), Wait> {
     let Some((rival, disk)) = rival(view, volume).zip(volume.disk()) else { return Ok(()) };
     let message = format!("spec.externalId: disk {disk} belongs to volume {}", rival.key());
@@ -138,7 +141,8 @@ pub fn others_with_same_id<'a>(view: &'a View, volume: &Volume) -> impl Iterator
 /// had the disk then fails.
 fn invalidate_rivals(draft: &mut Draft, volume: &Volume) {
     for other in others_with_same_id(draft.view, volume) {
-        // Their size is not weighed, since a transaction that is refused is safer than one that leaves a rival out.
+        // Their bytes are not checked against the budget, since a transaction that the store refuses is safer than one
+        // that leaves a rival out.
         if draft.has_room(Cost::GUARD) {
             draft.write(other.clone());
         }
@@ -209,7 +213,8 @@ fn usable<'a, S: Spec>(
     }
 }
 
-/// A source that is being deleted stays for the copies that were asked for before.
+/// Whether `copy` may still be made from `source`. A source that is being deleted stays for the copies that were asked
+/// for before its deletion.
 fn is_promised<S: Spec>(source: &Record<S>, copy: &Volume) -> bool {
     source.metadata.deletion_timestamp.is_none_or(|deleted| copy.metadata.creation_timestamp <= Some(deleted))
 }
@@ -219,7 +224,7 @@ pub fn promised_copy<S: Spec>(source: &Record<S>, plugin: &Name, copies: &[std::
     copies.iter().find(|copy| copy.spec.plugin == *plugin && is_promised(source, copy)).map(|copy| copy.reference())
 }
 
-/// A deletion of the source that was planned on the same state must not land as well.
+/// Guards the volume's source, so that this step and a concurrent removal of the source cannot both commit.
 fn hold_source(draft: &mut Draft, volume: &Volume) {
     let Some(source) = &volume.spec.source else { return };
     if let Some(name) = &source.snapshot
@@ -282,7 +287,7 @@ fn wherever_nodes_are(view: &View, volume: &Volume, plugin: &Plugin) -> Result<V
         return Err(Wait::new(Reason::PluginStarting, message).on(plugin.reference()));
     }
     places.retain(|place| !place.is_empty());
-    // The first is preferred, so each volume gets its own order.
+    // Drivers prefer the first topology, so each volume gets its own order to spread the disks.
     places.sort_by_cached_key(|place| digest(&(volume.uid(), place)));
     places.dedup();
     places.truncate(16);
@@ -330,7 +335,7 @@ pub fn ask(draft: &mut Draft, volume: &mut Volume, request: Request, is_replay: 
     )
 }
 
-/// Succeeds unless the disk is on a node for another Volume, as it can be when a restored backup does not know that one.
+/// Succeeds unless the disk is on a node for another Volume, as it can be when a restored backup lacks that Volume.
 pub fn check_not_attached_for_another(draft: &Draft, volume: &Volume, disk: &DiskId) -> Result<(), Wait> {
     let attachments = draft.view.attachments_with_disk(&disk_key(&volume.spec.plugin, disk));
     match attachments.iter().find(|attachment| attachment.volume_key() != volume.key()) {

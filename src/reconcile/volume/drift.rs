@@ -1,4 +1,5 @@
-//! Compares Attachments with the storage's own list: what is wanted is attached again, and the rest is reported.
+//! Compares Attachments with the storage's own list: a disk that should be attached is attached again, and an unknown
+//! attachment is reported.
 
 use std::time::Duration;
 
@@ -43,8 +44,8 @@ pub fn survey(draft: &mut Draft, plugin: &Plugin) {
     call::attempt(draft, &mut Attempts::default(), wanted);
 }
 
-/// The volumes on one page whose records disagree with it, or say that they did. A disk that is not listed proves
-/// nothing, since pages can miss entries.
+/// The volumes on one page of the list whose Attachments disagree with it, or whose `InSync` condition reports an
+/// earlier disagreement. A disk that is not listed proves nothing, since pages can miss entries.
 pub fn sightings(
     view: &View,
     plugin: &Name,

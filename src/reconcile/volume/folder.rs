@@ -13,7 +13,8 @@ use crate::view::View;
 /// The settings that say on which share the folder is: `server` and `share` for NFS, and `source` for SMB.
 const SHARE_KEYS: [&str; 3] = ["server", "share", "source"];
 
-/// What the driver returned says more than what it was asked, since it has filled in the placeholders.
+/// The settings that locate the volume's folder. The context that the driver returned is preferred to the parameters,
+/// since its placeholders are filled in.
 fn settings(volume: &Volume) -> Strings {
     match &volume.status.creation {
         Some(creation) => creation.parameters.clone(),
@@ -67,7 +68,8 @@ pub fn check_unshared(draft: &mut Draft, volume: &Volume) -> Result<(), Wait> {
     Ok(())
 }
 
-/// A Volume that goes and keeps its disk leaves a note on those that share its folder. Succeeds once all have it.
+/// Annotates the Volumes that share the folder of one that is removed with its disk kept, so that deleting them does
+/// not destroy the kept data. Succeeds once all are annotated.
 pub fn mark_sharers(draft: &mut Draft, volume: &Volume) -> Result<(), Wait> {
     for other in sharers(draft.view, volume) {
         if other.metadata.annotations.contains_key(SHARED_FOLDER_ANNOTATION) {

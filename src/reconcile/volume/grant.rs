@@ -22,7 +22,7 @@ pub fn claim_of<'a>(view: &'a View, allocation: &Allocation, volume: &Name) -> O
     candidates.find(|found| found.spec.volume == *volume && found.is_claimed_by(allocation.id())).map(AsRef::as_ref)
 }
 
-/// Predictable, so that there is only ever one for a volume and a node.
+/// The key is derived from the volume and the node, so that there is only ever one Attachment for the pair.
 fn attachment_key(volume: &Key, node: &Name) -> Key {
     let stem = format!("{}-{node}", volume.name);
     volume.sibling(&fitted(&stem, &short_digest(&(&volume.name, node), 6)))
@@ -33,7 +33,7 @@ pub fn allocation_of<'a>(view: &'a View, attachment: &Attachment, claim: &Claim)
     view.allocations.get(&attachment.key().sibling(&claim.allocation)).filter(|found| found.id() == claim.uid)
 }
 
-/// An ephemeral volume is for its owner alone, though its successor will have one of the same name.
+/// An ephemeral volume is for its owner alone, though the owner's successor will have one of the same name.
 pub fn is_meant_for(volume: &Volume, allocation: &Allocation) -> bool {
     let mut owners = volume.metadata.owner_references.iter().filter(|owner| owner.kind == Kind::Allocation);
     owners.all(|owner| owner.uid == allocation.uid())
@@ -68,8 +68,8 @@ pub fn is_next_in_line(draft: &Draft, volume: &Volume, attachment: &Attachment) 
 ///
 /// - An agent mounts a volume only for an allocation that has a claim.
 /// - A claim ends only when its allocation has finished, or with its Attachment, which goes only as `detach` allows.
-/// - `attachments` has all of the volume's Attachments. The caller rewrites the Volume with every grant, so of two steps
-///   that were planned on the same state only one lands.
+/// - `attachments` has all of the volume's Attachments. The caller rewrites the Volume with every grant, so of two
+///   steps that were planned on the same state only one lands.
 pub fn grant(draft: &mut Draft, volume: &Volume, attachments: &mut Attachments) -> bool {
     let mut has_granted = false;
     for allocation in waiting_in_order(draft, volume, attachments) {
@@ -105,7 +105,8 @@ pub fn grant(draft: &mut Draft, volume: &Volume, attachments: &mut Attachments) 
     has_granted
 }
 
-/// Those on a node that has the volume already come first, and then those that have waited longest.
+/// The allocations that wait for the volume. Those on a node that already has it come first, and then those that have
+/// waited longest.
 fn waiting_in_order<'a>(draft: &mut Draft<'a>, volume: &Volume, attachments: &Attachments) -> Vec<&'a Arc<Allocation>> {
     let all = draft.view.allocations_using_volume(&volume.key());
     draft.count_reads(all.len());
@@ -184,7 +185,7 @@ fn needed_attachment(draft: &Draft, volume: &Volume, allocation: &Allocation) ->
     })
 }
 
-/// Succeeds if the volume's access mode admits `allocation` beside what `existing` stands for.
+/// Succeeds if the volume's access mode admits `allocation` beside the Attachment `existing` and its claims.
 fn check_access_mode(
     draft: &Draft,
     volume: &Volume,

@@ -22,7 +22,7 @@ pub fn needs_offline(draft: &Draft, volume: &Volume) -> bool {
     shortfall(volume).is_some() && draft.view.plugin(&volume.spec.plugin).is_some_and(only_offline)
 }
 
-/// Whether grants wait for an offline growth. One that is failing holds nobody up.
+/// Whether grants wait for an offline growth. A growth that keeps failing does not delay them.
 pub fn comes_first(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) -> bool {
     if !needs_offline(draft, volume) || attachments.iter().next().is_some() {
         return false;

@@ -1,5 +1,5 @@
-//! A Volume and its Attachments. They are planned together, so one decision sees every contender and at most one
-//! controller call is in flight for a disk.
+//! A Volume and its Attachments. They are planned together, so one decision sees every allocation that wants the
+//! volume, and at most one controller call is in flight for a disk.
 
 mod attach;
 mod attachment;
@@ -82,7 +82,8 @@ fn retire(draft: &mut Draft, volume: &mut Volume, attachments: &attachment::Atta
     Err(release(volume))
 }
 
-/// An ephemeral volume goes when its allocation has finished, though a Batch job keeps that record for its logs.
+/// An ephemeral volume goes when its allocation has finished, though a Batch job keeps the Allocation's record for its
+/// logs.
 fn expire_with_owner(draft: &Draft, volume: &mut Volume) {
     let allocations = draft.view.allocations_using_volume(&volume.key());
     let owner = allocations.iter().find(|allocation| volume.metadata.is_owned_by(allocation.uid()));
@@ -98,13 +99,14 @@ fn summarise(draft: &mut Draft, volume: &mut Volume, attachments: &attachment::A
     let claims = attachments.iter().flat_map(|attachment| &attachment.status.claims);
     status.allocations = claims.map(|claim| claim.allocation.clone()).take(LISTED).collect();
     let usage = attachments.iter().find_map(|attachment| draft.facts.volumes.get(&attachment.id())?.usage);
-    if let Some(usage) = usage.filter(|usage| status.usage.is_none_or(|shown| is_news(&shown, usage))) {
+    if let Some(usage) = usage.filter(|usage| status.usage.is_none_or(|shown| is_worth_storing(&shown, usage))) {
         status.usage = Some(usage);
     }
 }
 
-/// Usage changes all the time, and the store should not: it is news at 1% of the volume, or a quarter of what was shown.
-fn is_news(shown: &Usage, measured: &Usage) -> bool {
+/// Whether usage has changed enough to be stored. It changes all the time, so a write needs a change of 1% of the
+/// volume or a quarter of the stored figure, whichever is less. Very small changes never count.
+fn is_worth_storing(shown: &Usage, measured: &Usage) -> bool {
     let moved = |shown: u64, measured: u64, total: u64, noise: u64| {
         let step = if total == 0 { shown / 4 } else { (total / 100).min(shown / 4) };
         shown.abs_diff(measured) > step.max(noise)

@@ -6,8 +6,8 @@ use crate::api::{Key, Name, Object, Reclaim, SCHEDULE_LABEL, Snapshot, SnapshotS
 use crate::reconcile::draft::{Draft, fitted};
 use crate::reconcile::timetable::Timetable;
 
-/// On a scheduled Snapshot: its place among its Volume's, counted from 1. Unlike a time it survives a step of the
-/// clock, and unlike a revision it survives a restore.
+/// On a scheduled Snapshot: its number among its Volume's scheduled snapshots, counted from 1. Unlike a time, the
+/// number keeps their order when the clock is set, and unlike a revision it survives a restore.
 const SEQUENCE_ANNOTATION: &str = "berth.dev/sequence";
 const SNAPSHOTS_PER_STEP: usize = 16;
 
@@ -20,7 +20,7 @@ pub fn take_snapshots(draft: &mut Draft, volume: &mut Volume) {
     let own = oldest_first(draft, volume);
     let last_sequence = own.iter().filter_map(|snapshot| sequence_of(snapshot)).max().unwrap_or(0);
     if own.iter().any(|snapshot| sequence_of(snapshot).is_none()) {
-        // Storing the numbers brings another step.
+        // The Volume is planned again once the numbers are stored.
         return number_the_rest(draft, &own, last_sequence);
     }
 
@@ -53,8 +53,8 @@ fn sequence_of(snapshot: &Snapshot) -> Option<u64> {
     snapshot.metadata.annotations.get(SEQUENCE_ANNOTATION)?.parse().ok()
 }
 
-/// The snapshots that the volume's schedule took. One without a number was taken by a release that gave none, and so
-/// after all that have one: none is taken here until all are numbered.
+/// The snapshots that the volume's schedule took. A snapshot without a number was taken by release 1. It is newer than
+/// all numbered ones, because this release takes no snapshot until all are numbered.
 fn oldest_first<'a>(draft: &Draft<'a>, volume: &Volume) -> Vec<&'a Arc<Snapshot>> {
     let mark = mark_of(volume);
     let all = draft.view.snapshots_of_volume(&volume.key()).iter();
@@ -93,7 +93,8 @@ fn take(draft: &mut Draft, volume: &Volume, schedule: SnapshotSchedule, sequence
     draft.write(snapshot);
 }
 
-/// A snapshot is named for its time. A clock that was set back comes to the same time twice.
+/// An unused key for a new snapshot, which is named for its time. A clock that was set back can reach the same time
+/// twice, and the sequence number is then appended.
 fn free_key(draft: &Draft, volume: &Volume, sequence: u64) -> Option<Key> {
     let time: String = draft.now.to_string().chars().filter(char::is_ascii_digit).take(14).collect();
     let suffixes = [time.clone(), format!("{time}-{sequence}")];
