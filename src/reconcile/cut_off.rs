@@ -15,7 +15,8 @@ use crate::view::global;
 ///
 /// - An operator has fenced the node, and this leader has found it silent. This assumes that the machine really is off.
 /// - The node is lost, it has been silent for `detachAfter`, and the Plugin says `onNodeLoss: Detach`. This assumes
-///   that the storage refuses the node's writes once the disk is detached, so it holds only where there is an attach step.
+///   that the storage refuses the node's writes once the disk is detached, so it holds only where there is an attach
+///   step.
 ///
 /// A step that acts on the answer must guard the returned Node with [`Draft::rest_on`]. The step then fails if the node
 /// comes back first.
