@@ -53,8 +53,10 @@ fn remove_entry(parent: &OwnedFd, name: &OsStr, depth: usize) -> io::Result<()> 
     if !mode.contains(Mode::RWXU) {
         let _ = rustix::fs::chmod(path_of(&folder), mode | Mode::RWXU);
     }
-    for entry in fs::read_dir(path_of(&folder))? {
-        ignore_missing(remove_entry(&folder, &entry?.file_name(), depth + 1))?;
+    // The listing is closed first, so that each level holds only one descriptor.
+    let names = fs::read_dir(path_of(&folder))?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+    for name in names {
+        ignore_missing(remove_entry(&folder, &name, depth + 1))?;
     }
     Ok(rustix::fs::unlinkat(parent, name, AtFlags::REMOVEDIR)?)
 }

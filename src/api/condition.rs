@@ -212,7 +212,7 @@ reasons! {
 impl Reason {
     /// Whether this is no wait at all, or one that ends by itself in moments. A record that waits for another does not
     /// quote the message of such a reason.
-    pub fn is_passing(self) -> bool {
+    pub fn is_short_lived(self) -> bool {
         matches!(
             self,
             Self::AsWanted

@@ -100,7 +100,7 @@ pub struct Controller {
 pub struct Need {
     pub feature: Feature,
     /// What is held back, as the subject of a sentence.
-    pub deed: String,
+    pub action: String,
 }
 
 impl Need {
@@ -113,8 +113,8 @@ impl Need {
             && !old.spec.fenced
             && old.status.heartbeating
         {
-            let deed = format!("fencing {}, which still sends heartbeats,", new.reference());
-            needs.push(Self { feature: Feature::LiveFence, deed });
+            let action = format!("fencing {}, which still sends heartbeats,", new.reference());
+            needs.push(Self { feature: Feature::LiveFence, action });
         }
         needs
     }
@@ -137,8 +137,9 @@ impl Need {
     }
 
     fn wait_for(&self, peer: impl Display) -> Wait {
-        let Self { feature, deed } = self;
-        let message = format!("{deed} needs the feature {feature}, and {peer} is too old to have it; upgrade it first");
+        let Self { feature, action } = self;
+        let message =
+            format!("{action} needs the feature {feature}, and {peer} is too old to have it; upgrade it first");
         Wait::new(Reason::PeerTooOld, message)
     }
 }

@@ -1,4 +1,4 @@
-//! The limits on what users send. `docs/limits.md` prints them.
+//! The limits on what users send. `docs/limits.md` lists them, and is kept by hand.
 
 use std::time::Duration;
 

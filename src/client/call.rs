@@ -87,7 +87,7 @@ impl Query {
     }
 
     /// The allocations of a job.
-    pub fn copies_of(job: &Key) -> Self {
+    pub fn allocations_of(job: &Key) -> Self {
         Self::all(Kind::Allocation).within(&job.namespace).field("spec.job", &job.name)
     }
 

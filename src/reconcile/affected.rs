@@ -107,11 +107,13 @@ fn attachment(view: &View, change: &Change, attachment: &Attachment, wakes: &mut
     }
     // A Job quotes its allocation's wait for an Attachment only while that wait has a lasting cause.
     let has_cause = |side: &Option<Object>| {
-        side.as_ref().and_then(|side| side.conditions().reason()).is_some_and(|reason| !reason.is_passing())
+        side.as_ref().and_then(|side| side.conditions().reason()).is_some_and(|reason| !reason.is_short_lived())
     };
     if has_cause(&change.old) != has_cause(&change.new) {
-        for allocation in view.allocations_using_volume(&attachment.volume_key()) {
-            wakes.plan(job_of(allocation));
+        for allocation in view.allocations_on_node(&global(&attachment.spec.node)) {
+            if allocation.spec.volumes.iter().any(|used| used.name == attachment.spec.volume) {
+                wakes.plan(job_of(allocation));
+            }
         }
     }
 }

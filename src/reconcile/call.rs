@@ -61,12 +61,21 @@ pub struct WantedCall<'a> {
 /// Whether a wanted call became this step's call. Either way there is something to wait for.
 pub enum Attempt {
     Made(Wait),
+    /// Nothing is wrong, and it waits for its turn.
+    Queued(Wait),
+    /// Something is missing, or an earlier attempt has failed.
     Postponed(Wait),
+}
+
+impl From<Wait> for Attempt {
+    fn from(wait: Wait) -> Self {
+        Self::Postponed(wait)
+    }
 }
 
 impl Attempt {
     pub fn wait(self) -> Wait {
-        let (Self::Made(wait) | Self::Postponed(wait)) = self;
+        let (Self::Made(wait) | Self::Queued(wait) | Self::Postponed(wait)) = self;
         wait
     }
 }
@@ -82,18 +91,19 @@ pub fn attempt(draft: &mut Draft, attempts: &mut Attempts, wanted: WantedCall) -
             draft.set_call(call);
             Attempt::Made(call_wait::in_progress(attempts, method))
         }
-        Err(wait) => {
-            draft.follow_wait(&wait);
-            Attempt::Postponed(wait)
+        Err(attempt) => {
+            let (Attempt::Made(wait) | Attempt::Queued(wait) | Attempt::Postponed(wait)) = &attempt;
+            draft.follow_wait(wait);
+            attempt
         }
     }
 }
 
-fn prepare(draft: &mut Draft, attempts: &mut Attempts, wanted: WantedCall) -> Result<Call, Wait> {
+fn prepare(draft: &mut Draft, attempts: &mut Attempts, wanted: WantedCall) -> Result<Call, Attempt> {
     let method = wanted.request.method();
     let is_retry = attempts.last.is_of(method);
     if is_busy(draft) {
-        return Err(call_wait::in_progress(attempts, method));
+        return Err(queued(attempts, method));
     }
     if method.is_undo() && !is_retry {
         // If the call that is being undone landed after its undo, its effect would stay and no record would say so.
@@ -117,13 +127,13 @@ fn prepare(draft: &mut Draft, attempts: &mut Attempts, wanted: WantedCall) -> Re
     {
         deadline::wake_after(draft, retry_at);
         draft.watch(Topic::Record(plugin.reference()));
-        return Err(call_wait::backing_off(attempts, &wanted.request));
+        return Err(call_wait::backing_off(attempts, &wanted.request).into());
     }
-    await_free_disk(draft, &wanted)?;
+    await_free_disk(draft, &wanted).map_err(Attempt::Queued)?;
     if draft.facts.call_slots.get(wanted.plugin).is_some_and(|slots| slots.free(plugin.spec.max_concurrent_calls) == 0)
     {
         draft.watch(Topic::CallSlot(wanted.plugin.clone()));
-        return Err(call_wait::in_progress(attempts, method));
+        return Err(queued(attempts, method));
     }
 
     if let Effect::Makes { .. } = method.effect() {
@@ -155,6 +165,12 @@ fn prepare(draft: &mut Draft, attempts: &mut Attempts, wanted: WantedCall) -> Re
         earlier_window,
         is_replay: wanted.is_replay,
     })
+}
+
+fn queued(attempts: &Attempts, method: Method) -> Attempt {
+    let wait = call_wait::in_progress(attempts, method);
+    let has_failed = attempts.last.is_of(method) && attempts.retry.last_error.is_some();
+    if has_failed { Attempt::Postponed(wait) } else { Attempt::Queued(wait) }
 }
 
 /// A digest of everything that could make a failed call succeed: its arguments, its secret, the Plugin's settings, and

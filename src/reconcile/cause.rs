@@ -28,14 +28,14 @@ pub fn has_cause(draft: &Draft, wait: &Wait) -> bool {
 /// waiting record for each ordinary step of a start.
 fn cause<'a>(draft: &Draft, conditions: &'a Conditions) -> Option<&'a Condition> {
     let ready = conditions.get(ConditionType::Ready)?;
-    let is_passing = match (ready.reason, ready.waiting_for.as_deref()) {
+    let is_short_lived = match (ready.reason, ready.waiting_for.as_deref()) {
         // A wait for an Attachment is short-lived exactly when the Attachment's own wait is.
         (Reason::WaitingForAttachment, Some(awaited)) if awaited.kind == Kind::Attachment => {
             let attachment = draft.view.attachments.get(&awaited.key());
-            attachment.and_then(|attachment| attachment.status.conditions.reason()).is_none_or(Reason::is_passing)
+            attachment.and_then(|attachment| attachment.status.conditions.reason()).is_none_or(Reason::is_short_lived)
         }
         (Reason::WaitingForAttachment, _) => true,
-        (reason, _) => reason.is_passing(),
+        (reason, _) => reason.is_short_lived(),
     };
-    (!is_passing).then_some(ready)
+    (!is_short_lived).then_some(ready)
 }

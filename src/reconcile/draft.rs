@@ -198,12 +198,13 @@ impl<'a> Draft<'a> {
 
     /// Chooses which of the `awaited` records the subject's status should name. The one that it already names is kept
     /// while it is among them, so that a further awaited record needs neither a wake-up nor a write.
-    pub fn one_awaited(&self, awaited: impl Iterator<Item = Ref>) -> Option<Ref> {
+    pub fn one_awaited(&mut self, awaited: impl Iterator<Item = Ref>) -> Option<Ref> {
         let stored = self.view.object(self.subject);
         let named =
             stored.as_ref().and_then(|stored| stored.conditions().get(ConditionType::Ready)?.waiting_for.as_deref());
         let mut first = None;
         for record in awaited {
+            self.count_reads(1);
             if named.is_none_or(|named| *named == record) {
                 return Some(record);
             }

@@ -85,6 +85,7 @@ pub fn is_off(facts: &Facts, node: &Node) -> bool {
         return false;
     }
     let is_silent = facts.nodes.get(node.name()).is_some_and(|presence| presence.verdict == Verdict::Lost);
+    // No agent has ever joined as a node without an identity, so there is no silence to wait for.
     is_silent || node.status.identity.is_empty()
 }
 

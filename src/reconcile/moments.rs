@@ -48,7 +48,7 @@ impl Moments {
     }
 
     /// A sort key that puts earlier placements first. Those of earlier leaders come before all of this leader's.
-    pub fn seniority(&self, allocation: &Allocation) -> (Option<Revision>, Option<Timestamp>) {
+    pub fn creation_order(&self, allocation: &Allocation) -> (Option<Revision>, Option<Timestamp>) {
         (self.of(allocation).placed_in, allocation.metadata.creation_timestamp)
     }
 

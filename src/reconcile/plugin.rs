@@ -76,7 +76,7 @@ fn take_provider(draft: &mut Draft, plugin: &mut Plugin) {
     }
 }
 
-fn referrer(draft: &Draft, plugin: &Key) -> Option<Ref> {
+fn referrer(draft: &mut Draft, plugin: &Key) -> Option<Ref> {
     fn all<S: Spec>(records: &[Arc<Record<S>>]) -> impl Iterator<Item = Ref> {
         records.iter().map(|record| record.reference())
     }
@@ -203,7 +203,7 @@ fn remember_fingerprints(draft: &Draft, plugin: &mut Plugin) {
         let answered =
             in_role.filter(|instance| instance.fingerprint().is_some() && identity::is_of_driver(instance, &provider));
         answered
-            .max_by_key(|instance| (instance.is_wanted(), draft.facts.moments.seniority(instance)))?
+            .max_by_key(|instance| (instance.is_wanted(), draft.facts.moments.creation_order(instance)))?
             .fingerprint()
             .cloned()
     };

@@ -6,18 +6,18 @@ use crate::api::{Key, Reason, Ref, Secret, Wait};
 
 pub fn plan(draft: &mut Draft, stored: &Secret) {
     let mut secret = stored.clone();
-    let verdict = match needed_by(draft, &stored.key()) {
-        _ if !stored.is_deleting() => Ok(()),
-        Some(record) => {
-            Err(Wait::new(Reason::StillNeeded, format!("deletion waits: undoing {record} will need it")).on(record))
-        }
-        None => Err(release(&mut secret)),
+    let verdict = if !stored.is_deleting() {
+        Ok(())
+    } else if let Some(record) = needed_by(draft, &stored.key()) {
+        Err(Wait::new(Reason::StillNeeded, format!("deletion waits: undoing {record} will need it")).on(record))
+    } else {
+        Err(release(&mut secret))
     };
     draft.set_ready(&mut secret, verdict);
     draft.save(stored, secret);
 }
 
-fn needed_by(draft: &Draft, secret: &Key) -> Option<Ref> {
+fn needed_by(draft: &mut Draft, secret: &Key) -> Option<Ref> {
     let view = draft.view;
     let attachments = view.attachments_using_secret(secret).iter().map(|attachment| attachment.reference());
     let volumes = view.volumes_using_secret(secret).iter().filter(|volume| volume.owes_deletion());

@@ -1,5 +1,6 @@
 //! The one place that decides what a caller may do. `access` says who the caller is, and every route asks here.
 
+use crate::api::Ref;
 use http::{Extensions, Method};
 
 use super::error::{ApiError, Result};
@@ -53,6 +54,12 @@ pub enum Target<'a> {
         #[expect(dead_code, reason = "every role applies to all namespaces alike")]
         namespace: Option<&'a str>,
     },
+}
+
+impl<'a> Target<'a> {
+    pub fn record(record: &'a Ref) -> Self {
+        Self::Records { kind: record.kind, namespace: record.kind.is_namespaced().then_some(&record.namespace) }
+    }
 }
 
 /// Succeeds if `caller` may do `verb` to `target`.

@@ -1,5 +1,6 @@
 //! Which records a list or a watch is about.
 
+use super::authorise::Target;
 use std::sync::Arc;
 
 use smol_str::ToSmolStr;
@@ -63,6 +64,10 @@ fn fields_of(kind: Kind) -> impl Iterator<Item = &'static Field> {
 type Records<'a> = Box<dyn Iterator<Item = Object> + 'a>;
 
 impl Filter {
+    pub fn target(&self) -> Target<'_> {
+        Target::Records { kind: self.kind, namespace: self.namespace.as_deref() }
+    }
+
     pub fn new(kind: Kind, namespace: Option<&str>, query: &Parameters) -> Result<Self> {
         let read =
             |name, text: &str| text.parse().map_err(|error| ApiError::bad_request(format_args!("{name}: {error}")));

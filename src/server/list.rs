@@ -39,7 +39,7 @@ pub async fn serve(cluster: &Cluster, filter: Filter, call: &Call) -> Result<Res
     if let Some(last) = objects.last().filter(|_| has_more) {
         metadata["continue"] = BASE64_URL_SAFE_NO_PAD.encode(format!("{revision} {}", last.metadata().key())).into();
     }
-    let form = Form::of(call);
+    let form = Form::of(call, filter.target());
     let mut opening = Vec::new();
     form.open_list(filter.kind, &metadata, &mut opening);
     let mut pieces = Pieces { form, now: cluster.clock().now(), objects: objects.into_iter(), next: Some(opening) };

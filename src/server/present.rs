@@ -1,5 +1,6 @@
 //! The forms in which a record leaves the server. Every one of them is redacted here.
 
+use super::authorise::Target;
 use http::{HeaderName, header};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -36,7 +37,7 @@ enum RowObject {
 }
 
 impl Form {
-    pub fn of(call: &Call) -> Self {
+    pub fn of(call: &Call, target: Target) -> Self {
         let table = call.accept.contains("as=Table").then_some(match call.query.include_object.as_str() {
             "None" => RowObject::None,
             "Object" => RowObject::Whole,
@@ -44,7 +45,7 @@ impl Form {
         });
         let reads_exact = call.features.has(Feature::ExactConditions);
         let conditions = if reads_exact { ConditionForm::Exact } else { ConditionForm::StandIns };
-        Self { redaction: Redaction::for_caller(&call.caller), table, conditions }
+        Self { redaction: Redaction::for_caller(&call.caller, target), table, conditions }
     }
 
     /// The record, or a table with one row.

@@ -1,5 +1,6 @@
 //! Gets, creates, replaces, patches and deletes one record.
 
+use super::authorise::Target;
 use axum::response::{IntoResponse, Response};
 use http::{HeaderValue, StatusCode, header};
 use serde::Deserialize;
@@ -19,7 +20,8 @@ pub async fn fresh(cluster: &Cluster, target: &Ref) -> Result<Object> {
 }
 
 pub async fn get(cluster: &Cluster, target: &Ref, call: &Call) -> Result<Response> {
-    Ok((JSON, Form::of(call).one(&fresh(cluster, target).await?, cluster.clock().now())).into_response())
+    Ok((JSON, Form::of(call, Target::record(target)).one(&fresh(cluster, target).await?, cluster.clock().now()))
+        .into_response())
 }
 
 pub async fn create(
@@ -99,7 +101,8 @@ pub fn options(call: &Call, half: Half) -> Result<Options> {
 
 fn answer(cluster: &Cluster, call: &Call, admitted: Admitted) -> Response {
     let code = if admitted.created { StatusCode::CREATED } else { StatusCode::OK };
-    let body = Form::of(call).one(&admitted.object, cluster.clock().now());
+    let body =
+        Form::of(call, Target::record(&admitted.object.reference())).one(&admitted.object, cluster.clock().now());
     warning((code, JSON, body).into_response(), &admitted.warnings)
 }
 

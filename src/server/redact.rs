@@ -20,8 +20,8 @@ pub enum Redaction {
 }
 
 impl Redaction {
-    pub fn for_caller(caller: &Caller) -> Self {
-        if is_allowed(caller, Verb::ReadMountFlags, Target::Cluster) {
+    pub fn for_caller(caller: &Caller, target: Target) -> Self {
+        if is_allowed(caller, Verb::ReadMountFlags, target) {
             Self::SecretValues
         } else {
             Self::SecretValuesAndMountFlags

@@ -8,7 +8,7 @@ use crate::client::Query;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Question {
     Record(Ref),
-    CopiesOf(Key),
+    AllocationsOf(Key),
     AllocationsOn(Name),
     AttachmentsOn(Name),
 }
@@ -17,7 +17,7 @@ impl Question {
     pub fn query(&self) -> Query {
         match self {
             Self::Record(record) => Query::one(record),
-            Self::CopiesOf(job) => Query::copies_of(job),
+            Self::AllocationsOf(job) => Query::allocations_of(job),
             Self::AllocationsOn(node) => Query::all(Kind::Allocation).field("spec.node", node),
             Self::AttachmentsOn(node) => Query::all(Kind::Attachment).field("spec.node", node),
         }

@@ -63,10 +63,10 @@ fn leftovers(record: &Ref, records: &mut Records) -> Option<Trail> {
     if record.kind != Kind::Job {
         return None;
     }
-    let allocations = records.all::<AllocationSpec>(Question::CopiesOf(record.key()));
+    let allocations = records.all::<AllocationSpec>(Question::AllocationsOf(record.key()));
     let slowest = allocations
         .into_iter()
-        .min_by_key(|allocation| allocation.status.conditions.reason().is_none_or(Reason::is_passing))?;
+        .min_by_key(|allocation| allocation.status.conditions.reason().is_none_or(Reason::is_short_lived))?;
     let allocation = Object::Allocation(slowest);
     let hops = vec![
         Hop { record: record.clone(), object: None, wait: None },

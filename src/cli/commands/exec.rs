@@ -8,7 +8,7 @@ use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
-use super::logs::Copies;
+use super::logs::Selection;
 use crate::api::{Allocation, AllocationPhase, Name, TaskState, TaskStatus};
 use crate::cli::connect::Cluster;
 use crate::cli::terminal::exit::Exit;
@@ -45,7 +45,7 @@ pub struct Options {
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let session = options.cluster.session()?;
-    let selected = Copies::find(&session, &[options.record]).await?;
+    let selected = Selection::find(&session, &[options.record]).await?;
     selected.check_task(options.task.as_ref())?;
     let is_wanted = |task: &&TaskStatus| {
         task.state == TaskState::Running && options.task.as_ref().is_none_or(|name| *name == task.name)

@@ -49,14 +49,14 @@ pub struct Options {
 }
 
 /// A job's allocations, or one allocation.
-pub struct Copies {
+pub struct Selection {
     pub record: Ref,
     query: Query,
     /// Sorted by the job's run, then by index, then by age.
     pub allocations: Vec<Allocation>,
 }
 
-impl Copies {
+impl Selection {
     pub async fn find(session: &Session, words: &[String]) -> anyhow::Result<Self> {
         let mut record = select::one(words, &[Kind::Job, Kind::Allocation], &session.namespace)?;
         let as_allocation = Ref { kind: Kind::Allocation, ..record.clone() };
@@ -64,7 +64,7 @@ impl Copies {
             record = as_allocation;
         }
         let query = match record.kind {
-            Kind::Job => Query::copies_of(&record.key()),
+            Kind::Job => Query::allocations_of(&record.key()),
             _ => Query::one(&record),
         };
         let mut allocations: Vec<Allocation> = session.client.list(&query).await?;
@@ -96,7 +96,7 @@ impl Copies {
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let session = options.cluster.session()?;
-    let selected = Copies::find(&session, &options.words).await?;
+    let selected = Selection::find(&session, &options.words).await?;
     selected.check_task(options.task.as_ref())?;
     let tail = options.tail.and_then(|lines| u64::try_from(lines).ok());
     if options.follow {
@@ -134,7 +134,12 @@ impl Options {
     }
 }
 
-async fn follow(session: &Session, selected: &Copies, options: &Options, mut tail: Option<u64>) -> anyhow::Result<()> {
+async fn follow(
+    session: &Session,
+    selected: &Selection,
+    options: &Options,
+    mut tail: Option<u64>,
+) -> anyhow::Result<()> {
     let mut queries = vec![selected.query.clone()];
     queries.extend((selected.record.kind == Kind::Job).then(|| Query::one(&selected.record)));
     let mut mirror = Mirror::open(&session.client, &queries).await?;

@@ -250,7 +250,7 @@ fn failure(draft: &Draft, allocations: &JobAllocations, run: &Run) -> Wait {
         .all
         .iter()
         .filter(|allocation| allocation.spec.run == run.number && allocation.status.phase == AllocationPhase::Failed);
-    match failed.max_by_key(|allocation| draft.facts.moments.seniority(allocation)) {
+    match failed.max_by_key(|allocation| draft.facts.moments.creation_order(allocation)) {
         Some(allocation) => {
             waiting_on(draft, allocation, Reason::RunFailed, &format!("was the last try of run {}", run.number))
         }

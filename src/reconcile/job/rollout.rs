@@ -132,7 +132,7 @@ fn slots<'a>(draft: &mut Draft<'a>, allocations: &mut JobAllocations<'a>) -> Vec
             slot.allocations.sort_by_key(|allocation| {
                 (
                     peers.iter().any(|peer| allocations::succeeds(allocation, peer)),
-                    draft.facts.moments.seniority(allocation),
+                    draft.facts.moments.creation_order(allocation),
                 )
             });
         }
@@ -235,8 +235,8 @@ impl<'a> Rollout<'a, '_> {
         // Some replacements do not count against `maxUnavailable`. An allocation that is not ready is down already. In
         // a drain, a retiring plugin instance keeps serving, and allocations that share a volume on the node can only
         // leave together.
-        let is_exempt =
-            !allocation.is_ready() || node.is_draining() && (is_plugin || volumes::moves_in_company(draft, allocation));
+        let is_exempt = !allocation.is_ready()
+            || node.is_draining() && (is_plugin || volumes::must_move_with_others(draft, allocation));
         if !is_exempt {
             // An allocation that has only just become ready is still counted in `self.unavailable`.
             let unavailable = self.unavailable + usize::from(is_available(draft, self.allocations, slot));

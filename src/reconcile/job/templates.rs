@@ -176,33 +176,52 @@ fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Optio
     if template.ephemeral || !stored.metadata.owner_references.is_empty() {
         wanted.reclaim = stored.spec.reclaim;
     }
+    // Every field is named, so that the compiler asks whether a new one is carried over. A template has no `externalId`.
+    let VolumeSpec {
+        reclaim,
+        secret,
+        owner,
+        mount_flags,
+        snapshots,
+        source,
+        capacity,
+        plugin,
+        access_mode,
+        mode,
+        fs_type,
+        parameters,
+        context,
+        topology,
+        create_on,
+        external_id: _,
+    } = wanted;
     let spec = &mut volume.spec;
     // Copy only the fields that the template has changed. Raising its capacity, for example, must not undo a Volume's
     // own `reclaim: Retain`.
     let copied = stored.metadata.annotations.get(TEMPLATE_DIGEST_ANNOTATION).map_or("", String::as_str);
     let has_changed = |field: Field| field.digest_in(copied).is_some_and(|was| Some(was) != field.digest_in(digest));
-    copy_if(has_changed(Field::Reclaim), &mut spec.reclaim, wanted.reclaim);
-    copy_if(has_changed(Field::Secret), &mut spec.secret, wanted.secret);
-    copy_if(has_changed(Field::Owner), &mut spec.owner, wanted.owner);
-    copy_if(has_changed(Field::MountFlags), &mut spec.mount_flags, wanted.mount_flags);
-    copy_if(has_changed(Field::Snapshots), &mut spec.snapshots, wanted.snapshots);
+    copy_if(has_changed(Field::Reclaim), &mut spec.reclaim, reclaim);
+    copy_if(has_changed(Field::Secret), &mut spec.secret, secret);
+    copy_if(has_changed(Field::Owner), &mut spec.owner, owner);
+    copy_if(has_changed(Field::MountFlags), &mut spec.mount_flags, mount_flags);
+    copy_if(has_changed(Field::Snapshots), &mut spec.snapshots, snapshots);
     if stored.disk().is_none() && !stored.disk_state().may_exist() {
         // A user who gave the Volume a source of its own is restoring data, so the template must not replace that
         // source.
         let own_source = spec.source.as_ref().map(|source| short_digest(source, 6));
         let has_own_source = own_source.is_some_and(|own| Field::Source.digest_in(copied) != Some(own.as_str()));
-        copy_if(has_changed(Field::Source) && !has_own_source, &mut spec.source, wanted.source);
-        copy_if(has_changed(Field::Capacity) && !has_own_source, &mut spec.capacity, wanted.capacity);
-        copy_if(has_changed(Field::Plugin), &mut spec.plugin, wanted.plugin);
-        copy_if(has_changed(Field::AccessMode), &mut spec.access_mode, wanted.access_mode);
-        copy_if(has_changed(Field::Mode), &mut spec.mode, wanted.mode);
-        copy_if(has_changed(Field::FsType), &mut spec.fs_type, wanted.fs_type);
-        copy_if(has_changed(Field::Parameters), &mut spec.parameters, wanted.parameters);
-        copy_if(has_changed(Field::Context), &mut spec.context, wanted.context);
-        copy_if(has_changed(Field::Topology), &mut spec.topology, wanted.topology);
-        copy_if(has_changed(Field::CreateOn), &mut spec.create_on, wanted.create_on);
+        copy_if(has_changed(Field::Source) && !has_own_source, &mut spec.source, source);
+        copy_if(has_changed(Field::Capacity) && !has_own_source, &mut spec.capacity, capacity);
+        copy_if(has_changed(Field::Plugin), &mut spec.plugin, plugin);
+        copy_if(has_changed(Field::AccessMode), &mut spec.access_mode, access_mode);
+        copy_if(has_changed(Field::Mode), &mut spec.mode, mode);
+        copy_if(has_changed(Field::FsType), &mut spec.fs_type, fs_type);
+        copy_if(has_changed(Field::Parameters), &mut spec.parameters, parameters);
+        copy_if(has_changed(Field::Context), &mut spec.context, context);
+        copy_if(has_changed(Field::Topology), &mut spec.topology, topology);
+        copy_if(has_changed(Field::CreateOn), &mut spec.create_on, create_on);
     }
-    spec.capacity = spec.capacity.max(wanted.capacity);
+    spec.capacity = spec.capacity.max(capacity);
     volume.metadata.generation += u64::from(volume.spec != stored.spec);
     volume.metadata.annotations.insert(TEMPLATE_DIGEST_ANNOTATION.into(), digest.clone());
     Some(volume)

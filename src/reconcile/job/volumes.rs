@@ -157,7 +157,7 @@ fn is_shared_on_one_node(mode: AccessMode) -> bool {
 }
 
 /// Whether the allocation must leave its node together with the other allocations that use one of its volumes.
-pub fn moves_in_company(draft: &Draft, allocation: &Allocation) -> bool {
+pub fn must_move_with_others(draft: &Draft, allocation: &Allocation) -> bool {
     allocation.spec.volumes.iter().any(|used| {
         let Some(volume) = draft.view.volumes.get(&allocation.key().sibling(&used.name)) else { return false };
         let could_serve = |node: &Arc<Node>| {

@@ -99,7 +99,7 @@ fn summary(object: &Object) -> String {
     };
     let is_told = |condition: &&Condition| {
         [ConditionType::Ready, ConditionType::Resized].contains(&condition.r#type)
-            && !condition.reason.is_passing()
+            && !condition.reason.is_short_lived()
             && ![Reason::AllocationNotReady, Reason::WaitingForAttachment, Reason::Finished].contains(&condition.reason)
     };
     let waits = object.conditions().iter().filter(is_told);

@@ -116,7 +116,7 @@ fn waiting_in_order<'a>(draft: &mut Draft<'a>, volume: &Volume, attachments: &At
         all.iter().filter(|allocation| allocation.is_wanted() && !granted.contains(&allocation.id())).collect();
     let has_volume = |node: &Name| attachments.iter().any(|attachment| attachment.spec.node == *node);
     waiting.sort_by_cached_key(|allocation| {
-        (!has_volume(&allocation.spec.node), draft.facts.moments.seniority(allocation))
+        (!has_volume(&allocation.spec.node), draft.facts.moments.creation_order(allocation))
     });
     waiting
 }

@@ -23,12 +23,12 @@ pub fn needs_offline(draft: &Draft, volume: &Volume) -> bool {
 }
 
 /// Whether grants wait for an offline growth. A growth that keeps failing does not delay them.
-pub fn comes_first(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) -> bool {
+pub fn holds_back_grants(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) -> bool {
     if !needs_offline(draft, volume) || attachments.iter().next().is_some() {
         return false;
     }
     let verdict = grow_disk(draft, volume, attachments);
-    call::is_busy(draft) || verdict.is_err_and(|wait| wait.reason == Reason::CallInProgress)
+    call::is_busy(draft) || matches!(verdict, Err(Attempt::Queued(_)))
 }
 
 pub fn disk_has_grown(draft: &mut Draft, volume: &mut Volume, size: Size, node_must_grow: bool) {
@@ -46,12 +46,14 @@ fn finish(draft: &mut Draft, volume: &mut Volume, size: Size) {
 }
 
 pub fn grow(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) {
-    let verdict = grow_disk(draft, volume, attachments).and_then(|()| grow_file_system(draft, volume, attachments));
+    let verdict = grow_disk(draft, volume, attachments)
+        .map_err(Attempt::wait)
+        .and_then(|()| grow_file_system(draft, volume, attachments));
     draft.follow(&verdict);
     volume.status.conditions.set_if_waiting(ConditionType::Resized, verdict, draft.now);
 }
 
-fn grow_disk(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) -> Result<(), Wait> {
+fn grow_disk(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) -> Result<(), Attempt> {
     let (Some(capacity), Some(disk)) = (shortfall(volume), volume.status.external_id.clone()) else { return Ok(()) };
     let plugin = needs::plugin(draft, &volume.spec.plugin)?;
     if !plugin.can(Capability::ControllerGrow)
@@ -64,10 +66,10 @@ fn grow_disk(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) 
     needs::capability(plugin, Capability::ControllerGrow, "spec.capacity", "grow volumes")?;
     if let Some(attachment) = attachments.iter().next().filter(|_| needs_offline(draft, volume)) {
         let message = format!("plugin {} grows a volume only while it is detached; restart its job", plugin.name());
-        return Err(Wait::new(Reason::GrowsOffline, message).on(attachment.reference()));
+        return Err(Wait::new(Reason::GrowsOffline, message).on(attachment.reference()).into());
     }
     let request = Request::Grow { disk, capacity, shape: shape(volume, plugin) };
-    Err(Attempt::wait(disk::ask(draft, volume, request, false)))
+    Err(disk::ask(draft, volume, request, false))
 }
 
 fn grow_file_system(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) -> Result<(), Wait> {

@@ -46,7 +46,7 @@ pub fn plan(draft: &mut Draft, key: &Key) {
 
     late_detach::follow(draft, &mut volume);
     let ready = if volume.is_deleting() { Ok(()) } else { disk::provide(draft, &mut volume) };
-    let must_grow_first = growth::comes_first(draft, &mut volume, &attachments);
+    let must_grow_first = growth::holds_back_grants(draft, &mut volume, &attachments);
     let has_granted = !must_grow_first && grant::grant(draft, &volume, &mut attachments);
     attachments.advance(draft, Some(&volume));
     growth::grow(draft, &mut volume, &attachments);

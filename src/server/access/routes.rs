@@ -64,7 +64,7 @@ async fn create_token(
     Extension(caller): Extension<Caller>,
     request: Request,
 ) -> Result<(StatusCode, Json<Issued>), ApiError> {
-    authorise(&caller, Verb::IssueToken, Target::Cluster)?;
+    authorise(&caller, Verb::IssueToken, Target::Records { kind: Kind::Token, namespace: None })?;
     let wanted = tokio::time::timeout(limits::REQUEST_TIME, Json::<NewToken>::from_request(request, &())).await;
     let wanted = wanted.map_err(|_| ApiError::too_slow("the body did not arrive in time"))?;
     let Json(NewToken { name, role }) = wanted.map_err(|error| ApiError::bad_request(error.body_text()))?;

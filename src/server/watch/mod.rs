@@ -74,8 +74,8 @@ pub async fn serve(cluster: &Cluster, hub: &Arc<Hub>, filter: Filter, call: &Cal
     let asked = Some(Duration::from_secs(query.timeout_seconds)).filter(|asked| !asked.is_zero());
     let stream = Stream {
         subscription: hub.subscribe(&cluster.view(), filter.clone(), start),
+        form: Form::of(call, filter.target()),
         filter,
-        form: Form::of(call),
         clock: cluster.clock().clone(),
         taken: VecDeque::new(),
         marks_end_of_records: query.send_initial_events == Some(Flag(true)),

@@ -183,7 +183,7 @@ impl Server {
                 None => zone::reply(&query, ResponseCode::ServFail),
             },
             Question::Settled(code) => zone::reply(&query, code),
-            Question::Job { job, copy: index } => zone::answer(&query, index, resolver.endpoints(&job).await),
+            Question::Job { job, index } => zone::answer(&query, index, resolver.endpoints(&job).await),
         };
         let room = if transport == Transport::Udp { query.max_payload() } else { u16::MAX };
         zone::encode(reply, room.into())

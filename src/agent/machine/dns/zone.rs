@@ -17,7 +17,7 @@ pub(super) enum Question {
     /// The answer is this code alone.
     Settled(ResponseCode),
     /// `JOB.NAMESPACE.berth`, or with `JOB-INDEX.` before it.
-    Job { job: Key, copy: Option<u32> },
+    Job { job: Key, index: Option<u32> },
 }
 
 pub(super) fn question(query: &Message) -> Question {
@@ -29,10 +29,10 @@ pub(super) fn question(query: &Message) -> Question {
     match labels[..] {
         // Names exist beneath these. A resolver that got NXDOMAIN here would not ask for them.
         ["berth"] | [_, "berth"] => Question::Settled(ResponseCode::NoError),
-        [job, namespace, "berth"] => Question::Job { job: Key::new(namespace, job), copy: None },
+        [job, namespace, "berth"] => Question::Job { job: Key::new(namespace, job), index: None },
         [label, job, namespace, "berth"] => {
             match label.strip_prefix(job).and_then(|rest| rest.strip_prefix('-')?.parse().ok()) {
-                Some(index) => Question::Job { job: Key::new(namespace, job), copy: Some(index) },
+                Some(index) => Question::Job { job: Key::new(namespace, job), index: Some(index) },
                 None => Question::Settled(ResponseCode::NXDomain),
             }
         }
@@ -110,7 +110,7 @@ mod tests {
 
     #[test]
     fn names_are_read_whatever_their_case() {
-        let job = |index| Question::Job { job: Key::new("default", "my-db"), copy: index };
+        let job = |index| Question::Job { job: Key::new("default", "my-db"), index };
         for (name, meaning) in [
             ("my-db.default.berth.", job(None)),
             ("My-DB-12.my-db.Default.BERTH.", job(Some(12))),

@@ -47,7 +47,7 @@ async fn describe(client: &Client, object: &Object) -> client::Result<Sheet> {
     let mut sheet = Sheet::default();
     identity(&mut sheet, object.metadata());
     match object {
-        Object::Job(job) => work::job(&mut sheet, job, client.list(&Query::copies_of(&job.key())).await?),
+        Object::Job(job) => work::job(&mut sheet, job, client.list(&Query::allocations_of(&job.key())).await?),
         Object::JobVersion(version) => work::version(&mut sheet, &version.spec),
         Object::Allocation(allocation) => work::allocation(&mut sheet, allocation),
         Object::Node(node) => {

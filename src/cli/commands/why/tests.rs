@@ -68,7 +68,7 @@ fn claimed_by(allocation: &str, phase: AttachmentPhase) -> Value {
 fn answers(object: &Object, question: &Question) -> bool {
     match (question, object) {
         (Question::Record(record), object) => object.reference() == *record,
-        (Question::CopiesOf(job), Object::Allocation(allocation)) => {
+        (Question::AllocationsOf(job), Object::Allocation(allocation)) => {
             allocation.key().sibling(&allocation.spec.job) == *job
         }
         (Question::AllocationsOn(node), Object::Allocation(allocation)) => allocation.spec.node == *node,
