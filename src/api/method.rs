@@ -24,7 +24,6 @@ pub enum Method {
 
 /// A call to a driver's node service. An agent makes these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[expect(clippy::enum_variant_names, reason = "they are CSI's names, and are shown as such")]
 pub enum NodeMethod {
     NodeStageVolume,
     NodeUnstageVolume,

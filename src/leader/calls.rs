@@ -121,7 +121,7 @@ fn take_page(view: &View, state: &mut State, call: &Call, result: Result<Reply, 
     survey.token = if next == survey.token || survey.pages >= MOST_PAGES { String::new() } else { next };
     if survey.token.is_empty() {
         survey.ended = state.facts.uptime;
-        survey.round = survey.round + 1;
+        survey.round += 1;
         survey.pages = 0;
     }
     for (volume, sighting) in reconcile::sightings(view, &call.plugin, disks, call.planned_at) {

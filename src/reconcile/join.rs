@@ -104,7 +104,7 @@ fn take_name(view: &View, hello: &Hello, invited: bool, now: Timestamp, uid: Uid
         Some(node) => {
             let mut node = Node::clone(node);
             node.spec.fenced = false;
-            node.metadata.generation = node.metadata.generation + 1;
+            node.metadata.generation += 1;
             node
         }
     };

@@ -56,7 +56,7 @@ fn lift_fences(draft: &mut Draft) -> bool {
     for fenced in draft.view.nodes.iter().filter(|node| node.spec.fenced) {
         let mut node = Node::clone(fenced);
         node.spec.fenced = false;
-        node.metadata.generation = node.metadata.generation + 1;
+        node.metadata.generation += 1;
         // Reserve room for the node's event too.
         draft.reserve(Cost::GUARD);
         if !draft.try_write(node) {

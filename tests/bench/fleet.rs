@@ -159,9 +159,9 @@ impl SimulatedNode {
         let allocations: Vec<_> = touched.into_iter().filter_map(|uid| self.report(uid, &mut seen)).collect();
         if seen.placed + seen.running + seen.stopped > 0 {
             self.counts.send_modify(|all| {
-                all.placed = all.placed + seen.placed;
-                all.running = all.running + seen.running;
-                all.stopped = all.stopped + seen.stopped;
+                all.placed += seen.placed;
+                all.running += seen.running;
+                all.stopped += seen.stopped;
             });
         }
         (!allocations.is_empty() || !volumes.is_empty()).then_some(Up::Reports { allocations, volumes })

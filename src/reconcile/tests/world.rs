@@ -188,7 +188,7 @@ impl World {
     pub fn pass(&mut self, seconds: u64) {
         for _ in 0..seconds {
             self.now = self.now + Duration::from_secs(1);
-            self.facts.uptime = self.facts.uptime + Duration::from_secs(1);
+            self.facts.uptime += Duration::from_secs(1);
             self.facts.nodes.values_mut().filter(|node| node.linked).for_each(|node| node.heard = self.facts.uptime);
             for (node, verdict) in reconcile::judge(&self.view, &self.facts, Duration::from_secs(10)).0 {
                 self.facts.nodes.get_mut(&node).unwrap().verdict = verdict;

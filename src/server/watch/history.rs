@@ -76,7 +76,7 @@ impl History {
         }));
         while self.entries.len() > limits::WATCH_HISTORY || self.weight > limits::WATCH_HISTORY_BYTES {
             let Some(oldest) = self.entries.pop_front() else { break };
-            self.first = self.first + 1;
+            self.first += 1;
             self.floor = oldest.revision;
             self.weight -= oldest.weight;
         }

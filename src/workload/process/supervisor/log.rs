@@ -22,7 +22,7 @@ impl Log {
     /// Output that cannot be stored is dropped: a full disk must not stall the task.
     pub fn write(&mut self, output: &[u8]) {
         if self.length + output.len() as u64 > LOG_SEGMENT_BYTES {
-            self.segment = self.segment + 1;
+            self.segment += 1;
             self.file = None;
             self.length = 0;
             if let Some(oldest) = self.segment.checked_sub(LOG_SEGMENTS) {
