@@ -8,6 +8,7 @@
 #[doc(hidden)]
 pub mod api;
 
+mod fair_queue;
 mod words;
 
 #[doc(hidden)]

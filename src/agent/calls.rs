@@ -12,9 +12,9 @@ use super::context::Context;
 use super::decide::{CallFailure, Findings, MountStep, NodeState, VolumeCall};
 use super::inputs::Input;
 use crate::api::{
-    AllocationId, CallError, ControllerCall, DiskId, Name, Reply, Request, Up, VolumeMode, landing_window,
+    AllocationId, CallError, Code, ControllerCall, DiskId, Name, Reply, Request, Up, VolumeMode, landing_window,
 };
-use crate::csi::{NodeCall, NodeRequest, Plugin};
+use crate::csi::{NodeCall, NodeRequest, Plugin, Stats};
 
 /// This is far above what a leader sends, which each plugin's `maxConcurrentCalls` limits.
 const MAX_CONTROLLER_CALLS: usize = 4096;
@@ -153,6 +153,10 @@ async fn take_step(
         host.make_folder(folder).await.map_err(|error| failed("cannot make the folder to mount on", error))?;
     }
     let owner = call.owner.filter(|_| !call.read_only && shape.mode == VolumeMode::Filesystem);
+    let owner = owner.as_deref().map(parse_owner).transpose();
+    let owner = owner.map_err(|error| failed("cannot read the volume's owner", io::Error::other(error)))?;
+    let mount_group = owner.and_then(|(_, group)| group).filter(|_| call.applies_group);
+    let can_see_undo = call.can_see_undo;
     let staging = call.has_stage.then_some(staging);
     let call = NodeCall {
         request,
@@ -160,6 +164,7 @@ async fn take_step(
         staging,
         shape,
         mount_flags,
+        mount_group,
         secret,
         context: call.context,
         publish_context,
@@ -170,12 +175,23 @@ async fn take_step(
         return Err(CallFailure::Host("the node's disk held up the call for too long, so it is made afresh".into()));
     }
     let may_land_until = now + landing_window(timeout);
-    let usage = plugin.node(&call).await.map_err(|error| CallFailure::Plugin { error, may_land_until })?;
-
-    if let (NodeRequest::Publish { target, .. }, Some(owner)) = (&call.request, owner) {
-        let what = format!("cannot give the volume the owner {owner}");
-        let (user, group) = parse_owner(&owner).map_err(|error| failed(&what, io::Error::other(error)))?;
-        host.set_owner(target, user, group).await.map_err(|error| failed(&what, error))?;
+    let stats = match (plugin.node(&call).await, &path_to_remove) {
+        (Ok(stats), _) => stats,
+        // Some drivers answer so for a path that has nothing mounted. That counts only where the agent sees it too.
+        (Err(CallError::Answered(Code::NotFound, _)), Some(path)) if can_see_undo && !host.is_mounted(path).await => {
+            Stats::default()
+        }
+        (Err(error), _) => return Err(CallFailure::Plugin { error, may_land_until }),
+    };
+    if let (NodeRequest::Publish { target, .. }, Some((user, group))) = (&call.request, owner) {
+        // The first access to a new mount can hang, and the volume's undo would wait behind it.
+        let changed = tokio::time::timeout(timeout.0, host.set_owner(target, user, group)).await;
+        // Where the driver applies the group, the storage often has no owners that could be changed.
+        if let Err(error) = changed.unwrap_or_else(|late| Err(late.into()))
+            && mount_group.is_none()
+        {
+            return Err(failed("cannot give the volume its owner", error));
+        }
     }
     if let Some(path) = path_to_remove {
         match host.remove(&path).await {
@@ -193,7 +209,7 @@ async fn take_step(
         }
         _ => false,
     };
-    Ok(Findings { usage, is_visible })
+    Ok(Findings { usage: stats.usage, abnormal: stats.abnormal, is_visible })
 }
 
 fn parse_owner(owner: &str) -> Result<(u32, Option<u32>), std::num::ParseIntError> {

@@ -5,6 +5,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::clock::SteadyClock;
+use super::examiner::Examiner;
 use super::host::Host;
 use super::inputs::Inbox;
 use super::layout::Layout;
@@ -41,6 +42,9 @@ pub(super) struct Shared {
     /// This clock times every wait. The clock in `parts` gives the times that people read.
     pub clock: SteadyClock,
     pub inbox: Inbox,
+    pub examiner: Examiner,
+    /// Something has failed that a full disk would explain.
+    pub disk_in_doubt: tokio::sync::Notify,
 }
 
 #[derive(Clone)]

@@ -18,7 +18,7 @@ use super::journal::{self, Journal, JournalError};
 use super::names::Directory;
 use super::resolver::Resolver;
 use super::tasks::{STRAY_RETRY, Tasks};
-use super::{tunnel, uplink};
+use super::{disk_watch, mount_watch, tunnel, uplink};
 use crate::api::{self, Down, EventType, Hello, Machine, Term, Up};
 use crate::workload::{Drivers, TaskId};
 
@@ -63,6 +63,8 @@ pub(super) struct EventLoop {
     journal: Journal,
     /// Why the journal is behind, and when to try it again.
     journal_fault: Option<(String, Instant)>,
+    /// Why the data folder takes no writes.
+    disk_fault: Option<String>,
     stored_term: Option<Term>,
     drivers: Drivers,
     /// The description of the machine that the leader was last sent.
@@ -93,7 +95,14 @@ impl EventLoop {
         };
         let drivers = parts.runtime.drivers().await;
         let (sender, inputs) = mpsc::channel(INPUT_QUEUE);
-        let context = Context::new(Shared { config, parts, clock, inbox: Inbox(sender) });
+        let context = Context::new(Shared {
+            config,
+            parts,
+            clock,
+            inbox: Inbox(sender),
+            examiner: Default::default(),
+            disk_in_doubt: Default::default(),
+        });
         Ok(Self {
             tasks: Tasks::new(context.clone()),
             calls: Calls::new(context.clone()),
@@ -106,6 +115,7 @@ impl EventLoop {
             directory,
             journal: Journal::default(),
             journal_fault: None,
+            disk_fault: None,
             stored_term: None,
             drivers,
             told_machine: Machine::default(),
@@ -120,6 +130,8 @@ impl EventLoop {
     pub async fn run(mut self, shutdown: impl Future<Output = Shutdown>) -> Vec<String> {
         self.jobs.spawn(list_tasks(self.context.clone()));
         self.jobs.spawn(uplink::keep_linked(self.context.clone()));
+        self.jobs.spawn(mount_watch::run(self.context.clone()));
+        self.jobs.spawn(disk_watch::run(self.context.clone()));
         let context = self.context.clone();
         self.jobs.spawn(async move { context.parts.host.serve_names(Resolver(context.inbox.clone())).await });
         if self.drivers.container_engine.is_none() {
@@ -255,6 +267,19 @@ impl EventLoop {
             }
             Input::VolumeCall(attachment, result) => self.node.observe_call(attachment, result, now),
             Input::ControllerCall(ticket, result) => self.calls.answer(&mut self.node, ticket, result),
+            Input::MountsToCheck(reply) => drop(reply.send(self.node.mounts_to_check())),
+            Input::MountsChecked(findings) => {
+                for (target, found) in findings {
+                    self.node.observe_mount(&target, found);
+                }
+            }
+            Input::DiskFault(fault) => {
+                match &fault {
+                    Some(fault) => error!(node = %self.context.config.name, "{fault}"),
+                    None => info!(node = %self.context.config.name, "the data folder takes writes again"),
+                }
+                self.disk_fault = fault;
+            }
             Input::PeersUnmounted => self.node.release_plugins(),
             Input::Listed(found) => {
                 self.found = found;
@@ -315,7 +340,7 @@ impl EventLoop {
         let directory = &self.directory;
         let name = &self.context.config.name;
         let everything = || node.entries().into_iter().chain(directory.entries()).collect();
-        match self.journal.write(&*self.context.parts.host, changes, sync, everything).await {
+        match self.journal.write(&self.context.parts.host, changes, sync, everything).await {
             Ok(()) => {
                 self.stored_term = Some(self.node.term());
                 if self.journal_fault.take().is_some() {
@@ -346,6 +371,7 @@ impl EventLoop {
             (Action::Inspect(task), _) => self.tasks.inspect(jobs, &self.node, task),
             (Action::Pull(task), _) => self.tasks.pull(jobs, &self.node, task),
             (Action::CancelPull(task), _) => self.tasks.cancel(task),
+            (Action::InterruptStart(task), _) => self.tasks.interrupt_start(&self.node, task),
             (Action::Watch(task), _) => self.tasks.watch(jobs, &self.node, task),
             (Action::Stop(task), _) => self.tasks.stop(jobs, &self.node, task),
             (Action::Remove(task), _) => self.tasks.remove(jobs, &self.node, task),
@@ -401,11 +427,13 @@ impl EventLoop {
         let config = &self.context.config;
         let drivers = &self.drivers;
         let unprivileged = "the agent is not root, so process tasks cannot have a user or absolute mount paths";
+        let fault = self.journal_fault.as_ref().map(|(fault, _)| fault.clone()).or(self.disk_fault.clone());
         let limitations = [
             (!drivers.root).then(|| unprivileged.to_owned()),
             drivers.cpu_unenforced.clone(),
             drivers.memory_unenforced.clone(),
-            self.journal_fault.as_ref().map(|(fault, _)| fault.clone()),
+            // A leader of release 1 shows only these.
+            fault.clone(),
         ];
         let container = drivers.container_engine.as_ref().map(|_| api::Driver::Container);
         Machine {
@@ -413,6 +441,7 @@ impl EventLoop {
             capacity: config.capacity.clone(),
             drivers: [api::Driver::Process].into_iter().chain(container).collect(),
             limitations: limitations.into_iter().flatten().collect(),
+            fault,
             agent_labels: config.labels.clone(),
             agent_version: env!("CARGO_PKG_VERSION").into(),
             place: config.place.clone(),

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
+use super::decide::MountCheck;
 use super::resolver::Resolver;
 
 #[async_trait]
@@ -38,6 +39,10 @@ pub trait Host: Send + Sync {
     /// Whether a mount, a link or a device is there, rather than nothing or a plain file or folder.
     async fn is_mounted(&self, path: &Path) -> bool;
 
+    /// Asks the file system that is mounted there how it is. It may never return, so the caller sets the time limit.
+    async fn examine(&self, path: &Path) -> MountCheck;
+    /// Writes and syncs a small file in the data folder. It may never return, so the caller sets the time limit.
+    async fn try_disk(&self) -> io::Result<()>;
     /// Changes that one folder, and nothing in it.
     async fn set_owner(&self, path: &Path, user: u32, group: Option<u32>) -> io::Result<()>;
 

@@ -2,7 +2,7 @@
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::decide::{CallFailure, Findings, TaskNews, TaskRef};
+use super::decide::{CallFailure, Findings, MountCheck, Target, TaskNews, TaskRef};
 use crate::api::{AllocationId, AttachmentId, CallError, Down, Endpoint, Hello, Key, Reply, Term, Up};
 use crate::workload::{Drivers, TaskId};
 
@@ -21,6 +21,10 @@ pub(super) enum Input {
     PullProgress(AllocationId, String),
     VolumeCall(AttachmentId, Result<Findings, CallFailure>),
     ControllerCall(u64, Result<Reply, CallError>),
+    MountsToCheck(oneshot::Sender<Vec<Target>>),
+    MountsChecked(Vec<(Target, MountCheck)>),
+    /// Why the data folder takes no writes, or `None` once it does again.
+    DiskFault(Option<String>),
     Drivers(Drivers),
     /// The tasks that the runtime has.
     Listed(Vec<TaskId>),

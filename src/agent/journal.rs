@@ -5,6 +5,11 @@
 //! nothing that was written is lost, so then only the last line can be cut short.
 
 use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
 
 use super::decide::Entry;
 use super::host::Host;
@@ -14,6 +19,8 @@ const FORMAT: u32 = 1;
 const CHECKSUM_DIGITS: usize = 16;
 /// The file is written afresh once it has doubled and grown by this much.
 const SLACK_BYTES: usize = 256 << 10;
+/// A disk that takes longer than this for one write counts as hung.
+pub(super) const WRITE_DEADLINE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum JournalError {
@@ -33,26 +40,39 @@ pub(super) struct Journal {
     /// How many bytes may be appended before the file is rewritten. It is zero at first and after a failure, because
     /// the end of the file cannot be trusted then.
     room: usize,
+    /// A write that has passed its deadline. No other begins until it has ended, since it could land on top of that one.
+    overdue: Option<BoxFuture<'static, io::Result<()>>>,
 }
 
 impl Journal {
     /// Appends the changes, or rewrites the file from `everything`, which must include them.
     pub async fn write(
         &mut self,
-        host: &dyn Host,
+        host: &Arc<dyn Host>,
         changes: &[Entry],
         sync: bool,
         everything: impl FnOnce() -> Vec<Entry>,
     ) -> io::Result<()> {
+        let hung = || io::Error::other(format!("the disk has not answered for {} s", WRITE_DEADLINE.as_secs()));
+        if self.overdue.as_mut().is_some_and(|write| write.now_or_never().is_none()) {
+            return Err(hung());
+        }
+        self.overdue = None;
         let change = line(changes, sync)?;
-        self.room = match std::mem::take(&mut self.room).checked_sub(change.len()) {
-            Some(room) => host.append_journal(change, sync).await.map(|()| room)?,
+        let host = host.clone();
+        let (room, mut write) = match std::mem::take(&mut self.room).checked_sub(change.len()) {
+            Some(room) => (room, async move { host.append_journal(change, sync).await }.boxed()),
             None => {
                 let file = [format!("{HEADER}{FORMAT}\n").into_bytes(), line(&everything(), true)?].concat();
-                let room = file.len() + SLACK_BYTES;
-                host.replace_journal(file).await.map(|()| room)?
+                (file.len() + SLACK_BYTES, async move { host.replace_journal(file).await }.boxed())
             }
         };
+        let Ok(written) = tokio::time::timeout(WRITE_DEADLINE, &mut write).await else {
+            self.overdue = Some(write);
+            return Err(hung());
+        };
+        written?;
+        self.room = room;
         Ok(())
     }
 }

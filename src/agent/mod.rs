@@ -8,7 +8,9 @@ mod checks;
 mod clock;
 mod context;
 mod decide;
+mod disk_watch;
 mod event_loop;
+mod examiner;
 mod host;
 mod inputs;
 mod journal;
@@ -16,6 +18,7 @@ mod launch;
 mod layout;
 pub mod machine;
 mod monitor;
+mod mount_watch;
 mod names;
 mod redact;
 mod redacted_plugin;
@@ -28,7 +31,7 @@ pub use context::{Config, Parts};
 pub use event_loop::Shutdown;
 pub use journal::JournalError;
 #[cfg(test)]
-pub use {host::Host, layout::Layout, resolver::Resolver};
+pub use {decide::MountCheck, host::Host, layout::Layout, resolver::Resolver};
 
 /// Runs the node until `shutdown`, and names what a wind-down has left running or mounted at its deadline.
 pub async fn run(

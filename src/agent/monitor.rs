@@ -21,6 +21,9 @@ const LONGEST_RETRY: Duration = Duration::from_millis(500);
 /// How long the first connection may take before the instance is reported as failing.
 const FIRST_CONNECTION: Duration = Duration::from_secs(1);
 
+/// How often a healthy node instance is asked again for its id and its topology, which an operator may have corrected.
+const FINGERPRINT_INTERVAL: Duration = Duration::from_secs(15);
+
 type Slot = Arc<Mutex<Option<Arc<dyn Plugin>>>>;
 
 /// The handle through which the agent's loop uses a monitor.
@@ -51,13 +54,17 @@ pub(super) struct Monitor {
     settings: watch::Receiver<PluginSpec>,
     secrets: Arc<PluginSecrets>,
     told: Option<Health>,
+    fingerprinted: Instant,
 }
 
 pub(super) fn new(context: Context, task: TaskRef, role: PluginType, order: &AllocationOrder) -> (Instance, Monitor) {
     let ((sender, settings), connection) = (watch::channel(settings_of(order)), Slot::default());
     let instance = Instance { connection: connection.clone(), settings: sender };
     let secrets = Arc::new(PluginSecrets::new(own_secrets(order)));
-    (instance, Monitor { context, task, role, connection, settings, secrets, told: None })
+    (
+        instance,
+        Monitor { context, task, role, connection, settings, secrets, told: None, fingerprinted: Instant::now() },
+    )
 }
 
 /// Collects the secrets that the allocation's tasks get as variables and files.
@@ -130,21 +137,30 @@ impl Monitor {
         }
     }
 
-    async fn probe(&self, plugin: &dyn Plugin, settings: &PluginSpec) -> Health {
+    async fn probe(&mut self, plugin: &dyn Plugin, settings: &PluginSpec) -> Health {
         let failing = |what: &str, error: CallError| Health::Failing(format!("{what} failed: {error}"));
-        match (plugin.probe(settings.timeouts.probe).await, &self.told) {
-            (Err(error), _) => failing("Probe", error),
-            (Ok(false), _) => Health::NotReady,
-            (Ok(true), Some(healthy @ Health::Healthy(_))) => healthy.clone(),
-            (Ok(true), _) => match plugin.fingerprint(self.role, settings.timeouts.probe).await {
-                Err(error) => failing(&format!("asking what this {} plugin can do", self.role), error),
-                Ok(mut fingerprint) => {
-                    if let Some(node) = fingerprint.node.as_mut().filter(|node| node.id.is_empty()) {
-                        node.id = StorageNodeId::new(self.context.config.name.clone());
-                    }
-                    Health::Healthy(fingerprint)
+        match plugin.probe(settings.timeouts.probe).await {
+            Err(error) => return failing("Probe", error),
+            Ok(false) => return Health::NotReady,
+            Ok(true) => {}
+        }
+        let known = self.told.clone().filter(|told| matches!(told, Health::Healthy(_)));
+        let is_due = self.role.serves_node() && self.fingerprinted.elapsed() >= FINGERPRINT_INTERVAL;
+        if let Some(known) = known.clone().filter(|_| !is_due) {
+            return known;
+        }
+        self.fingerprinted = Instant::now();
+        match plugin.fingerprint(self.role, settings.timeouts.probe).await {
+            // The answer may come from a cloud's metadata service, whose hiccups say nothing of the plugin.
+            Err(error) => {
+                known.unwrap_or_else(|| failing(&format!("asking what this {} plugin can do", self.role), error))
+            }
+            Ok(mut fingerprint) => {
+                if let Some(node) = fingerprint.node.as_mut().filter(|node| node.id.is_empty()) {
+                    node.id = StorageNodeId::new(self.context.config.name.clone());
                 }
-            },
+                Health::Healthy(fingerprint)
+            }
         }
     }
 

@@ -9,8 +9,8 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 
 use super::redact::Redactor;
-use crate::api::{CallError, ControllerCall, Fingerprint, MountFlags, PluginType, Reply, SecretData, Span, Usage};
-use crate::csi::{NodeCall, Plugin};
+use crate::api::{CallError, ControllerCall, Fingerprint, MountFlags, PluginType, Reply, SecretData, Span};
+use crate::csi::{NodeCall, Plugin, Stats};
 
 pub(super) struct RedactedPlugin {
     pub plugin: Arc<dyn Plugin>,
@@ -36,8 +36,12 @@ impl PluginSecrets {
         redactor.add_mount_flags(mount_flags);
     }
 
+    fn redact_text(&self, text: &str) -> String {
+        self.from_calls.lock().redact(&self.own.redact(text))
+    }
+
     fn redact(&self, error: CallError) -> CallError {
-        let redact = |text: String| self.from_calls.lock().redact(&self.own.redact(&text));
+        let redact = |text: String| self.redact_text(&text);
         match error {
             CallError::Answered(code, text) => CallError::Answered(code, redact(text)),
             CallError::NoAnswer(text) => CallError::NoAnswer(redact(text)),
@@ -61,9 +65,10 @@ impl Plugin for RedactedPlugin {
         self.plugin.controller(call).await.map_err(|error| self.secrets.redact(error))
     }
 
-    async fn node(&self, call: &NodeCall) -> Result<Option<Usage>, CallError> {
+    async fn node(&self, call: &NodeCall) -> Result<Stats, CallError> {
         self.secrets.remember(&call.secret, &call.mount_flags);
-        self.plugin.node(call).await.map_err(|error| self.secrets.redact(error))
+        let stats = self.plugin.node(call).await.map_err(|error| self.secrets.redact(error))?;
+        Ok(Stats { abnormal: stats.abnormal.map(|text| self.secrets.redact_text(&text)), ..stats })
     }
 }
 
@@ -71,7 +76,7 @@ impl Plugin for RedactedPlugin {
 mod tests {
     use super::*;
     use crate::api::{Code, CsiAccessMode, DiskId, Sensitive, Shape, Strings, VolumeMode};
-    use crate::csi::NodeRequest;
+    use crate::csi::{NodeRequest, Stats};
 
     struct Talkative;
 
@@ -93,7 +98,7 @@ mod tests {
             failure()
         }
 
-        async fn node(&self, _: &NodeCall) -> Result<Option<Usage>, CallError> {
+        async fn node(&self, _: &NodeCall) -> Result<Stats, CallError> {
             failure()
         }
     }
@@ -104,6 +109,7 @@ mod tests {
         own.add("own-token");
         let plugin = RedactedPlugin { plugin: Arc::new(Talkative), secrets: Arc::new(PluginSecrets::new(own)) };
         let mut call = NodeCall {
+            mount_group: None,
             request: NodeRequest::Stage,
             disk: DiskId::new("disk"),
             staging: None,

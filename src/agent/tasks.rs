@@ -11,7 +11,7 @@ use tracing::warn;
 
 use super::checks;
 use super::context::Context;
-use super::decide::{Exit, NodeState, Seen, TaskNews, TaskRef};
+use super::decide::{Exit, MountCheck, NodeState, Seen, TaskNews, TaskRef};
 use super::inputs::Input;
 use super::launch::{Blueprint, LaunchSecrets};
 use super::layout::task_id;
@@ -133,16 +133,23 @@ impl Tasks {
         let namespace = blueprint.order.key.namespace.clone();
         let secrets = launch.as_ref().map(|launch| LaunchSecrets::of(blueprint.task, launch)).unwrap_or_default();
         let mount = |(volume, attachment): (&Name, &AttachmentId)| {
-            let plugin = node.visible_mount(*attachment, task.allocation)?;
-            Some((volume.clone(), *attachment, self.context.config.layout.target(plugin, *attachment, task.allocation)))
+            Some((volume.clone(), node.visible_mount(*attachment, task.allocation)?))
         };
         let mounts: Vec<_> = attachments.iter().filter_map(mount).collect();
         self.spawn(jobs, task, |context| async move {
             let mut launch = launch?;
             let host = &context.parts.host;
-            for (volume, attachment, target) in mounts {
-                if !host.is_mounted(&target).await {
-                    return Ok(TaskNews::Unmounted(attachment, volume));
+            for (volume, target) in mounts {
+                let path = context.config.layout.target(&target.plugin, target.attachment, target.allocation);
+                // A start on a hung mount would hang too, where nothing could end it.
+                let found = context.examiner.examine(host, &path).await;
+                let is_usable = !matches!(found, MountCheck::Dead(_) | MountCheck::Hung);
+                if is_usable && !host.is_mounted(&path).await {
+                    return Ok(TaskNews::Unmounted(target.attachment, volume));
+                }
+                context.inbox.tell(Input::MountsChecked(vec![(target, found)])).await;
+                if !is_usable {
+                    return Err(workload::Error::Failed(format!("the mount of volume/{volume} does not work")));
                 }
             }
             if let Some(plugin) = &launch.plugin {
@@ -158,9 +165,18 @@ impl Tasks {
                 dns.servers = host.container_name_servers().await;
                 dns.search.extend(dns.servers.first().map(|_| format!("{namespace}.berth")));
             }
-            let since = context.parts.runtime.start(&launch).await.map_err(|error| secrets.redact(error))?;
+            let since = context.parts.runtime.start(&launch).await.map_err(|error| {
+                context.disk_in_doubt.notify_one();
+                secrets.redact(error)
+            })?;
             Ok(found(State::Running { since }))
         });
+    }
+
+    pub fn interrupt_start(&self, node: &NodeState, task: TaskRef) {
+        if let Some((id, _)) = find(node, task) {
+            self.context.parts.runtime.interrupt_start(&id);
+        }
     }
 
     pub fn watch(&mut self, jobs: &mut JoinSet<()>, node: &NodeState, task: TaskRef) {
@@ -190,7 +206,9 @@ impl Tasks {
     pub fn remove(&mut self, jobs: &mut JoinSet<()>, node: &NodeState, task: TaskRef) {
         let Some((id, is_plugin)) = find(node, task).map(|(id, spec)| (id, spec.csi_plugin.is_some())) else { return };
         self.cancel(task);
-        self.instances.remove(&task.allocation);
+        if is_plugin {
+            self.instances.remove(&task.allocation);
+        }
         self.spawn(jobs, task, |context| async move {
             context.parts.runtime.remove(&id).await?;
             let layout = &context.config.layout;

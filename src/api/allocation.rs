@@ -37,6 +37,11 @@ impl AllocationSpec {
         self.volumes.iter().find(|used| used.name == name)
     }
 
+    /// Whether it neither mounts a volume nor runs a plugin, so that it can do no harm to any disk.
+    pub fn is_free_of_storage(&self) -> bool {
+        self.volumes.is_empty() && self.plugin().is_none()
+    }
+
     /// The volume behind one of the tasks' mounts.
     pub fn volume_of(&self, mount: &Mount) -> Option<&VolumeUse> {
         match &mount.volume {
@@ -81,6 +86,9 @@ pub struct AllocationStatus {
     /// A retiring plugin instance that nothing depends on any more, and that may exit.
     #[serde(skip_serializing_if = "is_default")]
     pub dismissed: bool,
+    /// The node's plugin keeps failing to mount one of its volumes, so another node may do better.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mount_refused: bool,
     pub conditions: Conditions,
 }
 

@@ -7,6 +7,7 @@ use super::{
     AllocationId, Attachment, AttachmentId, Attempts, Conditions, DiskId, Key, LastCall, Method, Name, Shape,
     StorageNodeId, Strings, Uid, is_default, shown_by_name,
 };
+use crate::api::Code;
 
 /// A Volume on a node. Berth creates it, and stores in it everything that is needed to detach the disk again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -47,6 +48,9 @@ pub struct AttachmentStatus {
     /// The node has confirmed that nothing of the volume is mounted.
     #[serde(skip_serializing_if = "is_default")]
     pub unmounted: bool,
+    /// The driver answered the last attach with NOT_FOUND: it does not know the disk or the node.
+    #[serde(skip_serializing_if = "is_default")]
+    pub not_found: bool,
     #[serde(flatten)]
     pub call: Attempts,
     pub conditions: Conditions,
@@ -110,6 +114,17 @@ impl Attachment {
     pub fn assume_attached(&mut self) {
         if self.spec.attach && self.status.call.last == LastCall::NeverCalled {
             self.status.call.last = LastCall::Done(Method::ControllerPublishVolume);
+        }
+    }
+
+    /// Whether the storage will not attach the disk to this node, though it might to another.
+    pub fn is_refused_on_node(&self) -> bool {
+        let attach = Method::ControllerPublishVolume;
+        match self.status.call.error_of(attach) {
+            _ if self.status.phase != AttachmentPhase::Attaching => false,
+            Some(Code::ResourceExhausted) => true,
+            Some(Code::NotFound | Code::Internal | Code::Unknown) => self.status.call.keeps_failing(attach),
+            _ => false,
         }
     }
 

@@ -18,6 +18,25 @@ pub struct Attempts {
     pub retry: Retry,
 }
 
+/// After this many errors in a row, which take about 16 s, a call is not expected to succeed as it stands.
+const LASTING_ERRORS: u32 = 7;
+
+impl Attempts {
+    /// The code with which the driver last failed `method`, if that is the record's present call.
+    pub fn error_of(&self, method: Method) -> Option<Code> {
+        self.retry.last_error.as_ref().filter(|_| self.last.is_of(method))?.code
+    }
+
+    /// Whether the driver has failed `method`, and no attempt is under way or can still land.
+    pub fn has_failed(&self, method: Method) -> bool {
+        self.error_of(method).is_some() && self.window.is_none()
+    }
+
+    pub fn keeps_failing(&self, method: Method) -> bool {
+        self.last.is_of(method) && self.retry.errors_in_a_row >= LASTING_ERRORS
+    }
+}
+
 /// The last call that was tried for a record, and what is known of its effect.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LastCall {
@@ -53,6 +72,8 @@ impl LastCall {
 pub struct Retry {
     /// How often the call has been made without success.
     pub count: u32,
+    /// How many attempts in a row the driver has answered with an error that may not pass by itself.
+    pub errors_in_a_row: u32,
     pub last_error: Option<LastError>,
     /// The end of the back-off.
     pub at: Option<Deadline>,
@@ -92,6 +113,9 @@ struct StoredAttempts {
     /// How often the call has been made without success.
     #[serde(skip_serializing_if = "is_default")]
     attempts: u32,
+    /// How many attempts in a row the driver has answered with an error that may not pass by itself.
+    #[serde(skip_serializing_if = "is_default")]
+    errors_in_a_row: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     last_error: Option<String>,
     /// The plugin refused the request as it stands.
@@ -121,6 +145,7 @@ impl From<StoredAttempts> for Attempts {
         };
         let retry = Retry {
             count: stored.attempts,
+            errors_in_a_row: stored.errors_in_a_row,
             last_error: stored.last_error.map(LastError::from_stored),
             at: stored.retry_at.map(|at| Deadline { at, timer: stored.retry_timer }),
             inputs: stored.inputs,
@@ -134,6 +159,7 @@ impl From<Attempts> for StoredAttempts {
         Self {
             method: last.method(),
             attempts: retry.count,
+            errors_in_a_row: retry.errors_in_a_row,
             last_error: retry.last_error.map(|error| error.text),
             refused: last.is_refused(),
             retry_at: retry.at.map(|retry| retry.at),

@@ -83,6 +83,11 @@ pub enum Request {
     ListPublished {
         token: String,
     },
+    /// GetCapacity. An empty `place` asks about the whole storage.
+    FreeSpace {
+        place: Topology,
+        parameters: Strings,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -115,6 +120,11 @@ pub enum Reply {
         disks: Vec<(DiskId, Vec<StorageNodeId>)>,
         next: String,
     },
+    /// `largest` is the largest disk that could be made, where the driver says.
+    FreeSpace {
+        free: Size,
+        largest: Option<Size>,
+    },
 }
 
 impl Reply {
@@ -123,7 +133,11 @@ impl Reply {
         let length = match &self {
             Self::Volume { disk, .. } => disk.len(),
             Self::Snapshot { snapshot, .. } => snapshot.len(),
-            Self::Done | Self::Attached { .. } | Self::Grown { .. } | Self::Published { .. } => return Ok(self),
+            Self::Done
+            | Self::Attached { .. }
+            | Self::Grown { .. }
+            | Self::Published { .. }
+            | Self::FreeSpace { .. } => return Ok(self),
         };
         let limit = limits::EXTERNAL_ID_BYTES;
         if length > limit {
@@ -146,6 +160,7 @@ impl Request {
             Self::FindSnapshot { .. } => Method::ListSnapshots,
             Self::DeleteSnapshot { .. } => Method::DeleteSnapshot,
             Self::ListPublished { .. } => Method::ListVolumes,
+            Self::FreeSpace { .. } => Method::GetCapacity,
         }
     }
 
@@ -166,7 +181,8 @@ impl Request {
             Self::CreateVolume(_)
             | Self::FindSnapshot { .. }
             | Self::DeleteSnapshot { .. }
-            | Self::ListPublished { .. } => None,
+            | Self::ListPublished { .. }
+            | Self::FreeSpace { .. } => None,
         }
     }
 }
@@ -204,6 +220,14 @@ pub enum Code {
 }
 
 shown_by_name!(Code);
+
+impl Code {
+    /// Whether the code says that the storage is busy, away or closed to the caller, and so says nothing of the request.
+    pub fn is_about_access(self) -> bool {
+        use Code::{Aborted, Cancelled, DeadlineExceeded, PermissionDenied, Unauthenticated, Unavailable};
+        matches!(self, Aborted | Cancelled | DeadlineExceeded | Unavailable | PermissionDenied | Unauthenticated)
+    }
+}
 
 /// How a call to a plugin failed. The messages are bounded, and hold no secret.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]

@@ -21,9 +21,37 @@ pub enum ConditionType {
     InSync,
     /// Node: only one agent presents the node's key. Present only while a second agent does too.
     Unique,
+    /// Attachment: its mounts pass the agent's own checks. Present only while one does not.
+    Mounted,
+    /// Volume and Attachment: the driver measures the volume, and finds nothing wrong. Present only while that is not
+    /// so.
+    Healthy,
+    /// Volume and Batch Job: its schedule is being kept. Present only while it is not.
+    OnSchedule,
+    /// Job: no volume that it uses is being deleted. Present only while one is.
+    VolumesKept,
 }
 
 impl ConditionType {
+    pub const ALL: [Self; 11] = [
+        Self::Ready,
+        Self::Drained,
+        Self::Updated,
+        Self::Complete,
+        Self::Resized,
+        Self::InSync,
+        Self::Unique,
+        Self::Mounted,
+        Self::Healthy,
+        Self::OnSchedule,
+        Self::VolumesKept,
+    ];
+
+    /// Whether a record lists this condition only while it is false, so that a missing one counts as true.
+    pub fn is_implied(self) -> bool {
+        !matches!(self, Self::Ready | Self::Drained | Self::Updated | Self::Complete)
+    }
+
     /// Whether release 1 can read this type. Other types are stored and sent in a field that release 1 ignores.
     pub fn is_of_release_1(self) -> bool {
         matches!(self, Self::Ready | Self::Drained | Self::Updated | Self::Complete | Self::Resized | Self::InSync)
@@ -207,6 +235,32 @@ reasons! {
     IdentityMismatch => PluginUnhealthy,
     /// The disk may share its folder with other volumes, so deleting it could delete their data.
     SharedFolder => StillNeeded,
+    /// The node's agent is heard, but cannot do its work, as when its disk is full or hangs.
+    AgentFailing => WaitingForAgent,
+    /// No node that is in service can reach the disk or snapshot.
+    Unreachable => NodePluginUnavailable,
+    /// The disk was made outside the topology that the volume asks for.
+    WrongPlace => Refused,
+    /// The volume's mount answers with an error, and is mounted afresh.
+    MountDead => MountFailed,
+    /// The volume's mount does not answer.
+    MountHung => MountFailed,
+    /// The volume's mount was writable and has turned read-only, as a file system does after an error.
+    MountReadOnly => MountFailed,
+    /// A task was killed and has not exited, because it waits in the kernel.
+    TaskBlocked => Stopping,
+    /// The driver says that something is wrong with the volume. Berth shows this and does not act on it.
+    DriverWarns => CallFailed,
+    /// The driver does not measure the volume, so its usage is out of date.
+    StatsFailing => CallFailed,
+    /// A scheduled snapshot has failed, or was not ready by the next scheduled time.
+    SnapshotsOverdue => SnapshotPending,
+    /// A scheduled run was skipped, because the run before it has not ended.
+    RunsSkipped => RunInProgress,
+    /// A volume that the job uses is deleted as soon as its copy stops.
+    VolumeBeingDeleted => StillNeeded,
+    /// Replacing a plugin instance restarts the tasks that use it, and their job cannot spare them yet.
+    WaitingForConsumers => RollingOut,
 }
 
 impl Reason {
@@ -311,6 +365,11 @@ impl Conditions {
             }
             None => Err(Wait::new(Reason::WaitingForAgent, "nothing has been reported yet")),
         }
+    }
+
+    /// The wait of a condition that is present and false.
+    pub fn unmet(&self, r#type: ConditionType) -> Option<Wait> {
+        self.get(r#type).and_then(|_| self.verdict(r#type).err())
     }
 
     /// Sets the condition to true for `Ok`, and to false with the wait's reason for `Err`. The transition time changes

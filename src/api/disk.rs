@@ -9,7 +9,8 @@ use super::{Creation, DiskId, Method, Reclaim, Topology, Volume};
 ///    └──── adopted ─────► Present
 /// ```
 ///
-/// The only way back is from `Creating` to `Absent`, when an answer proves that no attempt made anything.
+/// The only way back is from `Creating` to `Absent`: when an answer proves that no attempt made anything, or when a
+/// failed creation is given up with a warning (see `correction.rs`).
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DiskState<'a> {
     Absent,

@@ -33,6 +33,12 @@ features! {
     LiveFence,
     /// As an agent, stops its tasks when it is told that another machine is its node.
     StandDown,
+    /// As an agent, asks a driver for its free space.
+    FreeSpace,
+    /// Reads `nodeSecret` in a Volume, in a volume template and in a Plugin's `volumeDefaults`.
+    NodeSecret,
+    /// Reads a Plugin's `snapshotDefaults`.
+    SnapshotDefaults,
 }
 
 super::shown_by_name!(Feature);
@@ -116,6 +122,12 @@ impl Need {
             let action = format!("fencing {}, which still sends heartbeats,", new.reference());
             needs.push(Self { feature: Feature::LiveFence, action });
         }
+        let used_before = old.map(fields_of_later_releases).unwrap_or_default();
+        for (feature, field) in fields_of_later_releases(new) {
+            if !used_before.contains(&(feature, field)) {
+                needs.push(Self { feature, action: format!("{field} in {}", new.reference()) });
+            }
+        }
         needs
     }
 
@@ -142,6 +154,24 @@ impl Need {
             format!("{action} needs the feature {feature}, and {peer} is too old to have it; upgrade it first");
         Wait::new(Reason::PeerTooOld, message)
     }
+}
+
+/// The fields that the record sets and release 1 cannot read, each with its feature.
+fn fields_of_later_releases(object: &Object) -> Vec<(Feature, &'static str)> {
+    let has_node_secret = match object {
+        Object::Volume(volume) => volume.spec.node_secret.is_some(),
+        Object::Job(job) => job.spec.volume_templates.iter().any(|template| template.spec.node_secret.is_some()),
+        Object::Plugin(plugin) => plugin.spec.volume_defaults.node_secret.is_some(),
+        _ => false,
+    };
+    let mut fields = Vec::new();
+    if has_node_secret {
+        fields.push((Feature::NodeSecret, "nodeSecret"));
+    }
+    if matches!(object, Object::Plugin(plugin) if plugin.spec.snapshot_defaults != Default::default()) {
+        fields.push((Feature::SnapshotDefaults, "snapshotDefaults"));
+    }
+    fields
 }
 
 #[cfg(test)]

@@ -171,6 +171,9 @@ pub struct JobStatus {
     /// Batch only: when the schedule next starts a run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next_run_time: Option<Timestamp>,
+    /// Batch only: how many scheduled runs have been skipped because the current run has not ended.
+    #[serde(skip_serializing_if = "is_default")]
+    pub skipped_runs: u32,
     pub conditions: Conditions,
 }
 
@@ -190,6 +193,9 @@ pub struct Run {
     pub finished_at: Option<Timestamp>,
     pub succeeded: u32,
     pub failed: u32,
+    /// The nodes on which the storage has refused this run's volumes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub refused_on: Vec<Name>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

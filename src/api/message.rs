@@ -114,6 +114,10 @@ pub struct Orders {
     /// sends none while it is recovering from a restore.
     #[serde(skip_serializing_if = "is_default")]
     pub complete: bool,
+    /// The orders list all of the node's allocations that neither mount a volume nor run a plugin, so any other of that
+    /// sort is to be stopped. A leader that is recovering from a restore sends this in place of `complete`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub complete_without_storage: bool,
     /// The node's labels, when they have changed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub labels: Option<Labels>,
@@ -181,7 +185,10 @@ pub struct VolumeOrder {
     /// Never written to the journal.
     #[serde(default, skip_serializing_if = "is_default")]
     pub mount_flags: MountFlags,
-    /// Absent if `spec.secret` names a Secret that does not exist. Never written to the journal.
+    /// The Secret whose data is in `secret`, where that is not `spec.secret`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node_secret: Option<Key>,
+    /// Absent if the Secret for the node's calls does not exist. Never written to the journal.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret: Option<SecretData>,
 }
@@ -210,9 +217,13 @@ pub struct AllocationReport {
     /// A plugin instance whose images are pulled and whose secrets exist.
     #[serde(default, skip_serializing_if = "is_default")]
     pub prepared: bool,
+    /// The node's plugin keeps failing to mount one of its volumes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mount_refused: bool,
 }
 
-/// Sent only for volumes that the node has an order for, and only when there is something to say.
+/// Sent only for volumes that the node has an order for: when there is something to say, and once on each link for a
+/// volume that is mounted already.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct VolumeReport {
@@ -232,6 +243,12 @@ pub struct VolumeReport {
     pub grown_to: Option<Size>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
+    /// A mount fails the agent's own check.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mount_fault: Option<Box<Wait>>,
+    /// The driver says that the volume is abnormal, or fails to measure it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warning: Option<Box<Wait>>,
 }
 
 impl VolumeReport {

@@ -20,6 +20,10 @@ pub type Revision = u64;
 pub const FINALIZER: &str = "berth.dev/cleanup";
 /// Set to `true` on a Volume or Snapshot that is being deleted: give up on the calls that are owed.
 pub const ABANDON_ANNOTATION: &str = "berth.dev/abandon";
+/// Set to `true` on a Volume that is being deleted: take the deletion back. The annotation itself is not stored.
+pub const UNDELETE_ANNOTATION: &str = "berth.dev/undelete";
+/// Set to `true` on a Volume that adopts a disk: do not ask the driver to confirm the disk.
+pub const SKIP_VALIDATION_ANNOTATION: &str = "berth.dev/skip-validation";
 /// Set to `true` on a Plugin: send each new volume's names as Kubernetes' `--extra-create-metadata` does.
 pub const EXTRA_METADATA_ANNOTATION: &str = "berth.dev/extra-create-metadata";
 /// Set on a Plugin to the driver's new name, when the same driver with the same disks has been renamed.

@@ -20,6 +20,7 @@ pub enum Method {
     ListSnapshots,
     DeleteSnapshot,
     ListVolumes,
+    GetCapacity,
 }
 
 /// A call to a driver's node service. An agent makes these.
@@ -120,7 +121,7 @@ impl CsiMethod for Method {
                 Row { timeout: |timeouts| timeouts.detach, effect: Effect::Undoes, proof: after_change }
             }
             Self::ControllerExpandVolume => Row { timeout: default, effect: Effect::Alters, proof: after_change },
-            Self::ValidateVolumeCapabilities | Self::ListSnapshots | Self::ListVolumes => {
+            Self::ValidateVolumeCapabilities | Self::ListSnapshots | Self::ListVolumes | Self::GetCapacity => {
                 Row { timeout: default, effect: Effect::Reads, proof: |_| Proof::NoAttemptActed }
             }
         }

@@ -9,6 +9,7 @@ mod attempts;
 mod call;
 mod cluster;
 mod condition;
+mod correction;
 mod deadline;
 mod disk;
 mod event;
@@ -25,6 +26,7 @@ mod node;
 mod plugin;
 mod quantity;
 mod record;
+mod retained;
 mod schedule;
 pub mod schema;
 mod secret;
@@ -60,19 +62,21 @@ pub use message::{
 };
 pub use meta::{
     ABANDON_ANNOTATION, EXTRA_METADATA_ANNOTATION, FINALIZER, JOB_LABEL, Key, LAST_APPLIED, Labels, Metadata, Name,
-    OwnerReference, PROVIDER_ANNOTATION, Ref, Revision, SCHEDULE_LABEL, SHARED_FOLDER_ANNOTATION, TEMPLATE_LABEL, Uid,
+    OwnerReference, PROVIDER_ANNOTATION, Ref, Revision, SCHEDULE_LABEL, SHARED_FOLDER_ANNOTATION,
+    SKIP_VALIDATION_ANNOTATION, TEMPLATE_LABEL, UNDELETE_ANNOTATION, Uid,
 };
 pub use method::{CsiMethod, Effect, Method, NodeMethod, Proof, Row};
 pub use node::{Machine, NodePlugin, NodeSpec, NodeStatus, Standing};
 pub use plugin::{
-    Capability, Fingerprint, OnNodeLoss, PluginHealth, PluginKnowledge, PluginSpec, PluginStatus, Service, StorageNode,
-    Timeouts, Topology, VolumeDefaults, reaches,
+    Capability, Fingerprint, OnNodeLoss, PluginHealth, PluginKnowledge, PluginSpec, PluginStatus, Pool, Service,
+    SnapshotDefaults, StorageNode, Timeouts, Topology, VolumeDefaults, overlap, reaches,
 };
 pub use quantity::{Cpu, Size};
 pub use record::{
     Allocation, Attachment, Epoch, Event, Job, JobVersion, Kind, Node, Object, PlainStatus, Plugin, Record, Secret,
     Snapshot, Spec, Status, Token, Volume,
 };
+pub use retained::{RETAINED_LABEL, Retained};
 pub use schedule::{Schedule, ScheduleError, next_occurrence};
 pub use secret::{MountFlags, REDACTED, SecretData, SecretSpec, Sensitive};
 pub use shared::Shared;
@@ -84,8 +88,8 @@ pub use task::{
 pub use time::{Span, Timestamp, backoff};
 pub use txn::{Change, Txn, Write};
 pub use validate::{
-    FORCE_DRAIN_ANNOTATION, FieldError, check_label, check_name, movable_volumes, parse, parse_with_status, validate,
-    validate_template_update, validate_update, why_stranded,
+    FORCE_DRAIN_ANNOTATION, FieldError, check_label, check_lowered_capacity, check_name, movable_volumes, parse,
+    parse_with_status, validate, validate_template_update, validate_update, why_stranded,
 };
 pub use volume::{
     CreateOn, LateDetach, Reclaim, SnapshotSchedule, Usage, VolumeMode, VolumeSource, VolumeSpec, VolumeStatus,

@@ -54,6 +54,9 @@ pub struct Machine {
     /// What tasks cannot have here, such as memory limits without cgroups.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub limitations: Vec<String>,
+    /// Why the agent cannot do its work, such as a full disk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fault: Option<String>,
     /// From the agent's `--label` flags. They are copied to `metadata.labels`.
     #[serde(skip_serializing_if = "is_default")]
     pub agent_labels: Labels,
@@ -82,6 +85,8 @@ pub enum Standing {
     Unjudged,
     NeverJoined,
     Heard,
+    /// The node is heard, but its agent cannot do its work. Its tasks may still run.
+    Failing,
     /// The node has been silent for the node timeout. Its tasks may still run.
     Lost,
     /// The node is silent along with most others, so nothing is moved.
@@ -93,8 +98,15 @@ pub enum Standing {
 }
 
 impl Standing {
-    const JUDGED: [Self; 6] =
-        [Self::NeverJoined, Self::Heard, Self::Lost, Self::InMassSilence, Self::FencedButHeard, Self::Fenced];
+    const JUDGED: [Self; 7] = [
+        Self::NeverJoined,
+        Self::Heard,
+        Self::Failing,
+        Self::Lost,
+        Self::InMassSilence,
+        Self::FencedButHeard,
+        Self::Fenced,
+    ];
 
     /// A standing is stored as the reason of the Node's `Ready` condition, where leaders of every release look for it.
     pub fn stored_as(self) -> Reason {
@@ -102,6 +114,7 @@ impl Standing {
             Self::Unjudged => Reason::WaitingForAgent,
             Self::NeverJoined => Reason::NeverJoined,
             Self::Heard => Reason::AsWanted,
+            Self::Failing => Reason::AgentFailing,
             Self::Lost => Reason::NodeLost,
             Self::InMassSilence => Reason::MassSilence,
             Self::FencedButHeard => Reason::FencedButHeard,
@@ -127,6 +140,11 @@ impl Node {
 
     pub fn is_lost(&self) -> bool {
         self.standing() == Standing::Lost
+    }
+
+    /// Whether the node is heard and not fenced, whether or not its agent can do its work.
+    pub fn is_heard(&self) -> bool {
+        matches!(self.standing(), Standing::Heard | Standing::Failing)
     }
 
     /// Whether a System job that selects the node should have an allocation on it.

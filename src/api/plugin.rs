@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Conditions, Name, Plugin, Span, StorageNodeId, Strings, is_default, lenient, shown_by_name};
+use crate::api::Size;
 
 /// A CSI driver. It appears when a Job names it; apply one only to tune it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -22,7 +23,8 @@ pub struct PluginSpec {
     pub on_node_loss: OnNodeLoss,
     /// Under `Detach`: how long the node must have been silent.
     pub detach_after: Span,
-    /// Remount volumes and restart their tasks when an instance restarts. For FUSE mounts, which die with the plugin.
+    /// For FUSE mounts, which die with the plugin. Tasks are stopped and volumes unmounted before an instance is
+    /// replaced, and both are brought back when it restarts.
     pub restart_consumers: bool,
     /// How often attachments are compared with the storage's own list, where the driver offers one.
     pub drift_interval: Span,
@@ -32,6 +34,9 @@ pub struct PluginSpec {
     /// Copied into each new Volume's `status.defaults`, and used for the fields that its `spec` does not set.
     #[serde(skip_serializing_if = "is_default")]
     pub volume_defaults: VolumeDefaults,
+    /// Used for the fields that a Snapshot's `spec` does not set.
+    #[serde(skip_serializing_if = "is_default")]
+    pub snapshot_defaults: SnapshotDefaults,
 }
 
 impl Default for PluginSpec {
@@ -46,6 +51,7 @@ impl Default for PluginSpec {
             drift_interval: Span::seconds(60),
             attach_required: None,
             volume_defaults: VolumeDefaults::default(),
+            snapshot_defaults: SnapshotDefaults::default(),
         }
     }
 }
@@ -87,9 +93,37 @@ pub struct VolumeDefaults {
     /// `namespace/name`, or `name` in each Volume's own namespace.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<Name>,
+    /// As a Volume's `nodeSecret`. It is used for a Volume that names neither a `secret` nor a `nodeSecret`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_secret: Option<Name>,
     /// The file system, as in a Volume's `fsType`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fs_type: Option<Name>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct SnapshotDefaults {
+    /// A Snapshot's own `parameters` win, key by key.
+    #[serde(skip_serializing_if = "is_default")]
+    pub parameters: Strings,
+    /// `namespace/name`, or `name` in each Snapshot's own namespace. It is used in place of the Volume's secret.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret: Option<Name>,
+}
+
+/// The free space in one part of a plugin's storage.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Pool {
+    /// Where the pool is; none means the whole storage.
+    #[serde(skip_serializing_if = "is_default")]
+    pub topology: Topology,
+    /// The volume parameters that the driver was asked about.
+    #[serde(skip_serializing_if = "is_default")]
+    pub parameters: Strings,
+    /// It is updated only when it has changed noticeably.
+    pub free: Size,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -117,6 +151,9 @@ pub struct PluginStatus {
     pub controllers_healthy: u32,
     pub nodes_expected: u32,
     pub nodes_healthy: u32,
+    /// The storage's free space, where the driver reports it. A pool that cannot be measured is left out.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub pools: Vec<Pool>,
     pub conditions: Conditions,
 }
 
@@ -204,10 +241,12 @@ pub enum Capability {
     ControllerGrow,
     ListPublishedNodes,
     ControllerMultiWriter,
+    FreeSpace,
     Stage,
     Usage,
     NodeGrow,
     NodeMultiWriter,
+    MountGroup,
 }
 
 /// The services of a CSI driver.
@@ -231,8 +270,9 @@ impl Capability {
             | Self::Clone
             | Self::ControllerGrow
             | Self::ListPublishedNodes
-            | Self::ControllerMultiWriter => Service::Controller,
-            Self::Stage | Self::Usage | Self::NodeGrow | Self::NodeMultiWriter => Service::Node,
+            | Self::ControllerMultiWriter
+            | Self::FreeSpace => Service::Controller,
+            Self::Stage | Self::Usage | Self::NodeGrow | Self::NodeMultiWriter | Self::MountGroup => Service::Node,
         }
     }
 }
@@ -282,6 +322,14 @@ pub type Topology = Strings;
 pub fn reaches(node: &Topology, volume: &[Topology]) -> bool {
     let has = |(key, value): (&String, &String)| node.iter().any(|(k, v)| k.eq_ignore_ascii_case(key) && v == value);
     volume.is_empty() || volume.iter().any(|segments| segments.iter().all(has))
+}
+
+/// Whether one node could be within both lists of alternatives. An empty list means anywhere.
+pub fn overlap(one: &[Topology], other: &[Topology]) -> bool {
+    let agree = |one: &Topology, other: &Topology| {
+        one.iter().all(|(key, value)| other.iter().all(|(k, v)| !k.eq_ignore_ascii_case(key) || v == value))
+    };
+    one.is_empty() || other.is_empty() || one.iter().any(|one| other.iter().any(|other| agree(one, other)))
 }
 
 shown_by_name!(OnNodeLoss, Capability);

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Attempts, Conditions, DiskId, Key, Method, Name, Reclaim, Size, Snapshot, SnapshotId, Strings, Topology, is_default,
 };
+use crate::api::SnapshotDefaults;
 
 /// A copy of a Volume at one moment. It outlives the Volume.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -25,7 +26,7 @@ pub struct SnapshotSpec {
     pub parameters: Strings,
     /// `Delete` removes the snapshot from the storage with the record.
     pub reclaim: Reclaim,
-    /// `name` or `namespace/name`. The default is the Volume's.
+    /// `name` or `namespace/name`. The default is that of the Plugin's `snapshotDefaults`, or else the Volume's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<Name>,
 }
@@ -43,6 +44,9 @@ pub struct SnapshotStatus {
     /// What Berth needs to know of the Volume. It is kept here because the Volume may be deleted first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub origin: Option<SnapshotOrigin>,
+    /// An attempt that was given up may have left a snapshot in the storage.
+    #[serde(skip_serializing_if = "is_default")]
+    pub may_remain: bool,
     #[serde(flatten)]
     pub call: Attempts,
     pub conditions: Conditions,
@@ -59,12 +63,32 @@ pub struct SnapshotOrigin {
     pub secret: Option<Key>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub topology: Vec<Topology>,
+    /// The snapshot is on a node's own storage, so it can be reached only within `topology`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub local: bool,
+    /// The size of the disk that was copied.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub capacity: Option<Size>,
+    /// The Plugin's `snapshotDefaults` when the snapshot was first asked for.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub defaults: SnapshotDefaults,
 }
 
 impl Snapshot {
     /// Whether the snapshot is ready, and no call to delete it has been made.
     pub fn can_be_copied(&self) -> bool {
         self.status.ready_to_use && !self.has_tried_to_delete()
+    }
+
+    /// The name under which the snapshot is asked for.
+    pub fn name_in_storage(&self) -> String {
+        format!("berth-{}", self.uid())
+    }
+
+    /// The least capacity of a Volume that is restored from it. Some drivers report the size of the packed data, or
+    /// none, so the size of the copied disk counts too.
+    pub fn least_capacity(&self) -> Option<Size> {
+        self.status.size.max(self.status.origin.as_ref().and_then(|origin| origin.capacity))
     }
 
     pub fn has_tried_to_delete(&self) -> bool {

@@ -36,6 +36,9 @@ pub struct VolumeSpec {
     /// The Secret sent with calls to the plugin: `name`, or `namespace/name`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret: Option<Name>,
+    /// The Secret sent with the calls that mount and grow the volume on a node, in place of `secret`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node_secret: Option<Name>,
     /// What the new disk is a copy of.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<VolumeSource>,
@@ -51,7 +54,8 @@ pub struct VolumeSpec {
     /// Passed to the plugin when it creates the disk.
     #[serde(default, skip_serializing_if = "is_default")]
     pub parameters: Strings,
-    /// CSI's volume context, for an adopted disk.
+    /// CSI's volume context, for an adopted disk. A later change, such as a server's new address, is laid over
+    /// `status.context` and takes effect at the next mount.
     #[serde(default, skip_serializing_if = "is_default")]
     pub context: Strings,
     /// Where the disk is, or may be made: a list of alternatives such as `{zone: a}`.
@@ -136,6 +140,9 @@ pub struct VolumeStatus {
     /// What the plugin returned, and is sent back with each attach and mount.
     #[serde(skip_serializing_if = "is_default")]
     pub context: Strings,
+    /// The entries of `context` that a change to `spec.context` has replaced. They return if it is undone.
+    #[serde(skip_serializing_if = "is_default")]
+    pub replaced_context: Strings,
     /// From where the disk can be reached; none means anywhere.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub topology: Vec<Topology>,
@@ -145,6 +152,12 @@ pub struct VolumeStatus {
     /// A creation that may have taken effect. It is repeated exactly until the plugin answers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub creation: Option<Box<Creation>>,
+    /// Where the storage has refused to make the disk. Other places are tried first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub refused_in: Vec<Topology>,
+    /// The disks that attempts which were given up may have left in the storage.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub may_remain: Vec<String>,
     /// The disk has this size, and its file system has yet to be grown to it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub growing_to: Option<Size>,
@@ -169,6 +182,12 @@ pub struct VolumeStatus {
     /// When the snapshot schedule next takes one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next_snapshot_time: Option<Timestamp>,
+    /// When the newest scheduled snapshot that is ready was asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_snapshot_time: Option<Timestamp>,
+    /// How many scheduled times have gone by while the newest snapshot was not ready.
+    #[serde(skip_serializing_if = "is_default")]
+    pub skipped_snapshots: u32,
     #[serde(flatten)]
     pub call: Attempts,
     pub conditions: Conditions,
@@ -208,6 +227,12 @@ impl Volume {
 
     pub fn secret(&self) -> Option<Key> {
         Some(self.key().resolve(self.spec.secret.as_ref().or_else(|| self.defaults()?.secret.as_ref())?))
+    }
+
+    /// The Secret for a node's calls, where that is not [`Self::secret`].
+    pub fn node_secret(&self) -> Option<Key> {
+        let default = || self.defaults().filter(|_| self.spec.secret.is_none())?.node_secret.as_ref();
+        Some(self.key().resolve(self.spec.node_secret.as_ref().or_else(default)?))
     }
 
     pub fn fs_type(&self) -> Option<Name> {

@@ -12,7 +12,7 @@ pub(super) async fn call(caller: Caller<'_>, call: &ControllerCall) -> Result<Re
     let method = &format!("Controller/{}", call.request.method());
     let volume_id = call.request.disk().map(DiskId::to_string).unwrap_or_default();
     let secrets = exposed(&call.secret);
-    let capability = |shape| capability(shape, &call.mount_flags);
+    let capability = |shape| capability(shape, &call.mount_flags, None);
     match &call.request {
         Request::CreateVolume(creation) => {
             created(caller.call(method, create(creation, capability(&creation.shape), secrets)).await?)
@@ -79,6 +79,19 @@ pub(super) async fn call(caller: Caller<'_>, call: &ControllerCall) -> Result<Re
         Request::DeleteSnapshot { snapshot } => {
             let request = wire::DeleteSnapshotRequest { snapshot_id: snapshot.to_string(), secrets };
             caller.call(method, request).await.map(|()| Reply::Done)
+        }
+        Request::FreeSpace { place, parameters } => {
+            let request = wire::GetCapacityRequest {
+                volume_capabilities: Vec::new(),
+                parameters: parameters.clone(),
+                accessible_topology: (!place.is_empty()).then(|| wire::Topology { segments: place.clone() }),
+            };
+            let reply: wire::GetCapacityResponse = caller.call(method, request).await?;
+            let bytes = |number| Size::from_bytes(count(number));
+            Ok(Reply::FreeSpace {
+                free: bytes(reply.available_capacity),
+                largest: reply.maximum_volume_size.map(bytes),
+            })
         }
         Request::ListPublished { token } => {
             let request = wire::ListVolumesRequest { max_entries: VOLUMES_PER_PAGE, starting_token: token.clone() };

@@ -70,6 +70,7 @@ async fn of_controller(caller: &Caller<'_>) -> Result<Vec<Capability>> {
         rpc::Type::ListSnapshots => Some(Capability::ListSnapshots),
         rpc::Type::CloneVolume => Some(Capability::Clone),
         rpc::Type::ExpandVolume => Some(Capability::ControllerGrow),
+        rpc::Type::GetCapacity => Some(Capability::FreeSpace),
         rpc::Type::SingleNodeMultiWriter => Some(Capability::ControllerMultiWriter),
         rpc::Type::ListVolumesPublishedNodes if listed.contains(&rpc::Type::ListVolumes) => {
             Some(Capability::ListPublishedNodes)
@@ -88,6 +89,7 @@ async fn of_node(caller: &Caller<'_>) -> Result<Vec<Capability>> {
         rpc::Type::StageUnstageVolume => Some(Capability::Stage),
         rpc::Type::GetVolumeStats => Some(Capability::Usage),
         rpc::Type::ExpandVolume => Some(Capability::NodeGrow),
+        rpc::Type::VolumeMountGroup => Some(Capability::MountGroup),
         rpc::Type::SingleNodeMultiWriter => Some(Capability::NodeMultiWriter),
         _ => None,
     });

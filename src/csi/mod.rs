@@ -49,8 +49,16 @@ pub trait Plugin: Send + Sync {
 
     async fn controller(&self, call: &ControllerCall) -> Result<Reply>;
 
-    /// Only [`NodeRequest::Stats`] returns a usage.
-    async fn node(&self, call: &NodeCall) -> Result<Option<Usage>>;
+    /// Only [`NodeRequest::Stats`] fills in what it returns.
+    async fn node(&self, call: &NodeCall) -> Result<Stats>;
+}
+
+/// What a driver says of a mounted volume.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Stats {
+    pub usage: Option<Usage>,
+    /// The driver's message, if it calls the volume abnormal.
+    pub abnormal: Option<String>,
 }
 
 /// A call to a plugin's node service. Each request sends the fields that CSI gives it, and no others.
@@ -62,6 +70,8 @@ pub struct NodeCall {
     pub staging: Option<PathBuf>,
     pub shape: Shape,
     pub mount_flags: MountFlags,
+    /// The group that is to own the volume, for a driver that applies it by itself.
+    pub mount_group: Option<u32>,
     pub secret: SecretData,
     pub context: Strings,
     pub publish_context: Strings,
@@ -92,12 +102,12 @@ impl Plugin for grpc::Channel {
         controller::call(self.with(call.timeout).hiding(&call.secret, &call.mount_flags), call).await
     }
 
-    async fn node(&self, call: &NodeCall) -> Result<Option<Usage>> {
+    async fn node(&self, call: &NodeCall) -> Result<Stats> {
         node::call(self.with(call.timeout).hiding(&call.secret, &call.mount_flags), call).await
     }
 }
 
-fn capability(shape: &Shape, mount_flags: &MountFlags) -> wire::VolumeCapability {
+fn capability(shape: &Shape, mount_flags: &MountFlags, group: Option<u32>) -> wire::VolumeCapability {
     use wire::volume_capability::access_mode::Mode;
     use wire::volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume};
     let mode = match shape.access_mode {
@@ -114,7 +124,7 @@ fn capability(shape: &Shape, mount_flags: &MountFlags) -> wire::VolumeCapability
         VolumeMode::Filesystem => AccessType::Mount(MountVolume {
             fs_type: shape.fs_type.as_deref().unwrap_or_default().into(),
             mount_flags: mount_flags.iter().map(|flag| flag.expose().into()).collect(),
-            volume_mount_group: String::new(),
+            volume_mount_group: group.map(|group| group.to_string()).unwrap_or_default(),
         }),
     };
     wire::VolumeCapability { access_type: Some(access_type), access_mode: Some(AccessMode { mode: mode.into() }) }

@@ -5,12 +5,13 @@ use std::path::Path;
 use super::grpc::Caller;
 use super::{NodeCall, NodeRequest, Result, at_least, capability, count, exposed, wire};
 use crate::api::Usage;
+use crate::csi::Stats;
 
-pub(super) async fn call(caller: Caller<'_>, call: &NodeCall) -> Result<Option<Usage>> {
+pub(super) async fn call(caller: Caller<'_>, call: &NodeCall) -> Result<Stats> {
     let text = |path: &Path| path.to_string_lossy().into_owned();
     let volume_id = call.disk.to_string();
     let staging_target_path = call.staging.as_deref().map(text).unwrap_or_default();
-    let volume_capability = Some(capability(&call.shape, &call.mount_flags));
+    let volume_capability = Some(capability(&call.shape, &call.mount_flags, call.mount_group));
     let secrets = exposed(&call.secret);
     match &call.request {
         NodeRequest::Stage => {
@@ -58,13 +59,18 @@ pub(super) async fn call(caller: Caller<'_>, call: &NodeCall) -> Result<Option<U
         }
         NodeRequest::Stats { path } => {
             let request = wire::NodeGetVolumeStatsRequest { volume_id, volume_path: text(path), staging_target_path };
-            return caller.call("Node/NodeGetVolumeStats", request).await.map(usage);
+            return caller.call("Node/NodeGetVolumeStats", request).await.map(|reply| stats(&caller, &reply));
         }
     }
-    Ok(None)
+    Ok(Stats::default())
 }
 
-fn usage(reply: wire::NodeGetVolumeStatsResponse) -> Option<Usage> {
+fn stats(caller: &Caller<'_>, reply: &wire::NodeGetVolumeStatsResponse) -> Stats {
+    let abnormal = reply.volume_condition.as_ref().filter(|condition| condition.abnormal);
+    Stats { usage: usage(reply), abnormal: abnormal.map(|condition| caller.quote(&condition.message)) }
+}
+
+fn usage(reply: &wire::NodeGetVolumeStatsResponse) -> Option<Usage> {
     use wire::volume_usage::Unit;
     let of = |unit| reply.usage.iter().find(|usage| usage.unit() == unit).copied().unwrap_or_default();
     let bytes = of(Unit::Bytes);

@@ -220,7 +220,7 @@ impl Driver {
                 ]
             }
         };
-        Ok(csi::NodeGetVolumeStatsResponse { usage })
+        Ok(csi::NodeGetVolumeStatsResponse { usage, volume_condition: None })
     }
 
     pub(super) fn node_expand_volume(

@@ -1,13 +1,15 @@
 //! Which records are due to be planned, and which wait for what.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use foldhash::HashMap;
 
-use crate::api::{Name, Ref};
+use crate::api::{JOB_LABEL, Key, Kind, Name, Ref};
 use crate::cache::{Lane, Queue};
+use crate::fair_queue::FairQueue;
 use crate::reconcile::{Topic, Wakes};
+use crate::view::View;
 
 /// Records whose names have the same first word mostly come from one job. They share a lane, so that they wait for each
 /// other and do not hold up other records.
@@ -24,14 +26,14 @@ pub struct Agenda {
     pub queue: Queue<Ref>,
     subscribers: HashMap<Topic, BTreeSet<Ref>>,
     subscriptions: HashMap<Ref, Vec<Topic>>,
-    /// The records that wait for each plugin's call slots, in order of arrival. An entry whose record no longer
+    /// The records that wait for each plugin's call slots, job by job in turn. An entry whose record no longer
     /// subscribes is skipped.
-    slot_queues: BTreeMap<Name, VecDeque<Ref>>,
+    slot_queues: BTreeMap<Name, FairQueue<Ref>>,
 }
 
 impl Agenda {
     /// Replaces what `subject` waits for.
-    pub fn subscribe(&mut self, subject: &Ref, mut topics: Vec<Topic>) {
+    pub fn subscribe(&mut self, view: &View, subject: &Ref, mut topics: Vec<Topic>) {
         topics.sort();
         topics.dedup();
         for topic in
@@ -44,7 +46,7 @@ impl Agenda {
         for topic in &topics {
             let is_new = self.subscribers.entry(topic.clone()).or_default().insert(subject.clone());
             if let (Topic::CallSlot(plugin), true) = (topic, is_new) {
-                self.slot_queues.entry(plugin.clone()).or_default().push_back(subject.clone());
+                self.slot_queues.entry(plugin.clone()).or_default().push(job_behind(view, subject), subject.clone());
             }
         }
         if !topics.is_empty() {
@@ -52,12 +54,12 @@ impl Agenda {
         }
     }
 
-    /// Wakes the `count` records that have waited longest for one of the plugin's call slots.
+    /// Wakes the next `count` records that wait for one of the plugin's call slots.
     pub fn offer_slots(&mut self, plugin: &Name, count: usize) {
         let Some(line) = self.slot_queues.get_mut(plugin) else { return };
         let topic = Topic::CallSlot(plugin.clone());
         let waiting = self.subscribers.entry(topic.clone()).or_default();
-        for subject in std::iter::from_fn(|| line.pop_front()).filter(|subject| waiting.remove(subject)).take(count) {
+        for subject in std::iter::from_fn(|| line.pop()).filter(|subject| waiting.remove(subject)).take(count) {
             self.queue.wake(subject);
         }
         if waiting.is_empty() {
@@ -70,6 +72,17 @@ impl Agenda {
     pub fn slot_lines(&self) -> impl Iterator<Item = (&Name, usize)> {
         self.slot_queues.iter().map(|(plugin, line)| (plugin, line.len()))
     }
+}
+
+/// The job that a record's calls are made for. The records of no job count as one job of their kind and namespace.
+fn job_behind(view: &View, subject: &Ref) -> Key {
+    let key = subject.key();
+    let volume = view.volumes.get(&key).filter(|_| subject.kind == Kind::Volume);
+    let job = volume.and_then(|volume| {
+        let user = || view.allocations_using_volume(&key).first().map(|allocation| &allocation.spec.job);
+        volume.metadata.labels.get(JOB_LABEL).or_else(user)
+    });
+    key.sibling(&job.cloned().unwrap_or_else(|| subject.kind.to_string().into()))
 }
 
 impl Wakes for Agenda {

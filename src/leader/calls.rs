@@ -8,7 +8,7 @@ use super::state::{Leader, State};
 use crate::api::{CallError, ControllerCall, Kind, Method, Name, Ref, Reply, Span};
 use crate::metrics;
 use crate::reconcile::{self, Call, CallSlots, CallState, Topic, Wakes};
-use crate::view::View;
+use crate::view::{View, global};
 
 /// The agent enforces a call's deadline and reports the timeout. The leader waits this much longer, in case the agent
 /// fails to.
@@ -19,11 +19,13 @@ const QUICK: Duration = Duration::from_millis(100);
 
 /// Takes a call slot and marks the disk as busy, from the moment that the call is planned.
 pub fn reserve(state: &mut State, subject: &Ref, call: &Call) {
+    state.facts.pools.reserve(call);
     state.facts.call_slots.entry(call.plugin.clone()).or_default().taken += 1;
     state.facts.busy_disks.extend(call.disk().map(|disk| (disk, subject.clone())));
 }
 
 pub fn release(state: &mut State, subject: &Ref, call: &Call) {
+    state.facts.pools.release(call);
     state.facts.call_slots.entry(call.plugin.clone()).and_modify(|slots| slots.taken = slots.taken.saturating_sub(1));
     if let Some(disk) = call.disk() {
         state.facts.busy_disks.remove(&disk);
@@ -79,9 +81,14 @@ pub async fn make(leader: &Leader, subject: Ref, call: Call) {
     leader.update(|view, state| {
         state.facts.call_slots.entry(call.plugin.clone()).and_modify(|slots| slots.is_quick = is_quick);
         release(state, &subject, &call);
+        if state.facts.pools.take_in(&call, &result, state.facts.uptime) {
+            state.agenda.plan(Ref::new(Kind::Plugin, &global(&call.plugin)));
+        }
         if method == Method::ListVolumes {
             state.facts.calls.remove(&subject);
             take_page(view, state, &call, result);
+        } else if method == Method::GetCapacity {
+            state.facts.calls.remove(&subject);
         } else {
             state.facts.calls.insert(subject.clone(), CallState { call, result: Some(result) });
         }

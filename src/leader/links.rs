@@ -9,7 +9,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::api::{CallError, ControllerCall, Down, Key, Kind, Name, Orders, Reply};
-use crate::reconcile::{self, Audience, Item};
+use crate::reconcile::{self, Audience, Facts, Item};
 use crate::view::View;
 
 /// In a cluster within these two limits, every node is sent the endpoints of every job. A node can then resolve any
@@ -143,9 +143,9 @@ impl Links {
     }
 
     /// Everything that is waiting for the node, as of `view`.
-    pub fn collect(&mut self, view: &View, node: &Name, id: u64) -> Vec<Down> {
+    pub fn collect(&mut self, view: &View, facts: &Facts, node: &Name, id: u64) -> Vec<Down> {
         let Some(link) = self.by_node.get_mut(node).filter(|link| link.id == id) else { return Vec::new() };
-        let orders = reconcile::orders(view, node, std::mem::take(&mut link.stale));
+        let orders = reconcile::orders(view, facts, node, std::mem::take(&mut link.stale));
         let orders = (orders != Orders::default()).then(|| Down::Orders(orders.into()));
         orders.into_iter().chain(std::mem::take(&mut link.calls)).collect()
     }

@@ -126,6 +126,7 @@ fn link(view: &View, state: &mut State, hello: &Hello) -> Ticket {
         reconcile::everything_on_node(view, &hello.node, &mut state.agenda);
     }
     presence.linked = true;
+    presence.mute_links = presence.mute_links.saturating_add(1);
     presence.heard = state.facts.uptime;
     presence.verdict = Verdict::Alive;
     presence.machine = Some(hello.machine.clone());
@@ -166,36 +167,56 @@ async fn exchange_messages(
     let millis = (leader.node_timeout / HEARTBEATS_PER_TIMEOUT).as_millis().max(1);
     let heartbeat = Span(Duration::from_millis(u64::try_from(millis).ok()?));
     down.send(Down::Welcome { term: leader.term, heartbeat, features: Features::ours() }).await.ok()?;
+    let mut is_first = true;
     loop {
         tokio::select! {
-            biased;
-            () = ticket.has_mail.notified() => {
-                let mail = {
-                    let view = leader.cluster.view();
-                    leader.state().links.collect(&view, node, ticket.id)
-                };
-                for message in mail {
-                    down.send(message).await.ok()?;
-                }
-            }
-            message = up.recv() => match message? {
-                Up::Heartbeat => {
-                    hear(&mut leader.state(), node, ticket.id)?;
-                    down.send(Down::Heartbeat).await.ok()?;
-                }
-                message => leader.update(|view, state| {
-                    hear(state, node, ticket.id).map(|()| take_in(view, state, node, message))
-                })?,
-            },
+                    biased;
+                    () = ticket.has_mail.notified() => {
+                        let mail = {
+                            let view = leader.cluster.view();
+                            let state = &mut *leader.state();
+        state.links.collect(&view, &state.facts, node, ticket.id)
+                        };
+                        for message in mail {
+                            down.send(message).await.ok()?;
+                        }
+                    }
+                    message = up.recv() => match message? {
+                        // Only the first message on a link can end a fault, and the others need not wake the leader's loop.
+        Up::Heartbeat => {
+        if std::mem::replace(&mut is_first, false) {
+        leader.update(|view, state| hear(view, state, node, ticket.id))?;
+        } else {
+        note_heard(&mut leader.state(), node, ticket.id)?;
         }
+                            down.send(Down::Heartbeat).await.ok()?;
+                        }
+                        message => leader.update(|view, state| {
+                            hear(view, state, node, ticket.id).map(|()| take_in(view, state, node, message))
+                        })?,
+                    },
+                }
     }
 }
 
 /// Notes that the node was heard. Returns none if this link has been replaced, so that its messages are ignored.
-fn hear(state: &mut State, node: &Name, link: u64) -> Option<()> {
+fn note_heard(state: &mut State, node: &Name, link: u64) -> Option<()> {
     let presence = state.facts.nodes.get_mut(node).filter(|_| state.links.is_current(node, link))?;
     presence.heard = state.facts.uptime;
     presence.link_heard = state.facts.uptime;
+    Some(())
+}
+
+/// As [`note_heard`]. A message also shows that the agent's links last.
+fn hear(view: &View, state: &mut State, node: &Name, link: u64) -> Option<()> {
+    note_heard(state, node, link)?;
+    let presence = state.facts.nodes.get_mut(node)?;
+    let was_failing = presence.fault().is_some();
+    presence.mute_links = 0;
+    if was_failing && presence.fault().is_none() {
+        state.agenda.plan(Ref::new(Kind::Node, &global(node)));
+        state.reachability_changed(view, node);
+    }
     Some(())
 }
 
@@ -206,6 +227,7 @@ fn take_in(view: &View, state: &mut State, node: &Name, message: Up) {
         Up::Heartbeat => {}
         Up::Machine(machine) => {
             state.facts.nodes.entry(node.clone()).and_modify(|presence| presence.machine = Some(*machine));
+            state.reachability_changed(view, node);
             state.agenda.plan(Ref::new(Kind::Node, &global(node)));
         }
         Up::Reports { allocations, volumes } => {

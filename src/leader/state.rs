@@ -102,6 +102,7 @@ impl State {
             (Some(Object::Attachment(attachment)), None) => drop(facts.volumes.remove(&attachment.id())),
             (Some(Object::Plugin(plugin)), None) => {
                 facts.surveys.remove(plugin.name());
+                facts.pools.forget(plugin.name());
                 facts.call_slots.remove(plugin.name());
                 self.call_limits.forget(plugin.name());
             }

@@ -89,7 +89,7 @@ struct Work {
 /// and no reservation is missed.
 fn begin(view: &View, state: &mut State, subject: Ref, step: Step, now: Timestamp) -> Option<Work> {
     let Step { mut txn, mut notices, call, topics, wake_at, rest } = step;
-    state.agenda.subscribe(&subject, topics);
+    state.agenda.subscribe(view, &subject, topics);
     let next = Next {
         at: wake_at.map(|time| Instant::now() + time.since(now)),
         not_before: (rest >= SHORTEST_REST).then(|| Instant::now() + rest),

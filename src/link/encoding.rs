@@ -75,6 +75,7 @@ fn readable_orders(orders: &Value) -> Orders {
     Orders {
         // Complete orders withdraw whatever they do not name, and an entry with no readable id may be about any record.
         complete: orders["complete"] == true && allocations.are_all_named && volumes.are_all_named,
+        complete_without_storage: orders["complete_without_storage"] == true && allocations.are_all_named,
         labels: read(&orders["labels"]),
         allocations: allocations.readable,
         volumes: volumes.readable,

@@ -3,11 +3,12 @@
 
 use std::sync::Arc;
 
-use super::Topic;
 use super::events::{EVENTS_KEPT, EVENTS_SLACK};
+use super::{Topic, reach};
 use crate::api::{
-    Allocation, AllocationPhase, Attachment, Change, Epoch, JOB_LABEL, Job, JobSpec, Key, Kind, Name, Node, Object,
-    Plugin, Record, Ref, SCHEDULE_LABEL, Snapshot, SnapshotSpec, Spec, Volume, VolumeSpec, plugin_of,
+    Allocation, AllocationPhase, Attachment, AttachmentSpec, Change, Epoch, JOB_LABEL, Job, JobSpec, Key, Kind, Name,
+    Node, NodeSpec, Object, Plugin, Record, Ref, SCHEDULE_LABEL, Snapshot, SnapshotSpec, Spec, Topology, Volume,
+    VolumeSpec, plugin_of, reaches,
 };
 use crate::view::{View, global, storage_node_key};
 
@@ -50,7 +51,7 @@ pub fn everything(view: &View, wakes: &mut impl Wakes) {
 pub fn affected(view: &View, change: &Change, wakes: &mut impl Wakes) {
     let Some(object) = change.new.as_ref().or(change.old.as_ref()) else { return };
     if let Object::Event(_) = object {
-        if view.count(Kind::Event) >= EVENTS_KEPT + EVENTS_SLACK {
+        if view.count_passing_events() >= EVENTS_KEPT + EVENTS_SLACK {
             wakes.plan(subject_of(object));
         }
         return;
@@ -72,7 +73,7 @@ pub fn affected(view: &View, change: &Change, wakes: &mut impl Wakes) {
             wakes.plan_all(view.instances_of_plugin(&record.key()));
             wakes.publish(Topic::Controllers(record.name().clone()));
         }
-        Object::Volume(_) => volume(change, wakes),
+        Object::Volume(record) => volume(view, change, record, wakes),
         Object::Attachment(record) => attachment(view, change, record, wakes),
         Object::Snapshot(record) => snapshot(change, record, wakes),
         Object::Epoch(_) if change.alters(|epoch: &Epoch| epoch.spec.recovering) => everything(view, wakes),
@@ -84,7 +85,10 @@ fn plugin(name: &Name) -> Ref {
     Ref::new(Kind::Plugin, &global(name))
 }
 
-fn volume(change: &Change, wakes: &mut impl Wakes) {
+fn volume(view: &View, change: &Change, volume: &Volume, wakes: &mut impl Wakes) {
+    if change.old.is_some() && change.alters(|volume: &Volume| (volume.is_deleting(), &volume.status.refused_in)) {
+        view.allocations_using_volume(&volume.key()).iter().for_each(|allocation| wakes.plan(job_of(allocation)));
+    }
     for volume in change.sides().filter_map(VolumeSpec::find_in) {
         if let Some(job) = volume.metadata.labels.get(JOB_LABEL)
             && change.alters(|volume: &Volume| (volume.is_deleting(), &volume.spec, &volume.metadata.labels))
@@ -109,7 +113,10 @@ fn attachment(view: &View, change: &Change, attachment: &Attachment, wakes: &mut
     let has_cause = |side: &Option<Object>| {
         side.as_ref().and_then(|side| side.conditions().reason()).is_some_and(|reason| !reason.is_short_lived())
     };
-    if has_cause(&change.old) != has_cause(&change.new) {
+    let is_refused = |side: &Option<Object>| {
+        side.as_ref().and_then(AttachmentSpec::find_in).is_some_and(|side| side.is_refused_on_node())
+    };
+    if has_cause(&change.old) != has_cause(&change.new) || is_refused(&change.old) != is_refused(&change.new) {
         for allocation in view.allocations_on_node(&global(&attachment.spec.node)) {
             if allocation.spec.volumes.iter().any(|used| used.name == attachment.spec.volume) {
                 wakes.plan(job_of(allocation));
@@ -219,6 +226,9 @@ fn plan_instances_with_same_id(view: &View, instance: &Allocation, wakes: &mut i
 }
 
 fn node(view: &View, change: &Change, node: &Node, wakes: &mut impl Wakes) {
+    if change.alters(|n: &Node| (n.is_heard(), n.is_draining(), &n.status.plugins)) {
+        reach_changed(view, change, wakes);
+    }
     let allocations = view.allocations_on_node(&node.key());
     if change.alters(|n: &Node| (&n.spec, n.is_deleting(), &n.metadata.labels, n.standing(), &n.status.machine)) {
         everything_on_node(view, node.name(), wakes);
@@ -237,5 +247,30 @@ fn node(view: &View, change: &Change, node: &Node, wakes: &mut impl Wakes) {
             plan_around(allocation, wakes);
         }
         wakes.publish(Topic::Capacity);
+    }
+}
+
+/// Plans the disks and snapshots that a change to a Node has put out of reach. Those that were out of reach before
+/// subscribe to [`Topic::Reach`].
+fn reach_changed(view: &View, change: &Change, wakes: &mut impl Wakes) {
+    for plugin in change.sides().filter_map(NodeSpec::find_in).flat_map(|node| &node.status.plugins) {
+        wakes.publish(Topic::Reach(plugin.name.clone()));
+    }
+    let Some(old) = change.old.as_ref().and_then(NodeSpec::find_in) else { return };
+    for plugin in old.status.plugins.iter().filter(|plugin| reach::serves(old, &plugin.name)) {
+        let place = &plugin.storage.topology;
+        if reach::is_reached(view, &plugin.name, std::slice::from_ref(place)) {
+            continue;
+        }
+        let is_cut_off = |places: &[Topology]| reaches(place, places) && !reach::is_reached(view, &plugin.name, places);
+        let key = global(&plugin.name);
+        for volume in view.volumes_of_plugin(&key).iter().filter(|volume| is_cut_off(&volume.status.topology)) {
+            wakes.plan(volume.reference());
+        }
+        for snapshot in view.snapshots_of_plugin(&key) {
+            if snapshot.status.origin.as_ref().is_some_and(|origin| is_cut_off(&origin.topology)) {
+                wakes.plan(snapshot.reference());
+            }
+        }
     }
 }

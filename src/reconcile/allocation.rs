@@ -5,8 +5,9 @@ use std::time::Duration;
 use super::cause::waiting_on;
 use super::draft::{Draft, release};
 use super::identity::{self, Doubt};
+use super::reach::{self, Absence};
 use super::volume::{claim_of, wait_for_volume};
-use super::{Topic, retirement};
+use super::{Topic, recovery, retirement};
 use crate::api::{
     Allocation, AllocationPhase, AttachmentPhase, ConditionType, JobType, Kind, Reason, Ref, Standing, VolumeUse, Wait,
 };
@@ -24,29 +25,75 @@ pub fn plan(draft: &mut Draft, stored: &Allocation) {
         allocation.metadata.deletion_timestamp.get_or_insert(draft.now);
     }
 
-    let absence = absence(draft, stored);
+    let absence = reach::absence(draft.view, &stored.spec.node);
     if absence.is_none() && !allocation.is_deleting() && should_delay_status(draft, stored) {
         return;
     }
-    let verdict = match absence.clone() {
-        _ if stored.status.phase.is_finished() => stored.status.conditions.verdict(ConditionType::Ready),
-        Some(absence) => Err(mark_absent(&mut allocation, absence)),
-        None => observe(draft, &mut allocation),
-    };
-    if let Some(node) = node.filter(|_| allocation.status.phase == AllocationPhase::Running) {
-        allocation.status.address = node.status.machine.address.clone();
-        allocation.status.ports = stored.spec.tasks.iter().flat_map(|task| task.ports.clone()).collect();
-    }
+    let verdict = take_in_evidence(draft, &mut allocation, absence.clone());
     let verdict = if allocation.is_deleting() {
         Err(wind_down(draft, &mut allocation, verdict, absence, job.is_some()))
     } else {
         verdict
     };
+    save(draft, stored, allocation, verdict);
+}
+
+/// Updates the status and takes no other step, for an allocation that recovery from a restore holds still.
+pub fn update_status(draft: &mut Draft, stored: &Allocation) {
+    let mut allocation = stored.clone();
+    let absence = reach::absence(draft.view, &stored.spec.node);
+    let verdict = take_in_evidence(draft, &mut allocation, absence);
+    save(draft, stored, allocation, verdict);
+}
+
+fn save(draft: &mut Draft, stored: &Allocation, mut allocation: Allocation, verdict: Result<(), Wait>) {
     if stored.status.phase != AllocationPhase::Lost && allocation.status.phase == AllocationPhase::Lost {
         draft.warn(stored, "Lost", format!("node {} is lost or fenced", stored.spec.node));
     }
     draft.set_ready(&mut allocation, verdict);
     draft.save(stored, allocation);
+}
+
+/// Updates the status from what is known of the node, and says whether the allocation is ready.
+fn take_in_evidence(draft: &mut Draft, allocation: &mut Allocation, absence: Option<Absence>) -> Result<(), Wait> {
+    if allocation.status.phase.is_finished() {
+        return allocation.status.conditions.verdict(ConditionType::Ready);
+    }
+    if let Some(absence) = absence {
+        return Err(mark_absent(allocation, absence));
+    }
+    if let Some(wait) = doubt_after_restore(draft, allocation) {
+        allocation.status.phase = AllocationPhase::Pending;
+        mark_unhealthy(allocation, &wait);
+        return Err(wait);
+    }
+    let verdict = observe(draft, allocation);
+    let Some(node) = draft.view.node(&allocation.spec.node) else { return verdict };
+    if allocation.status.phase == AllocationPhase::Running {
+        allocation.status.address = node.status.machine.address.clone();
+        allocation.status.ports = allocation.spec.tasks.iter().flat_map(|task| task.ports.clone()).collect();
+    }
+    if node.standing() != Standing::Failing || allocation.status.phase.is_finished() {
+        return verdict;
+    }
+    // Whatever else fails on such a node is likely to fail for the same cause.
+    let on_node = || waiting_on(draft, node, Reason::AgentFailing, "cannot do its work");
+    if allocation.is_deleting() { Err(on_node()) } else { verdict.map_err(|_| on_node()) }
+}
+
+/// A restored record says what ran when the backup was taken, which counts only until the nodes have had time to dial.
+fn doubt_after_restore(draft: &mut Draft, allocation: &Allocation) -> Option<Wait> {
+    if !draft.view.is_recovering() || draft.facts.allocations.contains_key(&allocation.id()) {
+        return None;
+    }
+    let remaining = recovery::LISTEN_FOR.saturating_sub(draft.facts.uptime);
+    if !remaining.is_zero() {
+        super::moments::wake_after(draft, remaining);
+        return None;
+    }
+    let node = &allocation.spec.node;
+    let message = format!("a backup was restored, and node {node} has not said that it runs this allocation");
+    Some(Wait::new(Reason::Recovering, message))
 }
 
 /// Whether to put off updating a new allocation's status. Its first waits mostly end in moments, and storing each would
@@ -63,38 +110,19 @@ fn should_delay_status(draft: &mut Draft, allocation: &Allocation) -> bool {
     !remaining.is_zero()
 }
 
-/// Why an allocation's node cannot report on it.
-#[derive(Clone)]
-struct Absence {
-    standing: Standing,
-    wait: Wait,
-}
-
-fn absence(draft: &Draft, allocation: &Allocation) -> Option<Absence> {
-    let target = Ref::new(Kind::Node, &global(&allocation.spec.node));
-    let Some(node) = draft.view.node(&allocation.spec.node) else {
-        let wait = Wait::new(Reason::NeverJoined, format!("{target} does not exist")).on(target);
-        return Some(Absence { standing: Standing::NeverJoined, wait });
-    };
-    match node.standing() {
-        Standing::Unjudged | Standing::Heard => None,
-        // A fenced node that is still heard is not absent. It has to report that its tasks have stopped.
-        Standing::Fenced | Standing::FencedButHeard if node.status.heartbeating => None,
-        standing => {
-            Some(Absence { standing, wait: node.status.conditions.verdict(ConditionType::Ready).err()?.on(target) })
-        }
-    }
-}
-
 fn mark_absent(allocation: &mut Allocation, absence: Absence) -> Wait {
     if absence.standing != Standing::InMassSilence {
         allocation.status.phase = AllocationPhase::Lost;
     }
+    mark_unhealthy(allocation, &absence.wait);
+    absence.wait
+}
+
+fn mark_unhealthy(allocation: &mut Allocation, why: &Wait) {
     if let Some(plugin) = &mut allocation.status.plugin {
         plugin.healthy = false;
-        plugin.message = absence.wait.message.clone();
+        plugin.message = why.message.clone();
     }
-    absence.wait
 }
 
 fn observe(draft: &mut Draft, allocation: &mut Allocation) -> Result<(), Wait> {
@@ -104,6 +132,7 @@ fn observe(draft: &mut Draft, allocation: &mut Allocation) -> Result<(), Wait> {
         let known = status.plugin.take().and_then(|plugin| plugin.fingerprint);
         status.phase = report.phase;
         status.prepared = report.prepared;
+        status.mount_refused = report.mount_refused;
         status.tasks = report.tasks.clone();
         status.plugin = report.plugin.clone();
         if let Some(plugin) = &mut status.plugin {
@@ -114,10 +143,7 @@ fn observe(draft: &mut Draft, allocation: &mut Allocation) -> Result<(), Wait> {
         && let Some(doubt) = identity::doubt(draft, allocation)
     {
         let (Doubt::Harmful(wait) | Doubt::Early(wait)) = &doubt;
-        if let Some(plugin) = &mut allocation.status.plugin {
-            plugin.healthy = false;
-            plugin.message = wait.message.clone();
-        }
+        mark_unhealthy(allocation, wait);
         if let Doubt::Harmful(wait) = doubt {
             return Err(wait);
         }
@@ -135,8 +161,15 @@ fn observe(draft: &mut Draft, allocation: &mut Allocation) -> Result<(), Wait> {
         }
         Some(Some(wait)) => Err(wait.clone()),
         Some(None) => Err(Wait::new(Reason::Starting, "the tasks are starting")),
+        // A wait for the node's agent must not outlast its fault.
+        None if allocation.status.conditions.reason() == Some(Reason::AgentFailing) => Err(unreported(allocation)),
         None => allocation.status.conditions.verdict(ConditionType::Ready),
     }
+}
+
+fn unreported(allocation: &Allocation) -> Wait {
+    Wait::new(Reason::WaitingForAgent, format!("node {} has not reported on it yet", allocation.spec.node))
+        .on(Ref::new(Kind::Node, &global(&allocation.spec.node)))
 }
 
 fn wait_for_volumes(draft: &mut Draft, allocation: &Allocation) -> Option<Wait> {
@@ -155,10 +188,7 @@ pub fn initial_wait(draft: &Draft, allocation: &Allocation) -> Wait {
         let message = format!("volume/{} is being made", used.name);
         Some(if is_being_made { Wait { reason: Reason::VolumeNotReady, message, ..wait } } else { wait })
     });
-    for_volume.unwrap_or_else(|| {
-        Wait::new(Reason::WaitingForAgent, format!("node {} has not reported on it yet", allocation.spec.node))
-            .on(Ref::new(Kind::Node, &global(&allocation.spec.node)))
-    })
+    for_volume.unwrap_or_else(|| unreported(allocation))
 }
 
 /// Takes the deletion of an allocation one step further, and returns what it waits for. The record is removed once the
@@ -203,6 +233,8 @@ fn wind_down(
         matches!(
             wait.reason,
             Reason::Stopping
+                | Reason::TaskBlocked
+                | Reason::AgentFailing
                 | Reason::MountFailed
                 | Reason::NodePluginUnavailable
                 | Reason::Settling
@@ -236,7 +268,11 @@ fn can_be_forgotten(draft: &mut Draft, allocation: &Allocation, absence: &Absenc
         used.ephemeral || allocation.spec.r#type == JobType::Batch && is_exclusive
     };
     match absence.standing {
-        Standing::Unjudged | Standing::Heard | Standing::InMassSilence | Standing::FencedButHeard => false,
+        Standing::Unjudged
+        | Standing::Heard
+        | Standing::Failing
+        | Standing::InMassSilence
+        | Standing::FencedButHeard => false,
         Standing::Lost => {
             let is_draining = draft.view.nodes.get(&node).is_some_and(|node| node.is_draining());
             !has_job || is_draining || allocation.spec.volumes.iter().any(is_in_the_way)

@@ -191,6 +191,9 @@ fn note_attempt(attempts: &mut Attempts, method: Method, inputs: Name) {
     if attempts.last != LastCall::Refused(method) {
         attempts.last = LastCall::Unconfirmed(method);
     }
+    if attempts.retry.inputs != inputs {
+        attempts.retry.errors_in_a_row = 0;
+    }
     attempts.retry.count = attempts.retry.count.saturating_add(1);
     attempts.retry.at = None;
     attempts.retry.inputs = inputs;
@@ -281,6 +284,11 @@ pub fn outcome<'a>(
 
 pub fn fail(draft: &Draft, attempts: &mut Attempts, method: Method, error: &CallError) {
     attempts.last = if error.is_refusal() { LastCall::Refused(method) } else { LastCall::Unconfirmed(method) };
+    attempts.retry.errors_in_a_row = match error {
+        CallError::Answered(code, _) if !code.is_about_access() => attempts.retry.errors_in_a_row.saturating_add(1),
+        CallError::Answered(..) | CallError::NoAnswer(_) => 0,
+        CallError::NotSent(_) => attempts.retry.errors_in_a_row,
+    };
     attempts.retry.last_error = Some(error.into());
     start_back_off(draft, attempts);
 }
@@ -300,17 +308,6 @@ pub fn made_nothing(call: &Call, error: &CallError) -> bool {
         Proof::NoAttemptActed => call.earlier_window.is_none(),
         Proof::ThisAttemptDidNothing => !call.is_replay,
         Proof::MayHaveActed | Proof::MayStillLand => false,
-    }
-}
-
-/// A refusal ends a creation even if the outcome of an earlier attempt is unknown. Berth then has only the driver's
-/// answer as proof that nothing was made, so this warning gives the name to look for in the storage.
-pub fn warn_of_earlier_attempt<S: Spec>(draft: &mut Draft, about: &Record<S>, call: &Call, name: &str) {
-    if call.is_replay {
-        let method = call.method();
-        let message =
-            format!("{method} was refused after an attempt whose outcome is unknown; {name} may remain in the storage");
-        draft.warn(about, "MayRemain", message);
     }
 }
 

@@ -45,6 +45,7 @@ fn fields_to_check(request: &Request, code: Option<Code>) -> &'static str {
         | Request::Detach { .. }
         | Request::FindSnapshot { .. }
         | Request::DeleteSnapshot { .. }
-        | Request::ListPublished { .. } => "spec.externalId and spec.secret",
+        | Request::ListPublished { .. }
+        | Request::FreeSpace { .. } => "spec.externalId and spec.secret",
     }
 }

@@ -51,7 +51,7 @@ impl Notice {
 
 pub fn trim(draft: &mut Draft) {
     let view = draft.view;
-    let surplus = view.count(Kind::Event).saturating_sub(EVENTS_KEPT);
+    let surplus = view.count_passing_events().saturating_sub(EVENTS_KEPT);
     if surplus >= EVENTS_SLACK {
         for event in view.events_oldest_first().take(surplus) {
             if !draft.try_delete(Object::Event(event.clone())) {

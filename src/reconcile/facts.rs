@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
+use super::pools::Pools;
 use super::{Call, Loads, Moments, Presence, TxnLimit};
 use crate::api::{
     AllocationId, AllocationReport, AttachmentId, CallError, Key, Name, Ref, Reply, Revision, StorageNodeId, Term,
@@ -29,6 +30,7 @@ pub struct Facts {
     pub volumes: HashMap<AttachmentId, VolumeReport>,
     pub loads: Loads,
     pub moments: Moments,
+    pub pools: Pools,
     /// The call of each planned record, which has at most one. An Attachment's call is listed under its Volume.
     pub calls: HashMap<Ref, CallState>,
     /// The call slots of each plugin.
@@ -87,6 +89,10 @@ impl Facts {
     /// A rough guess at how long the backlog will take.
     pub fn lag(&self) -> Duration {
         Duration::from_millis(self.backlog as u64)
+    }
+
+    pub fn is_failing(&self, node: &Name) -> bool {
+        self.nodes.get(node).is_some_and(|presence| presence.fault().is_some())
     }
 
     pub fn is_linked(&self, node: &Name) -> bool {

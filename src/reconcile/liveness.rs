@@ -14,6 +14,8 @@ pub struct Presence {
     pub heard: Duration,
     /// As `heard`, but only for messages on the link. An agent that waits to be admitted does not count.
     pub link_heard: Duration,
+    /// How many links have opened since the last message on any of them.
+    pub mute_links: u32,
     /// The boot id of the agent that last had the link.
     pub boot: Name,
     pub contenders: Vec<Contender>,
@@ -42,6 +44,15 @@ pub enum Verdict {
 }
 
 impl Presence {
+    /// Why the agent cannot do its work, although it is heard.
+    pub fn fault(&self) -> Option<&str> {
+        /// An agent that hangs up at once takes about three seconds to dial this often.
+        const MOST_MUTE_LINKS: u32 = 10;
+        let reported = self.machine.as_ref().and_then(|machine| machine.fault.as_deref());
+        let never_links = "the agent keeps dialling, and no link lasts; its log says why";
+        reported.or((self.mute_links >= MOST_MUTE_LINKS).then_some(never_links))
+    }
+
     /// Whether the node is one of many that are expected to link again, after a mass silence or after an election.
     pub fn is_awaited(&self) -> bool {
         self.verdict == Verdict::Held || self.machine.is_none()

@@ -26,6 +26,11 @@ impl Loads {
         self.assumed.get(node).map_or(&[], Vec::as_slice)
     }
 
+    /// Every placement whose transaction is still in flight, in no particular order.
+    pub fn assumed(&self) -> impl Iterator<Item = &Arc<Allocation>> {
+        self.assumed.values().flatten()
+    }
+
     pub fn observe(&mut self, change: &Change) {
         let loaded_node = |side: &Option<Object>| match side {
             Some(Object::Allocation(allocation)) if !allocation.status.phase.is_finished() => {

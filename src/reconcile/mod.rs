@@ -27,7 +27,11 @@ mod needs;
 mod node;
 mod orders;
 mod plugin;
+mod pools;
+mod reach;
 mod recovery;
+mod recovery_status;
+mod retained;
 mod retirement;
 mod route;
 mod secret;
@@ -50,7 +54,7 @@ pub use liveness::{Journal, Presence, Verdict, judge};
 pub use loads::Loads;
 pub use moments::Moments;
 pub use orders::{Audience, Item, orders, stale_orders};
-pub use volume::sightings;
+pub use volume::{folder_of, sightings};
 
 use crate::api::{Kind, Object, Ref, Timestamp, Uid};
 use crate::view::View;
@@ -62,12 +66,9 @@ pub fn plan(view: &View, facts: &Facts, subject: &Ref, now: Timestamp, seed: Uid
         (Kind::Event, _) => events::trim(&mut draft),
         (_, Some(Object::Epoch(epoch))) => recovery::plan(&mut draft, &epoch),
         (_, Some(Object::Node(node))) => node::plan(&mut draft, &node),
-        (_, object) if view.is_recovering() => match object {
-            Some(Object::Job(job)) => recovery::hold(&mut draft, &job),
-            Some(Object::Volume(volume)) => recovery::hold(&mut draft, &volume),
-            Some(Object::Snapshot(snapshot)) => recovery::hold(&mut draft, &snapshot),
-            _ => {}
-        },
+        (_, object) if view.is_recovering() && !object.as_ref().is_some_and(|it| recovery::leaves_alone(view, it)) => {
+            recovery_status::plan(&mut draft, object);
+        }
         (_, Some(Object::Allocation(allocation))) => allocation::plan(&mut draft, &allocation),
         (_, Some(object)) if is_orphan(view, &object) => draft.delete(object),
         (Kind::Volume, _) => volume::plan(&mut draft, &subject.key()),

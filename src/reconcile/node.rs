@@ -57,16 +57,20 @@ fn liveness(draft: &Draft, node: &mut Node, presence: Option<&Presence>) -> Resu
         let silence = i64::try_from(draft.facts.uptime.saturating_sub(presence.heard).as_millis()).unwrap_or(0);
         node.status.silent_since.unwrap_or(Timestamp::from_millis(draft.now.millis() - silence))
     });
+    // Until the agent has linked to this leader, what it told the previous one stands.
+    let fault = presence.and_then(Presence::fault).or(node.status.machine.fault.as_deref());
     let standing = match verdict {
         _ if is_off(draft.facts, node) => Standing::Fenced,
         _ if node.spec.fenced => Standing::FencedButHeard,
         _ if !has_joined => Standing::NeverJoined,
+        Verdict::Alive if fault.is_some() => Standing::Failing,
         Verdict::Alive => Standing::Heard,
         Verdict::Lost | Verdict::PresumedLost => Standing::Lost,
         Verdict::Held => Standing::InMassSilence,
     };
     let message = match standing {
         Standing::Heard => return Ok(()),
+        Standing::Failing => fault.unwrap_or_default().to_owned(),
         Standing::Unjudged | Standing::NeverJoined => format!("no agent has joined as {name}"),
         Standing::Lost => format!("node {name} has been silent since {}", node.status.silent_since.unwrap_or_default()),
         Standing::InMassSilence => format!(

@@ -1,5 +1,6 @@
 //! What a node is told. An order carries the secrets that it needs, so a node learns no others.
 
+use super::facts::Facts;
 use crate::api::{
     Allocation, AllocationId, AllocationOrder, Attachment, AttachmentId, Change, CsiPlugin, Endpoint, Epoch, Key,
     Labels, Name, Node, Object, Orders, Plugin, Secret, SecretData, Task, Volume, VolumeOrder,
@@ -17,16 +18,26 @@ pub enum Item {
     Everything,
 }
 
-pub fn orders(view: &View, node: &Name, items: impl IntoIterator<Item = Item>) -> Orders {
+pub fn orders(view: &View, facts: &Facts, node: &Name, items: impl IntoIterator<Item = Item>) -> Orders {
     let mut orders = Orders::default();
     let labels = || view.node(node).map(|node| Labels::clone(&node.metadata.labels));
+    // During recovery a node is sent no volume, and only the allocations that it has or that are free of storage. That
+    // lets it report on them, and starts nothing that could harm a disk.
+    let journal = facts.nodes.get(node).and_then(|presence| presence.journal.as_ref());
+    let may_send = |allocation: &Allocation| {
+        !view.is_recovering()
+            || allocation.spec.is_free_of_storage()
+            || journal.is_some_and(|journal| journal.allocations.contains(&allocation.id()))
+    };
     for item in items {
         match item {
             Item::Endpoints(job) => orders.endpoints.push((job.clone(), endpoints(view, &job))),
-            _ if view.is_recovering() => {}
+            Item::Volume(..) if view.is_recovering() => {}
             Item::Allocation(key, uid) => {
                 let allocation = view.allocations.get(&key).filter(|found| found.id() == uid);
-                orders.allocations.push((uid, allocation.map(|allocation| allocation_order(view, allocation))));
+                if allocation.is_none_or(|allocation| may_send(allocation)) {
+                    orders.allocations.push((uid, allocation.map(|allocation| allocation_order(view, allocation))));
+                }
             }
             Item::Volume(key, uid) => {
                 let attachment = view.attachments.get(&key).filter(|found| found.id() == uid);
@@ -34,12 +45,16 @@ pub fn orders(view: &View, node: &Name, items: impl IntoIterator<Item = Item>) -
             }
             Item::Labels => orders.labels = labels(),
             Item::Everything => {
-                let allocations = view.allocations_on_node(&global(node));
-                let attachments = view.attachments_on_node(&global(node));
-                orders.complete = true;
+                let allocations = view.allocations_on_node(&global(node)).iter().filter(|it| may_send(it));
                 orders.labels = labels();
-                orders.allocations = allocations.iter().map(|a| (a.id(), Some(allocation_order(view, a)))).collect();
-                orders.volumes = attachments.iter().map(|a| (a.id(), Some(volume_order(view, a)))).collect();
+                orders.allocations = allocations.map(|a| (a.id(), Some(allocation_order(view, a)))).collect();
+                if view.is_recovering() {
+                    orders.complete_without_storage = true;
+                } else {
+                    let attachments = view.attachments_on_node(&global(node));
+                    orders.complete = true;
+                    orders.volumes = attachments.iter().map(|a| (a.id(), Some(volume_order(view, a)))).collect();
+                }
             }
         }
     }
@@ -51,8 +66,13 @@ fn allocation_order(view: &View, allocation: &Allocation) -> AllocationOrder {
     let secrets = allocation.spec.tasks.iter().flat_map(Task::secrets);
     let secrets =
         secrets.filter_map(|name| Some((name.clone(), view.secrets.get(&key.sibling(name))?.spec.data.clone())));
-    let settings =
-        |role: &CsiPlugin| Box::new(view.plugin(&role.name).map(|plugin| plugin.spec.clone()).unwrap_or_default());
+    let settings = |role: &CsiPlugin| {
+        let mut settings = view.plugin(&role.name).map(|plugin| plugin.spec.clone()).unwrap_or_default();
+        // An agent has no use for these, and one of release 1 could not read them.
+        settings.volume_defaults.node_secret = None;
+        settings.snapshot_defaults = Default::default();
+        Box::new(settings)
+    };
     AllocationOrder {
         spec: allocation.spec.clone(),
         stop: allocation.must_stop(),
@@ -65,7 +85,10 @@ fn allocation_order(view: &View, allocation: &Allocation) -> AllocationOrder {
 
 fn volume_order(view: &View, attachment: &Attachment) -> VolumeOrder {
     let volume = view.volumes.get(&attachment.volume_key()).filter(|volume| volume.uid() == attachment.spec.volume_uid);
-    let secret = match &attachment.spec.secret {
+    let node_secret = volume.and_then(|volume| volume.node_secret());
+    let secret = match node_secret.as_ref().or(attachment.spec.secret.as_ref()) {
+        // Only the Volume can say which Secret the node may see. Without one the node only unmounts, which needs none.
+        _ if volume.is_none() => Some(SecretData::new()),
         Some(key) => view.secrets.get(key).map(|secret| secret.spec.data.clone()),
         None => Some(SecretData::new()),
     };
@@ -83,6 +106,7 @@ fn volume_order(view: &View, attachment: &Attachment) -> VolumeOrder {
         owner: volume.and_then(|volume| volume.spec.owner.clone()),
         grow_to: volume.and_then(|volume| volume.status.growing_to),
         mount_flags: volume.map(|volume| volume.spec.mount_flags.clone()).unwrap_or_default(),
+        node_secret,
         secret,
     }
 }
@@ -131,13 +155,18 @@ pub fn stale_orders(view: &View, change: &Change, tell: &mut impl FnMut(Audience
                 attachments(std::slice::from_ref(attachment), tell);
             }
             Object::Volume(volume)
-                if change.alters(|v: &Volume| (v.status.growing_to, &v.spec.owner, &v.spec.mount_flags)) =>
+                if change.alters(|v: &Volume| {
+                    (v.status.growing_to, &v.status.context, &v.spec.owner, &v.spec.mount_flags, v.node_secret())
+                }) =>
             {
                 attachments(view.attachments_of_volume(&volume.key()), tell);
             }
             Object::Secret(secret) if change.alters(|secret: &Secret| &secret.spec) => {
                 allocations(view.allocations_using_secret(&secret.key()), tell);
                 attachments(view.attachments_using_secret(&secret.key()), tell);
+                for volume in view.volumes_using_node_secret(&secret.key()) {
+                    attachments(view.attachments_of_volume(&volume.key()), tell);
+                }
             }
             Object::Plugin(plugin) => {
                 if change.alters(|plugin: &Plugin| &plugin.spec) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::cause::waiting_on;
 use super::draft::{Draft, as_count, release};
-use super::{Topic, identity, volume};
+use super::{Topic, identity, pools, volume};
 use crate::api::{
     Allocation, Capability, Job, JobType, Key, Kind, Name, Node, Plugin, PluginKnowledge, PluginSpec, PluginStatus,
     PluginType, Reason, Record, Ref, Service, Spec, Wait, plugin_of,
@@ -49,6 +49,7 @@ pub fn plan(draft: &mut Draft, key: &Key) {
     };
     draft.set_ready(&mut plugin, verdict);
     volume::survey(draft, &plugin);
+    pools::survey(draft, &mut plugin);
     match stored {
         Some(stored) => {
             announce(draft, stored, &plugin);
@@ -59,6 +60,16 @@ pub fn plan(draft: &mut Draft, key: &Key) {
             draft.write(plugin);
         }
     }
+}
+
+/// Updates the counts and takes no other step, for a cluster that is recovering from a restore.
+pub fn update_counts(draft: &mut Draft, stored: &Plugin) {
+    let mut plugin = stored.clone();
+    let census = Census::take(draft, &stored.key(), &stored.status.provider);
+    census.fill(&mut plugin.status);
+    let verdict = census.verdict(&plugin);
+    draft.set_ready(&mut plugin, verdict);
+    draft.save(stored, plugin);
 }
 
 /// Updates which driver the plugin runs. If that changes, the previous driver's capabilities are forgotten.

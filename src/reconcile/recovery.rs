@@ -8,13 +8,12 @@ use super::draft::{Draft, fitted};
 use super::liveness::is_off;
 use super::{Cost, Journal, Topic};
 use crate::api::{
-    AccessMode, Attachment, AttachmentPhase, ConditionType, Epoch, HeldVolume, Name, Node, Object, Reason, Record,
-    Spec, Status, Wait, short_digest,
+    AccessMode, Attachment, AttachmentPhase, Epoch, HeldVolume, Name, Node, Object, Reason, Status, Wait, short_digest,
 };
 use crate::view::{View, disk_key, global};
 
 /// Agents redial once a second, so those that joined after the backup have been heard by then, if they are up.
-const LISTEN_FOR: Duration = Duration::from_secs(3);
+pub const LISTEN_FOR: Duration = Duration::from_secs(3);
 
 pub fn plan(draft: &mut Draft, stored: &Epoch) {
     if !stored.spec.recovering {
@@ -67,7 +66,7 @@ fn lift_fences(draft: &mut Draft) -> bool {
     draft.has_writes()
 }
 
-fn repairing() -> Wait {
+pub fn repairing() -> Wait {
     Wait::new(Reason::Recovering, "a backup was restored, and is being compared with what the nodes hold")
 }
 
@@ -75,19 +74,21 @@ fn is_awaited(draft: &Draft, node: &Node) -> bool {
     !is_off(draft.facts, node) && !node.status.identity.is_empty() && journal(draft, node.name()).is_none()
 }
 
-fn journal<'a>(draft: &Draft<'a>, node: &Name) -> Option<&'a Journal> {
+pub fn journal<'a>(draft: &Draft<'a>, node: &Name) -> Option<&'a Journal> {
     draft.facts.nodes.get(node)?.journal.as_ref()
 }
 
-/// While recovery lasts, a record that has work to do says what holds it up.
-pub fn hold<S: Spec>(draft: &mut Draft, stored: &Record<S>) {
-    let is_settled =
-        stored.is_ready() && !stored.is_deleting() && stored.status.observed_generation() == stored.metadata.generation;
-    let Some(epoch) = draft.view.epoch().filter(|_| !is_settled) else { return };
-    let mut record = stored.clone();
-    draft.watch(Topic::Record(epoch.reference()));
-    draft.set_ready(&mut record, epoch.status.conditions.verdict(ConditionType::Ready).and(Err(repairing())));
-    draft.save(stored, record);
+/// Whether the record is planned as usual during recovery, because nothing that it does can harm a disk.
+pub fn leaves_alone(view: &View, object: &Object) -> bool {
+    match object {
+        Object::Allocation(allocation) => allocation.spec.is_free_of_storage(),
+        Object::Job(job) => {
+            job.spec.tasks.iter().all(|task| task.mounts.is_empty() && task.csi_plugin.is_none())
+                && job.spec.volume_templates.is_empty()
+                && view.allocations_of_job(&job.key()).iter().all(|allocation| allocation.spec.is_free_of_storage())
+        }
+        _ => false,
+    }
 }
 
 /// Repairs as much as fits in one transaction. Whatever is in doubt is stopped and detached, and starts afresh after
@@ -123,7 +124,8 @@ fn repair(draft: &mut Draft) {
             draft.try_write(repaired);
         }
     }
-    for allocation in view.allocations.iter().filter(|allocation| allocation.is_wanted()) {
+    // An allocation that is free of storage has been ordered already, so its node starts it again if it has to.
+    for allocation in view.allocations.iter().filter(|it| it.is_wanted() && !it.spec.is_free_of_storage()) {
         let is_gone = journal(draft, &allocation.spec.node).is_some_and(|j| !j.allocations.contains(&allocation.id()));
         if is_gone || to_stop.contains(&allocation.id()) {
             draft.try_delete(Object::Allocation(allocation.clone()));

@@ -12,7 +12,7 @@ pub struct Route<'a> {
     pub spread: u128,
     /// Where the disk is. A Monolith with topology serves only disks that it can reach.
     pub topology: &'a [Topology],
-    /// The call is an undo, so a retiring instance may serve it.
+    /// The call is an undo, so an instance that is retiring, or on a failing node, may serve it.
     pub is_undo: bool,
 }
 
@@ -36,8 +36,13 @@ pub fn route<'a>(draft: &mut Draft<'a>, plugin: &Name, route: &Route) -> Result<
     let start = route.node.map_or(route.spread, digest) % instances.len().max(1) as u128;
     let (before, after) = instances.split_at(start as usize);
     let in_order = on_node.chain(after).chain(before).map(AsRef::as_ref);
-    let found = in_order.clone().find(|instance| serves(instance, false));
-    let found = found.or_else(|| in_order.clone().find(|instance| route.is_undo && serves(instance, true)));
+    let working = in_order.clone().filter(|instance: &&Allocation| !facts.is_failing(&instance.spec.node));
+    let mut found = working.clone().find(|instance| serves(instance, false));
+    if route.is_undo {
+        found = found.or_else(|| working.clone().find(|instance| serves(instance, true)));
+        // A node whose disk is full can still delete, and that may be what frees the disk.
+        found = found.or_else(|| in_order.clone().find(|instance| serves(instance, instance.is_deleting())));
+    }
     found.ok_or_else(|| {
         draft.watch(Topic::Controllers(plugin.clone()));
         let out_of_reach = !route.topology.is_empty() && is_node_local(view, plugin);

@@ -2,12 +2,13 @@
 
 use super::call::{self, Attempt, WantedCall};
 use super::cause::waiting_on;
-use super::draft::{Draft, release};
-use super::needs;
-use super::route::{Route, place_of};
-use super::volume::promised_copy;
+use super::draft::{Draft, Topic, release};
+use super::route::{Route, is_node_local, place_of};
+use super::volume::{has_usable_disk, promised_copy};
+use super::{needs, reach, retained};
 use crate::api::{
-    CallError, Capability, Kind, Name, Reason, Reclaim, Ref, Reply, Request, Snapshot, SnapshotId, SnapshotOrigin, Wait,
+    CallError, Capability, Kind, Method, Name, Reason, Reclaim, Ref, Reply, Request, Retained, Snapshot,
+    SnapshotDefaults, SnapshotId, SnapshotOrigin, Wait,
 };
 use crate::view::{View, snapshot_key};
 
@@ -16,6 +17,9 @@ pub fn plan(draft: &mut Draft, stored: &Snapshot) {
     take_outcome(draft, &mut snapshot);
     let plugin = snapshot.plugin().cloned().unwrap_or_default();
     call::follow_window(draft, &mut snapshot.status.call, &plugin);
+    if let Some(origin) = &mut snapshot.status.origin {
+        origin.local |= !origin.topology.is_empty() && is_node_local(draft.view, &plugin);
+    }
     let verdict = if snapshot.is_deleting() { retire(draft, &mut snapshot) } else { provide(draft, &mut snapshot) };
     draft.set_ready(&mut snapshot, verdict);
     draft.save(stored, snapshot);
@@ -38,10 +42,12 @@ fn take_outcome(draft: &mut Draft, snapshot: &mut Snapshot) {
             status.external_id = Some(id.clone());
             status.size = *size;
             status.ready_to_use = *ready;
-            status.origin.get_or_insert_with(|| SnapshotOrigin {
-                topology: place_of(draft.view, call),
-                ..adopted_from(&call.plugin)
-            });
+            if status.origin.is_none() {
+                let topology = place_of(draft.view, call);
+                snapshot.status.origin =
+                    Some(SnapshotOrigin { topology, ..adopted_from(draft, snapshot, &call.plugin) });
+                retained::forget(draft, Retained::of_snapshot(snapshot));
+            }
             if *ready {
                 draft.note(snapshot, "Ready", format!("snapshot {id} is ready to use"));
             }
@@ -53,8 +59,9 @@ fn take_outcome(draft: &mut Draft, snapshot: &mut Snapshot) {
         (_, Err(error)) => {
             if status.external_id.is_none() && call::made_nothing(call, error) {
                 status.origin = None;
-                if let Request::CreateSnapshot { name, .. } = &call.call.request {
-                    call::warn_of_earlier_attempt(draft, snapshot, call, &format!("a snapshot named {name}"));
+                // A refusal ends a creation even if the outcome of an earlier attempt is unknown.
+                if call.is_replay && call.method() == Method::CreateSnapshot {
+                    give_up(draft, snapshot);
                 }
             }
             call::warn_of_failure(draft, snapshot, call, error);
@@ -63,15 +70,44 @@ fn take_outcome(draft: &mut Draft, snapshot: &mut Snapshot) {
     }
 }
 
-fn adopted_from(plugin: &Name) -> SnapshotOrigin {
-    SnapshotOrigin { plugin: plugin.clone(), disk: None, secret: None, topology: Vec::new() }
+fn give_up(draft: &mut Draft, snapshot: &mut Snapshot) {
+    let warning = snapshot.give_up_creation();
+    draft.warn(snapshot, "MayRemain", warning);
+}
+
+fn adopted_from(draft: &Draft, snapshot: &Snapshot, plugin: &Name) -> SnapshotOrigin {
+    let settings = draft.view.plugin(plugin).map(|plugin| &plugin.spec);
+    let secret = settings.and_then(|it| it.snapshot_defaults.secret.as_ref().or(it.volume_defaults.secret.as_ref()));
+    SnapshotOrigin {
+        plugin: plugin.clone(),
+        disk: None,
+        secret: secret.map(|secret| snapshot.key().resolve(secret)),
+        topology: Vec::new(),
+        local: false,
+        capacity: None,
+        defaults: SnapshotDefaults::default(),
+    }
+}
+
+/// A failing snapshot takes up corrected `snapshotDefaults`.
+fn follow_defaults(draft: &mut Draft, snapshot: &mut Snapshot) {
+    let Some(origin) = snapshot.status.origin.as_ref().filter(|_| snapshot.can_give_up_creation()) else { return };
+    let Some(plugin) = draft.view.plugin(&origin.plugin) else { return };
+    draft.watch(Topic::Record(plugin.reference()));
+    if plugin.spec.snapshot_defaults != origin.defaults {
+        give_up(draft, snapshot);
+    }
 }
 
 fn provide(draft: &mut Draft, snapshot: &mut Snapshot) -> Result<(), Wait> {
     match (snapshot.spec.plugin.clone(), snapshot.spec.external_id.clone()) {
-        _ if snapshot.status.ready_to_use => check_unrivalled(draft.view, snapshot),
+        _ if snapshot.status.ready_to_use => {
+            check_unrivalled(draft.view, snapshot)?;
+            reach::of_snapshot(draft, snapshot)
+        }
         (Some(plugin), Some(id)) => adopt(draft, snapshot, &plugin, id),
         _ => {
+            follow_defaults(draft, snapshot);
             let origin = snapshot.status.origin.clone().map_or_else(|| origin(draft, snapshot), Ok)?;
             Err(take(draft, snapshot, origin))
         }
@@ -106,14 +142,14 @@ fn adopt(draft: &mut Draft, snapshot: &mut Snapshot, plugin: &Name, id: Snapshot
     let record = needs::plugin(draft, plugin)?;
     needs::capability(record, Capability::Snapshot, "spec.plugin", "keep snapshots")?;
     if record.can(Capability::ListSnapshots) {
-        let origin = snapshot.status.origin.clone().unwrap_or_else(|| adopted_from(plugin));
+        let origin = snapshot.status.origin.clone().unwrap_or_else(|| adopted_from(draft, snapshot, plugin));
         return Err(ask(draft, snapshot, &origin, Request::FindSnapshot { snapshot: id }).wait());
     }
     // The driver cannot list snapshots, so only the first restore will show whether this one exists.
-    let status = &mut snapshot.status;
-    status.external_id = Some(id);
-    status.ready_to_use = true;
-    status.origin = Some(adopted_from(plugin));
+    snapshot.status.origin = Some(adopted_from(draft, snapshot, plugin));
+    snapshot.status.external_id = Some(id);
+    snapshot.status.ready_to_use = true;
+    retained::forget(draft, Retained::of_snapshot(snapshot));
     Ok(())
 }
 
@@ -123,25 +159,28 @@ fn origin(draft: &mut Draft, snapshot: &Snapshot) -> Result<SnapshotOrigin, Wait
         Wait::new(Reason::VolumeMissing, format!("spec.volume: volume {} does not exist", key.name))
             .on(Ref::new(Kind::Volume, &key))
     })?;
-    if !volume.is_ready() || volume.is_deleting() {
+    if !has_usable_disk(draft.view, volume) || volume.is_deleting() {
         return Err(waiting_on(draft, volume, Reason::VolumeNotReady, "is not ready"));
     }
-    needs::capability(
-        needs::plugin(draft, &volume.spec.plugin)?,
-        Capability::Snapshot,
-        "spec.volume",
-        "take snapshots",
-    )?;
+    let plugin = needs::plugin(draft, &volume.spec.plugin)?;
+    needs::capability(plugin, Capability::Snapshot, "spec.volume", "take snapshots")?;
     draft.rest_on(volume);
-    let plugin = volume.spec.plugin.clone();
-    let disk = volume.status.external_id.clone();
-    Ok(SnapshotOrigin { plugin, disk, secret: volume.secret(), topology: volume.topology().to_vec() })
+    let defaults = plugin.spec.snapshot_defaults.clone();
+    Ok(SnapshotOrigin {
+        plugin: plugin.name().clone(),
+        disk: volume.status.external_id.clone(),
+        secret: defaults.secret.as_ref().map(|secret| snapshot.key().resolve(secret)).or_else(|| volume.secret()),
+        topology: volume.topology().to_vec(),
+        local: !volume.topology().is_empty() && is_node_local(draft.view, plugin.name()),
+        capacity: volume.status.capacity.max(volume.status.growing_to),
+        defaults,
+    })
 }
 
 /// Plans CreateSnapshot. In CSI, the way to learn whether a snapshot is ready is to repeat that call.
 fn take(draft: &mut Draft, snapshot: &mut Snapshot, origin: SnapshotOrigin) -> Wait {
-    let name = format!("berth-{}", snapshot.uid());
-    let parameters = snapshot.spec.parameters.clone();
+    let name = snapshot.name_in_storage();
+    let parameters = origin.defaults.parameters.clone().into_iter().chain(snapshot.spec.parameters.clone()).collect();
     let request = Request::CreateSnapshot { name, disk: origin.disk.clone().unwrap_or_default(), parameters };
     let attempt = ask(draft, snapshot, &origin, request);
     if let Attempt::Made(_) = attempt {
@@ -168,10 +207,16 @@ fn retire(draft: &mut Draft, snapshot: &mut Snapshot) -> Result<(), Wait> {
         return Err(Wait::new(Reason::CallInProgress, "deletion waits for a call that is under way"));
     }
     match (snapshot.status.origin.clone(), snapshot.status.external_id.clone()) {
+        (None, _) if snapshot.status.may_remain && !snapshot.has_tried_to_delete() => give_up(draft, snapshot),
         (None, _) => {}
         _ if snapshot.metadata.is_abandoned() => {
             await_late_delete(draft, snapshot)?;
             draft.warn(snapshot, "Abandoned", "given up by an operator; the snapshot may remain in the storage");
+        }
+        (Some(_), None)
+            if snapshot.can_give_up_creation() && snapshot.status.call.keeps_failing(Method::CreateSnapshot) =>
+        {
+            give_up(draft, snapshot);
         }
         (Some(origin), None) => return Err(take(draft, snapshot, origin)),
         (Some(origin), Some(id)) => {
@@ -207,7 +252,7 @@ fn reclaim(draft: &mut Draft, snapshot: &mut Snapshot, origin: &SnapshotOrigin, 
         let message = format!("DeleteSnapshot was tried before reclaim became Retain, so snapshot {id} may be gone");
         draft.warn(snapshot, "Retained", message);
     } else {
-        draft.note(snapshot, "Retained", format!("snapshot {id} is kept; adopt it with spec.externalId: {id}"));
+        retained::remember(draft, snapshot, Retained::of_snapshot(snapshot), "snapshot");
     }
     Ok(())
 }

@@ -1,10 +1,9 @@
 //! The one place that decides what a caller may do. `access` says who the caller is, and every route asks here.
 
-use crate::api::Ref;
 use http::{Extensions, Method};
 
 use super::error::{ApiError, Result};
-use crate::api::{Kind, Name, Role};
+use crate::api::{Kind, Name, Ref, Role};
 
 /// Who makes a request. The gate puts it among the request's extensions.
 #[derive(Clone, Debug)]

@@ -1,10 +1,10 @@
 //! Which records a list or a watch is about.
 
-use super::authorise::Target;
 use std::sync::Arc;
 
 use smol_str::ToSmolStr;
 
+use super::authorise::Target;
 use super::error::{ApiError, Result};
 use super::request::Parameters;
 use crate::api::selector::Selector;

@@ -1,10 +1,10 @@
 //! The forms in which a record leaves the server. Every one of them is redacted here.
 
-use super::authorise::Target;
 use http::{HeaderName, header};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::authorise::Target;
 use super::columns;
 use super::redact::Redaction;
 use super::request::Call;

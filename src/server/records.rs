@@ -1,12 +1,12 @@
 //! Gets, creates, replaces, patches and deletes one record.
 
-use super::authorise::Target;
 use axum::response::{IntoResponse, Response};
 use http::{HeaderValue, StatusCode, header};
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::admission::{self, Admitted, Half, Options, Preconditions};
+use super::authorise::Target;
 use super::error::{ApiError, Result};
 use super::present::{Form, JSON};
 use super::request::{Call, STRATEGIC};

@@ -7,10 +7,10 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::manifests::{self, record, volume_spec};
-use super::mounts::admits;
+use super::mounts::{MountState, admits};
 use super::site::{PATIENCE, Request, Site};
 use super::users::is_amiss;
-use super::world::{Check, NODES, World};
+use super::world::{Check, Milestone, NODES, World};
 use crate::api::{
     AccessMode, ConditionType, Job, JobType, Key, Kind, Name, Object, Reason, Reclaim, Ref, Snapshot, Volume,
 };
@@ -31,10 +31,8 @@ impl Site {
         self.note("ends the faults");
         {
             let mut world = self.world.lock();
-            world.weather.clear();
-            world.faults_have_ended = true;
-            world.controllers.values().for_each(|controller| controller.life.crash_after(0));
-            world.machines.values().for_each(|machine| machine.agent.crash_after(0));
+            world.end_passing_faults();
+            world.heal();
         }
         NODES.iter().for_each(|node| self.power_on(node));
         let next = |world: &mut World, view: &View| end_a_schedule(view).or_else(|| world.next_correction(view));
@@ -74,12 +72,32 @@ impl Site {
 }
 
 impl World {
+    pub fn end_passing_faults(&mut self) {
+        self.weather.clear();
+        self.faults_have_ended = true;
+        self.controllers.values().for_each(|controller| controller.life.crash_after(0));
+        self.machines.values().for_each(|machine| machine.agent.crash_after(0));
+    }
+
+    /// Corrects a mistyped parameter, or restarts an allocation whose mount has turned read-only.
+    fn follow_advice(&mut self, view: &View) -> Option<Request> {
+        let is_mistyped = |volume: &&std::sync::Arc<Volume>| volume.spec.parameters.contains_key(manifests::TYPO);
+        if let Some(volume) = view.volumes.iter().filter(|volume| !volume.is_deleting()).find(is_mistyped) {
+            self.count("user", Milestone::MistakeCorrected);
+            return Some(Request::Patch(volume.reference(), json!({"parameters": {manifests::TYPO: null}})));
+        }
+        let mut wanted = view.allocations.iter().filter(|allocation| allocation.is_wanted());
+        let stuck = wanted.find(|allocation| allocation.status.conditions.reason() == Some(Reason::MountReadOnly))?;
+        Some(Request::Delete(stuck.reference()))
+    }
+
     /// The next request that corrects something that could never be satisfied as it is written. Nothing else is
     /// touched, because a write could wake a record that is stuck, and so hide a bug.
     pub fn next_correction(&mut self, view: &View) -> Option<Request> {
         let traits = self.storage.traits;
         let plugin_part = manifests::plugin(&traits).into_iter().find(|part| is_amiss(view, part));
-        let correction = plugin_part.map(Request::Apply).or_else(|| self.return_node(view));
+        let correction =
+            plugin_part.map(Request::Apply).or_else(|| self.return_node(view)).or_else(|| self.follow_advice(view));
         correction.or_else(|| self.hopeless(view).map(Request::Delete)).or_else(|| {
             let mut mounts = view.jobs.iter().flat_map(|job| &job.spec.tasks[0].mounts);
             let is_missing = |name: &&Name| view.object(&manifests::target(Kind::Volume, name)).is_none();
@@ -154,7 +172,9 @@ impl World {
         for (node, machine) in &self.machines {
             for (path, mount) in &machine.mounts {
                 let is_used = self.users_of(&mount.disk).iter().any(|task| task.node == *node);
-                require(is_used && !mount.is_severed, || format!("{} is idle on {node} at {path:?}", mount.disk))?;
+                require(is_used && !mount.is_severed && mount.state != MountState::Dead, || {
+                    format!("{} is idle on {node} at {path:?}", mount.disk)
+                })?;
             }
         }
         for (id, disk) in &self.storage.disks {
@@ -186,11 +206,15 @@ impl World {
         let storage = &self.storage;
         require(storage.quiet_at < Instant::now(), || "a call may still land".into())?;
         for (id, disk) in &storage.disks {
-            require(storage.is_kept(id, &disk.name), || format!("{id} is left"))?;
+            require(storage.is_kept(id, &disk.name) || storage.is_warned_of(id, &disk.name), || {
+                format!("{id} is left")
+            })?;
             require(disk.attached.is_subset(&disk.forgotten_on), || format!("{id} is left on {:?}", disk.attached))?;
         }
         for (id, snapshot) in &storage.snapshots {
-            require(storage.is_kept(id, &snapshot.name), || format!("{id} is left"))?;
+            require(storage.is_kept(id, &snapshot.name) || storage.is_warned_of(id, &snapshot.name), || {
+                format!("{id} is left")
+            })?;
         }
         self.machines.iter().try_for_each(|(node, machine)| {
             let mounts = machine.mounts.values().map(|mount| &mount.disk);

@@ -5,6 +5,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::machine::Machine;
+use super::mounts::MountState;
 use super::site::{CONTROLLERS, Site};
 use super::world::{NODES, World};
 use crate::api::{Kind, Name};
@@ -73,10 +74,19 @@ pub enum Incident {
     TaskRecordDamaged,
     ControllerClockSteps,
     AgentClockSteps,
+    AgentDiskFills,
+    AgentDiskHangs,
+    /// The storage at the node has no room for a new disk.
+    PoolFills,
+    /// The node lacks what the driver needs in order to mount.
+    MountsFail,
+    MountDies,
+    MountHangs,
+    MountTurnsReadOnly,
 }
 
 impl Incident {
-    pub const ALL: [Self; 21] = [
+    pub const ALL: [Self; 28] = [
         Self::ControllerCrashes,
         Self::AgentCrashes,
         Self::WatchLags,
@@ -98,6 +108,13 @@ impl Incident {
         Self::TaskRecordDamaged,
         Self::ControllerClockSteps,
         Self::AgentClockSteps,
+        Self::AgentDiskFills,
+        Self::AgentDiskHangs,
+        Self::PoolFills,
+        Self::MountsFail,
+        Self::MountDies,
+        Self::MountHangs,
+        Self::MountTurnsReadOnly,
     ];
 }
 
@@ -240,6 +257,12 @@ impl World {
             Incident::Partition => machine.cut_off_until = machine.cut_off_until.max(until),
             Incident::PowerOff => self.power_off(node),
             Incident::AgentClockSteps => self.step_clock(node),
+            Incident::AgentDiskFills | Incident::AgentDiskHangs | Incident::PoolFills | Incident::MountsFail => {
+                self.afflict(node, incident)
+            }
+            Incident::MountDies => self.spoil_mount(node, MountState::Dead)?,
+            Incident::MountHangs => self.spoil_mount(node, MountState::Hung)?,
+            Incident::MountTurnsReadOnly => self.spoil_mount(node, MountState::ReadOnly)?,
             Incident::TaskRecordDamaged => {
                 let tasks: Vec<_> = machine.tasks.keys().cloned().collect();
                 let victim = self.pick(tasks)?;

@@ -1,6 +1,7 @@
 //! Checks what happens to disks and snapshots in the storage against the records that stand for them.
 //!
-//! Only metadata and specs are read, because they say what users asked for. A status says only what Berth believes.
+//! A record is judged by its metadata and its spec, because they say what users asked for. A status says only what Berth
+//! believes.
 
 use std::collections::BTreeMap;
 
@@ -58,6 +59,11 @@ pub async fn follow(world: Shared, memory: Memory) {
     loop {
         let batch = batches.next().await.unwrap().expect("the ledger never falls behind the store");
         let mut world = world.lock();
+        for event in &batch.events {
+            if let Event::Put(entry) = event {
+                world.note_warning_or_unready_snapshot(&entry.key, &entry.value);
+            }
+        }
         for event in batch.events.into_iter().filter(|event| is_owner(event.key())) {
             match event {
                 Event::Put(entry) => drop(world.ledger.insert(entry.key, entry.value)),
@@ -68,6 +74,18 @@ pub async fn follow(world: Shared, memory: Memory) {
 }
 
 impl World {
+    fn note_warning_or_unready_snapshot(&mut self, key: &str, record: &[u8]) {
+        if key.starts_with(&prefix_of(Kind::Event)) {
+            let event: crate::api::Event = serde_json::from_slice(record).unwrap();
+            self.storage.warnings.extend((event.spec.reason == "MayRemain").then_some(event.spec.message));
+        } else if key.starts_with(&prefix_of(Kind::Snapshot)) {
+            let snapshot: crate::api::Snapshot = serde_json::from_slice(record).unwrap();
+            if snapshot.is_deleting() && !snapshot.status.ready_to_use {
+                self.storage.never_ready.insert(snapshot.name_in_storage().into());
+            }
+        }
+    }
+
     fn owners(&self) -> Vec<Owner> {
         self.ledger.values().map(|record| Owner::parse(record)).collect()
     }
@@ -96,7 +114,11 @@ impl World {
         }
         let disks = self.storage.disks.iter().map(|(id, disk)| (id, &disk.name));
         let snapshots = self.storage.snapshots.iter().map(|(id, snapshot)| (id, &snapshot.name));
-        let Some((id, _)) = disks.chain(snapshots).find(|(_, name)| gone.made(name)) else { return };
+        let Some((id, _)) =
+            disks.chain(snapshots).find(|(id, name)| gone.made(name) && !self.storage.is_warned_of(id, name))
+        else {
+            return;
+        };
         // The disk or snapshot may rightly remain if a restore made Berth forget it, or left it with two records.
         if self.storage.kept.contains(id) || self.owners().iter().any(|other| other.adopts(id)) {
             return;

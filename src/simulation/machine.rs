@@ -12,12 +12,13 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
+use super::ailments::Ailments;
 use super::faults::Fault;
 use super::manifests::DETACH_AFTER;
-use super::mounts::Mount;
+use super::mounts::{Mount, MountState};
 use super::process::{Life, Process};
 use super::world::{Check, Milestone, World};
-use crate::agent::{Host, Resolver};
+use crate::agent::{Host, MountCheck, Resolver};
 use crate::api::{Name, Sensitive};
 use crate::workload::{self, Drivers, Error, Exit, Launch, PullProgress, Runtime, State, TaskId};
 
@@ -40,6 +41,7 @@ pub struct Machine {
     /// If set, the machine's orders get a field that its agent does not know.
     pub agent_is_outdated: bool,
     pub cut_off_until: Instant,
+    pub ailments: Ailments,
     pub tasks: BTreeMap<TaskId, Task>,
     pub task_started: Arc<Notify>,
     pub mounts: BTreeMap<PathBuf, Mount>,
@@ -86,6 +88,7 @@ impl Machine {
             agent: Life::default(),
             agent_is_outdated: false,
             cut_off_until: Instant::now(),
+            ailments: Ailments::default(),
             tasks: BTreeMap::new(),
             task_started: Arc::default(),
             mounts: BTreeMap::new(),
@@ -257,6 +260,7 @@ impl Process {
 
     async fn write_journal(&self, write: impl FnOnce(&mut Machine)) -> io::Result<()> {
         self.wait().await;
+        self.use_disk().await?;
         if self.world.lock().strikes(Fault::JournalFails, &self.name) {
             return Err(io::ErrorKind::StorageFull.into());
         }
@@ -393,6 +397,23 @@ impl Host for Process {
 
     async fn is_mounted(&self, path: &Path) -> bool {
         self.world.lock().machine(&self.name).mounts.contains_key(path)
+    }
+
+    async fn examine(&self, path: &Path) -> MountCheck {
+        loop {
+            let found = self.world.lock().machine(&self.name).mounts.get(path).map(|it| (it.state, it.read_only));
+            match found {
+                None => return MountCheck::Unknown,
+                Some((MountState::Dead, _)) => return MountCheck::Dead("its server has gone".into()),
+                Some((MountState::Hung, _)) => sleep(Duration::from_secs(1)).await,
+                Some((MountState::ReadOnly, _) | (_, true)) => return MountCheck::ReadOnly,
+                Some((MountState::Sound, false)) => return MountCheck::Writable,
+            }
+        }
+    }
+
+    async fn try_disk(&self) -> io::Result<()> {
+        self.use_disk().await
     }
 
     async fn set_owner(&self, _: &Path, _: u32, _: Option<u32>) -> io::Result<()> {

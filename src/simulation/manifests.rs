@@ -12,6 +12,8 @@ pub const PLUGIN: &str = "disks";
 pub const CONTROLLER_JOB: &str = "ctl";
 pub const NODE_JOB: &str = "csi";
 pub const SECRET: &str = "keys";
+/// A parameter to which the storage answers INTERNAL, as real drivers do to a mistake.
+pub const TYPO: &str = "typo";
 pub const DETACH_AFTER: Duration = Duration::from_secs(15);
 pub const SNAPSHOTS_KEPT: usize = 2;
 

@@ -5,6 +5,7 @@
 //! disks are simulated behind their traits, and safety is judged from those alone. It uses no real I/O and no real
 //! time.
 
+mod ailments;
 mod clocks;
 mod clones;
 mod codec;
@@ -26,5 +27,6 @@ mod site;
 mod status_writes;
 mod storage;
 mod store;
+mod truth;
 mod users;
 mod world;

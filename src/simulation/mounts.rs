@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use super::faults::Incident;
 use super::storage::refusal;
 use super::world::{Check, Milestone, World};
 use crate::api::{AccessMode, CallError, Code, Name, Usage};
-use crate::csi::{NodeCall, NodeRequest};
+use crate::csi::{NodeCall, NodeRequest, Stats};
 
 pub struct Mount {
     pub disk: Name,
@@ -16,6 +17,15 @@ pub struct Mount {
     pub read_only: bool,
     /// The disk was detached while it was mounted here, so no write gets through.
     pub is_severed: bool,
+    pub state: MountState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum MountState {
+    Sound,
+    Dead,
+    Hung,
+    ReadOnly,
 }
 
 /// A running task that can reach a disk.
@@ -32,7 +42,7 @@ impl fmt::Debug for User {
 }
 
 impl World {
-    pub fn serve_node(&mut self, node: &Name, call: &NodeCall) -> Result<Option<Usage>, CallError> {
+    pub fn serve_node(&mut self, node: &Name, call: &NodeCall) -> Result<Stats, CallError> {
         let disk = call.disk.as_name();
         let mounts = &self.machines[node].mounts;
         match (&call.request, &call.staging) {
@@ -63,10 +73,13 @@ impl World {
             (NodeRequest::Grow { path, .. } | NodeRequest::Stats { path }, _) => {
                 mounts.get(path).ok_or_else(|| refusal(Code::NotFound, "nothing is mounted there"))?;
                 let usage = Usage { total_bytes: self.storage.disk(disk)?.size.bytes(), ..Usage::default() };
-                return Ok(matches!(call.request, NodeRequest::Stats { .. }).then_some(usage));
+                return Ok(Stats {
+                    usage: matches!(call.request, NodeRequest::Stats { .. }).then_some(usage),
+                    abnormal: None,
+                });
             }
         }
-        Ok(None)
+        Ok(Stats::default())
     }
 
     fn mount(
@@ -82,6 +95,11 @@ impl World {
         if mounts.contains_key(path) {
             return Ok(());
         }
+        if self.machines[node].ailments.has(Incident::MountsFail) {
+            return Err(refusal(Code::Internal, "the mount helper is not installed"));
+        }
+        let state =
+            staging.as_ref().and_then(|staging| mounts.get(staging)).map_or(MountState::Sound, |mount| mount.state);
         let is_severed = staging.as_ref().and_then(|staging| mounts.get(staging)).is_some_and(|mount| mount.is_severed);
         let disk = self.storage.disk(id)?;
         let is_single_node = disk.is_single_node();
@@ -91,7 +109,9 @@ impl World {
             }
             return Err(refusal(Code::FailedPrecondition, "the disk is not attached"));
         }
-        self.machine(node).mounts.insert(path.into(), Mount { disk: id.clone(), staging, read_only, is_severed });
+        self.machine(node)
+            .mounts
+            .insert(path.into(), Mount { disk: id.clone(), staging, read_only, is_severed, state });
         let nodes = self.nodes_mounting(id);
         if is_single_node && nodes.len() > 1 {
             self.violate(Check::OneWriter, format_args!("{id} is for one node, and is mounted on {nodes:?}"));

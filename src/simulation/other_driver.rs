@@ -1,8 +1,8 @@
 //! Another driver under the plugin's name. Its storage is empty and has no room, and its answers are all correct.
 
 use super::storage::refusal;
-use crate::api::{CallError, Code, Reply, Request, Usage};
-use crate::csi::NodeRequest;
+use crate::api::{CallError, Code, Reply, Request};
+use crate::csi::{NodeRequest, Stats};
 
 /// A plugin's task with this `VERSION` is the other driver.
 pub const VERSION: &str = "other";
@@ -18,9 +18,9 @@ pub fn serve_controller(request: &Request) -> Result<Reply, CallError> {
     }
 }
 
-pub fn serve_node(request: &NodeRequest) -> Result<Option<Usage>, CallError> {
+pub fn serve_node(request: &NodeRequest) -> Result<Stats, CallError> {
     match request {
-        NodeRequest::Unpublish { .. } | NodeRequest::Unstage => Ok(None),
+        NodeRequest::Unpublish { .. } | NodeRequest::Unstage => Ok(Stats::default()),
         _ => Err(refusal(Code::NotFound, "the other storage has no such disk")),
     }
 }

@@ -17,7 +17,7 @@ use super::storage::{Reach, refusal};
 use super::world::{Milestone, World};
 use crate::api::{
     CallError, Capability, Code, ControllerCall, Creation, DiskId, Fingerprint, Name, PluginType, Reply, Request,
-    Service, Span, StorageNode, StorageNodeId, Usage,
+    Service, Span, StorageNode, StorageNodeId,
 };
 use crate::csi::{self, Connection, Connector, NodeCall, NodeRequest};
 
@@ -153,6 +153,7 @@ impl csi::Plugin for Instance {
             (Attach, traits.attaches),
             (ListPublishedNodes, traits.attaches),
             (Stage, traits.stages),
+            (Capability::FreeSpace, traits.reach != Reach::Anywhere && traits.stages),
             (NodeGrow, traits.stages),
         ];
         let capabilities = (optional.into_iter().filter_map(|(capability, has)| has.then_some(capability)))
@@ -197,7 +198,7 @@ impl csi::Plugin for Instance {
         self.call(&method, about, call.timeout, move |world, node| world.serve_controller(node, &call)).await
     }
 
-    async fn node(&self, call: &NodeCall) -> csi::Result<Option<Usage>> {
+    async fn node(&self, call: &NodeCall) -> csi::Result<csi::Stats> {
         let (method, path) = match &call.request {
             NodeRequest::Stage => ("NodeStageVolume", None),
             NodeRequest::Unstage => ("NodeUnstageVolume", None),

@@ -2,6 +2,7 @@
 //! same.
 
 mod hazards;
+mod lasting_faults;
 
 use std::time::Duration;
 

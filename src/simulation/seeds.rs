@@ -28,6 +28,7 @@ fn run(seed: u64, is_traced: bool) -> Report {
     let traits = Traits::random(&mut dice);
     simulate(dice, traits, is_traced, async |site| {
         site.storm().await;
+        site.check_truth().await;
         site.finish().await;
     })
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tokio::time::Instant;
 
-use super::manifests::SNAPSHOTS_KEPT;
+use super::manifests::{SNAPSHOTS_KEPT, TYPO};
 use super::world::{Check, Milestone, World};
 use crate::api::{
     AccessMode, CallError, Code, ControllerCall, Creation, DiskId, Method, Name, Reply, Request, Size, SnapshotId,
@@ -116,6 +116,10 @@ pub struct Storage {
     pub given_up: BTreeSet<Name>,
     /// The names or ids of what may rightly outlive all records.
     pub kept: BTreeSet<Name>,
+    /// The messages in which Berth has warned that something may remain.
+    pub warnings: Vec<String>,
+    /// The names of the snapshots that were deleted before Berth knew them to be ready.
+    pub never_ready: BTreeSet<Name>,
     /// The time by which every call made so far has landed.
     pub quiet_at: Instant,
     pub was_restored: bool,
@@ -131,6 +135,8 @@ impl Storage {
             scheduled: BTreeMap::new(),
             given_up: BTreeSet::new(),
             kept: BTreeSet::new(),
+            warnings: Vec::new(),
+            never_ready: BTreeSet::new(),
             quiet_at: Instant::now(),
             was_restored: false,
             made: 0,
@@ -143,6 +149,12 @@ impl Storage {
 
     pub fn is_kept(&self, id: &Name, name: &Name) -> bool {
         self.kept.contains(id) || self.kept.contains(name)
+    }
+
+    /// Whether Berth has warned that it may have left the disk or snapshot. That excuses only what no task has used.
+    pub fn is_warned_of(&self, id: &Name, name: &Name) -> bool {
+        let is_unused = self.disks.get(id).is_none_or(|disk| disk.last_used_on.is_none());
+        is_unused && self.warnings.iter().any(|warning| warning.contains(name.as_str()))
     }
 
     pub fn disk(&mut self, id: &Name) -> Result<&mut Disk, CallError> {
@@ -163,7 +175,10 @@ impl World {
     /// A controller call takes effect, through the instance on `through`.
     pub fn serve_controller(&mut self, through: &Name, call: &ControllerCall) -> Result<Reply, CallError> {
         let traits = self.storage.traits;
-        if traits.needs_secret && call.secret.is_empty() && call.request.method() != Method::ListVolumes {
+        if traits.needs_secret
+            && call.secret.is_empty()
+            && ![Method::ListVolumes, Method::GetCapacity].contains(&call.request.method())
+        {
             return Err(refusal(Code::Unauthenticated, "no secret"));
         }
         let disk = call.request.disk().and_then(|disk| self.storage.disks.get(disk.as_name()));
@@ -196,6 +211,10 @@ impl World {
                 self.delete_snapshot(snapshot.as_name());
                 Ok(Reply::Done)
             }
+            Request::FreeSpace { place, .. } => Ok(Reply::FreeSpace {
+                free: Size::from_bytes(if self.is_pool_full(place) { 0 } else { 1 << 40 }),
+                largest: None,
+            }),
             Request::ListPublished { .. } => {
                 let listed = |(id, disk): (&Name, &Disk)| {
                     (DiskId::new(id.clone()), disk.attached.iter().cloned().map(StorageNodeId::new).collect())
@@ -206,10 +225,19 @@ impl World {
     }
 
     fn create(&mut self, through: &Name, creation: &Creation) -> Result<Reply, CallError> {
-        let storage = &mut self.storage;
+        let storage = &self.storage;
         let is_local = storage.traits.reach == Reach::Node;
         let asked_for = creation.requisite.first().filter(|_| !is_local).cloned();
         let place = asked_for.unwrap_or_else(|| storage.traits.place_of(through));
+        // Drivers check the request and the room before they look for what an earlier attempt made.
+        if creation.parameters.contains_key(TYPO) {
+            return Err(refusal(Code::Internal, "no such pool"));
+        }
+        if self.is_pool_full(&place) {
+            self.count(through, Milestone::PlaceRefused);
+            return Err(refusal(Code::ResourceExhausted, "not enough free space here"));
+        }
+        let storage = &mut self.storage;
         let is_same = |disk: &Disk| disk.name == creation.name && (!is_local || disk.place == place);
         let id = match storage.disks.iter().find(|(_, disk)| is_same(disk)) {
             Some((id, _)) => id.clone(),
@@ -339,6 +367,9 @@ impl World {
         let Some(disk) = snapshot.scheduled_for else {
             return self.violate(Check::NoUnaskedDeletion, format_args!("{id} is deleted"));
         };
+        if self.storage.never_ready.contains(&snapshot.name) {
+            return;
+        }
         self.count("", Milestone::SnapshotPruned);
         let series = self.storage.scheduled.get(&disk).into_iter().flatten();
         let newer = series.skip_while(|other| *other != id).skip(1).count();

@@ -7,7 +7,10 @@ use super::other_driver;
 use super::site::{Request, Site};
 use super::storage::Reach;
 use super::world::{NODES, World};
-use crate::api::{AccessMode, Job, JobType, Kind, Name, Node, NodeSpec, Object, Reclaim, Ref, Size, short_digest};
+use crate::api::{
+    AccessMode, Job, JobType, Kind, Name, Node, NodeSpec, Object, Reclaim, Ref, Size, UNDELETE_ANNOTATION, Volume,
+    short_digest,
+};
 use crate::view::View;
 
 const JOBS: [&str; 3] = ["db", "web", "etl"];
@@ -27,6 +30,9 @@ pub enum Action {
     GrowVolume,
     EditVolume,
     DeleteVolume,
+    /// Applies a volume with a parameter that the driver answers with INTERNAL.
+    MistypeVolume,
+    UndeleteVolume,
     TakeSnapshot,
     DeleteSnapshot,
     AdoptSnapshot,
@@ -52,7 +58,7 @@ pub enum Action {
 }
 
 /// Each action, with a weight that says how often it is picked.
-pub const ACTIONS: [(Action, usize); 29] = [
+pub const ACTIONS: [(Action, usize); 31] = [
     (Action::ApplyJob, 4),
     (Action::ScaleJob, 2),
     (Action::UpdateJob, 3),
@@ -64,6 +70,8 @@ pub const ACTIONS: [(Action, usize); 29] = [
     (Action::GrowVolume, 1),
     (Action::EditVolume, 1),
     (Action::DeleteVolume, 3),
+    (Action::MistypeVolume, 1),
+    (Action::UndeleteVolume, 2),
     (Action::TakeSnapshot, 1),
     (Action::DeleteSnapshot, 1),
     (Action::AdoptSnapshot, 2),
@@ -154,7 +162,14 @@ impl World {
                 self.new_version(job)
             }
 
-            Action::ApplyVolume | Action::CopyVolume => Request::Apply(self.volume(view, action)?),
+            Action::ApplyVolume | Action::CopyVolume | Action::MistypeVolume => {
+                Request::Apply(self.volume(view, action)?)
+            }
+            Action::UndeleteVolume => {
+                let mut volume = Volume::clone(self.pick(view.volumes.iter().filter(|volume| volume.is_deleting()))?);
+                volume.metadata.annotations.insert(UNDELETE_ANNOTATION.into(), "true".into());
+                Request::Update(volume.into())
+            }
             Action::AdoptDisk => Request::Apply(self.adopt_spare(view, Kind::Volume)?),
             Action::AdoptSnapshot => Request::Apply(self.adopt_spare(view, Kind::Snapshot)?),
             Action::ScheduleSnapshots => {
@@ -266,6 +281,9 @@ impl World {
         let mut spec = volume_spec(&traits, mode, reclaim);
         if self.chance(0.3) {
             spec["createOn"] = "FirstUse".into();
+        }
+        if action == Action::MistypeVolume {
+            spec["parameters"][manifests::TYPO] = "true".into();
         }
         if action == Action::CopyVolume {
             let source = self

@@ -53,6 +53,8 @@ pub enum Check {
     RolesKeepRunning,
     /// The sweep finds nothing to do, so every change has woken all the records that it bears on.
     NoMissedWakeUp,
+    /// Once a bounded time has passed, whatever reads Ready or healthy is so.
+    StatusIsTrue,
     Converges,
     FallsSilent,
     LeaksNothing,
@@ -88,10 +90,12 @@ pub enum Milestone {
     OtherDriverAnswered,
     DeposedCommitRefused,
     Relisted,
+    PlaceRefused,
+    MistakeCorrected,
 }
 
 impl Milestone {
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 16] = [
         Self::VolumeMoved,
         Self::VolumeShared,
         Self::NodeCutOff,
@@ -106,6 +110,8 @@ impl Milestone {
         Self::OtherDriverAnswered,
         Self::DeposedCommitRefused,
         Self::Relisted,
+        Self::PlaceRefused,
+        Self::MistakeCorrected,
     ];
 }
 

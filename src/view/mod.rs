@@ -14,10 +14,10 @@ use index::Index;
 pub use table::Table;
 
 use crate::api::{
-    Allocation, AllocationSpec, Attachment, AttachmentSpec, Change, DiskId, Epoch, EpochSpec, Event, EventSpec,
-    JOB_LABEL, Job, JobSpec, JobType, JobVersion, JobVersionSpec, Key, Kind, Metadata, Name, Node, NodeSpec, Object,
-    Plugin, PluginSpec, Record, Ref, Revision, SecretSpec, Snapshot, SnapshotId, SnapshotSpec, Spec, Task, Timestamp,
-    TokenSpec, Uid, Volume, VolumeSpec, plugin_of,
+    Allocation, AllocationSpec, Attachment, AttachmentSpec, Change, CreateOn, DiskId, Epoch, EpochSpec, Event,
+    EventSpec, JOB_LABEL, Job, JobSpec, JobType, JobVersion, JobVersionSpec, Key, Kind, Metadata, Name, Node, NodeSpec,
+    Object, Plugin, PluginSpec, RETAINED_LABEL, Record, Ref, Revision, SecretSpec, Snapshot, SnapshotId, SnapshotSpec,
+    Spec, Task, Timestamp, TokenSpec, Topology, Uid, Volume, VolumeSpec, plugin_of, reaches,
 };
 
 macro_rules! view {
@@ -98,6 +98,9 @@ view! {
         volumes_owing_deletion: |volume| volume.owes_deletion().then(|| global(&volume.spec.plugin)),
         volumes_with_disk: |volume| volume.disk().map(|disk| disk_key(&volume.spec.plugin, disk)),
         volumes_using_secret: |volume| volume.secret(),
+        volumes_using_node_secret: |volume| volume.node_secret(),
+        volumes_awaiting_first_use: |volume| awaits_first_use(volume).then(|| global(&volume.spec.plugin)),
+        volumes_being_deleted_in: |volume| volume.is_deleting().then(|| global(&volume.metadata.namespace)),
         volumes_of_job: |volume| volume.metadata.labels.get(JOB_LABEL).map(|job| volume.key().sibling(job)),
         volumes_to_restore: |volume| Some(volume.key().sibling(volume.awaited_source()?.snapshot.as_ref()?)),
         volumes_to_clone: |volume| Some(volume.key().sibling(volume.awaited_source()?.volume.as_ref()?)),
@@ -120,9 +123,12 @@ view! {
         snapshots_using_secret: |snapshot| snapshot.secret(),
     }
     secrets: Secret(SecretSpec) {}
-    nodes: Node(NodeSpec) {}
+    nodes: Node(NodeSpec) {
+        nodes_with_segment: segment_keys,
+    }
     events: Event(EventSpec) {
         events_about_name: |event| Some(event.spec.about.key()),
+        events_of_retained: |event| event.metadata.labels.get(RETAINED_LABEL).map(global),
     }
     tokens: Token(TokenSpec) {}
     epochs: Epoch(EpochSpec) {}
@@ -149,6 +155,22 @@ pub fn storage_node_key(instance: &Allocation) -> Option<Key> {
     Some(Key::new(instance.spec.plugin()?.name.clone(), id.as_name().clone())).filter(|_| !id.is_empty())
 }
 
+/// The index key of one segment of a topology of `plugin`.
+fn segment_key(plugin: &Name, (key, value): (&String, &String)) -> Key {
+    Key::new(plugin.clone(), format!("{}={value}", key.to_ascii_lowercase()))
+}
+
+fn segment_keys(node: &Node) -> Vec<Key> {
+    let plugins = node.status.plugins.iter();
+    plugins
+        .flat_map(|plugin| plugin.storage.topology.iter().map(|segment| segment_key(&plugin.name, segment)))
+        .collect()
+}
+
+fn awaits_first_use(volume: &Volume) -> bool {
+    volume.spec.create_on == Some(CreateOn::FirstUse) && volume.disk().is_none() && !volume.disk_state().may_exist()
+}
+
 fn siblings<'a>(allocation: &Allocation, names: impl Iterator<Item = &'a Name>) -> Vec<Key> {
     names.map(|name| allocation.key().sibling(name)).collect()
 }
@@ -164,6 +186,17 @@ impl View {
 
     pub fn plugin(&self, name: &Name) -> Option<&Arc<Plugin>> {
         self.plugins.get(&global(name))
+    }
+
+    /// The nodes on which `plugin` has reported a topology that reaches one of `places`.
+    pub fn nodes_within<'a>(&'a self, plugin: &Name, places: &[Topology]) -> impl Iterator<Item = &'a Arc<Node>> {
+        places.iter().flat_map(move |place| {
+            let groups = place.iter().map(|segment| self.nodes_with_segment(&segment_key(plugin, segment)));
+            let candidates = groups.min_by_key(|group| group.len()).unwrap_or_default();
+            candidates.iter().filter(move |node| {
+                node.plugin(plugin).is_some_and(|it| reaches(&it.storage.topology, std::slice::from_ref(place)))
+            })
+        })
     }
 
     pub fn system_jobs(&self) -> &[Arc<Job>] {
@@ -195,6 +228,12 @@ impl View {
         copies.iter().filter_map(|copy| copy.metadata.creation_timestamp).fold(now, Timestamp::max)
     }
 
+    /// How many Events may be trimmed. Those of retained disks and snapshots may not.
+    pub fn count_passing_events(&self) -> usize {
+        self.events_by_age.len()
+    }
+
+    /// The Events that may be trimmed.
     pub fn events_oldest_first(&self) -> impl Iterator<Item = &Arc<Event>> {
         self.events_by_age.iter().filter_map(|(_, key)| self.events.get(key))
     }
@@ -236,7 +275,9 @@ impl View {
     }
 
     fn link(&mut self, target: &Ref, object: &Object) {
-        if let Object::Event(event) = object {
+        if let Object::Event(event) = object
+            && !event.metadata.labels.contains_key(RETAINED_LABEL)
+        {
             self.events_by_age.insert((event.metadata.resource_version, event.key()));
         }
         for owner in owners(object) {

@@ -258,7 +258,8 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
             say("If two nodes have one id, correct the driver's arguments, for instance with `$(BERTH_NODE)`. If a node's id has changed, restart the jobs whose volumes were attached under the old one."),
             PLUGIN_LOGS,
         ],
-        SharedFolder => vec![
+        Reason::AgentFailing | Reason::Unreachable | Reason::WrongPlace | Reason::MountDead | Reason::MountHung | Reason::MountReadOnly | Reason::TaskBlocked | Reason::DriverWarns | Reason::StatsFailing | Reason::SnapshotsOverdue | Reason::RunsSkipped | Reason::VolumeBeingDeleted | Reason::WaitingForConsumers => vec![EVENTS],
+SharedFolder => vec![
             say("Set the Volume's `reclaim` to `Retain`. The record then goes and the folder stays; remove by hand the files that nobody needs."),
             say("If the message names retained data that you no longer need, remove the Volume's annotation `berth.dev/shares-folder-with` instead."),
         ],

@@ -72,6 +72,13 @@ impl Severity {
             _ if reason.is_failure() => Self::Bad,
             RolloutStalled | RunFailed | VolumeNameTaken | OwnPluginVolume | PluginUnhealthy | DiskTaken
             | CallFailed | Refused | UnknownAttachment | NodeLost | MassSilence | ClonedAgent => Self::Bad,
+            Reason::AgentFailing
+            | Reason::Unreachable
+            | Reason::WrongPlace
+            | Reason::TaskBlocked
+            | Reason::SnapshotsOverdue
+            | Reason::RunsSkipped
+            | Reason::VolumeBeingDeleted => Self::Bad,
             _ => Self::Waiting,
         }
     }

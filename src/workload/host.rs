@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
+use tokio_util::sync::CancellationToken;
 
 use super::container::ContainerDriver;
 use super::folder::{TaskFolder, make_folder};
@@ -17,6 +18,8 @@ use super::{
 };
 
 pub struct HostRuntime {
+    /// The starts that are under way, each with what interrupts it.
+    starts: parking_lot::Mutex<std::collections::BTreeMap<TaskId, CancellationToken>>,
     tasks: PathBuf,
     processes: ProcessDriver,
     containers: ContainerDriver,
@@ -41,7 +44,13 @@ impl HostRuntime {
         process::check_records(&tasks)?;
         // This path leads to the running binary even after an upgrade has replaced the file.
         let processes = ProcessDriver { binary: "/proc/self/exe".into(), volumes };
-        Ok(Self { containers: ContainerDriver::new(&tasks), processes, tasks, records: Records::default() })
+        Ok(Self {
+            starts: Default::default(),
+            containers: ContainerDriver::new(&tasks),
+            processes,
+            tasks,
+            records: Records::default(),
+        })
     }
 
     /// Sets the path of the `berth` binary, for use when the running program is another one.
@@ -115,12 +124,22 @@ impl Runtime for HostRuntime {
                 _ => self.clear(last_kind, folder.clone()).await?,
             }
         }
-        let since = match &launch.image {
-            Some(image) => self.containers.start(&folder, launch, image).await?,
-            None => self.processes.start(folder, launch).await?,
+        let interrupt = CancellationToken::new();
+        self.starts.lock().insert(id.clone(), interrupt.clone());
+        let started = match &launch.image {
+            Some(image) => self.containers.start(&folder, launch, image, &interrupt).await,
+            None => self.processes.start(folder, launch, &interrupt).await,
         };
+        self.starts.lock().remove(id);
+        let since = started?;
         self.records.expect(id, Expected { has_started: true, ..expected });
         Ok(since)
+    }
+
+    fn interrupt_start(&self, id: &TaskId) {
+        if let Some(interrupt) = self.starts.lock().get(id) {
+            interrupt.cancel();
+        }
     }
 
     fn expect(&self, id: &TaskId, expected: Expected) {

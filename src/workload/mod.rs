@@ -47,6 +47,10 @@ pub trait Runtime: Send + Sync {
     /// runs, unless the error is [`Error::Engine`], where only `inspect` can tell.
     async fn start(&self, launch: &Launch) -> Result<Timestamp>;
 
+    /// Makes a `start` of the task that is under way fail soon. It may have begun the task all the same, so only
+    /// `inspect` says what is left.
+    fn interrupt_start(&self, _: &TaskId) {}
+
     /// Says what the caller knows of a task, which lets the runtime find its run if its own record of it is lost.
     fn expect(&self, _id: &TaskId, _expected: Expected) {}
 
@@ -195,5 +199,11 @@ fn run_to_read(latest: Option<u64>, options: LogOptions) -> Result<u64> {
             Err(Error::Failed("the task has not restarted, so it has no previous log".into()))
         }
         Some(run) => Ok(run - u64::from(options.previous)),
+    }
+}
+
+impl Error {
+    fn interrupted() -> Self {
+        Self::Failed("the start hung, and was interrupted because the task is to stop".into())
     }
 }

@@ -192,6 +192,7 @@ impl SimulatedNode {
         let plugin = copy.order.spec.plugin().map(|_| Box::new(plugin_health(&self.name)));
         let tasks = copy.order.spec.tasks.iter().map(task).collect();
         Some(AllocationReport {
+            mount_refused: false,
             uid,
             key: copy.order.key.clone(),
             phase,

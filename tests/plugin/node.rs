@@ -204,7 +204,7 @@ impl Plugin {
             used,
             available: (total - used).max(0),
         });
-        Ok(NodeGetVolumeStatsResponse { usage: usage.into() })
+        Ok(NodeGetVolumeStatsResponse { usage: usage.into(), volume_condition: None })
     }
 
     pub fn node_expand_volume(&self, request: NodeExpandVolumeRequest) -> Result<NodeExpandVolumeResponse> {

@@ -28,6 +28,8 @@ pub enum Action {
         task: TaskRef,
         attachments: BTreeMap<Name, AttachmentId>,
     },
+    /// Make a `Start` that hangs give its answer. This action gets none of its own.
+    InterruptStart(TaskRef),
     /// Report the running task's checks and plugin health, and finally its exit.
     Watch(TaskRef),
     Stop(TaskRef),

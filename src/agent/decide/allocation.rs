@@ -74,6 +74,7 @@ impl NodeState {
 
     pub(super) fn plan_allocation(&mut self, uid: AllocationId, now: Timestamp) {
         let subject = Subject::Allocation(uid);
+        self.consider_lingering(uid, now);
         self.advance(uid);
         let Some(state) = self.allocations.get(&uid) else { return };
         let (aim, obstacle) = self.aim(uid, state, now);
@@ -84,8 +85,18 @@ impl NodeState {
             self.plan_task(uid, index, &aim, now);
         }
 
+        let Some(state) = self.allocations.get(&uid) else { return };
+        let ailment = self.ailment(uid, state);
+        let mount_refused = self.is_mount_refused(uid, state);
+        if ailment != state.ailment {
+            // A plugin instance that is to stop does not wait for a task that is blocked.
+            let volumes: Vec<_> = self.volumes_of(state).into_iter().map(|(volume, _)| volume).collect();
+            volumes.into_iter().for_each(|volume| self.touch(Subject::Volume(volume)));
+        }
         let Some(state) = self.allocations.get_mut(&uid) else { return };
         state.obstacle = obstacle;
+        state.ailment = ailment;
+        state.mount_refused = mount_refused;
         let progress = state.progress();
         if progress != state.journalled {
             self.next.sync |= progress.finished != state.journalled.finished;

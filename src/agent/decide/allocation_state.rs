@@ -24,6 +24,12 @@ pub(super) struct AllocationState {
     pub controller_calls: usize,
     /// What holds back all of its tasks, as of the last plan.
     pub obstacle: Option<Wait>,
+    /// A bad mount or a blocked task, as of the last plan.
+    pub ailment: Option<Wait>,
+    /// The plugin keeps failing to mount one of its volumes, as of the last plan.
+    pub mount_refused: bool,
+    /// This plugin instance has just unmounted a volume, and its helper processes are given a moment to finish.
+    pub is_lingering: bool,
     pub outbox: Outbox<AllocationReport>,
     pub journalled: Progress,
 }
@@ -45,6 +51,9 @@ impl AllocationState {
             plugin: PluginState::default(),
             controller_calls: 0,
             obstacle: None,
+            ailment: None,
+            mount_refused: false,
+            is_lingering: false,
             outbox: Outbox::default(),
             journalled: Progress::default(),
         };

@@ -70,6 +70,9 @@ pub struct VolumeEntry {
     pub withdrawn: bool,
     /// The volume must be unpublished and unstaged completely before it is mounted again.
     pub remount: bool,
+    /// A mount of the volume has been seen to be writable, so a read-only one is a fault.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_writable: bool,
     /// How the volume is mounted. This does not change between the first call and the last undo.
     pub setup: Option<Setup>,
     pub stage: MountPoint,
@@ -96,6 +99,9 @@ pub struct MountPoint {
     /// The plugin put a mount, link or device at the path, so finding a plain folder there means that it has been lost.
     #[serde(default)]
     pub is_visible: bool,
+    /// The plugin succeeded and left nothing at the path, so only the plugin can say that it has been undone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_hidden: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -118,6 +124,11 @@ pub struct Landing {
 impl MountPoint {
     pub fn owes_undo(&self) -> bool {
         matches!(self.state, MountState::Unsure | MountState::Mounted)
+    }
+
+    /// Notes that nothing is mounted. A call may still land.
+    pub fn forget(&mut self) {
+        *self = Self { landing: self.landing, ..Self::default() };
     }
 
     pub fn is_mounted(&self) -> bool {

@@ -9,6 +9,7 @@ mod action;
 mod allocation_state;
 mod entry;
 mod index;
+mod mount_check;
 mod mount_step;
 mod node_state;
 mod outbox;
@@ -18,6 +19,7 @@ mod volume_state;
 
 // These modules make the decisions. Each adds methods to `NodeState`.
 mod allocation;
+mod health;
 mod orders;
 mod plugin;
 mod report;
@@ -34,6 +36,7 @@ mod tests;
 pub use action::{Action, Plan};
 pub use entry::Entry;
 use index::Subject;
+pub use mount_check::{MountCheck, Target};
 pub use mount_step::{CallFailure, Findings, MountStep, VolumeCall};
 pub use node_state::NodeState;
 pub use plugin_state::Health;

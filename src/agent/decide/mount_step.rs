@@ -62,6 +62,10 @@ pub struct VolumeCall {
     /// Staging left a visible mount, link or device, so that must still be there before a publish.
     pub is_stage_visible: bool,
     pub read_only: bool,
+    /// A path with nothing mounted shows that there is nothing to undo there.
+    pub can_see_undo: bool,
+    /// The driver gives the volume to the owner's group by itself.
+    pub applies_group: bool,
     pub owner: Option<Name>,
     pub mount_flags: MountFlags,
     pub secret: SecretData,
@@ -70,9 +74,11 @@ pub struct VolumeCall {
 }
 
 /// What a successful step has found.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Findings {
     pub usage: Option<Usage>,
+    /// The driver's message, if it calls the volume abnormal.
+    pub abnormal: Option<String>,
     /// A stage or publish has left a mount, link or device at its path.
     pub is_visible: bool,
 }
@@ -87,4 +93,14 @@ pub enum CallFailure {
     Host(String),
     /// The publish was not tried, because the staging mount has gone and the task would be given an empty folder.
     StageLost,
+}
+
+impl std::fmt::Display for CallFailure {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Plugin { error, .. } => error.fmt(f),
+            Self::Host(error) => f.write_str(error),
+            Self::StageLost => f.write_str("it had lost its staging mount, and is staged again"),
+        }
+    }
 }

@@ -8,7 +8,8 @@ use super::entry::NodeEntry;
 use super::index;
 use super::index::{Group, Index, Subject, Timers};
 use super::volume_state::VolumeState;
-use crate::api::{AllocationId, AllocationOrder, AttachmentId, HeldVolume, Key, Labels, Name, Term};
+use crate::api::{AllocationId, AllocationOrder, AttachmentId, HeldVolume, Key, Labels, Name, Term, Timestamp};
+use crate::fair_queue::FairQueue;
 
 #[derive(Default)]
 pub struct NodeState {
@@ -56,7 +57,9 @@ pub(super) enum OrdersReceived {
 #[derive(Default)]
 pub(super) struct Slots {
     pub(super) taken: u32,
-    pub(super) queue: BTreeSet<AttachmentId>,
+    pub(super) queue: FairQueue<AttachmentId>,
+    /// When an undo last succeeded.
+    pub(super) last_undo: Option<Timestamp>,
 }
 
 impl NodeState {

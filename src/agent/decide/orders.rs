@@ -56,6 +56,12 @@ impl NodeState {
             self.received = OrdersReceived::CompleteOrders;
             self.woken.extend(self.subjects());
         }
+        if orders.complete_without_storage {
+            let mut free_of_storage: BTreeMap<_, _> =
+                self.allocations.iter().map(|(uid, state)| (*uid, state)).collect();
+            free_of_storage.retain(|_, state| state.order.spec.is_free_of_storage());
+            withdraw_the_rest(&mut allocations, &orders.unreadable_allocations, &free_of_storage);
+        }
         for (uid, order) in allocations {
             self.order_allocation(uid, order);
             self.end_hold(Subject::Allocation(uid));
@@ -144,6 +150,7 @@ impl NodeState {
                 spec: order.spec.clone(),
                 withdrawn: false,
                 remount: false,
+                was_writable: false,
                 setup: None,
                 stage: MountPoint::default(),
                 targets: BTreeMap::new(),

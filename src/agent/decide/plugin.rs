@@ -1,5 +1,7 @@
 //! Plugin instances: their health, which one serves a call, and when one may go.
 
+use std::time::Duration;
+
 use super::allocation_state::AllocationState;
 use super::entry::VolumeEntry;
 use super::index::{Group, Subject};
@@ -8,6 +10,10 @@ use super::plugin_state::{Health, Instance};
 use super::task::TaskRef;
 use super::volume_state::VolumeState;
 use crate::api::{AllocationId, Name, Timestamp};
+
+/// How long an instance whose mounts die with it stays after its last unmount. A FUSE helper that is killed before it has
+/// closed its session can keep the next writer out for a minute.
+const HELPERS_GRACE: Duration = Duration::from_secs(3);
 
 impl NodeState {
     pub(super) fn observe_health(&mut self, uid: AllocationId, health: Health, now: Timestamp) {
@@ -68,6 +74,30 @@ impl NodeState {
             && entry.setup.as_ref().map(|setup| setup.run) != self.instance(plugin).map(|instance| instance.run)
     }
 
+    /// Whether the volume's mounts would die with a plugin instance that has been told to stop, and so must go first.
+    pub(super) fn goes_with_leaving_plugin(&self, entry: &VolumeEntry) -> bool {
+        let Some(instance) = self.instance(&entry.spec.plugin) else { return false };
+        instance.settings.restart_consumers
+            && entry.setup.as_ref().is_some_and(|setup| setup.run == instance.run)
+            && self.allocations.get(&instance.run.0).is_some_and(AllocationState::is_dismissed)
+    }
+
+    /// Whether the volume is being unmounted for such an instance, and that can be expected to succeed.
+    fn is_coming_off(&self, volume: &VolumeState) -> bool {
+        let mut users = volume.entry.targets.keys().filter_map(|allocation| self.allocations.get(allocation));
+        let is_held = users.any(|user| user.has_unreadable_task() || user.tasks.iter().any(|task| task.is_blocked));
+        volume.holds_on() && self.goes_with_leaving_plugin(&volume.entry) && !volume.undo_has_failed() && !is_held
+    }
+
+    pub(super) fn consider_lingering(&mut self, uid: AllocationId, now: Timestamp) {
+        let Some(state) = self.allocations.get_mut(&uid) else { return };
+        let Some(plugin) = state.order.spec.plugin().filter(|plugin| plugin.r#type.serves_node()) else { return };
+        let last_undo = self.slots.get(&plugin.name).and_then(|slots| slots.last_undo);
+        state.is_lingering = (state.is_dismissed() || self.winding_down)
+            && state.settings().restart_consumers
+            && last_undo.is_some_and(|at| !self.timers.reached(Subject::Allocation(uid), at + HELPERS_GRACE, now));
+    }
+
     /// Whether an instance that is due to stop must keep running for now, because calls or the node's mounts need it.
     pub(super) fn is_needed(&self, uid: AllocationId, state: &AllocationState) -> bool {
         let Some(plugin) = state.order.spec.plugin() else { return false };
@@ -77,7 +107,11 @@ impl NodeState {
         // A call that is cut short gets no answer, so the opposite call would have to wait for a whole timeout.
         let has_node_calls =
             plugin.r#type.serves_node() && self.slots.get(&plugin.name).is_some_and(|slots| slots.taken > 0);
-        if (has_node_calls || state.controller_calls > 0) && state.healthy_fingerprint().is_some() {
+        let is_unmounting = plugin.r#type.serves_node()
+            && self.volumes_in(&Group::Dependants(plugin.name.clone())).any(|(_, volume)| self.is_coming_off(volume));
+        if (has_node_calls || state.controller_calls > 0 || is_unmounting || state.is_lingering)
+            && state.healthy_fingerprint().is_some()
+        {
             return true;
         }
         let mut volumes = self.volumes_in(&Group::Dependants(plugin.name.clone()));

@@ -71,7 +71,13 @@ impl NodeState {
 
     pub fn report_all_again(&mut self) {
         self.allocations.values_mut().for_each(|state| state.outbox = Outbox::default());
-        self.volumes.values_mut().for_each(|volume| volume.outbox = Outbox::default());
+        for volume in self.volumes.values_mut() {
+            volume.outbox = Outbox::default();
+            // The leader may know of a fault that has ended since, so even an empty report is sent.
+            if volume.entry.owes_undo() {
+                volume.outbox.supersede(VolumeReport::default());
+            }
+        }
         self.unreported.extend(self.subjects());
     }
 
@@ -131,6 +137,8 @@ impl NodeState {
             waiting: waiting.filter(|_| !unmounted).map(Box::new),
             grown_to: volume.grown_to,
             usage: volume.usage,
+            mount_fault: volume.faults.values().next().map(|(_, fault)| Box::new(fault.clone())),
+            warning: volume.warning(now).map(Box::new),
             ..nothing.clone()
         };
         (report != nothing || volume.outbox.sent.is_some()).then_some(report)
@@ -160,6 +168,7 @@ impl AllocationState {
             tasks: self.tasks.iter().map(|task| task.entry.status.clone()).collect(),
             plugin,
             prepared: is_plugin && self.is_prepared(),
+            mount_refused: self.mount_refused,
         })
     }
 
@@ -195,6 +204,9 @@ impl AllocationState {
         }
         if self.is_order_unreadable {
             return Err(unreadable::wait());
+        }
+        if let Some(ailment) = self.ailment.clone().filter(|_| !self.has_unreadable_task()) {
+            return Err(ailment);
         }
         if let Some(stuck) = self.tasks.iter().find_map(|task| task.stuck.as_ref()) {
             let reason = match stuck.fault {

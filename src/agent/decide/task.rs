@@ -122,6 +122,12 @@ pub(super) struct TrackedTask {
     pub run_number: u32,
     /// The action whose answer is awaited.
     pub doing: Option<Doing>,
+    /// When the start that is under way began, until it is interrupted.
+    pub starting_since: Option<Timestamp>,
+    /// When the present run was first told to stop.
+    pub stopping_since: Option<Timestamp>,
+    /// The run has outlasted being killed.
+    pub is_blocked: bool,
     /// Its image is on the node.
     pub pulled: bool,
     /// Why it is not running or not ready. The next start or pull waits for its `retry_at`.

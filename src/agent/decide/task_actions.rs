@@ -1,12 +1,18 @@
 //! What is done next about one task: inspect, pull, start, watch, stop or remove it.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::action::Action;
 use super::index::Subject;
 use super::node_state::NodeState;
 use super::task::{Doing, Run, STEADY, TaskRef};
 use crate::api::{AllocationId, AttachmentId, Name, Timestamp};
+
+/// A start that has taken this long is interrupted if its allocation is to stop.
+const START_PATIENCE: Duration = Duration::from_secs(2);
+/// A task that is still there this long after it was killed counts as blocked.
+const KILL_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What is asked of all of an allocation's tasks.
 pub(super) enum Aim {
@@ -27,6 +33,8 @@ impl NodeState {
         let task_ref = TaskRef { allocation: uid, index, run: task.run_number };
         let needs_pull = spec.image.is_some() && !task.pulled;
         let is_init = spec.init;
+        let is_stopping = state.stopping;
+        let longest_stop = spec.stop_timeout().0 + KILL_PATIENCE;
         let can_pull = spec.pull_secret.as_ref().is_none_or(|name| state.order.secrets.contains_key(name));
         let can_start = !self.paused && state.has_turn(index) && state.missing_secret(spec).is_none();
         let is_halting = matches!(aim, Aim::Halt | Aim::Remove);
@@ -43,6 +51,15 @@ impl NodeState {
             return;
         }
         let mut has_come = |time: Option<Timestamp>| time.is_none_or(|time| self.timers.reached(subject, time, now));
+        if !task.is_live() {
+            task.stopping_since = None;
+        }
+        task.is_blocked = task.stopping_since.is_some_and(|since| has_come(Some(since + longest_stop)));
+        let is_starting_in_vain = is_stopping && task.doing == Some(Doing::Start);
+        if task.starting_since.take_if(|since| is_starting_in_vain && has_come(Some(*since + START_PATIENCE))).is_some()
+        {
+            self.next.actions.push(Action::InterruptStart(task_ref));
+        }
         if task.doing.is_some() || !has_come(task.stuck.as_ref().map(|stuck| stuck.retry_at)) {
             return;
         }
@@ -84,6 +101,13 @@ impl NodeState {
                 }
             }
         };
+        match doing {
+            Doing::Start => task.starting_since = Some(now),
+            Doing::Stop => self
+                .timers
+                .set(subject, (*task.stopping_since.get_or_insert(now) + longest_stop).max(now + KILL_PATIENCE)),
+            Doing::Inspect | Doing::Pull | Doing::Remove => {}
+        }
         task.doing = Some(doing);
         self.next.actions.push(action);
     }

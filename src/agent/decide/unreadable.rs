@@ -71,6 +71,7 @@ impl NodeState {
             tasks: Vec::new(),
             plugin: None,
             prepared: false,
+            mount_refused: false,
         })
     }
 

@@ -5,11 +5,12 @@ use std::time::Duration;
 use super::allocation_state::AllocationState;
 use super::entry::{Entry, Landing, MountPoint, MountState};
 use super::index::{Group, Subject};
+use super::mount_check::MountCheck;
 use super::mount_step::MountStep;
 use super::node_state::NodeState;
 use super::task::TrackedTask;
 use super::volume_state::VolumeState;
-use crate::api::{AllocationId, AttachmentId, Key, Kind, Name, Reason, Ref, Timestamp, Wait};
+use crate::api::{AllocationId, AttachmentId, Key, Kind, Reason, Ref, Timestamp, Wait};
 
 /// How long other work waits for a withdrawn volume whose undo does not succeed.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -35,7 +36,10 @@ impl NodeState {
         allocation: AllocationId,
         now: Timestamp,
     ) -> Result<(), Wait> {
-        let Some(VolumeState { entry, .. }) = self.volumes.get(&attachment) else { return Ok(()) };
+        let Some(VolumeState { entry, faults, .. }) = self.volumes.get(&attachment) else { return Ok(()) };
+        if let Some((MountCheck::Dead(_) | MountCheck::Hung, fault)) = faults.get(&allocation) {
+            return Err(fault.clone());
+        }
         let target = entry.targets.get(&allocation).copied().unwrap_or_default();
         let step = match entry.remount {
             false if target.is_mounted() && !self.may_have_died(entry) => return Ok(()),
@@ -47,13 +51,6 @@ impl NodeState {
         Err(self.why_not(attachment, step, now))
     }
 
-    /// Returns the plugin's name if the allocation's mount is visible on the host, and so must be
-    /// checked before a task starts.
-    pub fn visible_mount(&self, attachment: AttachmentId, allocation: AllocationId) -> Option<&Name> {
-        let entry = &self.volumes.get(&attachment)?.entry;
-        entry.targets.get(&allocation)?.is_visible.then_some(&entry.spec.plugin)
-    }
-
     pub(super) fn publish_again(&mut self, uid: AttachmentId, allocation: AllocationId) {
         let target = self.volumes.get_mut(&uid).and_then(|volume| volume.entry.targets.get_mut(&allocation));
         target.filter(|target| target.is_mounted()).into_iter().for_each(|target| target.state = MountState::Unsure);
@@ -61,9 +58,7 @@ impl NodeState {
     }
 
     fn published_for(&self, uid: AllocationId, state: &AllocationState) -> Vec<(AttachmentId, &VolumeState)> {
-        let order = &state.order;
-        let volumes = order.spec.volumes.iter();
-        let attachments = volumes.flat_map(|used| self.volumes_in(&Group::Volume(order.key.sibling(&used.name))));
+        let attachments = self.volumes_of(state).into_iter();
         attachments.filter(|(_, volume)| volume.entry.targets.get(&uid).is_some_and(MountPoint::owes_undo)).collect()
     }
 
@@ -112,6 +107,9 @@ impl NodeState {
         if !volume.holds_on() || volume.undo_has_failed() || is_settling || !volume.entry.withdrawn {
             self.clear_from_backlog(subject);
         }
+        if let Some(stale_at) = self.volumes.get(&uid).and_then(VolumeState::stale_at) {
+            self.timers.reached(subject, stale_at, now);
+        }
         self.consider_volume_report(uid, now);
     }
 
@@ -125,14 +123,17 @@ impl NodeState {
             let has_passed = |landing: &mut Landing| self.timers.reached(Subject::Volume(uid), landing.until, now);
             changed |= point.landing.take_if(has_passed).is_some();
             if is_off {
-                point.state = MountState::Absent;
-                point.is_visible = false;
+                point.forget();
             }
         }
         entry.targets.retain(|_, target| *target != MountPoint::default());
+        volume.faults.retain(|allocation, _| entry.targets.get(allocation).is_some_and(MountPoint::owes_undo));
         if is_off && entry.setup.take().is_some() {
             entry.remount = false;
             volume.mount_flags = None;
+            volume.context = None;
+            volume.abnormal = None;
+            volume.measure_error = None;
             volume.measure_at = None;
             changed = true;
             volume.retries.clear();
@@ -146,19 +147,41 @@ impl NodeState {
         let Some(volume) = self.volumes.get(&uid).filter(|volume| volume.holds_on() && !volume.entry.remount) else {
             return;
         };
-        let Some(order) = &volume.order else { return };
-        let can_mount = self.instance(&order.spec.plugin).is_some_and(|instance| !instance.retiring);
-        // All of a volume's mounts share one CSI capability, so new flags wait until no allocation uses the old ones.
-        let has_new_flags = volume.mount_flags.as_ref().is_some_and(|flags| *flags != order.mount_flags)
-            && !volume
-                .entry
-                .targets
-                .iter()
-                .any(|(allocation, target)| target.is_mounted() || self.is_running(*allocation));
-        if can_mount && (has_new_flags || self.may_have_died(&volume.entry)) {
-            self.volumes.entry(uid).and_modify(|volume| volume.entry.remount = true);
+        let is_plugin_leaving = self.goes_with_leaving_plugin(&volume.entry);
+        let can_mount = self.instance(&volume.entry.spec.plugin).is_some_and(|instance| !instance.retiring);
+        let order = volume.order.as_ref().filter(|_| can_mount);
+        let has_new_flags =
+            order.zip(volume.mount_flags.as_ref()).is_some_and(|(order, flags)| *flags != order.mount_flags);
+        let has_new_context =
+            order.zip(volume.context.as_ref()).is_some_and(|(order, context)| *context != order.context);
+        // All of a volume's mounts share one stage, so new settings wait until no allocation uses the old ones.
+        let mut targets = volume.entry.targets.iter();
+        let is_unused = !targets.any(|(allocation, target)| target.is_mounted() || self.is_running(*allocation));
+        let has_died = order.is_some() && (volume.has_dead_mount() || self.may_have_died(&volume.entry));
+        if is_plugin_leaving || has_died || (has_new_flags || has_new_context) && is_unused {
+            self.volumes.entry(uid).and_modify(|volume| {
+                volume.entry.remount = true;
+                // The new flags may ask for a read-only mount.
+                volume.entry.was_writable &= !has_new_flags;
+            });
             self.touch(Subject::Volume(uid));
         }
+    }
+
+    /// Whether the volume is to be staged afresh, now that `leaver` has been unpublished. An operator who restarts a job
+    /// or deletes an allocation may know of a fault that no check finds, so only an update keeps the stage.
+    pub(super) fn needs_fresh_stage(&self, volume: &VolumeState, leaver: AllocationId) -> bool {
+        if !volume.faults.is_empty() {
+            return true;
+        }
+        let is_shared = volume.entry.targets.iter().any(|(other, target)| *other != leaver && target.owes_undo());
+        let Some(old) = self.order(leaver).map(|order| &order.spec).filter(|_| !is_shared) else { return false };
+        let mut others = self.allocations_in(&Group::Volume(volume.volume_key()));
+        let is_update =
+            others.any(|(_, new)| !new.stopping && new.order.spec.job == old.job && new.order.spec.tasks != old.tasks);
+        let has_new_context =
+            volume.order.as_ref().is_some_and(|order| volume.context.as_ref() != Some(&order.context));
+        !is_update || volume.abnormal.is_some() || has_new_context
     }
 
     fn is_running(&self, allocation: AllocationId) -> bool {
@@ -191,8 +214,7 @@ impl NodeState {
     pub(super) fn write_off(&mut self, uid: AttachmentId) {
         let Some(volume) = self.volumes.get_mut(&uid) else { return };
         for point in volume.entry.points_mut() {
-            point.state = MountState::Absent;
-            point.is_visible = false;
+            point.forget();
         }
         self.touch(Subject::Volume(uid));
     }

@@ -21,6 +21,8 @@ const LONGEST_RETRY: Duration = Duration::from_secs(30);
 const SLOW_RETRY: Duration = Duration::from_secs(300);
 const FIRST_MEASURE: Duration = Duration::from_secs(1);
 const MEASURE_INTERVAL: Duration = Duration::from_secs(30);
+/// The pause after the first failed measurement. A second failure is shown.
+const SECOND_MEASURE: Duration = Duration::from_secs(5);
 
 impl NodeState {
     /// The calls that would bring the volume nearer to its orders, the most urgent first.
@@ -114,7 +116,8 @@ impl NodeState {
                 }
             }
         }
-        if let (Some(secret), MountStep::Stage | MountStep::Publish(_) | MountStep::Grow(..)) = (&spec.secret, step)
+        let secret = volume.order.as_ref().and_then(|order| order.node_secret.as_ref()).or(spec.secret.as_ref());
+        if let (Some(secret), MountStep::Stage | MountStep::Publish(_) | MountStep::Grow(..)) = (secret, step)
             && volume.order.as_ref().is_none_or(|order| order.secret.is_none())
         {
             let message = format!("volume/{} needs the secret {secret}, which does not exist", spec.volume);
@@ -160,6 +163,7 @@ impl NodeState {
             }
         }
         let plugin = volume.entry.spec.plugin.clone();
+        let job = self.job_behind(volume);
         due.into_iter().for_each(|at| self.timers.set(Subject::Volume(uid), at));
         let Some((call, setup)) = chosen else { return };
         let has_slot = self.has_slot(&plugin);
@@ -168,8 +172,14 @@ impl NodeState {
             slots.taken += 1;
             self.begin(call, setup, now);
         } else {
-            slots.queue.insert(uid);
+            slots.queue.push(job, uid);
         }
+    }
+
+    /// The job whose turn in the queue the volume's calls take.
+    fn job_behind(&self, volume: &VolumeState) -> Key {
+        let user = self.allocations_in(&index::Group::Volume(volume.volume_key())).next();
+        user.map(|(_, state)| state.order.key.sibling(&state.order.spec.job)).unwrap_or_default()
     }
 
     fn has_slot(&self, plugin: &Name) -> bool {
@@ -180,7 +190,7 @@ impl NodeState {
     /// Takes the next queued volume of a plugin that has a free call slot.
     pub(super) fn next_in_queue(&mut self) -> Option<Subject> {
         let (plugin, _) = self.slots.iter().find(|(plugin, slots)| !slots.queue.is_empty() && self.has_slot(plugin))?;
-        self.slots.get_mut(&plugin.clone())?.queue.pop_first().map(Subject::Volume)
+        self.slots.get_mut(&plugin.clone())?.queue.pop().map(Subject::Volume)
     }
 
     fn build_call(
@@ -223,6 +233,13 @@ impl NodeState {
             is_stage_visible: volume.entry.stage.is_visible,
             read_only: matches!(setup.access_mode, SingleNodeReaderOnly | MultiNodeReaderOnly)
                 || matches!(step, MountStep::Publish(allocation) if is_reader(allocation)),
+            can_see_undo: match step {
+                MountStep::Unpublish(allocation) => {
+                    volume.entry.targets.get(&allocation).is_none_or(|it| !it.is_hidden)
+                }
+                _ => !volume.entry.stage.is_hidden,
+            },
+            applies_group: instance.can(Capability::MountGroup),
             owner: order.and_then(|order| order.owner.clone()),
             mount_flags: volume
                 .mount_flags
@@ -231,7 +248,7 @@ impl NodeState {
                 .cloned()
                 .unwrap_or_default(),
             secret: order.and_then(|order| order.secret.clone()).unwrap_or_default(),
-            context: order.map(|order| order.context.clone()).unwrap_or_default(),
+            context: volume.context.as_ref().or(order.map(|order| &order.context)).cloned().unwrap_or_default(),
             publish_context: order.map(|order| order.publish_context.clone()).unwrap_or_default(),
         };
         (call, setup)
@@ -254,6 +271,8 @@ impl NodeState {
         volume.entry.setup = Some(setup);
         if is_mount {
             volume.mount_flags = Some(call.mount_flags.clone());
+            volume.context = Some(call.context.clone());
+            volume.publishes = volume.publishes.wrapping_add(1);
         }
         for claim in volume.order.iter().flat_map(|order| &order.claims).filter(|_| step == MountStep::Stage) {
             volume
@@ -274,7 +293,14 @@ impl NodeState {
     pub fn observe_call(&mut self, uid: AttachmentId, result: Result<Findings, CallFailure>, now: Timestamp) {
         let Some(volume) = self.volumes.get_mut(&uid) else { return };
         let Some((step, earlier)) = volume.calling.take() else { return };
-        self.slots.entry(volume.entry.spec.plugin.clone()).and_modify(|slots| slots.taken -= 1);
+        self.slots.entry(volume.entry.spec.plugin.clone()).and_modify(|slots| {
+            slots.taken -= 1;
+            if step.is_undo() && result.is_ok() {
+                slots.last_undo = Some(now);
+            }
+        });
+        let unpublished =
+            if let (MountStep::Unpublish(allocation), Ok(_)) = (step, &result) { Some(allocation) } else { None };
         let mut mounted_nothing = false;
         if let Some(point) = step.point(&mut volume.entry) {
             match (&result, &mut point.landing) {
@@ -288,6 +314,7 @@ impl NodeState {
             if let Ok(findings) = &result {
                 point.state = if step.is_undo() { MountState::Absent } else { MountState::Mounted };
                 let was_visible = std::mem::replace(&mut point.is_visible, findings.is_visible);
+                point.is_hidden = !findings.is_visible && !step.is_undo();
                 mounted_nothing = was_visible && !findings.is_visible && !step.is_undo();
             }
         }
@@ -298,9 +325,16 @@ impl NodeState {
             volume.entry.stage.state = MountState::Unsure;
         }
         match (step, result) {
-            (MountStep::Measure(_), result) => {
-                volume.usage = result.ok().and_then(|findings| findings.usage).or(volume.usage);
+            (MountStep::Measure(_), Ok(findings)) => {
+                volume.usage = findings.usage.or(volume.usage);
+                volume.abnormal = findings.abnormal;
+                volume.measure_error = None;
                 volume.measure_at = Some(now + MEASURE_INTERVAL);
+            }
+            (MountStep::Measure(_), Err(failure)) => {
+                let (count, _) = volume.measure_error.get_or_insert((0, failure.to_string()));
+                *count = count.saturating_add(1);
+                volume.measure_at = Some(now + if *count == 1 { SECOND_MEASURE } else { MEASURE_INTERVAL });
             }
             (_, Ok(_)) => {
                 volume.retries.remove(&step);
@@ -326,6 +360,10 @@ impl NodeState {
                 allocations.into_iter().for_each(|allocation| self.note(allocation, Some(note.clone())));
             }
         }
+        let needs_fresh_stage = |(leaver, volume)| self.needs_fresh_stage(volume, leaver);
+        if unpublished.zip(self.volumes.get(&uid)).is_some_and(needs_fresh_stage) {
+            self.volumes.entry(uid).and_modify(|volume| volume.entry.remount = true);
+        }
         self.touch(Subject::Volume(uid));
     }
 }
@@ -338,18 +376,20 @@ fn retry(volume: &VolumeState, step: MountStep, failure: CallFailure, now: Times
             failure,
             CallFailure::Plugin { error: CallError::Answered(Code::FailedPrecondition | Code::Unimplemented, _), .. }
         );
-    let (is_refusal, error) = match failure {
-        CallFailure::Plugin { error, .. } => (needs_change || error.is_refusal(), error.to_string()),
-        CallFailure::Host(error) => (false, error),
-        CallFailure::StageLost => (false, "it had lost its staging mount, and is staged again".into()),
+    let is_refusal = needs_change || matches!(&failure, CallFailure::Plugin { error, .. } if error.is_refusal());
+    let strikes = match &failure {
+        CallFailure::Plugin { error: CallError::NoAnswer(_), .. } => 3,
+        CallFailure::Plugin { error: CallError::Answered(code, _), .. } if *code != Code::Aborted => 1,
+        _ => 0,
     };
+    let strikes = volume.retries.get(&step).map_or(0, |retry| retry.strikes).saturating_add(strikes);
     let pause = if is_refusal || volume.lapsed { SLOW_RETRY } else { backoff(failures, FIRST_RETRY, LONGEST_RETRY) };
     let reason = match step {
         MountStep::Grow(..) if is_refusal => Reason::Refused,
         MountStep::Grow(..) => Reason::CallFailed,
         _ => Reason::MountFailed,
     };
-    let message = format!("{} of volume/{} failed: {error}", step.method(), volume.entry.spec.volume);
+    let message = format!("{} of volume/{} failed: {failure}", step.method(), volume.entry.spec.volume);
     let wait = Wait::new(reason, message);
-    StepRetry { failures, wait: if needs_change { wait } else { wait.until(now + pause) }, needs_change }
+    StepRetry { failures, strikes, wait: if needs_change { wait } else { wait.until(now + pause) }, needs_change }
 }

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use super::entry::{Landing, VolumeEntry};
+use super::mount_check::MountCheck;
 use super::mount_step::MountStep;
 use super::outbox::Outbox;
 use crate::api::{
-    AllocationId, AttachmentPhase, Claim, Key, MountFlags, Size, Timestamp, Usage, VolumeOrder, VolumeReport, Wait,
+    AllocationId, AttachmentPhase, Claim, Key, MountFlags, Size, Strings, Timestamp, Usage, VolumeOrder, VolumeReport,
+    Wait,
 };
 
 pub(super) struct VolumeState {
@@ -15,6 +17,16 @@ pub(super) struct VolumeState {
     pub order: Option<VolumeOrder>,
     /// The flags with which the volume was first mounted.
     pub mount_flags: Option<MountFlags>,
+    /// The context with which the volume was first mounted.
+    pub context: Option<Strings>,
+    /// See [`super::Target::publish`].
+    pub publishes: u32,
+    /// The allocations whose mounts fail the agent's check, each with what was found and its wording.
+    pub faults: BTreeMap<AllocationId, (MountCheck, Wait)>,
+    /// The driver's message, while it calls the volume abnormal.
+    pub abnormal: Option<String>,
+    /// How many measurements in a row have failed, and the first one's error.
+    pub measure_error: Option<(u32, String)>,
     /// The call in flight, with the landing window of any earlier call that was still open when it was made.
     pub calling: Option<(MountStep, Option<Landing>)>,
     pub retries: BTreeMap<MountStep, StepRetry>,
@@ -36,6 +48,11 @@ impl VolumeState {
             entry,
             order: None,
             mount_flags: None,
+            context: None,
+            publishes: 0,
+            faults: BTreeMap::new(),
+            abnormal: None,
+            measure_error: None,
             calling: None,
             retries: BTreeMap::new(),
             lapsed: false,
@@ -90,6 +107,8 @@ impl VolumeState {
 
 pub(super) struct StepRetry {
     pub failures: u32,
+    /// Counts the failures that were the plugin's. One that took a whole timeout counts several times.
+    pub strikes: u32,
     pub wait: Wait,
     /// CSI forbids repeating the call, so it waits until the order or the plugin changes, or the
     /// volume is mounted again.

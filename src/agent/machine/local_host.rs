@@ -19,7 +19,8 @@ use rustix::time::{ClockId, clock_gettime};
 use tokio::net::TcpStream;
 use tokio::task::spawn_blocking;
 
-use super::{dns, facts};
+use super::{dns, facts, mount_check};
+use crate::agent::decide::MountCheck;
 use crate::agent::host::Host;
 use crate::agent::resolver::Resolver;
 use crate::credentials::PrivateFile;
@@ -130,6 +131,25 @@ impl Host for LocalHost {
         };
         // Any other error comes from a dead mount, on which a task can do no harm.
         !on_blocking_thread(path, look).await.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+    }
+
+    async fn examine(&self, path: &Path) -> MountCheck {
+        let path = path.to_owned();
+        spawn_blocking(move || mount_check::examine(&path)).await.unwrap_or(MountCheck::Unknown)
+    }
+
+    async fn try_disk(&self) -> io::Result<()> {
+        /// About what starting a task writes.
+        const BYTES: usize = 32 << 10;
+        let write = |path: &Path| {
+            let written = File::create(path).and_then(|mut file| {
+                file.write_all(&[1; BYTES])?;
+                file.sync_data()
+            });
+            let removed = fs::remove_file(path);
+            written.and(removed)
+        };
+        on_blocking_thread(&self.journal_path.with_file_name("disk-check"), write).await
     }
 
     async fn set_owner(&self, path: &Path, user: u32, group: Option<u32>) -> io::Result<()> {

@@ -4,6 +4,7 @@ mod dns;
 mod facts;
 mod local_host;
 mod lost_journal;
+mod mount_check;
 
 use std::fs::{self, File, TryLockError};
 use std::io;

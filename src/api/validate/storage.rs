@@ -14,6 +14,7 @@ pub(super) fn volume(faults: &mut Faults, at: &str, spec: &VolumeSpec) {
     faults.check_set(format_args!("{at}.externalId"), &spec.external_id, external_id);
     faults.unless(spec.capacity != Some(Size::default()), format_args!("{at}.capacity"), "must be above 0");
     faults.check_set(format_args!("{at}.secret"), &spec.secret, names::secret_reference);
+    faults.check_set(format_args!("{at}.nodeSecret"), &spec.node_secret, names::secret_reference);
     faults.check(format_args!("{at}.parameters"), csi_map(&spec.parameters));
     faults.check(format_args!("{at}.context"), csi_map(&spec.context));
     file_system(faults, at, spec);
@@ -86,6 +87,10 @@ pub(super) fn plugin(faults: &mut Faults, spec: &PluginSpec) {
     faults.check("spec.volumeDefaults.parameters", csi_map(&defaults.parameters));
     faults.check_set("spec.volumeDefaults.secret", &defaults.secret, names::secret_reference);
     faults.check_set("spec.volumeDefaults.fsType", &defaults.fs_type, fs_type);
+    faults.check_set("spec.volumeDefaults.nodeSecret", &defaults.node_secret, names::secret_reference);
+    let defaults = &spec.snapshot_defaults;
+    faults.check("spec.snapshotDefaults.parameters", csi_map(&defaults.parameters));
+    faults.check_set("spec.snapshotDefaults.secret", &defaults.secret, names::secret_reference);
 }
 
 fn external_id(id: &str) -> Verdict {

@@ -2,7 +2,8 @@
 
 use super::{Faults, FieldError, Verdict};
 use crate::api::{
-    Attempts, ConditionType, LastCall, Method, Object, Size, Snapshot, SnapshotSpec, Volume, VolumeSpec, VolumeTemplate,
+    Attempts, ConditionType, LastCall, Method, Object, Size, Snapshot, SnapshotSpec, Volume, VolumeSpec,
+    VolumeTemplate, overlap,
 };
 
 /// Checks a change from `old`, whose status says what already exists in the storage. It does not repeat [`validate`].
@@ -14,8 +15,12 @@ pub fn validate_update(old: &Object, new: &Object) -> Result<(), Vec<FieldError>
             "spec.type",
             format_args!("cannot be changed from {}; delete the job and apply it again", old.spec.r#type),
         ),
-        (Object::Volume(old), Object::Volume(new)) if may_have_disk(old) => volume(&mut faults, old, &new.spec),
-        (Object::Snapshot(old), Object::Snapshot(new)) if may_be_taken(old) => snapshot(&mut faults, old, &new.spec),
+        (Object::Volume(old), Object::Volume(new)) if may_have_disk(old) && !old.can_give_up_creation() => {
+            volume(&mut faults, old, &new.spec)
+        }
+        (Object::Snapshot(old), Object::Snapshot(new)) if may_be_taken(old) && !old.can_give_up_creation() => {
+            snapshot(&mut faults, old, &new.spec)
+        }
         (Object::Token(old), Object::Token(new)) => {
             faults.unless(old.spec == new.spec, "spec", "cannot be changed; revoke the token and make another");
         }
@@ -33,13 +38,19 @@ pub fn validate_template_update(
     made: &Volume,
 ) -> Result<(), Vec<FieldError>> {
     let mut faults = Faults::default();
-    if !old.ephemeral && may_have_disk(made) {
+    // A creation that has failed is given up once no attempt is under way, so the change need not wait for that moment.
+    let is_failing = !made.has_disk() && made.status.call.error_of(Method::CreateVolume).is_some();
+    if !old.ephemeral && may_have_disk(made) && !is_failing {
         let at = format!("spec.volumeTemplates[{index}].spec");
         // A template may always be brought in line with its volume.
         let differing: Vec<_> = fixed_changes(&made.spec, &new.spec).collect();
         for field in fixed_changes(&old.spec, &new.spec).filter(|field| differing.contains(field)) {
             faults
                 .add(format_args!("{at}.{field}"), format_args!("cannot be changed: {} has a disk", made.reference()));
+        }
+        if old.spec.context != new.spec.context && made.spec.context != new.spec.context {
+            let message = format_args!("cannot be changed in a template; change it in {}", made.reference());
+            faults.add(format_args!("{at}.context"), message);
         }
         if new.spec.capacity < old.spec.capacity && new.spec.capacity < made.spec.capacity {
             faults.check(format_args!("{at}.capacity"), lowered(made, new.spec.capacity));
@@ -58,14 +69,12 @@ fn may_be_taken(snapshot: &Snapshot) -> bool {
     snapshot.status.external_id.is_some() || snapshot.status.origin.is_some()
 }
 
-/// Whether an unfinished growth may have taken effect. Only a refusal proves that it has not, and only once no earlier
-/// attempt can still land.
-fn may_have_grown(call: &Attempts) -> bool {
-    match call.last {
-        LastCall::Unconfirmed(method) => method == Method::ControllerExpandVolume,
-        LastCall::Refused(method) => method == Method::ControllerExpandVolume && call.window.is_some(),
-        LastCall::NeverCalled | LastCall::Done(_) => false,
-    }
+/// Whether a growth is under way that the driver has not failed.
+fn is_growing(call: &Attempts) -> bool {
+    let grow = Method::ControllerExpandVolume;
+    let is_unfinished =
+        matches!(call.last, LastCall::Unconfirmed(method) | LastCall::Refused(method) if method == grow);
+    is_unfinished && call.error_of(grow).is_none()
 }
 
 fn changed<const N: usize>(fields: [(&'static str, bool); N]) -> impl Iterator<Item = &'static str> {
@@ -81,7 +90,6 @@ fn fixed_changes(old: &VolumeSpec, new: &VolumeSpec) -> impl Iterator<Item = &'s
         mode,
         fs_type,
         parameters,
-        context,
         // These have rules of their own, in `volume`.
         external_id: _,
         source: _,
@@ -91,6 +99,8 @@ fn fixed_changes(old: &VolumeSpec, new: &VolumeSpec) -> impl Iterator<Item = &'s
         reclaim: _,
         create_on: _,
         secret: _,
+        node_secret: _,
+        context: _,
         snapshots: _,
         mount_flags: _,
         owner: _,
@@ -101,7 +111,6 @@ fn fixed_changes(old: &VolumeSpec, new: &VolumeSpec) -> impl Iterator<Item = &'s
         ("mode", old.mode != *mode),
         ("fsType", old.fs_type != *fs_type),
         ("parameters", old.parameters != *parameters),
-        ("context", old.context != *context),
     ])
 }
 
@@ -109,14 +118,18 @@ fn volume(faults: &mut Faults, volume: &Volume, new: &VolumeSpec) {
     let old = &volume.spec;
     // Writing down the id of the disk that Berth made turns the manifest into one that adopts it.
     let pins_disk = new.external_id.is_some() && new.external_id == volume.status.external_id;
+    // A disk that was made in the wrong place can be accepted there.
+    let accepts_place = volume.has_disk()
+        && !overlap(&old.topology, &volume.status.topology)
+        && overlap(&new.topology, &volume.status.topology);
     let origin = changed([
         ("externalId", old.external_id != new.external_id && !pins_disk),
         ("source", old.source != new.source && !(pins_disk && new.source.is_none())),
-        ("topology", old.topology != new.topology),
+        ("topology", old.topology != new.topology && !accepts_place),
     ]);
     let message = match volume.status.external_id {
         Some(_) => "cannot be changed once the volume has a disk",
-        None => "cannot be changed while a call that may make the disk is unanswered",
+        None => "cannot be changed while a call that may make the disk is unanswered; try again once it has failed",
     };
     for field in fixed_changes(old, new).chain(origin) {
         faults.add(format_args!("spec.{field}"), message);
@@ -126,14 +139,17 @@ fn volume(faults: &mut Faults, volume: &Volume, new: &VolumeSpec) {
     }
 }
 
-/// Checks a lowered capacity. A request to grow can be withdrawn only while the disk is known not to have grown.
-fn lowered(volume: &Volume, capacity: Option<Size>) -> Verdict {
+/// Checks a lowered capacity. A request to grow can be withdrawn once it is held up or has failed. The disk may have
+/// grown all the same, which does no harm, since the capacity is the least that the disk must have.
+pub fn lowered(volume: &Volume, capacity: Option<Size>) -> Verdict {
     let status = &volume.status;
     let name = volume.reference();
     let Some(capacity) = capacity else { return Err(format!("cannot be unset once {name} has a disk")) };
     let is_held_up = status.call.last.is_refused() || status.conditions.get(ConditionType::Resized).is_some();
-    let can_take_back = is_held_up && !may_have_grown(&status.call);
-    let real = status.capacity.max(status.growing_to).filter(|_| can_take_back);
+    let can_take_back = is_held_up && !is_growing(&status.call);
+    // Where only the node grows volumes, `growingTo` is what was asked of it, and not yet the disk's size.
+    let grown_to = status.growing_to.filter(|_| status.call.last.is_of(Method::ControllerExpandVolume));
+    let real = status.capacity.max(grown_to).filter(|_| can_take_back);
     match real.or(volume.spec.capacity) {
         Some(least) if capacity < least => Err(format!("{name} cannot shrink from {least} to {capacity}")),
         _ => Ok(()),

@@ -41,13 +41,12 @@ enum Goal {
 }
 
 fn goal(text: &str) -> Result<Goal, String> {
-    use ConditionType::{Complete, Drained, InSync, Ready, Resized, Unique, Updated};
     match text.split_once('=').unwrap_or((text, "")) {
         ("create", "") => Ok(Goal::Create),
         ("delete", "") => Ok(Goal::Delete),
         ("condition", condition) => {
             let (name, status) = condition.split_once('=').unwrap_or((condition, "True"));
-            let types = [Ready, Drained, Updated, Complete, Resized, InSync, Unique];
+            let types = ConditionType::ALL;
             let r#type = types.into_iter().find(|r#type| r#type.to_string().eq_ignore_ascii_case(name));
             let statuses = [ConditionStatus::True, ConditionStatus::False];
             let status = statuses.into_iter().find(|known| known.to_string().eq_ignore_ascii_case(status));
@@ -83,17 +82,14 @@ impl Goal {
                 Some(progress::unmet(object, ConditionType::Ready).unwrap_or_else(|| "it is being deleted".into()))
             }
             Self::Delete => Some("it has not been deleted".into()),
-            Self::Condition(r#type, wanted) => progress::staleness(object).or_else(|| {
-                // A record lists these conditions only while they are false, so a missing one counts as true.
-                let is_implied =
-                    matches!(r#type, ConditionType::Resized | ConditionType::InSync | ConditionType::Unique);
-                match object.conditions().get(*r#type) {
+            Self::Condition(r#type, wanted) => {
+                progress::staleness(object).or_else(|| match object.conditions().get(*r#type) {
                     Some(condition) if condition.status == *wanted => None,
                     Some(condition) => Some(format!("{type} is {}: {}", condition.status, cause(condition))),
-                    None if is_implied && *wanted == ConditionStatus::True => None,
+                    None if r#type.is_implied() && *wanted == ConditionStatus::True => None,
                     None => Some(format!("it has no {type} condition")),
-                }
-            }),
+                })
+            }
             Self::Value(path, wanted) => {
                 progress::staleness(object).or_else(|| match path.texts(&object.to_exact_json()) {
                     found if found.is_empty() => Some("it has no such field".into()),

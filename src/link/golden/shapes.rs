@@ -14,7 +14,11 @@ use crate::api::{
 
 /// The changes that release 1 cannot read, worded as the failing test words them. Each is paired with the feature that
 /// keeps it from being sent to a peer of release 1.
-const HELD_BACK: &[(&str, Feature)] = &[("Down gains StandDown", Feature::StandDown)];
+const HELD_BACK: &[(&str, Feature)] = &[
+    ("Down gains StandDown", Feature::StandDown),
+    ("Request gains FreeSpace", Feature::FreeSpace),
+    ("Reply gains FreeSpace", Feature::FreeSpace),
+];
 
 #[track_caller]
 fn assert_all_held_back(mut changes: Vec<String>) {

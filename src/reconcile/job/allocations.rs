@@ -7,6 +7,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::fit::{Needs, Obstacle, VolumeNeed, unplaceable};
 use super::placement::Placer;
+use super::room::{Care, Promised};
 use crate::api::{
     Allocation, AllocationSpec, AttachmentPhase, ConditionType, JOB_LABEL, Job, Key, Kind, Limit, Name, Node, Object,
     OwnerReference, Reason, Ref, Uid, Wait,
@@ -35,6 +36,8 @@ pub struct Vacancy {
     /// The node to stay on, if it still fits.
     pub rather_on: Option<Name>,
     pub failed_on: Vec<Name>,
+    /// A node whose storage has refused one of the disks is no better than the one that is being left.
+    pub is_fleeing_refusal: bool,
     /// The allocation that the new one is placed beside, and takes over from.
     pub succeeds: Option<Uid>,
 }
@@ -47,6 +50,7 @@ pub struct JobAllocations<'a> {
     stopped: HashSet<Uid>,
     started: Vec<Name>,
     placer: Option<Placer<'a>>,
+    promised: Promised,
     /// The node that this step chose for each volume, for volumes that can be shared only on a single node.
     pub shared_on: HashMap<Name, Name>,
     /// The most that stopping one allocation and starting another can add to the transaction.
@@ -75,6 +79,7 @@ impl<'a> JobAllocations<'a> {
             stopped: HashSet::default(),
             started: Vec::new(),
             placer: None,
+            promised: Promised::default(),
             shared_on: HashMap::default(),
             replacement_cost: old + new + template_volumes,
         }
@@ -128,12 +133,29 @@ impl<'a> JobAllocations<'a> {
         vacancy: &Vacancy,
         beside: Option<&Allocation>,
     ) -> Result<Placed<'a>, Wait> {
+        let volumes = self.volumes(draft, vacancy)?;
+        let mut promised = std::mem::take(&mut self.promised);
+        promised.count_for(draft, &volumes);
         let needs = Needs {
             job: self.job,
             index: vacancy.index,
-            volumes: self.volumes(draft, vacancy)?,
+            volumes,
             avoid: &vacancy.failed_on,
+            care: Care::HasRoom,
+            promised: &promised,
         };
+        let placed = self.choose_node(draft, vacancy, beside, needs);
+        self.promised = promised;
+        placed
+    }
+
+    fn choose_node(
+        &mut self,
+        draft: &mut Draft<'a>,
+        vacancy: &Vacancy,
+        beside: Option<&Allocation>,
+        mut needs: Needs,
+    ) -> Result<Placed<'a>, Wait> {
         let view = draft.view;
         let attached_on = needs.volumes.iter().find_map(|need| {
             let [only] = view.attachments_of_volume(&self.job.key().sibling(&need.used.name)) else { return None };
@@ -146,10 +168,20 @@ impl<'a> JobAllocations<'a> {
         if let Some(allocation) = beside {
             placer.vacate(draft, allocation);
         }
-        let chosen = match first_choice.map(|node| placer.check(draft, &needs, node).map(|()| &**node)) {
-            Some(Ok(node)) => Ok(node),
-            Some(Err(obstacle)) if vacancy.only_on.is_some() => Err(BTreeMap::from([(obstacle, 1)])),
-            _ => placer.choose(draft, &needs),
+        let chosen = loop {
+            let chosen = match first_choice.map(|node| placer.check(draft, &needs, node).map(|()| &**node)) {
+                Some(Ok(node)) => Ok(node),
+                Some(Err(obstacle)) if vacancy.only_on.is_some() => Err(BTreeMap::from([(obstacle, 1)])),
+                _ => placer.choose(draft, &needs),
+            };
+            let Err(obstacles) = &chosen else { break chosen };
+            if obstacles.keys().any(|obstacle| matches!(obstacle, Obstacle::NoRoom(_))) {
+                needs.care = Care::HasNotRefused;
+            } else if !vacancy.is_fleeing_refusal && obstacles.keys().any(|it| matches!(it, Obstacle::Refused(_))) {
+                needs.care = Care::Any;
+            } else {
+                break chosen;
+            }
         };
         if let Some(node) = beside.and_then(|allocation| view.node(&allocation.spec.node)) {
             placer.reoccupy(node);
@@ -175,6 +207,11 @@ impl<'a> JobAllocations<'a> {
     pub fn start(&mut self, draft: &mut Draft<'a>, vacancy: &Vacancy, placed: Placed<'a>) -> Wait {
         let job = self.job;
         let node = placed.node.name();
+        for need in &placed.volumes {
+            if let Some(disk) = &need.new_disk {
+                self.promised.add(&need.used.plugin, placed.node, disk.size);
+            }
+        }
         let spec = AllocationSpec {
             job: job.name().clone(),
             index: vacancy.index,

@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::allocations::{JobAllocations, Vacancy, not_ready};
+use super::refusal::{self, Refusal};
 use super::volumes;
-use crate::api::{Allocation, AllocationPhase, ConditionType, JobStatus, Reason, Run, RunPhase, Wait, backoff};
+use crate::api::{Allocation, AllocationPhase, ConditionType, JobStatus, Name, Reason, Run, RunPhase, Wait, backoff};
 use crate::reconcile::cause::waiting_on;
 use crate::reconcile::draft::{Draft, as_count};
 use crate::reconcile::moments;
 use crate::reconcile::timetable::Timetable;
+use crate::words::counted;
 
 const DEFAULT_RETRIES: u32 = 3;
 /// The runs whose Allocations are kept, for their logs.
@@ -42,6 +44,18 @@ pub fn plan<'a>(
         }
         RunPhase::Failed => Err(failure(draft, allocations, run)),
     };
+    if run.phase != RunPhase::Running {
+        status.skipped_runs = 0;
+    }
+    let on_schedule = match &verdict {
+        Err(wait) if status.skipped_runs > 0 => {
+            let skipped = counted(status.skipped_runs as usize, "scheduled run");
+            let message = format!("{skipped} skipped, as run {} has not ended: {}", run.number, wait.message);
+            Err(Wait { reason: Reason::RunsSkipped, message, ..wait.clone() })
+        }
+        _ => Ok(()),
+    };
+    status.conditions.set_if_waiting(ConditionType::OnSchedule, on_schedule, draft.now);
     status.conditions.set(ConditionType::Complete, verdict.clone(), draft.now);
     verdict
 }
@@ -63,6 +77,7 @@ fn begin_if_asked(draft: &mut Draft, allocations: &JobAllocations, status: &mut 
     let begins = match &last {
         Some(last) if last.phase == RunPhase::Running => {
             if is_scheduled_now {
+                status.skipped_runs = status.skipped_runs.saturating_add(1);
                 draft.warn(
                     job,
                     "RunSkipped",
@@ -94,7 +109,9 @@ fn begin_if_asked(draft: &mut Draft, allocations: &JobAllocations, status: &mut 
             finished_at: None,
             succeeded: 0,
             failed: 0,
+            refused_on: Vec::new(),
         });
+        status.skipped_runs = 0;
     }
 }
 
@@ -135,7 +152,8 @@ fn advance<'a>(draft: &mut Draft<'a>, allocations: &mut JobAllocations<'a>, run:
     for (index, tries) in (0..).zip(&tries) {
         let may_place = allocations.has_room(draft)
             && waiting.as_ref().is_none_or(|wait: &Wait| wait.reason != Reason::Unplaceable);
-        match tend(draft, allocations, Vacancy { index, run: run.number, ..Vacancy::default() }, tries, may_place) {
+        let vacancy = Vacancy { index, run: run.number, ..Vacancy::default() };
+        match tend(draft, allocations, vacancy, tries, may_place, &mut run.refused_on) {
             Progress::Succeeded => {}
             Progress::Failed => has_failed = true,
             Progress::Waiting(wait) => {
@@ -164,6 +182,7 @@ fn tend<'a>(
     vacancy: Vacancy,
     tries: &[&'a Arc<Allocation>],
     may_place: bool,
+    refused_on: &mut Vec<Name>,
 ) -> Progress {
     let kept =
         |phase| tries.iter().filter(move |allocation| !allocation.is_deleting() && allocation.status.phase == phase);
@@ -172,6 +191,7 @@ fn tend<'a>(
     }
     // An allocation that was told to stop counts until it has finished, so that no index runs twice at once.
     if let Some(allocation) = tries.iter().find(|allocation| !allocation.status.phase.is_finished()) {
+        stop_if_refused(draft, allocations, allocation, &vacancy, refused_on);
         return Progress::Waiting(keep_or_stop(draft, allocations, allocation));
     }
     let failures = as_count(kept(AllocationPhase::Failed).count());
@@ -199,12 +219,33 @@ fn tend<'a>(
     let failed_on = kept(AllocationPhase::Failed)
         .filter(|allocation| !has_begun(allocation))
         .map(|allocation| allocation.spec.node.clone());
-    let elsewhere = Vacancy { failed_on: failed_on.collect(), ..vacancy.clone() };
+    let elsewhere = Vacancy { failed_on: failed_on.chain(refused_on.iter().cloned()).collect(), ..vacancy.clone() };
     let placed = (!elsewhere.failed_on.is_empty()).then(|| allocations.place(draft, &elsewhere, None).ok()).flatten();
     Progress::Waiting(match placed {
         Some(placed) => allocations.start(draft, &vacancy, placed),
         None => allocations.fill(draft, &vacancy),
     })
+}
+
+/// Stops an allocation that has not begun, if the storage has turned its node down and another node would do. The next
+/// try is placed once this one has finished, so the run remembers which nodes to avoid.
+fn stop_if_refused<'a>(
+    draft: &mut Draft<'a>,
+    allocations: &mut JobAllocations<'a>,
+    allocation: &Arc<Allocation>,
+    vacancy: &Vacancy,
+    refused_on: &mut Vec<Name>,
+) {
+    if has_begun(allocation) || !allocations.is_wanted(allocation) || !allocations.has_room(draft) {
+        return;
+    }
+    let Some(node) = draft.view.node(&allocation.spec.node).filter(|node| node.is_ready()) else { return };
+    let Some(refusal) = Refusal::of(draft, allocation, node) else { return };
+    let vacancy = Vacancy { failed_on: refused_on.clone(), ..vacancy.clone() };
+    if let Some((vacancy, _)) = refusal::place_elsewhere(draft, allocations, allocation, refusal, &vacancy) {
+        *refused_on = vacancy.failed_on;
+        allocations.stop(draft, allocation, refusal.why());
+    }
 }
 
 fn has_begun(allocation: &Allocation) -> bool {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use super::room::{Care, NewDisk, Promised};
 use crate::api::{
     Allocation, Driver, Job, JobType, Name, Node, Port, Reason, Resources, Size, Task, Topology, VolumeUse, Wait,
     plugin_of, reaches,
@@ -17,6 +18,9 @@ pub struct Needs<'a> {
     pub volumes: Vec<VolumeNeed>,
     /// Nodes on which earlier allocations kept failing.
     pub avoid: &'a [Name],
+    pub care: Care,
+    /// The space that other disks are about to take.
+    pub promised: &'a Promised,
 }
 
 pub struct VolumeNeed {
@@ -25,6 +29,8 @@ pub struct VolumeNeed {
     pub topologies: [Vec<Topology>; 2],
     /// The node on which other allocations use the volume, if it can be shared only on a single node.
     pub shared_on: Option<Name>,
+    /// Present if the disk is made where the allocation is placed.
+    pub new_disk: Option<NewDisk>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,6 +44,8 @@ pub enum Obstacle {
     FailedHere,
     NoPlugin(Name),
     OutOfReach(Name),
+    Refused(Name),
+    NoRoom(Name),
     SharedElsewhere(Name),
     VolumeLimit(Name),
     PluginTaken(Name),
@@ -61,6 +69,8 @@ impl fmt::Display for Obstacle {
             Self::FailedHere => f.write_str("where it has failed"),
             Self::NoPlugin(plugin) => write!(f, "without a healthy plugin {plugin}"),
             Self::OutOfReach(volume) => write!(f, "outside the topology of volume {volume}"),
+            Self::Refused(volume) => write!(f, "where the storage has refused volume {volume}"),
+            Self::NoRoom(volume) => write!(f, "without room for volume {volume}"),
             Self::SharedElsewhere(volume) => write!(f, "away from the other users of volume {volume}"),
             Self::VolumeLimit(plugin) => write!(f, "at the volume limit of plugin {plugin}"),
             Self::PluginTaken(plugin) => write!(f, "already running a node instance of plugin {plugin}"),
@@ -104,6 +114,7 @@ pub fn fits(draft: &Draft, needs: &Needs, node: &Node, placed: &[Allocation]) ->
         reach(node, need)?;
         within_limit(draft, needs, need, node, neighbours.clone())?;
     }
+    super::room::check(draft, needs, node)?;
     // The allocation that this one replaces stops before this one starts, so it does not compete with it.
     let is_predecessor = |other: &Allocation| {
         other.spec.job == *needs.job.name()

@@ -2,15 +2,18 @@
 
 mod allocations;
 mod batch;
+mod consumers;
 mod fit;
 mod history;
 mod placement;
+mod refusal;
 mod rollout;
+mod room;
 mod templates;
 mod volumes;
 
 use super::draft::{Draft, as_count};
-use crate::api::{AllocationPhase, Job, JobType};
+use crate::api::{AllocationPhase, ConditionType, Job, JobType};
 
 pub fn plan<'a>(draft: &mut Draft<'a>, stored: &'a Job) {
     let mut job = stored.clone();
@@ -28,6 +31,9 @@ pub fn plan<'a>(draft: &mut Draft<'a>, stored: &'a Job) {
         as_count(wanted().filter(|allocation| allocation.status.phase == AllocationPhase::Running).count());
     job.status.ready = as_count(wanted().filter(|allocation| allocation.is_ready()).count());
     job.status.updated = as_count(wanted().filter(|allocation| allocation.spec.version == job.status.version).count());
+    let kept = volumes::check_kept(draft, &allocations);
+    draft.follow(&kept);
+    job.status.conditions.set_if_waiting(ConditionType::VolumesKept, kept, draft.now);
     allocations.finish(draft);
     draft.set_ready(&mut job, verdict);
 

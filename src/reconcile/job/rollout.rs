@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::allocations::{self, JobAllocations, Vacancy, not_ready};
-use super::volumes;
-use crate::api::{Allocation, ConditionType, JobStatus, JobType, Kind, Reason, Wait};
+use super::refusal::{self, Refusal};
+use super::{consumers, volumes};
+use crate::api::{Allocation, ConditionType, JobStatus, JobType, Kind, Node, Reason, Standing, Wait};
 use crate::reconcile::cause::{has_cause, waiting_on};
 use crate::reconcile::draft::{Draft, as_count};
 use crate::reconcile::moments;
@@ -32,6 +33,8 @@ struct Rollout<'a, 'b> {
     allocations: &'b mut JobAllocations<'a>,
     /// The slots that count against `maxUnavailable`.
     unavailable: usize,
+    /// Those of them that are down with a dead node, and that no other node can take. An update does not wait for them.
+    stranded: usize,
     refusals: usize,
 }
 
@@ -53,7 +56,8 @@ pub fn plan<'a>(
         .filter(|slot| slot.allocations.iter().any(|allocation| allocation.spec.version != allocations.version))
         .count();
 
-    let mut rollout = Rollout { allocations, unavailable, refusals: 0 };
+    let stranded = if unavailable > 0 && outdated > 0 { count_stranded(draft, allocations, &slots) } else { 0 };
+    let mut rollout = Rollout { allocations, unavailable, stranded, refusals: 0 };
     let mut verdict = Ok(());
     let mut highest_urgency = None;
     for slot in &slots {
@@ -172,6 +176,27 @@ fn is_out_of_service(draft: &Draft, slot: &Slot) -> bool {
     slot.vacancy.only_on.as_ref().and_then(|node| draft.view.node(node)).is_some_and(|node| node.is_lost())
 }
 
+/// How many of a Service job's slots stay down for as long as a dead node does.
+fn count_stranded<'a>(draft: &mut Draft<'a>, allocations: &mut JobAllocations<'a>, slots: &[Slot<'a>]) -> usize {
+    let view = draft.view;
+    let is_dead = |node: &Node| node.is_lost() || node.spec.fenced;
+    if allocations.job.spec.r#type == JobType::System || !view.nodes.iter().any(|node| is_dead(node)) {
+        return 0;
+    }
+    let is_on_dead_node = |it: &&Arc<Allocation>| view.node(&it.spec.node).is_some_and(|node| is_dead(node));
+    let suspects = slots.iter().filter(|slot| slot.allocations.iter().all(is_on_dead_node)).take(MOST_REFUSALS);
+    let is_stranded = |slot: &&Slot<'a>| match slot.allocations.first() {
+        // Until the allocation reads unready, it is not counted as unavailable in the first place.
+        Some(lost) if lost.is_ready() => false,
+        Some(lost) if volumes::can_be_given_up(draft, lost).is_err() => true,
+        lost => {
+            let placed = allocations.place(draft, &slot.vacancy, lost.map(|lost| &***lost));
+            placed.is_err_and(|wait| wait.reason == Reason::Unplaceable)
+        }
+    };
+    suspects.filter(is_stranded).count()
+}
+
 /// Why the allocation should be replaced, if the reason is one that can wait for `maxUnavailable` to allow it.
 fn reason_to_move(draft: &Draft, allocations: &JobAllocations, allocation: &Allocation) -> Option<&'static str> {
     let node = draft.view.node(&allocation.spec.node)?;
@@ -210,7 +235,17 @@ impl<'a> Rollout<'a, '_> {
         let Some(node) = draft.view.node(&allocation.spec.node).filter(|node| !node.spec.fenced) else {
             return self.replace(draft, &slot.vacancy, allocation, "its node is fenced or gone");
         };
-        if !node.is_ready() {
+        // A failing agent cannot confirm that it has let go of a volume, so stopping the allocation would only end it.
+        let is_held_by_failing_agent = node.standing() == Standing::Failing
+            && !node.is_draining()
+            && (slot.vacancy.only_on.is_some() || !volumes::exclusive_claims(draft, allocation).is_empty());
+        if is_held_by_failing_agent {
+            return match reason_to_move(draft, self.allocations, allocation) {
+                Some(_) => Err(waiting_on(draft, node, Reason::AgentFailing, "cannot replace its copy")),
+                None => readiness(draft, allocation),
+            };
+        }
+        if !node.is_heard() {
             if !node.is_lost() || slot.vacancy.only_on.is_some() {
                 return Err(not_ready(draft, allocation));
             }
@@ -228,6 +263,9 @@ impl<'a> Rollout<'a, '_> {
             return self.replace(draft, &slot.vacancy, allocation, "its volumes cannot be used on its node");
         }
         let Some(why) = reason_to_move(draft, self.allocations, allocation) else {
+            if let Some(wait) = self.move_if_refused(draft, slot, allocation, node) {
+                return Err(wait);
+            }
             self.allocations.supply(draft, allocation);
             return self.move_if_failing(draft, slot, allocation);
         };
@@ -240,7 +278,8 @@ impl<'a> Rollout<'a, '_> {
         if !is_exempt {
             // An allocation that has only just become ready is still counted in `self.unavailable`.
             let unavailable = self.unavailable + usize::from(is_available(draft, self.allocations, slot));
-            if unavailable > self.allocations.job.spec.update.max_unavailable as usize {
+            let excused = if node.is_draining() { 0 } else { self.stranded };
+            if unavailable > self.allocations.job.spec.update.max_unavailable as usize + excused {
                 return readiness(draft, allocation);
             }
             self.unavailable = unavailable;
@@ -282,9 +321,29 @@ impl<'a> Rollout<'a, '_> {
         if new.spec.version != self.allocations.version || !is_in_service {
             self.allocations.stop(draft, new, "it is no longer the successor");
         } else if new.status.prepared || !old.is_ready() {
+            if old.is_ready()
+                && let Err(wait) = consumers::check_can_spare(draft, self.allocations, old)
+            {
+                return wait;
+            }
             self.allocations.stop(draft, old, "its successor is prepared");
         }
         not_ready(draft, new)
+    }
+
+    /// Returns what the job then waits for, if the allocation was moved.
+    fn move_if_refused(
+        &mut self,
+        draft: &mut Draft<'a>,
+        slot: &Slot<'a>,
+        allocation: &Arc<Allocation>,
+        node: &Node,
+    ) -> Option<Wait> {
+        let refusal = Refusal::of(draft, allocation, node).filter(|_| slot.vacancy.only_on.is_none())?;
+        let vacancy = Vacancy { failed_on: allocations::failed_on(allocation), ..slot.vacancy.clone() };
+        let (vacancy, placed) = refusal::place_elsewhere(draft, self.allocations, allocation, refusal, &vacancy)?;
+        self.allocations.stop(draft, allocation, refusal.why());
+        Some(self.allocations.start(draft, &vacancy, placed))
     }
 
     fn move_if_failing(

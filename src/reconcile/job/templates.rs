@@ -1,8 +1,9 @@
 //! The Volumes that a job's `volumeTemplates` stand for.
 
 use crate::api::{
-    Allocation, CreateOn, JOB_LABEL, Job, Key, Kind, Name, OwnerReference, Reason, Reclaim, Ref,
-    TEMPLATE_DIGEST_ANNOTATION, TEMPLATE_LABEL, Volume, VolumeSpec, VolumeTemplate, Wait, short_digest,
+    Allocation, CreateOn, DiskState, JOB_LABEL, Job, Key, Kind, Name, OwnerReference, Reason, Reclaim, Ref,
+    TEMPLATE_DIGEST_ANNOTATION, TEMPLATE_LABEL, Volume, VolumeSpec, VolumeTemplate, Wait, check_lowered_capacity,
+    short_digest,
 };
 use crate::reconcile::Topic;
 use crate::reconcile::draft::{Draft, fitted};
@@ -81,12 +82,13 @@ enum Field {
     Context,
     Topology,
     CreateOn,
+    NodeSecret,
 }
 
 impl Field {
     /// The annotation's format: a digest of the whole template and then one of each of these, joined by commas. Stored
     /// Volumes have this order, so a new field goes at the end.
-    const STORED_ORDER: [Self; 15] = [
+    const STORED_ORDER: [Self; 16] = [
         Self::Reclaim,
         Self::Secret,
         Self::Owner,
@@ -102,6 +104,7 @@ impl Field {
         Self::Context,
         Self::Topology,
         Self::CreateOn,
+        Self::NodeSecret,
     ];
 
     fn digest(self, job: &Job, spec: &VolumeSpec) -> Name {
@@ -121,6 +124,8 @@ impl Field {
             Self::Context => short_digest(&spec.context, 6),
             Self::Topology => short_digest(&spec.topology, 6),
             Self::CreateOn => short_digest(&spec.create_on, 6),
+            // Empty while it is not set, so that Volumes made by release 1 are not rewritten.
+            Self::NodeSecret => spec.node_secret.as_ref().map(|secret| short_digest(secret, 6)).unwrap_or_default(),
         }
     }
 
@@ -135,7 +140,7 @@ impl Field {
 fn template_digest(job: &Job, template: &VolumeTemplate) -> String {
     let mut digests = vec![short_digest(&(job.key(), &template.spec), 10)];
     digests.extend(Field::STORED_ORDER.map(|field| field.digest(job, &template.spec)));
-    digests.join(",")
+    digests.join(",").trim_end_matches(',').to_owned()
 }
 
 fn is_marked(volume: &Volume, job: &Job, template: &VolumeTemplate) -> bool {
@@ -153,19 +158,28 @@ fn job_with_template_for(draft: &Draft, volume: &Volume) -> Option<Ref> {
 pub fn propagate(draft: &mut Draft, job: &Job) {
     let volumes = draft.view.volumes_of_job(&job.key());
     draft.count_reads(volumes.len());
-    let changed = job.spec.volume_templates.iter().flat_map(|template| {
+    for template in &job.spec.volume_templates {
         let digest = template_digest(job, template);
-        let own = volumes.iter().filter(move |volume| is_marked(volume, job, template) && !volume.is_deleting());
-        own.filter_map(move |volume| updated(volume, template, &digest))
-    });
-    for volume in changed {
-        if !draft.try_write(volume) {
-            break;
+        for stored in volumes.iter().filter(|volume| is_marked(volume, job, template) && !volume.is_deleting()) {
+            let Some(mut volume) = updated(job, stored, template, &digest) else { continue };
+            let is_unanswered = matches!(stored.disk_state(), DiskState::Creating(_)) && !stored.can_give_up_creation();
+            if is_unanswered && volume.spec.asks_for_another_disk_than(&stored.spec) {
+                // The change applies if the creation fails, and not if it succeeds.
+                draft.watch(Topic::Record(stored.reference()));
+                continue;
+            }
+            let warning = volume.follow_edit(&stored.spec);
+            if !draft.try_write(volume) {
+                return;
+            }
+            if let Some(warning) = warning {
+                draft.warn(stored, "MayRemain", warning);
+            }
         }
     }
 }
 
-fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Option<Volume> {
+fn updated(job: &Job, stored: &Volume, template: &VolumeTemplate, digest: &String) -> Option<Volume> {
     let is_stale = stored.metadata.annotations.get(TEMPLATE_DIGEST_ANNOTATION) != Some(digest);
     if !is_stale && stored.spec.capacity >= template.spec.capacity {
         return None;
@@ -193,6 +207,7 @@ fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Optio
         context,
         topology,
         create_on,
+        node_secret,
         external_id: _,
     } = wanted;
     let spec = &mut volume.spec;
@@ -205,7 +220,12 @@ fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Optio
     copy_if(has_changed(Field::Owner), &mut spec.owner, owner);
     copy_if(has_changed(Field::MountFlags), &mut spec.mount_flags, mount_flags);
     copy_if(has_changed(Field::Snapshots), &mut spec.snapshots, snapshots);
-    if stored.disk().is_none() && !stored.disk_state().may_exist() {
+    copy_if(
+        Field::NodeSecret.digest_in(copied) != Field::NodeSecret.digest_in(digest),
+        &mut spec.node_secret,
+        node_secret,
+    );
+    if stored.disk().is_none() {
         // A user who gave the Volume a source of its own is restoring data, so the template must not replace that
         // source.
         let own_source = spec.source.as_ref().map(|source| short_digest(source, 6));
@@ -221,6 +241,9 @@ fn updated(stored: &Volume, template: &VolumeTemplate, digest: &String) -> Optio
         copy_if(has_changed(Field::Topology), &mut spec.topology, topology);
         copy_if(has_changed(Field::CreateOn), &mut spec.create_on, create_on);
     }
+    // A growth that came from the template is taken back with it.
+    let has_templates_capacity = Field::Capacity.digest_in(copied) == Some(&Field::Capacity.digest(job, &stored.spec));
+    copy_if(has_templates_capacity && check_lowered_capacity(stored, capacity).is_ok(), &mut spec.capacity, capacity);
     spec.capacity = spec.capacity.max(capacity);
     volume.metadata.generation += u64::from(volume.spec != stored.spec);
     volume.metadata.annotations.insert(TEMPLATE_DIGEST_ANNOTATION.into(), digest.clone());

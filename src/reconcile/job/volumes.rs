@@ -5,16 +5,18 @@ use std::sync::Arc;
 
 use super::allocations::{JobAllocations, Vacancy};
 use super::fit::VolumeNeed;
+use super::room::NewDisk;
 use super::templates;
 use crate::api::{
-    AccessMode, Allocation, AllocationPhase, Attachment, CreateOn, JobType, Key, Kind, Limit, Name, Node, Reason, Ref,
-    Volume, VolumeTemplate, VolumeUse, Wait, plugin_of, reaches,
+    AccessMode, Allocation, AllocationPhase, Attachment, AttachmentPhase, CreateOn, JobType, Key, Kind, Limit, Name,
+    Node, Reason, Ref, Volume, VolumeTemplate, VolumeUse, Wait, plugin_of, reaches,
 };
 use crate::reconcile::cause::waiting_on;
 use crate::reconcile::cut_off::check_cut_off;
 use crate::reconcile::draft::Draft;
-use crate::reconcile::volume::{claim_of, is_meant_for, source_topology};
+use crate::reconcile::volume::{claim_of, has_usable_disk, is_meant_for, source_topology};
 use crate::reconcile::{Cost, Topic};
+use crate::view::global;
 
 impl<'a> JobAllocations<'a> {
     pub(super) fn volumes(&self, draft: &mut Draft<'a>, vacancy: &Vacancy) -> Result<Vec<VolumeNeed>, Wait> {
@@ -56,7 +58,7 @@ impl<'a> JobAllocations<'a> {
         let (spec, topology) = match (volume, template.map(templates::spec_of)) {
             (Some(volume), _) => {
                 let awaits_first_use = volume.spec.create_on == Some(CreateOn::FirstUse) && volume.disk().is_none();
-                if volume.is_deleting() || !volume.is_ready() && !awaits_first_use {
+                if volume.is_deleting() || !has_usable_disk(view, volume) && !awaits_first_use {
                     return Err(waiting_on(draft, volume, Reason::VolumeNotReady, "is not ready"));
                 }
                 (volume.spec.clone(), volume.topology().to_vec())
@@ -79,6 +81,10 @@ impl<'a> JobAllocations<'a> {
         let access = spec.access_mode.access();
         let shared_on = is_shared_on_one_node(spec.access_mode)
             .then(|| self.shared_on.get(&name).cloned().or_else(|| self.shared_node(draft, &key, None)));
+        let new_disk = match volume {
+            Some(volume) if is_made || volume.disk_state().may_exist() => None,
+            _ => Some(NewDisk::of(view, &spec, volume.map(|it| it.status.refused_in.clone()).unwrap_or_default())),
+        };
         let used = VolumeUse {
             name,
             plugin: spec.plugin,
@@ -86,7 +92,7 @@ impl<'a> JobAllocations<'a> {
             ephemeral: volume.is_none() && template.is_some_and(|template| template.ephemeral),
             read_only: read_only || access.writers == Limit::None,
         };
-        Ok(VolumeNeed { used, topologies: [topology, beside_source], shared_on: shared_on.flatten() })
+        Ok(VolumeNeed { used, topologies: [topology, beside_source], shared_on: shared_on.flatten(), new_disk })
     }
 
     /// The node of another allocation that uses `volume`, which can be shared only on a single node. Only allocations
@@ -131,7 +137,13 @@ impl<'a> JobAllocations<'a> {
         else {
             return false;
         };
-        allocation.spec.volumes.iter().filter(|used| claim_of(view, allocation, &used.name).is_none()).any(|used| {
+        allocation.spec.volumes.iter().any(|used| {
+            if let Some(attachment) = claim_of(view, allocation, &used.name) {
+                // The driver has corrected its id for the node, and the attach to the old id has not succeeded.
+                let id = node.plugin(&used.plugin).filter(|instance| instance.healthy).map(|it| &it.storage.id);
+                return attachment.status.phase == AttachmentPhase::Attaching
+                    && id.is_some_and(|id| *id != attachment.spec.storage_node);
+            }
             let Some(volume) = view.volumes.get(&allocation.key().sibling(&used.name)) else { return false };
             let beside_source =
                 volume.awaited_source().map_or(&[][..], |_| source_topology(view, &volume.key(), &volume.spec));
@@ -190,6 +202,30 @@ pub fn exclusive_claims<'a>(draft: &Draft<'a>, allocation: &Allocation) -> Vec<&
 pub fn can_be_given_up(draft: &mut Draft, allocation: &Allocation) -> Result<(), Wait> {
     for attachment in exclusive_claims(draft, allocation) {
         check_cut_off(draft, attachment)?;
+    }
+    Ok(())
+}
+
+/// The `VolumesKept` condition. A volume that is deleted while in use goes when its allocation next stops, and a
+/// template then gives the replacement an empty disk.
+pub fn check_kept(draft: &Draft, allocations: &JobAllocations) -> Result<(), Wait> {
+    let job = allocations.job;
+    if draft.view.volumes_being_deleted_in(&global(&job.metadata.namespace)).is_empty() {
+        return Ok(());
+    }
+    for allocation in allocations.wanted() {
+        for used in allocation.spec.volumes.iter().filter(|used| !used.ephemeral) {
+            let Some(volume) = draft.view.volumes.get(&job.key().sibling(&used.name)) else { continue };
+            if volume.is_deleting() {
+                let then = if used.template.is_some() { "comes up on an empty disk" } else { "cannot start" };
+                let message = format!(
+                    "{} is being deleted, and goes when {} stops; the next copy then {then}",
+                    volume.reference(),
+                    allocation.reference()
+                );
+                return Err(Wait::new(Reason::VolumeBeingDeleted, message).on(volume.reference()));
+            }
+        }
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! No disk is lost to a late call, a shared folder or a clock, and none is left behind without a warning.
 
 use super::mounting;
-use super::world::World;
+use super::world::{World, answer};
 use crate::api::{
     ABANDON_ANNOTATION, CallError, Capability, Code, EXTRA_METADATA_ANNOTATION, JobSpec, Kind, Method, PluginSpec,
     Reason, Reclaim, SnapshotSpec, Strings, VolumeSpec,
@@ -18,10 +18,6 @@ fn world() -> World {
 
 fn silence() -> CallError {
     CallError::NoAnswer("timed out".into())
-}
-
-fn answer(code: Code) -> CallError {
-    CallError::Answered(code, "no".into())
 }
 
 fn has_event(world: &World, reason: &str, text: &str) -> bool {

@@ -4,9 +4,12 @@
 
 mod cases;
 mod clocks;
+mod corrections;
 mod disks;
 mod drivers;
+mod evidence;
 mod invariants;
+mod refusals;
 mod transcript;
 mod world;
 

@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use super::transcript::Transcript;
 use crate::api::{
-    Allocation, AllocationPhase, AllocationReport, AttachmentPhase, CallError, Capability, ConditionType, Cpu,
-    Creation, DEFAULT_NAMESPACE, DiskId, Driver, Fingerprint, Hello, Job, JobType, Key, Kind, Machine, Metadata,
-    Method, Name, Object, PluginHealth, Reason, Record, Ref, Reply, Request, Resources, Sensitive, SnapshotId, Spec,
-    Status, StorageNode, StorageNodeId, Strings, Timestamp, Txn, Uid, VolumeReport, Wait, Write, digest, validate,
+    Allocation, AllocationPhase, AllocationReport, AttachmentPhase, CallError, Capability, Code, ConditionType,
+    ControllerCall, Cpu, Creation, DEFAULT_NAMESPACE, DiskId, Driver, Features, FieldError, Fingerprint, Hello, Job,
+    JobType, Key, Kind, Machine, Metadata, Method, Name, Object, PluginHealth, Reason, Record, Ref, Reply, Request,
+    Resources, Sensitive, Size, SnapshotId, Spec, Status, StorageNode, StorageNodeId, Strings, Timestamp, Txn, Uid,
+    VolumeReport, Wait, Write, digest, validate, validate_update,
 };
+use crate::reconcile::tests::VolumeSpec;
 use crate::reconcile::{self, CallState, Facts, Presence};
 use crate::view::{View, global};
 
@@ -29,6 +31,14 @@ pub struct World {
     pub failures: Vec<(Method, CallError)>,
     /// The arguments of every CreateVolume.
     pub creations: Vec<Creation>,
+    /// Every call that was made, with its arguments.
+    pub requests: Vec<ControllerCall>,
+    /// Calls for these nodes or zones fail so, whatever `failures` says.
+    pub refusals: BTreeMap<String, (Method, CallError)>,
+    /// The free space of each zone.
+    pub free: BTreeMap<String, Size>,
+    /// The driver makes every disk in this zone, wherever it was asked for.
+    pub makes_disks_in: Option<String>,
     /// Every event, as `reason: message`.
     pub events: Vec<String>,
     /// The storage's ids for nodes, where they are not the nodes' names.
@@ -56,6 +66,10 @@ impl World {
             max_volumes: 0,
             failures: Vec::new(),
             creations: Vec::new(),
+            requests: Vec::new(),
+            refusals: BTreeMap::new(),
+            free: BTreeMap::new(),
+            makes_disks_in: None,
             events: Vec::new(),
             node_ids: BTreeMap::new(),
             snapshot_id: None,
@@ -66,6 +80,7 @@ impl World {
             let machine = Machine {
                 capacity: Resources { cpu: Some(Cpu(4000)), memory: None },
                 drivers: vec![Driver::Process],
+                features: Features::ours(),
                 agent_labels: [("rack".into(), rack.into())].into(),
                 ..Machine::default()
             };
@@ -167,6 +182,24 @@ impl World {
         self.record::<S>(name)?.status.conditions().reason()
     }
 
+    /// Changes a Volume's spec as admission does, if it accepts the change.
+    pub fn correct(&mut self, name: &str, change: impl FnOnce(&mut VolumeSpec)) -> Result<(), Vec<FieldError>> {
+        let old = self.record::<VolumeSpec>(name).unwrap();
+        let mut new = old.clone();
+        change(&mut new.spec);
+        validate_update(&old.clone().into(), &new.clone().into())?;
+        new.follow_edit(&old.spec);
+        new.metadata.generation += 1;
+        self.put(new.into());
+        self.settle();
+        Ok(())
+    }
+
+    /// The reason of a condition that is present and false.
+    pub fn unmet<S: Spec>(&self, name: &str, r#type: ConditionType) -> Option<Reason> {
+        self.record::<S>(name)?.status.conditions().unmet(r#type).map(|wait| wait.reason)
+    }
+
     pub fn count_calls(&self, method: Method) -> usize {
         self.calls.iter().filter(|call| call.split(' ').next() == Some(&method.to_string())).count()
     }
@@ -228,7 +261,8 @@ impl World {
         let (reply, place) = match &call.call.request {
             Request::CreateVolume(creation @ Creation { name, capacity, requisite, .. }) => {
                 self.creations.push(creation.clone());
-                let topology = requisite.iter().take(1).cloned().collect();
+                let own_choice = self.makes_disks_in.clone().map(|zone| [("zone".to_owned(), zone)].into());
+                let topology = own_choice.or(requisite.first().cloned()).into_iter().collect();
                 (
                     Reply::Volume {
                         disk: DiskId::new(name),
@@ -248,13 +282,26 @@ impl World {
                 let snapshot = SnapshotId::new(self.snapshot_id.clone().unwrap_or(name.into()));
                 (Reply::Snapshot { snapshot, size: None, ready: true }, "")
             }
+            Request::FreeSpace { place, .. } => {
+                (Reply::FreeSpace { free: self.free[&place["zone"]], largest: None }, "")
+            }
             _ => (Reply::Done, ""),
         };
         self.calls.push(format!("{} {place}", call.call.request.method()).trim().into());
-        let result = match self.failures.iter().find(|(method, _)| *method == call.call.request.method()) {
+        self.requests.push(call.call.clone());
+        let zone = match &call.call.request {
+            Request::CreateVolume(creation) => creation.requisite.first().map_or("", |place| &place["zone"]),
+            _ => place,
+        };
+        let mut failures = self.refusals.get(zone).into_iter().chain(&self.failures);
+        let result = match failures.find(|(method, _)| *method == call.method()) {
             Some((_, error)) => Err(error.clone()),
             None => Ok(reply),
         };
+        self.facts.pools.take_in(&call, &result, self.facts.uptime);
+        if call.method() == Method::GetCapacity {
+            return self.step(subject);
+        }
         self.facts.calls.insert(subject.clone(), CallState { call, result: Some(result) });
     }
 
@@ -316,6 +363,7 @@ impl World {
             tasks: Vec::new(),
             prepared: plugin.is_some() && !is_broken,
             plugin,
+            mount_refused: false,
         }
     }
 
@@ -356,4 +404,8 @@ impl reconcile::Wakes for BTreeSet<Ref> {
     }
 
     fn publish(&mut self, _: reconcile::Topic) {}
+}
+
+pub fn answer(code: Code) -> CallError {
+    CallError::Answered(code, "no".into())
 }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::attach::attach;
-use super::{detach, grant, late_detach};
+use super::{detach, grant, health, late_detach};
 use crate::api::{
-    Attachment, AttachmentPhase, AttachmentSpec, Key, Name, Object, Reply, Request, Volume, VolumeReport,
+    Attachment, AttachmentPhase, AttachmentSpec, CallError, Code, Key, Method, Name, Object, Reply, Request, Volume,
 };
 use crate::reconcile::Cost;
 use crate::reconcile::call::{self};
@@ -48,6 +48,11 @@ impl<'a> Attachments<'a> {
         self.0.iter().map(|entry| &entry.planned)
     }
 
+    /// The Attachments that this step does not remove.
+    pub fn staying(&self) -> impl Iterator<Item = &Attachment> + Clone {
+        self.0.iter().filter(|entry| !entry.is_gone).map(|entry| &entry.planned)
+    }
+
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Attachment> {
         self.0.iter_mut().map(|entry| &mut entry.planned)
     }
@@ -73,6 +78,7 @@ impl<'a> Attachments<'a> {
             let attachment = &mut entry.planned;
             let is_detached = take_outcome(draft, attachment, volume.as_deref_mut());
             call::follow_window(draft, &mut attachment.status.call, &attachment.spec.plugin);
+            health::take_report(draft, attachment);
             drop_finished_claims(draft, attachment);
             if detach::should_begin(draft, attachment, volume.as_deref()) {
                 attachment.status.phase = AttachmentPhase::Detaching;
@@ -99,10 +105,7 @@ impl<'a> Attachments<'a> {
             }
             let attachment = &mut entry.planned;
             let verdict = match (attachment.status.phase, volume) {
-                (AttachmentPhase::Attached, _) => {
-                    let report = draft.facts.volumes.get(&attachment.id());
-                    report.and_then(VolumeReport::unreadable_order).cloned().map_or(Ok(()), Err)
-                }
+                (AttachmentPhase::Attached, _) => health::of_attachment(draft, attachment),
                 (AttachmentPhase::Attaching, Some(volume)) => Err(attach(draft, attachment, volume, leaving.as_ref())),
                 _ => match detach::detach(draft, attachment, volume) {
                     Ok(()) => {
@@ -138,8 +141,29 @@ fn take_outcome(draft: &mut Draft, attachment: &mut Attachment, volume: Option<&
     let Some((call, result)) = call::outcome(draft, attachment.uid(), &mut attachment.status.call) else {
         return false;
     };
+    let is_not_found = result.is_err_and(|error| error.code() == Some(Code::NotFound));
+    if call.method() == Method::ControllerPublishVolume && !matches!(result, Err(CallError::NotSent(_))) {
+        attachment.status.not_found = is_not_found;
+    }
+    // NOT_FOUND from a detach is no proof that the disk is detached. It is enough where the attach got the same answer,
+    // and the node has itself released the volume, so that nothing rests on the detach.
+    let has_nothing_to_undo = is_not_found
+        && call.method() == Method::ControllerUnpublishVolume
+        && attachment.status.not_found
+        && attachment.is_released_by_node();
     let node = &attachment.spec.node;
     match (result, volume) {
+        (Err(_), volume) if has_nothing_to_undo => {
+            if let Some(volume) = volume {
+                let message = format!(
+                    "the storage does not know disk {} on node {node}, so there is nothing to detach",
+                    attachment.spec.external_id
+                );
+                draft.warn(volume, "Detached", message);
+                late_detach::remember(draft, attachment, volume);
+            }
+            true
+        }
         (Ok(Reply::Attached { publish_context }), volume) => {
             attachment.status.publish_context = publish_context.clone();
             if attachment.status.phase == AttachmentPhase::Attaching {

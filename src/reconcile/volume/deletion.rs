@@ -2,9 +2,9 @@
 
 use super::disk::{ask, check_not_attached_for_another, others_with_same_id, promised_copy, repeat_creation};
 use super::{conventions, folder};
-use crate::api::{Capability, DiskId, DiskState, Reason, Reclaim, Ref, Request, Volume, Wait};
+use crate::api::{Capability, DiskId, DiskState, Method, Reason, Reclaim, Ref, Request, Retained, Volume, Wait};
 use crate::reconcile::draft::Draft;
-use crate::reconcile::{call, needs};
+use crate::reconcile::{call, needs, retained};
 use crate::view::{View, disk_key};
 
 /// What the user wants done with the disk.
@@ -29,7 +29,8 @@ fn intent(volume: &Volume) -> Intent {
 ///
 /// **Guarantee.** A disk is deleted only under `reclaim: Delete`, and only when no other record needs it or its data.
 /// The record outlasts every disk that it may have made, unless it is retained or abandoned, and every call that could
-/// still harm the disk's next Volume.
+/// still harm the disk's next Volume. The one exception is a CreateVolume that keeps failing, which is given up with a
+/// warning that names the disk.
 ///
 /// **Assumptions.**
 ///
@@ -40,6 +41,17 @@ pub fn reclaim(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
     if call::is_busy(draft) {
         return Err(Wait::new(Reason::CallInProgress, "deletion waits for a call that is under way"));
     }
+    if volume.can_give_up_creation() && volume.status.call.keeps_failing(Method::CreateVolume) {
+        volume.give_up_creation();
+    }
+    deal_with_disk(draft, volume)?;
+    for disk in std::mem::take(&mut volume.status.may_remain) {
+        draft.warn(volume, "MayRemain", format!("{disk} may remain in the storage, from a CreateVolume that failed"));
+    }
+    Ok(())
+}
+
+fn deal_with_disk(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
     match (volume.disk_state(), intent(volume)) {
         (_, Intent::Abandon) => abandon(draft, volume),
         (DiskState::Absent, Intent::Retain) => Ok(()),
@@ -133,7 +145,7 @@ fn retain(draft: &mut Draft, volume: &Volume, disk: &DiskId) -> Result<(), Wait>
         );
         draft.warn(volume, "Retained", message);
     } else {
-        draft.note(volume, "Retained", format!("disk {disk} is kept; adopt it with spec.externalId: {disk}"));
+        retained::remember(draft, volume, Retained::of_volume(volume), "disk");
     }
     Ok(())
 }
@@ -143,6 +155,9 @@ fn abandon(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
         await_late_calls(draft, volume)?;
     }
     folder::mark_sharers(draft, volume)?;
+    if volume.disk_state() == DiskState::Deleted {
+        return Ok(());
+    }
     let disk = match (volume.status.external_id.take(), volume.status.creation.take()) {
         (Some(id), _) => id.to_string(),
         (None, Some(creation)) => format!("named {}", creation.name),

@@ -1,19 +1,16 @@
 //! Creating and adopting the disk behind a Volume.
 
-use super::{conventions, deletion, growth, shape};
+use super::{conventions, deletion, growth, place, shape};
 use crate::api::{
-    Attempts, CallError, Capability, Code, CreateOn, Creation, DiskId, DiskState, Key, Name, Plugin, PluginKnowledge,
-    Reason, Record, Ref, Reply, Request, Size, Snapshot, Spec, Topology, Volume, VolumeSpec, Wait, digest, reaches,
+    Attempts, CallError, Capability, Code, Creation, DiskId, DiskState, Method, Name, Plugin, PluginKnowledge, Reason,
+    Record, Ref, Reply, Request, Retained, SKIP_VALIDATION_ANNOTATION, Size, Snapshot, Spec, Volume, Wait,
 };
 use crate::reconcile::call::{self, Attempt, WantedCall};
 use crate::reconcile::cause::waiting_on;
 use crate::reconcile::draft::Draft;
-use crate::reconcile::route::{Route, confinement, is_node_local, place_of, route};
-use crate::reconcile::{Call, Cost, Topic, needs};
-use crate::view::{Table, View, disk_key, global};
-
-/// How many node instances are sampled for their topology, when a disk is created without waiting for an allocation.
-const SAMPLED_NODES: usize = 256;
+use crate::reconcile::route::{Route, is_node_local, place_of};
+use crate::reconcile::{Call, Cost, Topic, needs, retained};
+use crate::view::{Table, View, disk_key};
 
 /// Records how the Volume's own call ended.
 pub fn take_outcome(draft: &mut Draft, volume: &mut Volume) {
@@ -28,13 +25,15 @@ pub fn take_outcome(draft: &mut Draft, volume: &mut Volume) {
             status.capacity = capacity.or(asked.capacity);
             status.not_a_copy = !has_source && (asked.from_disk.is_some() || asked.from_snapshot.is_some());
             status.names_sent = conventions::has_names(&asked.parameters);
+            status.refused_in.clear();
+            // The same name in the same place is the same disk.
+            status.may_remain.retain(|disk| *disk != asked.description());
             invalidate_rivals(draft, volume);
             draft.note(volume, "Created", format!("created disk {disk}"));
         }
-        (Request::CreateVolume(asked), Err(error)) if call::made_nothing(call, error) => {
-            call::warn_of_earlier_attempt(draft, volume, call, &format!("a disk named {}", asked.name));
-            volume.status.creation = None;
+        (Request::CreateVolume(asked), Err(error)) => {
             call::warn_of_failure(draft, volume, call, error);
+            creation_has_failed(draft, volume, call, asked, error);
         }
         // Some drivers do not implement this mandatory call. The disk is then adopted unchecked, and the first attach
         // shows whether it exists.
@@ -56,6 +55,42 @@ pub fn take_outcome(draft: &mut Draft, volume: &mut Volume) {
     }
 }
 
+fn creation_has_failed(draft: &mut Draft, volume: &mut Volume, call: &Call, asked: &Creation, error: &CallError) {
+    let refusing = asked.requisite.first().filter(|_| place::is_refused_here(draft.view, volume));
+    let is_lasting = volume.can_give_up_creation() && volume.status.call.keeps_failing(Method::CreateVolume);
+    if call::made_nothing(call, error) && !call.is_replay {
+        volume.status.creation = None;
+    } else if call::made_nothing(call, error) || is_lasting && refusing.is_some() {
+        // The outcome of an earlier attempt is unknown, so only the driver's answers say that nothing was made.
+        give_up_creation(draft, volume);
+    } else {
+        return;
+    }
+    if let Some(place) = refusing {
+        place::note_refusal(volume, place);
+    }
+}
+
+pub fn give_up_creation(draft: &mut Draft, volume: &mut Volume) {
+    if let Some(warning) = volume.give_up_creation() {
+        draft.warn(volume, "MayRemain", warning);
+    }
+}
+
+/// A failing creation takes up corrected `volumeDefaults`.
+fn follow_defaults(draft: &mut Draft, volume: &mut Volume) {
+    let Some(plugin) = draft.view.plugin(&volume.spec.plugin).filter(|_| volume.can_give_up_creation()) else { return };
+    draft.watch(Topic::Record(plugin.reference()));
+    if plugin.spec.volume_defaults != volume.status.defaults.as_deref().cloned().unwrap_or_default() {
+        give_up_creation(draft, volume);
+    }
+}
+
+/// Whether the Volume has a whole disk of its own. It may still be out of reach, or have a bad mount.
+pub fn has_usable_disk(view: &View, volume: &Volume) -> bool {
+    matches!(volume.disk_state(), DiskState::Present(_)) && rival(view, volume).is_none()
+}
+
 fn grown_to(call: &Call, reported: Size) -> Size {
     match &call.call.request {
         Request::Grow { capacity, .. } => reported.max(*capacity),
@@ -65,6 +100,7 @@ fn grown_to(call: &Call, reported: Size) -> Size {
 
 /// Succeeds once the Volume has a disk that can be used.
 pub fn provide(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
+    follow_defaults(draft, volume);
     match volume.disk_state() {
         DiskState::Absent => create_or_adopt(draft, volume),
         DiskState::Creating(creation) => {
@@ -76,7 +112,7 @@ pub fn provide(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
             let message = format!("spec.source: the plugin made disk {disk} without saying that it is a copy");
             Err(Wait::new(Reason::Refused, message))
         }
-        // Only a record that is being deleted gets this far, and a deletion is never taken back.
+        // Only a record that is being deleted gets this far, and by then the deletion cannot be taken back.
         DiskState::Deleting(_) | DiskState::Deleted => Err(Wait::new(Reason::Refused, "its disk has been deleted")),
     }
 }
@@ -106,7 +142,13 @@ fn adopt(draft: &mut Draft, volume: &mut Volume, plugin: &Plugin, disk: DiskId) 
         PluginKnowledge::NodeOnly => false,
         PluginKnowledge::AwaitingController | PluginKnowledge::Controller { .. } => !runs_without_controller,
     };
-    if !can_be_asked {
+    let skips_validation =
+        volume.metadata.annotations.get(SKIP_VALIDATION_ANNOTATION).is_some_and(|value| value == "true");
+    if skips_validation && volume.spec.topology.is_empty() && is_node_local(draft.view, plugin.name()) {
+        let message = "spec.topology must say which node has the disk, since the plugin is not asked to find it";
+        return Err(Wait::new(Reason::Refused, message));
+    }
+    if !can_be_asked || skips_validation {
         bind(draft, volume);
         return Ok(());
     }
@@ -159,6 +201,7 @@ fn bind(draft: &mut Draft, volume: &mut Volume) {
     status.capacity = status.capacity.or(spec.capacity);
     status.context = spec.context.clone();
     status.topology = spec.topology.clone();
+    retained::forget(draft, Retained::of_volume(volume));
 }
 
 fn creation(draft: &mut Draft, volume: &Volume, plugin: &Plugin) -> Result<Creation, Wait> {
@@ -177,12 +220,12 @@ fn creation(draft: &mut Draft, volume: &Volume, plugin: &Plugin) -> Result<Creat
         needs::capability(plugin, Capability::Snapshot, "spec.source.snapshot", "restore snapshots")?;
         let snapshot = usable(draft, &draft.view.snapshots, Snapshot::can_be_copied, volume, name)?;
         creation.from_snapshot = snapshot.status.external_id.clone();
-        (snapshot.plugin(), snapshot.status.size)
+        (snapshot.plugin(), snapshot.least_capacity())
     } else if let Some(name) = &source.volume {
         needs::capability(plugin, Capability::Clone, "spec.source.volume", "clone volumes")?;
         let original = usable(draft, &draft.view.volumes, Volume::can_be_copied, volume, name)?;
         creation.from_disk = original.status.external_id.clone();
-        (Some(&original.spec.plugin), original.status.capacity)
+        (Some(&original.spec.plugin), original.status.capacity.max(original.status.growing_to))
     } else {
         (None, None)
     };
@@ -192,8 +235,9 @@ fn creation(draft: &mut Draft, volume: &Volume, plugin: &Plugin) -> Result<Creat
             format!("spec.source belongs to plugin {other}, not {}", plugin.name()),
         ));
     }
-    creation.capacity = creation.capacity.or(least);
-    creation.requisite = requisite(draft, volume, plugin)?;
+    // Drivers round sizes up, so even the manifest of the source may ask for less than the source has.
+    creation.capacity = creation.capacity.max(least);
+    creation.requisite = place::requisite(draft, volume, plugin, &creation)?;
     Ok(creation)
 }
 
@@ -237,61 +281,6 @@ fn hold_source(draft: &mut Draft, volume: &Volume) {
     {
         draft.hold(original);
     }
-}
-
-/// Where a copy must be made: beside its source, if the plugin's disks are local to nodes.
-pub fn source_topology<'a>(view: &'a View, key: &Key, spec: &VolumeSpec) -> &'a [Topology] {
-    let Some(source) = spec.source.as_ref().filter(|_| is_node_local(view, &spec.plugin)) else { return &[] };
-    let snapshot =
-        source.snapshot.as_ref().and_then(|name| view.snapshots.get(&key.sibling(name))?.status.origin.as_ref());
-    let original = source.volume.as_ref().and_then(|name| view.volumes.get(&key.sibling(name)));
-    snapshot.map(|origin| &origin.topology[..]).or(original.map(|volume| volume.topology())).unwrap_or_default()
-}
-
-fn requisite(draft: &mut Draft, volume: &Volume, plugin: &Plugin) -> Result<Vec<Topology>, Wait> {
-    let view = draft.view;
-    let name = plugin.name();
-    let beside_source = source_topology(view, &volume.key(), &volume.spec);
-    let allowed = if beside_source.is_empty() { &volume.spec.topology } else { beside_source };
-    let place = if volume.spec.create_on == Some(CreateOn::FirstUse) {
-        let all = view.allocations_using_volume(&volume.key());
-        let placed = all.iter().filter(|allocation| allocation.is_wanted() && super::is_meant_for(volume, allocation));
-        let mut places =
-            placed.filter_map(|allocation| Some(&view.node(&allocation.spec.node)?.plugin(name)?.storage.topology));
-        let unused = || Wait::new(Reason::WaitingForFirstUse, "the disk is made when a job that mounts it is placed");
-        Some(places.find(|place| reaches(place, allowed)).ok_or_else(unused)?)
-    } else if is_node_local(view, name) {
-        // A repeat must reach the same instance, or a second disk is made on another node.
-        confinement(route(
-            draft,
-            name,
-            &Route { node: None, spread: volume.uid().bits(), topology: allowed, is_undo: false },
-        )?)
-    } else {
-        None
-    };
-    match place {
-        _ if !plugin.can(Capability::Topology) => Ok(Vec::new()),
-        Some(place) if !place.is_empty() => Ok(vec![place.clone()]),
-        _ if !allowed.is_empty() => Ok(allowed.to_vec()),
-        _ => wherever_nodes_are(view, volume, plugin),
-    }
-}
-
-fn wherever_nodes_are(view: &View, volume: &Volume, plugin: &Plugin) -> Result<Vec<Topology>, Wait> {
-    let instances = view.instances_of_plugin(&global(plugin.name())).iter().filter(|instance| instance.is_wanted());
-    let nodes = instances.filter_map(|instance| instance.fingerprint()?.node.as_ref()).take(SAMPLED_NODES);
-    let mut places: Vec<_> = nodes.map(|node| node.topology.clone()).collect();
-    if places.is_empty() && plugin.status.nodes_expected > 0 {
-        let message = format!("no node of plugin {} has said where it is yet", plugin.name());
-        return Err(Wait::new(Reason::PluginStarting, message).on(plugin.reference()));
-    }
-    places.retain(|place| !place.is_empty());
-    // Drivers prefer the first topology, so each volume gets its own order to spread the disks.
-    places.sort_by_cached_key(|place| digest(&(volume.uid(), place)));
-    places.dedup();
-    places.truncate(16);
-    Ok(places)
 }
 
 fn create(draft: &mut Draft, volume: &mut Volume, creation: Creation, is_replay: bool) -> Wait {

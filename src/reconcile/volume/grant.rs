@@ -155,7 +155,7 @@ fn needed_attachment(draft: &Draft, volume: &Volume, allocation: &Allocation) ->
     let plugin = needs::plugin(draft, &volume.spec.plugin)?;
     let attach = plugin.attaches().ok_or_else(|| needs::answer_of(plugin))?;
     let secret = volume.secret();
-    if let Some(key) = &secret {
+    for key in secret.iter().chain(&volume.node_secret()) {
         needs::secret(draft, key)?;
     }
 

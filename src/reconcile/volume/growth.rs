@@ -2,7 +2,7 @@
 
 use super::attachment::Attachments;
 use super::{disk, shape};
-use crate::api::{AttachmentPhase, Capability, ConditionType, Plugin, Reason, Request, Size, Volume, Wait};
+use crate::api::{AttachmentPhase, Capability, ConditionType, Method, Plugin, Reason, Request, Size, Volume, Wait};
 use crate::reconcile::call::{self, Attempt};
 use crate::reconcile::draft::Draft;
 use crate::reconcile::needs;
@@ -46,6 +46,11 @@ fn finish(draft: &mut Draft, volume: &mut Volume, size: Size) {
 }
 
 pub fn grow(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) {
+    // Where only the node grows volumes, a lowered capacity takes back what was asked of it.
+    let is_only_asked = !volume.status.call.last.is_of(Method::ControllerExpandVolume);
+    if is_only_asked && volume.status.growing_to > volume.spec.capacity {
+        volume.status.growing_to = None;
+    }
     let verdict = grow_disk(draft, volume, attachments)
         .map_err(Attempt::wait)
         .and_then(|()| grow_file_system(draft, volume, attachments));

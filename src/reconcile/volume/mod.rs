@@ -11,12 +11,16 @@ mod drift;
 mod folder;
 mod grant;
 mod growth;
+mod health;
 mod late_detach;
+mod place;
 mod schedule;
 
-pub use disk::{promised_copy, source_topology};
+pub use disk::{has_usable_disk, promised_copy};
 pub use drift::{sightings, survey};
+pub use folder::folder_of;
 pub use grant::{claim_of, is_meant_for, wait_for_volume};
+pub use place::source_topology;
 #[cfg(test)]
 pub use schedule::take_snapshots;
 
@@ -50,7 +54,12 @@ pub fn plan(draft: &mut Draft, key: &Key) {
     let has_granted = !must_grow_first && grant::grant(draft, &volume, &mut attachments);
     attachments.advance(draft, Some(&volume));
     growth::grow(draft, &mut volume, &attachments);
-    let ready = if volume.is_deleting() { retire(draft, &mut volume, &attachments) } else { ready };
+    let ready = if volume.is_deleting() {
+        retire(draft, &mut volume, &attachments)
+    } else {
+        ready.and_then(|()| health::check(draft, &volume, attachments.staying()))
+    };
+    health::pass_on_warning(draft, &mut volume, attachments.staying());
     schedule::take_snapshots(draft, &mut volume);
     expire_with_owner(draft, &mut volume);
     summarise(draft, &mut volume, &attachments);

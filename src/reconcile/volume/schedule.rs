@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::api::{Key, Name, Object, Reclaim, SCHEDULE_LABEL, Snapshot, SnapshotSchedule, SnapshotSpec, Volume};
+use crate::api::{
+    ConditionType, Key, Method, Name, Object, Reason, Reclaim, SCHEDULE_LABEL, Snapshot, SnapshotSchedule,
+    SnapshotSpec, Volume, Wait,
+};
+use crate::reconcile::cause::waiting_on;
 use crate::reconcile::draft::{Draft, fitted};
 use crate::reconcile::timetable::Timetable;
 
@@ -10,12 +14,15 @@ use crate::reconcile::timetable::Timetable;
 /// number keeps their order when the clock is set, and unlike a revision it survives a restore.
 const SEQUENCE_ANNOTATION: &str = "berth.dev/sequence";
 const SNAPSHOTS_PER_STEP: usize = 16;
+/// How many scheduled times are skipped for a snapshot that is not ready, before the next is taken regardless.
+const MOST_SKIPPED: u32 = 2;
+/// No more are taken while this many are unfinished, counting those whose deletion has not succeeded either.
+const MOST_UNFINISHED: usize = 32;
 
 pub fn take_snapshots(draft: &mut Draft, volume: &mut Volume) {
     let is_usable = volume.has_disk() && !volume.is_deleting();
     let Some(schedule) = volume.spec.snapshots.clone().filter(|_| is_usable) else {
-        volume.status.next_snapshot_time = None;
-        return;
+        return end_schedule(draft, volume);
     };
     let own = oldest_first(draft, volume);
     let last_sequence = own.iter().filter_map(|snapshot| sequence_of(snapshot)).max().unwrap_or(0);
@@ -25,23 +32,91 @@ pub fn take_snapshots(draft: &mut Draft, volume: &mut Volume) {
     }
 
     let ready = own.iter().rev().filter(|snapshot| snapshot.status.ready_to_use);
-    for surplus in ready.skip(schedule.keep as usize).take(SNAPSHOTS_PER_STEP) {
-        if !draft.try_delete(Object::Snapshot(Arc::clone(surplus))) {
+    delete(draft, ready.skip(schedule.keep as usize));
+    let newest_ready = own.iter().rposition(|snapshot| snapshot.status.ready_to_use);
+    let (settled, pending) = own.split_at(newest_ready.map_or(0, |position| position + 1));
+    // A snapshot that a newer one has overtaken is no longer needed.
+    delete(draft, settled.iter().filter(|snapshot| !snapshot.status.ready_to_use));
+    volume.status.last_snapshot_time = settled.last().and_then(|newest| newest.metadata.creation_timestamp);
+    let last_served = own.last().and_then(|newest| newest.metadata.creation_timestamp);
+    let timetable = Timetable { cron: &schedule.cron, time_zone: schedule.time_zone.as_deref(), last_served };
+    if pending.is_empty() && !is_backed_up(draft, volume) {
+        volume.status.skipped_snapshots = 0;
+    }
+    if timetable.is_due(draft, &mut volume.status.next_snapshot_time) {
+        if let Some(why) = reason_to_skip(draft, volume, pending.last().copied()) {
+            volume.status.skipped_snapshots = volume.status.skipped_snapshots.saturating_add(1);
+            draft.warn(volume, "SnapshotSkipped", why);
+        } else {
+            // The oldest is kept, since the storage may only be slow, and so is the newest.
+            delete(draft, pending.iter().rev().skip(1).rev().skip(1));
+            volume.status.skipped_snapshots = 0;
+            take(draft, volume, *schedule, last_sequence.saturating_add(1));
+        }
+    }
+    let verdict = check_on_schedule(draft, volume, pending);
+    volume.status.conditions.set_if_waiting(ConditionType::OnSchedule, verdict, draft.now);
+}
+
+fn end_schedule(draft: &mut Draft, volume: &mut Volume) {
+    let status = &mut volume.status;
+    status.next_snapshot_time = None;
+    status.last_snapshot_time = None;
+    status.skipped_snapshots = 0;
+    status.conditions.remove(ConditionType::OnSchedule);
+    // Nobody asked for these by name, so they must not hold up the volume's deletion.
+    if volume.is_deleting() {
+        let own = oldest_first(draft, volume);
+        delete(draft, own.iter().filter(|snapshot| has_failed(snapshot)));
+    }
+}
+
+fn delete<'a>(draft: &mut Draft, snapshots: impl Iterator<Item = &'a &'a Arc<Snapshot>>) {
+    for snapshot in snapshots.take(SNAPSHOTS_PER_STEP) {
+        if !draft.try_delete(Object::Snapshot(Arc::clone(snapshot))) {
             break;
         }
     }
+}
 
-    let last_served = own.last().and_then(|newest| newest.metadata.creation_timestamp);
-    let timetable = Timetable { cron: &schedule.cron, time_zone: schedule.time_zone.as_deref(), last_served };
-    if !timetable.is_due(draft, &mut volume.status.next_snapshot_time) {
-        return;
+fn has_failed(snapshot: &Snapshot) -> bool {
+    let call = &snapshot.status.call;
+    !snapshot.status.ready_to_use && (call.last.is_refused() || call.keeps_failing(Method::CreateSnapshot))
+}
+
+/// Whether so many of the volume's scheduled snapshots are unfinished that no more may be taken.
+fn is_backed_up(draft: &Draft, volume: &Volume) -> bool {
+    let all = draft.view.snapshots_of_volume(&volume.key()).iter();
+    let unfinished = all.filter(|it| it.metadata.labels.contains_key(SCHEDULE_LABEL) && !it.status.ready_to_use);
+    unfinished.count() >= MOST_UNFINISHED
+}
+
+fn reason_to_skip(draft: &Draft, volume: &Volume, newest: Option<&Arc<Snapshot>>) -> Option<String> {
+    if is_backed_up(draft, volume) {
+        return Some(format!("{MOST_UNFINISHED} scheduled snapshots are unfinished, so no other is taken"));
     }
-    match own.iter().find(|snapshot| !snapshot.status.ready_to_use) {
-        Some(pending) => {
-            let message = format!("{} is not ready, so no other is taken", pending.reference());
-            draft.warn(volume, "SnapshotSkipped", message);
+    let awaited = newest.filter(|newest| volume.status.skipped_snapshots < MOST_SKIPPED && !has_failed(newest))?;
+    Some(format!("{} is not ready, so no other is taken", awaited.reference()))
+}
+
+/// `pending` are the snapshots since the newest that is ready.
+fn check_on_schedule(draft: &Draft, volume: &Volume, pending: &[&Arc<Snapshot>]) -> Result<(), Wait> {
+    let has_skipped = volume.status.skipped_snapshots > 0;
+    let was_overdue = volume.status.conditions.get(ConditionType::OnSchedule).is_some();
+    let since = match volume.status.last_snapshot_time {
+        Some(time) => format!("the last good snapshot is from {time}"),
+        None => "the schedule has taken no good snapshot".into(),
+    };
+    match pending.last() {
+        Some(newest) if has_skipped || was_overdue || pending.len() > 1 || has_failed(newest) => {
+            let wait = waiting_on(draft, newest, Reason::SnapshotsOverdue, "is not ready");
+            Err(Wait { message: format!("{since}, and {}", wait.message), ..wait })
         }
-        None => take(draft, volume, *schedule, last_sequence.saturating_add(1)),
+        None if has_skipped => {
+            let message = format!("{since}, and {MOST_UNFINISHED} unfinished ones are still being deleted");
+            Err(Wait::new(Reason::SnapshotsOverdue, message))
+        }
+        _ => Ok(()),
     }
 }
 

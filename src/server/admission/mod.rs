@@ -6,6 +6,7 @@ mod apply;
 mod neighbours;
 mod patch;
 mod rules;
+mod undelete;
 
 pub use patch::Patch;
 pub use rules::place;
@@ -127,6 +128,8 @@ pub async fn edit(
             (Some(old), Half::Spec) => rules::updated(old, new)?,
             (None, Half::Spec) => rules::created(new, cluster.new_uid(), cluster.clock().now())?,
         };
+        undelete::apply(&cluster.view(), &mut admitted.object)
+            .map_err(|fault| ApiError::invalid(target, vec![fault]))?;
         let warnings = neighbours::check(&cluster.view(), old, &admitted.object);
         admitted.warnings.extend(warnings.map_err(|faults| ApiError::invalid(target, faults))?);
         Ok(admitted)

@@ -70,6 +70,11 @@ pub fn updated(old: &Object, mut new: Object) -> Result<Admitted> {
     keep_berths_metadata(metadata, stored);
     metadata.generation += u64::from(spec_changed);
     check_change(old, &new).map_err(invalid)?;
+    warnings.extend(match (old, &mut new) {
+        (Object::Volume(old), Object::Volume(new)) => Arc::make_mut(new).follow_edit(&old.spec),
+        (Object::Snapshot(old), Object::Snapshot(new)) => Arc::make_mut(new).follow_edit(&old.spec),
+        _ => None,
+    });
     Ok(Admitted { warnings, ..plainly(new) })
 }
 

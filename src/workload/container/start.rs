@@ -9,6 +9,7 @@ use bollard::Docker;
 use bollard::query_parameters::{CreateContainerOptions, DownloadFromContainerOptions};
 use futures::TryStreamExt;
 use jiff::Timestamp;
+use tokio_util::sync::CancellationToken;
 
 use super::engine::{QUICK, SLOW, call};
 use super::runs::{Record, Run};
@@ -19,7 +20,13 @@ use crate::workload::{Context, Error, Image, Launch, Result, State, blocking, po
 const MAX_PASSWD_BYTES: usize = 1 << 20;
 
 impl ContainerDriver {
-    pub async fn start(&self, folder: &TaskFolder, launch: &Launch, image: &Image) -> Result<Timestamp> {
+    pub async fn start(
+        &self,
+        folder: &TaskFolder,
+        launch: &Launch,
+        image: &Image,
+        interrupt: &CancellationToken,
+    ) -> Result<Timestamp> {
         let docker = self.engine.client().await?;
         let mut record = load(folder).await?.unwrap_or_else(|| self.first_record(&launch.id, launch.address));
         self.check_engine(folder, &record).await?;
@@ -38,7 +45,9 @@ impl ContainerDriver {
         record.starting = true;
         record.address = launch.address;
         record.engine = self.engine.address().map(String::from);
-        let outcome = match create_and_start(docker, folder, launch, image, &record).await {
+        let start = interrupt.run_until_cancelled(create_and_start(docker, folder, launch, image, &record));
+        // An interrupted start counts as refused, so its container is removed by force and cannot start late.
+        let outcome = match start.await.unwrap_or_else(|| Err(Error::interrupted())) {
             // The container may be running. The record is left as it is, so that the next inspection finds it.
             Err(unknown @ Error::Engine(_)) => return Err(unknown),
             Err(refusal) => {

@@ -23,6 +23,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use rustix::process::Signal;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
 use self::cgroup::Controller;
 pub(super) use self::exec::exec;
@@ -31,7 +32,7 @@ pub(super) use self::rebuild::{check_records, rebuild};
 use self::record::{Record, Remains};
 pub use self::supervisor::{mark_volumes_folder, run_helper_if_asked};
 use super::folder::{Stored, TaskFolder};
-use super::{Context, Drivers, Launch, Result, State, blocking, not_running};
+use super::{Context, Drivers, Error, Launch, Result, State, blocking, not_running};
 
 /// How long a supervisor gets to clear up after a killed task, before it is taken to be stuck and is killed too.
 const SUPERVISOR_GRACE: Duration = Duration::from_secs(10);
@@ -43,10 +44,17 @@ pub struct ProcessDriver {
 }
 
 impl ProcessDriver {
-    pub async fn start(&self, folder: TaskFolder, launch: &Launch) -> Result<Timestamp> {
+    pub async fn start(&self, folder: TaskFolder, launch: &Launch, interrupt: &CancellationToken) -> Result<Timestamp> {
         let driver = self.clone();
-        let launch = launch.clone();
-        blocking(move || driver.start_blocking(&folder, &launch)).await
+        let (own_folder, launch, own_interrupt) = (folder.clone(), launch.clone(), interrupt.clone());
+        let start = blocking(move || driver.start_blocking(&own_folder, &launch, &own_interrupt));
+        if let Some(started) = interrupt.run_until_cancelled(start).await {
+            return started;
+        }
+        // The thread may go on. It looks at `interrupt` after it has written the record, so either it starts nothing, or
+        // its supervisor is killed here.
+        with_record(&folder, |record| kill_members(record)).await?;
+        Err(Error::interrupted())
     }
 }
 

@@ -10,6 +10,7 @@ use std::{fs, io};
 
 use jiff::Timestamp;
 use rustix::process::{Signal, getegid, geteuid};
+use tokio_util::sync::CancellationToken;
 
 use super::ProcessDriver;
 use super::cgroup::Cgroups;
@@ -27,7 +28,12 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl ProcessDriver {
-    pub(super) fn start_blocking(&self, folder: &TaskFolder, launch: &Launch) -> Result<Timestamp> {
+    pub(super) fn start_blocking(
+        &self,
+        folder: &TaskFolder,
+        launch: &Launch,
+        interrupt: &CancellationToken,
+    ) -> Result<Timestamp> {
         let mut last = Record::load(folder)?;
         if let Some(last) = &mut last {
             if let State::Running { since } = last.state()? {
@@ -35,14 +41,20 @@ impl ProcessDriver {
             }
             last.header.cgroups.remove();
         }
-        let started = self.start_after(last, folder, launch);
+        let started = self.start_after(last, folder, launch, interrupt);
         if started.is_err() {
             folder.remove_secrets()?;
         }
         started
     }
 
-    fn start_after(&self, last: Option<Record>, folder: &TaskFolder, launch: &Launch) -> Result<Timestamp> {
+    fn start_after(
+        &self,
+        last: Option<Record>,
+        folder: &TaskFolder,
+        launch: &Launch,
+        interrupt: &CancellationToken,
+    ) -> Result<Timestamp> {
         ports::check_free(launch)?;
         let stop_signal = launch.stop_signal.as_deref().map_or(Ok(Signal::TERM), signal::parse)?.as_raw();
         let run = last.as_ref().map_or(1, |last| last.header.run + 1);
@@ -51,6 +63,8 @@ impl ProcessDriver {
         let orders = self.orders(folder, launch, run, &marker)?;
         let boot = pids::boot_id().context(|| "cannot read the boot id".into())?;
 
+        let check_wanted = || if interrupt.is_cancelled() { Err(Error::interrupted()) } else { Ok(()) };
+        check_wanted()?;
         // Should this process die or return early, the supervisor reads no orders and exits.
         let (socket, supervisor) = self.spawn_supervisor(&marker).context(|| "cannot start a supervisor".into())?;
         let address = launch.address;
@@ -59,6 +73,7 @@ impl ProcessDriver {
             Header { format: FORMAT, run, boot, marker, supervisor, started_micros, stop_signal, address, cgroups };
         let line = serde_json::to_vec(&header).context(|| "cannot record the task".into())?;
         replace_file(&folder.process_record(), &line, false)?;
+        check_wanted()?;
 
         match orders::send(&socket, &orders).and_then(|()| orders::receive::<Reply>(&socket)) {
             Ok(Ok(())) => {

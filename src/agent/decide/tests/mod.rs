@@ -1,6 +1,7 @@
 //! The state machine against a runtime and a plugin that answer at once, unless a test holds or fails an action.
 
 mod allocations;
+mod health;
 mod recovery;
 mod unreadable;
 mod volumes;
@@ -97,6 +98,7 @@ fn attached(volume: &str, allocations: &[u128]) -> VolumeOrder {
         owner: None,
         grow_to: None,
         mount_flags: Vec::new(),
+        node_secret: None,
         secret: None,
     }
 }
@@ -122,6 +124,8 @@ struct Fixture {
     faults: BTreeMap<&'static str, CallError>,
     /// The plugin says that it has mounted, and has not.
     mounts_nothing: bool,
+    /// What the plugin says is wrong with every volume.
+    abnormal: Option<String>,
     calls: Vec<VolumeCall>,
     log: Vec<String>,
     reports: BTreeMap<u128, AllocationReport>,
@@ -274,6 +278,7 @@ impl Fixture {
         let (verb, task) = match action {
             Action::Pull(task) => ("pull", task),
             Action::CancelPull(task) => ("cancel pull", task),
+            Action::InterruptStart(task) => ("interrupt", task),
             Action::Start { task, .. } => ("start", task),
             Action::Stop(task) if is_running(task) => ("stop", task),
             Action::Remove(task) => ("remove", task),
@@ -298,13 +303,16 @@ impl Fixture {
     }
 
     fn answer(&mut self, action: Action) {
-        let fault = self.label(&action).and_then(|label| self.faults.get(label.as_str()).cloned());
+        let is_measure = matches!(&action, Action::Call(call) if matches!(call.step, MountStep::Measure(_)));
+        let label = if is_measure { Some("measure".into()) } else { self.label(&action) };
+        let fault = label.and_then(|label| self.faults.get(label.as_str()).cloned());
         let (task, news) = match action {
             Action::Call(call) => {
                 let may_land_until = self.now + landing_window(call.timeout);
                 let usage = Ok(Findings {
                     usage: Some(Usage { total_bytes: 7, ..Usage::default() }),
                     is_visible: !self.mounts_nothing,
+                    abnormal: self.abnormal.clone(),
                 });
                 let result = fault.map_or(usage, |error| Err(CallFailure::Plugin { error, may_land_until }));
                 self.node.observe_call(call.attachment, result, self.now);
@@ -334,7 +342,7 @@ impl Fixture {
                 let node = Some(StorageNode { id: StorageNodeId::new("n1"), ..StorageNode::default() });
                 (task, TaskNews::Plugin(Health::Healthy(Fingerprint { capabilities, node, ..Fingerprint::default() })))
             }
-            Action::CancelPull(_) | Action::Retune(_) | Action::Event { .. } => return,
+            Action::CancelPull(_) | Action::InterruptStart(_) | Action::Retune(_) | Action::Event { .. } => return,
         };
         self.node.observe_task(task, news, self.now);
     }

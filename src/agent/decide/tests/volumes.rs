@@ -139,12 +139,19 @@ fn a_retiring_plugin_only_undoes_and_stays_until_that_is_done() {
 
 #[test]
 fn a_plugin_is_replaced_under_its_consumers_unless_their_mounts_die_with_it() {
-    let remount = ["stop db", "unpublish 11 for 1", "unstage 11", "stage 11", "publish 11 for 1", "start db"];
-    for (restart_consumers, then) in [(false, &[][..]), (true, &remount[..])] {
+    let unmount = ["stop db", "unpublish 11 for 1", "unstage 11"];
+    let mount = ["stage 11", "publish 11 for 1", "start db"];
+    for (restart_consumers, first, then) in [(false, &[][..], &[][..]), (true, &unmount[..], &mount[..])] {
         let settings = PluginSpec { restart_consumers, ..PluginSpec::default() };
         let mut fixture = Fixture::mounted(settings.clone());
         fixture.order(91, plugin("new", settings.clone()));
         fixture.order(PLUGIN, stopped(plugin("csi", settings)));
+        if restart_consumers {
+            // The old instance's helpers get a moment after the last unmount.
+            fixture.pass(2);
+            fixture.did(first);
+            fixture.pass(1);
+        }
         fixture.did(&[&["stop csi", "start new"], then].concat());
         assert_eq!((fixture.status(1), fixture.reports[&1].tasks[0].failures), ((Running, None), 0));
     }

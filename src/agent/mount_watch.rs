@@ -1,0 +1,46 @@
+//! Checks every mount of the node at intervals, off the agent's loop.
+
+use std::time::Duration;
+
+use futures::StreamExt;
+use tokio::time::sleep;
+
+use super::context::Context;
+use super::decide::{MountCheck, Target};
+use super::inputs::Input;
+
+const INTERVAL: Duration = Duration::from_secs(10);
+/// A dead mount gets its tasks stopped, so one error is not enough.
+const SECOND_LOOK_AFTER: Duration = Duration::from_secs(1);
+const CHECKS_AT_ONCE: usize = 8;
+
+pub(super) async fn run(context: Context) {
+    while let Some(targets) = context.inbox.ask(Input::MountsToCheck).await {
+        let checks = futures::stream::iter(targets).map(|target| check(&context, target));
+        // Mounts that answer go to the loop together, so that they cost one turn of it.
+        let mut findings = checks.buffer_unordered(CHECKS_AT_ONCE);
+        let mut healthy = Vec::new();
+        while let Some((target, found)) = findings.next().await {
+            match found {
+                MountCheck::Dead(_) | MountCheck::Hung => {
+                    context.inbox.tell(Input::MountsChecked(vec![(target, found)])).await
+                }
+                _ => healthy.push((target, found)),
+            }
+        }
+        if !healthy.is_empty() {
+            context.inbox.tell(Input::MountsChecked(healthy)).await;
+        }
+        sleep(INTERVAL).await;
+    }
+}
+
+async fn check(context: &Context, target: Target) -> (Target, MountCheck) {
+    let path = context.config.layout.target(&target.plugin, target.attachment, target.allocation);
+    let mut found = context.examiner.examine(&context.parts.host, &path).await;
+    if let MountCheck::Dead(_) = found {
+        sleep(SECOND_LOOK_AFTER).await;
+        found = context.examiner.examine(&context.parts.host, &path).await;
+    }
+    (target, found)
+}

@@ -1,0 +1,70 @@
+//! A queue in which groups take turns, so that a large group does not hold up a small one.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use crate::api::Key;
+
+/// Each item is queued at most once. Within a group, items leave in the order in which they came.
+#[derive(Debug)]
+pub struct FairQueue<Item> {
+    groups: BTreeMap<Key, VecDeque<Item>>,
+    turns: VecDeque<Key>,
+    queued: BTreeSet<Item>,
+}
+
+impl<Item> Default for FairQueue<Item> {
+    fn default() -> Self {
+        Self { groups: BTreeMap::new(), turns: VecDeque::new(), queued: BTreeSet::new() }
+    }
+}
+
+impl<Item: Clone + Ord> FairQueue<Item> {
+    pub fn len(&self) -> usize {
+        self.queued.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.queued.is_empty()
+    }
+
+    pub fn push(&mut self, group: Key, item: Item) {
+        if !self.queued.insert(item.clone()) {
+            return;
+        }
+        let line = self.groups.entry(group.clone()).or_default();
+        if line.is_empty() {
+            self.turns.push_back(group);
+        }
+        line.push_back(item);
+    }
+
+    pub fn pop(&mut self) -> Option<Item> {
+        let group = self.turns.pop_front()?;
+        let line = self.groups.get_mut(&group)?;
+        let item = line.pop_front()?;
+        if line.is_empty() {
+            self.groups.remove(&group);
+        } else {
+            self.turns.push_back(group);
+        }
+        self.queued.remove(&item);
+        Some(item)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::FairQueue;
+    use crate::api::Key;
+
+    #[test]
+    fn a_small_group_leaves_after_one_item_of_a_large_one() {
+        let mut queue = FairQueue::default();
+        for item in [1, 2, 3, 2] {
+            queue.push(Key::global("large"), item);
+        }
+        queue.push(Key::global("small"), 9);
+        assert_eq!(queue.len(), 4);
+        assert_eq!(std::iter::from_fn(|| queue.pop()).collect::<Vec<_>>(), [1, 9, 2, 3]);
+    }
+}
