@@ -68,8 +68,8 @@ pub use meta::{
 pub use method::{CsiMethod, Effect, Method, NodeMethod, Proof, Row};
 pub use node::{Machine, NodePlugin, NodeSpec, NodeStatus, Standing};
 pub use plugin::{
-    Capability, Fingerprint, OnNodeLoss, PluginHealth, PluginKnowledge, PluginSpec, PluginStatus, Pool, Service,
-    SnapshotDefaults, StorageNode, Timeouts, Topology, VolumeDefaults, overlap, reaches,
+    Capability, Fingerprint, LaterCapability, OnNodeLoss, PluginHealth, PluginKnowledge, PluginSpec, PluginStatus,
+    Pool, Service, SnapshotDefaults, StorageNode, Timeouts, Topology, VolumeDefaults, overlap, reaches,
 };
 pub use quantity::{Cpu, Size};
 pub use record::{

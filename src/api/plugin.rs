@@ -241,11 +241,18 @@ pub enum Capability {
     ControllerGrow,
     ListPublishedNodes,
     ControllerMultiWriter,
-    FreeSpace,
     Stage,
     Usage,
     NodeGrow,
     NodeMultiWriter,
+}
+
+/// The capabilities that release 1 cannot read. They are kept in a field of their own, which it ignores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum LaterCapability {
+    /// The controller service answers GetCapacity.
+    FreeSpace,
+    /// The node service gives a volume to the group that it is sent.
     MountGroup,
 }
 
@@ -270,9 +277,8 @@ impl Capability {
             | Self::Clone
             | Self::ControllerGrow
             | Self::ListPublishedNodes
-            | Self::ControllerMultiWriter
-            | Self::FreeSpace => Service::Controller,
-            Self::Stage | Self::Usage | Self::NodeGrow | Self::NodeMultiWriter | Self::MountGroup => Service::Node,
+            | Self::ControllerMultiWriter => Service::Controller,
+            Self::Stage | Self::Usage | Self::NodeGrow | Self::NodeMultiWriter => Service::Node,
         }
     }
 }
@@ -297,6 +303,9 @@ pub struct Fingerprint {
     pub version: Name,
     #[serde(deserialize_with = "lenient::known_items")]
     pub capabilities: BTreeSet<Capability>,
+    #[serde(skip_serializing_if = "is_default", deserialize_with = "lenient::known_items")]
+    #[schemars(with = "Vec<String>")]
+    pub later_capabilities: BTreeSet<LaterCapability>,
     /// Present for an instance with a node service.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<StorageNode>,
@@ -332,4 +341,4 @@ pub fn overlap(one: &[Topology], other: &[Topology]) -> bool {
     one.is_empty() || other.is_empty() || one.iter().any(|one| other.iter().any(|other| agree(one, other)))
 }
 
-shown_by_name!(OnNodeLoss, Capability);
+shown_by_name!(OnNodeLoss, Capability, LaterCapability);

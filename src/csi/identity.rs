@@ -2,10 +2,17 @@
 
 use super::grpc::Caller;
 use super::{Result, count, wire};
-use crate::api::{CallError, Capability, Code, Fingerprint, PluginType, StorageNode, StorageNodeId};
+use crate::api::{CallError, Capability, Code, Fingerprint, LaterCapability, PluginType, StorageNode, StorageNodeId};
 
 /// CSI's limit on a node's id.
 const MAX_NODE_ID_BYTES: usize = 256;
+
+/// What one of a plugin's services advertises.
+#[derive(Default)]
+struct Advertised {
+    capabilities: Vec<Capability>,
+    later: Option<LaterCapability>,
+}
 
 pub(super) async fn probe(caller: Caller<'_>) -> Result<bool> {
     let reply: wire::ProbeResponse = caller.call("Identity/Probe", wire::ProbeRequest {}).await?;
@@ -15,11 +22,13 @@ pub(super) async fn probe(caller: Caller<'_>) -> Result<bool> {
 pub(super) async fn fingerprint(caller: Caller<'_>, role: PluginType) -> Result<Fingerprint> {
     let info = caller.call::<wire::GetPluginInfoResponse>("Identity/GetPluginInfo", wire::GetPluginInfoRequest {});
     let own = async {
-        let mut capabilities = of_plugin(&caller).await?;
-        if role.serves_controller() && capabilities.contains(&Capability::ControllerService) {
-            capabilities.extend(of_controller(&caller).await?);
+        let mut advertised = Advertised { capabilities: of_plugin(&caller).await?, later: None };
+        if role.serves_controller() && advertised.capabilities.contains(&Capability::ControllerService) {
+            let controller = of_controller(&caller).await?;
+            advertised.capabilities.extend(controller.capabilities);
+            advertised.later = controller.later;
         }
-        Ok(capabilities)
+        Ok(advertised)
     };
     let node = async {
         match role.serves_node() {
@@ -29,10 +38,12 @@ pub(super) async fn fingerprint(caller: Caller<'_>, role: PluginType) -> Result<
     };
     let (info, own, node) = futures::try_join!(info, own, node)?;
     let (of_node, node) = node.unzip();
+    let of_node = of_node.unwrap_or_default();
     Ok(Fingerprint {
         provider: caller.quote(&info.name).into(),
         version: caller.quote(&info.vendor_version).into(),
-        capabilities: own.into_iter().chain(of_node.into_iter().flatten()).collect(),
+        capabilities: own.capabilities.into_iter().chain(of_node.capabilities).collect(),
+        later_capabilities: own.later.into_iter().chain(of_node.later).collect(),
         node,
     })
 }
@@ -56,7 +67,7 @@ async fn of_plugin(caller: &Caller<'_>) -> Result<Vec<Capability>> {
     Ok(known.collect())
 }
 
-async fn of_controller(caller: &Caller<'_>) -> Result<Vec<Capability>> {
+async fn of_controller(caller: &Caller<'_>) -> Result<Advertised> {
     use wire::controller_service_capability::{Type, rpc};
     let reply: wire::ControllerGetCapabilitiesResponse =
         caller.call("Controller/ControllerGetCapabilities", wire::ControllerGetCapabilitiesRequest {}).await?;
@@ -70,30 +81,33 @@ async fn of_controller(caller: &Caller<'_>) -> Result<Vec<Capability>> {
         rpc::Type::ListSnapshots => Some(Capability::ListSnapshots),
         rpc::Type::CloneVolume => Some(Capability::Clone),
         rpc::Type::ExpandVolume => Some(Capability::ControllerGrow),
-        rpc::Type::GetCapacity => Some(Capability::FreeSpace),
+
         rpc::Type::SingleNodeMultiWriter => Some(Capability::ControllerMultiWriter),
         rpc::Type::ListVolumesPublishedNodes if listed.contains(&rpc::Type::ListVolumes) => {
             Some(Capability::ListPublishedNodes)
         }
         _ => None,
     });
-    Ok(known.collect())
+    let later = listed.contains(&rpc::Type::GetCapacity).then_some(LaterCapability::FreeSpace);
+    Ok(Advertised { capabilities: known.collect(), later })
 }
 
-async fn of_node(caller: &Caller<'_>) -> Result<Vec<Capability>> {
+async fn of_node(caller: &Caller<'_>) -> Result<Advertised> {
     use wire::node_service_capability::{Type, rpc};
     let reply: wire::NodeGetCapabilitiesResponse =
         caller.call("Node/NodeGetCapabilities", wire::NodeGetCapabilitiesRequest {}).await?;
-    let listed = reply.capabilities.into_iter().filter_map(|listed| listed.r#type);
-    let known = listed.filter_map(|Type::Rpc(rpc)| match rpc.r#type() {
+    let listed: Vec<_> =
+        reply.capabilities.iter().filter_map(|listed| listed.r#type).map(|Type::Rpc(rpc)| rpc.r#type()).collect();
+    let known = listed.iter().filter_map(|rpc| match rpc {
         rpc::Type::StageUnstageVolume => Some(Capability::Stage),
         rpc::Type::GetVolumeStats => Some(Capability::Usage),
         rpc::Type::ExpandVolume => Some(Capability::NodeGrow),
-        rpc::Type::VolumeMountGroup => Some(Capability::MountGroup),
+
         rpc::Type::SingleNodeMultiWriter => Some(Capability::NodeMultiWriter),
         _ => None,
     });
-    Ok(known.collect())
+    let later = listed.contains(&rpc::Type::VolumeMountGroup).then_some(LaterCapability::MountGroup);
+    Ok(Advertised { capabilities: known.collect(), later })
 }
 
 async fn storage_node(caller: &Caller<'_>) -> Result<StorageNode> {

@@ -8,7 +8,7 @@ use super::draft::{Draft, fitted};
 use super::liveness::is_off;
 use super::{Cost, Journal, Topic};
 use crate::api::{
-    AccessMode, Attachment, AttachmentPhase, Epoch, HeldVolume, Name, Node, Object, Reason, Status, Wait, short_digest,
+    AccessMode, Attachment, AttachmentPhase, Epoch, HeldVolume, Name, Node, Object, Reason, Wait, short_digest,
 };
 use crate::view::{View, disk_key, global};
 

@@ -16,8 +16,8 @@ use super::process::Process;
 use super::storage::{Reach, refusal};
 use super::world::{Milestone, World};
 use crate::api::{
-    CallError, Capability, Code, ControllerCall, Creation, DiskId, Fingerprint, Name, PluginType, Reply, Request,
-    Service, Span, StorageNode, StorageNodeId,
+    CallError, Capability, Code, ControllerCall, Creation, DiskId, Fingerprint, LaterCapability, Name, PluginType,
+    Reply, Request, Service, Span, StorageNode, StorageNodeId,
 };
 use crate::csi::{self, Connection, Connector, NodeCall, NodeRequest};
 
@@ -153,7 +153,6 @@ impl csi::Plugin for Instance {
             (Attach, traits.attaches),
             (ListPublishedNodes, traits.attaches),
             (Stage, traits.stages),
-            (Capability::FreeSpace, traits.reach != Reach::Anywhere && traits.stages),
             (NodeGrow, traits.stages),
         ];
         let capabilities = (optional.into_iter().filter_map(|(capability, has)| has.then_some(capability)))
@@ -166,10 +165,12 @@ impl csi::Plugin for Instance {
         if self.is_other_driver {
             self.agent.world.lock().count(node, Milestone::OtherDriverAnswered);
         }
+        let measures = role.serves_controller() && traits.reach != Reach::Anywhere && traits.stages;
         Ok(Fingerprint {
             provider: if self.is_other_driver { other_driver::PROVIDER } else { "simulated" }.into(),
             version: "1".into(),
             capabilities: capabilities.collect(),
+            later_capabilities: measures.then_some(LaterCapability::FreeSpace).into_iter().collect(),
             node: role.serves_node().then(|| StorageNode {
                 id: StorageNodeId::new(node.clone()),
                 topology: traits.place_of(node),

@@ -12,7 +12,7 @@ use super::plugin_state::Instance;
 use super::volume_state::{StepRetry, VolumeState};
 use crate::api::{
     AllocationId, AttachmentId, CallError, Capability, Claim, Code, CsiAccessMode, CsiMethod, EventType, Key, Kind,
-    Name, Proof, Reason, Ref, Shape, Timestamp, Wait, backoff, landing_window,
+    LaterCapability, Name, Proof, Reason, Ref, Shape, Timestamp, Wait, backoff, landing_window,
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
@@ -239,7 +239,7 @@ impl NodeState {
                 }
                 _ => !volume.entry.stage.is_hidden,
             },
-            applies_group: instance.can(Capability::MountGroup),
+            applies_group: instance.fingerprint.later_capabilities.contains(&LaterCapability::MountGroup),
             owner: order.and_then(|order| order.owner.clone()),
             mount_flags: volume
                 .mount_flags

@@ -202,7 +202,7 @@ fn a_volume_is_fixed_once_it_may_have_a_disk() {
 }
 
 #[test]
-fn only_a_refused_growth_can_be_taken_back() {
+fn a_growth_that_has_no_answer_yet_cannot_be_taken_back() {
     let change = |was_refused: bool, new| {
         let wait = json!({"type": "Resized", "status": "False", "reason": "CallFailed", "lastTransitionTime": "2026-01-01T00:00:00Z"});
         let status = json!({

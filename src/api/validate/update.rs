@@ -72,9 +72,7 @@ fn may_be_taken(snapshot: &Snapshot) -> bool {
 /// Whether a growth is under way that the driver has not failed.
 fn is_growing(call: &Attempts) -> bool {
     let grow = Method::ControllerExpandVolume;
-    let is_unfinished =
-        matches!(call.last, LastCall::Unconfirmed(method) | LastCall::Refused(method) if method == grow);
-    is_unfinished && call.error_of(grow).is_none()
+    call.last == LastCall::Unconfirmed(grow) && call.error_of(grow).is_none()
 }
 
 fn changed<const N: usize>(fields: [(&'static str, bool); N]) -> impl Iterator<Item = &'static str> {

@@ -18,6 +18,16 @@ const HELD_BACK: &[(&str, Feature)] = &[
     ("Down gains StandDown", Feature::StandDown),
     ("Request gains FreeSpace", Feature::FreeSpace),
     ("Reply gains FreeSpace", Feature::FreeSpace),
+    // No record stores this method, as the call changes nothing.
+    ("Volume.status.method gains GetCapacity", Feature::FreeSpace),
+    ("Attachment.status.method gains GetCapacity", Feature::FreeSpace),
+    ("Snapshot.status.method gains GetCapacity", Feature::FreeSpace),
+    ("Volume.spec gains nodeSecret", Feature::NodeSecret),
+    ("Volume.status.defaults gains nodeSecret", Feature::NodeSecret),
+    ("Job.spec.volumeTemplates[].spec gains nodeSecret", Feature::NodeSecret),
+    ("JobVersion.spec.volumeTemplates[].spec gains nodeSecret", Feature::NodeSecret),
+    ("Plugin.spec.volumeDefaults gains nodeSecret", Feature::NodeSecret),
+    ("Plugin.spec gains snapshotDefaults", Feature::SnapshotDefaults),
 ];
 
 #[track_caller]

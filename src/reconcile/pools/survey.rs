@@ -3,7 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::figures::INTERVAL;
-use crate::api::{Attempts, Capability, Feature, Name, Need, Plugin, Pool, Request, Size, Strings, Topology};
+use crate::api::{
+    Allocation, Attempts, Capability, Feature, LaterCapability, Name, Need, Plugin, Pool, Request, Size, Strings,
+    Topology,
+};
 use crate::reconcile::call::{self, WantedCall};
 use crate::reconcile::draft::Draft;
 use crate::reconcile::moments;
@@ -16,7 +19,7 @@ const MOST_PARAMETER_SETS: usize = 8;
 const SAMPLED_VOLUMES: usize = 1024;
 
 pub fn survey(draft: &mut Draft, plugin: &mut Plugin) {
-    if !plugin.can(Capability::FreeSpace) || plugin.status.controllers_healthy == 0 {
+    if !draft.view.controllers_of_plugin(&plugin.key()).iter().any(|instance| can_measure(instance)) {
         return plugin.status.pools.clear();
     }
     moments::wake_after(draft, INTERVAL);
@@ -52,6 +55,11 @@ pub fn survey(draft: &mut Draft, plugin: &mut Plugin) {
     }
 }
 
+fn can_measure(instance: &Allocation) -> bool {
+    let has_it = instance.fingerprint().is_some_and(|it| it.later_capabilities.contains(&LaterCapability::FreeSpace));
+    has_it && instance.is_wanted() && instance.is_healthy_plugin()
+}
+
 /// Free space changes all the time, so a write needs a change of 5% and of 16 MiB, or a pool that has filled up.
 fn is_worth_storing(shown: Size, measured: Size) -> bool {
     let (shown, measured) = (shown.bytes(), measured.bytes());
@@ -67,7 +75,7 @@ fn places<'a>(draft: &Draft<'a>, plugin: &Plugin) -> BTreeMap<Topology, Option<&
     let mut places = BTreeMap::new();
     for instance in draft.view.instances_of_plugin(&plugin.key()).iter().filter(|instance| instance.is_wanted()) {
         let Some(storage) = instance.fingerprint().and_then(|fingerprint| fingerprint.node.as_ref()) else { continue };
-        let can_be_asked = !is_local || instance.is_healthy_plugin();
+        let can_be_asked = !is_local || can_measure(instance);
         if can_be_asked && places.len() < MOST_POOLS && !places.contains_key(&storage.topology) {
             places.insert(storage.topology.clone(), is_local.then_some(&instance.spec.node));
         }
@@ -96,7 +104,8 @@ fn ask(draft: &mut Draft, plugin: &Plugin, place: &Topology, node: Option<&Name>
     let topology = if place.is_empty() { &[] } else { std::slice::from_ref(place) };
     let to = Route { node, spread: 0, topology, is_undo: false };
     let need = Need { feature: Feature::FreeSpace, action: "asking for free space".into() };
-    let serving = route(draft, plugin.name(), &to).ok().and_then(|instance| draft.view.node(&instance.spec.node));
+    let serving = route(draft, plugin.name(), &to).ok().filter(|instance| can_measure(instance));
+    let serving = serving.and_then(|instance| draft.view.node(&instance.spec.node));
     if serving.is_none_or(|node| need.check_agent(node).is_err()) {
         return false;
     }

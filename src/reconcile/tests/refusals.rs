@@ -79,7 +79,7 @@ fn a_corrected_id_for_a_node_is_taken_up_though_the_old_one_cannot_be_detached()
 
 fn with_free_space(free: [&str; 3]) -> World {
     let mut world = local_disks();
-    world.capabilities.insert(Capability::FreeSpace);
+
     world.free =
         ["a", "b", "c"].into_iter().zip(free).map(|(zone, free)| (zone.into(), free.parse().unwrap())).collect();
     world.run_plugin();

@@ -8,9 +8,9 @@ use super::transcript::Transcript;
 use crate::api::{
     Allocation, AllocationPhase, AllocationReport, AttachmentPhase, CallError, Capability, Code, ConditionType,
     ControllerCall, Cpu, Creation, DEFAULT_NAMESPACE, DiskId, Driver, Features, FieldError, Fingerprint, Hello, Job,
-    JobType, Key, Kind, Machine, Metadata, Method, Name, Object, PluginHealth, Reason, Record, Ref, Reply, Request,
-    Resources, Sensitive, Size, SnapshotId, Spec, Status, StorageNode, StorageNodeId, Strings, Timestamp, Txn, Uid,
-    VolumeReport, Wait, Write, digest, validate, validate_update,
+    JobType, Key, Kind, LaterCapability, Machine, Metadata, Method, Name, Object, PluginHealth, Reason, Record, Ref,
+    Reply, Request, Resources, Sensitive, Size, SnapshotId, Spec, Status, StorageNode, StorageNodeId, Strings,
+    Timestamp, Txn, Uid, VolumeReport, Wait, Write, digest, validate, validate_update,
 };
 use crate::reconcile::tests::VolumeSpec;
 use crate::reconcile::{self, CallState, Facts, Presence};
@@ -35,7 +35,7 @@ pub struct World {
     pub requests: Vec<ControllerCall>,
     /// Calls for these nodes or zones fail so, whatever `failures` says.
     pub refusals: BTreeMap<String, (Method, CallError)>,
-    /// The free space of each zone.
+    /// The free space of each zone, if the driver reports it.
     pub free: BTreeMap<String, Size>,
     /// The driver makes every disk in this zone, wherever it was asked for.
     pub makes_disks_in: Option<String>,
@@ -347,8 +347,13 @@ impl World {
         let node = Some(StorageNode { id: StorageNodeId::new(id), topology, max_volumes: self.max_volumes });
         // A driver's name is its task's command.
         let provider = allocation.spec.tasks[0].command[0].as_str().into();
-        let fingerprint =
-            Some(Fingerprint { provider, capabilities: self.capabilities.clone(), node, ..Fingerprint::default() });
+        let fingerprint = Some(Fingerprint {
+            provider,
+            capabilities: self.capabilities.clone(),
+            later_capabilities: (!self.free.is_empty()).then_some(LaterCapability::FreeSpace).into_iter().collect(),
+            node,
+            ..Fingerprint::default()
+        });
         let health =
             PluginHealth { healthy: phase == AllocationPhase::Running, fingerprint, ..PluginHealth::default() };
         let plugin = allocation.spec.plugin().map(|_| Box::new(health));

@@ -13,8 +13,8 @@ use crate::view::{View, global};
 const SAMPLED_NODES: usize = 256;
 const MOST_REQUISITES: usize = 16;
 const MOST_REFUSALS_KEPT: usize = 256;
-/// Once every place has refused, the others are tried again after this many attempts, which take about four minutes.
-const ATTEMPTS_PER_ROUND: u32 = 8;
+/// Once every place has refused, the others are tried again after this many attempts, which take about five minutes.
+const ATTEMPTS_PER_ROUND: u32 = 16;
 
 /// Where a copy must be made: beside its source, if the plugin's disks are local to nodes.
 pub fn source_topology<'a>(view: &'a View, key: &Key, spec: &VolumeSpec) -> &'a [Topology] {
@@ -136,6 +136,8 @@ pub fn note_refusal(volume: &mut Volume, place: &Topology) {
     let refused = &mut volume.status.refused_in;
     if !refused.contains(place) && refused.len() < MOST_REFUSALS_KEPT {
         refused.push(place.clone());
+        // The next place starts with short pauses of its own.
+        volume.status.call.retry.count = 0;
     } else if volume.status.call.retry.count.is_multiple_of(ATTEMPTS_PER_ROUND) {
         *refused = vec![place.clone()];
     }

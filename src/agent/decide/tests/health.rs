@@ -45,9 +45,14 @@ fn a_restart_stages_afresh_and_an_update_does_not() {
         if is_update {
             successor.spec.tasks = vec![crate::api::Task { command: vec!["new".into()], ..task("db") }].into();
         }
-        fixture.order(2, successor);
+        // The fixture's runtime knows tasks by name, and must not take the old one for the new.
+        fixture.holds.insert("stop db");
         fixture.order(1, stopped(consumer("db", "data")));
+        fixture.end("db", 0);
+        fixture.order(2, successor);
+        fixture.release();
         fixture.volume(11, attached("data", &[2]));
+        fixture.pass(1);
         fixture.did(&[&["stop db", "unpublish 11 for 1"], between, &["publish 11 for 2", "start db"]].concat());
     }
 }

@@ -71,5 +71,5 @@ fn a_readable_order_ends_the_wait() {
     assert_eq!(fixture.status(1), (AllocationPhase::Running, None));
     assert_eq!(volume_reason(&fixture, 11), None);
     fixture.order(1, stopped(consumer("db", "data")));
-    fixture.did(&["stop db", "unpublish 11 for 1"]);
+    fixture.did(&["stop db", "unpublish 11 for 1", "unstage 11"]);
 }
