@@ -34,6 +34,9 @@ pub struct NodeStatus {
     pub machine: Machine,
     /// Whether the node's agent is being heard, fenced or not.
     pub heartbeating: bool,
+    /// The agent dials, but no link lasts, so nothing is known of what runs on the node.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mute: bool,
     /// Since when the node has been silent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub silent_since: Option<Timestamp>,

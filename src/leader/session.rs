@@ -211,9 +211,9 @@ fn note_heard(state: &mut State, node: &Name, link: u64) -> Option<()> {
 fn hear(view: &View, state: &mut State, node: &Name, link: u64) -> Option<()> {
     note_heard(state, node, link)?;
     let presence = state.facts.nodes.get_mut(node)?;
-    let was_failing = presence.fault().is_some();
+    let was_mute = presence.is_mute();
     presence.mute_links = 0;
-    if was_failing && presence.fault().is_none() {
+    if was_mute {
         state.agenda.plan(Ref::new(Kind::Node, &global(node)));
         state.reachability_changed(view, node);
     }

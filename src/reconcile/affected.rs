@@ -230,7 +230,9 @@ fn node(view: &View, change: &Change, node: &Node, wakes: &mut impl Wakes) {
         reach_changed(view, change, wakes);
     }
     let allocations = view.allocations_on_node(&node.key());
-    if change.alters(|n: &Node| (&n.spec, n.is_deleting(), &n.metadata.labels, n.standing(), &n.status.machine)) {
+    if change.alters(|n: &Node| {
+        (&n.spec, n.is_deleting(), &n.metadata.labels, n.standing(), n.status.mute, &n.status.machine)
+    }) {
         everything_on_node(view, node.name(), wakes);
         for instance in allocations {
             plan_instances_with_same_id(view, instance, wakes);

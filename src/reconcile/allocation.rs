@@ -111,7 +111,7 @@ fn should_delay_status(draft: &mut Draft, allocation: &Allocation) -> bool {
 }
 
 fn mark_absent(allocation: &mut Allocation, absence: Absence) -> Wait {
-    if absence.standing != Standing::InMassSilence {
+    if !matches!(absence.standing, Standing::InMassSilence | Standing::Failing) {
         allocation.status.phase = AllocationPhase::Lost;
     }
     mark_unhealthy(allocation, &absence.wait);

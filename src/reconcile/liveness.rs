@@ -44,13 +44,18 @@ pub enum Verdict {
 }
 
 impl Presence {
-    /// Why the agent cannot do its work, although it is heard.
-    pub fn fault(&self) -> Option<&str> {
+    /// Whether the agent is heard only through its hellos, which carry no reports.
+    pub fn is_mute(&self) -> bool {
         /// An agent that hangs up at once takes about three seconds to dial this often.
         const MOST_MUTE_LINKS: u32 = 10;
+        self.mute_links >= MOST_MUTE_LINKS
+    }
+
+    /// Why the agent cannot do its work, although it is heard.
+    pub fn fault(&self) -> Option<&str> {
         let reported = self.machine.as_ref().and_then(|machine| machine.fault.as_deref());
         let never_links = "the agent keeps dialling, and no link lasts; its log says why";
-        reported.or((self.mute_links >= MOST_MUTE_LINKS).then_some(never_links))
+        reported.or(self.is_mute().then_some(never_links))
     }
 
     /// Whether the node is one of many that are expected to link again, after a mass silence or after an election.

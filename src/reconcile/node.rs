@@ -53,6 +53,7 @@ fn liveness(draft: &Draft, node: &mut Node, presence: Option<&Presence>) -> Resu
     let has_joined = !node.status.identity.is_empty();
     let verdict = presence.map_or(Verdict::Alive, |presence| presence.verdict);
     node.status.heartbeating = has_joined && verdict == Verdict::Alive;
+    node.status.mute = node.status.heartbeating && presence.is_some_and(Presence::is_mute);
     node.status.silent_since = presence.filter(|_| verdict != Verdict::Alive).map(|presence| {
         let silence = i64::try_from(draft.facts.uptime.saturating_sub(presence.heard).as_millis()).unwrap_or(0);
         node.status.silent_since.unwrap_or(Timestamp::from_millis(draft.now.millis() - silence))

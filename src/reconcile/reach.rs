@@ -21,9 +21,10 @@ pub fn absence(view: &View, node: &Name) -> Option<Absence> {
         return Some(Absence { standing: Standing::NeverJoined, wait });
     };
     match node.standing() {
-        Standing::Unjudged | Standing::Heard | Standing::Failing => None,
+        Standing::Unjudged | Standing::Heard => None,
+        Standing::Failing if !node.status.mute => None,
         // A fenced node that is still heard is not absent. It has to report that its tasks have stopped.
-        Standing::Fenced | Standing::FencedButHeard if node.status.heartbeating => None,
+        Standing::Fenced | Standing::FencedButHeard if node.status.heartbeating && !node.status.mute => None,
         standing => Some(Absence { standing, wait: node.status.conditions.unmet(ConditionType::Ready)?.on(target()) }),
     }
 }

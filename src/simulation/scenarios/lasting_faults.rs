@@ -91,6 +91,17 @@ fn a_node_whose_disk_hangs_or_is_full_is_not_ready_and_its_copies_start_elsewher
 }
 
 #[test]
+fn nothing_reads_ready_on_a_node_that_reboots_with_a_full_disk_and_so_cannot_link() {
+    play(Traits::PLAIN, async |site| {
+        let node = site.writer();
+        site.world.lock().machine(&node).ailments.add(Incident::AgentDiskFills);
+        site.world.lock().power_off(&node);
+        site.power_on(&node);
+        site.check_truth().await;
+    });
+}
+
+#[test]
 fn an_idle_node_finds_out_by_itself_that_its_disk_is_full() {
     play(Traits::PLAIN, async |site| {
         site.world.lock().machine("n2").ailments.add(Incident::AgentDiskFills);
