@@ -9,7 +9,7 @@ use tonic::Status;
 use super::Driver;
 use super::error::{Doing, Result, if_present};
 use super::host::loop_device::LoopDevice;
-use super::host::{copy, ext4, tree};
+use super::host::{copy, ext4, image, tree};
 use super::pool::{self, Backing, Held, Id, Kind, Volume};
 use crate::file_tree::remove_tree;
 
@@ -17,6 +17,20 @@ use crate::file_tree::remove_tree;
 const ATTEMPTS: usize = 5;
 
 impl Driver {
+    /// How much of the pool a copy of `source` takes at once.
+    pub(super) fn cost_of_copy(&self, source: &Held, backing: Backing, may_share: bool, to: &Held) -> Result<u64> {
+        let action = format_args!("measure {}", source.id);
+        let from = backing.data_in(&source.dir);
+        if may_share && copy::shares_blocks(&to.dir).doing(action)? {
+            return Ok(0);
+        }
+        match backing {
+            Backing::Folder => tree::survey(&from).map(|used| used.bytes),
+            Backing::Ext4 { .. } | Backing::Raw => image::data_bytes(&from),
+        }
+        .doing(action)
+    }
+
     pub(super) fn copy_snapshot(&self, source: &Held, backing: Backing, to: &Held) -> Result<()> {
         let to = backing.data_in(&to.dir);
         copy::copy(&backing.data_in(&source.dir), &to)
@@ -51,6 +65,10 @@ impl Driver {
             return Err(Status::failed_precondition(format!(
                 "{id} kept changing while it was copied, and only a mounted image can be paused; stop its writer"
             )));
+        }
+        if volume.allocated {
+            // While the copy shares its blocks, the source needs new ones for every write.
+            image::unshare(&to).doing(action)?;
         }
         make_durable(&to).doing(action)
     }

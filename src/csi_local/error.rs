@@ -18,6 +18,7 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
             let error = error.into();
             let code = match error.kind() {
                 ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Code::ResourceExhausted,
+                ErrorKind::Unsupported if error.raw_os_error().is_none() => Code::InvalidArgument,
                 ErrorKind::FileTooLarge => Code::OutOfRange,
                 ErrorKind::ResourceBusy | ErrorKind::PermissionDenied => Code::FailedPrecondition,
                 _ => Code::Internal,

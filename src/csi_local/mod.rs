@@ -1,10 +1,11 @@
 //! `berth csi-local`, the built-in CSI plugin, which keeps volumes in a folder called the pool.
 //!
-//! It may touch the generated CSI types and the file system. It stays away from the rest of Berth, to which it is a
-//! driver like any other.
+//! It may touch the generated CSI types, `Size` and the file system. It stays away from the rest of Berth, to which it
+//! is a driver like any other.
 //!
 //! `rpc` hands each call to a blocking method of [`Driver`], found in `provision`, `attach`, `snapshots` or `node`.
-//! Those keep their records in `pool` and act on the machine through `host`.
+//! Those keep their records in `pool` and act on the machine through `host`. `room` guards the pool's free space,
+//! and `repair` checks a file system before it is mounted.
 
 mod attach;
 mod capture;
@@ -13,7 +14,9 @@ mod host;
 mod node;
 mod pool;
 mod provision;
+mod repair;
 mod request;
+mod room;
 mod rpc;
 mod snapshots;
 #[cfg(test)]
@@ -21,12 +24,16 @@ mod tests;
 
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, bail};
 use host::Powers;
 use pool::Pool;
+use room::Room;
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
+
+use crate::api::Size;
 
 /// Runs the built-in CSI plugin. Start it as the task of a Job that has a `csiPlugin`.
 #[derive(Clone, Debug, clap::Args)]
@@ -38,6 +45,11 @@ pub struct Options {
     /// Each node has a pool of its own, and a volume stays on its node; otherwise all nodes must share one pool
     #[arg(long)]
     pub per_node: bool,
+
+    /// Free space that new volumes, growth and snapshots must leave in the pool [default: 5% of its file system, at
+    /// most 1Gi]
+    #[arg(long, value_name = "SIZE")]
+    pub reserve: Option<Size>,
 
     /// Socket to serve on; Berth sets this for plugin tasks
     #[arg(long, env = "CSI_ENDPOINT", value_name = "unix://PATH")]
@@ -65,11 +77,12 @@ impl Options {
     }
 }
 
-/// One instance of the plugin. All of its state is in the pool, so any number may share one.
+/// One instance of the plugin. All of its lasting state is in the pool, so any number may share one.
 struct Driver {
     pool: Pool,
     node: String,
     powers: Powers,
+    room: Room,
 }
 
 /// Serves CSI until SIGTERM or SIGINT, then finishes the work in hand. Mounts stay as they are.
@@ -82,12 +95,19 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         .context("cannot read the boot id; is /proc mounted?")?;
     let pool = Pool::open(&dir, &options.node, boot.trim(), options.per_node)
         .with_context(|| format!("cannot open the pool {}", dir.display()))?;
-    let driver = Driver { pool, node: options.node, powers: Powers::detect() };
+    let room = Room::new(options.reserve.map(Size::bytes));
+    let driver = Arc::new(Driver { pool, node: options.node, powers: Powers::detect(), room });
     driver.thaw_abandoned();
     match &driver.powers.images {
         Ok(()) => tracing::info!(pool = %dir.display(), "new volumes are disk images with enforced capacity"),
         Err(why) => tracing::warn!(pool = %dir.display(), "new volumes are folders without a size limit, as {why}"),
     }
+
+    let watcher = driver.clone();
+    std::thread::Builder::new()
+        .name("room".into())
+        .spawn(move || watcher.watch_room())
+        .context("cannot start the thread that watches the pool's space")?;
 
     let listener = listen(&options.endpoint).with_context(|| format!("cannot listen on {}", options.endpoint))?;
     let stop = async {

@@ -5,6 +5,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use tonic::Status;
@@ -12,9 +13,9 @@ use tonic::Status;
 use super::Driver;
 use super::capture::claim_image;
 use super::error::{Doing, Result};
-use super::host::loop_device::{LoopDevice, Release};
-use super::host::{Space, ext4, mount, tree};
-use super::pool::{Attachment, Backing, Held, Kind, Target, Volume};
+use super::host::loop_device::{self, LoopDevice, Release};
+use super::host::{Space, ext4, image, mount, tree};
+use super::pool::{self, Attachment, Backing, Held, Id, Kind, Target, Volume};
 use super::request::{Access, Range, absolute, required, signed};
 use crate::proto::csi;
 use crate::proto::csi::volume_capability::access_mode::Mode;
@@ -55,10 +56,11 @@ impl Driver {
             Backing::Raw => {
                 let image = volume.backing.data_in(&held.dir);
                 if self.device_of(&image).doing("look for a loop device")?.is_none() {
-                    attach_image(id, &image, Release::OnDetach)?;
+                    attach_image(id, &image, volume.allocated, Release::OnDetach)?;
                 }
             }
         }
+        refill(&held, &volume);
         Ok(csi::NodeStageVolumeResponse {})
     }
 
@@ -68,16 +70,22 @@ impl Driver {
         // A device that exists is reused: mounting one device twice is safe, two devices over one image are not.
         let device = match self.device_of(&image).doing("look for a loop device")? {
             Some(device) => device,
-            None => attach_image(&id, &image, Release::WhenUnused)?,
+            None => attach_image(&id, &image, volume.allocated, Release::WhenUnused)?,
         };
-        if has_outgrown_file_system(volume) && !device.is_mounted() {
-            let checked = device.refresh_size().and_then(|()| ext4::check(&device.path));
-            checked.doing(format_args!("check {id} before growing it"))?;
+        if !access.read_only() && !device.holds(staging) {
+            self.repair(held.id, &image, volume.capacity, &device)?;
+        }
+        // A reader's file system was not repaired above, and must not be for the sake of growth.
+        let is_damaged = || ext4::state(&device.path).is_ok_and(|state| state == ext4::State::Damaged);
+        if has_outgrown_file_system(volume) && !device.is_mounted() && !is_damaged() {
+            device.refresh_size().doing(format_args!("grow the device of {id}"))?;
+            ext4::check(&device.path).map_err(|error| self.beyond_repair(held.id, &image, &error))?;
             grow_file_system(held, volume, &device)?;
         }
         let action = format_args!("mount {id} at {}", staging.display());
         if !device.holds(staging) {
-            mount::ext4(&device.path, staging, &access.flags).map_err(explain_flags).doing(action)?;
+            let flags = if volume.allocated { access.flags.clone().keeping_blocks() } else { access.flags.clone() };
+            mount::ext4(&device.path, staging, &flags).map_err(explain_flags).doing(action)?;
         }
         fs::create_dir_all(staging.join(CONTENTS)).doing(action)
     }
@@ -105,6 +113,9 @@ impl Driver {
                 return Err(Status::failed_precondition(format!("{id} is still published at {}", target.display())));
             }
         }
+        // Only the path is kept, as a device that is open is not released.
+        let device = volume.allocated.then(|| self.device_of(&volume.backing.data_in(&held.dir)));
+        let device = device.and_then(|found| Some(found.ok()??.path));
         match volume.backing {
             Backing::Folder => {}
             Backing::Ext4 { .. } => mount::unmount(staging).doing(action)?,
@@ -114,6 +125,10 @@ impl Driver {
                 let devices = LoopDevice::all_of(&volume.backing.data_in(&held.dir)).doing(action)?;
                 devices.into_iter().try_for_each(LoopDevice::detach).doing(action)?;
             }
+        }
+        if let Some(device) = device {
+            // One that is left behind is used again for the next such image.
+            let _ = pool::patiently(|| loop_device::retire(&device));
         }
         if let Some(mine) = mine.filter(|mine| mine.staged.is_some()) {
             volume.attachments.insert(self.node.clone(), Attachment { staged: None, ..mine });
@@ -220,7 +235,25 @@ impl Driver {
                 ]
             }
         };
-        Ok(csi::NodeGetVolumeStatsResponse { usage, volume_condition: None })
+        let trouble = self.trouble(id, &volume, path)?;
+        let condition =
+            csi::VolumeCondition { abnormal: trouble.is_some(), message: trouble.unwrap_or_else(|| "healthy".into()) };
+        Ok(csi::NodeGetVolumeStatsResponse { usage, volume_condition: Some(condition) })
+    }
+
+    /// The worst that is wrong with a volume. The caller stores each new message, so it holds no figures.
+    fn trouble(&self, id: Id, volume: &Volume, path: &Path) -> Result<Option<String>> {
+        let shortage = self.shortage(id, volume)?;
+        if matches!(volume.backing, Backing::Ext4 { .. })
+            && ext4::has_recorded_errors(fs::metadata(path).doing("inspect volume_path")?.dev())
+        {
+            return Ok(Some(format!(
+                "its file system has errors, and may refuse writes; make sure that the pool {} has free space, and \
+                 then restart the job, as the file system is repaired when it is next mounted for writing",
+                self.pool.root().display()
+            )));
+        }
+        Ok(shortage)
     }
 
     pub(super) fn node_expand_volume(
@@ -249,6 +282,7 @@ impl Driver {
                     )));
                 }
                 grow_file_system(&held, &mut volume, &device)?;
+                refill(&held, &volume);
             }
         }
         Ok(csi::NodeExpandVolumeResponse { capacity_bytes: signed(volume.capacity) })
@@ -314,10 +348,27 @@ fn forget_lost_targets(attachment: &mut Attachment) -> Result<()> {
 }
 
 /// The device inherits the lock on the image, so no other machine can attach the image while the device exists.
-fn attach_image(id: &str, image: &Path, release: Release) -> Result<LoopDevice> {
+fn attach_image(id: &str, image: &Path, allocated: bool, release: Release) -> Result<LoopDevice> {
     let busy = || Status::failed_precondition(format!("another machine still has the image of {id} attached"));
     let claimed = claim_image(image).doing(format_args!("open the image of {id}"))?.ok_or_else(busy)?;
+    if allocated {
+        match LoopDevice::attach_without_discard(&claimed, release) {
+            Ok(device) => return Ok(device),
+            Err(error) => tracing::warn!(id, %error, "cannot switch discards off; do not run fstrim on this volume"),
+        }
+    }
     LoopDevice::attach(&claimed, release).doing(format_args!("attach {id} to a loop device"))
+}
+
+/// Gives an image that is allocated in full any blocks that it has lost. It works without them, so this only warns.
+fn refill(held: &Held, volume: &Volume) {
+    let path = volume.backing.data_in(&held.dir);
+    if volume.allocated
+        && image::unallocated(&path, volume.capacity).is_ok_and(|lost| lost > 0)
+        && let Err(error) = image::fill_holes(&path)
+    {
+        tracing::warn!(id = %held.id, %error, "cannot allocate an image in full again; free space in the pool");
+    }
 }
 
 /// Whether the volume has outgrown its file system.

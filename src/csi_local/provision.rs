@@ -1,15 +1,13 @@
 //! Creates, grows, lists and deletes volumes.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io;
-use std::path::Path;
+use std::fs;
 
 use tonic::Status;
 
 use super::Driver;
 use super::error::{Doing, Result};
-use super::host::{Space, copy, ext4};
+use super::host::{Space, copy, ext4, image};
 use super::pool::{Backing, Held, Id, Kind, Snapshot, Volume};
 use super::request::{Access, Range, missing, only_parameters, required, signed};
 use crate::proto::csi::{self, volume_content_source as content};
@@ -27,7 +25,6 @@ enum WantedBacking {
 
 impl WantedBacking {
     fn parse(parameters: &BTreeMap<String, String>) -> Result<WantedBacking> {
-        only_parameters(parameters, &["backing"])?;
         match parameters.get("backing").map(String::as_str) {
             None => Ok(WantedBacking::Any),
             Some("folder") => Ok(WantedBacking::Folder),
@@ -41,12 +38,31 @@ impl WantedBacking {
 struct Demands {
     accesses: Vec<Access>,
     wanted: WantedBacking,
+    /// Whether the parameter `allocation` is `full`. Without it, a copy is as its source, and any other is sparse.
+    allocated: Option<bool>,
 }
 
 impl Demands {
     fn parse(capabilities: &[csi::VolumeCapability], parameters: &BTreeMap<String, String>) -> Result<Demands> {
         let accesses = capabilities.iter().map(|capability| Access::parse(Some(capability))).collect::<Result<_>>()?;
-        Ok(Demands { accesses, wanted: WantedBacking::parse(parameters)? })
+        only_parameters(parameters, &["allocation", "backing"])?;
+        let allocated = match parameters.get("allocation").map(String::as_str) {
+            None => None,
+            Some("sparse") => Some(false),
+            Some("full") => Some(true),
+            Some(other) => {
+                return Err(Status::invalid_argument(format!("allocation is {other:?}; use sparse or full")));
+            }
+        };
+        Ok(Demands { accesses, wanted: WantedBacking::parse(parameters)?, allocated })
+    }
+
+    fn met_by_volume(&self, volume: &Volume, per_node: bool) -> Result<(), &'static str> {
+        self.met_by(volume.backing, per_node)?;
+        match self.allocated.is_none_or(|wanted| wanted == volume.allocated) {
+            true => Ok(()),
+            false => Err("the parameter `allocation` differs from the one that the volume was made with"),
+        }
     }
 
     fn met_by(&self, backing: Backing, per_node: bool) -> Result<(), &'static str> {
@@ -57,9 +73,20 @@ impl Demands {
             (WantedBacking::Folder, Backing::Ext4 { .. } | Backing::Raw) => {
                 Err("the parameter `backing` asks for a folder, but the data is an image")
             }
+            (_, Backing::Folder) if self.allocated == Some(true) => {
+                Err("`allocation: full` needs an image, but the data is a folder")
+            }
             _ => self.accesses.iter().try_for_each(|access| access.fits(backing, per_node)),
         }
     }
+}
+
+/// What a new volume is made as.
+#[derive(Clone, Copy)]
+struct Shape {
+    backing: Backing,
+    capacity: u64,
+    allocated: bool,
 }
 
 impl Driver {
@@ -84,67 +111,90 @@ impl Driver {
                 let same = found.name == name
                     && range.contains(found.capacity)
                     && found.source == source.map(|(_, id)| id)
-                    && demands.met_by(found.backing, self.pool.is_per_node()).is_ok();
+                    && demands.met_by_volume(&found, self.pool.is_per_node()).is_ok();
                 if !same {
                     return Err(Status::already_exists(format!("{name:?} exists with another size, mode or source")));
                 }
                 found
             }
             None => held.create(|| {
-                let (backing, capacity) = match &source {
+                let Shape { backing, capacity, allocated } = match &source {
                     None => self.make_empty(&held, &demands, range)?,
                     Some((kind, id)) => self.make_copy(&held, &demands, range, *kind, id)?,
                 };
-                tracing::info!(id = %held.id, name, capacity, ?backing, "created a volume");
+                self.check_reserve()?;
+                tracing::info!(id = %held.id, name, capacity, ?backing, allocated, "created a volume");
                 let source = source.map(|(_, id)| id);
-                Ok(Volume { name: name.to_owned(), capacity, backing, source, attachments: BTreeMap::new() })
+                Ok(Volume { name: name.to_owned(), capacity, backing, allocated, source, attachments: BTreeMap::new() })
             })?,
         };
+        self.room.note_change();
         Ok(csi::CreateVolumeResponse { volume: Some(self.describe(held.id, &volume)) })
     }
 
-    fn make_empty(&self, held: &Held, demands: &Demands, range: Range) -> Result<(Backing, u64)> {
+    fn make_empty(&self, held: &Held, demands: &Demands, range: Range) -> Result<Shape> {
         let mut backing = self.choose_backing(demands)?;
         let smallest = if matches!(backing, Backing::Ext4 { .. }) { ext4::MIN_SIZE } else { 1 };
         let unasked = if range.least == 0 { DEFAULT_CAPACITY.min(range.most) } else { 0 };
         let capacity = self.size_for(range, smallest.max(unasked))?;
+        let allocated = demands.allocated == Some(true);
+        let _claim = self.claim(match backing {
+            _ if allocated => capacity,
+            Backing::Ext4 { .. } => ext4::cost_of_format(capacity),
+            Backing::Folder | Backing::Raw => 0,
+        })?;
         let data = backing.data_in(&held.dir);
         let action = format_args!("create {}", data.display());
         if backing == Backing::Folder {
             fs::create_dir(&data).doing(action)?;
         } else {
-            copy::create_private(&data).and_then(|_| extend_image(&data, capacity)).doing(action)?;
+            copy::create_private(&data).and_then(|_| image::extend(&data, capacity)).doing(action)?;
         }
         if let Backing::Ext4 { formatted } = &mut backing {
-            ext4::format(&data).doing(action)?;
+            // mkfs fails in its own words when it runs out of space.
+            ext4::format(&data).doing(action).or_else(|failure| self.check_reserve().and(Err(failure)))?;
             *formatted = capacity;
         }
-        Ok((backing, capacity))
+        // This comes last, because mkfs discards the whole image.
+        if allocated {
+            image::fill_holes(&data).doing(action)?;
+        }
+        Ok(Shape { backing, capacity, allocated })
     }
 
-    fn make_copy(&self, held: &Held, demands: &Demands, range: Range, kind: Kind, id: &str) -> Result<(Backing, u64)> {
-        let admit = |backing, capacity| {
-            demands.met_by(backing, self.pool.is_per_node()).map_err(Status::invalid_argument)?;
-            self.size_for(range, capacity)
+    fn make_copy(&self, held: &Held, demands: &Demands, range: Range, kind: Kind, id: &str) -> Result<Shape> {
+        let admit = |source: &Held, from: Shape, may_share| -> Result<_> {
+            demands.met_by(from.backing, self.pool.is_per_node()).map_err(Status::invalid_argument)?;
+            let capacity = self.size_for(range, from.capacity)?;
+            let allocated = demands.allocated.unwrap_or(from.allocated);
+            let cost = if allocated { capacity } else { self.cost_of_copy(source, from.backing, may_share, held)? };
+            Ok((Shape { capacity, allocated, ..from }, self.claim(cost)?))
         };
-        let (backing, capacity) = match kind {
+        let (shape, _claim) = match kind {
             Kind::Snapshot => {
-                let (source, Snapshot { backing, capacity, .. }) = self.pool.hold_existing(id)?;
-                let capacity = admit(backing, capacity)?;
+                let (source, Snapshot { backing, capacity, allocated, .. }) = self.pool.hold_existing(id)?;
+                let admitted = admit(&source, Shape { backing, capacity, allocated }, true)?;
                 self.copy_snapshot(&source, backing, held)?;
-                (backing, capacity)
+                admitted
             }
             Kind::Volume => {
                 let (source, volume) = self.pool.hold_existing::<Volume>(id)?;
-                let capacity = admit(volume.backing, volume.capacity)?;
+                let Volume { backing, capacity, allocated, .. } = volume;
+                let admitted = admit(&source, Shape { backing, capacity, allocated }, !allocated)?;
                 self.copy_volume(&source, &volume, held)?;
-                (volume.backing, capacity)
+                admitted
             }
         };
-        if backing != Backing::Folder {
-            extend_image(&backing.data_in(&held.dir), capacity).doing(format_args!("grow {}", held.id))?;
+        let data = shape.backing.data_in(&held.dir);
+        if shape.backing != Backing::Folder {
+            image::extend(&data, shape.capacity).doing(format_args!("grow {}", held.id))?;
         }
-        Ok((backing, capacity))
+        if shape.allocated {
+            image::unshare(&data)
+                .and_then(|()| image::fill_holes(&data))
+                .doing(format_args!("allocate {}", held.id))?;
+        }
+        Ok(shape)
     }
 
     /// Chooses an image if this machine can make one and the caller can use it, and otherwise a folder.
@@ -154,7 +204,8 @@ impl Driver {
             false => (Backing::Ext4 { formatted: 0 }, self.powers.images),
         };
         let wants_folder = demands.wanted == WantedBacking::Folder || demands.accesses.iter().any(Access::multi_node);
-        let backing = if image == Backing::Raw || demands.wanted == WantedBacking::Image {
+        let needs_image = demands.wanted == WantedBacking::Image || demands.allocated == Some(true);
+        let backing = if image == Backing::Raw || needs_image {
             possible
                 .map_err(|why| Status::invalid_argument(format!("Block mode and images are out of reach, as {why}")))?;
             image
@@ -167,7 +218,7 @@ impl Driver {
         Ok(backing)
     }
 
-    /// Space is used only as data is written, so a volume is refused only if it is larger than the pool's whole disk.
+    /// A pool may be promised more than it has, but no volume can be larger than the pool's whole disk.
     fn size_for(&self, range: Range, floor: u64) -> Result<u64> {
         let size = range.at_least(floor)?;
         let total = self.space()?.total;
@@ -177,10 +228,6 @@ impl Driver {
         Ok(size)
     }
 
-    pub(super) fn space(&self) -> Result<Space> {
-        Space::of(self.pool.root()).doing("measure the pool")
-    }
-
     pub(super) fn delete_volume(&self, request: csi::DeleteVolumeRequest) -> Result<csi::DeleteVolumeResponse> {
         if let Some(id) = self.pool.parse(Kind::Volume, required("volume_id", &request.volume_id)?)? {
             let held = self.pool.hold(id)?;
@@ -188,6 +235,7 @@ impl Driver {
                 return Err(Status::failed_precondition(format!("{id} is still attached to node {node}")));
             }
             held.delete()?;
+            self.room.note_change();
             tracing::info!(%id, "deleted a volume");
         }
         Ok(csi::DeleteVolumeResponse {})
@@ -208,10 +256,17 @@ impl Driver {
                 )));
             }
             volume.capacity = self.size_for(range, volume.capacity)?;
-            if volume.backing != Backing::Folder {
-                extend_image(&volume.backing.data_in(&held.dir), volume.capacity).doing(format_args!("grow {id}"))?;
+            let data = volume.backing.data_in(&held.dir);
+            let action = format_args!("grow {id}");
+            let cost = if volume.allocated { image::unallocated(&data, volume.capacity).doing(action)? } else { 0 };
+            let _claim = self.claim(cost)?;
+            if volume.allocated {
+                image::extend_in_full(&data, volume.capacity).doing(action)?;
+            } else if volume.backing != Backing::Folder {
+                image::extend(&data, volume.capacity).doing(action)?;
             }
             held.write(&volume)?;
+            self.room.note_change();
         }
         Ok(csi::ControllerExpandVolumeResponse {
             capacity_bytes: signed(volume.capacity),
@@ -235,7 +290,7 @@ impl Driver {
         let (_, volume) = self.pool.get::<Volume>(&volume_id)?;
         let verdict = Demands::parse(&volume_capabilities, &parameters)
             .map_err(|refusal| refusal.message().to_owned())
-            .and_then(|demands| Ok(demands.met_by(volume.backing, self.pool.is_per_node())?));
+            .and_then(|demands| Ok(demands.met_by_volume(&volume, self.pool.is_per_node())?));
         let confirmed =
             csi::validate_volume_capabilities_response::Confirmed { volume_context, volume_capabilities, parameters };
         Ok(csi::ValidateVolumeCapabilitiesResponse {
@@ -256,13 +311,14 @@ impl Driver {
 
     pub(super) fn get_capacity(&self, request: csi::GetCapacityRequest) -> Result<csi::GetCapacityResponse> {
         let demands = Demands::parse(&request.volume_capabilities, &request.parameters);
-        let possible = demands.and_then(|demands| self.choose_backing(&demands)).is_ok()
-            && request.accessible_topology.is_none_or(|topology| self.serves(&topology));
-        let space = if possible { self.space()? } else { Space::default() };
-        Ok(csi::GetCapacityResponse {
-            available_capacity: signed(space.available),
-            maximum_volume_size: Some(signed(space.total)),
-        })
+        let demands = demands.ok().filter(|demands| {
+            self.choose_backing(demands).is_ok()
+                && request.accessible_topology.is_none_or(|topology| self.serves(&topology))
+        });
+        let space = if demands.is_some() { self.space()? } else { Space::default() };
+        let free = self.room.free(&space);
+        let largest = if demands.is_some_and(|demands| demands.allocated == Some(true)) { free } else { space.total };
+        Ok(csi::GetCapacityResponse { available_capacity: signed(free), maximum_volume_size: Some(signed(largest)) })
     }
 
     /// Where this instance's volumes can be used; `None` for anywhere.
@@ -288,12 +344,4 @@ impl Driver {
             accessible_topology: self.topology().into_iter().collect(),
         }
     }
-}
-
-/// Never shortens the image. A crash may have left it longer than its record says, and a file
-/// system may span all of it.
-fn extend_image(path: &Path, capacity: u64) -> io::Result<()> {
-    let image = File::options().write(true).open(path)?;
-    image.set_len(capacity.next_multiple_of(4096).max(image.metadata()?.len()))?;
-    image.sync_all()
 }

@@ -22,8 +22,8 @@ struct Service {
     slots: Arc<Semaphore>,
 }
 
-pub async fn serve(driver: Driver, listener: UnixListener, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-    let service = Service { driver: Arc::new(driver), slots: Arc::new(Semaphore::new(MAX_CALLS as usize)) };
+pub async fn serve(driver: Arc<Driver>, listener: UnixListener, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+    let service = Service { driver, slots: Arc::new(Semaphore::new(MAX_CALLS as usize)) };
     let server = tonic::transport::Server::builder()
         .add_service(identity_server::IdentityServer::new(service.clone()))
         .add_service(controller_server::ControllerServer::new(service.clone()))
@@ -173,9 +173,14 @@ impl Driver {
     fn node_get_capabilities(&self) -> csi::NodeGetCapabilitiesResponse {
         use csi::node_service_capability::rpc::Type as Can;
         use csi::node_service_capability::{Rpc, Type};
-        let capabilities =
-            [Can::StageUnstageVolume, Can::GetVolumeStats, Can::ExpandVolume, Can::SingleNodeMultiWriter]
-                .map(|can| csi::NodeServiceCapability { r#type: Some(Type::Rpc(Rpc { r#type: can.into() })) });
+        let capabilities = [
+            Can::StageUnstageVolume,
+            Can::GetVolumeStats,
+            Can::VolumeCondition,
+            Can::ExpandVolume,
+            Can::SingleNodeMultiWriter,
+        ]
+        .map(|can| csi::NodeServiceCapability { r#type: Some(Type::Rpc(Rpc { r#type: can.into() })) });
         csi::NodeGetCapabilitiesResponse { capabilities: capabilities.into() }
     }
 

@@ -21,11 +21,21 @@ impl Driver {
             Some(found) => return Err(Status::already_exists(format!("{name:?} is a snapshot of {}", found.volume))),
             None => held.create(|| {
                 let (source, volume) = self.pool.hold_existing::<Volume>(volume_id)?;
+                let _claim = self.claim(self.cost_of_copy(&source, volume.backing, !volume.allocated, &held)?)?;
                 let taken = SystemTime::now();
                 self.copy_volume(&source, &volume, &held)?;
+                self.check_reserve()?;
+                self.room.note_change();
                 tracing::info!(id = %held.id, name, volume = volume_id, "took a snapshot");
-                let Volume { capacity, backing, .. } = volume;
-                Ok(Snapshot { name: name.to_owned(), volume: volume_id.to_owned(), capacity, backing, taken })
+                let Volume { capacity, backing, allocated, .. } = volume;
+                Ok(Snapshot {
+                    name: name.to_owned(),
+                    volume: volume_id.to_owned(),
+                    capacity,
+                    backing,
+                    allocated,
+                    taken,
+                })
             })?,
         };
         Ok(csi::CreateSnapshotResponse { snapshot: Some(describe(held.id, snapshot)) })
@@ -34,6 +44,7 @@ impl Driver {
     pub(super) fn delete_snapshot(&self, request: csi::DeleteSnapshotRequest) -> Result<csi::DeleteSnapshotResponse> {
         if let Some(id) = self.pool.parse(Kind::Snapshot, required("snapshot_id", &request.snapshot_id)?)? {
             self.pool.hold(id)?.delete()?;
+            self.room.note_change();
             tracing::info!(%id, "deleted a snapshot");
         }
         Ok(csi::DeleteSnapshotResponse {})

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, SeekFrom, Timespec, Timestamps, XattrFlags};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
 use rustix::io::Errno;
 
 use super::tree::{self, Entry, Visit};
@@ -49,6 +49,17 @@ pub fn reflink(from: &Path, to: &Path) -> io::Result<bool> {
     Ok(shared)
 }
 
+/// Whether the file system of `dir`, which must be the caller's own, can share blocks between files.
+pub fn shares_blocks(dir: &Path) -> io::Result<bool> {
+    let [from, to] = ["probe.from", "probe.to"].map(|name| dir.join(name));
+    create_private(&from)?;
+    let shared = reflink(&from, &to)?;
+    if shared {
+        fs::remove_file(to)?;
+    }
+    fs::remove_file(from).map(|()| shared)
+}
+
 pub fn create_private(path: &Path) -> io::Result<File> {
     File::options().write(true).create_new(true).mode(0o600).open(path)
 }
@@ -68,20 +79,10 @@ fn copy_contents(mut from: &File, mut to: &File, length: u64) -> io::Result<()> 
     if rustix::fs::ioctl_ficlone(to, from).is_ok() {
         return Ok(());
     }
-    let mut end = 0;
-    while end < length {
-        let start = match rustix::fs::seek(from, SeekFrom::Data(end)) {
-            Err(Errno::NXIO) => break,
-            start => start?,
-        };
-        end = match rustix::fs::seek(from, SeekFrom::Hole(start)) {
-            // The file has just been truncated.
-            Err(Errno::NXIO) => break,
-            end => end?,
-        };
-        from.seek(io::SeekFrom::Start(start))?;
-        to.seek(io::SeekFrom::Start(start))?;
-        io::copy(&mut from.take(end - start), &mut to)?;
+    for data in super::image::data_ranges(from)? {
+        from.seek(io::SeekFrom::Start(data.start))?;
+        to.seek(io::SeekFrom::Start(data.start))?;
+        io::copy(&mut from.take(data.end - data.start), &mut to)?;
     }
     to.set_len(length)
 }

@@ -2,6 +2,7 @@
 
 pub mod copy;
 pub mod ext4;
+pub mod image;
 pub mod loop_device;
 pub mod mount;
 pub mod tree;

@@ -38,6 +38,13 @@ impl Flags {
         parsed
     }
 
+    /// These flags, without what makes ext4 punch holes in its image: discards, and the zeroing of inode tables, which
+    /// are zero already. The last of two opposite flags wins.
+    pub fn keeping_blocks(mut self) -> Flags {
+        self.for_file_system.extend(["nodiscard".into(), "noinit_itable".into()]);
+        self
+    }
+
     pub fn needs_own_file_system(&self) -> bool {
         !self.for_file_system.is_empty()
     }
@@ -94,10 +101,17 @@ pub fn withdraw(target: &Path) -> io::Result<()> {
 }
 
 pub fn unmount(path: &Path) -> io::Result<()> {
-    if is_mount(path)? {
-        rustix::mount::unmount(path, UnmountFlags::NOFOLLOW)?;
+    if !is_mount(path)? {
+        return Ok(());
     }
-    Ok(())
+    // A tool that another call is starting has copies of this process's open files for a moment.
+    for _ in 0..20 {
+        match rustix::mount::unmount(path, UnmountFlags::NOFOLLOW) {
+            Err(rustix::io::Errno::BUSY) => std::thread::sleep(std::time::Duration::from_millis(25)),
+            outcome => return Ok(outcome?),
+        }
+    }
+    Ok(rustix::mount::unmount(path, UnmountFlags::NOFOLLOW)?)
 }
 
 pub fn is_mount(path: &Path) -> io::Result<bool> {

@@ -3,6 +3,7 @@
 //! ```text
 //! pool.json                  the format's version, and the node that owns a per-node pool
 //! locks                      see `lock`
+//! spare                      space that is given up when a record cannot be written otherwise
 //! nodes/<hash>               a node that has opened this pool
 //! frozen/<hash>/<id>         a link to a file system that this node froze and has yet to thaw
 //! volumes/<id>/record.json   likewise under snapshots/
@@ -29,7 +30,7 @@ pub use lock::patiently;
 use lock::{Lock, Sharing};
 pub use record::{Attachment, Backing, Record, Snapshot, Target, Volume};
 use serde::{Deserialize, Serialize};
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::error::{Doing, Result, if_present};
 use crate::file_tree::remove_tree;
@@ -38,6 +39,9 @@ const FORMAT: u32 = 1;
 const HEADER: &str = "pool.json";
 const RECORD: &str = "record.json";
 const USED: &str = "used";
+const SPARE: &str = "spare";
+const SPARE_BYTES: u64 = 256 << 10;
+const SPARE_STEP: u64 = 16 << 10;
 
 #[derive(Serialize, Deserialize)]
 struct Header {
@@ -91,12 +95,28 @@ impl Pool {
         {
             make_dir(&dir)?;
         }
-        fs::write(pool.node_file(node), node)?;
+        // An instance has to start on a full pool too.
+        if !pool.node_file(node).try_exists()? {
+            fs::write(pool.node_file(node), node)?;
+        }
         Ok(pool)
     }
 
     pub fn root(&self) -> &Path {
         &self.root
+    }
+
+    pub fn check_is_there(&self) -> Result<()> {
+        check_header(&self.root)
+    }
+
+    /// Sets a little space aside, so that volumes can be unmounted, detached and deleted in a pool that has none left.
+    pub fn keep_spare(&self) {
+        let path = self.root.join(SPARE);
+        if !fs::metadata(&path).is_ok_and(|spare| spare.len() == SPARE_BYTES) {
+            // If this fails, the next survey tries again.
+            let _ = fs::write(&path, vec![0xff; SPARE_BYTES as usize]);
+        }
     }
 
     pub fn is_per_node(&self) -> bool {
@@ -170,13 +190,8 @@ impl Pool {
         if start.is_none() && !token.is_empty() {
             return Err(Status::aborted("starting_token is not one that this plugin gave out"));
         }
-        let mut ids = Vec::new();
-        for entry in fs::read_dir(self.kind_dir(R::KIND)).doing("list the pool")? {
-            ids.extend(Id::parse(R::KIND, &entry.doing("list the pool")?.file_name().to_string_lossy()));
-        }
-        ids.sort();
         let mut page = Vec::new();
-        for id in ids.into_iter().filter(|id| Some(*id) >= start) {
+        for id in self.ids(R::KIND)?.into_iter().filter(|id| Some(*id) >= start) {
             let Some(record) = read_record(&self.dir(id))?.filter(|record| wanted(id, record)) else { continue };
             if limit > 0 && page.len() == limit {
                 return Ok((page, id.to_string()));
@@ -184,6 +199,16 @@ impl Pool {
             page.push((id, record));
         }
         Ok((page, String::new()))
+    }
+
+    /// The ids that have a folder, in order. Some may have no record.
+    pub fn ids(&self, kind: Kind) -> Result<Vec<Id>> {
+        let mut ids = Vec::new();
+        for entry in fs::read_dir(self.kind_dir(kind)).doing("list the pool")? {
+            ids.extend(Id::parse(kind, &entry.doing("list the pool")?.file_name().to_string_lossy()));
+        }
+        ids.sort();
+        Ok(ids)
     }
 
     pub fn dir(&self, id: Id) -> PathBuf {
@@ -213,8 +238,22 @@ impl Held {
 
     /// Changes the record, and marks the volume as used. No volume reaches a task without a change to its record.
     pub fn write(&self, record: &impl Record) -> Result<()> {
-        File::create(self.dir.join(USED)).doing(format_args!("mark {} as used", self.id))?;
-        self.replace_record(record)
+        loop {
+            let marked = File::create(self.dir.join(USED)).doing(format_args!("mark {} as used", self.id));
+            match marked.and_then(|_| self.replace_record(record)) {
+                Err(status) if status.code() == Code::ResourceExhausted && self.spend_spare().unwrap_or(false) => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Gives up part of the spare space, as a task's writes may take it first. Returns false if none is left.
+    fn spend_spare(&self) -> io::Result<bool> {
+        let spare = File::options().write(true).open(root_of(&self.dir).join(SPARE))?;
+        let length = spare.metadata()?.len();
+        spare.set_len(length.saturating_sub(SPARE_STEP))?;
+        // A journalling file system frees the blocks only once it has committed.
+        spare.sync_all().map(|()| length > 0)
     }
 
     fn replace_record(&self, record: &impl Record) -> Result<()> {
@@ -240,7 +279,7 @@ impl Held {
 
     pub fn delete(&self) -> Result<()> {
         let action = format_args!("delete {}", self.id);
-        check_pool_is_there(&self.dir)?;
+        check_header(root_of(&self.dir))?;
         for file in [USED, RECORD] {
             if if_present(fs::remove_file(self.dir.join(file))).doing(action)?.is_some() {
                 sync(&self.dir).doing(action)?;
@@ -286,7 +325,7 @@ fn read_record<R: Record>(dir: &Path) -> Result<Option<R>> {
     if let Some(bytes) = if_present(fs::read(&path)).doing(action)? {
         return serde_json::from_slice(&bytes).doing(action).map(Some);
     }
-    check_pool_is_there(dir)?;
+    check_header(root_of(dir))?;
     if dir.join(USED).try_exists().doing(action)? {
         return Err(Status::internal(format!(
             "{} is missing, and its volume has been used; put the file back, or move the data that you need out of \
@@ -297,10 +336,14 @@ fn read_record<R: Record>(dir: &Path) -> Result<Option<R>> {
     Ok(None)
 }
 
+fn root_of(dir: &Path) -> &Path {
+    dir.ancestors().nth(2).unwrap_or(dir)
+}
+
 /// Checks for the pool's header. If the pool's file system were unmounted, every volume would seem
 /// to have been deleted.
-fn check_pool_is_there(dir: &Path) -> Result<()> {
-    let header = dir.ancestors().nth(2).unwrap_or(dir).join(HEADER);
+fn check_header(root: &Path) -> Result<()> {
+    let header = root.join(HEADER);
     match fs::metadata(&header) {
         Ok(_) => Ok(()),
         Err(error) => Err(Status::internal(format!("cannot read {}: {error}; is the pool mounted?", header.display()))),

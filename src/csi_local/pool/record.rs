@@ -31,6 +31,9 @@ pub struct Volume {
     pub name: String,
     pub capacity: u64,
     pub backing: Backing,
+    /// Whether the image has blocks for all of its capacity.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub allocated: bool,
     /// The id of the snapshot or volume that this one began as a copy of.
     pub source: Option<String>,
     /// The attachments, by node name.
@@ -64,6 +67,9 @@ pub struct Snapshot {
     pub volume: String,
     pub capacity: u64,
     pub backing: Backing,
+    /// Whether its volume was allocated in full. The snapshot itself never is.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub allocated: bool,
     pub taken: SystemTime,
 }
 

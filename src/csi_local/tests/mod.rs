@@ -2,10 +2,13 @@
 
 mod folders;
 mod needs_root;
+mod room;
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use rustix::mount::UnmountFlags;
 use tempfile::TempDir;
 use tonic::Code;
 
@@ -13,6 +16,7 @@ use super::Driver;
 use super::error::Result;
 use super::host::{Powers, mount};
 use super::pool::Pool;
+use super::room::Room;
 use crate::proto::csi::volume_capability::access_mode::Mode;
 use crate::proto::csi::volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume};
 use crate::proto::csi::{self, volume_content_source as content};
@@ -44,7 +48,8 @@ impl Site {
         let pool = Pool::open(&self.path("pool"), name, boot, false).expect("the pool opens");
         Node {
             site: self,
-            driver: Driver { pool, node: name.into(), powers },
+            driver: Driver { pool, node: name.into(), powers, room: Room::default() },
+            parameters: BTreeMap::new(),
             capability: filesystem(Mode::SingleNodeWriter, &[]),
         }
     }
@@ -53,12 +58,14 @@ impl Site {
 impl Drop for Site {
     fn drop(&mut self) {
         for entry in fs::read_dir(self.path("mounts")).into_iter().flatten().flatten() {
-            let _ = mount::unmount(&entry.path());
+            // A child that another test is starting may have a file open here for a moment.
+            let _ = rustix::mount::unmount(entry.path(), UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
         }
         for entry in fs::read_dir(self.path("pool/volumes")).into_iter().flatten().flatten() {
             let devices = super::host::loop_device::LoopDevice::all_of(&entry.path().join("disk.img"));
             devices.into_iter().flatten().for_each(|device| drop(device.detach()));
         }
+        let _ = rustix::mount::unmount(self.path("pool"), UnmountFlags::DETACH);
     }
 }
 
@@ -67,6 +74,7 @@ struct Node<'a> {
     site: &'a Site,
     driver: Driver,
     capability: csi::VolumeCapability,
+    parameters: BTreeMap<String, String>,
 }
 
 fn capability(mode: Mode, access_type: AccessType) -> csi::VolumeCapability {
@@ -99,6 +107,32 @@ impl Node<'_> {
         Node { capability, ..self }
     }
 
+    fn with(mut self, parameter: &str, value: &str) -> Self {
+        self.parameters.insert(parameter.into(), value.into());
+        self
+    }
+
+    fn reserving(mut self, bytes: i64) -> Self {
+        self.driver.room = Room::new(Some(bytes.unsigned_abs()));
+        self
+    }
+
+    fn capacity(&self) -> Result<csi::GetCapacityResponse> {
+        self.driver.get_capacity(csi::GetCapacityRequest { parameters: self.parameters.clone(), ..Default::default() })
+    }
+
+    /// The message of an abnormal condition, or nothing.
+    fn warning(&self, id: &str, path: &Path) -> Result<String> {
+        let request =
+            csi::NodeGetVolumeStatsRequest { volume_id: id.into(), volume_path: text(path), ..Default::default() };
+        let condition = self.driver.node_get_volume_stats(request)?.volume_condition.expect("a condition");
+        Ok(if condition.abnormal { condition.message } else { String::new() })
+    }
+
+    fn clone_of(&self, name: &str, size: i64, id: &str) -> Result<String> {
+        self.create_from(name, size, Some(content::Type::Volume(content::VolumeSource { volume_id: id.into() })))
+    }
+
     fn create(&self, name: &str, size: i64) -> Result<String> {
         self.create_from(name, size, None)
     }
@@ -112,6 +146,7 @@ impl Node<'_> {
             name: name.into(),
             capacity_range: at_least(size),
             volume_capabilities: vec![self.capability.clone()],
+            parameters: self.parameters.clone(),
             volume_content_source: source.map(|source| csi::VolumeContentSource { r#type: Some(source) }),
             ..Default::default()
         })?;
