@@ -227,8 +227,18 @@ impl EventLoop {
                 let allocations = self.node.allocations().collect();
                 let boot = api::short_digest(&self.context.parts.host.boot_id(), 16);
                 let displaced = self.standing == Standing::AwaitingWelcome;
-                let _ =
-                    reply.send(Hello { node: name, key, boot, displaced, machine: self.machine(), held, allocations });
+                let volumes_folder = self.context.config.layout.volumes.to_string_lossy();
+                let replaced_in_place = displaced && self.node.is_from_same_path_and_boot(&volumes_folder);
+                let _ = reply.send(Hello {
+                    node: name,
+                    key,
+                    boot,
+                    displaced,
+                    replaced_in_place,
+                    machine: self.machine(),
+                    held,
+                    allocations,
+                });
             }
             Input::Welcome { term, up, verdict } => drop(verdict.send(self.welcome(term, up).await)),
             Input::Unlinked => {

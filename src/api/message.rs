@@ -29,6 +29,9 @@ pub struct Hello {
     /// the new location.
     #[serde(default, skip_serializing_if = "is_default")]
     pub displaced: bool,
+    /// The data folder is displaced, but has the same path on the same running machine, as after a move to another disk.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub replaced_in_place: bool,
     pub machine: Machine,
     /// Every attachment in the journal. After a restore, the records may not know them.
     pub held: Vec<HeldVolume>,

@@ -86,7 +86,12 @@ fn identify(view: &View, state: &mut State, hello: &Hello, heartbeat: Duration) 
     let node = reconcile::node_with_key(view, hello)?;
     let presence = state.facts.nodes.entry(hello.node.clone()).or_default();
     let knew_of_clone = presence.contenders.iter().any(reconcile::Contender::is_proven_clone);
-    let now = reconcile::Circumstances { uptime: state.facts.uptime, heartbeat, is_recovering: view.is_recovering() };
+    let now = reconcile::Circumstances {
+        uptime: state.facts.uptime,
+        heartbeat,
+        is_recovering: view.is_recovering(),
+        holds_volumes: !view.attachments_on_node(&node.key()).is_empty(),
+    };
     let recognition = reconcile::identify(node, presence, hello, now);
     if matches!(recognition, Recognition::Clone { .. }) {
         if !knew_of_clone {
@@ -107,12 +112,16 @@ async fn keep_hearing(leader: &Leader, hello: &Hello) -> Infallible {
 }
 
 fn note_waiting(view: &View, leader: &Leader, hello: &Hello) {
-    let facts = &mut leader.state().facts;
+    let State { facts, agenda, .. } = &mut *leader.state();
     if let Some(node) = reconcile::node_with_key(view, hello)
         && let Some(presence) = facts.nodes.get_mut(&hello.node)
         && !reconcile::is_known_clone(node, presence, hello, view.is_recovering())
     {
         presence.heard = facts.uptime;
+        // The wait for `detachAfter` begins again.
+        if presence.verdict != Verdict::Alive {
+            reconcile::everything_on_node(view, &hello.node, agenda);
+        }
     }
 }
 

@@ -31,6 +31,8 @@ pub struct Contender {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Recognition {
     Owner,
+    /// The owner's data folder has been moved to another disk of the same machine.
+    Moved,
     /// The node's link may still be alive. The next few heartbeats will tell.
     Undecided,
     Clone {
@@ -47,6 +49,8 @@ pub struct Circumstances {
     pub heartbeat: Duration,
     /// The records were restored from a backup, which may have been taken before the data folder was moved.
     pub is_recovering: bool,
+    /// The node has an Attachment.
+    pub holds_volumes: bool,
 }
 
 /// Judges an agent that has the key of `node`, and notes it in `presence` unless it is the owner.
@@ -67,6 +71,11 @@ pub fn identify(node: &Node, presence: &mut Presence, hello: &Hello, now: Circum
         return Recognition::Owner;
     }
 
+    // The folder could be an old copy, whose journal lacks a mount. That can harm no disk on a node that has none.
+    let has_no_disk_at_stake = !now.holds_volumes && !now.is_recovering && hello.held.is_empty();
+    if is_known_clone && hello.replaced_in_place && !presence.linked && has_no_disk_at_stake {
+        return Recognition::Moved;
+    }
     // An agent hangs up after two heartbeats without an answer, so a link that is quiet for longer is dead.
     let link_may_be_alive = presence.linked && now.uptime < presence.link_heard + now.heartbeat * 2;
     // A dead link may still deliver messages that were in transit, but not a whole heartbeat after the other agent
@@ -174,6 +183,7 @@ mod tests {
             key: Sensitive::new("k"),
             boot: boot.into(),
             displaced: false,
+            replaced_in_place: false,
             machine,
             held: vec![],
             allocations: vec![],
@@ -185,13 +195,19 @@ mod tests {
         node: Node,
         presence: Presence,
         is_recovering: bool,
+        holds_volumes: bool,
     }
 
     impl Leader {
         fn new(linked: bool) -> Self {
             let mut node = Node::new(&Key::global("a"), NodeSpec::default());
             node.status.machine.place = "here".into();
-            Self { node, is_recovering: false, presence: Presence { linked, boot: "1".into(), ..Presence::default() } }
+            Self {
+                node,
+                is_recovering: false,
+                holds_volumes: false,
+                presence: Presence { linked, boot: "1".into(), ..Presence::default() },
+            }
         }
 
         fn dialled(&mut self, second: u64, place: &str, boot: &str) -> Recognition {
@@ -205,7 +221,7 @@ mod tests {
                 &self.node,
                 &mut self.presence,
                 hello,
-                Circumstances { uptime, heartbeat: HEARTBEAT, is_recovering },
+                Circumstances { uptime, heartbeat: HEARTBEAT, is_recovering, holds_volumes: self.holds_volumes },
             )
         }
     }
@@ -291,5 +307,15 @@ mod tests {
         leader.presence.linked = false;
         assert_eq!(leader.dialled(5, "here", "2"), Recognition::Clone { runs_elsewhere: true });
         assert_eq!(leader.dialled(5, "here", "1"), Recognition::Owner);
+    }
+
+    #[test]
+    fn a_folder_that_was_replaced_in_place_keeps_its_node_only_if_no_link_and_no_volume_is_at_stake() {
+        let moved = Hello { displaced: true, replaced_in_place: true, ..hello("new disk", "1") };
+        for (linked, holds_volumes) in [(false, false), (true, false), (false, true)] {
+            let mut leader = Leader { holds_volumes, ..Leader::new(linked) };
+            let is_accepted = leader.greeted(1, &moved) == Recognition::Moved;
+            assert_eq!(is_accepted, !linked && !holds_volumes);
+        }
     }
 }

@@ -53,6 +53,12 @@ pub fn admit(
     let is_fenced = view.node(name).is_some_and(|node| node.spec.fenced);
     match recognition {
         Some(Recognition::Owner) => Ok(view.node(name).and_then(|node| on_return(node))),
+        Some(Recognition::Moved) => Ok(view.node(name).map(|stored| {
+            let mut node = Node::clone(stored);
+            node.status.refused_copies.clear();
+            take_machine(&mut node, &hello.machine);
+            node
+        })),
         Some(Recognition::Undecided) => Err(format!("node {name} has a link that may still be alive").into()),
         Some(Recognition::Clone { runs_elsewhere }) if !is_fenced => Err(Refusal {
             message: format!(

@@ -68,7 +68,10 @@ impl Presence {
         let (Some(Object::Node(old)), Some(Object::Node(new))) = (&change.old, &change.new) else { return };
         let has_moved = old.status.machine.place != new.status.machine.place
             || old.status.refused_copies.len() > new.status.refused_copies.len();
-        if has_moved && old.spec.fenced && !new.spec.fenced {
+        let has_taken_name = old.spec.fenced && !new.spec.fenced;
+        let is_on_another_disk =
+            !self.linked && self.machine.as_ref().is_some_and(|it| it.place != new.status.machine.place);
+        if has_moved && (has_taken_name || is_on_another_disk) {
             self.machine = Some(new.status.machine.clone());
             self.contenders.clear();
         }

@@ -155,6 +155,7 @@ fn adopt(draft: &mut Draft, snapshot: &mut Snapshot, plugin: &Name, id: Snapshot
 
 fn origin(draft: &mut Draft, snapshot: &Snapshot) -> Result<SnapshotOrigin, Wait> {
     let key = snapshot.key().sibling(&snapshot.spec.volume.clone().unwrap_or_default());
+    draft.watch(Topic::Record(Ref::new(Kind::Volume, &key)));
     let volume = draft.view.volumes.get(&key).ok_or_else(|| {
         Wait::new(Reason::VolumeMissing, format!("spec.volume: volume {} does not exist", key.name))
             .on(Ref::new(Kind::Volume, &key))

@@ -100,6 +100,7 @@ impl SimulatedNode {
         Hello {
             boot: Name::default(),
             displaced: false,
+            replaced_in_place: false,
             node: self.name.clone(),
             key,
             machine,

@@ -24,6 +24,8 @@ pub struct NodeState {
     pub(super) unreported: BTreeSet<Subject>,
     /// The subjects whose latest orders could not be read, each with its record's key.
     pub(super) unreadable: BTreeMap<Subject, Key>,
+    /// The journal that this process began with was written since the machine last started.
+    pub(super) is_of_this_boot: bool,
     /// This process has received complete orders from a leader.
     pub(super) heard: bool,
     pub(super) received: OrdersReceived,

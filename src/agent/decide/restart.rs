@@ -25,7 +25,8 @@ impl NodeState {
                 Entry::Endpoints(..) => {}
             }
         }
-        if std::mem::replace(&mut node.entry.boot, boot.into()) != boot {
+        node.is_of_this_boot = std::mem::replace(&mut node.entry.boot, boot.into()) == boot;
+        if !node.is_of_this_boot {
             // The reboot has ended every mount and every call in flight, but the plugin may remember what it was asked.
             for point in node.volumes.values_mut().flat_map(|volume| volume.entry.points_mut()) {
                 let state = if point.state == MountState::Absent { point.state } else { MountState::Unsure };
@@ -39,6 +40,11 @@ impl NodeState {
     /// Whether the journal was written in another place, and so may describe what another agent runs.
     pub fn is_from_elsewhere(&self, place: &Name) -> bool {
         !self.entry.place.is_empty() && self.entry.place != *place
+    }
+
+    /// Whether the journal was written under this path, and the machine has not restarted since.
+    pub fn is_from_same_path_and_boot(&self, volumes_folder: &str) -> bool {
+        self.is_of_this_boot && self.entry.volumes_folder == volumes_folder
     }
 
     /// The folder under which volumes may still be mounted, if the journal knows of any.

@@ -151,9 +151,10 @@ impl<'a> JobAllocations<'a> {
                 [volume.topology(), beside_source].iter().all(|places| reaches(&instance.storage.topology, places))
             });
             let shared_on = is_shared_on_one_node(volume.spec.access_mode).then(|| {
-                // The node that has the claim may come back into service without any change to this allocation, so
+                // Another node may get the claim, or come back into service, without any change to this allocation, so
                 // nothing else would wake the job.
                 draft.watch(Topic::Capacity);
+                draft.watch(Topic::Record(volume.reference()));
                 self.shared_node(draft, &volume.key(), Some(allocation))
             });
             is_meant_for(volume, allocation)

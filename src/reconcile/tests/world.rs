@@ -89,6 +89,7 @@ impl World {
                 key: Sensitive::new(name),
                 boot: "1".into(),
                 displaced: false,
+                replaced_in_place: false,
                 machine,
                 held: vec![],
                 allocations: vec![],

@@ -105,6 +105,7 @@ fn hello(node: &str) -> Hello {
         key,
         boot: Name::default(),
         displaced: false,
+        replaced_in_place: false,
         machine: Machine::default(),
         held: Vec::new(),
         allocations: Vec::new(),
