@@ -53,3 +53,53 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The volume {{ $labels.namespace }}/{{ $labels.name }} is over 90% full. Raise its capacity."
+
+      - alert: BerthAgentIsFailing
+        expr: max(berth_records_not_ready{kind="Node", reason="AgentFailing"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} nodes are heard but cannot do their work, as when a disk is full. Run `berth get nodes -o wide`."
+
+      - alert: BerthVolumeIsUnreachable
+        expr: max(berth_records_not_ready{kind="Volume", reason="Unreachable"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "No node in service can reach {{ $value }} volumes. Run `berth get volumes -A`."
+
+      # The reasons are added up, so that a mount which goes from one to another does not start the wait again.
+      - alert: BerthMountIsBad
+        expr: sum(max by (reason) (berth_records_not_ready{kind="Volume", reason=~"MountDead|MountHung|MountReadOnly"})) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} volumes have a mount that is dead, hung or read-only. Run `berth get volumes -A`."
+
+      # The deadline follows from each volume's own schedule, and exists before its first good snapshot too.
+      - alert: BerthSnapshotIsTooOld
+        expr: time() - max by (namespace, name) (berth_volume_snapshot_deadline_timestamp_seconds) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            A good scheduled snapshot is {{ $value | humanizeDuration }} late.
+            Run `berth why -n {{ $labels.namespace }} volume/{{ $labels.name }}`.
+
+      - alert: BerthScheduledRunsAreSkipped
+        expr: max(berth_conditions_false{kind="Job", condition="OnSchedule"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} jobs skip scheduled runs, because an earlier run has not ended. Run `berth get jobs -A`."
+
+      # CSI does not report a pool's size, so the most that was free in the last 30 days stands in for it.
+      - alert: BerthPoolIsNearlyFull
+        expr: >-
+          max by (name, topology, parameters) (berth_pool_free_bytes) < 2^30
+          or max by (name, topology, parameters) (berth_pool_free_bytes)
+          < 0.1 * max by (name, topology, parameters) (max_over_time(berth_pool_free_bytes[30d]))
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A pool has {{ $value | humanize1024 }}B free. Run `berth describe plugin/{{ $labels.name }}`."

@@ -8,7 +8,7 @@ use tracing::Level;
 
 use super::commands::{
     abandon, about, agent, apply, controller, create, delete, describe, dev, diff, drain, events, exec, get, jobs,
-    logs, nodes, store, token, ui, wait, why,
+    logs, nodes, store, token, ui, undelete, wait, why,
 };
 use super::connect;
 use super::terminal::{exit, logging};
@@ -38,6 +38,7 @@ enum Command {
     Wait(wait::Options),
     Create(create::Options),
     Delete(delete::Options),
+    Undelete(undelete::Options),
     Scale(jobs::Scale),
     Run(jobs::RunJob),
     Rollout(jobs::Rollout),
@@ -81,6 +82,7 @@ impl Command {
             Self::Wait(options) => wait::run(options).await,
             Self::Create(options) => create::run(options).await,
             Self::Delete(options) => delete::run(options).await,
+            Self::Undelete(options) => undelete::run(options).await,
             Self::Drain(options) => drain::run(options).await,
             Self::Validate(options) => apply::validate(options),
             Self::Scale(options) => jobs::scale(options).await,

@@ -107,6 +107,18 @@ impl Selection {
         }
     }
 
+    /// The names in `WORD NAME...` or `WORD/NAME...`, if the selection is of that word, which is not a kind.
+    pub fn names_after(&self, word: &str) -> Option<Vec<&str>> {
+        match self.words.split_first()? {
+            (first, names) if first == word => Some(names.iter().map(String::as_str).collect()),
+            _ => self.words.iter().map(|it| it.strip_prefix(word)?.strip_prefix('/')).collect(),
+        }
+    }
+
+    pub fn has_selector(&self) -> bool {
+        self.selector.is_some()
+    }
+
     pub fn says_all_kinds(&self) -> bool {
         self.words.first().is_some_and(|kinds| kinds.split(',').any(|kind| kind == "all"))
     }

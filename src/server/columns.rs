@@ -1,17 +1,24 @@
 //! The tables that `kubectl get` and `berth get` print.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 
 use serde_json::{Value, json};
 
 use crate::api::{
-    AttachmentSpec, ConditionStatus, ConditionType, Kind, Machine, Node, Object, Port, Size, Task, Timestamp,
+    AttachmentSpec, Condition, ConditionStatus, ConditionType, Kind, Machine, Node, Object, Pool, Port, Size, Task,
+    Timestamp, Topology, Volume, reaches,
 };
 use crate::words::roughly;
 
 const NONE: &str = "<none>";
 /// The most names that one cell lists.
 const LISTED: usize = 3;
+/// The most characters of one topology that a cell shows.
+const PLACE_WIDTH: usize = 40;
+/// A record can be Ready while one of these is false.
+const BESIDE_READY: [ConditionType; 3] =
+    [ConditionType::Healthy, ConditionType::OnSchedule, ConditionType::VolumesKept];
 
 /// The columns of every table, and those that `-o wide` adds. [`cells`] follows the same order.
 fn headings(kind: Kind) -> (&'static [&'static str], &'static [&'static str]) {
@@ -45,9 +52,19 @@ fn headings(kind: Kind) -> (&'static [&'static str], &'static [&'static str]) {
     }
 }
 
+/// Columns of every table that come after those of `-o wide`, so that scripts find the columns of release 1 in place.
+fn later_headings(kind: Kind) -> &'static [&'static str] {
+    match kind {
+        Kind::Plugin => &["Free"],
+        Kind::Volume => &["Where"],
+        _ => &[],
+    }
+}
+
 pub fn definitions(kind: Kind) -> Value {
     let (always, wide) = headings(kind);
     let prioritised = always.iter().map(|name| (name, 0)).chain(wide.iter().map(|name| (name, 1)));
+    let prioritised = prioritised.chain(later_headings(kind).iter().map(|name| (name, 0)));
     let definition = |(name, priority): (&&str, u8)| {
         let format = if *name == "Name" { "name" } else { "" };
         json!({"name": name, "type": "string", "format": format, "description": "", "priority": priority})
@@ -102,7 +119,8 @@ pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
             let controllers = ratio(status.controllers_healthy, status.controllers_expected);
             let nodes = ratio(status.nodes_healthy, status.nodes_expected);
             let attach = optional(status.attach_required);
-            row![name, &status.provider, controllers, nodes, state, age, &status.version, attach, message]
+            let free = free_space(&status.pools);
+            row![name, &status.provider, controllers, nodes, state, age, &status.version, attach, message, free]
         }
         Object::Volume(volume) => {
             let spec = &volume.spec;
@@ -115,6 +133,7 @@ pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
             let disk = optional(volume.disk());
             let allocations = list(&status.allocations);
             cells.extend(row![spec.access_mode, spec.mode, spec.reclaim, optional(inodes), disk, allocations, message]);
+            cells.push(cell(whereabouts(volume)));
             cells
         }
         Object::Attachment(attachment) => {
@@ -156,11 +175,16 @@ pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
     }
 }
 
-/// `Ready`, or the reason of the first condition that does not hold, with its message.
+/// `Ready`, or the reason of the first condition that does not hold, with its message. What is wrong beside a true
+/// `Ready` is appended, as in `Ready,DriverWarns`.
 fn state(object: &Object) -> (String, &str) {
     let conditions = object.conditions();
-    let waiting =
-        conditions.iter().find(|it| it.status == ConditionStatus::False && it.r#type != ConditionType::Drained);
+    let unmet =
+        conditions.iter().filter(|it| it.status == ConditionStatus::False && it.r#type != ConditionType::Drained);
+    let is_ready = conditions.is_true(ConditionType::Ready);
+    let (warnings, waits): (Vec<&Condition>, Vec<_>) =
+        unmet.partition(|it| is_ready && BESIDE_READY.contains(&it.r#type));
+    let waiting = waits.first().copied();
     let word = match waiting {
         Some(condition) => condition.reason.to_string(),
         None if conditions.is_true(ConditionType::Complete) => "Complete".into(),
@@ -172,7 +196,34 @@ fn state(object: &Object) -> (String, &str) {
         Some(_) => format!("Deleting,{word}"),
         None => "Deleting".into(),
     };
-    (word, waiting.map_or("", |condition| &condition.message))
+    let word = warnings.iter().fold(word, |word, warning| format!("{word},{}", warning.reason));
+    (word, waiting.or(warnings.first().copied()).map_or("", |condition| &condition.message))
+}
+
+/// Where the disk is, which `Nodes` does not say of an idle one.
+fn whereabouts(volume: &Volume) -> String {
+    match &volume.status.topology {
+        _ if !volume.has_disk() => String::new(),
+        places if reaches(&Topology::new(), places) => "anywhere".into(),
+        places => list(places.iter().map(place)),
+    }
+}
+
+/// The fullest pools first. They are not added up, because several may be the same space.
+fn free_space(pools: &[Pool]) -> String {
+    let figures: BTreeSet<_> = pools.iter().map(|pool| (pool.free, place(&pool.topology))).collect();
+    let figure = |(free, place): (Size, String)| {
+        if place.is_empty() { free.rounded() } else { format!("{place}={}", free.rounded()) }
+    };
+    list(figures.into_iter().map(figure))
+}
+
+fn place(topology: &Topology) -> String {
+    let values = topology.values().map(String::as_str).collect::<Vec<_>>().join("/");
+    match values.char_indices().nth(PLACE_WIDTH) {
+        Some((end, _)) => format!("{}...", &values[..end]),
+        None => values,
+    }
 }
 
 fn node_state(node: &Node, state: String) -> String {

@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Write};
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::response::{IntoResponse, Response};
 use http::header;
 
 use super::error::{ApiError, Result};
 use crate::api::{
-    ConditionStatus, ConditionType, Job, Kind, Metadata, Node, Plugin, PluginStatus, Reason, Record, Spec, Volume,
-    VolumeStatus,
+    ConditionStatus, ConditionType, Job, Kind, Metadata, Node, Plugin, PluginStatus, Reason, Record, SCHEDULE_LABEL,
+    Spec, Strings, Timestamp, Volume, VolumeStatus, next_occurrence,
 };
 use crate::cache::Cluster;
 use crate::view::View;
@@ -18,6 +19,8 @@ use crate::view::View;
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const WITH_READINESS: [Kind; 7] =
     [Kind::Job, Kind::Allocation, Kind::Plugin, Kind::Volume, Kind::Attachment, Kind::Snapshot, Kind::Node];
+/// How long a scheduled snapshot may take before it is late, if the schedule's next time does not come sooner.
+const SNAPSHOT_GRACE: Duration = Duration::from_secs(12 * 60 * 60);
 
 pub fn serve(cluster: &Cluster) -> Result<Response> {
     let reading = Reading::of(&cluster.view());
@@ -31,6 +34,10 @@ pub fn serve(cluster: &Cluster) -> Result<Response> {
 struct Reading {
     records: Vec<(Kind, usize)>,
     not_ready: BTreeMap<(Kind, Reason), usize>,
+    /// The false conditions other than `Ready`.
+    unmet: BTreeMap<(Kind, ConditionType, Reason), usize>,
+    /// The volumes that have a snapshot schedule, each with the time at which it first asked for one, or will.
+    schedules: Vec<(Arc<Volume>, Option<Timestamp>)>,
     plugins: Vec<Arc<Plugin>>,
     volumes: Vec<Arc<Volume>>,
     jobs: Vec<Arc<Job>>,
@@ -40,16 +47,21 @@ struct Reading {
 impl Reading {
     fn of(view: &View) -> Self {
         let mut not_ready = BTreeMap::new();
+        let mut unmet = BTreeMap::new();
         for object in WITH_READINESS.into_iter().flat_map(|kind| view.list(kind, None, None)) {
-            if let Some(ready) = object.conditions().get(ConditionType::Ready)
-                && ready.status == ConditionStatus::False
-            {
-                *not_ready.entry((object.kind(), ready.reason)).or_default() += 1;
+            for condition in object.conditions().iter().filter(|it| it.status == ConditionStatus::False) {
+                *match condition.r#type {
+                    ConditionType::Ready => not_ready.entry((object.kind(), condition.reason)).or_default(),
+                    other => unmet.entry((object.kind(), other, condition.reason)).or_default(),
+                } += 1;
             }
         }
+        let scheduled = view.volumes.iter().filter(|volume| volume.spec.snapshots.is_some());
         Self {
             records: Kind::ALL.iter().map(|kind| (*kind, view.count(*kind))).collect(),
             not_ready,
+            unmet,
+            schedules: scheduled.map(|volume| (volume.clone(), first_snapshot_time(view, volume))).collect(),
             plugins: view.plugins.iter().cloned().collect(),
             volumes: view.volumes.iter().cloned().collect(),
             jobs: view.jobs.iter().cloned().collect(),
@@ -64,8 +76,14 @@ impl Reading {
         let waiting =
             self.not_ready.iter().map(|((kind, why), count)| (format!("kind=\"{kind}\",reason=\"{why}\""), count));
         gauge(out, "records_not_ready", "Records whose Ready condition is false, by its reason", waiting)?;
+        let unmet = self.unmet.iter().map(|((kind, condition, why), count)| {
+            (format!("kind=\"{kind}\",condition=\"{condition}\",reason=\"{why}\""), count)
+        });
+        gauge(out, "conditions_false", "Records with a false condition other than Ready, by its reason", unmet)?;
         self.write_plugins(out)?;
+        self.write_pools(out)?;
         self.write_volumes(out)?;
+        self.write_schedules(out)?;
         self.write_jobs(out)?;
         self.write_nodes(out)
     }
@@ -82,6 +100,37 @@ impl Reading {
             [it.controllers_expected, it.nodes_expected]
         })?;
         write("plugin_instances_healthy", "Instances that answer", |it| [it.controllers_healthy, it.nodes_healthy])
+    }
+
+    fn write_pools(&self, out: &mut String) -> fmt::Result {
+        // A map, because Prometheus refuses a series that is given twice.
+        let mut samples = BTreeMap::new();
+        for plugin in &self.plugins {
+            for pool in &plugin.status.pools {
+                let [topology, parameters] = [&pool.topology, &pool.parameters].map(label_value);
+                let labels = format!("{},topology=\"{topology}\",parameters=\"{parameters}\"", labels(plugin));
+                samples.insert(labels, pool.free.bytes());
+            }
+        }
+        gauge(out, "pool_free_bytes", "Free space in a pool of a plugin, as last reported", samples.into_iter())
+    }
+
+    fn write_schedules(&self, out: &mut String) -> fmt::Result {
+        let mut write = |name, help, time: fn(&Volume, Option<Timestamp>) -> Option<Timestamp>| {
+            let schedules = self.schedules.iter();
+            gauge(
+                out,
+                name,
+                help,
+                schedules.filter_map(|(it, first)| Some((labels(it), time(it, *first)?.millis() / 1000))),
+            )
+        };
+        write(
+            "volume_last_snapshot_timestamp_seconds",
+            "When the last good scheduled snapshot was asked for",
+            |it, _| it.status.last_snapshot_time,
+        )?;
+        write("volume_snapshot_deadline_timestamp_seconds", "When a newer good snapshot is late", snapshot_deadline)
     }
 
     fn write_volumes(&self, out: &mut String) -> fmt::Result {
@@ -119,6 +168,33 @@ impl Reading {
         let samples = states.into_iter().map(|(state, count)| (format!("state=\"{state}\""), count));
         gauge(out, "nodes", "Nodes in each state; one may be in several", samples)
     }
+}
+
+/// The Volume's own age would not do, since a schedule may be added to an old one.
+fn first_snapshot_time(view: &View, volume: &Volume) -> Option<Timestamp> {
+    let next = volume.status.next_snapshot_time?;
+    let mark = volume.uid().to_string();
+    let all = view.snapshots_of_volume(&volume.key()).iter();
+    let own = all.filter(|it| it.metadata.labels.get(SCHEDULE_LABEL).is_some_and(|label| *label == mark));
+    own.filter_map(|snapshot| snapshot.metadata.creation_timestamp).chain([next]).min()
+}
+
+/// When the snapshot that follows the last good one is late. It comes from the schedule, so one alert suits them all.
+fn snapshot_deadline(volume: &Volume, first: Option<Timestamp>) -> Option<Timestamp> {
+    let schedule = volume.spec.snapshots.as_ref()?;
+    let after = |time| next_occurrence(&schedule.cron, schedule.time_zone.as_deref(), time).ok();
+    let due = volume.status.last_snapshot_time.map_or(first, after)?;
+    after(due).into_iter().chain([due + SNAPSHOT_GRACE]).min()
+}
+
+/// Spells a map as `a=b,c=d`, escaped for a label. Separators in the text are percent-encoded, so that different maps
+/// never read the same.
+fn label_value(map: &Strings) -> String {
+    let escaped = |text: &str| {
+        let distinct = text.replace('%', "%25").replace(',', "%2C").replace('=', "%3D").replace('\r', "%0D");
+        distinct.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
+    };
+    map.iter().map(|(key, value)| format!("{}={}", escaped(key), escaped(value))).collect::<Vec<_>>().join(",")
 }
 
 /// The labels that identify a record. Every kind uses `name`, because Prometheus reserves the label `job`.

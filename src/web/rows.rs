@@ -4,7 +4,9 @@
 
 use serde_json::{Value, json};
 
-use crate::api::{ConditionStatus, ConditionType, EventType, Key, Kind, Machine, Name, Object, Ref};
+use crate::api::{
+    ConditionStatus, ConditionType, EventType, Key, Kind, Machine, Name, Object, Pool, Ref, Topology, reaches,
+};
 use crate::why::answer::Severity;
 use crate::words::{listed, pairs};
 
@@ -93,11 +95,13 @@ fn particulars(object: &Object) -> Value {
             "provider": format!("{} {}", plugin.status.provider, plugin.status.version).trim(),
             "controllers": [plugin.status.controllers_healthy, plugin.status.controllers_expected],
             "nodes": [plugin.status.nodes_healthy, plugin.status.nodes_expected],
+            "pools": pools(&plugin.status.pools),
         }),
         Object::Volume(volume) => json!({
             "parents": [global(Kind::Plugin, &volume.spec.plugin)],
             "plugin": volume.spec.plugin,
             "disk": volume.disk(),
+            "where": whereabouts(&volume.status.topology),
             "size": volume.status.capacity.or(volume.spec.capacity).map(|size| size.rounded().to_string()),
             "usage": volume.status.usage.map(|usage| [usage.used_bytes, usage.total_bytes]),
         }),
@@ -140,6 +144,29 @@ fn particulars(object: &Object) -> Value {
     }
 }
 
+/// `None` if the disk can be reached from anywhere.
+fn whereabouts(places: &[Topology]) -> Option<String> {
+    (!reaches(&Topology::new(), places)).then(|| listed(places.iter().map(place)))
+}
+
+fn place(topology: &Topology) -> String {
+    topology.values().map(String::as_str).collect::<Vec<_>>().join("/")
+}
+
+/// The fullest first. Pools that differ in their parameters are told apart by a number.
+fn pools(pools: &[Pool]) -> Vec<Value> {
+    let mut sets: Vec<_> = pools.iter().map(|pool| &pool.parameters).collect();
+    sets.dedup();
+    let mut sorted: Vec<_> = pools.iter().collect();
+    sorted.sort_by_key(|pool| pool.free);
+    let row = |pool: &Pool| {
+        let set = sets.iter().position(|set| **set == pool.parameters).filter(|_| sets.len() > 1);
+        let parts = [place(&pool.topology), set.map(|at| format!("parameter set {}", at + 1)).unwrap_or_default()];
+        json!({"name": listed(parts.iter().filter(|part| !part.is_empty())), "free": pool.free.rounded()})
+    };
+    sorted.into_iter().map(row).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -154,5 +181,18 @@ mod tests {
         let row = row(&Object::deserialize_as(Kind::Job, job).unwrap());
         assert_eq!(row["runs"], "serve");
         assert!(!row.to_string().contains("hidden"), "{row}");
+    }
+
+    #[test]
+    fn a_pool_is_shown_without_its_parameters() {
+        let pools = json!([
+            {"topology": {"zone": "a"}, "free": "2Gi"},
+            {"topology": {"zone": "a"}, "parameters": {"password": "hidden"}, "free": "1Gi"},
+        ]);
+        let plugin = json!({"metadata": {"name": "p"}, "spec": {}, "status": {"pools": pools}});
+        assert_eq!(
+            row(&Object::deserialize_as(Kind::Plugin, plugin).unwrap())["pools"],
+            json!([{"name": "a, parameter set 2", "free": "1Gi"}, {"name": "a, parameter set 1", "free": "2Gi"}])
+        );
     }
 }

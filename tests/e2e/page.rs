@@ -139,6 +139,37 @@ mod needs_browser {
 
     #[test]
     #[ignore = "needs browser"]
+    fn a_red_badge_counts_faults_and_an_idle_disk_says_where_it_is() {
+        let mut site = Site::with_disks(&["a"], &["--zone", "east", "--no-growth"]);
+        ["one", "two", "three"].iter().for_each(|name| site.volume(name, json!({})));
+        site.ready("volume/three");
+        site.volume("three", json!({"capacity": "2Mi"}));
+        site.volume("four", json!({"createOn": "FirstUse"}));
+        let (mut browser, _) = open(&mut site);
+        browser.shows(&(row("Volume/default/one") + " .path"), "not attached, in east");
+        browser.shows(".tile[href*=volumes]", "2 of 4 ready");
+        browser.shows(".tile[href*=volumes] .bad", "1 failing");
+        assert_eq!(browser.text(".tile[href*=volumes] .bad"), "1 failing");
+        assert_eq!(["good", "bad"].map(|mood| browser.text(&format!("nav [href*=volumes] .{mood}"))), ["4", "1"]);
+        assert_eq!(browser.complaints, [""; 0]);
+    }
+
+    #[test]
+    #[ignore = "needs browser"]
+    fn a_plugin_shows_its_pools() {
+        let mut site = Site::cluster(&["a"]);
+        let command = json!([env!("CARGO_BIN_EXE_berth"), "csi-local"]);
+        let task = json!({"name": "plugin", "command": command, "csiPlugin": {"name": "local", "type": "Monolith"}});
+        site.apply("Job", "local", json!({"type": "System", "tasks": [task]}));
+        site.wait("plugin/local", "jsonpath={.status.pools[0].free}");
+        let (mut browser, _) = open(&mut site);
+        ["2", "j", "Enter"].into_iter().for_each(|key| browser.press(key));
+        browser.shows("#detail .items", "i free");
+        assert_eq!(browser.complaints, [""; 0]);
+    }
+
+    #[test]
+    #[ignore = "needs browser"]
     fn of_five_thousand_rows_only_those_in_sight_are_drawn() {
         let mut site = Site::cluster(&["a"]);
         let volume = |index| format!("kind: Volume\nmetadata: {{name: v-{index}}}\nspec: {{plugin: absent}}");

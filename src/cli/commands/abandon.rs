@@ -5,7 +5,9 @@ use std::io::IsTerminal;
 use anyhow::bail;
 use serde_json::{Value, json};
 
-use crate::api::{ABANDON_ANNOTATION, Attachment, AttachmentSpec, ConditionType, Kind, Object};
+use crate::api::{
+    ABANDON_ANNOTATION, Attachment, AttachmentSpec, ConditionType, DiskState, Kind, Object, Snapshot, Volume,
+};
 use crate::cli::connect::{Cluster, Session};
 use crate::cli::select;
 use crate::cli::terminal::out::{note, say};
@@ -35,19 +37,12 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let Session { client, namespace } = options.cluster.session()?;
     let record = select::one(&options.words, &[Kind::Attachment, Kind::Volume, Kind::Snapshot], &namespace)?;
     let object = client.object(&record).await?;
-    let left_behind = |what, id: Option<&str>| {
-        let id = id.map(|id| format!(" {id}")).unwrap_or_default();
-        let patch = json!({"metadata": {"annotations": {ABANDON_ANNOTATION: "true"}}});
-        (
-            patch,
-            vec![format!("The storage may keep the {what}{id}, with its data and its cost. Berth will not delete it.")],
-        )
-    };
+    let give_up = json!({"metadata": {"annotations": {ABANDON_ANNOTATION: "true"}}});
     let (mut patch, risks) = match &object {
         Object::Attachment(attachment) => (json!({"spec": {"abandoned": true}}), risks(attachment)),
-        Object::Volume(volume) if volume.is_deleting() => left_behind("disk", volume.disk().map(AsRef::as_ref)),
+        Object::Volume(volume) if volume.is_deleting() => (give_up, risks_of_keeping(disks_of(volume))),
         Object::Snapshot(snapshot) if snapshot.is_deleting() => {
-            left_behind("snapshot", snapshot.status.external_id.as_deref())
+            (give_up, risks_of_keeping(copy_of(snapshot).into_iter().collect()))
         }
         _ => bail!("{record} is not being deleted, so there is nothing to give up on"),
     };
@@ -63,6 +58,30 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     client.json::<Value>(Call::merge_patch(path_of(&record), &patch)).await?;
     say!("{record} abandoned");
     Ok(())
+}
+
+/// What the storage may have of the volume.
+fn disks_of(volume: &Volume) -> Vec<String> {
+    let own = match volume.disk_state() {
+        DiskState::Creating(creation) => Some(creation.description()),
+        state => state.id().map(|id| format!("the disk {id}")),
+    };
+    own.into_iter().chain(volume.status.may_remain.iter().cloned()).collect()
+}
+
+fn copy_of(snapshot: &Snapshot) -> Option<String> {
+    let status = &snapshot.status;
+    let was_asked_for = status.origin.is_some() || status.may_remain;
+    let named = || was_asked_for.then(|| format!("a snapshot named {}", snapshot.name_in_storage()));
+    status.external_id.as_ref().map(|id| format!("the snapshot {id}")).or_else(named)
+}
+
+fn risks_of_keeping(stored: Vec<String>) -> Vec<String> {
+    if stored.is_empty() {
+        return vec!["Nothing: the storage holds nothing for it.".into()];
+    }
+    let risk = |it| format!("The storage may keep {it}, with its data and its cost. Berth will not delete it.");
+    stored.iter().map(risk).collect()
 }
 
 fn risks(attachment: &Attachment) -> Vec<String> {
@@ -97,4 +116,26 @@ fn is_confirmed() -> std::io::Result<bool> {
         std::io::stdin().read_line(&mut answer)?;
     }
     Ok(answer.trim() == "abandon")
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::from_value;
+
+    use super::*;
+    use crate::api::Key;
+
+    #[test]
+    fn only_a_disk_that_may_exist_is_at_risk() {
+        let risks = |status: Value| {
+            let mut volume = Volume::new(&Key::new("default", "data"), from_value(json!({"plugin": "p"})).unwrap());
+            volume.status = from_value(status).unwrap();
+            risks_of_keeping(disks_of(&volume)).concat()
+        };
+        let creation = json!({"name": "d", "shape": {"accessMode": "SingleNodeWriter", "mode": "Filesystem"}});
+        assert!(risks(json!({})).starts_with("Nothing"));
+        assert!(risks(json!({"externalId": "d"})).contains("may keep the disk d,"));
+        assert!(risks(json!({"creation": creation})).contains("may keep a disk named d,"));
+        assert!(risks(json!({"mayRemain": ["a disk named e"]})).contains("may keep a disk named e,"));
+    }
 }

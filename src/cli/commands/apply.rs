@@ -8,6 +8,7 @@ use futures::{StreamExt, TryStreamExt};
 use serde_json::Value;
 
 use super::events::Feed;
+use super::growth::{TemplateVolumes, has_sized_templates};
 use crate::api::{Event, EventSpec, EventType, Kind, Name, Object, Ref, Span};
 use crate::cli::connect::Cluster;
 use crate::cli::select::{self, Files, PARALLEL_CALLS};
@@ -36,7 +37,7 @@ pub struct Options {
     /// Say what would change, and change nothing
     #[arg(long, value_enum, num_args = 0..=1, require_equals = true, default_missing_value = "server", default_value = "none")]
     dry_run: DryRun,
-    /// Show progress until every record is ready
+    /// Show progress until every record is ready, and volumes have grown
     #[arg(long, conflicts_with = "dry_run")]
     wait: bool,
     /// How long to wait; 0 is no limit
@@ -76,7 +77,12 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let namespaces: BTreeSet<_> =
         records.iter().map(|record| &record.namespace).filter(|name| !name.is_empty()).collect();
     let only = namespaces.first().filter(|_| namespaces.len() == 1);
-    queries.push(Query::all(Kind::Event).within(only.unwrap_or(&&Name::default())));
+    let namespace = only.map(|name| Name::clone(name)).unwrap_or_default();
+    queries.push(Query::all(Kind::Event).within(&namespace));
+    if manifests.iter().any(|manifest| has_sized_templates(&manifest.object)) {
+        queries.retain(|query| query.kind != Kind::Volume);
+        queries.push(Query::all(Kind::Volume).within(&namespace));
+    }
     let mut mirror = Mirror::open(&client, &queries).await?;
     let mut feed = Feed::default();
     feed.news(&mirror);
@@ -84,7 +90,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let mut told = BTreeMap::new();
     let judge = |mirror: &Mirror| {
         tell_events(&feed.news(mirror), &records, &mut told);
-        written.iter().map(|written| progress::after_write(mirror, written, progress::readiness)).collect()
+        let volumes = TemplateVolumes::of(mirror);
+        written.iter().map(|written| progress::after_write(mirror, written, |it| volumes.readiness(it))).collect()
     };
     Progress::new(options.timeout).follow(&mut mirror, judge).await
 }
@@ -92,18 +99,19 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 /// Prints the image pulls and warnings that concern `records`. `told` holds the last message printed about each record,
 /// so that a retry with the same message is not printed again.
 fn tell_events(news: &[&Event], records: &BTreeSet<Ref>, told: &mut BTreeMap<Ref, String>) {
-    let concerns = |about: &Ref| {
-        // An allocation's name begins with its job's.
-        let job = |(end, _)| Ref { kind: Kind::Job, name: about.name[..end].into(), ..about.clone() };
-        let is_of_job = || about.name.match_indices('-').map(job).any(|job| records.contains(&job));
-        records.contains(about) || about.kind == Kind::Allocation && is_of_job()
-    };
+    let concerns = |about: &Ref| records.contains(about) || job_of(about).is_some_and(|job| records.contains(&job));
     for EventSpec { about, r#type, reason, message, .. } in news.iter().map(|event| &event.spec) {
         let is_shown = (*r#type == EventType::Warning || reason.contains("Pull")) && concerns(about);
         if is_shown && told.insert(about.clone(), message.clone()).as_ref() != Some(message) {
             note!("{about}: {message}");
         }
     }
+}
+
+/// The job of an allocation, which is named `JOB-INDEX-SUFFIX`. The name has to do, as an event can outlive its record.
+fn job_of(record: &Ref) -> Option<Ref> {
+    let job = record.name.rsplitn(3, '-').nth(2).filter(|_| record.kind == Kind::Allocation)?;
+    Some(Ref { kind: Kind::Job, name: job.into(), ..record.clone() })
 }
 
 /// What applying a manifest does, or would do.
@@ -181,9 +189,10 @@ pub async fn rehearse<'a>(client: &Client, manifests: &'a [Manifest]) -> anyhow:
         }
     }
     for change in changes.iter().filter(|change| change.after["metadata"].get("deletionTimestamp").is_some()) {
+        let record = change.manifest.reference();
+        let remedy = if record.kind == Kind::Volume { "; `berth undelete` does" } else { "" };
         out::warn(format_args!(
-            "{} is being deleted; the change counts until it has gone, and does not bring it back",
-            change.manifest.reference()
+            "{record} is being deleted; the change counts until it has gone, and does not bring it back{remedy}"
         ));
     }
     if faults.is_empty() { Ok(changes) } else { Err(select::refuse(Faults(faults))) }
@@ -245,4 +254,19 @@ pub fn validate(mut options: Validate) -> anyhow::Result<()> {
     };
     notation.print_list(manifests.iter().map(Manifest::as_read).collect());
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::Key;
+
+    #[test]
+    fn an_allocation_belongs_to_one_job_whatever_others_are_called() {
+        let job = |kind, name| job_of(&Ref::new(kind, &Key::new("default", name))).map(|job| job.to_string());
+        assert_eq!(job(Kind::Allocation, "db-0-1a2b3").unwrap(), "job/db");
+        assert_eq!(job(Kind::Allocation, "db-backup-0-1a2b3").unwrap(), "job/db-backup");
+        assert_eq!(job(Kind::Allocation, "db-0-12-1a2b3").unwrap(), "job/db-0");
+        assert_eq!(job(Kind::Volume, "db-data-0"), None);
+    }
 }

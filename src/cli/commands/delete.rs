@@ -1,18 +1,24 @@
 //! `berth delete`.
 
-use futures::{StreamExt, TryStreamExt};
+use std::collections::BTreeSet;
 
-use crate::api::{ConditionType, FINALIZER, JOB_LABEL, Object, Reclaim, Span, plugin_of};
+use futures::{StreamExt, TryStreamExt};
+use serde_json::{Value, json};
+
+use super::{in_use, left_behind, retained};
+use crate::api::{
+    ConditionType, Event, FINALIZER, JOB_LABEL, Kind, Object, Reclaim, Retained, Revision, Span, plugin_of,
+};
 use crate::cli::select::{self, PARALLEL_CALLS, Selection};
 use crate::cli::terminal::exit::{self, bad_input};
-use crate::cli::terminal::out::{note, say};
+use crate::cli::terminal::out::{self, note, say};
 use crate::cli::terminal::progress::{self, Progress, Standing};
-use crate::client::{Call, Mirror, path_of};
+use crate::client::{self, Call, Client, Mirror, Query, path_of};
 
 /// Delete records
 ///
 /// A job goes at once, and its allocations wind down after it. A record that is still needed, such as a volume in use,
-/// goes once it is not.
+/// goes once it is not. On a terminal, the command asks before it deletes a volume that a job still uses.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth delete job/db
@@ -36,6 +42,9 @@ pub struct Options {
     /// Say what would be deleted, and delete nothing
     #[arg(long)]
     dry_run: bool,
+    /// Do not ask before deleting a volume that is in use
+    #[arg(short, long)]
+    yes: bool,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -48,36 +57,90 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     if found.is_empty() && missing.is_empty() {
         note!("No records found.");
     }
+    in_use::confirm(client, &found, !options.yes && !options.dry_run).await?;
+    left_behind::warn(client, &found.iter().map(Object::reference).collect()).await?;
     found.sort_by_key(stage);
     let mut lingering = Vec::new();
+    let mut deleted = Vec::new();
     for objects in found.chunk_by(|a, b| stage(a) == stage(b)) {
-        let calls = futures::stream::iter(objects).map(|object| async move {
-            let body = serde_json::json!({"preconditions": {"uid": object.metadata().uid}});
-            let call = Call::delete(path_of(&object.reference())).body(&body).dry_run(options.dry_run);
-            match client.json::<serde::de::IgnoredAny>(call).await {
-                Err(error) if !error.is_not_found() => Err(error),
-                _ => Ok(object),
-            }
-        });
+        let calls = futures::stream::iter(objects).map(|object| delete(client, object, options.dry_run));
         let mut answers = calls.buffered(PARALLEL_CALLS);
-        while let Some(object) = answers.try_next().await? {
-            let record = object.reference();
-            match object.metadata().finalizers.is_empty() {
-                _ if options.dry_run => say!("{record} deleted{} (dry run)", what_stays(object)),
-                true => say!("{record} deleted{}", what_stays(object)),
-                false if options.wait => lingering.push((record, object.clone())),
-                false => say!("{record} is being deleted{}", what_stays(object)),
+        while let Some(deletion) = answers.try_next().await? {
+            let (record, stays) = (deletion.last.reference(), what_stays(&deletion.last));
+            match deletion.last.metadata().finalizers.is_empty() {
+                _ if options.dry_run => say!("{record} deleted{stays} (dry run)"),
+                false if options.wait => lingering.push(deletion),
+                is_gone => {
+                    say!("{record} {}{stays}", if is_gone { "deleted" } else { "is being deleted" });
+                    deleted.push(deletion.last);
+                }
             }
         }
     }
-    if !lingering.is_empty() {
-        let mut mirror = Mirror::open(client, &select::covering(lingering.iter().map(|(record, _)| record))).await?;
-        let judge = |mirror: &Mirror| {
-            lingering.iter_mut().map(|(record, last)| (record.clone(), standing(mirror.object(record), last))).collect()
-        };
-        Progress::new(options.timeout).follow(&mut mirror, judge).await?;
+    let waited = await_all(client, &mut lingering, options.timeout).await;
+    // What has gone is reported even if the wait for the rest has failed.
+    let warned = warn_of_remains(client, &lingering).await;
+    deleted.extend(lingering.into_iter().filter(|deletion| deletion.is_gone).map(|deletion| deletion.last));
+    retained::hints(&deleted).iter().for_each(|hint| note!("{hint}"));
+    waited?;
+    if let Err(error) = warned {
+        out::warn(format_args!(
+            "cannot check whether anything may remain in the storage ({error}); see `berth events`"
+        ));
     }
     exit::all_found(if options.ignore_not_found { Vec::new() } else { missing })
+}
+
+/// A deletion that the cluster has accepted.
+struct Deletion {
+    /// The latest state of the record. A disk that was still being created gets its id during the wait, and the final
+    /// message names that id.
+    last: Object,
+    /// From this revision on, a record that is not being deleted has had its deletion taken back.
+    revision: Revision,
+    is_gone: bool,
+}
+
+async fn delete(client: &Client, object: &Object, is_dry: bool) -> client::Result<Deletion> {
+    let metadata = object.metadata();
+    let body = json!({"preconditions": {"uid": metadata.uid}});
+    let answer = match client.json(Call::delete(path_of(&object.reference())).body(&body).dry_run(is_dry)).await {
+        Err(error) if error.is_not_found() => Value::Null,
+        answer => answer?,
+    };
+    let stored = answer["metadata"]["resourceVersion"].as_str().and_then(|revision| revision.parse().ok());
+    Ok(Deletion { last: object.clone(), revision: stored.unwrap_or(Revision::MAX), is_gone: false })
+}
+
+async fn await_all(client: &Client, deletions: &mut [Deletion], timeout: Span) -> anyhow::Result<()> {
+    if deletions.is_empty() {
+        return Ok(());
+    }
+    let records: Vec<_> = deletions.iter().map(|deletion| deletion.last.reference()).collect();
+    let mut mirror = Mirror::open(client, &select::covering(&records)).await?;
+    let judge = |mirror: &Mirror| {
+        let pairs = records.iter().zip(deletions.iter_mut());
+        pairs.map(|(record, deletion)| (record.clone(), standing(mirror.object(record), deletion))).collect()
+    };
+    Progress::new(timeout).follow(&mut mirror, judge).await
+}
+
+/// Prints what the storage may still have of the records. Those events are stored with a record's last step.
+async fn warn_of_remains(client: &Client, deletions: &[Deletion]) -> client::Result<()> {
+    let stored = deletions.iter().filter(|it| matches!(it.last.kind(), Kind::Volume | Kind::Snapshot));
+    let uids: BTreeSet<_> = stored.clone().map(|it| it.last.metadata().uid).collect();
+    let mut remains = Vec::new();
+    for namespace in stored.map(|it| &it.last.metadata().namespace).collect::<BTreeSet<_>>() {
+        let query = Query::all(Kind::Event).within(namespace).field("reason", "MayRemain");
+        let events: Vec<Event> = client.list(&query).await?;
+        let own = events.iter().filter(|event| uids.contains(&event.spec.about_uid));
+        remains.extend(own.map(|event| format!("{}: {}", event.spec.about, event.spec.message)));
+    }
+    if !remains.is_empty() {
+        let remains = out::indented(remains);
+        out::warn(format_args!("check the storage for these, which `berth events` lists as MayRemain:{remains}"));
+    }
+    Ok(())
 }
 
 /// The order of deletion, lowest first. Plugins and their jobs come last, so that a plugin is told to stop only once
@@ -90,13 +153,16 @@ fn stage(object: &Object) -> u8 {
     }
 }
 
-/// How far the deletion has come. `last` is updated to the latest state of the record, because a disk that was still
-/// being created gets its id during the wait, and the final message names that id.
-fn standing(now: Option<&Object>, last: &mut Object) -> Standing {
-    let Some(object) = now.filter(|object| object.metadata().uid == last.metadata().uid) else {
-        return Standing::Done(format!("deleted{}", what_stays(last)));
+/// How far the deletion has come.
+fn standing(now: Option<&Object>, deletion: &mut Deletion) -> Standing {
+    let Some(object) = now.filter(|object| object.metadata().uid == deletion.last.metadata().uid) else {
+        deletion.is_gone = true;
+        return Standing::Done(format!("deleted{}", what_stays(&deletion.last)));
     };
-    *last = object.clone();
+    if !object.metadata().is_deleting() && object.metadata().resource_version >= deletion.revision {
+        return Standing::Failed("was not deleted, as its deletion was taken back".into());
+    }
+    deletion.last = object.clone();
     let finalizers = &object.metadata().finalizers;
     Standing::Waiting(match progress::unmet(object, ConditionType::Ready) {
         _ if !finalizers.iter().any(|finalizer| finalizer == FINALIZER) => {
@@ -119,6 +185,8 @@ fn what_stays(object: &Object) -> String {
         Object::Job(job) if job.spec.volume_templates.iter().any(|template| !template.ephemeral) => {
             Some(format!("; its volumes are kept, with the label {JOB_LABEL}={}", job.name()))
         }
+        Object::Event(event) => Retained::of_event(event)
+            .map(|kept| format!("; {} stays in the storage, and is no longer listed", kept.id())),
         _ => None,
     };
     stays.unwrap_or_default()

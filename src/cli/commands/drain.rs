@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, bail};
 use serde_json::json;
 
+use super::left_behind;
 use crate::api::{
     Allocation, ConditionType, FORCE_DRAIN_ANNOTATION, Job, JobSpec, JobType, Key, Kind, NodeSpec, Object, Ref, Span,
     Spec, movable_volumes, why_stranded,
@@ -18,7 +19,8 @@ use crate::client::{Mirror, Query};
 /// Move everything off a node
 ///
 /// It returns once the node's volumes are off and the jobs that ran there are ready elsewhere. At its deadline it fails
-/// and kills nothing; the drain goes on until `berth uncordon`.
+/// and kills nothing; the drain goes on until `berth uncordon`. It warns of the disks and snapshots that no other
+/// node can reach.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth drain node-2 --timeout 30m
@@ -58,6 +60,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     stranded.values().flatten().for_each(out::warn);
     jobs.retain(|job| !stranded.contains_key(&job.key()) && before.get(&job.key()).is_some_and(should_recover));
     drop(before);
+    left_behind::warn(&client, &[record.clone()].into()).await?;
 
     // Without --force the annotation is removed, so that one left by an earlier drain does not force this one.
     let force = options.force.then_some("true");

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::jsonpath::Template;
+use super::retained;
 use crate::api::{Kind, Name};
 use crate::cli::connect::Session;
 use crate::cli::select::{Selection, Targets};
@@ -15,11 +16,16 @@ use crate::cli::terminal::out::{self, Line, Notation, Table, Tone, note, say};
 use crate::client::{self, Call, Query, Update, path_of};
 
 /// List records, or watch them change
+///
+/// `get retained` lists the disks and snapshots that were kept when their records were deleted. With -o yaml it prints
+/// the manifests that adopt them. Deleting the event that it names forgets one, and leaves it in the storage.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth get all
   berth get plugins,volumes -w
   berth get allocs -l berth.dev/job=db -o wide
+  berth get retained -A
+  berth get retained data -o yaml | berth apply -f -
   berth get volume/data -o jsonpath='{.status.externalId}'")]
 pub struct Options {
     #[command(flatten)]
@@ -67,6 +73,9 @@ fn format(text: &str) -> Result<Format, String> {
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let session = options.selection.cluster.session()?;
+    if let Some(names) = options.selection.names_after(retained::WORD) {
+        return get_retained(&options, &session, &names).await;
+    }
     let (is_named, calls): (_, Vec<_>) = match options.selection.targets(&session)? {
         Targets::Matching(queries) => {
             let narrowed = |query: Query| options.field_selector.iter().cloned().fold(query, Query::fields);
@@ -122,6 +131,26 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         }
     }
     exit::all_found(missing)
+}
+
+async fn get_retained(options: &Options, session: &Session, names: &[&str]) -> anyhow::Result<()> {
+    let selection = &options.selection;
+    if options.watch || options.show_labels || options.field_selector.is_some() || selection.has_selector() {
+        return Err(bad_input("`get retained` cannot watch, select or show labels; narrow it with names or -n"));
+    }
+    let namespace = if selection.all_namespaces { Name::default() } else { session.namespace.clone() };
+    let entries = retained::list(&session.client, &namespace, names, !options.ignore_not_found).await?;
+    match &options.output {
+        None | Some(Format::Wide) => retained::print_table(&entries, selection.all_namespaces, !options.no_headers),
+        Some(Format::Name) => entries.iter().for_each(|entry| say!("{}", entry.event.reference())),
+        Some(Format::Document(notation)) => {
+            notation.print_list(retained::manifests(&session.client, &namespace, entries).await?)
+        }
+        Some(Format::Path(template)) => {
+            out::fragment(&template.fill(&out::list(retained::manifests(&session.client, &namespace, entries).await?)))
+        }
+    }
+    Ok(())
 }
 
 async fn watch(session: &Session, calls: Vec<(Kind, Call)>, printer: &mut Printer<'_>) -> anyhow::Result<()> {

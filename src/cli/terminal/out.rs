@@ -170,6 +170,17 @@ pub fn warn(text: impl Display) {
     eprint(&Line::new(Tone::Waiting, "warning: ").and(Tone::Plain, text));
 }
 
+/// Joins the first few items, each on a line of its own, and counts the rest.
+pub fn indented(items: impl IntoIterator<Item = impl Display>) -> String {
+    const SHOWN: usize = 10;
+    let mut items = items.into_iter();
+    let shown: String = items.by_ref().take(SHOWN).map(|item| format!("\n  {item}")).collect();
+    match items.count() {
+        0 => shown,
+        more => format!("{shown}\n  and {more} more"),
+    }
+}
+
 /// Prints text without adding a line end.
 pub fn fragment(text: &str) {
     raw(filtered(text.as_bytes()).as_bytes());

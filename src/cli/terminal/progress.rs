@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until};
 use super::exit::Exit;
 use super::out::{self, Line, Tone};
 use super::screen;
-use crate::api::{ConditionStatus, ConditionType, Job, JobType, Object, Reason, Ref, Run, RunPhase, Span};
+use crate::api::{ConditionStatus, ConditionType, Conditions, Job, JobType, Object, Reason, Ref, Run, RunPhase, Span};
 use crate::client::Mirror;
 use crate::words::cause;
 
@@ -147,13 +147,31 @@ pub fn readiness(object: &Object) -> Standing {
         _ if conditions.reason() == Some(Reason::WaitingForFirstUse) => return done("gets its disk at first use"),
         _ => {}
     }
-    let needed =
-        [ConditionType::Updated, ConditionType::Resized].into_iter().filter_map(|r#type| conditions.get(r#type));
-    // These two reasons are not waited for, because they last until the volume is next mounted or next detached.
-    let mut needed = needed.filter(|condition| !matches!(condition.reason, Reason::GrowsOnNode | Reason::GrowsOffline));
-    let why =
-        needed.find_map(|condition| unmet(object, condition.r#type)).or_else(|| unmet(object, ConditionType::Ready));
-    why.map_or(done("is ready"), Standing::Waiting)
+    let update = conditions.get(ConditionType::Updated).and_then(|_| unmet(object, ConditionType::Updated));
+    match (update, growth(conditions), unmet(object, ConditionType::Ready)) {
+        (Some(why), ..) | (_, Growth::UnderWay(why), _) | (.., Some(why)) => Standing::Waiting(why),
+        (_, Growth::Deferred(why), _) => Standing::Done(format!("is ready, but has not grown yet: {why}")),
+        (_, Growth::Done, _) => done("is ready"),
+    }
+}
+
+pub enum Growth {
+    Done,
+    UnderWay(String),
+    /// Nothing happens until the volume is next mounted or next detached, so waiting would not help.
+    Deferred(String),
+}
+
+pub fn growth(conditions: &Conditions) -> Growth {
+    let Some(resized) = conditions.get(ConditionType::Resized).filter(|it| it.status == ConditionStatus::False) else {
+        return Growth::Done;
+    };
+    match resized.reason {
+        Reason::GrowsOffline => Growth::Deferred(cause(resized)),
+        // Where the volume is mounted, the condition names the Attachment.
+        Reason::GrowsOnNode if resized.waiting_for.is_none() => Growth::Deferred(cause(resized)),
+        _ => Growth::UnderWay(cause(resized)),
+    }
 }
 
 /// How a run of a Batch job stands.

@@ -5,6 +5,8 @@ mod crowding;
 mod lists;
 mod secrets;
 mod status;
+mod storage;
+mod undelete;
 mod watches;
 mod writes;
 

@@ -106,7 +106,8 @@ function usage({ size, usage }) {
  */
 export function path(volume, attachment) {
   const disk = element("span.chip.disk", { title: volume.disk }, box("span.clip", volume.disk || "no disk yet"));
-  if (!attachment) return box("span.path", disk, box("span.wire.resting"), box("span.faint", "not attached"));
+  const idle = volume.where ? `not attached, in ${volume.where}` : "not attached";
+  if (!attachment) return box("span.path", disk, box("span.wire.resting"), faint(idle));
   const holder = idOf("Allocation", volume.namespace, attachment.claims[0]);
   const user = /** @type {Kinds["Allocation"] | undefined} */ (find(holder));
   const others = attachment.claims.length - 1;
@@ -153,6 +154,12 @@ function instances(plugin) {
   return chips(liveCopies(plugin), ({ role, node }) => (role === "Controller" ? `${node} (controller)` : node));
 }
 
+/** @param {Kinds["Plugin"]} plugin */
+function freeSpace({ pools }) {
+  const shown = pools.slice(0, CHIPS).map(({ name, free }) => (name ? `${free} in ${name}` : free));
+  return [faint(shown.join(" · ")), pools.length > CHIPS && box("span.faint", `+${pools.length - CHIPS}`)];
+}
+
 /** @param {Kinds["Node"]} node */
 function pluginsOn(node) {
   return chips(liveCopies(node).filter((copy) => copy.plugin), (copy) => copy.plugin);
@@ -185,6 +192,7 @@ const COLUMNS = {
     { title: "Controllers", width: "7.5rem", brief: true, cell: (row) => meter(row.controllers) },
     { title: "Nodes", width: "7.5rem", brief: true, cell: (row) => meter(row.nodes) },
     { title: "Instances", width: "2.6fr", brief: true, cell: instances },
+    { title: "Free", width: "1.5fr", brief: true, cell: freeSpace },
     { title: "Driver", width: "1.3fr", cell: (row) => faint(row.provider) },
   ],
   Volume: [
@@ -194,6 +202,7 @@ const COLUMNS = {
     { title: "Disk → node → task", width: "3.6fr", brief: true, cell: firstPath },
     { title: "Plugin", width: "0.7fr", cell: (row) => chip(idOf("Plugin", "", row.plugin), row.plugin) },
     { title: "Disk", width: "1fr", cell: (row) => faint(row.disk) },
+    { title: "Where", width: "0.6fr", cell: (row) => faint(row.where) },
   ],
   Job: [
     NAME,
@@ -259,7 +268,7 @@ export function columnsOf(kind, isBrief) {
  * @param {Kind} kind
  */
 export function factsOf(kind) {
-  const elsewhere = [NAME.cell, STATE.cell, MESSAGE.cell, firstPath];
+  const elsewhere = [NAME.cell, STATE.cell, MESSAGE.cell, firstPath, freeSpace];
   return columnsOf(kind, false).filter((column) => !elsewhere.includes(column.cell));
 }
 

@@ -51,14 +51,14 @@ function chainOf({ steps, cause, notes, remedies }) {
 }
 
 /**
- * @template {Row} R
+ * @template R
  * @param {string} title
  * @param {R[]} rows
  * @param {(row: R) => Child[]} item
  */
-function section(title, rows, item) {
-  const more = rows.length - MOST_LISTED;
-  const items = rows.slice(0, MOST_LISTED).map((row) => box("li", item(row)));
+function section(title, rows, item, most = MOST_LISTED) {
+  const more = rows.length - most;
+  const items = rows.slice(0, most).map((row) => box("li", item(row)));
   if (more > 0) items.push(box("li.faint", `${more} more`));
   return rows.length > 0 && box("section", box("h3", title), box("ul.items", items));
 }
@@ -71,6 +71,18 @@ function children(kind, id) {
   const rows = all(kind, id);
   const waitingFirst = [...rows.filter(isWaiting), ...rows.filter((row) => !isWaiting(row))];
   return section(`${kind}s`, waitingFirst, (row) => [box("div.spread", nameLink(row), badge(row))]);
+}
+
+/**
+ * All are listed, as a pool has no page of its own.
+ * @param {Row} plugin
+ */
+function poolsOf(plugin) {
+  const { pools } = /** @type {import("./model.js").Kinds["Plugin"]} */ (plugin);
+  const item = (/** @type {import("./model.js").Pool} */ { name, free }) => [
+    box("div.spread", box("span.clip", name || "The whole storage"), box("span.faint", `${free} free`)),
+  ];
+  return section("Pools", pools, item, pools.length);
 }
 
 /**
@@ -91,6 +103,7 @@ export function detail(id, answer) {
     ),
     box("section.why", box("h3", "Why"), typeof answer === "string" ? box("p.faint", answer) : answer.map(chainOf)),
     row && box("section", box("h3", "Facts"), box("dl", fact(row))),
+    row && kind === "Plugin" && poolsOf(row),
     row && kind === "Volume"
       ? section("Disk → node → task", all("Attachment", id), (attachment) => [path(volume, attachment)])
       : children("Attachment", id),

@@ -2,6 +2,7 @@
 
 /** @typedef {"good" | "resting" | "waiting" | "bad"} Mood */
 /** @typedef {[number, number]} Ratio */
+/** @typedef {{name: string, free: string}} Pool The name is empty if the pool is the whole storage. */
 
 /**
  * @typedef {object} Row
@@ -21,8 +22,8 @@
  * @property {Row & {type: string, ready: number, desired: number, runs: string}} Job
  * @property {Row & {job: string, node: string, phase: string, tasks: string, restarts: number, plugin?: string,
  *   role?: string}} Allocation
- * @property {Row & {provider: string, controllers: Ratio, nodes: Ratio}} Plugin
- * @property {Row & {plugin: string, disk?: string, size?: string, usage?: Ratio}} Volume
+ * @property {Row & {provider: string, controllers: Ratio, nodes: Ratio, pools: Pool[]}} Plugin
+ * @property {Row & {plugin: string, disk?: string, where?: string, size?: string, usage?: Ratio}} Volume
  * @property {Row & {volume: string, node: string, phase: string, claims: string[]}} Attachment
  * @property {Row & {volume?: string, disk?: string, size?: string}} Snapshot
  * @property {Row & {address: string, size: string, labels: string}} Node

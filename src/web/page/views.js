@@ -29,10 +29,14 @@ export function subjectOf(row) {
   return row.kind === "Event" ? row.parents[0] : row.id;
 }
 
-/** @param {Row[]} rows */
-function moodOf(rows) {
-  if (rows.some((row) => row.mood === "bad")) return "bad";
-  return rows.some(isWaiting) ? "waiting" : "good";
+/**
+ * How many rows are in each mood other than good, worst first. A badge counts only the rows of its own colour.
+ * @param {Row[]} rows
+ */
+function tally(rows) {
+  const words = Object.entries({ bad: "failing", waiting: "waiting", resting: "idle" });
+  const counts = words.map(([mood, word]) => ({ mood, word, count: rows.filter((row) => row.mood === mood).length }));
+  return counts.filter(({ count }) => count > 0);
 }
 
 export function tabs() {
@@ -40,7 +44,13 @@ export function tabs() {
     element("a", { href: addressOf({ view, open: "" }), "aria-current": place().view === view && "page" }, label);
   const ofKind = (/** @type {Kind} */ kind) => {
     const rows = kind === "Event" ? [] : all(kind);
-    return tab(viewOf(kind), `${kind}s`, rows.length > 0 && box(`span.count.${moodOf(rows)}`, rows.length));
+    const worst = tally(rows).find(({ mood }) => mood !== "resting");
+    return tab(
+      viewOf(kind),
+      `${kind}s`,
+      rows.length > 0 && box("span.count.good", rows.length),
+      worst && element(`span.count.${worst.mood}`, { title: `${worst.count} ${worst.word}` }, worst.count),
+    );
   };
   return [tab("overview", "Overview"), ...LISTED.map(ofKind)];
 }
@@ -117,15 +127,14 @@ export function list(kind, look, sight) {
 /** @param {Kind} kind */
 function tile(kind) {
   const rows = all(kind);
-  const waiting = rows.filter(isWaiting).length;
-  const resting = rows.filter((row) => row.mood === "resting").length;
-  const notes = [waiting && `${waiting} waiting`, resting && `${resting} idle`].filter(Boolean);
+  const notes = tally(rows).map(({ mood, word, count }) => box(`span.badge.${mood}`, `${count} ${word}`));
+  const allWell = rows.length ? box("span.badge.good", "all well") : box("span.badge.resting", "none");
   return element(
-    `a.tile.${rows.length ? moodOf(rows) : "resting"}`,
+    "a.tile",
     { href: addressOf({ view: viewOf(kind), open: "" }) },
     box("span.faint", `${kind}s`),
-    box("strong", rows.length - waiting - resting, box("span.faint", ` of ${rows.length} ready`)),
-    box("span.badge", notes.join(", ") || (rows.length ? "all well" : "none")),
+    box("strong", rows.filter((row) => row.mood === "good").length, box("span.faint", ` of ${rows.length} ready`)),
+    box("span.notes", notes.length ? notes : allWell),
   );
 }
 

@@ -2,7 +2,7 @@
 
 use super::Sheet;
 use crate::api::{
-    Allocation, Attachment, Attempts, Claim, OnNodeLoss, Plugin, Size, Snapshot, Timeouts, Topology, Volume,
+    Allocation, Attachment, Attempts, Claim, OnNodeLoss, Plugin, Pool, Size, Snapshot, Timeouts, Topology, Volume,
 };
 use crate::cli::terminal::time::from_now;
 use crate::words::{counted, listed, pairs};
@@ -29,6 +29,19 @@ pub fn plugin(sheet: &mut Sheet, plugin: &Plugin, mut instances: Vec<Allocation>
     }
     sheet.field("Default parameters", pairs(&spec.volume_defaults.parameters));
     sheet.optional("Default secret", spec.volume_defaults.secret.as_ref());
+    sheet.optional("Default node secret", spec.volume_defaults.node_secret.as_ref());
+    sheet.field("Snapshot parameters", pairs(&spec.snapshot_defaults.parameters));
+    sheet.optional("Snapshot secret", spec.snapshot_defaults.secret.as_ref());
+    if !status.pools.is_empty() {
+        // The fullest come first, as a long table is cut short.
+        let mut pools: Vec<_> = status.pools.iter().collect();
+        pools.sort_by_key(|pool| pool.free);
+        let row = |pool: &Pool| {
+            let place = if pool.topology.is_empty() { "anywhere".into() } else { pairs(&pool.topology) };
+            [place, pool.free.rounded(), pairs(&pool.parameters)]
+        };
+        sheet.table("Pools", ["WHERE", "FREE", "PARAMETERS"], pools.into_iter().map(row));
+    }
 
     instances.sort_by_key(|instance| (instance.is_healthy_plugin(), instance.spec.node.clone()));
     let row = |instance: &Allocation| {
@@ -75,14 +88,18 @@ pub fn volume(sheet: &mut Sheet, volume: &Volume) {
     sheet.optional("Owner", spec.owner.as_ref());
     sheet.field("Reclaim", spec.reclaim);
     sheet.field("Topology", topology(volume.topology()));
+    sheet.field("Refused in", status.refused_in.iter().map(pairs).collect::<Vec<_>>().join("; "));
+    sheet.field("May remain", status.may_remain.join("; "));
     sheet.field("Parameters", pairs(volume.parameters()));
     sheet.optional("Secret", volume.secret());
+    sheet.optional("Node secret", volume.node_secret());
     sheet.optional("Restored from", spec.source.as_ref().and_then(|source| source.snapshot.as_ref()));
     sheet.optional("Cloned from", spec.source.as_ref().and_then(|source| source.volume.as_ref()));
     sheet.optional(
         "Snapshots",
         spec.snapshots.as_ref().map(|schedule| format!("{}, keeping {}", schedule.cron, schedule.keep)),
     );
+    sheet.optional("Last good snapshot", status.last_snapshot_time.map(from_now));
     sheet.optional("Next snapshot", status.next_snapshot_time.map(from_now));
     attempts(sheet, &status.call);
 }
@@ -142,6 +159,7 @@ pub fn snapshot(sheet: &mut Sheet, snapshot: &Snapshot) {
     sheet.field("Ready to use", if status.ready_to_use { "yes" } else { "no" });
     sheet.field("Reclaim", spec.reclaim);
     sheet.optional("Topology", status.origin.as_ref().map(|origin| topology(&origin.topology)));
+    sheet.optional("May remain", status.may_remain.then(|| format!("a snapshot named {}", snapshot.name_in_storage())));
     sheet.field("Parameters", pairs(&spec.parameters));
     sheet.optional("Secret", snapshot.secret());
     attempts(sheet, &status.call);
