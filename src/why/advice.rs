@@ -1,13 +1,17 @@
 //! What ends each wait. `berth why`, the live page and the troubleshooting page all read this.
+//!
+//! A command that ends the wait comes before those that only show more. If it is not always safe, its text says when it
+//! is.
 
 use crate::api::Reason;
 
 /// One piece of advice. In its command, `{job}` stands for a record written as `job/db`, and `{job-name}` for its name
-/// alone. A placeholder is a kind, `record` (the record that waits) or `other` (the record that it waits for). Advice
-/// is left out if no record is known for one of its placeholders.
+/// alone. A placeholder is a kind, `record` (the record that waits), `other` (the record that it waits for) or `undone`
+/// (the nearest record that could be abandoned). Advice is left out if no record is known for one of its placeholders.
 #[derive(Clone, Copy)]
 pub struct Advice {
     pub when: When,
+    pub unless: &'static [When],
     pub text: &'static str,
     pub command: Option<&'static str>,
 }
@@ -17,11 +21,39 @@ pub struct Advice {
 pub enum When {
     Always,
     /// The record that waits is being deleted or detached.
+    Leaving,
+    /// The record that waits is held up by an undo that `berth abandon` would give up.
     Undoing,
+    /// The record that waits is a Volume or Snapshot for which the storage has yet to make anything.
+    Creating,
+    /// It is being deleted, and must first learn what its failing creation has made.
+    GivingUp,
+    /// The driver is being asked to confirm a disk to adopt.
+    Validating,
+    /// The wait is for a volume to grow.
+    Growing,
+    /// The wait is for a volume to be attached.
+    Attaching,
+    /// The record that waits is a Volume whose deletion can still be taken back.
+    CanUndelete,
+    /// The job has a volume that is deleted as soon as its copy stops.
+    LosesVolume,
     /// The cause lies in a Batch job's allocation.
     Batch,
-    /// The job has an earlier version.
+    /// The allocation has run to its end without a fault.
+    Succeeded,
+    /// The job's latest change is not rolled out yet, and touches what fails.
     Changed,
+    /// No node can take a copy of the job.
+    Unplaced,
+    /// A node that could end the wait is cordoned or drained. It is the `{node}`.
+    Cordoned,
+    /// A node that could end the wait is fenced. It is the `{node}`.
+    Fenced,
+    /// What waits can be served only by the lost node.
+    NowhereElse,
+    /// The disk can be reached only from some nodes, and none of them is in service.
+    Stranded,
     /// A task last exited for lack of memory.
     OutOfMemory,
     /// Only a finalizer that is not Berth's keeps the record from being removed.
@@ -33,7 +65,7 @@ pub enum When {
 }
 
 const fn say(text: &'static str) -> Advice {
-    Advice { when: When::Always, text, command: None }
+    Advice { when: When::Always, unless: &[], text, command: None }
 }
 
 const fn run(text: &'static str, command: &'static str) -> Advice {
@@ -44,6 +76,15 @@ impl Advice {
     const fn when(self, when: When) -> Self {
         Self { when, ..self }
     }
+
+    const fn unless(self, unless: &'static [When]) -> Self {
+        Self { unless, ..self }
+    }
+}
+
+/// A restart does not replace a Batch job's copy, and it would let a volume that is being deleted go.
+const fn restart(text: &'static str) -> Advice {
+    run(text, "berth rollout restart {job}").unless(&[When::Batch, When::LosesVolume])
 }
 
 const TASK_LOGS: Advice = run("Read what the task has written:", "berth logs {allocation} --tail 50");
@@ -51,27 +92,65 @@ const INSTANCE_LOGS: Advice = run("Read what the plugin has written:", "berth lo
 const PLUGIN_LOGS: Advice = run("Find the plugin's instances, whose logs say more:", "berth describe {plugin}");
 const EVENTS: Advice = run("See what has happened to it:", "berth describe {record}");
 const UNDO_ROLLOUT: Advice =
-    run("If a change to the job caused it, go back to the version before:", "berth rollout undo {job}")
-        .when(When::Changed);
+    run("If the job's latest change caused it, go back to the version before:", "berth rollout undo {job}")
+        .when(When::Changed)
+        .unless(&[When::Stranded]);
 const ABANDON: Advice =
     run("If the undo can never succeed, check the storage by hand and give it up:", "berth abandon {record}")
         .when(When::Undoing);
 const FENCE: Advice = run(
     "If the machine is off, or cut off from its storage, say so. Its work then moves, with each volume that another node can reach:",
     "berth fence {node-name}",
-);
+)
+.unless(&[When::NowhereElse]);
+const UNCORDON: Advice =
+    run("If the node that it needs is cordoned or drained, and may take work again:", "berth uncordon {node-name}")
+        .when(When::Cordoned);
+const UNFENCE: Advice =
+    run("If the node that it needs is fenced, and the machine is back:", "berth unfence {node-name}")
+        .when(When::Fenced);
+const COMPARE_NODES: Advice = run(
+    "If no node can take a copy, the message counts the nodes by what rules them out. Compare them with the job:",
+    "berth get nodes -o wide --show-labels",
+)
+.when(When::Unplaced);
+const REPLACE_COPY: Advice = run("To mount it afresh for one copy, replace that copy:", "berth delete {allocation}")
+    .unless(&[When::LosesVolume]);
+const KEEP_VOLUME_FIRST: Advice =
+    say("If a volume of the job is being deleted, a restart lets it go. Take that back first, with `berth undelete`.")
+        .when(When::LosesVolume);
+const CORRECT_CREATION: Advice =
+    say("If a new disk or snapshot was asked for wrongly, correct the record and apply it again, or delete it.")
+        .when(When::Creating)
+        .unless(&[When::Leaving]);
+const AWAIT_GIVING_UP: Advice = say(
+    "If it was deleted while its creation fails, it goes by itself after about 16 s of errors. A `MayRemain` warning names what the storage may have kept.",
+)
+.when(When::GivingUp);
+const TAKE_BACK_GROWTH: Advice =
+    say("To take back a growth that fails, lower `spec.capacity` as far as `status.capacity`, and apply again.")
+        .when(When::Growing);
+const SKIP_VALIDATION: Advice = say(
+    "If the disk to adopt exists and the driver wrongly denies it, set the Volume's annotation `berth.dev/skip-validation` to `\"true\"`.",
+)
+.when(When::Validating);
+const MOVED_SERVER: Advice =
+    say("If the storage's server has moved, put its new address in the Volume's `spec.context`, and apply again.")
+        .unless(&[When::Leaving]);
 
 pub fn advice(reason: Reason) -> Vec<Advice> {
     use Reason::{
-        AllocationNotReady, AsWanted, CallFailed, CallInProgress, CheckFailing, ClonedAgent, CrashLoop, DiskTaken,
-        Draining, Fenced, FencedButHeard, Finished, GrowsOffline, GrowsOnNode, IdentityMismatch, ImagePullFailed,
-        MassSilence, MountFailed, Mounting, NeverJoined, NoController, NodeLost, NodePluginUnavailable, NotRunYet,
-        OrderUnreadable, OwnPluginVolume, PeerTooOld, PluginMissing, PluginStarting, PluginUnhealthy, PullingImage,
-        Recovering, Refused, Retiring, RollingOut, RolloutStalled, RunFailed, RunInProgress, SecretMissing, Settling,
-        SharedFolder, SnapshotPending, SourceNotReady, StartFailed, Starting, StillNeeded, Stopping,
-        TaskRecordUnreadable, UnknownAttachment, Unplaceable, Unrecognized, VolumeInUse, VolumeMissing,
-        VolumeNameTaken, VolumeNotReady, WaitingForAgent, WaitingForAttachment, WaitingForFirstUse,
-        WaitingForPredecessor, WaitingForUnmount,
+        AgentFailing, AllocationNotReady, AsWanted, CallFailed, CallInProgress, CheckFailing, ClonedAgent, CrashLoop,
+        DiskTaken, Draining, DriverWarns, Fenced, FencedButHeard, Finished, GrowsOffline, GrowsOnNode,
+        IdentityMismatch, ImagePullFailed, MassSilence, MountDead, MountFailed, MountHung, MountReadOnly, Mounting,
+        NeverJoined, NoController, NodeLost, NodePluginUnavailable, NotRunYet, OrderUnreadable, OwnPluginVolume,
+        PeerTooOld, PluginMissing, PluginStarting, PluginUnhealthy, PullingImage, Recovering, Refused, Retiring,
+        RollingOut, RolloutStalled, RunFailed, RunInProgress, RunsSkipped, SecretMissing, Settling, SharedFolder,
+        SnapshotPending, SnapshotsOverdue, SourceNotReady, StartFailed, Starting, StatsFailing, StillNeeded, Stopping,
+        TaskBlocked, TaskRecordUnreadable, UnknownAttachment, Unplaceable, Unreachable, Unrecognized,
+        VolumeBeingDeleted, VolumeInUse, VolumeMissing, VolumeNameTaken, VolumeNotReady, WaitingForAgent,
+        WaitingForAttachment, WaitingForConsumers, WaitingForFirstUse, WaitingForPredecessor, WaitingForUnmount,
+        WrongPlace,
     };
     match reason {
         AsWanted => vec![say("There is nothing to do.")],
@@ -80,27 +159,39 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
             say("Declare each machine that is gone for good with `berth fence`."),
         ],
         StillNeeded => vec![
-            say("The deletion is accepted, and completes by itself once nothing needs the record."),
-            run("If a job holds it, take the mount out of that job, or stop the job:", "berth scale {job} --replicas 0"),
+            say("The deletion is accepted, and completes by itself once nothing needs the record.").unless(&[When::Finalizers]),
+            run("If a volume was deleted by mistake, take that back:", "berth undelete {record}").when(When::CanUndelete),
+            run("If the record is meant to go and a job holds it, take the mount out of that job, or stop the job:", "berth scale {job} --replicas 0"),
             run("See what still needs it:", "berth describe {other}"),
             say("Whoever added an entry to `metadata.finalizers` must remove it.").when(When::Finalizers),
         ],
         Unplaceable => vec![
-            run("The message counts the nodes by what rules them out. Compare them with the job:", "berth get nodes -o wide --show-labels"),
-            say("Bring a node back with `berth uncordon` or `berth unfence`, add one, or relax the job's `nodeSelector`, `spread`, `resources` or `ports`. A volume that is local to one node can be used only when that node is back in service."),
+            UNCORDON,
+            UNFENCE,
+            UNDO_ROLLOUT,
+            COMPARE_NODES,
+            say("Add a node, or relax the job's `nodeSelector`, `spread`, `resources` or `ports`.").unless(&[When::Stranded]),
+            say("A volume that is local to one node can be used only when that node is back in service.").when(When::Stranded),
             run("If it names a plugin, that plugin's job must run on the node too:", "berth describe {plugin}"),
         ],
         AllocationNotReady => vec![run("See how far each copy has come:", "berth describe {job}")],
         RollingOut => vec![run("It goes on by itself, `maxUnavailable` copies at a time:", "berth rollout status {job}")],
-        RolloutStalled => vec![say("Correct the job and apply it again."), UNDO_ROLLOUT],
+        RolloutStalled => vec![
+            UNCORDON,
+            UNFENCE,
+            UNDO_ROLLOUT,
+            COMPARE_NODES,
+            TASK_LOGS,
+            say("It goes on by itself once the new copies can run. If the fault is in the job, correct it and apply it again."),
+        ],
         VolumeNameTaken => vec![say(
             "Rename this job or its volume template, so that `JOB-TEMPLATE` differs from the other's, and apply it again.",
         )],
         OwnPluginVolume => vec![say("Take the mount out of the plugin's job. Use `hostMounts`, or another plugin's volume.")],
         RunInProgress => vec![run("It ends by itself. Follow it:", "berth logs {job} -f")],
         RunFailed => vec![
+            run("Once the cause is mended, start another run:", "berth run {job}"),
             run("Read what the tries have written:", "berth logs {job} --tail 50"),
-            run("Mend the cause, and start another run:", "berth run {job}"),
         ],
         NotRunYet => vec![run("Wait for the schedule, or start a run now:", "berth run {job}")],
         WaitingForAgent => vec![
@@ -122,7 +213,9 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
             PLUGIN_LOGS,
         ],
         MountFailed => vec![
-            say("The error is the plugin's own, and the call is repeated. Check the volume's `fsType`, `mountFlags` and `secret`, and what the driver needs on the node."),
+            say("The error is the plugin's own, and the call is repeated."),
+            say("If it cannot mount, check the volume's `fsType`, `mountFlags`, `secret` and `nodeSecret`, and what the driver needs on the node.").unless(&[When::Leaving]),
+            MOVED_SERVER,
             PLUGIN_LOGS,
             run("If an unmount can never succeed, check the node by hand and give it up:", "berth abandon {attachment}")
                 .when(When::Undoing),
@@ -134,26 +227,36 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
         WaitingForPredecessor => vec![run("It starts once the other has exited, within that one's `stopTimeout`:", "berth describe {other}"), EVENTS],
         PullingImage => vec![run("It ends by itself. The events show the progress:", "berth describe {allocation}")],
         ImagePullFailed => vec![
-            say("Check the task's `image`, and that the node reaches the registry. A private registry needs a `pullSecret`."),
             UNDO_ROLLOUT,
+            say("Check the task's `image`, and that the node reaches the registry. A private registry needs a `pullSecret`."),
         ],
         SecretMissing => vec![
             run("Create the Secret, or add the key to it:", "berth create secret {secret-name} --from-file KEY=PATH --overwrite"),
             say("Or correct its name where it is used."),
+            UNDO_ROLLOUT,
         ],
         Starting => vec![say("It ends once the init tasks have finished and the readiness checks pass."), TASK_LOGS],
         StartFailed => vec![
-            say("Correct what the message names, such as the task's `command`, `user` or `ports`, and apply the job again."),
             UNDO_ROLLOUT,
+            say("If the message names a mistake in the task, correct it and apply the job again. If it names a fault of the node or of a volume, mend that, and the start is repeated."),
         ],
         CrashLoop => vec![
+            UNDO_ROLLOUT,
             TASK_LOGS,
             run("If it is running again just now, read the run before:", "berth logs {allocation} --previous --tail 50"),
             say("If it ran out of memory, raise `resources.memory`.").when(When::OutOfMemory),
-            UNDO_ROLLOUT,
         ],
-        CheckFailing => vec![TASK_LOGS, say("Check that the task's `readiness` and `liveness` name the right port, path or command."), UNDO_ROLLOUT],
-        Finished => vec![TASK_LOGS, run("To run a Batch job again:", "berth run {job}").when(When::Batch)],
+        CheckFailing => vec![
+            UNDO_ROLLOUT,
+            TASK_LOGS,
+            say("Check that the task's `readiness` and `liveness` name the right port, path or command."),
+        ],
+        Finished => vec![
+            run("If a Batch job's run has failed, mend the cause, and start another:", "berth run {job}")
+                .when(When::Batch)
+                .unless(&[When::Succeeded]),
+            TASK_LOGS,
+        ],
         Stopping => vec![
             say("A task gets its `stopSignal`, and is killed after its `stopTimeout`. Its volumes come off after that."),
             TASK_LOGS,
@@ -169,13 +272,18 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
         ],
         PluginStarting => vec![say("The driver must listen on the socket in `$CSI_ENDPOINT`, and answer Probe."), INSTANCE_LOGS],
         PluginUnhealthy => vec![
+            run("It is restarted after `timeouts.start` of its Plugin. If it hangs, replace it now:", "berth delete {allocation}")
+                .unless(&[When::Leaving]),
             INSTANCE_LOGS,
-            run("It is restarted after `timeouts.start` of its Plugin. To replace it now:", "berth delete {allocation}"),
         ],
         NoController => vec![
-            run("Run or scale up a job with `csiPlugin.type` Controller. The work then goes on by itself:", "berth describe {plugin}"),
-            say("If the disk is local to one node, bring that node back into service. If it is gone for good, `berth abandon` the attachment."),
-            say("If the driver is meant to run without a controller, set `attachRequired: false` in its Plugin."),
+            UNCORDON,
+            UNFENCE,
+            say("If the disk is local to one node, bring that node back into service, with the plugin running on it.").when(When::Stranded),
+            run("If that node is gone for good, give up on what is owed there:", "berth abandon {undone}").when(When::Stranded),
+            run("Run or scale up a job with `csiPlugin.type` Controller. The work then goes on by itself:", "berth describe {plugin}")
+                .unless(&[When::Stranded]),
+            say("If the driver is meant to run without a controller, set `attachRequired: false` in its Plugin.").unless(&[When::Stranded]),
         ],
         WaitingForFirstUse => vec![say("Nothing is wrong. Apply a job that mounts it, or set `createOn: Apply` to make the disk now.")],
         SourceNotReady => vec![
@@ -189,11 +297,19 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
         CallInProgress => vec![say("It ends when the plugin answers, or at the deadline in `timeouts` of its Plugin."), PLUGIN_LOGS],
         CallFailed => vec![
             say("The error is the plugin's own. Mend what it names; a change to the record, its Secret or its Plugin brings the next try forward. If the storage is only slow, raise `timeouts` of the Plugin."),
+            CORRECT_CREATION,
+            AWAIT_GIVING_UP,
+            TAKE_BACK_GROWTH,
+            SKIP_VALIDATION,
+            MOVED_SERVER.when(When::Attaching),
             PLUGIN_LOGS,
             ABANDON,
         ],
         Refused => vec![
-            say("Change the field that the message names, and apply again. If that field cannot change, delete the record and make another."),
+            say("Change the field that the message names, and apply again."),
+            say("If that field cannot change, delete the record and make another.").unless(&[When::Leaving, When::Creating, When::Growing, When::Validating, When::Attaching]),
+            TAKE_BACK_GROWTH,
+            SKIP_VALIDATION,
             run("See what the plugin can do:", "berth describe {plugin}"),
             ABANDON,
         ],
@@ -203,7 +319,9 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
             ABANDON,
         ],
         GrowsOffline => vec![
-            run("Restart the job that uses the volume. The disk grows between the stop and the start:", "berth rollout restart {job}"),
+            KEEP_VOLUME_FIRST,
+            restart("Restart the job that uses the volume. The disk grows between the stop and the start:"),
+            say("If a Batch job has it, it grows once that run has ended.").when(When::Batch),
             say("If several jobs share it, stop them all for a moment."),
         ],
         GrowsOnNode => vec![say("It ends by itself on the node that has the volume mounted, or when a job next mounts it.")],
@@ -218,9 +336,11 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
         NodeLost => vec![
             say("Bring the machine or its agent back, and it carries on where it was."),
             FENCE,
+            say("If no other node matches the job and reaches its disks, a fence moves nothing.").when(When::NowhereElse),
             say("Never fence a machine that may still be writing: its volumes would get a second writer.").when(When::HoldsVolumes),
             say("If this storage's detach really cuts a node off, `onNodeLoss: Detach` in the Plugin moves volumes without a fence, after `detachAfter`.")
-                .when(When::CouldDetach),
+                .when(When::CouldDetach)
+                .unless(&[When::NowhereElse]),
         ],
         MassSilence => vec![
             run("Check the network between the controllers and the nodes. All goes on when they return:", "berth get nodes"),
@@ -258,8 +378,77 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
             say("If two nodes have one id, correct the driver's arguments, for instance with `$(BERTH_NODE)`. If a node's id has changed, restart the jobs whose volumes were attached under the old one."),
             PLUGIN_LOGS,
         ],
-        Reason::AgentFailing | Reason::Unreachable | Reason::WrongPlace | Reason::MountDead | Reason::MountHung | Reason::MountReadOnly | Reason::TaskBlocked | Reason::DriverWarns | Reason::StatsFailing | Reason::SnapshotsOverdue | Reason::RunsSkipped | Reason::VolumeBeingDeleted | Reason::WaitingForConsumers => vec![EVENTS],
-SharedFolder => vec![
+        AgentFailing => vec![
+            say("On the node, mend what the message names. If the disk of the agent's data folder is full, free some space there. The node then takes work again by itself."),
+            say("If it cannot be mended, turn the machine off. Once the node reads `NodeLost`, it can be fenced."),
+        ],
+        Unreachable => vec![
+            UNCORDON,
+            UNFENCE,
+            say("It ends by itself once a node that can reach it is in service, and runs the plugin."),
+            run("See which nodes there are:", "berth get nodes -o wide"),
+            say("If that node is gone for good with its disks, restore the data into a new Volume, and delete this record.").unless(&[When::Cordoned]),
+        ],
+        WrongPlace => vec![
+            say("To keep the disk where it is, change the Volume's `topology` to the place that the message names, and apply again."),
+            say("If it must be elsewhere, make an empty Volume there and copy the data with a job. Some drivers make a copy only beside its source."),
+        ],
+        MountDead => vec![
+            say("It ends by itself: the tasks are stopped, the volume is mounted afresh, and they start again."),
+            say("If it happens whenever the plugin restarts, set `restartConsumers: true` in its Plugin."),
+            PLUGIN_LOGS,
+        ],
+        MountHung => vec![
+            say("Bring the storage back, or the network to it. The mount then goes on by itself."),
+            MOVED_SERVER,
+            KEEP_VOLUME_FIRST,
+            restart("If the storage answers and the mount still hangs, mount it afresh:"),
+            REPLACE_COPY,
+            PLUGIN_LOGS,
+        ],
+        MountReadOnly => vec![
+            say("Find the cause in the node's kernel log. It is often a full pool, or storage that was out of reach."),
+            KEEP_VOLUME_FIRST,
+            restart("Once the cause is gone, mount the volume afresh:"),
+            REPLACE_COPY,
+        ],
+        TaskBlocked => vec![
+            say("No signal ends such a task. It exits once the storage answers, so bring that back, or abort the mount on the node with `umount -f`."),
+            say("If neither helps, reboot the machine. The task's volumes stay there until then, since it may still write."),
+        ],
+        DriverWarns => vec![
+            say("Mend what the driver names. The warning goes at the next measurement that finds nothing wrong."),
+            KEEP_VOLUME_FIRST,
+            restart("If the fault is in the mount, mount the volume afresh:"),
+            PLUGIN_LOGS,
+        ],
+        StatsFailing => vec![
+            say("The volume may work all the same. The warning goes at the next measurement that succeeds."),
+            KEEP_VOLUME_FIRST,
+            restart("If the driver has lost track of the mount, mount the volume afresh:"),
+            PLUGIN_LOGS,
+        ],
+        SnapshotsOverdue => vec![
+            run("If the storage will never finish the snapshot, delete it. The next is then taken on time:", "berth delete {snapshot}"),
+            say("If snapshots only take longer than the schedule allows, make `snapshots.cron` less frequent."),
+            run("See which are unfinished:", "berth get snapshots"),
+        ],
+        RunsSkipped => vec![
+            run("If the run's copy hangs, replace it. The schedule goes on once the run has ended:", "berth delete {allocation}")
+                .unless(&[When::LosesVolume]),
+            TASK_LOGS,
+            say("If runs only take longer than the schedule allows, make `schedule.cron` less frequent."),
+        ],
+        VolumeBeingDeleted => vec![
+            run("To keep the volume and its data, take the deletion back:", "berth undelete {volume}"),
+            say("If it is meant to go, stop the job or take the mount out of it. The deletion then completes."),
+        ],
+        WaitingForConsumers => vec![
+            say("It goes on by itself once the job that the message names can spare a copy. A higher `update.maxUnavailable` in that job lets it spare more.").unless(&[When::Batch]),
+            say("A Batch job's copy is left to finish, and the upgrade then goes on by itself.").when(When::Batch),
+            run("See how far that copy has come:", "berth describe {allocation}"),
+        ],
+        SharedFolder => vec![
             say("Set the Volume's `reclaim` to `Retain`. The record then goes and the folder stays; remove by hand the files that nobody needs."),
             say("If the message names retained data that you no longer need, remove the Volume's annotation `berth.dev/shares-folder-with` instead."),
         ],

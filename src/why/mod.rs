@@ -4,7 +4,11 @@
 
 pub mod advice;
 pub mod answer;
+mod change;
+mod demand;
+mod held;
 pub mod question;
+pub mod scene;
 mod walk;
 
 use std::collections::BTreeMap;

@@ -1,4 +1,4 @@
-//! What an explanation may ask of the cluster. Each question is answered from an index on the server.
+//! What an explanation may ask of the cluster. Each question but `Nodes` is answered from an index on the server.
 
 use std::sync::Arc;
 
@@ -11,6 +11,8 @@ pub enum Question {
     AllocationsOf(Key),
     AllocationsOn(Name),
     AttachmentsOn(Name),
+    VersionsOf(Key),
+    Nodes,
 }
 
 impl Question {
@@ -20,6 +22,8 @@ impl Question {
             Self::AllocationsOf(job) => Query::allocations_of(job),
             Self::AllocationsOn(node) => Query::all(Kind::Allocation).field("spec.node", node),
             Self::AttachmentsOn(node) => Query::all(Kind::Attachment).field("spec.node", node),
+            Self::VersionsOf(job) => Query::all(Kind::JobVersion).within(&job.namespace).field("spec.job", &job.name),
+            Self::Nodes => Query::all(Kind::Node),
         }
     }
 }

@@ -35,6 +35,11 @@ impl Trail {
     pub fn cause(&self) -> Option<&Hop> {
         self.hops.iter().rfind(|hop| hop.wait.is_some())
     }
+
+    /// The records that exist, from the one asked about down to the cause.
+    pub fn objects(&self) -> impl DoubleEndedIterator<Item = &Object> {
+        self.hops.iter().filter_map(|hop| hop.object.as_ref())
+    }
 }
 
 /// One trail for each different cause. The list is empty if there is no such record, and nothing is left of it.
@@ -44,10 +49,21 @@ pub fn trails(record: &Ref, records: &mut Records) -> Vec<Trail> {
     };
     let hop = |wait| Hop { record: record.clone(), object: Some(object.clone()), wait };
     let mut trails = Vec::<Trail>::new();
-    for condition in object.conditions().iter().filter(|condition| condition.status == ConditionStatus::False) {
+    let mut unmet: Vec<_> = object.conditions().iter().filter(|it| it.status == ConditionStatus::False).collect();
+    // Advice for another cause may restart the job, and so lose a volume that is being deleted. Skipped runs have the
+    // same cause as the run that they wait for, and would be dropped as a repetition.
+    unmet.sort_by_key(|condition| {
+        (condition.reason != Reason::VolumeBeingDeleted, condition.reason != Reason::RunsSkipped)
+    });
+    let has_skipped_runs = unmet.iter().any(|condition| condition.reason == Reason::RunsSkipped);
+    for condition in unmet {
         let trail = follow(vec![hop(Some(condition.clone()))], records);
         let cause = |trail: &Trail| trail.cause().map(|hop| (hop.record.clone(), hop.reason()));
-        let is_summary = matches!(condition.reason, Reason::RollingOut) && !trails.is_empty();
+        let is_summary = match condition.reason {
+            Reason::RollingOut => condition.r#type != ConditionType::Ready && !trails.is_empty(),
+            Reason::RunInProgress => has_skipped_runs,
+            _ => false,
+        };
         if !is_summary && trails.iter().all(|other| cause(other) != cause(&trail)) {
             trails.push(trail);
         }
@@ -75,6 +91,12 @@ fn leftovers(record: &Ref, records: &mut Records) -> Option<Trail> {
     Some(follow(hops, records))
 }
 
+/// Whether the record is being deleted or detached.
+pub fn is_leaving(object: &Object) -> bool {
+    object.metadata().is_deleting()
+        || matches!(object, Object::Attachment(it) if it.status.phase == AttachmentPhase::Detaching)
+}
+
 fn unready(object: &Object) -> Option<Condition> {
     object.conditions().get(ConditionType::Ready).filter(|ready| ready.status == ConditionStatus::False).cloned()
 }
@@ -100,6 +122,9 @@ fn next(hops: &[Hop], records: &mut Records) -> Option<Ref> {
     let named = wait.waiting_for.as_deref().filter(|record| record.kind != Kind::Epoch).cloned();
     match wait.reason {
         Reason::NodePluginUnavailable => unhealthy_instance(last.object.as_ref()?, records).or(named),
+        Reason::MountDead | Reason::MountHung | Reason::MountReadOnly => {
+            named.or_else(|| user_of_bad_mount(last.object.as_ref()?, wait.reason, records))
+        }
         _ => named,
     }
 }
@@ -108,19 +133,32 @@ fn next(hops: &[Hop], records: &mut Records) -> Option<Ref> {
 /// allocation keeps its volume whether or not it crashes in a loop.
 fn is_worth_following(waiter: &Hop, other: &Object) -> bool {
     use Reason::{DiskTaken, GrowsOffline, Retiring, StillNeeded, VolumeInUse, VolumeNameTaken};
-    let is_leaving = other.metadata().is_deleting()
-        || match other {
-            Object::Attachment(attachment) => attachment.status.phase == AttachmentPhase::Detaching,
-            Object::Allocation(allocation) => allocation.status.phase == AllocationPhase::Lost,
-            _ => false,
-        };
+    let is_lost = matches!(other, Object::Allocation(it) if it.status.phase == AllocationPhase::Lost);
     let is_storage = |kind| matches!(kind, Kind::Volume | Kind::Snapshot);
     match waiter.reason() {
         // One record is the source of the other, and the copying ends by itself.
         Some(StillNeeded) if is_storage(waiter.record.kind) && is_storage(other.kind()) => true,
-        Some(VolumeInUse | StillNeeded | Retiring | VolumeNameTaken | DiskTaken | GrowsOffline) => is_leaving,
+        Some(VolumeInUse | StillNeeded | Retiring | VolumeNameTaken | DiskTaken | GrowsOffline) => {
+            is_leaving(other) || is_lost
+        }
+        // The volume waits for the job in turn, and an attachment's own wait has no bearing on the driver's warning.
+        Some(Reason::VolumeBeingDeleted | Reason::DriverWarns | Reason::StatsFailing) => false,
+        // These waits would be said to end by themselves, and the schedule shows that they have not.
+        Some(Reason::SnapshotsOverdue) => {
+            !matches!(other.conditions().reason(), Some(Reason::SnapshotPending | Reason::CallInProgress))
+        }
         _ => true,
     }
+}
+
+/// The allocation that has the bad mount which an Attachment reports. Its job is the one to restart.
+fn user_of_bad_mount(reporter: &Object, fault: Reason, records: &mut Records) -> Option<Ref> {
+    let Object::Attachment(attachment) = reporter else { return None };
+    let here = records.all::<AllocationSpec>(Question::AllocationsOn(attachment.spec.node.clone()));
+    let mut users = here.iter().filter(|allocation| attachment.is_claimed_by(allocation.id()));
+    let user =
+        users.find(|user| user.status.conditions.reason().is_some_and(|it| it == fault || it == Reason::TaskBlocked));
+    user.map(|user| user.reference())
 }
 
 /// The Job that holds up a drain. A ready allocation stays on a draining node while others of its Job are down.

@@ -3,14 +3,15 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::api::{
-    AttachmentPhase, ConditionType, DEFAULT_NAMESPACE, FINALIZER, Key, Kind, Name, Object, Reason, Ref, Timestamp, Uid,
-    digest,
+    AttachmentPhase, ConditionType, DEFAULT_NAMESPACE, FINALIZER, JobSpec, Key, Kind, Name, Object, Reason, Ref,
+    Timestamp, Uid, digest,
 };
 use crate::cli::arguments::Arguments;
 use crate::cli::manual;
 use crate::why::advice::advice;
-use crate::why::answer::{answer, fill};
+use crate::why::answer::answer;
 use crate::why::question::Question;
+use crate::why::scene::fill;
 
 fn named(text: &str) -> Ref {
     let (kind, name) = text.split_once('/').unwrap();
@@ -73,6 +74,8 @@ fn answers(object: &Object, question: &Question) -> bool {
         }
         (Question::AllocationsOn(node), Object::Allocation(allocation)) => allocation.spec.node == *node,
         (Question::AttachmentsOn(node), Object::Attachment(attachment)) => attachment.spec.node == *node,
+        (Question::VersionsOf(job), Object::JobVersion(version)) => version.spec.job == job.name,
+        (Question::Nodes, Object::Node(_)) => true,
         _ => false,
     }
 }
@@ -231,15 +234,113 @@ fn a_missing_record_ends_the_chain_and_commands_name_its_namespace() {
     assert!(text.contains("berth create secret keys --from-file KEY=PATH --overwrite -n storage"), "{text}");
 }
 
+fn commands(name: &str, cluster: &[Object]) -> Vec<String> {
+    let chains = ask(name, cluster).unwrap().chains;
+    chains.into_iter().flat_map(|chain| chain.remedies).filter_map(|remedy| remedy.command).collect()
+}
+
+/// A job whose task was `{name: main, image: v1}` and now has `change`, with the version before.
+fn changed_job(change: Value, conditions: &[Value]) -> (Vec<Object>, Name) {
+    let old = json!({"name": "main", "image": "v1"});
+    let mut new = old.clone();
+    json_patch::merge(&mut new, &change);
+    let spec = json!({"tasks": [new]});
+    let version = serde_json::from_value::<JobSpec>(spec.clone()).unwrap().version();
+    let job = record("job/db", conditions, json!({"spec": spec, "status": {"revision": 2}}));
+    let owner = json!({"apiVersion": "berth.dev/v1", "kind": "Job", "name": "db", "uid": job.metadata().uid});
+    let before = json!({
+        "metadata": {"name": "db-old", "namespace": DEFAULT_NAMESPACE, "ownerReferences": [owner]},
+        "spec": {"job": "db", "revision": 1, "version": "old", "tasks": [old]},
+    });
+    (vec![job, Object::deserialize_as(Kind::JobVersion, before).unwrap()], version)
+}
+
 #[test]
-fn going_back_is_offered_only_if_the_job_has_an_earlier_version() {
-    for revision in [1, 2] {
-        let cluster = [
-            record("job/db", &[], json!({"status": {"revision": revision}})),
-            plain("allocation/db-0", waits(Reason::CrashLoop, "exited", None)),
-        ];
-        assert_eq!(why("allocation/db-0", &cluster).2.contains("berth rollout undo job/db"), revision == 2);
+fn going_back_comes_first_if_the_change_may_be_the_cause_and_is_left_out_if_not() {
+    let (image, env) = (json!({"image": "v2"}), json!({"env": {"A": "b"}}));
+    let rolled_out = [of_type(ConditionType::Updated, ready())];
+    for (reason, change, is_new_copy, conditions, is_offered) in [
+        (Reason::CrashLoop, &env, true, &[][..], true),
+        (Reason::CrashLoop, &env, false, &[], false),
+        (Reason::CrashLoop, &env, true, &rolled_out, false),
+        (Reason::CrashLoop, &json!({}), true, &[], false),
+        (Reason::ImagePullFailed, &image, true, &[], true),
+        (Reason::ImagePullFailed, &env, true, &[], false),
+    ] {
+        let (mut cluster, version) = changed_job(change.clone(), conditions);
+        let version = if is_new_copy { version } else { "old".into() };
+        cluster.push(record("allocation/db-0", &[waits(reason, "so", None)], json!({"spec": {"version": version}})));
+        let place = commands("allocation/db-0", &cluster).iter().position(|it| it == "berth rollout undo job/db");
+        assert_eq!(place, is_offered.then_some(0), "{reason} {change} {is_new_copy}");
     }
+}
+
+#[test]
+fn a_rollout_without_a_node_is_undone_only_if_the_change_bears_on_placement() {
+    let stalled = [waits(Reason::RolloutStalled, "no node can take copy 0", None)];
+    for (change, is_offered) in [(json!({"resources": {"memory": "1Ti"}}), true), (json!({"image": "v2"}), false)] {
+        let (cluster, _) = changed_job(change, &stalled);
+        assert_eq!(why("job/db", &cluster).2.contains("rollout undo"), is_offered);
+    }
+}
+
+fn node_in(name: &str, zone: &str, condition: Value) -> Object {
+    let plugin = json!({"name": "disks", "healthy": true, "id": name, "topology": {"zone": zone}});
+    record(name, &[condition], json!({"status": {"plugins": [plugin]}}))
+}
+
+fn disk_in(zone: &str, condition: Value, metadata: Value) -> Object {
+    let status = json!({"externalId": "d1", "topology": [{"zone": zone}]});
+    record("volume/data", &[condition], json!({"metadata": metadata, "status": status}))
+}
+
+#[test]
+fn a_fence_is_offered_only_if_another_node_reaches_the_disk() {
+    for (zone_of_other, is_offered) in [("x", true), ("y", false)] {
+        let cluster = [
+            disk_in("x", waits(Reason::Unreachable, "out of service", Some("node/n1")), json!({})),
+            node_in("node/n1", "x", waits(Reason::NodeLost, "silent", None)),
+            node_in("node/n2", zone_of_other, ready()),
+        ];
+        assert_eq!(commands("volume/data", &cluster) == ["berth fence n1"], is_offered);
+    }
+}
+
+#[test]
+fn only_a_record_that_is_being_undone_is_offered_for_abandoning() {
+    let out_of_reach = |metadata| {
+        let volume = disk_in("x", waits(Reason::NoController, "none", Some("plugin/disks")), metadata);
+        why("volume/data", &[volume, plain("plugin/disks", ready())]).2
+    };
+    assert!(!out_of_reach(json!({})).contains("abandon"));
+    let deleted = json!({"deletionTimestamp": Timestamp::default()});
+    assert!(out_of_reach(deleted.clone()).contains("berth abandon volume/data"));
+
+    let status = json!({"method": "CreateVolume", "lastError": "Internal: no such type"});
+    let never_made = json!({"metadata": deleted, "status": status});
+    let text = why("volume/data", &[record("volume/data", &[waits(Reason::CallFailed, "no", None)], never_made)]).2;
+    assert!(text.contains("goes by itself") && !text.contains("abandon"), "{text}");
+}
+
+#[test]
+fn a_bad_mount_leads_from_the_volume_to_the_job_that_has_it() {
+    let fault = |on| waits(Reason::MountReadOnly, "read-only", on);
+    let conditions = [fault(None), of_type(ConditionType::Mounted, fault(None))];
+    let mut cluster = vec![
+        plain("volume/data", fault(Some("attachment/data-n1"))),
+        record("attachment/data-n1", &conditions, claimed_by("db-0", AttachmentPhase::Attached)),
+        plain("allocation/db-0", fault(None)),
+    ];
+    assert_eq!(why("attachment/data-n1", &cluster).0, "attachment/data-n1 allocation/db-0");
+    assert_eq!(commands("volume/data", &cluster), ["berth rollout restart job/db", "berth delete allocation/db-0"]);
+
+    let doomed = of_type(ConditionType::VolumesKept, waits(Reason::VolumeBeingDeleted, "goes", Some("volume/data")));
+    cluster.push(record(
+        "job/db",
+        &[waits(Reason::AllocationNotReady, "no", Some("allocation/db-0")), doomed],
+        json!({}),
+    ));
+    assert_eq!(commands("job/db", &cluster), ["berth undelete volume/data"]);
 }
 
 #[test]
@@ -278,7 +379,7 @@ fn every_reason_gets_a_remedy_on_the_kind_of_record_that_reports_it() {
 
 fn in_general(template: &str) -> String {
     let spell = |word: &str, is_bare| match word {
-        "record" | "other" => Some("KIND/NAME".into()),
+        "record" | "other" | "undone" => Some("KIND/NAME".into()),
         _ if is_bare => Kind::from_name(word).map(|_| word.to_uppercase()),
         _ => Kind::from_name(word).map(|_| format!("{word}/NAME")),
     };
