@@ -126,6 +126,9 @@ impl Plugin {
             let offered = !(newer && self.options.no_single_node_modes);
             self.demand(offered, invalid, format_args!("{rpc:?} of {volume} uses {mode:?}, which is not offered"))?;
         }
+        let has_group = call.capability.as_ref().is_some_and(|capability| capability.mount_group.is_some());
+        let what = format_args!("{rpc:?} of {volume} has a mount group, which is not offered");
+        self.demand(!has_group || self.options.mount_group, invalid, what)?;
         if self.options.local_disks && facts.volume.is_some() {
             let zone = self.cloud.disk(volume).and_then(|disk| disk.zone);
             let near = zone.is_none() || zone == self.options.zone;
@@ -146,7 +149,7 @@ impl Plugin {
             | Rpc::ValidateVolumeCapabilities => controller,
             Rpc::ControllerPublishVolume | Rpc::ControllerUnpublishVolume => controller && !options.no_attach,
             Rpc::ListVolumes => controller && options.list_published,
-            Rpc::GetCapacity => false,
+            Rpc::GetCapacity => controller && options.pools,
             Rpc::CreateSnapshot | Rpc::DeleteSnapshot | Rpc::ListSnapshots => controller && !options.no_snapshots,
             Rpc::ControllerExpandVolume => controller && !options.no_growth,
             Rpc::NodeGetCapabilities
@@ -263,7 +266,8 @@ fn describe(capability: &Option<VolumeCapability>) -> Capability {
     let mode = mode_of(capability).as_str_name().into();
     match capability.clone().and_then(|capability| capability.access_type) {
         Some(AccessType::Mount(it)) => {
-            Capability { mode, block: false, fs_type: it.fs_type, mount_flags: it.mount_flags }
+            let mount_group = Some(it.volume_mount_group).filter(|group| !group.is_empty());
+            Capability { mode, block: false, fs_type: it.fs_type, mount_flags: it.mount_flags, mount_group }
         }
         other => Capability { mode, block: other.is_some(), ..Capability::default() },
     }

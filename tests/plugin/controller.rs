@@ -37,8 +37,8 @@ impl Plugin {
         _: ControllerGetCapabilitiesRequest,
     ) -> Result<ControllerGetCapabilitiesResponse> {
         use controller_service_capability::rpc::Type::{
-            CloneVolume, CreateDeleteSnapshot, CreateDeleteVolume, ExpandVolume, ListSnapshots, ListVolumes,
-            ListVolumesPublishedNodes, PublishUnpublishVolume, SingleNodeMultiWriter,
+            CloneVolume, CreateDeleteSnapshot, CreateDeleteVolume, ExpandVolume, GetCapacity, ListSnapshots,
+            ListVolumes, ListVolumesPublishedNodes, PublishUnpublishVolume, SingleNodeMultiWriter,
         };
         use controller_service_capability::{Rpc, Type};
         let options = &self.options;
@@ -48,6 +48,7 @@ impl Plugin {
             (options.list_published, &[ListVolumes, ListVolumesPublishedNodes]),
             (!options.no_snapshots, &[CreateDeleteSnapshot, ListSnapshots, CloneVolume]),
             (!options.no_growth, &[ExpandVolume]),
+            (options.pools, &[GetCapacity]),
             (!options.no_single_node_modes, &[SingleNodeMultiWriter]),
         ];
         let offered = table.into_iter().filter(|(offered, _)| *offered).flat_map(|(_, kinds)| kinds);
@@ -207,8 +208,14 @@ impl Plugin {
         Ok(ListVolumesResponse { entries: entries.collect(), next_token: rest.next().unwrap_or_default().id })
     }
 
-    pub fn get_capacity(&self, _: GetCapacityRequest) -> Result<GetCapacityResponse> {
-        Err(Status::unimplemented("GetCapacity is not offered"))
+    pub fn get_capacity(&self, request: GetCapacityRequest) -> Result<GetCapacityResponse> {
+        let asked = request.accessible_topology.and_then(|mut topology| topology.segments.remove(ZONE_KEY));
+        let zone = asked.or(self.options.zone.clone());
+        let is_near = !self.options.local_disks || zone == self.options.zone;
+        self.demand(is_near, Code::InvalidArgument, "GetCapacity went to another zone's instance")?;
+        let size = zone.as_ref().and_then(|zone| self.cloud.script().pools.remove(zone)).unwrap_or(0);
+        let used: i64 = self.cloud.disks().iter().filter(|disk| disk.zone == zone).map(|disk| disk.bytes).sum();
+        Ok(GetCapacityResponse { available_capacity: (size - used).max(0), maximum_volume_size: None })
     }
 
     pub fn create_snapshot(&self, request: CreateSnapshotRequest) -> Result<CreateSnapshotResponse> {

@@ -11,8 +11,9 @@ use berth::proto::csi::{
     NodeGetInfoRequest, NodeGetInfoResponse, NodeGetVolumeStatsRequest, NodeGetVolumeStatsResponse,
     NodePublishVolumeRequest, NodePublishVolumeResponse, NodeServiceCapability, NodeStageVolumeRequest,
     NodeStageVolumeResponse, NodeUnpublishVolumeRequest, NodeUnpublishVolumeResponse, NodeUnstageVolumeRequest,
-    NodeUnstageVolumeResponse, Topology, VolumeUsage, node_service_capability, volume_usage,
+    NodeUnstageVolumeResponse, Topology, VolumeCondition, VolumeUsage, node_service_capability, volume_usage,
 };
+use rustix::mount::{UnmountFlags, mount_bind, unmount};
 use tonic::{Code, Status};
 
 use crate::calls::{is_multi_node, mode_of};
@@ -32,14 +33,20 @@ pub fn topology(zone: Option<String>) -> Option<Topology> {
     zone.map(|zone| Topology { segments: [(ZONE_KEY.into(), zone)].into() })
 }
 
+fn unmount_all(target: &Path) {
+    while unmount(target, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
+}
+
 impl Plugin {
     pub fn node_get_capabilities(&self, _: NodeGetCapabilitiesRequest) -> Result<NodeGetCapabilitiesResponse> {
         use node_service_capability::rpc::Type::{
-            ExpandVolume, GetVolumeStats, SingleNodeMultiWriter, StageUnstageVolume,
+            ExpandVolume, GetVolumeStats, SingleNodeMultiWriter, StageUnstageVolume, VolumeCondition, VolumeMountGroup,
         };
         use node_service_capability::{Rpc, Type};
         let offered = [
             Some(GetVolumeStats),
+            Some(VolumeCondition),
+            self.options.mount_group.then_some(VolumeMountGroup),
             (!self.options.no_stage).then_some(StageUnstageVolume),
             (!self.options.no_growth).then_some(ExpandVolume),
             (!self.options.no_single_node_modes).then_some(SingleNodeMultiWriter),
@@ -105,6 +112,7 @@ impl Plugin {
         if let Some(mut disk) = self.cloud.disk(id) {
             let unused = disk.published.iter().all(|mount| mount.node != *node);
             self.demand(unused, Code::FailedPrecondition, format_args!("{id} was unstaged on {node} while published"))?;
+            disk.abnormal = None;
             disk.staged.retain(|at, path| at != node || path != Path::new(&request.staging_target_path));
             self.save(&disk);
         }
@@ -136,7 +144,11 @@ impl Plugin {
             disk.published.push(mount);
             self.save(&disk);
         }
-        if !target.is_symlink() {
+        if self.options.bind_mounts {
+            unmount_all(target);
+            fs::create_dir_all(target)?;
+            mount_bind(self.cloud.data(id), target).map_err(std::io::Error::from)?;
+        } else if !target.is_symlink() {
             let mut source = self.cloud.data(id);
             if matches!(request.volume_capability.and_then(|it| it.access_type), Some(AccessType::Block(_))) {
                 source.push("device");
@@ -166,6 +178,9 @@ impl Plugin {
     pub fn node_unpublish_volume(&self, request: NodeUnpublishVolumeRequest) -> Result<NodeUnpublishVolumeResponse> {
         let target = Path::new(&request.target_path);
         self.demand(target.is_absolute(), Code::InvalidArgument, "NodeUnpublishVolume names no target")?;
+        if self.options.bind_mounts {
+            unmount_all(target);
+        }
         if target.is_symlink() {
             fs::remove_file(target)?;
         } else if target.exists() {
@@ -204,7 +219,9 @@ impl Plugin {
             used,
             available: (total - used).max(0),
         });
-        Ok(NodeGetVolumeStatsResponse { usage: usage.into(), volume_condition: None })
+        let condition =
+            VolumeCondition { abnormal: disk.abnormal.is_some(), message: disk.abnormal.unwrap_or_default() };
+        Ok(NodeGetVolumeStatsResponse { usage: usage.into(), volume_condition: Some(condition) })
     }
 
     pub fn node_expand_volume(&self, request: NodeExpandVolumeRequest) -> Result<NodeExpandVolumeResponse> {

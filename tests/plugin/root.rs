@@ -73,6 +73,15 @@ struct Options {
     /// Offer ListVolumes, with the nodes that each disk is attached to
     #[arg(long)]
     list_published: bool,
+    /// Offer GetCapacity, for the pools that the test has set
+    #[arg(long, requires = "zone")]
+    pools: bool,
+    /// Offer VOLUME_MOUNT_GROUP
+    #[arg(long)]
+    mount_group: bool,
+    /// Publish with bind mounts in place of links, which needs root
+    #[arg(long)]
+    bind_mounts: bool,
     #[arg(long, default_value = "1.0.0")]
     vendor_version: String,
     #[arg(long, env = "CSI_ENDPOINT")]

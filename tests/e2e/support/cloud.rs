@@ -57,6 +57,8 @@ pub struct Disk {
     pub attached: BTreeSet<String>,
     pub staged: BTreeMap<String, PathBuf>,
     pub published: Vec<Mount>,
+    /// What NodeGetVolumeStats says is wrong with it, until it is staged afresh.
+    pub abnormal: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -105,6 +107,7 @@ pub struct Capability {
     pub block: bool,
     pub fs_type: String,
     pub mount_flags: Vec<String>,
+    pub mount_group: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -183,6 +186,9 @@ pub struct Script {
     pub dead_nodes: BTreeSet<String>,
     pub zones: BTreeMap<String, String>,
     pub open_gates: BTreeSet<String>,
+    /// The size of each zone's pool, for `--pools`.
+    #[serde(default)]
+    pub pools: BTreeMap<String, i64>,
     /// Added to the id in each reply to CreateVolume.
     pub id_suffix: String,
 }
@@ -271,6 +277,10 @@ impl Cloud {
     /// Overrides `--zone` for one node. Call it before the plugin starts there.
     pub fn set_zone(&self, node: &str, zone: &str) {
         self.edit_script(|script| script.zones.insert(node.into(), zone.into()));
+    }
+
+    pub fn set_pool(&self, zone: &str, bytes: i64) {
+        self.edit_script(|script| script.pools.insert(zone.into(), bytes));
     }
 
     /// Excuses detaching from `node` what is still mounted there.

@@ -1,5 +1,6 @@
 //! What the end-to-end tests share.
 
+mod advice;
 pub mod browser;
 #[allow(dead_code, reason = "the test plugin uses the other half")]
 pub mod cloud;
