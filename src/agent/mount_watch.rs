@@ -10,8 +10,6 @@ use super::decide::{MountCheck, Target};
 use super::inputs::Input;
 
 const INTERVAL: Duration = Duration::from_secs(10);
-/// A dead mount gets its tasks stopped, so one error is not enough.
-const SECOND_LOOK_AFTER: Duration = Duration::from_secs(1);
 const CHECKS_AT_ONCE: usize = 8;
 
 pub(super) async fn run(context: Context) {
@@ -22,7 +20,7 @@ pub(super) async fn run(context: Context) {
         let mut healthy = Vec::new();
         while let Some((target, found)) = findings.next().await {
             match found {
-                MountCheck::Dead(_) | MountCheck::Hung => {
+                MountCheck::Dead(_) | MountCheck::Gone | MountCheck::Hung => {
                     context.inbox.tell(Input::MountsChecked(vec![(target, found)])).await
                 }
                 _ => healthy.push((target, found)),
@@ -36,11 +34,6 @@ pub(super) async fn run(context: Context) {
 }
 
 async fn check(context: &Context, target: Target) -> (Target, MountCheck) {
-    let path = context.config.layout.target(&target.plugin, target.attachment, target.allocation);
-    let mut found = context.examiner.examine(&context.parts.host, &path).await;
-    if let MountCheck::Dead(_) = found {
-        sleep(SECOND_LOOK_AFTER).await;
-        found = context.examiner.examine(&context.parts.host, &path).await;
-    }
+    let found = context.examiner.examine(&context.parts.host, &context.config.layout, &target).await;
     (target, found)
 }

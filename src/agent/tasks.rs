@@ -140,11 +140,11 @@ impl Tasks {
             let mut launch = launch?;
             let host = &context.parts.host;
             for (volume, target) in mounts {
-                let path = context.config.layout.target(&target.plugin, target.attachment, target.allocation);
                 // A start on a hung mount would hang too, where nothing could end it.
-                let found = context.examiner.examine(host, &path).await;
+                let found = context.examiner.examine(host, &context.config.layout, &target).await;
                 let is_usable = !matches!(found, MountCheck::Dead(_) | MountCheck::Hung);
-                if is_usable && !host.is_mounted(&path).await {
+                let path = context.config.layout.target(&target.plugin, target.attachment, target.allocation);
+                if found == MountCheck::Gone || found == MountCheck::Unknown && !host.is_mounted(&path).await {
                     return Ok(TaskNews::Unmounted(target.attachment, volume));
                 }
                 context.inbox.tell(Input::MountsChecked(vec![(target, found)])).await;

@@ -4,10 +4,14 @@
 //! until the driver says more would hold the record for ever. So the creation is given up, and the record keeps the name
 //! of what may have been left. Such a disk has never been mounted, so it holds no data of its own.
 
-use super::{Creation, DiskState, Method, Snapshot, SnapshotSpec, Volume, VolumeSpec};
+use super::{Creation, DiskState, Method, Snapshot, SnapshotSpec, Uid, Volume, VolumeSpec, digest};
 
 /// How many entries `status.mayRemain` keeps.
 const MOST_REMEMBERED: usize = 16;
+
+pub fn uid_after_corrections(uid: Uid, corrections: u32) -> Uid {
+    if corrections == 0 { uid } else { Uid::from_random(digest(&(uid, corrections))) }
+}
 
 impl Creation {
     /// Says how to find in the storage what this creation may have made.
@@ -40,6 +44,18 @@ impl Volume {
         Some(warning)
     }
 
+    /// Gives the creation up for one with other arguments. That gets another name, since a driver would refuse the old
+    /// name, or return a disk that was made from the old arguments.
+    pub fn start_afresh(&mut self) -> Option<String> {
+        self.status.corrections = self.status.corrections.saturating_add(1);
+        self.give_up_creation()
+    }
+
+    /// The uid in the name under which the disk is asked for.
+    pub fn disk_uid(&self) -> Uid {
+        uid_after_corrections(self.uid(), self.status.corrections)
+    }
+
     /// Brings the status in line with a valid change from `old`, and returns a warning for the user. It is stored with
     /// the change itself, so no call with the old arguments can follow the change.
     pub fn follow_edit(&mut self, old: &VolumeSpec) -> Option<String> {
@@ -50,7 +66,7 @@ impl Volume {
             return None;
         }
         self.status.refused_in.clear();
-        if self.can_give_up_creation() { self.give_up_creation() } else { None }
+        if self.can_give_up_creation() { self.start_afresh() } else { None }
     }
 
     fn follow_context(&mut self, old: &VolumeSpec) {

@@ -36,8 +36,8 @@ pub enum NodeMethod {
 
 super::shown_by_name!(Method, NodeMethod);
 
-/// The longest timeout of NodeGetVolumeStats. An unmount may have to wait for that call, and usage figures are not
-/// worth a long delay.
+/// The longest timeout of NodeGetVolumeStats and GetCapacity. Other calls may have to wait for these, and their figures
+/// are not worth a long delay.
 const LONGEST_MEASUREMENT: Span = Span::seconds(10);
 
 /// What a call does to the storage.
@@ -120,8 +120,13 @@ impl CsiMethod for Method {
             Self::ControllerUnpublishVolume => {
                 Row { timeout: |timeouts| timeouts.detach, effect: Effect::Undoes, proof: after_change }
             }
+            Self::GetCapacity => Row {
+                timeout: |timeouts| timeouts.default.min(LONGEST_MEASUREMENT),
+                effect: Effect::Reads,
+                proof: |_| Proof::NoAttemptActed,
+            },
             Self::ControllerExpandVolume => Row { timeout: default, effect: Effect::Alters, proof: after_change },
-            Self::ValidateVolumeCapabilities | Self::ListSnapshots | Self::ListVolumes | Self::GetCapacity => {
+            Self::ValidateVolumeCapabilities | Self::ListSnapshots | Self::ListVolumes => {
                 Row { timeout: default, effect: Effect::Reads, proof: |_| Proof::NoAttemptActed }
             }
         }

@@ -47,6 +47,8 @@ pub use attempts::{Attempts, LastCall, LastError, Retry};
 pub use call::{CallError, Code, ControllerCall, Creation, Reply, Request, Shape, landing_window};
 pub use cluster::{EpochSpec, Role, Term, TokenSpec};
 pub use condition::{Condition, ConditionStatus, ConditionType, Conditions, Reason, Wait};
+#[cfg(test)]
+pub use correction::uid_after_corrections;
 pub use deadline::{Deadline, Timer};
 pub use disk::DiskState;
 pub use event::{EventSpec, EventType};

@@ -158,6 +158,9 @@ pub struct VolumeStatus {
     /// The disks that attempts which were given up may have left in the storage.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub may_remain: Vec<String>,
+    /// How many failed creations have been given up for a correction. The disk is asked for under a new name after each.
+    #[serde(skip_serializing_if = "is_default")]
+    pub corrections: u32,
     /// The disk has this size, and its file system has yet to be grown to it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub growing_to: Option<Size>,

@@ -10,7 +10,7 @@ use crate::api::{
     Node, NodeSpec, Object, Plugin, Record, Ref, SCHEDULE_LABEL, Snapshot, SnapshotSpec, Spec, Topology, Volume,
     VolumeSpec, plugin_of, reaches,
 };
-use crate::view::{View, global, storage_node_key};
+use crate::view::{View, global, segment_key, storage_node_key};
 
 pub trait Wakes {
     fn plan(&mut self, subject: Ref);
@@ -256,7 +256,9 @@ fn node(view: &View, change: &Change, node: &Node, wakes: &mut impl Wakes) {
 /// subscribe to [`Topic::Reach`].
 fn reach_changed(view: &View, change: &Change, wakes: &mut impl Wakes) {
     for plugin in change.sides().filter_map(NodeSpec::find_in).flat_map(|node| &node.status.plugins) {
-        wakes.publish(Topic::Reach(plugin.name.clone()));
+        for segment in &plugin.storage.topology {
+            wakes.publish(Topic::Reach(segment_key(&plugin.name, segment)));
+        }
     }
     let Some(old) = change.old.as_ref().and_then(NodeSpec::find_in) else { return };
     for plugin in old.status.plugins.iter().filter(|plugin| reach::serves(old, &plugin.name)) {
@@ -265,13 +267,14 @@ fn reach_changed(view: &View, change: &Change, wakes: &mut impl Wakes) {
             continue;
         }
         let is_cut_off = |places: &[Topology]| reaches(place, places) && !reach::is_reached(view, &plugin.name, places);
-        let key = global(&plugin.name);
-        for volume in view.volumes_of_plugin(&key).iter().filter(|volume| is_cut_off(&volume.status.topology)) {
-            wakes.plan(volume.reference());
-        }
-        for snapshot in view.snapshots_of_plugin(&key) {
-            if snapshot.status.origin.as_ref().is_some_and(|origin| is_cut_off(&origin.topology)) {
-                wakes.plan(snapshot.reference());
+        for key in place.iter().map(|segment| segment_key(&plugin.name, segment)) {
+            for volume in view.volumes_in_place(&key).iter().filter(|volume| is_cut_off(&volume.status.topology)) {
+                wakes.plan(volume.reference());
+            }
+            for snapshot in view.snapshots_in_place(&key) {
+                if snapshot.status.origin.as_ref().is_some_and(|origin| is_cut_off(&origin.topology)) {
+                    wakes.plan(snapshot.reference());
+                }
             }
         }
     }

@@ -46,8 +46,8 @@ pub enum Topic {
     Holdings(Name),
     /// Anything that could make room for an allocation.
     Capacity,
-    /// A change in which nodes serve this plugin's volumes.
-    Reach(Name),
+    /// A change to a node whose plugin has the topology segment with this index key.
+    Reach(Key),
     /// The end of this record's call, which keeps a disk busy.
     Disk(Ref),
     /// A free place among this plugin's `maxConcurrentCalls`. Waiters are woken in turn, not all at once.

@@ -4,7 +4,7 @@ use super::draft::{Draft, Topic};
 use crate::api::{
     Attachment, ConditionType, Kind, Name, Node, Reason, Ref, Snapshot, Standing, Topology, Volume, Wait,
 };
-use crate::view::{View, global};
+use crate::view::{View, global, place_keys};
 use crate::words::pairs;
 
 /// Why a node cannot report on what it holds.
@@ -71,7 +71,7 @@ fn of_place(draft: &mut Draft, plugin: &Name, places: &[Topology]) -> Result<(),
     if is_reached(draft.view, plugin, places) {
         return Ok(());
     }
-    draft.watch(Topic::Reach(plugin.clone()));
+    place_keys(plugin, places).into_iter().for_each(|segment| draft.watch(Topic::Reach(segment)));
     let place = spelled(places);
     let Some(node) = draft.view.nodes_within(plugin, places).next() else {
         return Err(Wait::new(

@@ -4,7 +4,7 @@
 use super::draft::{Draft, Topic, as_count};
 use super::{allocation, plugin, reach, recovery};
 use crate::api::{
-    AllocationPhase, Attachment, ConditionType, Job, JobType, Object, Record, Spec, Status, Volume, Wait,
+    AllocationPhase, Attachment, ConditionType, Job, JobType, Object, Record, Spec, Status, Timestamp, Volume, Wait,
 };
 
 pub fn plan(draft: &mut Draft, object: Option<Object>) {
@@ -15,7 +15,7 @@ pub fn plan(draft: &mut Draft, object: Option<Object>) {
         Some(Object::Volume(stored)) => volume(draft, &stored),
         Some(Object::Snapshot(stored)) => {
             let is_reached = reach::of_snapshot(draft, &stored).is_ok();
-            hold(draft, &stored, is_reached);
+            hold(draft, &stored, is_reached, None);
         }
         _ => {}
     }
@@ -28,20 +28,28 @@ fn wait(draft: &mut Draft) -> Wait {
     epoch.status.conditions.unmet(ConditionType::Ready).unwrap_or_else(recovery::repairing)
 }
 
-/// A record that has work to do says what holds it up.
-fn hold<S: Spec>(draft: &mut Draft, stored: &Record<S>, seems_fine: bool) {
+/// A record that has work to do says what holds it up. `scheduled` is when its schedule next gives it some.
+fn hold<S: Spec>(draft: &mut Draft, stored: &Record<S>, seems_fine: bool, scheduled: Option<Timestamp>) {
+    let mut record = stored.clone();
     let is_current = !stored.is_deleting() && stored.status.observed_generation() == stored.metadata.generation;
     if !(seems_fine && stored.is_ready() && is_current) {
-        let mut record = stored.clone();
         let wait = wait(draft);
         draft.set_ready(&mut record, Err(wait));
-        draft.save(stored, record);
     }
+    match scheduled {
+        Some(time) if time > draft.now => draft.wake_at(time),
+        Some(_) => {
+            let wait = wait(draft);
+            record.status.conditions_mut().set(ConditionType::OnSchedule, Err(wait), draft.now);
+        }
+        None => {}
+    }
+    draft.save(stored, record);
 }
 
 fn job(draft: &mut Draft, stored: &Job) {
     if stored.spec.r#type == JobType::Batch {
-        return hold(draft, stored, true);
+        return hold(draft, stored, true, stored.status.next_run_time);
     }
     let all = draft.view.allocations_of_job(&stored.key());
     draft.count_reads(all.len());
@@ -76,5 +84,5 @@ fn volume(draft: &mut Draft, stored: &Volume) {
     let users = draft.view.allocations_using_volume(&stored.key());
     users.iter().for_each(|user| draft.watch(Topic::Record(user.reference())));
     let is_in_order = users.iter().all(|user| user.is_ready() || !user.is_wanted());
-    hold(draft, stored, is_reached && is_in_order);
+    hold(draft, stored, is_reached && is_in_order, stored.status.next_snapshot_time);
 }

@@ -8,8 +8,10 @@ use crate::view::global;
 pub fn remember<S: Spec>(draft: &mut Draft, about: &Record<S>, retained: Option<Retained>, what: &str) {
     let Some(retained) = retained else { return };
     let key = about.key().sibling(&format!("retained-{}", retained.mark()).into());
-    let message =
-        format!("{what} {} is kept; `berth get retained -o yaml` prints the manifest that adopts it", retained.id());
+    let id = retained.id();
+    let message = format!(
+        "{what} {id} is kept; `berth get retained -o yaml` prints the manifest that adopts it with spec.externalId: {id}"
+    );
     let spec = EventSpec {
         about: about.reference(),
         about_uid: about.uid(),

@@ -22,6 +22,15 @@ pub type Ledger = BTreeMap<String, Bytes>;
 struct Owner {
     metadata: Metadata,
     spec: OwnerSpec,
+    #[serde(default)]
+    status: OwnerStatus,
+}
+
+/// Only what goes into the name of the disk.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct OwnerStatus {
+    corrections: u32,
 }
 
 #[derive(Deserialize)]
@@ -39,7 +48,8 @@ impl Owner {
     /// Whether the disk or snapshot called `name` was made for this record. Berth ends such a name with the record's
     /// uid.
     fn made(&self, name: &str) -> bool {
-        name.ends_with(&self.metadata.uid.to_string())
+        let uid = |corrections| crate::api::uid_after_corrections(self.metadata.uid, corrections);
+        (0..=self.status.corrections).any(|corrections| name.ends_with(&uid(corrections).to_string()))
     }
 
     fn adopts(&self, id: &Name) -> bool {

@@ -403,7 +403,7 @@ impl Host for Process {
         loop {
             let found = self.world.lock().machine(&self.name).mounts.get(path).map(|it| (it.state, it.read_only));
             match found {
-                None => return MountCheck::Unknown,
+                None => return MountCheck::Gone,
                 Some((MountState::Dead, _)) => return MountCheck::Dead("its server has gone".into()),
                 Some((MountState::Hung, _)) => sleep(Duration::from_secs(1)).await,
                 Some((MountState::ReadOnly, _) | (_, true)) => return MountCheck::ReadOnly,

@@ -186,19 +186,22 @@ async fn land(world: Shared, memory: Memory, who: String, term: Option<u64>, txn
 
 /// Notes which disks and snapshots a user has given up, and which are to be kept.
 fn heed_user(world: &mut World, key: &str, value: &[u8]) {
-    let (metadata, adopted, reclaim, prefix) = if key.starts_with(&prefix_of(Kind::Volume)) {
-        let Volume { metadata, spec, .. } = serde_json::from_slice(value).unwrap();
-        (metadata, spec.external_id.map(|id| id.as_name().clone()), spec.reclaim, "pvc")
+    let (metadata, adopted, reclaim, name) = if key.starts_with(&prefix_of(Kind::Volume)) {
+        let volume: Volume = serde_json::from_slice(value).unwrap();
+        let name = format!("pvc-{}", volume.disk_uid());
+        let Volume { metadata, spec, .. } = volume;
+        (metadata, spec.external_id.map(|id| id.as_name().clone()), spec.reclaim, name)
     } else if key.starts_with(&prefix_of(Kind::Snapshot)) {
         let Snapshot { metadata, spec, .. } = serde_json::from_slice(value).unwrap();
-        (metadata, spec.external_id.map(|id| id.as_name().clone()), spec.reclaim, "berth")
+        let name = format!("berth-{}", metadata.uid);
+        (metadata, spec.external_id.map(|id| id.as_name().clone()), spec.reclaim, name)
     } else {
         return;
     };
     if metadata.is_deleting() {
         let storage = &mut world.storage;
         let disks = if reclaim == Reclaim::Delete { &mut storage.given_up } else { &mut storage.kept };
-        disks.insert(adopted.unwrap_or_else(|| format!("{prefix}-{}", metadata.uid).into()));
+        disks.insert(adopted.unwrap_or(name.into()));
     }
 }
 

@@ -99,6 +99,7 @@ view! {
         volumes_with_disk: |volume| volume.disk().map(|disk| disk_key(&volume.spec.plugin, disk)),
         volumes_using_secret: |volume| volume.secret(),
         volumes_using_node_secret: |volume| volume.node_secret(),
+        volumes_in_place: |volume| place_keys(&volume.spec.plugin, &volume.status.topology),
         volumes_awaiting_first_use: |volume| awaits_first_use(volume).then(|| global(&volume.spec.plugin)),
         volumes_being_deleted_in: |volume| volume.is_deleting().then(|| global(&volume.metadata.namespace)),
         volumes_of_job: |volume| volume.metadata.labels.get(JOB_LABEL).map(|job| volume.key().sibling(job)),
@@ -121,6 +122,9 @@ view! {
             Some(snapshot_key(snapshot.plugin()?, snapshot.status.external_id.as_ref().or(snapshot.spec.external_id.as_ref())?))
         },
         snapshots_using_secret: |snapshot| snapshot.secret(),
+        snapshots_in_place: |snapshot| {
+            snapshot.status.origin.as_ref().map(|origin| place_keys(&origin.plugin, &origin.topology)).unwrap_or_default()
+        },
     }
     secrets: Secret(SecretSpec) {}
     nodes: Node(NodeSpec) {
@@ -156,8 +160,13 @@ pub fn storage_node_key(instance: &Allocation) -> Option<Key> {
 }
 
 /// The index key of one segment of a topology of `plugin`.
-fn segment_key(plugin: &Name, (key, value): (&String, &String)) -> Key {
+pub fn segment_key(plugin: &Name, (key, value): (&String, &String)) -> Key {
     Key::new(plugin.clone(), format!("{}={value}", key.to_ascii_lowercase()))
+}
+
+/// The key of one segment of each alternative. A node that reaches `places` has at least one of these segments.
+pub fn place_keys(plugin: &Name, places: &[Topology]) -> Vec<Key> {
+    places.iter().filter_map(|place| place.first_key_value()).map(|segment| segment_key(plugin, segment)).collect()
 }
 
 fn segment_keys(node: &Node) -> Vec<Key> {

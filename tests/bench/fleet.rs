@@ -208,6 +208,7 @@ impl SimulatedNode {
 fn plugin_health(node: &Name) -> PluginHealth {
     use Capability::{Attach, ControllerService, CreateDelete, Stage};
     let fingerprint = Fingerprint {
+        later_capabilities: Default::default(),
         provider: "instant.bench".into(),
         version: "1".into(),
         capabilities: [ControllerService, CreateDelete, Attach, Stage].into(),

@@ -52,12 +52,12 @@ fn a_retained_snapshot_can_be_adopted_and_restored() {
 }
 
 #[test]
-fn a_clone_is_a_copy_and_may_not_be_smaller() {
+fn a_clone_is_a_copy_and_is_never_smaller() {
     let site = with_rows(&[]);
     site.volume("clone", json!({"source": {"volume": "data"}, "capacity": "1Ki"}));
-    site.comes_to_say("volume/clone", "Refused", &["spec.capacity", "smaller than its source"]);
-    site.volume("clone", json!({"source": {"volume": "data"}}));
     site.ready("volume/clone");
+    let capacity = |name| site.berth(&["get", "volume", name, "-o", "jsonpath={.status.capacity}"]);
+    assert_eq!(capacity("clone"), capacity("data"));
     site.run("delete volume/data");
     assert_eq!(site.read("clone", "rows"), "first");
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{
     AllocationId, AllocationOrder, AllocationPhase, AttachmentId, AttachmentSpec, CsiAccessMode, Endpoint, Key, Labels,
-    Name, TaskStatus, Term, Timestamp,
+    Name, Strings, TaskStatus, Term, Timestamp, short_digest,
 };
 
 /// Each entry replaces the previous one of the same kind and key.
@@ -86,6 +86,9 @@ pub struct Setup {
     pub access_mode: CsiAccessMode,
     /// The run of the plugin that began to mount it.
     pub run: PluginRun,
+    /// The [`context_digest`] that it is mounted with. Older journals lack it.
+    #[serde(default, skip_serializing_if = "Name::is_empty")]
+    pub context: Name,
 }
 
 /// Identifies one run of a plugin by its instance and the number of times that the instance had restarted.
@@ -160,4 +163,8 @@ impl VolumeEntry {
 
 pub(super) fn order_entry(uid: AllocationId, order: &AllocationOrder) -> Entry {
     Entry::Order(uid, AllocationOrder { secrets: BTreeMap::new(), ..order.clone() }.into())
+}
+
+pub fn context_digest(context: &Strings) -> Name {
+    short_digest(context, 8)
 }

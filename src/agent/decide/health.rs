@@ -50,6 +50,9 @@ impl NodeState {
             MountCheck::Dead(error) => Some((Reason::MountDead, format!("is dead: {error}"))),
             MountCheck::Hung => Some((Reason::MountHung, "does not answer".into())),
             MountCheck::ReadOnly if must_be_writable => Some((Reason::MountReadOnly, "has turned read-only".into())),
+            MountCheck::Gone => Some((Reason::MountDead, "has been unmounted by something else".into())),
+            // An answer of any kind shows only that the mount no longer hangs.
+            MountCheck::Unknown if !matches!(volume.faults.get(&allocation), Some((MountCheck::Hung, _))) => return,
             MountCheck::ReadOnly | MountCheck::Writable | MountCheck::Unknown => None,
         };
         let fault = fault.map(|(reason, what)| Wait::new(reason, format!("the mount of volume/{name} {what}")));
@@ -115,7 +118,15 @@ impl NodeState {
 
 impl VolumeState {
     pub(super) fn has_dead_mount(&self) -> bool {
-        self.faults.values().any(|(found, _)| matches!(found, MountCheck::Dead(_)))
+        self.faults.values().any(|(found, _)| matches!(found, MountCheck::Dead(_) | MountCheck::Gone))
+    }
+
+    /// A mount that fails its check, or one that the plugin keeps failing to make.
+    pub(super) fn mount_fault(&self) -> Option<Wait> {
+        let mounts = self.retries.iter().filter(|(step, _)| matches!(step, MountStep::Stage | MountStep::Publish(_)));
+        let failing = mounts.map(|(_, retry)| retry).find(|retry| retry.is_lasting).filter(|_| !self.is_leaving());
+        let failing = failing.map(|retry| Wait { retry_at: None, ..retry.wait.clone() });
+        self.faults.values().next().map(|(_, fault)| fault.clone()).or(failing)
     }
 
     /// When the usage will be out of date, unless it is measured before.

@@ -18,6 +18,8 @@ pub enum MountCheck {
     ReadOnly,
     /// It answers with this error, which no task could get past.
     Dead(String),
+    /// Nothing is mounted there any more.
+    Gone,
     /// It has not answered by the deadline.
     Hung,
     /// The check shows nothing either way.

@@ -137,7 +137,7 @@ impl NodeState {
             waiting: waiting.filter(|_| !unmounted).map(Box::new),
             grown_to: volume.grown_to,
             usage: volume.usage,
-            mount_fault: volume.faults.values().next().map(|(_, fault)| Box::new(fault.clone())),
+            mount_fault: volume.mount_fault().map(Box::new),
             warning: volume.warning(now).map(Box::new),
             ..nothing.clone()
         };

@@ -122,7 +122,7 @@ pub(super) struct TrackedTask {
     pub run_number: u32,
     /// The action whose answer is awaited.
     pub doing: Option<Doing>,
-    /// When the start that is under way began, until it is interrupted.
+    /// When the start that is under way began, or was last interrupted.
     pub starting_since: Option<Timestamp>,
     /// When the present run was first told to stop.
     pub stopping_since: Option<Timestamp>,

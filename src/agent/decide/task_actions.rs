@@ -56,8 +56,10 @@ impl NodeState {
         }
         task.is_blocked = task.stopping_since.is_some_and(|since| has_come(Some(since + longest_stop)));
         let is_starting_in_vain = is_stopping && task.doing == Some(Doing::Start);
-        if task.starting_since.take_if(|since| is_starting_in_vain && has_come(Some(*since + START_PATIENCE))).is_some()
-        {
+        // An interrupt that comes before the runtime has the start is lost, so it is repeated.
+        if is_starting_in_vain && has_come(task.starting_since.map(|since| since + START_PATIENCE)) {
+            task.starting_since = Some(now);
+            has_come(Some(now + START_PATIENCE));
             self.next.actions.push(Action::InterruptStart(task_ref));
         }
         if task.doing.is_some() || !has_come(task.stuck.as_ref().map(|stuck| stuck.retry_at)) {

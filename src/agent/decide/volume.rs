@@ -37,7 +37,7 @@ impl NodeState {
         now: Timestamp,
     ) -> Result<(), Wait> {
         let Some(VolumeState { entry, faults, .. }) = self.volumes.get(&attachment) else { return Ok(()) };
-        if let Some((MountCheck::Dead(_) | MountCheck::Hung, fault)) = faults.get(&allocation) {
+        if let Some((MountCheck::Dead(_) | MountCheck::Gone | MountCheck::Hung, fault)) = faults.get(&allocation) {
             return Err(fault.clone());
         }
         let target = entry.targets.get(&allocation).copied().unwrap_or_default();
@@ -152,8 +152,7 @@ impl NodeState {
         let order = volume.order.as_ref().filter(|_| can_mount);
         let has_new_flags =
             order.zip(volume.mount_flags.as_ref()).is_some_and(|(order, flags)| *flags != order.mount_flags);
-        let has_new_context =
-            order.zip(volume.context.as_ref()).is_some_and(|(order, context)| *context != order.context);
+        let has_new_context = order.is_some() && volume.has_new_context();
         // All of a volume's mounts share one stage, so new settings wait until no allocation uses the old ones.
         let mut targets = volume.entry.targets.iter();
         let is_unused = !targets.any(|(allocation, target)| target.is_mounted() || self.is_running(*allocation));
@@ -171,7 +170,7 @@ impl NodeState {
     /// Whether the volume is to be staged afresh, now that `leaver` has been unpublished. An operator who restarts a job
     /// or deletes an allocation may know of a fault that no check finds, so only an update keeps the stage.
     pub(super) fn needs_fresh_stage(&self, volume: &VolumeState, leaver: AllocationId) -> bool {
-        if !volume.faults.is_empty() {
+        if !volume.faults.is_empty() || volume.has_new_context() {
             return true;
         }
         let is_shared = volume.entry.targets.iter().any(|(other, target)| *other != leaver && target.owes_undo());
@@ -179,9 +178,7 @@ impl NodeState {
         let mut others = self.allocations_in(&Group::Volume(volume.volume_key()));
         let is_update =
             others.any(|(_, new)| !new.stopping && new.order.spec.job == old.job && new.order.spec.tasks != old.tasks);
-        let has_new_context =
-            volume.order.as_ref().is_some_and(|order| volume.context.as_ref() != Some(&order.context));
-        !is_update || volume.abnormal.is_some() || has_new_context
+        !is_update || volume.abnormal.is_some()
     }
 
     fn is_running(&self, allocation: AllocationId) -> bool {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::action::Action;
-use super::entry::{Landing, MountPoint, MountState, Setup};
+use super::entry::{Landing, MountPoint, MountState, Setup, context_digest};
 use super::index;
 use super::index::Subject;
 use super::mount_step::{CallFailure, Findings, MountStep, VolumeCall};
@@ -19,6 +19,10 @@ const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 /// The pause before repeating a call that is unlikely to succeed until something changes.
 const SLOW_RETRY: Duration = Duration::from_secs(300);
+/// A mount that has failed this often, which takes three seconds, makes its volume not ready.
+const LASTING_FAILURES: u32 = 5;
+/// This many failures take about a minute.
+const LONG_OUTAGE: u32 = 8;
 const FIRST_MEASURE: Duration = Duration::from_secs(1);
 const MEASURE_INTERVAL: Duration = Duration::from_secs(30);
 /// The pause after the first failed measurement. A second failure is shown.
@@ -214,6 +218,7 @@ impl NodeState {
                 mode => mode,
             },
             run: instance.run,
+            context: volume.order.as_ref().map(|order| context_digest(&order.context)).unwrap_or_default(),
         });
         let is_reader = |allocation| {
             let used = self.order(allocation).and_then(|order| order.spec.volume(&spec.volume));
@@ -379,7 +384,12 @@ fn retry(volume: &VolumeState, step: MountStep, failure: CallFailure, now: Times
     let is_refusal = needs_change || matches!(&failure, CallFailure::Plugin { error, .. } if error.is_refusal());
     let strikes = match &failure {
         CallFailure::Plugin { error: CallError::NoAnswer(_), .. } => 3,
-        CallFailure::Plugin { error: CallError::Answered(code, _), .. } if *code != Code::Aborted => 1,
+        // The request is at fault, or the storage as a whole, so another node would do no better. If the storage stays
+        // away for minutes, it may be only this node that cannot reach it.
+        CallFailure::Plugin { error: CallError::Answered(Code::Unavailable, _), .. } => {
+            u32::from(failures > LONG_OUTAGE)
+        }
+        CallFailure::Plugin { error: CallError::Answered(code, _), .. } if !is_refusal && !code.is_about_access() => 1,
         _ => 0,
     };
     let strikes = volume.retries.get(&step).map_or(0, |retry| retry.strikes).saturating_add(strikes);
@@ -391,5 +401,11 @@ fn retry(volume: &VolumeState, step: MountStep, failure: CallFailure, now: Times
     };
     let message = format!("{} of volume/{} failed: {failure}", step.method(), volume.entry.spec.volume);
     let wait = Wait::new(reason, message);
-    StepRetry { failures, strikes, wait: if needs_change { wait } else { wait.until(now + pause) }, needs_change }
+    StepRetry {
+        failures,
+        strikes,
+        is_lasting: is_refusal || failures >= LASTING_FAILURES,
+        wait: if needs_change { wait } else { wait.until(now + pause) },
+        needs_change,
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::entry::{Landing, VolumeEntry};
+use super::entry::{Landing, VolumeEntry, context_digest};
 use super::mount_check::MountCheck;
 use super::mount_step::MountStep;
 use super::outbox::Outbox;
@@ -89,6 +89,12 @@ impl VolumeState {
         self.entry.remount || self.is_leaving() || self.order.is_some() && self.claim(allocation).is_none()
     }
 
+    /// Whether the order has another context than the one that the volume was mounted with.
+    pub fn has_new_context(&self) -> bool {
+        let mounted_with = self.entry.setup.as_ref().map(|setup| &setup.context).filter(|digest| !digest.is_empty());
+        mounted_with.zip(self.order.as_ref()).is_some_and(|(digest, order)| *digest != context_digest(&order.context))
+    }
+
     pub fn is_attached(&self) -> bool {
         self.order.as_ref().is_some_and(|order| order.phase == AttachmentPhase::Attached)
     }
@@ -109,6 +115,8 @@ pub(super) struct StepRetry {
     pub failures: u32,
     /// Counts the failures that were the plugin's. One that took a whole timeout counts several times.
     pub strikes: u32,
+    /// The step is not expected to succeed soon.
+    pub is_lasting: bool,
     pub wait: Wait,
     /// CSI forbids repeating the call, so it waits until the order or the plugin changes, or the
     /// volume is mounted again.

@@ -14,7 +14,6 @@ use bytes::Bytes;
 use http_body_util::Empty;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use rustix::fs::{AtFlags, CWD, FileType, StatxAttributes, StatxFlags, statx};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::net::TcpStream;
 use tokio::task::spawn_blocking;
@@ -122,15 +121,8 @@ impl Host for LocalHost {
     }
 
     async fn is_mounted(&self, path: &Path) -> bool {
-        let look = |path: &Path| {
-            let found = statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE)?;
-            let is_plain =
-                matches!(FileType::from_raw_mode(found.stx_mode.into()), FileType::Directory | FileType::RegularFile);
-            let is_bare = is_plain && !found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT);
-            if is_bare { Err(io::ErrorKind::NotFound.into()) } else { Ok(()) }
-        };
-        // Any other error comes from a dead mount, on which a task can do no harm.
-        !on_blocking_thread(path, look).await.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+        let path = path.to_owned();
+        spawn_blocking(move || mount_check::is_mounted(&path)).await.unwrap_or(true)
     }
 
     async fn examine(&self, path: &Path) -> MountCheck {

@@ -2,13 +2,31 @@
 
 use std::path::Path;
 
-use rustix::fs::{StatVfsMountFlags, major, minor, stat, statfs};
+use rustix::fs::{
+    AtFlags, CWD, FileType, StatVfsMountFlags, StatxAttributes, StatxFlags, major, minor, stat, statfs, statx,
+};
 use rustix::io::Errno;
 
 use crate::agent::decide::MountCheck;
 
+/// Whether a mount, a link or a device is there, rather than nothing or a plain file or folder.
+pub fn is_mounted(path: &Path) -> bool {
+    match statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE) {
+        Ok(found) => {
+            let is_plain =
+                matches!(FileType::from_raw_mode(found.stx_mode.into()), FileType::Directory | FileType::RegularFile);
+            !is_plain || found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)
+        }
+        // Any other error comes from a dead mount.
+        Err(error) => error != Errno::NOENT,
+    }
+}
+
 /// Blocks for as long as the file system does.
 pub fn examine(path: &Path) -> MountCheck {
+    if !is_mounted(path) {
+        return MountCheck::Gone;
+    }
     // A network or FUSE file system asks its server for `statfs`, and XFS fails `stat` once it has shut itself down.
     let (file_system, file) = match statfs(path).and_then(|file_system| Ok((file_system, stat(path)?))) {
         Ok(found) => found,

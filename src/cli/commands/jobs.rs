@@ -203,7 +203,11 @@ pub async fn rollout(options: Rollout) -> anyhow::Result<()> {
 
 fn rollout_standing(job: &Job) -> Standing {
     if let Some(stalled) = job.status.conditions.iter().find(|condition| condition.reason == Reason::RolloutStalled) {
-        return Standing::Failed(format!("has stalled: {}; `berth rollout undo` goes back", cause(stalled)));
+        return Standing::Failed(format!(
+            "has stalled: {}; `berth why {}` says what to do",
+            cause(stalled),
+            job.reference()
+        ));
     }
     match progress::readiness(&job.clone().into()) {
         Standing::Done(_) => Standing::Done(format!("successfully rolled out (revision {})", job.status.revision)),

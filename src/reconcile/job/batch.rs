@@ -25,6 +25,7 @@ pub fn plan<'a>(
     status.desired = allocations.job.spec.count;
     begin_if_asked(draft, allocations, status);
     let Some(run) = &mut status.run else {
+        status.conditions.remove(ConditionType::OnSchedule);
         let waiting =
             Wait { retry_at: status.next_run_time, ..Wait::new(Reason::NotRunYet, "the job waits for its schedule") };
         status.conditions.set(ConditionType::Complete, Err(waiting), draft.now);

@@ -35,7 +35,9 @@ impl Refusal {
             return volumes::exclusive_claims(draft, allocation).is_empty().then_some(Self::FailingAgent);
         }
         if allocation.status.mount_refused {
-            return Some(Self::Mount);
+            // A move would cost an allocation that has run what it has written to an ephemeral disk.
+            let has_run = allocation.status.tasks.iter().any(|task| task.started_at.is_some());
+            return (!has_run || allocation.spec.volumes.iter().all(|used| !used.ephemeral)).then_some(Self::Mount);
         }
         let mut awaited =
             allocation.spec.volumes.iter().filter(|_| allocation.status.phase == AllocationPhase::Pending);
@@ -74,6 +76,9 @@ pub fn place_elsewhere<'a>(
         let vacancy = Vacancy { failed_on, is_fleeing_refusal: true, ..vacancy.clone() };
         allocations.place(draft, &vacancy, Some(allocation)).ok().map(|placed| (vacancy, placed))
     };
+    if refusal == Refusal::Creation && !has_waited_its_turn(draft, allocation) {
+        return None;
+    }
     if let Refusal::Creation | Refusal::FailingAgent = refusal {
         let (_, placed) = try_avoiding(draft, vec![own_node])?;
         return Some((vacancy.clone(), placed));
@@ -90,4 +95,18 @@ pub fn place_elsewhere<'a>(
     }
     moments::wake_after(draft, remaining);
     None
+}
+
+/// Slows down an allocation whose disk many places have refused, so that a full cluster is not toured at full speed.
+fn has_waited_its_turn(draft: &mut Draft, allocation: &Allocation) -> bool {
+    const PAUSE: Duration = Duration::from_secs(10);
+    let view = draft.view;
+    let mut volumes =
+        allocation.spec.volumes.iter().filter_map(|used| view.volumes.get(&allocation.key().sibling(&used.name)));
+    let remaining = PAUSE.saturating_sub(moments::since_placed(draft, allocation));
+    if remaining.is_zero() || volumes.all(|volume| volume.status.refused_in.len() <= MOST_MOVES) {
+        return true;
+    }
+    moments::wake_after(draft, remaining);
+    false
 }

@@ -171,15 +171,19 @@ fn has_crashed(allocation: &Allocation) -> bool {
     allocation.status.tasks.iter().any(|task| task.failures > 0)
 }
 
-/// A System job's slot on a dead node cannot be filled elsewhere, so it does not use up the budget.
+/// A System job's slot on a dead or failing node cannot be filled elsewhere, so it does not use up the budget.
 fn is_out_of_service(draft: &Draft, slot: &Slot) -> bool {
-    slot.vacancy.only_on.as_ref().and_then(|node| draft.view.node(node)).is_some_and(|node| node.is_lost())
+    slot.vacancy
+        .only_on
+        .as_ref()
+        .and_then(|node| draft.view.node(node))
+        .is_some_and(|node| matches!(node.standing(), Standing::Lost | Standing::Failing))
 }
 
 /// How many of a Service job's slots stay down for as long as a dead node does.
 fn count_stranded<'a>(draft: &mut Draft<'a>, allocations: &mut JobAllocations<'a>, slots: &[Slot<'a>]) -> usize {
     let view = draft.view;
-    let is_dead = |node: &Node| node.is_lost() || node.spec.fenced;
+    let is_dead = |node: &Node| matches!(node.standing(), Standing::Lost | Standing::Failing) || node.spec.fenced;
     if allocations.job.spec.r#type == JobType::System || !view.nodes.iter().any(|node| is_dead(node)) {
         return 0;
     }

@@ -32,6 +32,8 @@ pub struct Figure {
     /// The leader's uptime at the measurement.
     measured: Duration,
     is_outdated: bool,
+    /// The node of the instance that was asked.
+    asked_on: Name,
 }
 
 impl Figure {
@@ -103,7 +105,15 @@ impl Pools {
             let is_recent = |old: &Figure| uptime < old.measured + INTERVAL * 20;
             figures.retain(|old| is_recent(old) && (old.place != *place || old.parameters != *parameters));
             let (place, parameters) = (place.clone(), parameters.clone());
-            figures.push(Figure { place, parameters, free, largest, measured: uptime, is_outdated: false });
+            figures.push(Figure {
+                place,
+                parameters,
+                free,
+                largest,
+                measured: uptime,
+                is_outdated: false,
+                asked_on: call.node.clone(),
+            });
             return false;
         }
         let Some(pools) = self.by_plugin.get_mut(&call.plugin).filter(|_| result.is_ok()) else { return false };
@@ -114,8 +124,8 @@ impl Pools {
                     let left = |free: Size| Size::from_bytes(free.bytes().saturating_sub(bytes_of(creation)));
                     figure.free = figure.free.map(left);
                 }
-                // These do not say which pool they change.
-                Request::DeleteVolume { .. } | Request::Grow { .. } => {}
+                // These do not say which pool they change, but it is likely to be one that the same instance measures.
+                Request::DeleteVolume { .. } | Request::Grow { .. } if figure.asked_on == call.node => {}
                 _ => continue,
             }
             is_sooner |= !std::mem::replace(&mut figure.is_outdated, true);

@@ -48,9 +48,9 @@ pub fn survey(draft: &mut Draft, plugin: &mut Plugin) {
         pools.extend(free.map(|free| Pool { topology: place.clone(), parameters: parameters.clone(), free }));
     }
     due.sort_by_key(|(at, ..)| *at);
-    let is_asking = due.into_iter().any(|(_, place, node, parameters)| ask(draft, plugin, place, node, parameters));
-    // One write covers a whole round.
-    if !is_asking {
+    let asked = due.into_iter().find(|(_, place, node, parameters)| ask(draft, plugin, place, *node, parameters));
+    // One write covers all the pools that are measured for the first time.
+    if asked.is_none_or(|(measured_before, ..)| measured_before.is_some()) {
         plugin.status.pools = pools;
     }
 }

@@ -23,16 +23,18 @@ fn warns_of(world: &World, name: &str) -> bool {
 
 #[test]
 fn a_creation_is_given_up_only_when_the_driver_keeps_failing_it() {
-    for (code, goes) in [(Code::Internal, true), (Code::AlreadyExists, false), (Code::Unavailable, false)] {
+    for (code, goes) in [(Code::Internal, true), (Code::Unauthenticated, false), (Code::Unavailable, false)] {
         let mut world = world();
         world.apply(Kind::Volume, "source", "plugin: disks");
-        world.failures = vec![(Method::CreateVolume, answer(code)), (Method::CreateSnapshot, answer(code))];
+        let failures = |code| vec![(Method::CreateVolume, answer(code)), (Method::CreateSnapshot, answer(code))];
+        world.failures = failures(Code::Internal);
         world.apply(Kind::Volume, "v", "plugin: disks, reclaim: Delete");
         world.apply(Kind::Snapshot, "s", "volume: source");
         let names = [world.creations[1].name.clone(), world.record::<SnapshotSpec>("s").unwrap().name_in_storage()];
+        world.failures = failures(code);
         world.delete::<VolumeSpec>("v");
         world.delete::<SnapshotSpec>("s");
-        world.pass(30);
+        world.pass(300);
         let gone = [world.record::<VolumeSpec>("v").is_none(), world.record::<SnapshotSpec>("s").is_none()];
         assert_eq!((gone, names.map(|name| warns_of(&world, &name))), ([goes; 2], [goes; 2]), "{code}");
     }
@@ -51,7 +53,9 @@ fn a_correction_of_the_volume_its_template_or_the_defaults_reaches_the_driver() 
         world.failures = vec![(Method::CreateVolume, answer(Code::Internal))];
         world.apply(Kind::Job, "db", &with_template("spec: {plugin: disks}"));
         correct(&mut world);
-        assert_eq!(world.creations.last().unwrap().parameters["pool"], "fast");
+        let corrected = world.creations.last().unwrap();
+        assert_eq!(corrected.parameters["pool"], "fast");
+        assert_ne!(corrected.name, world.creations[0].name);
     }
 }
 

@@ -143,3 +143,24 @@ fn a_job_says_that_its_volume_is_being_deleted() {
     assert_eq!(world.unmet::<JobSpec>("db", ConditionType::VolumesKept), None);
     assert_eq!(world.reason_of::<VolumeSpec>("v"), Some(Reason::AsWanted));
 }
+
+#[test]
+fn a_volume_that_cannot_be_attached_anywhere_is_not_ready() {
+    let mut world = World::with_nodes(&["a"]);
+    world.run_plugin();
+    world.failures = vec![(Method::ControllerPublishVolume, answer(Code::NotFound))];
+    world.apply(Kind::Volume, "v", "plugin: disks");
+    world.apply(Kind::Job, "db", &mounting("v", false));
+    world.pass(30);
+    assert_eq!(world.reason_of::<VolumeSpec>("v"), Some(Reason::CallFailed));
+}
+
+#[test]
+fn a_failing_node_does_not_hold_up_a_system_jobs_update_elsewhere() {
+    let mut world = World::with_nodes(&["a", "b"]);
+    world.apply(Kind::Job, "logs", &format!("type: System, {TASK}"));
+    world.facts.nodes.get_mut("a").unwrap().mute_links = 10;
+    world.settle();
+    world.apply(Kind::Job, "logs", "type: System, tasks: [{name: t, command: [v2]}]");
+    assert_eq!(running_version(&world, "logs", "v2"), 1);
+}

@@ -16,7 +16,7 @@ const JUICEFS: &str = "csi.juicefs.com";
 
 /// The name under which a new disk is asked for. JuiceFS deletes a disk only if it is named so.
 pub fn disk_name(volume: &Volume) -> String {
-    format!("{DISK_PREFIX}{}", volume.uid())
+    format!("{DISK_PREFIX}{}", volume.disk_uid())
 }
 
 /// Whether the driver answers a delete of this disk with OK, and keeps the disk.

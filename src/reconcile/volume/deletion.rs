@@ -155,14 +155,11 @@ fn abandon(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
         await_late_calls(draft, volume)?;
     }
     folder::mark_sharers(draft, volume)?;
-    if volume.disk_state() == DiskState::Deleted {
+    if !volume.disk_state().may_exist() {
         return Ok(());
     }
-    let disk = match (volume.status.external_id.take(), volume.status.creation.take()) {
-        (Some(id), _) => id.to_string(),
-        (None, Some(creation)) => format!("named {}", creation.name),
-        (None, None) => format!("named {}", conventions::disk_name(volume)),
-    };
+    let named = volume.status.creation.take().map(|creation| format!("named {}", creation.name));
+    let disk = volume.status.external_id.take().map(|id| id.to_string()).or(named).unwrap_or_default();
     draft.warn(volume, "Abandoned", format!("given up by an operator; a disk {disk} may remain"));
     Ok(())
 }

@@ -71,7 +71,7 @@ fn creation_has_failed(draft: &mut Draft, volume: &mut Volume, call: &Call, aske
     }
 }
 
-pub fn give_up_creation(draft: &mut Draft, volume: &mut Volume) {
+fn give_up_creation(draft: &mut Draft, volume: &mut Volume) {
     if let Some(warning) = volume.give_up_creation() {
         draft.warn(volume, "MayRemain", warning);
     }
@@ -81,8 +81,10 @@ pub fn give_up_creation(draft: &mut Draft, volume: &mut Volume) {
 fn follow_defaults(draft: &mut Draft, volume: &mut Volume) {
     let Some(plugin) = draft.view.plugin(&volume.spec.plugin).filter(|_| volume.can_give_up_creation()) else { return };
     draft.watch(Topic::Record(plugin.reference()));
-    if plugin.spec.volume_defaults != volume.status.defaults.as_deref().cloned().unwrap_or_default() {
-        give_up_creation(draft, volume);
+    if plugin.spec.volume_defaults != volume.status.defaults.as_deref().cloned().unwrap_or_default()
+        && let Some(warning) = volume.start_afresh()
+    {
+        draft.warn(volume, "MayRemain", warning);
     }
 }
 

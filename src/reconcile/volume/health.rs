@@ -1,6 +1,6 @@
 //! Whether a volume that has its disk can really be used, going by what its nodes report.
 
-use crate::api::{Attachment, AttachmentPhase, ConditionType, Reason, Volume, Wait, overlap};
+use crate::api::{Attachment, AttachmentPhase, ConditionType, LastCall, Method, Reason, Volume, Wait, overlap};
 use crate::reconcile::draft::Draft;
 use crate::reconcile::reach;
 
@@ -31,8 +31,13 @@ pub fn check<'a>(
     attachments: impl Iterator<Item = &'a Attachment> + Clone,
 ) -> Result<(), Wait> {
     reach::of_volume(draft, volume, attachments.clone())?;
-    if let Some(fault) = first_finding(draft, attachments, ConditionType::Mounted) {
+    if let Some(fault) = first_finding(draft, attachments.clone(), ConditionType::Mounted) {
         return Err(fault);
+    }
+    if let Some(first) = attachments.clone().next().filter(|_| attachments.clone().all(cannot_attach)) {
+        let error = first.status.call.retry.last_error.as_ref().map_or("", |error| &error.text);
+        let message = format!("it cannot be attached to node {}: {error}", first.spec.node);
+        return Err(Wait::new(Reason::CallFailed, message).on(first.reference()));
     }
     if !overlap(&volume.spec.topology, &volume.status.topology) {
         let [asked, made] = [&volume.spec.topology, &volume.status.topology].map(|places| reach::spelled(places));
@@ -40,6 +45,13 @@ pub fn check<'a>(
         return Err(Wait::new(Reason::WrongPlace, message));
     }
     Ok(())
+}
+
+fn cannot_attach(attachment: &Attachment) -> bool {
+    let attach = Method::ControllerPublishVolume;
+    let call = &attachment.status.call;
+    attachment.status.phase == AttachmentPhase::Attaching
+        && (call.keeps_failing(attach) || call.last == LastCall::Refused(attach))
 }
 
 /// Shows on the Volume what the driver says of it on any node.

@@ -98,10 +98,10 @@ pub async fn delete(cluster: &Cluster, target: &Ref, expected: Preconditions, op
         let old = existing(target, old)?;
         let time = cluster.view().deletion_time(target, cluster.clock().now());
         let admitted = rules::deleted(old, expected, time)?;
-        // Deleting a Node drains it, so the same check applies as for a drain. A node that is not ready is exempt,
+        // Deleting a Node drains it, so the same check applies as for a drain. A node that is not heard is exempt,
         // because its jobs are down already.
         if let (Object::Node(old), Object::Node(new)) = (old, &admitted.object)
-            && old.is_ready()
+            && old.is_heard()
         {
             let faults = neighbours::stranded_by_drain(&cluster.view(), old, new);
             if !faults.is_empty() {

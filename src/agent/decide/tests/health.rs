@@ -91,8 +91,8 @@ fn a_stop_interrupts_a_start_that_hangs() {
     fixture.pass(30);
     fixture.did(&["start web"]);
     fixture.order(1, stopped(order));
-    fixture.pass(30);
-    fixture.did(&["interrupt web"]);
+    fixture.pass(2);
+    fixture.did(&["interrupt web"; 2]);
 }
 
 #[test]
@@ -125,4 +125,29 @@ fn a_new_link_hears_that_a_fault_has_ended() {
     fixture.faults.insert("measure", CallError::NotSent("no".into()));
     fixture.complete(&orders, &[(11, attached("data", &[1]))]);
     assert_eq!(fixture.volume_reports[&11].mount_fault, None);
+}
+
+#[test]
+fn a_mount_that_keeps_failing_is_a_fault_and_only_an_error_of_the_nodes_own_moves_its_copy() {
+    for (code, moves) in [(Code::Internal, true), (Code::Unavailable, false), (Code::InvalidArgument, false)] {
+        let mut fixture = Fixture::mounted(PluginSpec::default());
+        fixture.faults.insert("stage 11", CallError::Answered(code, "no".into()));
+        fixture.find(MountCheck::Gone);
+        fixture.pass(60);
+        let fault = fixture.volume_reports[&11].mount_fault.as_ref().map(|fault| fault.reason);
+        assert_eq!((fault, fixture.reports[&1].mount_refused), (Some(Reason::MountFailed), moves), "{code}");
+    }
+}
+
+#[test]
+fn a_new_context_reaches_all_sharers_when_one_of_them_is_restarted() {
+    let mut fixture = Fixture::mounted(PluginSpec::default());
+    fixture.order(2, consumer("reader", "data"));
+    fixture.volume(11, attached("data", &[1, 2]));
+    fixture.did(&["publish 11 for 2", "start reader"]);
+    let context: crate::api::Strings = [("server".into(), "new".into())].into();
+    fixture.volume(11, crate::api::VolumeOrder { context: context.clone(), ..attached("data", &[1, 2]) });
+    fixture.did(&[]);
+    fixture.order(2, stopped(consumer("reader", "data")));
+    assert_eq!((fixture.log.last().unwrap().as_str(), &fixture.calls.last().unwrap().context), ("start db", &context));
 }
