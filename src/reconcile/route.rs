@@ -1,6 +1,7 @@
 //! Which instance of a plugin serves a controller call. This comes from live health, never from what is remembered.
 
 use super::draft::Draft;
+use super::reach::spelled;
 use super::{Call, Topic, identity};
 use crate::api::{Allocation, Kind, Name, PluginType, Reason, Ref, Topology, Wait, digest, reaches};
 use crate::view::{View, global};
@@ -46,7 +47,11 @@ pub fn route<'a>(draft: &mut Draft<'a>, plugin: &Name, route: &Route) -> Result<
     found.ok_or_else(|| {
         draft.watch(Topic::Controllers(plugin.clone()));
         let out_of_reach = !route.topology.is_empty() && is_node_local(view, plugin);
-        let place = if out_of_reach { " that can reach the disk" } else { "" };
+        let place = if out_of_reach {
+            format!(" that can reach the disk in {}", spelled(route.topology))
+        } else {
+            String::new()
+        };
         Wait::new(Reason::NoController, format!("plugin {plugin} has no healthy controller{place}"))
             .on(Ref::new(Kind::Plugin, &global(plugin)))
     })

@@ -209,13 +209,14 @@ fn whereabouts(volume: &Volume) -> String {
     }
 }
 
-/// The fullest pools first. They are not added up, because several may be the same space.
+/// The fullest pool of each place, the fullest first. They are not added up, because several may be the same space.
 fn free_space(pools: &[Pool]) -> String {
     let figures: BTreeSet<_> = pools.iter().map(|pool| (pool.free, place(&pool.topology))).collect();
     let figure = |(free, place): (Size, String)| {
         if place.is_empty() { free.rounded() } else { format!("{place}={}", free.rounded()) }
     };
-    list(figures.into_iter().map(figure))
+    let mut listed = BTreeSet::new();
+    list(figures.into_iter().filter(|(_, place)| listed.insert(place.clone())).map(figure))
 }
 
 fn place(topology: &Topology) -> String {
@@ -270,4 +271,19 @@ fn list(values: impl IntoIterator<Item: Display>) -> String {
 /// Each task's image or program.
 fn runs(tasks: &[Task]) -> String {
     list(tasks.iter().filter_map(|task| task.image.as_ref().or(task.command.first())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_place_is_listed_once_with_its_fullest_pool() {
+        let pool = |node: &str, free: &str| Pool {
+            topology: [("node".into(), node.into())].into(),
+            parameters: [("kind".into(), free.into())].into(),
+            free: free.parse().unwrap(),
+        };
+        assert_eq!(free_space(&[pool("a", "3Gi"), pool("a", "2Gi"), pool("b", "1Gi")]), "b=1Gi,a=2Gi");
+    }
 }

@@ -213,8 +213,8 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
             PLUGIN_LOGS,
         ],
         MountFailed => vec![
-            say("The error is the plugin's own, and the call is repeated."),
-            say("If it cannot mount, check the volume's `fsType`, `mountFlags`, `secret` and `nodeSecret`, and what the driver needs on the node.").unless(&[When::Leaving]),
+            say("The error is the plugin's own. Mend what it names, and the call is repeated by itself."),
+            say("If it names no cause, check the volume's `fsType`, `mountFlags`, `secret` and `nodeSecret`, and what the driver needs on the node.").unless(&[When::Leaving]),
             MOVED_SERVER,
             PLUGIN_LOGS,
             run("If an unmount can never succeed, check the node by hand and give it up:", "berth abandon {attachment}")
@@ -279,6 +279,7 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
         NoController => vec![
             UNCORDON,
             UNFENCE,
+            say("If the disk is yet to be made, and no node is in the place that the message names, correct `spec.topology`.").when(When::Creating),
             say("If the disk is local to one node, bring that node back into service, with the plugin running on it.").when(When::Stranded),
             run("If that node is gone for good, give up on what is owed there:", "berth abandon {undone}").when(When::Stranded),
             run("Run or scale up a job with `csiPlugin.type` Controller. The work then goes on by itself:", "berth describe {plugin}")
@@ -348,7 +349,7 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
         ],
         Fenced => vec![
             run("When the machine is back, let it take work again:", "berth unfence {node-name}"),
-            run("If it is gone for good, remove the record:", "berth delete {node}"),
+            run("If it is gone for good, remove the record:", "berth delete {node}").unless(&[When::Leaving]),
         ],
         Draining => vec![
             say("It goes on by itself: each job's copies within its `maxUnavailable`, then their volumes, then the plugins."),
@@ -414,7 +415,8 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
         ],
         TaskBlocked => vec![
             say("No signal ends such a task. It exits once the storage answers, so bring that back, or abort the mount on the node with `umount -f`."),
-            say("If neither helps, reboot the machine. The task's volumes stay there until then, since it may still write."),
+            say("If something has frozen the file system, thaw it with `fsfreeze --unfreeze`."),
+            say("If none of that helps, reboot the machine. The task's volumes stay there until then, since it may still write."),
         ],
         DriverWarns => vec![
             say("Mend what the driver names. The warning goes at the next measurement that finds nothing wrong."),

@@ -41,8 +41,10 @@ impl Place {
 impl Demand {
     pub fn of(trail: &Trail, records: &mut Records) -> Self {
         let mut demand = Self::default();
-        // What follows a Plugin is that plugin's own job, and what follows a Node only happens to be on it.
-        for object in trail.objects().take_while(|it| !matches!(it, Object::Plugin(_) | Object::Node(_))) {
+        // A Node that is asked about waits for what is on it. Further down, what follows a Node only happens to be on
+        // it, and what follows a Plugin is that plugin's own job.
+        let objects = trail.objects().skip_while(|it| matches!(it, Object::Node(_)));
+        for object in objects.take_while(|it| !matches!(it, Object::Plugin(_) | Object::Node(_))) {
             let volumes = match object {
                 Object::Job(job) if demand.job.is_none() => {
                     demand.job = Some(job.clone());

@@ -78,10 +78,10 @@ impl<'a> Scene<'a> {
     fn survey_lost_node(&mut self, trail: &Trail, records: &mut Records) {
         let Some(lost) = self.names.get("node").map(|node| node.name.clone()) else { return };
         self.held = held_on(lost.clone(), trail, records);
-        // A fence ends a deletion and a recovery whether or not anything can move.
+        // A fence ends a deletion, a drain and a recovery whether or not anything can move.
         let is_recovering = trail.hops.iter().any(|hop| hop.reason() == Some(Reason::Recovering));
         let asked = trail.hops.first().and_then(|hop| hop.object.as_ref());
-        if is_recovering || asked.is_none_or(is_leaving) {
+        if is_recovering || asked.is_none_or(|it| is_leaving(it) || it.kind() == Kind::Node) {
             return;
         }
         let demand = Demand::of(trail, records);

@@ -51,9 +51,10 @@ pub fn trails(record: &Ref, records: &mut Records) -> Vec<Trail> {
     let mut trails = Vec::<Trail>::new();
     let mut unmet: Vec<_> = object.conditions().iter().filter(|it| it.status == ConditionStatus::False).collect();
     // Advice for another cause may restart the job, and so lose a volume that is being deleted. Skipped runs have the
-    // same cause as the run that they wait for, and would be dropped as a repetition.
-    unmet.sort_by_key(|condition| {
-        (condition.reason != Reason::VolumeBeingDeleted, condition.reason != Reason::RunsSkipped)
+    // same cause as the run that they wait for, and would be dropped as a repetition. A fence holds up no deletion.
+    unmet.sort_by_key(|Condition { reason, .. }| {
+        let is_beside_the_point = *reason == Reason::Fenced && is_leaving(&object);
+        (is_beside_the_point, *reason != Reason::VolumeBeingDeleted, *reason != Reason::RunsSkipped)
     });
     let has_skipped_runs = unmet.iter().any(|condition| condition.reason == Reason::RunsSkipped);
     for condition in unmet {

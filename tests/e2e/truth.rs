@@ -160,6 +160,7 @@ mod needs_root {
     use std::fs::{self, File};
     use std::os::fd::AsRawFd;
     use std::path::{Path, PathBuf};
+    use std::process::Command;
 
     use berth::api::Reason;
     use rustix::mount::{MountFlags, UnmountFlags, mount, mount_remount, unmount};
@@ -234,6 +235,33 @@ mod needs_root {
         assert!(!answer.contains("`command`") && !answer.contains("rollout undo"), "{answer}");
 
         fs::remove_file(filler).unwrap();
+        site.waits_for_nothing("node/a");
+        site.running("web", 1);
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_node_with_a_hung_disk_says_so_and_recovers() {
+        struct Frozen(String);
+        impl Drop for Frozen {
+            fn drop(&mut self) {
+                let _ = Command::new("fsfreeze").args(["--unfreeze", &self.0]).status();
+            }
+        }
+        let run =
+            |program, arguments: &[&str]| assert!(Command::new(program).args(arguments).status().unwrap().success());
+        let mut site = Site::cluster(&[]);
+        let [image, folder] = ["a.img", "a"].map(|name| site.path(name));
+        fs::create_dir(&folder).unwrap();
+        run("mkfs.ext4", &["-q", &image, "16m"]);
+        run("mount", &["-o", "loop", &image, &folder]);
+        site.agent("a", CONTROLLER);
+        run("fsfreeze", &["--freeze", &folder]);
+        let frozen = Frozen(folder);
+
+        site.job("web", site.idler(""), json!({}));
+        site.comes_to_say("node/a", "AgentFailing", &["has not answered"]);
+        drop(frozen);
         site.waits_for_nothing("node/a");
         site.running("web", 1);
     }

@@ -219,6 +219,27 @@ fn a_plugin_that_hangs_is_replaced() {
 }
 
 #[test]
+fn the_deletion_of_a_dead_node_with_a_local_disk_is_ended_by_giving_up_its_detach() {
+    let mut site = Site::cluster_with(&["a", "b"], &["--node-timeout", "5s"]);
+    ["a", "b"].into_iter().for_each(|node| site.cloud.set_zone(node, node));
+    site.run_plugin(&["--zone", "any", "--local-disks"]);
+    site.volume("data", json!({"topology": {ZONE_KEY: "b"}}));
+    site.user("db", "data", json!({}));
+    site.running("db", 1);
+    site.power_off("b");
+    site.waits("node/b", "NodeLost");
+    site.run("fence b");
+    site.run("delete node/b --wait=false");
+
+    let answer = site.explained("node/b", Reason::NoController);
+    assert!(!answer.contains("berth delete node") && !answer.contains("attachRequired"), "{answer}");
+    let advised = answer.lines().find_map(|line| line.strip_prefix("    berth ")).unwrap();
+    // Without a terminal, this stands for the answer to the command's question.
+    site.run(&format!("{advised} --force"));
+    site.gone("node/b");
+}
+
+#[test]
 fn what_holds_up_a_drain_or_a_plugins_exit_is_stopped() {
     let site = Site::with_disks(&["a"], &[]);
     site.volume("data", json!({}));

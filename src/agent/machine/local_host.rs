@@ -61,10 +61,10 @@ impl Drop for LocalHost {
 
 /// Runs `work` on a blocking thread. Any access at or under a mount point can hang on its storage,
 /// and that must not hold up the agent.
-async fn on_blocking_thread(
+async fn on_blocking_thread<T: Send + 'static>(
     path: &Path,
-    work: impl FnOnce(&Path) -> io::Result<()> + Send + 'static,
-) -> io::Result<()> {
+    work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
     let path = path.to_owned();
     spawn_blocking(move || work(&path)).await?
 }
@@ -88,19 +88,23 @@ impl Host for LocalHost {
 
     async fn append_journal(&self, bytes: Vec<u8>, sync: bool) -> io::Result<()> {
         let file = self.journal.lock().clone().ok_or(io::ErrorKind::NotFound)?;
-        // This only fills the page cache, which is quicker than the hop to another thread.
-        file.as_ref().write_all(&bytes)?;
-        if sync { spawn_blocking(move || file.sync_data()).await? } else { Ok(()) }
+        // Even a write to the page cache blocks while the file system hangs, and the heartbeats must go on.
+        let append = move || {
+            file.as_ref().write_all(&bytes)?;
+            if sync { file.sync_data() } else { Ok(()) }
+        };
+        spawn_blocking(append).await?
     }
 
     async fn replace_journal(&self, bytes: Vec<u8>) -> io::Result<()> {
         let replace = move |path: &Path| {
             let mut file = PrivateFile::create(path)?;
             file.append(&bytes)?;
-            file.commit()
+            file.commit()?;
+            File::options().append(true).open(path)
         };
-        on_blocking_thread(&self.journal_path, replace).await?;
-        *self.journal.lock() = Some(Arc::new(File::options().append(true).open(&self.journal_path)?));
+        let file = on_blocking_thread(&self.journal_path, replace).await?;
+        *self.journal.lock() = Some(Arc::new(file));
         Ok(())
     }
 

@@ -37,7 +37,7 @@ pub struct Options {
     /// Say what would change, and change nothing
     #[arg(long, value_enum, num_args = 0..=1, require_equals = true, default_missing_value = "server", default_value = "none")]
     dry_run: DryRun,
-    /// Show progress until every record is ready, and volumes have grown
+    /// Show progress until every record is ready, and volumes have grown as far as they can without a restart
     #[arg(long, conflicts_with = "dry_run")]
     wait: bool,
     /// How long to wait; 0 is no limit

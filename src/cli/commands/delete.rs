@@ -164,7 +164,10 @@ fn standing(now: Option<&Object>, deletion: &mut Deletion) -> Standing {
     }
     deletion.last = object.clone();
     let finalizers = &object.metadata().finalizers;
-    Standing::Waiting(match progress::unmet(object, ConditionType::Ready) {
+    // A Node may be lost or fenced, but what its deletion waits for is the drain.
+    let is_drain = object.conditions().unmet(ConditionType::Drained).is_some();
+    let awaited = if is_drain { ConditionType::Drained } else { ConditionType::Ready };
+    Standing::Waiting(match progress::unmet(object, awaited) {
         _ if !finalizers.iter().any(|finalizer| finalizer == FINALIZER) => {
             format!("it has the finalizer {}", crate::words::listed(finalizers))
         }

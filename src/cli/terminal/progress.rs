@@ -192,7 +192,7 @@ pub fn after_write(mirror: &Mirror, written: &Object, judge: impl FnOnce(&Object
     let standing = match mirror.object(&record) {
         Some(object) if object.metadata().resource_version >= written.resource_version => judge(object),
         Some(_) => Standing::Waiting(STALE.into()),
-        None => Standing::Waiting("it does not exist".into()),
+        None => Standing::Waiting("it has not been listed yet, or has been deleted since".into()),
     };
     (record, standing)
 }

@@ -75,6 +75,23 @@ fn a_growth_that_has_failed_is_taken_back_down_to_the_disks_size() {
 }
 
 #[test]
+fn a_refused_offline_growth_asks_for_another_size_and_only_then_for_a_restart() {
+    let mut world = World::with_nodes(&["a"]);
+    world.capabilities.extend([Capability::ControllerGrow, Capability::GrowOffline]);
+    world.run_plugin();
+    world.apply(Kind::Volume, "v", "plugin: disks, capacity: 2Gi");
+    world.failures = vec![(Method::ControllerExpandVolume, answer(Code::OutOfRange))];
+    world.apply(Kind::Volume, "v", "plugin: disks, capacity: 2Ti");
+    world.apply(Kind::Job, "db", &mounting("v", false));
+    assert!(world.job("db").is_ready());
+    assert_eq!(world.unmet::<VolumeSpec>("v", ConditionType::Resized), Some(Reason::Refused));
+
+    world.correct("v", |spec| spec.capacity = "3Gi".parse().ok()).unwrap();
+    assert_eq!(world.unmet::<VolumeSpec>("v", ConditionType::Resized), Some(Reason::GrowsOffline));
+    assert_eq!(world.record::<VolumeSpec>("v").unwrap().status.call.retry.last_error, None);
+}
+
+#[test]
 fn a_changed_context_is_laid_over_the_drivers_and_can_be_undone() {
     let mut world = world();
     world.apply(Kind::Volume, "v", "plugin: disks");

@@ -2,7 +2,7 @@
 
 use super::world::{World, answer};
 use super::{mounting, with_template};
-use crate::api::{CallError, Capability, Code, Kind, Method, PluginSpec, Reason, VolumeSpec};
+use crate::api::{CallError, Capability, Code, ConditionType, Kind, Method, PluginSpec, Reason, VolumeSpec};
 
 fn local_disks() -> World {
     let mut world = World::with_nodes(&["a:a", "b:b", "c:c"]);
@@ -12,7 +12,7 @@ fn local_disks() -> World {
 
 #[test]
 fn a_copy_moves_on_from_each_node_that_will_not_make_its_disk() {
-    for (code, seconds) in [(Code::ResourceExhausted, 0), (Code::Internal, 60)] {
+    for (code, seconds) in [(Code::ResourceExhausted, 0), (Code::OutOfRange, 0), (Code::Internal, 60)] {
         for template in ["spec: {plugin: disks}", "ephemeral: true, spec: {plugin: disks}"] {
             let mut world = local_disks();
             world.run_plugin();
@@ -26,17 +26,29 @@ fn a_copy_moves_on_from_each_node_that_will_not_make_its_disk() {
 
 #[test]
 fn when_every_node_is_full_the_calls_back_off_and_room_on_any_node_is_found() {
+    for code in [Code::ResourceExhausted, Code::OutOfRange] {
+        let mut world = local_disks();
+        world.run_plugin();
+        let full = (Method::CreateVolume, answer(code));
+        world.refusals = ["a", "b", "c"].map(|zone| (zone.into(), full.clone())).into();
+        world.apply(Kind::Job, "db", &with_template("spec: {plugin: disks}"));
+        world.pass(120);
+        assert!(world.count_calls(Method::CreateVolume) < 20, "{:?}", world.calls);
+        let other = ["a", "b", "c"].into_iter().find(|node| world.nodes_of("db") != [*node]).unwrap();
+        world.refusals.remove(other);
+        world.pass(300);
+        assert!(world.job("db").is_ready() && world.nodes_of("db") == [other], "{code}");
+    }
+}
+
+#[test]
+fn a_place_where_no_node_is_gets_named() {
     let mut world = local_disks();
     world.run_plugin();
-    let full = (Method::CreateVolume, answer(Code::ResourceExhausted));
-    world.refusals = ["a", "b", "c"].map(|zone| (zone.into(), full.clone())).into();
-    world.apply(Kind::Job, "db", &with_template("spec: {plugin: disks}"));
-    world.pass(120);
-    assert!(world.count_calls(Method::CreateVolume) < 20, "{:?}", world.calls);
-    let other = ["a", "b", "c"].into_iter().find(|node| world.nodes_of("db") != [*node]).unwrap();
-    world.refusals.remove(other);
-    world.pass(300);
-    assert!(world.job("db").is_ready() && world.nodes_of("db") == [other]);
+    world.apply(Kind::Volume, "v", "plugin: disks, topology: [{zone: nowhere}]");
+    let conditions = world.record::<VolumeSpec>("v").unwrap().status.conditions;
+    let message = &conditions.unmet(ConditionType::Ready).unwrap().message;
+    assert!(message.contains("zone=nowhere"), "{message}");
 }
 
 #[test]

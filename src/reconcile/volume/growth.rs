@@ -2,7 +2,10 @@
 
 use super::attachment::Attachments;
 use super::{disk, shape};
-use crate::api::{AttachmentPhase, Capability, ConditionType, Method, Plugin, Reason, Request, Size, Volume, Wait};
+use crate::api::{
+    AttachmentPhase, Capability, ConditionType, LastCall, LastError, Method, Plugin, Reason, Request, Retry, Size,
+    Volume, Wait,
+};
 use crate::reconcile::call::{self, Attempt};
 use crate::reconcile::draft::Draft;
 use crate::reconcile::needs;
@@ -46,6 +49,11 @@ fn finish(draft: &mut Draft, volume: &mut Volume, size: Size) {
 }
 
 pub fn grow(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) {
+    // The refusal was of a size that the spec may no longer ask for.
+    let is_edited = volume.status.observed_generation < volume.metadata.generation;
+    if is_edited && refusal(volume).is_some() && !call::is_busy(draft) {
+        volume.status.call.retry = Retry::default();
+    }
     // Where only the node grows volumes, a lowered capacity takes back what was asked of it.
     let is_only_asked = !volume.status.call.last.is_of(Method::ControllerExpandVolume);
     if is_only_asked && volume.status.growing_to > volume.spec.capacity {
@@ -56,6 +64,11 @@ pub fn grow(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) {
         .and_then(|()| grow_file_system(draft, volume, attachments));
     draft.follow(&verdict);
     volume.status.conditions.set_if_waiting(ConditionType::Resized, verdict, draft.now);
+}
+
+fn refusal(volume: &Volume) -> Option<&LastError> {
+    let call = &volume.status.call;
+    call.retry.last_error.as_ref().filter(|_| call.last == LastCall::Refused(Method::ControllerExpandVolume))
 }
 
 fn grow_disk(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) -> Result<(), Attempt> {
@@ -70,6 +83,11 @@ fn grow_disk(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) 
     }
     needs::capability(plugin, Capability::ControllerGrow, "spec.capacity", "grow volumes")?;
     if let Some(attachment) = attachments.iter().next().filter(|_| needs_offline(draft, volume)) {
+        // Another restart would only meet the same refusal.
+        if let Some(error) = refusal(volume) {
+            let message = format!("the plugin refused ControllerExpandVolume: {}; check spec.capacity", error.text);
+            return Err(Wait::new(Reason::Refused, message).into());
+        }
         let message = format!("plugin {} grows a volume only while it is detached; restart its job", plugin.name());
         return Err(Wait::new(Reason::GrowsOffline, message).on(attachment.reference()).into());
     }

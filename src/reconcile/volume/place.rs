@@ -15,6 +15,8 @@ const MOST_REQUISITES: usize = 16;
 const MOST_REFUSALS_KEPT: usize = 256;
 /// Once every place has refused, the others are tried again after this many attempts, which take about five minutes.
 const ATTEMPTS_PER_ROUND: u32 = 16;
+/// The same for a request that the driver calls wrong, which is repeated more slowly.
+const REFUSED_ATTEMPTS_PER_ROUND: u32 = 5;
 
 /// Where a copy must be made: beside its source, if the plugin's disks are local to nodes.
 pub fn source_topology<'a>(view: &'a View, key: &Key, spec: &VolumeSpec) -> &'a [Topology] {
@@ -120,11 +122,13 @@ fn local_place<'a>(
 }
 
 /// Whether the last error of CreateVolume says that the disk may do better in another place. RESOURCE_EXHAUSTED means
-/// just that. Where each node has storage of its own, so may any error that lasts.
+/// just that. Where each node has storage of its own, so may OUT_OF_RANGE, since their pools differ in size, and any
+/// error that lasts.
 pub fn is_refused_here(view: &View, volume: &Volume) -> bool {
     let call = &volume.status.call;
     match call.error_of(Method::CreateVolume) {
         Some(Code::ResourceExhausted) => true,
+        Some(Code::OutOfRange) => is_node_local(view, &volume.spec.plugin),
         Some(Code::Internal | Code::Unknown | Code::FailedPrecondition) => {
             call.keeps_failing(Method::CreateVolume) && is_node_local(view, &volume.spec.plugin)
         }
@@ -133,12 +137,18 @@ pub fn is_refused_here(view: &View, volume: &Volume) -> bool {
 }
 
 pub fn note_refusal(volume: &mut Volume, place: &Topology) {
+    let call = &volume.status.call;
+    let is_round_over = if call.last.is_refused() {
+        call.retry.count >= REFUSED_ATTEMPTS_PER_ROUND
+    } else {
+        call.retry.count.is_multiple_of(ATTEMPTS_PER_ROUND)
+    };
     let refused = &mut volume.status.refused_in;
     if !refused.contains(place) && refused.len() < MOST_REFUSALS_KEPT {
         refused.push(place.clone());
         // The next place starts with short pauses of its own.
         volume.status.call.retry.count = 0;
-    } else if volume.status.call.retry.count.is_multiple_of(ATTEMPTS_PER_ROUND) {
+    } else if is_round_over {
         *refused = vec![place.clone()];
     }
 }
