@@ -30,7 +30,7 @@ impl Examiner {
     pub async fn examine(&self, host: &Arc<dyn Host>, layout: &Layout, target: &Target) -> MountCheck {
         let path = layout.target(&target.plugin, target.attachment, target.allocation);
         let found = self.look(host, &path, target.publish).await;
-        if !matches!(found, MountCheck::Dead(_)) {
+        if !matches!(found, MountCheck::Dead(_) | MountCheck::Gone) {
             return found;
         }
         sleep(SECOND_LOOK_AFTER).await;
@@ -46,7 +46,8 @@ impl Examiner {
                 return MountCheck::Hung;
             }
             if hung.len() >= MOST_HUNG {
-                return MountCheck::Unknown;
+                let has_hung = hung.keys().any(|(other, _)| other == path);
+                return if has_hung { MountCheck::Hung } else { MountCheck::Unknown };
             }
         }
         let (host, own_path) = (host.clone(), path.to_owned());

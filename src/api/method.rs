@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{CallError, Code, Span, Timeouts};
 
 /// The CSI method behind a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub enum Method {
     CreateVolume,
     ValidateVolumeCapabilities,

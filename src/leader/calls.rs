@@ -20,13 +20,13 @@ const QUICK: Duration = Duration::from_millis(100);
 /// Takes a call slot and marks the disk as busy, from the moment that the call is planned.
 pub fn reserve(state: &mut State, subject: &Ref, call: &Call) {
     state.facts.pools.reserve(call);
-    state.facts.call_slots.entry(call.plugin.clone()).or_default().taken += 1;
+    state.facts.call_slots.entry(call.plugin.clone()).or_default().take(call.method());
     state.facts.busy_disks.extend(call.disk().map(|disk| (disk, subject.clone())));
 }
 
 pub fn release(state: &mut State, subject: &Ref, call: &Call) {
     state.facts.pools.release(call);
-    state.facts.call_slots.entry(call.plugin.clone()).and_modify(|slots| slots.taken = slots.taken.saturating_sub(1));
+    state.facts.call_slots.entry(call.plugin.clone()).and_modify(|slots| slots.give_back(call.method()));
     if let Some(disk) = call.disk() {
         state.facts.busy_disks.remove(&disk);
     }
@@ -40,7 +40,7 @@ pub fn offer_free_slots(view: &View, state: &mut State) {
     let plugins: Vec<_> = state.agenda.slot_lines().map(|(plugin, _)| plugin.clone()).collect();
     for plugin in plugins {
         let limit = view.plugin(&plugin).map_or(u32::MAX, |plugin| plugin.spec.max_concurrent_calls);
-        let free = state.facts.call_slots.get(&plugin).copied().unwrap_or_default().free(limit);
+        let free = state.facts.call_slots.get(&plugin).map_or(limit, |slots| slots.free(limit));
         state.agenda.offer_slots(&plugin, free as usize);
     }
 }
@@ -48,7 +48,7 @@ pub fn offer_free_slots(view: &View, state: &mut State) {
 /// How many records wait for a call slot of a plugin that answers quickly. The queue of a slow plugin says nothing of
 /// how busy the leader is.
 pub fn backlog(state: &State) -> usize {
-    let is_quick = |plugin: &Name| state.facts.call_slots.get(plugin).is_some_and(|slots| slots.is_quick);
+    let is_quick = |plugin: &Name| state.facts.call_slots.get(plugin).is_some_and(CallSlots::is_quick);
     state.agenda.slot_lines().filter(|(plugin, _)| is_quick(plugin)).map(|(_, length)| length).sum()
 }
 
@@ -79,7 +79,7 @@ pub async fn make(leader: &Leader, subject: Ref, call: Call) {
         tracing::warn!(record = %subject, namespace = %subject.namespace, %method, %error, "a call failed");
     }
     leader.update(|view, state| {
-        state.facts.call_slots.entry(call.plugin.clone()).and_modify(|slots| slots.is_quick = is_quick);
+        state.facts.call_slots.entry(call.plugin.clone()).and_modify(|slots| slots.note_speed(method, is_quick));
         release(state, &subject, &call);
         if state.facts.pools.take_in(&call, &result, state.facts.uptime) {
             state.agenda.plan(Ref::new(Kind::Plugin, &global(&call.plugin)));

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::pools::Pools;
 use super::{Call, Loads, Moments, Presence, TxnLimit};
 use crate::api::{
-    AllocationId, AllocationReport, AttachmentId, CallError, Key, Name, Ref, Reply, Revision, StorageNodeId, Term,
-    VolumeReport,
+    AllocationId, AllocationReport, AttachmentId, CallError, Key, Method, Name, Ref, Reply, Revision, StorageNodeId,
+    Term, VolumeReport,
 };
 
 #[derive(Default)]
@@ -44,19 +44,43 @@ pub struct Facts {
 }
 
 /// A call takes a slot when it is planned, and keeps it while its intent is stored and it is made.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct CallSlots {
-    pub taken: u32,
-    /// The last call was answered at once. Such a plugin would sit idle while intents are being stored, so
-    /// [`Self::AHEAD`] times as many calls are planned, and each waits briefly for its turn to be sent.
-    pub is_quick: bool,
+    taken: HashMap<Method, u32>,
+    /// The methods whose last call was answered at once.
+    quick: HashSet<Method>,
 }
 
 impl CallSlots {
     pub const AHEAD: u32 = 8;
 
-    pub fn free(self, max_concurrent_calls: u32) -> u32 {
-        max_concurrent_calls.saturating_mul(if self.is_quick { Self::AHEAD } else { 1 }).saturating_sub(self.taken)
+    pub fn take(&mut self, method: Method) {
+        *self.taken.entry(method).or_default() += 1;
+    }
+
+    pub fn give_back(&mut self, method: Method) {
+        self.taken.entry(method).and_modify(|taken| *taken -= 1);
+        self.taken.retain(|_, taken| *taken > 0);
+    }
+
+    pub fn note_speed(&mut self, method: Method, is_quick: bool) {
+        if is_quick {
+            self.quick.insert(method);
+        } else {
+            self.quick.remove(&method);
+        }
+    }
+
+    /// Whether every call under way is likely to be answered at once. The plugin would then sit idle while intents are
+    /// being stored, so [`Self::AHEAD`] times as many calls are planned. Those are sent in the order of their planning,
+    /// so slow ones among them would make a small job wait behind a large one.
+    pub fn is_quick(&self) -> bool {
+        !self.taken.is_empty() && self.taken.keys().all(|method| self.quick.contains(method))
+    }
+
+    pub fn free(&self, max_concurrent_calls: u32) -> u32 {
+        let slots = max_concurrent_calls.saturating_mul(if self.is_quick() { Self::AHEAD } else { 1 });
+        slots.saturating_sub(self.taken.values().sum())
     }
 }
 
@@ -97,5 +121,22 @@ impl Facts {
 
     pub fn is_linked(&self, node: &Name) -> bool {
         self.nodes.get(node).is_some_and(|presence| presence.linked)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quick_attach_does_not_let_slow_creations_be_planned_ahead() {
+        let mut slots = CallSlots::default();
+        slots.note_speed(Method::ControllerPublishVolume, true);
+        slots.take(Method::ControllerPublishVolume);
+        assert_eq!(slots.free(4), 31);
+        slots.take(Method::CreateVolume);
+        assert_eq!(slots.free(4), 2);
+        slots.give_back(Method::CreateVolume);
+        assert_eq!(slots.free(4), 31);
     }
 }

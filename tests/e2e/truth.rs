@@ -144,9 +144,9 @@ fn a_small_jobs_calls_do_not_queue_behind_a_large_jobs() {
     await_queued(LARGE);
     with_own_disks(&site, "small", 1, "1Mi");
     await_queued(LARGE + 1);
-    // For a plugin that answers quickly, the leader prepares many calls at once, and sends them in any order.
-    let slow = |rpc| Fault::new(rpc, Effect::Delay(Duration::from_millis(120)));
-    site.cloud.edit_script(|script| script.faults = vec![slow(Rpc::CreateVolume), slow(Rpc::ControllerPublishVolume)]);
+    // Attaches stay quick, which must not make the leader prepare many creations at once.
+    let slow = Fault::new(Rpc::CreateVolume, Effect::Delay(Duration::from_millis(120)));
+    site.cloud.edit_script(|script| script.faults = vec![slow]);
     site.running("small", 1);
     site.running("large", LARGE);
 

@@ -23,7 +23,7 @@ impl NodeState {
         let volume = self.volumes.get(&attachment)?;
         let plugin = volume.entry.spec.plugin.clone();
         let is_visible = volume.entry.targets.get(&allocation)?.is_visible;
-        is_visible.then_some(Target { plugin, attachment, allocation, publish: volume.publishes })
+        is_visible.then_some(Target { plugin, attachment, allocation, publish: volume.publish_of(allocation) })
     }
 
     pub fn mounts_to_check(&self) -> Vec<Target> {
@@ -37,7 +37,9 @@ impl NodeState {
 
     pub fn observe_mount(&mut self, target: &Target, found: MountCheck) {
         let Target { attachment, allocation, .. } = *target;
-        let Some(volume) = self.volumes.get(&attachment).filter(|volume| volume.publishes == target.publish) else {
+        let Some(volume) =
+            self.volumes.get(&attachment).filter(|volume| volume.publish_of(allocation) == target.publish)
+        else {
             return;
         };
         if !volume.entry.targets.get(&allocation).is_some_and(|point| point.is_mounted()) {

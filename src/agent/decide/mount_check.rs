@@ -8,7 +8,7 @@ pub struct Target {
     pub plugin: Name,
     pub attachment: AttachmentId,
     pub allocation: AllocationId,
-    /// Counts the volume's publishes, so that a late finding is not taken for one about a fresh mount.
+    /// Tells the publishes of this mount apart, so that a late finding is not taken for one about a fresh mount.
     pub publish: u32,
 }
 

@@ -277,7 +277,11 @@ impl NodeState {
         if is_mount {
             volume.mount_flags = Some(call.mount_flags.clone());
             volume.context = Some(call.context.clone());
+        }
+        if let MountStep::Publish(allocation) = step {
             volume.publishes = volume.publishes.wrapping_add(1);
+            volume.last_publish.retain(|user, _| volume.entry.targets.contains_key(user));
+            volume.last_publish.insert(allocation, volume.publishes);
         }
         for claim in volume.order.iter().flat_map(|order| &order.claims).filter(|_| step == MountStep::Stage) {
             volume

@@ -19,8 +19,10 @@ pub(super) struct VolumeState {
     pub mount_flags: Option<MountFlags>,
     /// The context with which the volume was first mounted.
     pub context: Option<Strings>,
-    /// See [`super::Target::publish`].
+    /// How many publishes have begun.
     pub publishes: u32,
+    /// For each mount, the value of `publishes` at its latest publish.
+    pub last_publish: BTreeMap<AllocationId, u32>,
     /// The allocations whose mounts fail the agent's check, each with what was found and its wording.
     pub faults: BTreeMap<AllocationId, (MountCheck, Wait)>,
     /// The driver's message, while it calls the volume abnormal.
@@ -50,6 +52,7 @@ impl VolumeState {
             mount_flags: None,
             context: None,
             publishes: 0,
+            last_publish: BTreeMap::new(),
             faults: BTreeMap::new(),
             abnormal: None,
             measure_error: None,
@@ -91,8 +94,17 @@ impl VolumeState {
 
     /// Whether the order has another context than the one that the volume was mounted with.
     pub fn has_new_context(&self) -> bool {
-        let mounted_with = self.entry.setup.as_ref().map(|setup| &setup.context).filter(|digest| !digest.is_empty());
-        mounted_with.zip(self.order.as_ref()).is_some_and(|(digest, order)| *digest != context_digest(&order.context))
+        let Some(order) = &self.order else { return false };
+        match self.entry.setup.as_ref().map(|setup| &setup.context).filter(|digest| !digest.is_empty()) {
+            Some(digest) => *digest != context_digest(&order.context),
+            // An older agent's journal has no digest.
+            None => self.entry.setup.is_some() && self.context.as_ref().is_some_and(|sent| *sent != order.context),
+        }
+    }
+
+    /// See [`super::Target::publish`].
+    pub fn publish_of(&self, allocation: AllocationId) -> u32 {
+        self.last_publish.get(&allocation).copied().unwrap_or_default()
     }
 
     pub fn is_attached(&self) -> bool {

@@ -27,7 +27,9 @@ pub enum Refusal {
 
 impl Refusal {
     pub fn of(draft: &Draft, allocation: &Allocation, node: &Node) -> Option<Self> {
-        if allocation.is_ready() {
+        // A move would cost an allocation that has run what it has written to an ephemeral disk.
+        let has_run = allocation.status.tasks.iter().any(|task| task.started_at.is_some());
+        if allocation.is_ready() || has_run && allocation.spec.volumes.iter().any(|used| used.ephemeral) {
             return None;
         }
         if node.standing() == Standing::Failing {
@@ -35,9 +37,7 @@ impl Refusal {
             return volumes::exclusive_claims(draft, allocation).is_empty().then_some(Self::FailingAgent);
         }
         if allocation.status.mount_refused {
-            // A move would cost an allocation that has run what it has written to an ephemeral disk.
-            let has_run = allocation.status.tasks.iter().any(|task| task.started_at.is_some());
-            return (!has_run || allocation.spec.volumes.iter().all(|used| !used.ephemeral)).then_some(Self::Mount);
+            return Some(Self::Mount);
         }
         let mut awaited =
             allocation.spec.volumes.iter().filter(|_| allocation.status.phase == AllocationPhase::Pending);

@@ -84,6 +84,7 @@ fn a_refused_offline_growth_asks_for_another_size_and_only_then_for_a_restart() 
     world.apply(Kind::Volume, "v", "plugin: disks, capacity: 2Ti");
     world.apply(Kind::Job, "db", &mounting("v", false));
     assert!(world.job("db").is_ready());
+    world.correct("v", |spec| spec.reclaim = crate::api::Reclaim::Delete).unwrap();
     assert_eq!(world.unmet::<VolumeSpec>("v", ConditionType::Resized), Some(Reason::Refused));
 
     world.correct("v", |spec| spec.capacity = "3Gi".parse().ok()).unwrap();

@@ -3,8 +3,8 @@
 use super::attachment::Attachments;
 use super::{disk, shape};
 use crate::api::{
-    AttachmentPhase, Capability, ConditionType, LastCall, LastError, Method, Plugin, Reason, Request, Retry, Size,
-    Volume, Wait,
+    AttachmentPhase, Capability, ConditionType, LastCall, LastError, Method, Plugin, Reason, Request, Size, Volume,
+    Wait,
 };
 use crate::reconcile::call::{self, Attempt};
 use crate::reconcile::draft::Draft;
@@ -49,11 +49,6 @@ fn finish(draft: &mut Draft, volume: &mut Volume, size: Size) {
 }
 
 pub fn grow(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) {
-    // The refusal was of a size that the spec may no longer ask for.
-    let is_edited = volume.status.observed_generation < volume.metadata.generation;
-    if is_edited && refusal(volume).is_some() && !call::is_busy(draft) {
-        volume.status.call.retry = Retry::default();
-    }
     // Where only the node grows volumes, a lowered capacity takes back what was asked of it.
     let is_only_asked = !volume.status.call.last.is_of(Method::ControllerExpandVolume);
     if is_only_asked && volume.status.growing_to > volume.spec.capacity {

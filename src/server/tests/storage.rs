@@ -78,7 +78,7 @@ async fn each_pool_is_one_series_whatever_it_is_called() {
             r#"{name="p",topology="zone=a",parameters=""} 2048"#,
         ]
     );
-    assert_eq!(cell(&api, "plugins/p", "Free").await, (9, "1Ki,a=2Ki,\"\\ =3Ki,+1".into()));
+    assert_eq!(cell(&api, "plugins/p", "Free").await, (9, "1Ki,a=2Ki,\"\\ =3Ki".into()));
 }
 
 #[tokio::test]

@@ -38,6 +38,16 @@ fn a_late_finding_does_not_count_against_a_fresh_mount() {
 }
 
 #[test]
+fn a_publish_for_another_allocation_does_not_make_a_mount_count_as_fresh() {
+    let mut fixture = Fixture::mounted(PluginSpec::default());
+    let before = fixture.node.mounts_to_check().remove(0);
+    fixture.order(2, consumer("web", "data"));
+    fixture.volume(11, attached("data", &[1, 2]));
+    fixture.did(&["publish 11 for 2", "start web"]);
+    assert!(fixture.node.mounts_to_check().contains(&before));
+}
+
+#[test]
 fn a_restart_stages_afresh_and_an_update_does_not() {
     for (is_update, between) in [(false, &["unstage 11", "stage 11"][..]), (true, &[])] {
         let mut fixture = Fixture::mounted(PluginSpec::default());
