@@ -19,6 +19,7 @@ struct Metrics {
     missed_wake_ups: Family<[(&'static str, &'static str); 1], Counter>,
     queue_depth: Gauge,
     leader: Gauge,
+    compaction_refused: Gauge,
 }
 
 static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
@@ -29,6 +30,7 @@ static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
     let calls = Family::new_with_constructor(slow);
     let queue_depth = Gauge::default();
     let leader = Gauge::default();
+    let compaction_refused = Gauge::default();
     let missed_wake_ups = Family::default();
     let mut registry = Registry::with_prefix("berth");
     registry.register("reconcile_duration_seconds", "Time spent planning one record", reconciles.clone());
@@ -37,7 +39,8 @@ static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
     registry.register("missed_wake_ups", "Records for which only the sweep found work", missed_wake_ups.clone());
     registry.register("queue_depth", "Records that wait to be planned", queue_depth.clone());
     registry.register("leader", "1 on the controller that leads", leader.clone());
-    Metrics { registry, reconciles, commits, calls, missed_wake_ups, queue_depth, leader }
+    registry.register("store_compaction_refused", "1 while etcd refuses to compact", compaction_refused.clone());
+    Metrics { registry, reconciles, commits, calls, missed_wake_ups, queue_depth, leader, compaction_refused }
 });
 
 pub fn reconcile(kind: &'static str, took: Duration) {
@@ -63,6 +66,10 @@ pub fn queue_depth(depth: usize) {
 
 pub fn leading(leading: bool) {
     METRICS.leader.set(leading.into());
+}
+
+pub fn compaction_refused(is_refused: bool) {
+    METRICS.compaction_refused.set(is_refused.into());
 }
 
 /// Appends the metrics in OpenMetrics text, without the closing `# EOF`.

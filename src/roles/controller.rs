@@ -93,7 +93,7 @@ pub async fn start(setup: Setup) -> anyhow::Result<Running> {
 
     let raw = location.open().await?;
     let sealed = Sealed::new(raw.clone(), secrets_key, &[access::ACCESS_KEYS, &cache::prefix_of(Kind::Secret)]);
-    sealed.seal_existing().await?;
+    access::persist("check the stored secrets", || async { sealed.seal_existing().await.map(Some) }).await?;
     let authority = Arc::new(Authority::open(&sealed).await?);
     let (cluster, follow) = Cluster::open(Arc::new(sealed), Clock::system()).await?;
     let mut background = JoinSet::new();

@@ -110,4 +110,9 @@ pub trait Store: Send + Sync + 'static {
     async fn controllers(&self) -> Result<Vec<Controller>> {
         Ok(Vec::new())
     }
+
+    /// A fault that will stop the store unless an operator acts. Users are told of it with each write.
+    fn warning(&self) -> Option<&'static str> {
+        None
+    }
 }

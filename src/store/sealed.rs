@@ -212,6 +212,10 @@ impl Store for Sealed {
         self.inner.max_bytes() - OVERHEAD * self.max_operations()
     }
 
+    fn warning(&self) -> Option<&'static str> {
+        self.inner.warning()
+    }
+
     fn shared(&self) -> bool {
         self.inner.shared()
     }

@@ -30,7 +30,7 @@ use crate::store::StoreError;
 
 /// Repeats `attempt` through an outage of the store. `attempt` returns `None` when it has lost a race with another
 /// writer and must be repeated.
-async fn persist<T, F>(what: &str, attempt: impl Fn() -> F) -> Result<T, StoreError>
+pub async fn persist<T, F>(what: &str, attempt: impl Fn() -> F) -> Result<T, StoreError>
 where
     F: Future<Output = Result<Option<T>, StoreError>>,
 {
@@ -39,7 +39,12 @@ where
         match attempt().await {
             Ok(Some(done)) => return Ok(done),
             Ok(None) => {}
-            Err(error @ (StoreError::Unknown(_) | StoreError::Unavailable(_) | StoreError::Full(_))) => {
+            Err(
+                error @ (StoreError::Unknown(_)
+                | StoreError::Unavailable(_)
+                | StoreError::Full(_)
+                | StoreError::Compacted),
+            ) => {
                 tracing::warn!("cannot {what} yet: {error}");
             }
             Err(error) => return Err(error),

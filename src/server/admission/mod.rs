@@ -132,6 +132,7 @@ pub async fn edit(
             .map_err(|fault| ApiError::invalid(target, vec![fault]))?;
         let warnings = neighbours::check(&cluster.view(), old, &admitted.object);
         admitted.warnings.extend(warnings.map_err(|faults| ApiError::invalid(target, faults))?);
+        admitted.warnings.extend(cluster.store().warning().map(String::from));
         Ok(admitted)
     })
     .await
@@ -158,7 +159,7 @@ async fn store(
         }
         match decision {
             Ok(mut admitted) if !options.dry_run && old.as_ref() != Some(&admitted.object) => {
-                if let Some(revision) = commit(cluster, &admitted.object, options.half).await? {
+                if let Some(revision) = commit(cluster, &admitted.object, options.half, &decide).await? {
                     admitted.object.metadata_mut().resource_version = revision;
                     return Ok(admitted);
                 }
@@ -188,7 +189,12 @@ async fn check_controllers(cluster: &Cluster, old: Option<&Object>, new: &Object
 }
 
 /// Stores `object` and returns its revision, or `None` if another write came first.
-async fn commit(cluster: &Cluster, object: &Object, half: Half) -> Result<Option<Revision>> {
+async fn commit(
+    cluster: &Cluster,
+    object: &Object,
+    half: Half,
+    decide: impl Fn(Option<&Object>) -> Result<Admitted>,
+) -> Result<Option<Revision>> {
     let mut txn = Txn::default();
     txn.put(object.clone());
     let doubt = match cluster.commit(txn.clone(), None).await {
@@ -202,10 +208,13 @@ async fn commit(cluster: &Cluster, object: &Object, half: Half) -> Result<Option
     let revision = match cluster.commit(txn, None).await {
         Ok(Outcome::Committed(revision)) => Some(revision),
         Ok(Outcome::Conflict) => {
-            let view = cluster.view();
-            let stored = view.object(&object.reference());
-            let revision = stored.as_ref().map_or(view.revision(), |stored| stored.metadata().resource_version);
-            rules::shows(stored.as_ref(), object, half).then_some(revision)
+            let stored = cluster.view().object(&object.reference());
+            // Another client may have made the same change. That matters only to a write that rests on the version
+            // which it read, since just one such write may win. Deciding again shows whether this is one.
+            let is_edit = stored.is_some() && object.metadata().resource_version != 0;
+            let may_have_lost = is_edit && decide(stored.as_ref()).is_err();
+            let revision = stored.as_ref().map_or(cluster.view().revision(), |it| it.metadata().resource_version);
+            (rules::shows(stored.as_ref(), object, half) && !may_have_lost).then_some(revision)
         }
         _ => None,
     };

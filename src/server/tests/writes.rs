@@ -261,6 +261,17 @@ async fn a_write_whose_answer_is_lost_takes_effect_once_and_is_acknowledged() {
     }
 }
 
+/// The store cannot say whose write it took, and a rival that read the same version may have been told that it won.
+#[tokio::test]
+async fn a_write_that_names_its_version_is_not_acknowledged_on_its_effect_alone() {
+    let store = Arc::new(Forgetful(Memory::new(), Mutex::default()));
+    let api = Api::over(store.clone()).await;
+    let version = api.create("jobs", "db", job()).await.ok()["metadata"]["resourceVersion"].take();
+    *store.1.lock() = Some(true);
+    let raise = json!({"metadata": {"resourceVersion": version}, "spec": {"count": 2}});
+    api.merge("jobs/db", raise).await.refused(504, "timed out");
+}
+
 #[tokio::test]
 async fn one_controller_sees_at_once_what_another_acknowledged() {
     let store = Arc::new(Forgetful(Memory::new(), Mutex::default()));

@@ -9,11 +9,13 @@ use std::time::Duration;
 use async_trait::async_trait;
 use etcd_client::{GetOptions, PutOptions, Txn, TxnOp};
 use futures::TryStreamExt;
+use futures::future::OptionFuture;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::compaction::Compaction;
 use super::connection::{Connection, Patience};
 use super::fault::Fault;
 use super::{RETRY, reading, revision_of};
@@ -33,7 +35,7 @@ pub struct Election {
     connection: Arc<Connection>,
     root: String,
     features_root: String,
-    compact_every: Option<Duration>,
+    compaction: Option<Arc<Compaction>>,
     roll: watch::Receiver<Roll>,
     _observer: AbortOnDropHandle<()>,
 }
@@ -57,8 +59,14 @@ impl Election {
         };
         let roll = observer.roll.subscribe();
         let addresses = observer.addresses.subscribe();
-        let _observer = AbortOnDropHandle::new(tokio::spawn(observer.run()));
-        Self { addresses, connection, root, features_root, compact_every, roll, _observer }
+        let compaction = compact_every.map(|interval| Arc::new(Compaction::new(connection.clone(), interval)));
+        let asking = OptionFuture::from(compaction.clone().map(|it| async move { it.watch_permission().await }));
+        let _observer = AbortOnDropHandle::new(tokio::spawn(async { _ = tokio::join!(observer.run(), asking) }));
+        Self { addresses, connection, root, features_root, compaction, roll, _observer }
+    }
+
+    pub fn is_compaction_refused(&self) -> bool {
+        self.compaction.as_ref().is_some_and(|compaction| compaction.is_refused())
     }
 
     pub fn key(&self, seat: u64) -> String {
@@ -121,9 +129,8 @@ impl Election {
         if lease.lost.run_until_cancelled(first).await != Some(true) {
             return Err(StoreError::Unavailable("this controller's lease in etcd ran out".into()));
         }
-        if let Some(interval) = self.compact_every {
-            let compacting = compact(self.connection.clone(), interval);
-            tokio::spawn(lease.lost.clone().run_until_cancelled_owned(compacting));
+        if let Some(compaction) = self.compaction.clone() {
+            tokio::spawn(lease.lost.clone().run_until_cancelled_owned(async move { compaction.run().await }));
         }
         Ok(Leadership { fence: Fence { seat, term }, seat: Box::new(lease) })
     }
@@ -239,21 +246,5 @@ impl Seat for Lease {
     async fn resign(self: Box<Self>) {
         self.lost.cancel();
         self.revoked.cancelled().await;
-    }
-}
-
-/// Discards the history that is more than one interval old, and writes nothing while there is none.
-async fn compact(connection: Arc<Connection>, interval: Duration) {
-    let mut compacted = 0;
-    loop {
-        let revision = connection.revision().await;
-        sleep(interval).await;
-        let Some(revision) = revision.ok().filter(|&revision| revision > compacted) else { continue };
-        let done =
-            connection.repeatable(|mut member| async move { member.kv.compact(revision.cast_signed(), None).await });
-        match done.await {
-            Ok(_) | Err(StoreError::Compacted) => compacted = revision,
-            Err(error) => tracing::warn!("cannot compact etcd, so its history grows: {error}"),
-        }
     }
 }

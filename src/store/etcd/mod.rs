@@ -5,6 +5,7 @@
 
 #[cfg(test)]
 mod cluster;
+mod compaction;
 mod connection;
 mod election;
 mod fault;
@@ -180,6 +181,10 @@ impl Store for Etcd {
 
     async fn controllers(&self) -> Result<Vec<Controller>> {
         self.election.controllers().await
+    }
+
+    fn warning(&self) -> Option<&'static str> {
+        self.election.is_compaction_refused().then_some(compaction::REFUSED)
     }
 }
 
