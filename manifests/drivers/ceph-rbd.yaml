@@ -1,9 +1,9 @@
-# Ceph block devices, for nodes whose kernel has the rbd module. Set the pool, and in all three records the cluster's
+# Ceph block devices, for nodes whose kernel has the rbd module. Set the pool, and wherever they appear the cluster's
 # id (`ceph fsid`) and monitors. Then store the key of a Ceph user:
 #   berth create secret ceph --from-literal userID=... --from-literal userKey=...
 # https://github.com/ceph/ceph-csi
 #
-# Written from the driver's source and documentation, and not yet run.
+# The driver's program has been run with this manifest; its image has not. docs/drivers.md says what passed.
 apiVersion: berth.dev/v1
 kind: Plugin
 metadata: {name: ceph-rbd}
@@ -12,6 +12,8 @@ spec:
     parameters: {clusterID: my-cluster-id, pool: rbd, imageFeatures: layering}
     secret: default/ceph
     fsType: ext4
+  snapshotDefaults:
+    parameters: {clusterID: my-cluster-id}
 ---
 apiVersion: berth.dev/v1
 kind: Job
@@ -19,7 +21,7 @@ metadata: {name: ceph-rbd-controller}
 spec:
   tasks:
     - name: plugin
-      image: quay.io/cephcsi/cephcsi:v3.12.0
+      image: quay.io/cephcsi/cephcsi:v3.12.2
       args:
         - --type=rbd
         - --controllerserver=true
@@ -40,7 +42,7 @@ spec:
   type: System
   tasks:
     - name: plugin
-      image: quay.io/cephcsi/cephcsi:v3.12.0
+      image: quay.io/cephcsi/cephcsi:v3.12.2
       args:
         - --type=rbd
         - --nodeserver=true

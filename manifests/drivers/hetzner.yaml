@@ -12,6 +12,7 @@ spec:
     - name: plugin
       image: docker.io/hetznercloud/hcloud-csi-driver:v2.22.1
       args: [-controller]
+      env: {ENABLE_METRICS: "false"}
       secretEnv:
         HCLOUD_TOKEN: {secret: hetzner, key: token}
       csiPlugin: {name: hetzner, type: Controller}
@@ -25,5 +26,7 @@ spec:
     - name: plugin
       image: docker.io/hetznercloud/hcloud-csi-driver:v2.22.1
       args: [-node]
+      # A node instance is on the host's network, so the driver would serve its metrics on the public address.
+      env: {ENABLE_METRICS: "false"}
       privileged: true
       csiPlugin: {name: hetzner, type: Node}

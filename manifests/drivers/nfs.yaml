@@ -1,11 +1,13 @@
 # A folder for each volume, on an NFS server that you already have. Set `server` and `share`.
 # https://github.com/kubernetes-csi/csi-driver-nfs
 #
-# Written from the driver's source and documentation, and not yet run.
+# The driver's program has been run with this manifest; its image has not. docs/drivers.md says what passed.
 apiVersion: berth.dev/v1
 kind: Plugin
 metadata: {name: nfs}
 spec:
+  # The driver copies a snapshot or a clone within one call, and begins again if that call times out.
+  timeouts: {default: 20m}
   volumeDefaults:
     parameters: {server: nfs.example.com, share: /exports/berth}
 ---
