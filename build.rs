@@ -3,6 +3,7 @@
 /// Messages that hold secrets or mount flags. `src/proto.rs` gives each a `Debug` that leaves them out.
 const SENSITIVE: &[&str] = &[
     ".csi.v1.ControllerExpandVolumeRequest",
+    ".csi.v1.ControllerModifyVolumeRequest",
     ".csi.v1.ControllerPublishVolumeRequest",
     ".csi.v1.ControllerUnpublishVolumeRequest",
     ".csi.v1.CreateSnapshotRequest",

@@ -19,6 +19,7 @@ pub mod csi {
 
     debug_only! {
         ControllerExpandVolumeRequest { volume_id, capacity_range }
+        ControllerModifyVolumeRequest { volume_id }
         ControllerPublishVolumeRequest { volume_id, node_id, volume_capability, readonly }
         ControllerUnpublishVolumeRequest { volume_id, node_id }
         CreateSnapshotRequest { name, source_volume_id }

@@ -17,6 +17,13 @@ groups:
         annotations:
           summary: Writes to the store fail. Check its disk, or etcd's quorum and quota.
 
+      - alert: BerthCannotCompactEtcd
+        expr: max(berth_store_compaction_refused) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: etcd refuses to discard its history, and will reach its quota. Give Berth's etcd user the root role.
+
       - alert: BerthNodeIsLost
         expr: max(berth_records_not_ready{kind="Node", reason=~"NodeLost|MassSilence"}) > 0
         for: 1m
@@ -45,14 +52,25 @@ groups:
         annotations:
           summary: "{{ $value }} attachments wait with {{ $labels.reason }}. Run `berth get attachments -A`."
 
+      # A file system of more than twice the volume's capacity is storage that it shares, such as a whole NFS export.
       - alert: BerthVolumeIsNearlyFull
         expr: >-
-          max by (namespace, name) (berth_volume_used_bytes / (berth_volume_size_bytes > 0)) > 0.9
-          or max by (namespace, name) (berth_volume_used_inodes / (berth_volume_size_inodes > 0)) > 0.9
+          (max by (namespace, name) (berth_volume_used_bytes / (berth_volume_size_bytes > 0)) > 0.9
+          or max by (namespace, name) (berth_volume_used_inodes / (berth_volume_size_inodes > 0)) > 0.9)
+          unless max by (namespace, name) (berth_volume_size_bytes / berth_volume_capacity_bytes) > 2
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "The volume {{ $labels.namespace }}/{{ $labels.name }} is over 90% full. Raise its capacity."
+
+      - alert: BerthSharedStorageIsNearlyFull
+        expr: >-
+          count(max by (namespace, name) (berth_volume_used_bytes / (berth_volume_size_bytes > 0)) > 0.9
+          and max by (namespace, name) (berth_volume_size_bytes / berth_volume_capacity_bytes) > 2)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} volumes share storage that is over 90% full. Free some of it, or enlarge it."
 
       - alert: BerthAgentIsFailing
         expr: max(berth_records_not_ready{kind="Node", reason="AgentFailing"}) > 0

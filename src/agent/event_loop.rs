@@ -38,6 +38,8 @@ pub enum Shutdown {
     /// Stop the ordinary allocations, unmount, then stop the plugins. No allocation is marked finished, so the next
     /// start brings them all back. The node stops its plugins only after it and all of its `peers` have unmounted.
     WindDown { within: Duration, peers: Arc<tokio::sync::Barrier> },
+    /// Wind down alone, because the machine is going down. It takes as long as the tasks may, up to `at_most`.
+    WithMachine { at_most: Duration },
 }
 
 /// Whether this agent may act as its node.
@@ -214,6 +216,10 @@ impl EventLoop {
                 self.node.wind_down();
                 Instant::now() + within
             }
+            Shutdown::WithMachine { at_most } => {
+                let within = self.node.time_to_wind_down().min(at_most);
+                self.begin_shutdown(Shutdown::WindDown { within, peers: Arc::new(Barrier::new(1)) })
+            }
         }
     }
 
@@ -272,7 +278,7 @@ impl EventLoop {
             Input::Task(task, news) => self.node.observe_task(task, news, now),
             Input::PullProgress(uid, message) => {
                 if let Some(allocation) = self.node.order(uid).map(|order| order.key.clone()) {
-                    self.event(allocation, EventType::Normal, "Pulling", message);
+                    self.event(allocation, EventType::Normal, api::PULLING, message);
                 }
             }
             Input::VolumeCall(attachment, result) => self.node.observe_call(attachment, result, now),

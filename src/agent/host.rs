@@ -1,7 +1,7 @@
 //! What an agent needs of its machine, other than tasks and plugins.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use async_trait::async_trait;
 
 use super::decide::MountCheck;
 use super::resolver::Resolver;
+use crate::workload::Dns;
 
 #[async_trait]
 pub trait Host: Send + Sync {
@@ -52,7 +53,6 @@ pub trait Host: Send + Sync {
     /// Answers DNS queries for as long as it is polled. A host that serves no names may return at once.
     async fn serve_names(&self, resolver: Resolver);
 
-    /// The name servers for a container that is about to start. With an empty list, the container
-    /// gets the engine's own.
-    async fn container_name_servers(&self) -> Vec<IpAddr>;
+    /// How a container of the namespace that is about to start resolves names.
+    async fn container_dns(&self, namespace: &str, host_network: bool) -> Dns;
 }

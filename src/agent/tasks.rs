@@ -131,6 +131,7 @@ impl Tasks {
         let Some(blueprint) = Blueprint::of(&self.context.config, node, task) else { return };
         let launch = blueprint.for_start(attachments);
         let namespace = blueprint.order.key.namespace.clone();
+        let is_plugin = blueprint.task.csi_plugin.is_some();
         let secrets = launch.as_ref().map(|launch| LaunchSecrets::of(blueprint.task, launch)).unwrap_or_default();
         let mount = |(volume, attachment): (&Name, &AttachmentId)| {
             Some((volume.clone(), node.visible_mount(*attachment, task.allocation)?))
@@ -157,13 +158,13 @@ impl Tasks {
                 for folder in plugin.staging_tree.iter().chain([&plugin.socket_dir]) {
                     host.make_folder(folder).await.map_err(failed)?;
                 }
-                // Not every driver clears away the socket of its last run.
-                host.remove(&context.config.layout.socket(task.allocation)).await.map_err(failed)?;
+                if is_plugin {
+                    // Not every driver clears away the socket of its last run.
+                    host.remove(&context.config.layout.socket(task.allocation)).await.map_err(failed)?;
+                }
             }
             if launch.image.is_some() {
-                let dns = &mut launch.container.dns;
-                dns.servers = host.container_name_servers().await;
-                dns.search.extend(dns.servers.first().map(|_| format!("{namespace}.berth")));
+                launch.container.dns = host.container_dns(&namespace, launch.container.host_network).await;
             }
             let since = context.parts.runtime.start(&launch).await.map_err(|error| {
                 context.disk_in_doubt.notify_one();
@@ -260,8 +261,15 @@ fn seen(state: State) -> Seen {
     match state {
         State::Absent => Seen::Absent,
         State::Running { since } => Seen::Running { since: time(since) },
-        State::Exited(workload::Exit { code, signal, out_of_memory, started, finished }) => {
-            Seen::Exited(Exit { code, signal, out_of_memory, started: time(started), finished: time(finished) })
+        State::Exited(workload::Exit { code, signal, out_of_memory, cut_short, started, finished }) => {
+            Seen::Exited(Exit {
+                code,
+                signal,
+                out_of_memory,
+                cut_short,
+                started: time(started),
+                finished: time(finished),
+            })
         }
     }
 }

@@ -30,6 +30,8 @@ pub struct Creation {
     pub shape: Shape,
     #[serde(default, skip_serializing_if = "is_default")]
     pub parameters: Strings,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mutable_parameters: Strings,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub from_snapshot: Option<SnapshotId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -66,6 +68,10 @@ pub enum Request {
         disk: DiskId,
         capacity: Size,
         shape: Shape,
+    },
+    Modify {
+        disk: DiskId,
+        parameters: Strings,
     },
     CreateSnapshot {
         name: String,
@@ -156,6 +162,7 @@ impl Request {
             Self::Attach { .. } => Method::ControllerPublishVolume,
             Self::Detach { .. } => Method::ControllerUnpublishVolume,
             Self::Grow { .. } => Method::ControllerExpandVolume,
+            Self::Modify { .. } => Method::ControllerModifyVolume,
             Self::CreateSnapshot { .. } => Method::CreateSnapshot,
             Self::FindSnapshot { .. } => Method::ListSnapshots,
             Self::DeleteSnapshot { .. } => Method::DeleteSnapshot,
@@ -169,6 +176,14 @@ impl Request {
         matches!(self, Self::ValidateVolume { .. } | Self::FindSnapshot { .. })
     }
 
+    /// Whether it has mutable parameters, which may be sent only to a driver that offers to modify disks.
+    pub fn modifies(&self) -> bool {
+        match self {
+            Self::CreateVolume(creation) => !creation.mutable_parameters.is_empty(),
+            other => matches!(other, Self::Modify { .. }),
+        }
+    }
+
     /// The existing disk that the call is about. At most one call is in flight for each disk.
     pub fn disk(&self) -> Option<&DiskId> {
         match self {
@@ -177,6 +192,7 @@ impl Request {
             | Self::Attach { disk, .. }
             | Self::Detach { disk, .. }
             | Self::Grow { disk, .. }
+            | Self::Modify { disk, .. }
             | Self::CreateSnapshot { disk, .. } => Some(disk),
             Self::CreateVolume(_)
             | Self::FindSnapshot { .. }

@@ -30,10 +30,12 @@ pub enum ConditionType {
     OnSchedule,
     /// Job: no volume that it uses is being deleted. Present only while one is.
     VolumesKept,
+    /// Volume: its disk has the `mutableParameters` asked for. Present only while it does not.
+    Modified,
 }
 
 impl ConditionType {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Ready,
         Self::Drained,
         Self::Updated,
@@ -45,6 +47,7 @@ impl ConditionType {
         Self::Healthy,
         Self::OnSchedule,
         Self::VolumesKept,
+        Self::Modified,
     ];
 
     /// Whether a record lists this condition only while it is false, so that a missing one counts as true.

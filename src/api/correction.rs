@@ -16,12 +16,13 @@ pub fn uid_after_corrections(uid: Uid, corrections: u32) -> Uid {
 impl Creation {
     /// Says how to find in the storage what this creation may have made.
     pub fn description(&self) -> String {
-        let mut text = format!("a disk named {}", self.name);
-        if let [place] = self.requisite.as_slice() {
-            let segments: Vec<_> = place.iter().map(|(key, value)| format!("{key}={value}")).collect();
-            text += &format!(" in {}", segments.join(","));
+        match self.requisite.as_slice() {
+            [place] => {
+                let segments: Vec<_> = place.iter().map(|(key, value)| format!("{key}={value}")).collect();
+                format!("a disk named {} in {}", self.name, segments.join(","))
+            }
+            _ => format!("a disk named {}", self.name),
         }
-        text
     }
 }
 
@@ -100,6 +101,7 @@ impl VolumeSpec {
             || self.mode != old.mode
             || self.fs_type != old.fs_type
             || self.parameters != old.parameters
+            || self.mutable_parameters != old.mutable_parameters
             || self.source != old.source
             || self.topology != old.topology
             || self.capacity < old.capacity

@@ -28,3 +28,8 @@ pub enum EventType {
 }
 
 shown_by_name!(EventType);
+
+/// The reason of the events that follow an image's pull.
+pub const PULLING: &str = "Pulling";
+/// The reason of the warning that a creation was given up, and may have left something in the storage.
+pub const MAY_REMAIN: &str = "MayRemain";

@@ -39,6 +39,8 @@ features! {
     NodeSecret,
     /// Reads a Plugin's `snapshotDefaults`.
     SnapshotDefaults,
+    /// Reads `mutableParameters` in a Volume and in a volume template. As an agent, sends them to a driver.
+    MutableParameters,
 }
 
 super::shown_by_name!(Feature);
@@ -158,15 +160,19 @@ impl Need {
 
 /// The fields that the record sets and release 1 cannot read, each with its feature.
 fn fields_of_later_releases(object: &Object) -> Vec<(Feature, &'static str)> {
-    let has_node_secret = match object {
-        Object::Volume(volume) => volume.spec.node_secret.is_some(),
-        Object::Job(job) => job.spec.volume_templates.iter().any(|template| template.spec.node_secret.is_some()),
-        Object::Plugin(plugin) => plugin.spec.volume_defaults.node_secret.is_some(),
-        _ => false,
+    let volumes = match object {
+        Object::Volume(volume) => vec![&volume.spec],
+        Object::Job(job) => job.spec.volume_templates.iter().map(|template| &template.spec).collect(),
+        _ => Vec::new(),
     };
     let mut fields = Vec::new();
-    if has_node_secret {
+    if volumes.iter().any(|volume| volume.node_secret.is_some())
+        || matches!(object, Object::Plugin(plugin) if plugin.spec.volume_defaults.node_secret.is_some())
+    {
         fields.push((Feature::NodeSecret, "nodeSecret"));
+    }
+    if volumes.iter().any(|volume| !volume.mutable_parameters.is_empty()) {
+        fields.push((Feature::MutableParameters, "mutableParameters"));
     }
     if matches!(object, Object::Plugin(plugin) if plugin.spec.snapshot_defaults != Default::default()) {
         fields.push((Feature::SnapshotDefaults, "snapshotDefaults"));

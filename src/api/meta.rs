@@ -33,6 +33,8 @@ pub const PROVIDER_ANNOTATION: &str = "berth.dev/provider";
 pub const SHARED_FOLDER_ANNOTATION: &str = "berth.dev/shares-folder-with";
 /// The manifest as it was last applied, under kubectl's name, so that `berth apply` and `kubectl apply` can alternate.
 pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+/// On every Node: its name, so that a `nodeSelector` can choose one node.
+pub const NODE_LABEL: &str = "berth.dev/node";
 /// On Allocations and template Volumes: the job's name.
 pub const JOB_LABEL: &str = "berth.dev/job";
 /// On template Volumes: the template's name.

@@ -21,6 +21,7 @@ pub enum Method {
     DeleteSnapshot,
     ListVolumes,
     GetCapacity,
+    ControllerModifyVolume,
 }
 
 /// A call to a driver's node service. An agent makes these.
@@ -125,7 +126,9 @@ impl CsiMethod for Method {
                 effect: Effect::Reads,
                 proof: |_| Proof::NoAttemptActed,
             },
-            Self::ControllerExpandVolume => Row { timeout: default, effect: Effect::Alters, proof: after_change },
+            Self::ControllerExpandVolume | Self::ControllerModifyVolume => {
+                Row { timeout: default, effect: Effect::Alters, proof: after_change }
+            }
             Self::ValidateVolumeCapabilities | Self::ListSnapshots | Self::ListVolumes => {
                 Row { timeout: default, effect: Effect::Reads, proof: |_| Proof::NoAttemptActed }
             }
@@ -199,8 +202,8 @@ fn after_delete(code: Code) -> Proof {
     }
 }
 
-/// What an error from an attach, a detach or a growth proves. Drivers can fail these half way with any code, so no code
-/// is taken to mean that nothing happened. ABORTED says that another call on the disk is still running.
+/// What an error from an attach, a detach or a change to a disk proves. Drivers can fail these half way with any code, so
+/// no code is taken to mean that nothing happened. ABORTED says that another call on the disk is still running.
 fn after_change(code: Code) -> Proof {
     match code {
         Code::InvalidArgument

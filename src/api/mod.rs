@@ -51,7 +51,7 @@ pub use condition::{Condition, ConditionStatus, ConditionType, Conditions, Reaso
 pub use correction::uid_after_corrections;
 pub use deadline::{Deadline, Timer};
 pub use disk::DiskState;
-pub use event::{EventSpec, EventType};
+pub use event::{EventSpec, EventType, MAY_REMAIN, PULLING};
 pub use feature::{Controller, FEATURES_HEADER, Feature, Features, Need};
 pub use id::{AllocationId, AttachmentId, DiskId, SnapshotId, StorageNodeId};
 pub use job::{
@@ -63,8 +63,8 @@ pub use message::{
     UnreadableOrder, Up, VolumeOrder, VolumeReport,
 };
 pub use meta::{
-    ABANDON_ANNOTATION, EXTRA_METADATA_ANNOTATION, FINALIZER, JOB_LABEL, Key, LAST_APPLIED, Labels, Metadata, Name,
-    OwnerReference, PROVIDER_ANNOTATION, Ref, Revision, SCHEDULE_LABEL, SHARED_FOLDER_ANNOTATION,
+    ABANDON_ANNOTATION, EXTRA_METADATA_ANNOTATION, FINALIZER, JOB_LABEL, Key, LAST_APPLIED, Labels, Metadata,
+    NODE_LABEL, Name, OwnerReference, PROVIDER_ANNOTATION, Ref, Revision, SCHEDULE_LABEL, SHARED_FOLDER_ANNOTATION,
     SKIP_VALIDATION_ANNOTATION, TEMPLATE_LABEL, UNDELETE_ANNOTATION, Uid,
 };
 pub use method::{CsiMethod, Effect, Method, NodeMethod, Proof, Row};
@@ -91,7 +91,7 @@ pub use time::{Span, Timestamp, backoff};
 pub use txn::{Change, Txn, Write};
 pub use validate::{
     FORCE_DRAIN_ANNOTATION, FieldError, check_label, check_lowered_capacity, check_name, movable_volumes, parse,
-    parse_with_status, validate, validate_template_update, validate_update, why_stranded,
+    parse_with_status, validate, validate_template_update, validate_update, warnings, why_stranded,
 };
 pub use volume::{
     CreateOn, LateDetach, Reclaim, SnapshotSchedule, Usage, VolumeMode, VolumeSource, VolumeSpec, VolumeStatus,

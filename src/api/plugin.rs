@@ -254,6 +254,8 @@ pub enum LaterCapability {
     FreeSpace,
     /// The node service gives a volume to the group that it is sent.
     MountGroup,
+    /// The controller service takes mutable parameters.
+    Modify,
 }
 
 /// The services of a CSI driver.

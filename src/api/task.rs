@@ -113,6 +113,13 @@ impl Task {
         }
     }
 
+    /// The paths at which the task is given a volume, a file, a path of the host or a tmpfs.
+    pub fn targets(&self) -> impl Iterator<Item = &String> {
+        let of_host = self.host_mounts.iter().map(|mount| mount.path.as_ref().unwrap_or(&mount.source));
+        let files = self.files.iter().map(|file| &file.path);
+        self.mounts.iter().map(|mount| &mount.path).chain(files).chain(of_host).chain(&self.tmpfs)
+    }
+
     /// The Secrets that the task reads, all in its own namespace.
     pub fn secrets(&self) -> impl Iterator<Item = &Name> {
         let in_env = self.secret_env.values().map(|source| &source.secret);

@@ -54,6 +54,10 @@ pub struct VolumeSpec {
     /// Passed to the plugin when it creates the disk.
     #[serde(default, skip_serializing_if = "is_default")]
     pub parameters: Strings,
+    /// Settings of the disk that may be changed while it is in use, such as its IOPS, if the plugin has any. A key that
+    /// is removed keeps its last value in the storage.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mutable_parameters: Strings,
     /// CSI's volume context, for an adopted disk. A later change, such as a server's new address, is laid over
     /// `status.context` and takes effect at the next mount.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -143,6 +147,9 @@ pub struct VolumeStatus {
     /// The entries of `context` that a change to `spec.context` has replaced. They return if it is undone.
     #[serde(skip_serializing_if = "is_default")]
     pub replaced_context: Strings,
+    /// The `mutableParameters` that the plugin has confirmed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mutable_parameters: Strings,
     /// From where the disk can be reached; none means anywhere.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub topology: Vec<Topology>,
@@ -203,6 +210,14 @@ pub struct Usage {
     pub total_bytes: u64,
     pub used_inodes: u64,
     pub total_inodes: u64,
+}
+
+impl Usage {
+    /// Whether these can be the figures of a disk of that size, and not those of the storage that it shares with others.
+    /// The shipped alerts draw the same line.
+    pub fn is_of_disk_sized(&self, capacity: Size) -> bool {
+        self.total_bytes / 2 <= capacity.bytes()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

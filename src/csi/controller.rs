@@ -61,6 +61,11 @@ pub(super) async fn call(caller: Caller<'_>, call: &ControllerCall) -> Result<Re
             let capacity = size(reply.capacity_bytes).unwrap_or(*capacity);
             Ok(Reply::Grown { capacity, node_must_grow: reply.node_expansion_required })
         }
+        Request::Modify { parameters, .. } => {
+            let request =
+                wire::ControllerModifyVolumeRequest { volume_id, secrets, mutable_parameters: parameters.clone() };
+            caller.call(method, request).await.map(|()| Reply::Done)
+        }
         Request::CreateSnapshot { name, parameters, .. } => {
             let name = name.clone();
             let parameters = parameters.clone();
@@ -111,6 +116,7 @@ fn create(creation: &Creation, capability: wire::VolumeCapability, secrets: Stri
         capacity_range: creation.capacity.map(at_least),
         volume_capabilities: vec![capability],
         parameters: creation.parameters.clone(),
+        mutable_parameters: creation.mutable_parameters.clone(),
         secrets,
         volume_content_source: snapshot.or(disk).map(|source| wire::VolumeContentSource { r#type: Some(source) }),
         accessibility_requirements: (!places.is_empty())

@@ -11,7 +11,7 @@ const MAX_NODE_ID_BYTES: usize = 256;
 #[derive(Default)]
 struct Advertised {
     capabilities: Vec<Capability>,
-    later: Option<LaterCapability>,
+    later: Vec<LaterCapability>,
 }
 
 pub(super) async fn probe(caller: Caller<'_>) -> Result<bool> {
@@ -22,7 +22,7 @@ pub(super) async fn probe(caller: Caller<'_>) -> Result<bool> {
 pub(super) async fn fingerprint(caller: Caller<'_>, role: PluginType) -> Result<Fingerprint> {
     let info = caller.call::<wire::GetPluginInfoResponse>("Identity/GetPluginInfo", wire::GetPluginInfoRequest {});
     let own = async {
-        let mut advertised = Advertised { capabilities: of_plugin(&caller).await?, later: None };
+        let mut advertised = Advertised { capabilities: of_plugin(&caller).await?, later: Vec::new() };
         if role.serves_controller() && advertised.capabilities.contains(&Capability::ControllerService) {
             let controller = of_controller(&caller).await?;
             advertised.capabilities.extend(controller.capabilities);
@@ -81,15 +81,18 @@ async fn of_controller(caller: &Caller<'_>) -> Result<Advertised> {
         rpc::Type::ListSnapshots => Some(Capability::ListSnapshots),
         rpc::Type::CloneVolume => Some(Capability::Clone),
         rpc::Type::ExpandVolume => Some(Capability::ControllerGrow),
-
         rpc::Type::SingleNodeMultiWriter => Some(Capability::ControllerMultiWriter),
         rpc::Type::ListVolumesPublishedNodes if listed.contains(&rpc::Type::ListVolumes) => {
             Some(Capability::ListPublishedNodes)
         }
         _ => None,
     });
-    let later = listed.contains(&rpc::Type::GetCapacity).then_some(LaterCapability::FreeSpace);
-    Ok(Advertised { capabilities: known.collect(), later })
+    let later = listed.iter().filter_map(|rpc| match rpc {
+        rpc::Type::GetCapacity => Some(LaterCapability::FreeSpace),
+        rpc::Type::ModifyVolume => Some(LaterCapability::Modify),
+        _ => None,
+    });
+    Ok(Advertised { capabilities: known.collect(), later: later.collect() })
 }
 
 async fn of_node(caller: &Caller<'_>) -> Result<Advertised> {
@@ -102,12 +105,11 @@ async fn of_node(caller: &Caller<'_>) -> Result<Advertised> {
         rpc::Type::StageUnstageVolume => Some(Capability::Stage),
         rpc::Type::GetVolumeStats => Some(Capability::Usage),
         rpc::Type::ExpandVolume => Some(Capability::NodeGrow),
-
         rpc::Type::SingleNodeMultiWriter => Some(Capability::NodeMultiWriter),
         _ => None,
     });
     let later = listed.contains(&rpc::Type::VolumeMountGroup).then_some(LaterCapability::MountGroup);
-    Ok(Advertised { capabilities: known.collect(), later })
+    Ok(Advertised { capabilities: known.collect(), later: later.into_iter().collect() })
 }
 
 async fn storage_node(caller: &Caller<'_>) -> Result<StorageNode> {

@@ -241,6 +241,13 @@ impl Driver {
         Ok(csi::DeleteVolumeResponse {})
     }
 
+    pub(super) fn controller_modify_volume(
+        &self,
+        _: csi::ControllerModifyVolumeRequest,
+    ) -> Result<csi::ControllerModifyVolumeResponse> {
+        Err(Status::unimplemented("a volume of csi-local has no mutable parameters"))
+    }
+
     pub(super) fn controller_expand_volume(
         &self,
         request: csi::ControllerExpandVolumeRequest,

@@ -120,6 +120,9 @@ fn prepare(draft: &mut Draft, attempts: &mut Attempts, wanted: WantedCall) -> Re
     if let Some(secret) = secret {
         draft.watch(Topic::Record(secret.reference()));
     }
+    if wanted.request.modifies() {
+        needs::modification(draft, plugin, instance)?;
+    }
     let inputs = digest_of_inputs(&wanted, plugin, secret, instance);
     if is_retry
         && attempts.retry.inputs == inputs

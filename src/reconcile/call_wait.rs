@@ -33,7 +33,11 @@ pub fn backing_off(attempts: &Attempts, request: &Request) -> Wait {
 fn fields_to_check(request: &Request, code: Option<Code>) -> &'static str {
     match request {
         Request::Grow { .. } => "spec.capacity",
+        Request::Modify { .. } => "spec.mutableParameters",
         Request::CreateVolume(_) if code == Some(Code::OutOfRange) => "spec.capacity",
+        Request::CreateVolume(_) if request.modifies() => {
+            "spec.mutableParameters, spec.accessMode, spec.mode, spec.fsType, spec.capacity, spec.parameters and spec.source"
+        }
         Request::CreateVolume(_) => {
             "spec.accessMode, spec.mode, spec.fsType, spec.capacity, spec.parameters and spec.source"
         }

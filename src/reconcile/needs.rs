@@ -1,7 +1,10 @@
 //! What a step needs of other records. Each function returns the thing, or the wait for it.
 
 use super::draft::Draft;
-use crate::api::{Capability, Key, Kind, Name, Plugin, PluginKnowledge, Reason, Ref, Secret, Wait};
+use crate::api::{
+    Allocation, Capability, Feature, Key, Kind, LaterCapability, Name, Need, Plugin, PluginKnowledge, Reason, Ref,
+    Secret, Wait,
+};
 
 pub fn plugin<'a>(draft: &Draft<'a>, name: &Name) -> Result<&'a Plugin, Wait> {
     draft.view.plugin(name).map(AsRef::as_ref).ok_or_else(|| {
@@ -41,4 +44,18 @@ pub fn capability(plugin: &Plugin, capability: Capability, field: &str, what: &s
     let name = plugin.name();
     let provider = &plugin.status.provider;
     Err(Wait::new(Reason::Refused, format!("{field}: plugin {name} ({provider}) cannot {what}")).on(plugin.reference()))
+}
+
+/// Succeeds if the instance takes mutable parameters. An older agent would drop them without a word, and so does not
+/// report the capability.
+pub fn modification(draft: &Draft, plugin: &Plugin, instance: &Allocation) -> Result<(), Wait> {
+    if instance.fingerprint().is_some_and(|it| it.later_capabilities.contains(&LaterCapability::Modify)) {
+        return Ok(());
+    }
+    if let Some(node) = draft.view.node(&instance.spec.node) {
+        Need { feature: Feature::MutableParameters, action: "spec.mutableParameters".into() }.check_agent(node)?;
+    }
+    let (name, provider) = (plugin.name(), &plugin.status.provider);
+    let message = format!("spec.mutableParameters: plugin {name} ({provider}) cannot modify disks");
+    Err(Wait::new(Reason::Refused, message).on(plugin.reference()))
 }

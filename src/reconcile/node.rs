@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use super::draft::{Draft, release};
 use super::liveness::is_off;
 use super::{Presence, Verdict, clones};
-use crate::api::{ConditionStatus, ConditionType, Machine, Name, Node, NodePlugin, Reason, Standing, Timestamp, Wait};
+use crate::api::{
+    ConditionStatus, ConditionType, Machine, NODE_LABEL, Name, Node, NodePlugin, Reason, Standing, Timestamp, Wait,
+    check_label,
+};
 use crate::words::counted;
 
 pub fn plan(draft: &mut Draft, stored: &Node) {
@@ -14,6 +17,7 @@ pub fn plan(draft: &mut Draft, stored: &Node) {
     if let Some(machine) = presence.and_then(|presence| presence.machine.as_ref()) {
         take_machine(&mut node, machine);
     }
+    label_with_name(&mut node);
     let verdict = liveness(draft, &mut node, presence);
     node.status.plugins = plugins(draft, stored);
     draft.set_ready(&mut node, verdict);
@@ -30,6 +34,14 @@ pub fn plan(draft: &mut Draft, stored: &Node) {
     }
     announce(draft, stored, &node);
     draft.save(stored, node);
+}
+
+/// A name may be longer than a label's value. Such a node goes without the label.
+fn label_with_name(node: &mut Node) {
+    let name = node.name().clone();
+    if node.metadata.labels.get(NODE_LABEL) != Some(&name) && check_label(NODE_LABEL, &name).is_ok() {
+        node.metadata.labels.insert(Name::new_static(NODE_LABEL), name);
+    }
 }
 
 /// Copies what the agent says of its machine into the Node. Labels that the agent no longer passes are removed, and

@@ -7,7 +7,7 @@ use super::route::{Route, is_node_local, place_of};
 use super::volume::{has_usable_disk, promised_copy};
 use super::{needs, reach, retained};
 use crate::api::{
-    CallError, Capability, Kind, Method, Name, Reason, Reclaim, Ref, Reply, Request, Retained, Snapshot,
+    CallError, Capability, Kind, MAY_REMAIN, Method, Name, Reason, Reclaim, Ref, Reply, Request, Retained, Snapshot,
     SnapshotDefaults, SnapshotId, SnapshotOrigin, Wait,
 };
 use crate::view::{View, snapshot_key};
@@ -72,7 +72,7 @@ fn take_outcome(draft: &mut Draft, snapshot: &mut Snapshot) {
 
 fn give_up(draft: &mut Draft, snapshot: &mut Snapshot) {
     let warning = snapshot.give_up_creation();
-    draft.warn(snapshot, "MayRemain", warning);
+    draft.warn(snapshot, MAY_REMAIN, warning);
 }
 
 fn adopted_from(draft: &Draft, snapshot: &Snapshot, plugin: &Name) -> SnapshotOrigin {

@@ -5,12 +5,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Barrier, oneshot};
+use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
+use tracing::{info, warn};
 
+use super::systemd;
 use crate::agent::{self, JournalError, Shutdown, machine};
 
 /// Where a node answers for `.berth` names unless it is told otherwise.
 pub const DEFAULT_DNS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 153)), 53);
+
+/// systemd cuts the power 30 minutes into a shutdown, whatever is left.
+const LONGEST_SHUTDOWN: Duration = Duration::from_secs(25 * 60);
 
 /// A running agent. Dropping it has the effect of a crash, so the agent's tasks keep running.
 pub struct Running {
@@ -28,6 +34,17 @@ impl Running {
     /// Returns what is still running or mounted when the time is up.
     pub async fn wind_down(self, within: Duration, peers: Arc<Barrier>) -> Vec<String> {
         self.stop(Shutdown::WindDown { within, peers }).await
+    }
+
+    /// Takes everything down in order before the machine goes down. The next start brings it all back.
+    pub async fn stop_with_machine(self) {
+        info!("the machine is going down: stopping tasks, then unmounting volumes, then stopping plugins");
+        let stop = self.stop(Shutdown::WithMachine { at_most: LONGEST_SHUTDOWN });
+        match systemd::with_more_time(timeout(LONGEST_SHUTDOWN + Duration::from_secs(10), stop)).await {
+            Ok(remaining) if remaining.is_empty() => info!("everything is stopped and unmounted"),
+            Ok(remaining) => warn!("the time is up, and these are left: {}", remaining.join(", ")),
+            Err(_) => warn!("the time is up, and the agent hangs; check the disk of its data folder"),
+        }
     }
 
     /// Stops the agent alone. Its tasks and mounts stay for the next one to adopt.

@@ -7,3 +7,4 @@ pub mod controller;
 pub mod data_folder;
 pub mod dev;
 pub mod restore;
+pub mod systemd;

@@ -183,7 +183,11 @@ impl World {
             idle.next().map_or(Ok(()), |node| Err(format!("{id} is attached to {node} for nothing")))?;
         }
         view.volumes.iter().try_for_each(|volume| {
-            let size = volume.disk().and_then(|id| self.storage.disks.get(id.as_name())).map(|disk| disk.size);
+            let disk = volume.disk().and_then(|id| self.storage.disks.get(id.as_name()));
+            let mut wanted = volume.spec.mutable_parameters.iter();
+            let is_modified = disk.is_none_or(|disk| wanted.all(|(key, value)| disk.settings.get(key) == Some(value)));
+            require(is_modified, || format!("{} lacks its mutable parameters", volume.reference()))?;
+            let size = disk.map(|disk| disk.size);
             let must_wait = self.storage.traits.grows_offline && !view.attachments_of_volume(&volume.key()).is_empty();
             let has_grown = size.is_none() || size >= volume.spec.capacity || must_wait;
             require(has_grown, || format!("{} has not grown", volume.reference()))

@@ -104,7 +104,14 @@ impl Machine {
         let mut tasks = self.tasks.clone();
         for task in tasks.values_mut() {
             if let State::Running { since } = task.state {
-                let unseen = Exit { code: None, signal: None, out_of_memory: false, started: since, finished: since };
+                let unseen = Exit {
+                    code: None,
+                    signal: None,
+                    out_of_memory: false,
+                    cut_short: false,
+                    started: since,
+                    finished: since,
+                };
                 task.state = State::Exited(unseen);
                 task.ended = CancellationToken::new();
                 task.ended.cancel();
@@ -169,7 +176,14 @@ impl World {
         let finished = self.task_time(node);
         let Some(task) = self.machine(node).tasks.get_mut(id) else { return };
         let State::Running { since } = task.state else { return };
-        task.state = State::Exited(Exit { code, signal: None, out_of_memory: false, started: since, finished });
+        task.state = State::Exited(Exit {
+            code,
+            signal: None,
+            out_of_memory: false,
+            cut_short: false,
+            started: since,
+            finished,
+        });
         task.ended.cancel();
         let allocation = task.allocation.clone();
         self.note(node, format_args!("task {allocation} exits with {code:?}"));
@@ -426,7 +440,7 @@ impl Host for Process {
 
     async fn serve_names(&self, _: Resolver) {}
 
-    async fn container_name_servers(&self) -> Vec<IpAddr> {
-        Vec::new()
+    async fn container_dns(&self, _: &str, _: bool) -> crate::workload::Dns {
+        Default::default()
     }
 }

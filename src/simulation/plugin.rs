@@ -170,7 +170,13 @@ impl csi::Plugin for Instance {
             provider: if self.is_other_driver { other_driver::PROVIDER } else { "simulated" }.into(),
             version: "1".into(),
             capabilities: capabilities.collect(),
-            later_capabilities: measures.then_some(LaterCapability::FreeSpace).into_iter().collect(),
+            later_capabilities: [
+                (LaterCapability::FreeSpace, measures),
+                (LaterCapability::Modify, role.serves_controller()),
+            ]
+            .into_iter()
+            .filter_map(|(capability, has)| has.then_some(capability))
+            .collect(),
             node: role.serves_node().then(|| StorageNode {
                 id: StorageNodeId::new(node.clone()),
                 topology: traits.place_of(node),

@@ -83,6 +83,7 @@ pub struct Disk {
     pub is_ephemeral: bool,
     pub place: Topology,
     pub is_copy: bool,
+    pub settings: crate::api::Strings,
     pub attached: BTreeSet<Name>,
     /// The nodes from which the disk was detached without their report of an unmount, and which may not know that yet.
     pub taken_from: BTreeSet<Name>,
@@ -205,6 +206,10 @@ impl World {
                 self.count(through, Milestone::DiskGrown);
                 Ok(Reply::Grown { capacity, node_must_grow: traits.stages })
             }
+            Request::Modify { disk, parameters } => {
+                self.storage.disk(disk.as_name())?.settings.extend(parameters.clone());
+                Ok(Reply::Done)
+            }
             Request::CreateSnapshot { name, disk, parameters } => self.take_snapshot(name, disk.as_name(), parameters),
             Request::FindSnapshot { .. } => Err(refusal(Code::Unimplemented, "snapshots are not listed")),
             Request::DeleteSnapshot { snapshot } => {
@@ -256,6 +261,7 @@ impl World {
                     name: creation.name.as_str().into(),
                     size: creation.capacity.unwrap_or_default(),
                     mode: serde_json::from_value(creation.parameters["mode"].as_str().into()).unwrap(),
+                    settings: creation.mutable_parameters.clone(),
                     is_ephemeral: creation.parameters.contains_key("ephemeral"),
                     place,
                     is_copy,

@@ -68,7 +68,7 @@ pub const ACTIONS: [(Action, usize); 31] = [
     (Action::CopyVolume, 2),
     (Action::AdoptDisk, 3),
     (Action::GrowVolume, 1),
-    (Action::EditVolume, 1),
+    (Action::EditVolume, 2),
     (Action::DeleteVolume, 3),
     (Action::MistypeVolume, 1),
     (Action::UndeleteVolume, 2),
@@ -191,7 +191,11 @@ impl World {
             }
             Action::EditVolume => {
                 let volume = self.pick(view.volumes.iter().filter(|it| it.metadata.owner_references.is_empty()))?;
-                let edits = [json!({"reclaim": self.reclaim()}), json!({"mountFlags": [self.dice.u8(..).to_string()]})];
+                let edits = [
+                    json!({"reclaim": self.reclaim()}),
+                    json!({"mountFlags": [self.dice.u8(..).to_string()]}),
+                    json!({"mutableParameters": {"iops": self.dice.u8(..3).to_string()}}),
+                ];
                 patch(volume.reference(), self.pick(edits)?)
             }
             Action::TakeSnapshot => {

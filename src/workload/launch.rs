@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
@@ -77,6 +78,10 @@ pub struct Launch {
     pub address: IpAddr,
     /// `SIGINT` or `INT`. The default is the image's, else SIGTERM.
     pub stop_signal: Option<String>,
+    /// How long the task gets when its engine stops it, as at the engine's own restart.
+    pub stop_timeout: Option<Duration>,
+    /// It is a Batch or init task, for which the exit code 0 says that its work is done.
+    pub runs_to_end: bool,
     /// A process uses only the ports, to check that they are free. It has the host's network,
     /// devices and namespaces anyway.
     pub container: ContainerOptions,
@@ -99,6 +104,8 @@ impl Launch {
             tmpfs: Vec::new(),
             address: std::net::Ipv4Addr::LOCALHOST.into(),
             stop_signal: None,
+            stop_timeout: None,
+            runs_to_end: false,
             container: ContainerOptions::default(),
         }
     }
@@ -155,8 +162,8 @@ pub struct ConfigFile {
     pub secret: bool,
 }
 
-/// Marks the task as a CSI plugin. As a process it stays in the agent's mount namespace, where its mounts must land.
-/// The caller sets `CSI_ENDPOINT`.
+/// Marks the task as a CSI plugin, or as a plugin's helper. As a process it stays in the agent's mount namespace, where
+/// its mounts must land. The caller sets `CSI_ENDPOINT`.
 #[derive(Clone, Debug)]
 pub struct PluginPaths {
     /// Made if missing, and handed to the task's user.
@@ -195,6 +202,8 @@ pub struct ContainerOptions {
     pub ports: Vec<Port>,
     pub dns: Dns,
     pub hostname: Option<String>,
+    /// What the container's name begins with, for people who list the engine's containers.
+    pub title: Option<String>,
     /// Shown by the engine's own tools.
     pub labels: BTreeMap<String, String>,
     pub privileged: bool,

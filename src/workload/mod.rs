@@ -133,6 +133,8 @@ pub struct Exit {
     pub code: Option<i32>,
     pub signal: Option<i32>,
     pub out_of_memory: bool,
+    /// Something outside the task told it to stop, or may have, so a code of 0 does not show that its work is done.
+    pub cut_short: bool,
     pub started: Timestamp,
     pub finished: Timestamp,
 }

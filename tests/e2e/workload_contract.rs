@@ -1,4 +1,4 @@
-//! What the runtime promises of every task, checked on both drivers.
+//! What the runtime promises of every task, checked on processes and on both engines.
 use std::time::Duration;
 
 use berth::workload::{ExecRequest, LogOptions, Runtime, State, TaskId, TerminalSize};
@@ -9,7 +9,7 @@ use crate::workload_fixture::{
     DEADLINE, FOLLOW, Fixture, exited, file, finish, is_on_disk, mount, shell, until, within_deadline,
 };
 
-macro_rules! on_both_drivers {
+macro_rules! on_every_driver {
     ($($behaviour:ident),* $(,)?) => {
         mod processes {
             $(#[tokio::test]
@@ -25,10 +25,18 @@ macro_rules! on_both_drivers {
                 super::$behaviour(super::Fixture::for_containers()).await;
             })*
         }
+
+        mod needs_podman {
+            $(#[tokio::test]
+            #[ignore = "needs podman"]
+            async fn $behaviour() {
+                super::$behaviour(super::Fixture::for_podman()).await;
+            })*
+        }
     };
 }
 
-on_both_drivers!(
+on_every_driver!(
     exit_code_and_log_survive_a_new_agent,
     a_running_task_is_adopted_and_not_started_twice,
     stop_sends_the_stop_signal,
@@ -113,7 +121,9 @@ async fn a_followed_log_ends_with_the_run(fixture: Fixture) {
 
 async fn the_log_is_capped_and_keeps_its_end(fixture: Fixture) {
     let log = fixture.output(&fixture.script("task", r#"yes "$(printf %07999d 0)" | head -n 3000; echo end"#)).await;
-    assert!((8 << 20..=16 << 20).contains(&log.len()), "{} bytes", log.len());
+    // Podman has one file, which it empties when it is full.
+    let least = if fixture.podman.is_some() { 1 } else { 8 << 20 };
+    assert!((least..=16 << 20).contains(&log.len()), "{} bytes", log.len());
     assert!(log.ends_with("0\nend\n"));
 }
 

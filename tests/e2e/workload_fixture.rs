@@ -12,6 +12,8 @@ use berth::workload::{
 use futures::TryStreamExt;
 use tempfile::TempDir;
 
+use crate::support::podman::Podman;
+
 pub const DEADLINE: Duration = Duration::from_secs(120);
 pub const FOLLOW: LogOptions = LogOptions { follow: true, tail: None, previous: false };
 
@@ -21,6 +23,8 @@ pub struct Fixture {
     /// The image of its tasks; without one they are processes.
     pub image: Option<String>,
     dir: TempDir,
+    /// The engine, unless that is the machine's own.
+    pub podman: Option<Podman>,
 }
 
 impl Fixture {
@@ -28,12 +32,22 @@ impl Fixture {
         let dir = tempfile::tempdir().unwrap();
         // As an agent's data folder is.
         std::fs::set_permissions(dir.path(), std::fs::Permissions::from_mode(0o700)).unwrap();
-        Self { runtime: open(dir.path()), image: None, dir }
+        Self { runtime: open(dir.path(), None), image: None, dir, podman: None }
+    }
+
+    pub fn for_containers() -> Self {
+        Self::on_engine(None)
+    }
+
+    pub fn for_podman() -> Self {
+        Self::on_engine(Some(Podman::start()))
     }
 
     /// Its tasks run in an image of busybox that has an entrypoint, a working folder and a user named `app`.
-    pub fn for_containers() -> Self {
+    fn on_engine(podman: Option<Podman>) -> Self {
         let mut fixture = Self::for_processes();
+        fixture.podman = podman;
+        fixture.runtime = fixture.reopen();
         let image = fixture.image.insert(format!("berth-test:{:x}", fastrand::u64(..))).clone();
         let import = r#"
             set -e; mkdir -p "$1"; cd "$1"; mkdir bin etc work; cp "$(command -v busybox)" bin
@@ -41,13 +55,20 @@ impl Fixture {
             printf 'root:x:0:0::/:/bin/sh\napp:x:1234:1235::/:/bin/sh\n' > etc/passwd
             tar c . | docker import -c 'ENTRYPOINT ["echo", "entry"]' -c 'CMD ["default"]' -c 'WORKDIR /work' - "$2"
             rm -r bin etc"#;
-        run(Command::new("sh").args(["-c", import, "sh"]).arg(fixture.path("image")).arg(image));
+        run(fixture.command("sh").args(["-c", import, "sh"]).arg(fixture.path("image")).arg(image));
         fixture
     }
 
     /// What the agent has after a restart.
     pub fn reopen(&self) -> HostRuntime {
-        open(self.dir.path())
+        open(self.dir.path(), self.podman.as_ref())
+    }
+
+    /// A program whose `docker` commands go to this fixture's engine.
+    pub fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.envs(self.podman.iter().map(|podman| ("DOCKER_HOST", podman.host())));
+        command
     }
 
     pub fn path(&self, relative: &str) -> PathBuf {
@@ -111,8 +132,12 @@ impl Fixture {
     }
 }
 
-fn open(dir: &Path) -> HostRuntime {
-    HostRuntime::open(dir.join("tasks"), dir.join("volumes")).unwrap().with_binary(env!("CARGO_BIN_EXE_berth"))
+fn open(dir: &Path, podman: Option<&Podman>) -> HostRuntime {
+    let runtime = HostRuntime::open(dir.join("tasks"), dir.join("volumes")).unwrap();
+    podman
+        .map(Podman::host)
+        .into_iter()
+        .fold(runtime.with_binary(env!("CARGO_BIN_EXE_berth")), HostRuntime::with_engine)
 }
 
 impl Drop for Fixture {
@@ -130,7 +155,7 @@ impl Drop for Fixture {
             let _ = rustix::mount::unmount(point, rustix::mount::UnmountFlags::DETACH);
         }
         if let Some(image) = &self.image {
-            let _ = Command::new("docker").args(["rmi", image]).output();
+            let _ = self.command("docker").args(["rmi", image]).output();
         }
     }
 }

@@ -152,6 +152,7 @@ impl Plugin {
             Rpc::GetCapacity => controller && options.pools,
             Rpc::CreateSnapshot | Rpc::DeleteSnapshot | Rpc::ListSnapshots => controller && !options.no_snapshots,
             Rpc::ControllerExpandVolume => controller && !options.no_growth,
+            Rpc::ControllerModifyVolume => controller && options.modify,
             Rpc::NodeGetCapabilities
             | Rpc::NodeGetInfo
             | Rpc::NodePublishVolume
@@ -251,6 +252,7 @@ fn turn_scope(rpc: Rpc) -> Option<Role> {
         | Rpc::ControllerPublishVolume
         | Rpc::ControllerUnpublishVolume
         | Rpc::ControllerExpandVolume
+        | Rpc::ControllerModifyVolume
         | Rpc::CreateSnapshot
         | Rpc::DeleteSnapshot => Some(Role::Controller),
         Rpc::NodeStageVolume

@@ -1,5 +1,6 @@
 //! The controller service. Calls that change something run with the cloud locked.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::process::Command;
 use std::time::SystemTime;
@@ -7,21 +8,21 @@ use std::time::SystemTime;
 use berth::proto::csi::volume_content_source::Type as Source;
 use berth::proto::csi::{
     ControllerExpandVolumeRequest, ControllerExpandVolumeResponse, ControllerGetCapabilitiesRequest,
-    ControllerGetCapabilitiesResponse, ControllerPublishVolumeRequest, ControllerPublishVolumeResponse,
-    ControllerServiceCapability, ControllerUnpublishVolumeRequest, ControllerUnpublishVolumeResponse,
-    CreateSnapshotRequest, CreateSnapshotResponse, CreateVolumeRequest, CreateVolumeResponse, DeleteSnapshotRequest,
-    DeleteSnapshotResponse, DeleteVolumeRequest, DeleteVolumeResponse, GetCapacityRequest, GetCapacityResponse,
-    ListSnapshotsRequest, ListSnapshotsResponse, ListVolumesRequest, ListVolumesResponse, Snapshot,
-    TopologyRequirement, ValidateVolumeCapabilitiesRequest, ValidateVolumeCapabilitiesResponse, Volume,
-    controller_service_capability, list_snapshots_response, list_volumes_response,
-    validate_volume_capabilities_response,
+    ControllerGetCapabilitiesResponse, ControllerModifyVolumeRequest, ControllerModifyVolumeResponse,
+    ControllerPublishVolumeRequest, ControllerPublishVolumeResponse, ControllerServiceCapability,
+    ControllerUnpublishVolumeRequest, ControllerUnpublishVolumeResponse, CreateSnapshotRequest, CreateSnapshotResponse,
+    CreateVolumeRequest, CreateVolumeResponse, DeleteSnapshotRequest, DeleteSnapshotResponse, DeleteVolumeRequest,
+    DeleteVolumeResponse, GetCapacityRequest, GetCapacityResponse, ListSnapshotsRequest, ListSnapshotsResponse,
+    ListVolumesRequest, ListVolumesResponse, Snapshot, TopologyRequirement, ValidateVolumeCapabilitiesRequest,
+    ValidateVolumeCapabilitiesResponse, Volume, controller_service_capability, list_snapshots_response,
+    list_volumes_response, validate_volume_capabilities_response,
 };
 use tonic::{Code, Status};
 
 use crate::calls::{is_multi_node, mode_of};
 use crate::cloud::{self, Disk, ZONE_KEY};
 use crate::node::{NODE_ID_PREFIX, device_context, topology};
-use crate::{Plugin, Result};
+use crate::{Flaw, Plugin, Result};
 
 pub fn disk_id(name: &str) -> String {
     if name.is_empty() { String::new() } else { format!("disk-{name}") }
@@ -38,7 +39,7 @@ impl Plugin {
     ) -> Result<ControllerGetCapabilitiesResponse> {
         use controller_service_capability::rpc::Type::{
             CloneVolume, CreateDeleteSnapshot, CreateDeleteVolume, ExpandVolume, GetCapacity, ListSnapshots,
-            ListVolumes, ListVolumesPublishedNodes, PublishUnpublishVolume, SingleNodeMultiWriter,
+            ListVolumes, ListVolumesPublishedNodes, ModifyVolume, PublishUnpublishVolume, SingleNodeMultiWriter,
         };
         use controller_service_capability::{Rpc, Type};
         let options = &self.options;
@@ -49,6 +50,7 @@ impl Plugin {
             (!options.no_snapshots, &[CreateDeleteSnapshot, ListSnapshots, CloneVolume]),
             (!options.no_growth, &[ExpandVolume]),
             (options.pools, &[GetCapacity]),
+            (options.modify, &[ModifyVolume]),
             (!options.no_single_node_modes, &[SingleNodeMultiWriter]),
         ];
         let offered = table.into_iter().filter(|(offered, _)| *offered).flat_map(|(_, kinds)| kinds);
@@ -58,6 +60,7 @@ impl Plugin {
 
     pub fn create_volume(&self, request: CreateVolumeRequest) -> Result<CreateVolumeResponse> {
         let id = disk_id(&request.name);
+        self.vet_mutable(&request.mutable_parameters)?;
         let wanted = request.capacity_range.unwrap_or_default().required_bytes;
         let source = request.volume_content_source.clone().and_then(|source| source.r#type);
         let source_id = source.as_ref().map(|source| match source {
@@ -71,17 +74,19 @@ impl Plugin {
             Some(_) => return Err(self.foul(Code::AlreadyExists, format!("{id} was asked for again, differently"))),
             None => {
                 let zone = self.zone_for(&id, request.accessibility_requirements)?;
+                let flaw = if let Some(Source::Snapshot(_)) = source { Flaw::EmptyRestore } else { Flaw::EmptyClone };
                 let least = source.map(|source| self.size_of(&source)).transpose()?;
                 let bytes = if wanted > 0 { wanted } else { least.unwrap_or(1 << 30) };
                 if Some(bytes) < least {
                     return Err(Status::out_of_range(format!("{id} would be smaller than its source")));
                 }
-                self.fill(&id, source_id.as_deref())?;
+                self.fill(&id, source_id.as_deref().filter(|_| !self.has(flaw)))?;
                 let context = [("disk".into(), id.clone())].into();
                 let source = source_id;
                 let parameters = request.parameters;
                 let disk =
                     Disk { id, bytes, usable_bytes: bytes, zone, source, parameters, context, ..Disk::default() };
+                let disk = Disk { mutable_parameters: request.mutable_parameters, ..disk };
                 self.save(&disk);
                 disk
             }
@@ -90,6 +95,25 @@ impl Plugin {
         Ok(CreateVolumeResponse {
             volume: Some(Volume { volume_id, content_source: request.volume_content_source, ..volume(disk) }),
         })
+    }
+
+    fn vet_mutable(&self, parameters: &BTreeMap<String, String>) -> Result<()> {
+        self.demand(parameters.is_empty() || self.options.modify, Code::InvalidArgument, "no parameter is mutable")?;
+        match parameters.iter().find(|(key, value)| *key != "iops" || value.parse::<u32>().is_err()) {
+            Some((key, value)) => Err(Status::invalid_argument(format!("{key} cannot be {value}"))),
+            None => Ok(()),
+        }
+    }
+
+    pub fn controller_modify_volume(
+        &self,
+        request: ControllerModifyVolumeRequest,
+    ) -> Result<ControllerModifyVolumeResponse> {
+        self.vet_mutable(&request.mutable_parameters)?;
+        let mut disk = self.disk(&request.volume_id)?;
+        disk.mutable_parameters.extend(request.mutable_parameters);
+        self.save(&disk);
+        Ok(ControllerModifyVolumeResponse {})
     }
 
     fn zone_for(&self, id: &str, requirement: Option<TopologyRequirement>) -> Result<Option<String>> {
@@ -178,6 +202,10 @@ impl Plugin {
             // Like a real cloud, it pulls the disk all the same.
             if disk.attached.remove(node) && self.users_of(&disk).iter().any(|user| user == node) {
                 self.foul(Code::FailedPrecondition, format!("{} was detached from {node} while mounted", disk.id));
+            }
+            if self.has(Flaw::Forgetful) {
+                fs::remove_dir_all(self.cloud.data(&disk.id))?;
+                self.fill(&disk.id, None)?;
             }
             self.save(&disk);
         }

@@ -13,12 +13,12 @@ use berth::proto::csi::{
     NodeStageVolumeResponse, NodeUnpublishVolumeRequest, NodeUnpublishVolumeResponse, NodeUnstageVolumeRequest,
     NodeUnstageVolumeResponse, Topology, VolumeCondition, VolumeUsage, node_service_capability, volume_usage,
 };
-use rustix::mount::{UnmountFlags, mount_bind, unmount};
+use rustix::mount::{MountFlags, UnmountFlags, mount_bind, mount_remount, unmount};
 use tonic::{Code, Status};
 
 use crate::calls::{is_multi_node, mode_of};
 use crate::cloud::{Disk, Mount, ZONE_KEY};
-use crate::{Plugin, Result};
+use crate::{Flaw, Plugin, Result};
 
 /// Keeps node ids apart from Berth's node names, so that sending one for the other is noticed.
 pub const NODE_ID_PREFIX: &str = "machine:";
@@ -33,7 +33,7 @@ pub fn topology(zone: Option<String>) -> Option<Topology> {
     zone.map(|zone| Topology { segments: [(ZONE_KEY.into(), zone)].into() })
 }
 
-fn unmount_all(target: &Path) {
+pub fn unmount_all(target: &Path) {
     while unmount(target, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
 }
 
@@ -144,13 +144,17 @@ impl Plugin {
             disk.published.push(mount);
             self.save(&disk);
         }
-        if self.options.bind_mounts {
+        let is_block = matches!(request.volume_capability.and_then(|it| it.access_type), Some(AccessType::Block(_)));
+        if self.options.bind_mounts && !is_block {
             unmount_all(target);
             fs::create_dir_all(target)?;
             mount_bind(self.cloud.data(id), target).map_err(std::io::Error::from)?;
+            if request.readonly && !self.has(Flaw::IgnoresReadOnly) {
+                mount_remount(target, MountFlags::BIND | MountFlags::RDONLY, "").map_err(std::io::Error::from)?;
+            }
         } else if !target.is_symlink() {
             let mut source = self.cloud.data(id);
-            if matches!(request.volume_capability.and_then(|it| it.access_type), Some(AccessType::Block(_))) {
+            if is_block {
                 source.push("device");
                 fs::File::options().append(true).create(true).open(&source)?;
             }
@@ -231,7 +235,9 @@ impl Plugin {
         self.demand(mounted, Code::NotFound, format_args!("{id} was grown at a path where it is not"))?;
         let room = request.capacity_range.unwrap_or_default().required_bytes <= disk.bytes;
         self.demand(room, Code::OutOfRange, format_args!("{id} was grown on the node before the controller"))?;
-        disk.usable_bytes = disk.bytes;
+        if !self.has(Flaw::IdleGrowth) {
+            disk.usable_bytes = disk.bytes;
+        }
         self.save(&disk);
         Ok(NodeExpandVolumeResponse { capacity_bytes: disk.bytes })
     }

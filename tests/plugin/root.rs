@@ -30,6 +30,20 @@ enum Role {
     Monolith,
 }
 
+/// A way in which the plugin says that all is well and does the wrong thing.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Flaw {
+    EmptyRestore,
+    EmptyClone,
+    IdleGrowth,
+    /// It takes `--bind-mounts` to honour a read-only mount at all.
+    IgnoresReadOnly,
+    /// A disk loses its files when it is detached.
+    Forgetful,
+    /// A node's `--bind-mounts` go when its instance is restarted.
+    MountsDie,
+}
+
 #[derive(Parser)]
 struct Options {
     /// The folder that all instances share
@@ -82,6 +96,11 @@ struct Options {
     /// Publish with bind mounts in place of links, which needs root
     #[arg(long)]
     bind_mounts: bool,
+    /// Offer MODIFY_VOLUME, with the one mutable parameter `iops`
+    #[arg(long)]
+    modify: bool,
+    #[arg(long)]
+    flaw: Vec<Flaw>,
     #[arg(long, default_value = "1.0.0")]
     vendor_version: String,
     #[arg(long, env = "CSI_ENDPOINT")]
@@ -118,6 +137,10 @@ impl Plugin {
         self.cloud.put("disks", &disk.id, disk);
     }
 
+    fn has(&self, flaw: Flaw) -> bool {
+        self.options.flaw.contains(&flaw)
+    }
+
     fn attaches(&self) -> bool {
         !self.options.no_attach && !self.options.no_controller
     }
@@ -137,6 +160,10 @@ async fn main() -> anyhow::Result<()> {
 
     while options.gate.as_ref().is_some_and(|gate| !cloud.script().open_gates.contains(gate)) {
         tokio::time::sleep(POLL).await;
+    }
+    if options.flaw.contains(&Flaw::MountsDie) {
+        let mounts = cloud.disks().into_iter().flat_map(|disk| disk.published);
+        mounts.filter(|mount| mount.node == options.node).for_each(|mount| node::unmount_all(&mount.path));
     }
     options.zone = cloud.script().zones.remove(&options.node).or(options.zone);
     let socket = options.endpoint.trim_start_matches("unix://");

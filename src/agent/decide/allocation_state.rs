@@ -71,6 +71,15 @@ impl AllocationState {
         self.journalled = progress;
     }
 
+    /// After a reboot, a run whose end the agent has not seen may have exited with code 0 only because the shutdown told
+    /// it to stop.
+    pub fn distrust_unseen_ends(&mut self) {
+        let is_batch = self.is_batch();
+        for (spec, task) in self.order.spec.tasks.iter().zip(&mut self.tasks) {
+            task.entry.interrupted |= (is_batch || spec.init) && !task.is_known() && task.entry.succeeded.is_none();
+        }
+    }
+
     pub fn progress(&self) -> Progress {
         Progress {
             withdrawn: self.withdrawn,

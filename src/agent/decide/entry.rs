@@ -55,7 +55,7 @@ pub struct Progress {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TaskEntry {
     pub status: TaskStatus,
-    /// The agent is ending this run for no fault of the task's, so its exit is neither a failure nor a success.
+    /// The agent or a reboot is ending this run for no fault of the task's, so its exit is no success whatever its code.
     pub interrupted: bool,
     /// An init or Batch task has run to its end, with or without success, and does not start again.
     pub succeeded: Option<bool>,

@@ -7,7 +7,7 @@ use super::index::Subject;
 use super::mount_step::MountStep;
 use super::node_state::{NodeState, OrdersReceived};
 use super::outbox::Outbox;
-use super::task::{Doing, Fault, TrackedTask};
+use super::task::{CUT_SHORT, Doing, Fault, TrackedTask};
 use super::unreadable;
 use super::volume_state::VolumeState;
 use crate::api::{
@@ -196,6 +196,7 @@ impl AllocationState {
             let message = troubles.find_map(|task| {
                 Some(match (task.entry.status.exit_code, task.entry.status.oom_killed) {
                     (_, true) => format!("task {} ran out of memory", task.entry.status.name),
+                    (Some(0), false) => format!("task {} {CUT_SHORT}", task.entry.status.name),
                     (Some(code), false) => format!("task {} exited with code {code}", task.entry.status.name),
                     (None, false) => task.trouble.as_ref()?.message.clone(),
                 })

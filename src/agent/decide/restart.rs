@@ -1,6 +1,7 @@
 //! Restores the node's state from the journal, after a restart of the agent or of the machine.
 
 use super::action::Plan;
+use super::allocation_state::AllocationState;
 use super::entry::{Entry, MountPoint, MountState, order_entry};
 use super::index::Group;
 use super::node_state::NodeState;
@@ -32,6 +33,7 @@ impl NodeState {
                 let state = if point.state == MountState::Absent { point.state } else { MountState::Unsure };
                 *point = MountPoint { state, landing: None, ..*point };
             }
+            node.allocations.values_mut().for_each(AllocationState::distrust_unseen_ends);
         }
         node.next = Plan::default();
         node

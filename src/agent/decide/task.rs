@@ -15,6 +15,9 @@ const BATCH_START_ATTEMPTS: u32 = 8;
 /// A run that lasts this long clears the task's failures.
 pub(super) const STEADY: Duration = Duration::from_secs(10);
 
+/// What is said of a task that should run to its end, and that exited with code 0 once it had been told to stop.
+pub(super) const CUT_SHORT: &str = "was cut short, as by a shutdown or a restart of its engine";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TaskRef {
     pub allocation: AllocationId,
@@ -37,6 +40,8 @@ pub struct Exit {
     pub code: Option<i32>,
     pub signal: Option<i32>,
     pub out_of_memory: bool,
+    /// Something other than the agent has told the task to stop, or may have.
+    pub cut_short: bool,
     pub started: Timestamp,
     pub finished: Timestamp,
 }
@@ -335,7 +340,10 @@ impl TrackedTask {
                 let started = self.entry.status.started_at.unwrap_or(now);
                 self.end_run(run, spec, batch, Exit { started, finished: now, ..Exit::default() }, now)
             }
-            (Seen::Exited(_) | Seen::Absent, None) => None,
+            (Seen::Exited(_) | Seen::Absent, None) => {
+                self.entry.interrupted = false;
+                None
+            }
         }
     }
 
@@ -368,8 +376,10 @@ impl TrackedTask {
         status.oom_killed = exit.out_of_memory;
         status.started_at = Some(exit.started);
 
-        let message = format!("task {} {}", spec.name, describe(&exit));
-        let succeeded = (spec.init || batch) && exit.code == Some(0) && !interrupted && !run.is_condemned;
+        let looks_done = (spec.init || batch) && exit.code == Some(0);
+        let succeeded = looks_done && !interrupted && !exit.cut_short && !run.is_condemned;
+        let ending = if looks_done && !succeeded { CUT_SHORT.into() } else { describe(&exit) };
+        let message = format!("task {} {ending}", spec.name);
         self.entry.succeeded = (succeeded || batch).then_some(succeeded);
         if succeeded || interrupted {
             status.failures = 0;

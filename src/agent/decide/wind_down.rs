@@ -1,10 +1,26 @@
 //! Taking everything down when the machine shuts down, or when another machine turns out to be this node.
 
+use std::time::Duration;
+
 use super::node_state::NodeState;
 use super::task::Doing;
 use super::volume_state::VolumeState;
 
+/// What a wind-down allows for unmounting, beside the time that tasks take to stop.
+const UNMOUNT_ALLOWANCE: Duration = Duration::from_secs(60);
+
 impl NodeState {
+    /// How long a wind-down takes if every task uses its whole `stopTimeout`.
+    pub fn time_to_wind_down(&self) -> Duration {
+        let longest_stop = |of_plugins: bool| {
+            let live = self.allocations.values().filter(|state| state.is_live());
+            let chosen = live.filter(|state| state.order.spec.plugin().is_some() == of_plugins);
+            let tasks = chosen.flat_map(|state| state.order.spec.tasks.iter());
+            tasks.map(|task| task.stop_timeout().0).max().unwrap_or_default()
+        };
+        longest_stop(false).saturating_add(UNMOUNT_ALLOWANCE).saturating_add(longest_stop(true))
+    }
+
     /// Stops and unmounts everything in order. No allocation is marked finished, so the next start
     /// brings them all back.
     pub fn wind_down(&mut self) {

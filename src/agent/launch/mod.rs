@@ -14,6 +14,9 @@ use super::layout::{SOCKET_NAME, task_id};
 use crate::api::{self, AllocationId, AllocationOrder, AttachmentId, Labels, Name, Sensitive, Strings, Task};
 use crate::workload::{self, Error, Launch, Result};
 
+/// How much of a job's name goes into the names of its containers.
+const MAX_TITLE_JOB: usize = 63;
+
 pub(super) struct Blueprint<'a> {
     config: &'a Config,
     labels: &'a Labels,
@@ -53,7 +56,7 @@ impl<'a> Blueprint<'a> {
             },
             mounts: task.mounts.iter().map(|mount| self.mount(mount, attachments)).collect::<Result<_>>()?,
             files: task.files.iter().map(|file| self.file(file)).collect::<Result<_>>()?,
-            plugin: task.csi_plugin.as_ref().map(|plugin| workload::PluginPaths {
+            plugin: self.plugin().map(|plugin| workload::PluginPaths {
                 socket_dir: layout.socket_folder(self.uid),
                 staging_tree: plugin.r#type.serves_node().then(|| layout.plugin_tree(&plugin.name)),
             }),
@@ -61,10 +64,20 @@ impl<'a> Blueprint<'a> {
             tmpfs: task.tmpfs.iter().map(|path| workload::Tmpfs { target: path.into(), size_bytes: None }).collect(),
             address: self.config.address,
             stop_signal: task.stop_signal.clone(),
+            stop_timeout: Some(task.stop_timeout().0),
+            runs_to_end: task.init || self.order.spec.r#type == api::JobType::Batch,
             container: self.container(),
             env,
             ..self.for_pull()?
         })
+    }
+
+    /// The plugin whose folders the task gets. Some drivers mount through a second container, which needs them too. A
+    /// privileged one could reach them anyway.
+    fn plugin(&self) -> Option<&api::CsiPlugin> {
+        let has_own_mount = |path: &String| path == workload::CONTAINER_SOCKET_DIR;
+        let is_helper = self.task.privileged && !self.task.targets().any(has_own_mount);
+        self.task.csi_plugin.as_ref().or(self.order.spec.plugin().filter(|_| is_helper))
     }
 
     fn image(&self) -> Result<Option<workload::Image>> {
@@ -155,11 +168,13 @@ impl<'a> Blueprint<'a> {
             [("namespace", &key.namespace), ("job", &spec.job), ("allocation", &key.name), ("task", &task.name)];
         // The kernel refuses a longer host name, so in that case the engine's default is used.
         let hostname = Some(format!("{}-{}", spec.job, spec.index)).filter(|name| !host_network && name.len() < 64);
+        let job = spec.job.as_str();
         workload::ContainerOptions {
             host_network,
             ports: task.ports.iter().map(port).collect(),
             dns: workload::Dns::default(),
             hostname,
+            title: Some(format!("{}_{job:.MAX_TITLE_JOB$}-{}_{}", key.namespace, spec.index, task.name)),
             labels: labels.iter().map(|(name, value)| (format!("{}/{name}", api::GROUP), value.to_string())).collect(),
             privileged: task.privileged,
             capabilities: task.capabilities.clone(),

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -23,6 +23,7 @@ use crate::agent::decide::MountCheck;
 use crate::agent::host::Host;
 use crate::agent::resolver::Resolver;
 use crate::credentials::PrivateFile;
+use crate::workload::Dns;
 
 pub(super) struct LocalHost {
     _lock: File,
@@ -176,10 +177,10 @@ impl Host for LocalHost {
         }
     }
 
-    async fn container_name_servers(&self) -> Vec<IpAddr> {
+    async fn container_dns(&self, namespace: &str, host_network: bool) -> Dns {
         match &self.names {
-            Some(server) => server.for_containers().await,
-            None => Vec::new(),
+            Some(server) => server.for_container(namespace, host_network).await,
+            None => Dns::default(),
         }
     }
 }

@@ -8,6 +8,7 @@ mod job;
 mod names;
 mod shape;
 mod storage;
+mod storage_class;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ use std::fmt::{self, Display};
 pub use drain::{FORCE_DRAIN_ANNOTATION, movable_volumes, why_stranded};
 pub use names::{check_label, check_name};
 pub use shape::{parse, parse_with_status};
+pub use storage_class::warnings;
 pub use update::{lowered as check_lowered_capacity, validate_template_update, validate_update};
 
 use super::{Object, ScheduleError, Span, Timestamp, limits, next_occurrence};

@@ -16,6 +16,7 @@ pub(super) fn volume(faults: &mut Faults, at: &str, spec: &VolumeSpec) {
     faults.check_set(format_args!("{at}.secret"), &spec.secret, names::secret_reference);
     faults.check_set(format_args!("{at}.nodeSecret"), &spec.node_secret, names::secret_reference);
     faults.check(format_args!("{at}.parameters"), csi_map(&spec.parameters));
+    faults.check(format_args!("{at}.mutableParameters"), csi_map(&spec.mutable_parameters));
     faults.check(format_args!("{at}.context"), csi_map(&spec.context));
     file_system(faults, at, spec);
     if let Some(source) = &spec.source {

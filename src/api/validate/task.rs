@@ -263,4 +263,27 @@ fn process(faults: &mut Faults, at: &str, task: &Task) {
     for (field, is_set) in container_fields {
         faults.unless(!is_set, format_args!("{at}.{field}"), "is only for containers, and this task has no `image`");
     }
+    if task.csi_plugin.is_some() {
+        process_plugin(faults, at, task);
+    }
+}
+
+/// A plugin's mounts must land on the host, so as a process it has no mount namespace in which to be given a path.
+fn process_plugin(faults: &mut Faults, at: &str, task: &Task) {
+    let mounts = task.mounts.iter().enumerate().map(|(index, mount)| ("mounts", index, &mount.path));
+    let files = task.files.iter().enumerate().map(|(index, file)| ("files", index, &file.path));
+    let all: BTreeSet<_> = task.targets().map(|path| names::parts(path)).collect();
+    for (field, index, path) in mounts.chain(files) {
+        let parts = names::parts(path);
+        let what = match () {
+            () if path.starts_with('/') => "is absolute",
+            () if (1..parts.len()).any(|length| all.contains(&parts[..length])) => "lies inside another mount",
+            () => continue,
+        };
+        let message = format_args!(
+            "{path:?} {what}, which cannot work for a plugin that runs as a process; give it a relative path of its \
+             own, or give the task an `image`"
+        );
+        faults.add(format_args!("{at}.{field}[{index}].path"), message);
+    }
 }

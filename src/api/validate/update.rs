@@ -98,6 +98,7 @@ fn fixed_changes(old: &VolumeSpec, new: &VolumeSpec) -> impl Iterator<Item = &'s
         create_on: _,
         secret: _,
         node_secret: _,
+        mutable_parameters: _,
         context: _,
         snapshots: _,
         mount_flags: _,

@@ -9,12 +9,13 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::agent::machine;
 use crate::api::{Cpu, Kind, Name, Resources, Size, check_label, check_name};
-use crate::roles;
 use crate::roles::agent::DEFAULT_DNS;
+use crate::roles::{self, systemd};
 
 /// Run a node: its tasks, its plugins and its mounts
 ///
 /// Stopping the agent stops no task and unmounts nothing. The next agent on the same data folder adopts them.
+/// When systemd shuts the machine down, or on SIGUSR1, the agent first stops its tasks, unmounts and stops its plugins.
 #[derive(clap::Parser)]
 pub struct Options {
     /// A controller, or several. The others are learnt from any one
@@ -102,11 +103,18 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let listen = |kind| signal(kind).context("cannot listen for signals");
     let mut terminate = listen(SignalKind::terminate())?;
     let mut interrupt = listen(SignalKind::interrupt())?;
-    tokio::select! {
+    let mut going_down = listen(SignalKind::user_defined1())?;
+    systemd::say_ready();
+    let with_machine = tokio::select! {
         failure = running.wait() => return failure,
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        _ = terminate.recv() => systemd::is_machine_going_down().await,
+        _ = interrupt.recv() => false,
+        _ = going_down.recv() => true,
+    };
+    if with_machine {
+        running.stop_with_machine().await
+    } else {
+        running.leave().await
     }
-    running.leave().await;
     Ok(())
 }

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::events::Feed;
 use super::growth::{TemplateVolumes, has_sized_templates};
-use crate::api::{Event, EventSpec, EventType, Kind, Name, Object, Ref, Span};
+use crate::api::{self, Event, EventSpec, EventType, Kind, Name, Object, PULLING, Ref, Span};
 use crate::cli::connect::Cluster;
 use crate::cli::select::{self, Files, PARALLEL_CALLS};
 use crate::cli::terminal::out::{self, Line, Tone, note, say};
@@ -59,6 +59,7 @@ enum DryRun {
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let manifests = options.files.read(&options.cluster.for_manifests())?;
     if options.dry_run == DryRun::Client {
+        warn_about(&manifests);
         manifests.iter().for_each(|manifest| say!("{} is valid (dry run)", manifest.reference()));
         return Ok(());
     }
@@ -101,7 +102,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 fn tell_events(news: &[&Event], records: &BTreeSet<Ref>, told: &mut BTreeMap<Ref, String>) {
     let concerns = |about: &Ref| records.contains(about) || job_of(about).is_some_and(|job| records.contains(&job));
     for EventSpec { about, r#type, reason, message, .. } in news.iter().map(|event| &event.spec) {
-        let is_shown = (*r#type == EventType::Warning || reason.contains("Pull")) && concerns(about);
+        let is_shown = (*r#type == EventType::Warning || reason == PULLING) && concerns(about);
         if is_shown && told.insert(about.clone(), message.clone()).as_ref() != Some(message) {
             note!("{about}: {message}");
         }
@@ -248,12 +249,22 @@ pub struct Validate {
 pub fn validate(mut options: Validate) -> anyhow::Result<()> {
     options.files.paths.append(&mut options.more_paths);
     let manifests = options.files.read(&manifest::Namespace::new(options.namespace, None))?;
+    warn_about(&manifests);
     let Some(notation) = options.output else {
         manifests.iter().for_each(|manifest| say!("{} is valid", manifest.reference()));
         return Ok(());
     };
     notation.print_list(manifests.iter().map(Manifest::as_read).collect());
     Ok(())
+}
+
+/// Gives the warnings that the cluster would.
+fn warn_about(manifests: &[Manifest]) {
+    for manifest in manifests {
+        for warning in api::warnings(&manifest.object) {
+            out::warn(manifest.fault(&warning.path, &warning.message));
+        }
+    }
 }
 
 #[cfg(test)]

@@ -10,6 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::store::Backend;
 use crate::api::Span;
 use crate::roles::controller::{self, DEFAULT_NODE_TIMEOUT, Setup};
+use crate::roles::systemd;
 use crate::store::Key;
 
 /// Run a controller: the API and, while it leads, the reconcilers
@@ -80,6 +81,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         () = told_to_stop() => return Ok(()),
     };
     tracing::info!("serving on https://{}; the kubeconfig is {}", running.address, running.kubeconfig.display());
+    systemd::say_ready();
     let outcome = tokio::select! {
         error = running.wait() => Err(error),
         () = told_to_stop() => Ok(()),

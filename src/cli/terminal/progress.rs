@@ -148,6 +148,7 @@ pub fn readiness(object: &Object) -> Standing {
         _ => {}
     }
     let update = conditions.get(ConditionType::Updated).and_then(|_| unmet(object, ConditionType::Updated));
+    let update = update.or_else(|| conditions.get(ConditionType::Modified).map(cause));
     match (update, growth(conditions), unmet(object, ConditionType::Ready)) {
         (Some(why), ..) | (_, Growth::UnderWay(why), _) | (.., Some(why)) => Standing::Waiting(why),
         (_, Growth::Deferred(why), _) => Standing::Done(format!("is ready, but has not grown yet: {why}")),

@@ -28,6 +28,13 @@ const HELD_BACK: &[(&str, Feature)] = &[
     ("JobVersion.spec.volumeTemplates[].spec gains nodeSecret", Feature::NodeSecret),
     ("Plugin.spec.volumeDefaults gains nodeSecret", Feature::NodeSecret),
     ("Plugin.spec gains snapshotDefaults", Feature::SnapshotDefaults),
+    ("Request gains Modify", Feature::MutableParameters),
+    ("Volume.spec gains mutableParameters", Feature::MutableParameters),
+    ("Job.spec.volumeTemplates[].spec gains mutableParameters", Feature::MutableParameters),
+    ("JobVersion.spec.volumeTemplates[].spec gains mutableParameters", Feature::MutableParameters),
+    ("Volume.status.method gains ControllerModifyVolume", Feature::MutableParameters),
+    ("Attachment.status.method gains ControllerModifyVolume", Feature::MutableParameters),
+    ("Snapshot.status.method gains ControllerModifyVolume", Feature::MutableParameters),
 ];
 
 #[track_caller]

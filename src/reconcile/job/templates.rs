@@ -1,7 +1,7 @@
 //! The Volumes that a job's `volumeTemplates` stand for.
 
 use crate::api::{
-    Allocation, CreateOn, DiskState, JOB_LABEL, Job, Key, Kind, Name, OwnerReference, Reason, Reclaim, Ref,
+    Allocation, CreateOn, DiskState, JOB_LABEL, Job, Key, Kind, MAY_REMAIN, Name, OwnerReference, Reason, Reclaim, Ref,
     TEMPLATE_DIGEST_ANNOTATION, TEMPLATE_LABEL, Volume, VolumeSpec, VolumeTemplate, Wait, check_lowered_capacity,
     short_digest,
 };
@@ -83,12 +83,13 @@ enum Field {
     Topology,
     CreateOn,
     NodeSecret,
+    MutableParameters,
 }
 
 impl Field {
     /// The annotation's format: a digest of the whole template and then one of each of these, joined by commas. Stored
     /// Volumes have this order, so a new field goes at the end.
-    const STORED_ORDER: [Self; 16] = [
+    const STORED_ORDER: [Self; 17] = [
         Self::Reclaim,
         Self::Secret,
         Self::Owner,
@@ -105,6 +106,7 @@ impl Field {
         Self::Topology,
         Self::CreateOn,
         Self::NodeSecret,
+        Self::MutableParameters,
     ];
 
     fn digest(self, job: &Job, spec: &VolumeSpec) -> Name {
@@ -124,8 +126,10 @@ impl Field {
             Self::Context => short_digest(&spec.context, 6),
             Self::Topology => short_digest(&spec.topology, 6),
             Self::CreateOn => short_digest(&spec.create_on, 6),
-            // Empty while it is not set, so that Volumes made by release 1 are not rewritten.
+            // These are empty while they are not set, so that Volumes made by release 1 are not rewritten.
             Self::NodeSecret => spec.node_secret.as_ref().map(|secret| short_digest(secret, 6)).unwrap_or_default(),
+            Self::MutableParameters if spec.mutable_parameters.is_empty() => Name::default(),
+            Self::MutableParameters => short_digest(&spec.mutable_parameters, 6),
         }
     }
 
@@ -173,7 +177,7 @@ pub fn propagate(draft: &mut Draft, job: &Job) {
                 return;
             }
             if let Some(warning) = warning {
-                draft.warn(stored, "MayRemain", warning);
+                draft.warn(stored, MAY_REMAIN, warning);
             }
         }
     }
@@ -208,6 +212,7 @@ fn updated(job: &Job, stored: &Volume, template: &VolumeTemplate, digest: &Strin
         topology,
         create_on,
         node_secret,
+        mutable_parameters,
         external_id: _,
     } = wanted;
     let spec = &mut volume.spec;
@@ -220,11 +225,10 @@ fn updated(job: &Job, stored: &Volume, template: &VolumeTemplate, digest: &Strin
     copy_if(has_changed(Field::Owner), &mut spec.owner, owner);
     copy_if(has_changed(Field::MountFlags), &mut spec.mount_flags, mount_flags);
     copy_if(has_changed(Field::Snapshots), &mut spec.snapshots, snapshots);
-    copy_if(
-        Field::NodeSecret.digest_in(copied) != Field::NodeSecret.digest_in(digest),
-        &mut spec.node_secret,
-        node_secret,
-    );
+    let later_has_changed =
+        |field: Field| field.digest_in(copied).unwrap_or("") != field.digest_in(digest).unwrap_or("");
+    copy_if(later_has_changed(Field::NodeSecret), &mut spec.node_secret, node_secret);
+    copy_if(later_has_changed(Field::MutableParameters), &mut spec.mutable_parameters, mutable_parameters);
     if stored.disk().is_none() {
         // A user who gave the Volume a source of its own is restoring data, so the template must not replace that
         // source.

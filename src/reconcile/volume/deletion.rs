@@ -2,7 +2,9 @@
 
 use super::disk::{ask, check_not_attached_for_another, others_with_same_id, promised_copy, repeat_creation};
 use super::{conventions, folder};
-use crate::api::{Capability, DiskId, DiskState, Method, Reason, Reclaim, Ref, Request, Retained, Volume, Wait};
+use crate::api::{
+    Capability, DiskId, DiskState, MAY_REMAIN, Method, Reason, Reclaim, Ref, Request, Retained, Volume, Wait,
+};
 use crate::reconcile::draft::Draft;
 use crate::reconcile::{call, needs, retained};
 use crate::view::{View, disk_key};
@@ -46,7 +48,7 @@ pub fn reclaim(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
     }
     deal_with_disk(draft, volume)?;
     for disk in std::mem::take(&mut volume.status.may_remain) {
-        draft.warn(volume, "MayRemain", format!("{disk} may remain in the storage, from a CreateVolume that failed"));
+        draft.warn(volume, MAY_REMAIN, format!("{disk} may remain in the storage, from a CreateVolume that failed"));
     }
     Ok(())
 }
@@ -57,7 +59,7 @@ fn deal_with_disk(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
         (DiskState::Absent, Intent::Retain) => Ok(()),
         (DiskState::Absent, Intent::Delete) => {
             if let Some(disk) = &volume.spec.external_id {
-                draft.warn(volume, "MayRemain", format!("disk {disk} was never adopted, so it is not deleted"));
+                draft.warn(volume, MAY_REMAIN, format!("disk {disk} was never adopted, so it is not deleted"));
             }
             Ok(())
         }
@@ -119,7 +121,7 @@ pub fn disk_is_deleted(draft: &mut Draft, volume: &mut Volume, disk: &DiskId) {
     let plugin = draft.view.plugin(&volume.spec.plugin);
     if plugin.is_some_and(|plugin| conventions::ignores_delete(&plugin.status.provider, disk)) {
         let message = format!("this driver deletes only disks named pvc-UUID, so {disk} remains; remove it by hand");
-        draft.warn(volume, "MayRemain", message);
+        draft.warn(volume, MAY_REMAIN, message);
     } else {
         draft.note(volume, "Deleted", format!("deleted disk {disk}"));
     }

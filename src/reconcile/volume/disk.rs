@@ -2,8 +2,9 @@
 
 use super::{conventions, deletion, growth, place, shape};
 use crate::api::{
-    Attempts, CallError, Capability, Code, Creation, DiskId, DiskState, Method, Name, Plugin, PluginKnowledge, Reason,
-    Record, Ref, Reply, Request, Retained, SKIP_VALIDATION_ANNOTATION, Size, Snapshot, Spec, Volume, Wait,
+    Attempts, CallError, Capability, Code, Creation, DiskId, DiskState, MAY_REMAIN, Method, Name, Plugin,
+    PluginKnowledge, Reason, Record, Ref, Reply, Request, Retained, SKIP_VALIDATION_ANNOTATION, Size, Snapshot, Spec,
+    Volume, Wait,
 };
 use crate::reconcile::call::{self, Attempt, WantedCall};
 use crate::reconcile::cause::waiting_on;
@@ -11,6 +12,7 @@ use crate::reconcile::draft::Draft;
 use crate::reconcile::route::{Route, is_node_local, place_of};
 use crate::reconcile::{Call, Cost, Topic, needs, retained};
 use crate::view::{Table, View, disk_key};
+use crate::words::pairs;
 
 /// Records how the Volume's own call ended.
 pub fn take_outcome(draft: &mut Draft, volume: &mut Volume) {
@@ -21,6 +23,7 @@ pub fn take_outcome(draft: &mut Draft, volume: &mut Volume) {
             status.external_id = Some(disk.clone());
             status.creation = None;
             status.context = context.clone();
+            status.mutable_parameters = asked.mutable_parameters.clone();
             status.topology = topology.clone();
             status.capacity = capacity.or(asked.capacity);
             status.not_a_copy = !has_source && (asked.from_disk.is_some() || asked.from_snapshot.is_some());
@@ -50,6 +53,10 @@ pub fn take_outcome(draft: &mut Draft, volume: &mut Volume) {
         (Request::Grow { .. }, Ok(Reply::Grown { capacity, node_must_grow })) => {
             growth::disk_has_grown(draft, volume, grown_to(call, *capacity), *node_must_grow);
         }
+        (Request::Modify { parameters, .. }, Ok(_)) => {
+            volume.status.mutable_parameters.extend(parameters.clone());
+            draft.note(volume, "Modified", format!("set {}", pairs(parameters)));
+        }
         (_, Err(error)) => call::warn_of_failure(draft, volume, call, error),
         (_, Ok(_)) => {}
     }
@@ -73,7 +80,7 @@ fn creation_has_failed(draft: &mut Draft, volume: &mut Volume, call: &Call, aske
 
 fn give_up_creation(draft: &mut Draft, volume: &mut Volume) {
     if let Some(warning) = volume.give_up_creation() {
-        draft.warn(volume, "MayRemain", warning);
+        draft.warn(volume, MAY_REMAIN, warning);
     }
 }
 
@@ -84,7 +91,7 @@ fn follow_defaults(draft: &mut Draft, volume: &mut Volume) {
     if plugin.spec.volume_defaults != volume.status.defaults.as_deref().cloned().unwrap_or_default()
         && let Some(warning) = volume.start_afresh()
     {
-        draft.warn(volume, "MayRemain", warning);
+        draft.warn(volume, MAY_REMAIN, warning);
     }
 }
 
@@ -213,6 +220,7 @@ fn creation(draft: &mut Draft, volume: &Volume, plugin: &Plugin) -> Result<Creat
         capacity: volume.spec.capacity,
         shape: shape(volume, plugin),
         parameters: conventions::creation_parameters(volume, plugin)?,
+        mutable_parameters: volume.spec.mutable_parameters.clone(),
         from_snapshot: None,
         from_disk: None,
         requisite: Vec::new(),

@@ -25,6 +25,17 @@ pub fn needs_offline(draft: &Draft, volume: &Volume) -> bool {
     shortfall(volume).is_some() && draft.view.plugin(&volume.spec.plugin).is_some_and(only_offline)
 }
 
+/// Whether a growth has the Volume's call to itself. One that waits for a detach does not.
+pub fn is_asked_of_disk(draft: &Draft, volume: &Volume) -> bool {
+    let awaits_detach =
+        volume.status.conditions.get(ConditionType::Resized).is_some_and(|it| it.reason == Reason::GrowsOffline);
+    shortfall(volume).is_some() && has_controller_growth(draft, volume) && !awaits_detach
+}
+
+fn has_controller_growth(draft: &Draft, volume: &Volume) -> bool {
+    draft.view.plugin(&volume.spec.plugin).is_some_and(|plugin| plugin.can(Capability::ControllerGrow))
+}
+
 /// Whether grants wait for an offline growth. A growth that keeps failing does not delay them.
 pub fn holds_back_grants(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) -> bool {
     if !needs_offline(draft, volume) || attachments.iter().next().is_some() {
@@ -50,7 +61,8 @@ fn finish(draft: &mut Draft, volume: &mut Volume, size: Size) {
 
 pub fn grow(draft: &mut Draft, volume: &mut Volume, attachments: &Attachments) {
     // Where only the node grows volumes, a lowered capacity takes back what was asked of it.
-    let is_only_asked = !volume.status.call.last.is_of(Method::ControllerExpandVolume);
+    let is_only_asked =
+        !volume.status.call.last.is_of(Method::ControllerExpandVolume) && !has_controller_growth(draft, volume);
     if is_only_asked && volume.status.growing_to > volume.spec.capacity {
         volume.status.growing_to = None;
     }
@@ -95,7 +107,7 @@ fn grow_file_system(draft: &mut Draft, volume: &mut Volume, attachments: &Attach
     let mounted = attachments.iter().filter(|attachment| attachment.status.phase != AttachmentPhase::Detaching);
     let reports: Vec<_> = mounted.map(|attachment| (attachment, draft.facts.volumes.get(&attachment.id()))).collect();
     if reports.is_empty() {
-        if draft.view.plugin(&volume.spec.plugin).is_some_and(|plugin| plugin.can(Capability::ControllerGrow)) {
+        if has_controller_growth(draft, volume) {
             volume.status.capacity = Some(size);
         }
         return Err(Wait::new(Reason::GrowsOnNode, format!("the file system grows to {size} at the next mount")));

@@ -13,6 +13,7 @@ mod grant;
 mod growth;
 mod health;
 mod late_detach;
+mod modification;
 mod place;
 mod schedule;
 
@@ -54,6 +55,7 @@ pub fn plan(draft: &mut Draft, key: &Key) {
     let has_granted = !must_grow_first && grant::grant(draft, &volume, &mut attachments);
     attachments.advance(draft, Some(&volume));
     growth::grow(draft, &mut volume, &attachments);
+    modification::modify(draft, &mut volume);
     let ready = if volume.is_deleting() {
         retire(draft, &mut volume, &attachments)
     } else {

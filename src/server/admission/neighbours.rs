@@ -13,6 +13,9 @@ pub fn check(view: &View, old: Option<&Object>, new: &Object) -> Result<Vec<Stri
     let mut faults = Vec::new();
     let mut warnings = Vec::new();
     faults.extend(early_abandon(old, new));
+    if !old.is_some_and(|old| old.has_spec_of(new)) {
+        warnings.extend(crate::api::warnings(new).iter().map(|warning| format!("{}: {warning}", new.reference())));
+    }
     match new {
         _ if old.is_some_and(|old| old.has_spec_of(new)) => {}
         Object::Volume(volume) => {

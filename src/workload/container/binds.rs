@@ -18,21 +18,24 @@ use crate::workload::{CONTAINER_SOCKET_DIR, Context, Launch, Mount, Propagation,
 pub fn prepare(folder: &TaskFolder, launch: &Launch, files: &[PathBuf]) -> Result<Vec<Bind>> {
     let bind = |source: &Path, target: &Path, read_only, propagation| {
         let source = source.canonicalize().context(|| format!("cannot open {source:?} to mount it"))?;
-        Ok(Bind { source, target: target.into(), read_only, propagation, device: None })
+        Ok(Bind { source, target: target.into(), read_only, propagation, device: None, may_relabel: false })
+    };
+    let own = |source: &Path, target: &Path| {
+        Ok(Bind { may_relabel: true, ..bind(source, target, false, Propagation::None)? })
     };
     let mut binds = Vec::new();
     for (index, mount) in launch.mounts.iter().enumerate() {
         binds.push(volume(mount, &pins(folder).join(index.to_string()))?);
     }
     for (file, written) in launch.files.iter().zip(files) {
-        binds.push(bind(written, &file.path, false, Propagation::None)?);
+        binds.push(own(written, &file.path)?);
     }
     for mount in &launch.host_mounts {
         binds.push(bind(&mount.source, &mount.target, mount.read_only, mount.propagation)?);
     }
     let Some(plugin) = &launch.plugin else { return Ok(binds) };
     make_folder(&plugin.socket_dir, 0o700, None)?;
-    binds.push(bind(&plugin.socket_dir, CONTAINER_SOCKET_DIR.as_ref(), false, Propagation::None)?);
+    binds.push(own(&plugin.socket_dir, CONTAINER_SOCKET_DIR.as_ref())?);
     if let Some(tree) = &plugin.staging_tree {
         make_folder(tree, 0o711, None)?;
         let staging = bind(tree, tree, false, Propagation::Bidirectional)?;
@@ -63,6 +66,7 @@ fn volume(mount: &Mount, pin: &Path) -> Result<Bind> {
         read_only: mount.read_only,
         propagation: Propagation::None,
         device: is_device.then(|| (rustix::fs::major(stat.st_rdev), rustix::fs::minor(stat.st_rdev))),
+        may_relabel: !is_device,
     })
 }
 

@@ -1,6 +1,6 @@
 //! The connection to Docker or Podman, made when first needed.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bollard::errors::Error as ApiError;
@@ -19,22 +19,53 @@ const GREETING: Duration = Duration::from_secs(5);
 pub struct Engine {
     /// Overrides `DOCKER_HOST`.
     pub host: Option<String>,
-    /// The client, with the address at which the engine answered.
-    client: OnceCell<(Docker, String)>,
+    connection: OnceCell<Connection>,
+}
+
+struct Connection {
+    client: Docker,
+    /// Where the engine answered.
+    address: String,
+    brand: Brand,
+}
+
+/// Podman serves Docker's API, but not quite as Docker does.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Brand {
+    Docker,
+    Podman,
 }
 
 impl Engine {
+    async fn connection(&self) -> Result<&Connection> {
+        self.connection.get_or_try_init(|| self.connect()).await
+    }
+
     pub async fn client(&self) -> Result<&Docker> {
-        let (client, _) = self.client.get_or_try_init(|| self.connect()).await?;
-        Ok(client)
+        Ok(&self.connection().await?.client)
+    }
+
+    pub async fn brand(&self) -> Result<Brand> {
+        Ok(self.connection().await?.brand)
+    }
+
+    /// Whether the engine confines containers with SELinux.
+    pub async fn uses_selinux(&self) -> Result<bool> {
+        // The engine's answer is slow to come, so it is asked only on a machine that has SELinux.
+        if !Path::new("/sys/fs/selinux/enforce").exists() {
+            return Ok(false);
+        }
+        let about = call(QUICK, self.client().await?.info()).await;
+        let options = about.map_err(|failure| failure.during("ask about SELinux"))?.security_options;
+        Ok(options.iter().flatten().any(|option| option.starts_with("name=selinux")))
     }
 
     /// The engine's address, which is known once it has answered.
     pub fn address(&self) -> Option<&str> {
-        self.client.get().map(|(_, address)| address.as_str())
+        self.connection.get().map(|connection| connection.address.as_str())
     }
 
-    async fn connect(&self) -> Result<(Docker, String)> {
+    async fn connect(&self) -> Result<Connection> {
         let host = self.host.clone().or_else(|| std::env::var("DOCKER_HOST").ok().filter(|host| !host.is_empty()));
         let host = host.unwrap_or_else(usual_socket);
         let absent = |cause: String| {
@@ -51,14 +82,15 @@ impl Engine {
         };
         let client = client.map_err(|error| absent(causes(&error)))?;
         let client = call(GREETING, client.negotiate_version()).await.map_err(|failure| absent(failure.message))?;
-        Ok((client, host))
+        let about = call(GREETING, client.version()).await.map_err(|failure| absent(failure.message))?;
+        let is_podman = about.components.iter().flatten().any(|component| component.name.contains("Podman"));
+        Ok(Connection { client, address: host, brand: if is_podman { Brand::Podman } else { Brand::Docker } })
     }
 
     /// The engine's name and version, if it answers now.
     pub async fn describe(&self) -> Option<String> {
-        let about = call(GREETING, self.client().await.ok()?.version()).await.ok()?;
-        let is_podman = about.components.iter().flatten().any(|component| component.name.contains("Podman"));
-        Some(format!("{} {}", if is_podman { "Podman" } else { "Docker" }, about.version.unwrap_or_default()))
+        let Connection { client, brand, .. } = self.connection().await.ok()?;
+        Some(format!("{brand:?} {}", call(GREETING, client.version()).await.ok()?.version.unwrap_or_default()))
     }
 }
 

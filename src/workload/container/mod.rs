@@ -3,17 +3,18 @@
 //! The engine keeps the state, exit codes and logs. The task's folder keeps only which containers are its own.
 
 mod binds;
+mod ending;
 mod engine;
 mod exec;
 mod image;
 mod rebuild;
 mod request;
 mod runs;
+mod selinux;
 mod start;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
-use std::pin::pin;
 use std::time::Duration;
 
 use bollard::Docker;
@@ -21,6 +22,7 @@ use bollard::errors::Error as ApiError;
 use bollard::models::IpamConfig;
 use bollard::query_parameters::{KillContainerOptions, ListContainersOptions, LogsOptions, RemoveContainerOptions};
 use futures::StreamExt;
+use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use self::engine::{Engine, Failure, QUICK, SLOW, call, found};
@@ -30,12 +32,16 @@ use super::{
     Error, Exec, ExecRequest, Image, LogOptions, LogStream, PullProgress, Result, State, TaskId, blocking, not_running,
     run_to_read,
 };
+use crate::api::short_digest;
 
 /// Keeps the clean-up of an ended run from deleting the secret files that the next run has just written.
 static SECRETS: Mutex<()> = Mutex::new(());
 
-/// Keeps an engine that ends every wait at once from being asked in a tight loop.
-const WAIT_AGAIN_AFTER: Duration = Duration::from_millis(100);
+/// These keep an engine that ends every wait at once from being asked in a tight loop.
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// How many digits of a hash tell apart the containers that have the same title.
+const NAME_DIGITS: usize = 10;
 
 pub struct ContainerDriver {
     pub engine: Engine,
@@ -54,9 +60,18 @@ impl ContainerDriver {
         image::prepare(self.engine.client().await?, image, report).await
     }
 
+    /// Names the task among all that any agent runs on this engine.
+    fn full_id(&self, id: &TaskId) -> String {
+        format!("{}-{id}", self.scope)
+    }
+
     /// The record of a task that has had no run.
-    fn first_record(&self, id: &TaskId, address: IpAddr) -> Record {
-        let name = format!("{}-{id}", self.scope);
+    fn first_record(&self, id: &TaskId, title: Option<&str>, address: IpAddr) -> Record {
+        let full_id = self.full_id(id);
+        let name = match title {
+            Some(title) => format!("{title}_{}", short_digest(&full_id, NAME_DIGITS)),
+            None => full_id,
+        };
         Record { format: FORMAT, name, run: 0, started_micros: 0, starting: false, address, engine: None }
     }
 
@@ -87,12 +102,18 @@ impl ContainerDriver {
     }
 
     pub async fn inspect(&self, folder: &TaskFolder) -> Result<State> {
-        Ok(self.latest(folder).await?.map_or(State::Absent, |(_, run)| run.state))
+        let Some((_, run)) = self.latest(folder).await? else { return Ok(State::Absent) };
+        self.explained(&run).await
+    }
+
+    async fn explained(&self, run: &Run) -> Result<State> {
+        ending::explained(self.engine.client().await?, self.engine.brand().await?, run).await
     }
 
     pub async fn wait(&self, folder: &TaskFolder) -> Result<State> {
         let mut pause = Duration::ZERO;
         loop {
+            let seen = Timestamp::now();
             let Some((record, run)) = self.latest(folder).await? else { return Ok(State::Absent) };
             if !run.is_running() {
                 let folder = folder.clone();
@@ -103,11 +124,12 @@ impl ContainerDriver {
                     if is_current { folder.remove_secrets() } else { Ok(()) }
                 })
                 .await;
-                return Ok(run.state);
+                return self.explained(&run).await;
             }
-            tokio::time::sleep(std::mem::replace(&mut pause, WAIT_AGAIN_AFTER)).await;
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
             // However this wait ends, the next inspection shows whether the container or the engine has gone.
-            pin!(self.engine.client().await?.wait_container(&run.container, None)).next().await;
+            ending::await_end(self.engine.client().await?, self.engine.brand().await?, &run, seen).await;
         }
     }
 
@@ -121,7 +143,9 @@ impl ContainerDriver {
             remove_containers(docker, &record, |run| run > record.run).await?;
         }
         if let Some(run) = latest.filter(Run::is_running) {
-            let signal = run.details.config.and_then(|config| config.stop_signal).filter(|signal| !signal.is_empty());
+            let config = run.details.config.unwrap_or_default();
+            let labelled = config.labels.and_then(|mut labels| labels.remove(request::SIGNAL_LABEL));
+            let signal = labelled.or(config.stop_signal).filter(|signal| !signal.is_empty());
             kill(docker, &run.container, signal.as_deref().unwrap_or("SIGTERM")).await?;
             match tokio::time::timeout(grace, self.wait(folder)).await {
                 Ok(state) => drop(state?),
@@ -203,7 +227,7 @@ async fn kill(docker: &Docker, container: &str, signal: &str) -> Result<()> {
     match call(SLOW, docker.kill_container(container, Some(KillContainerOptions { signal: signal.into() }))).await {
         Err(failure) if !matches!(failure.status, Some(404 | 409)) => {
             // Engines word "it has just ended" in several ways.
-            let details = call(QUICK, docker.inspect_container(container, None)).await.ok();
+            let details = runs::inspect(docker, container).await.ok();
             let has_ended = details.and_then(|details| details.state?.running) == Some(false);
             if has_ended { Ok(()) } else { Err(failure.during("signal the container")) }
         }
@@ -213,12 +237,18 @@ async fn kill(docker: &Docker, container: &str, signal: &str) -> Result<()> {
 
 /// The numbers of the runs of which the engine has a container.
 async fn list_runs(docker: &Docker, record: &Record) -> Result<Vec<u64>> {
-    let filters = [("label".to_string(), vec![format!("{}={}", request::TASK_LABEL, record.name)])].into();
+    let names = list_labelled(docker, request::TASK_LABEL, &record.name).await?;
+    Ok(names.iter().filter_map(|name| name.rsplit_once('-')?.1.parse().ok()).collect())
+}
+
+/// The names of the containers that have this value under the label.
+async fn list_labelled(docker: &Docker, label: &str, value: &str) -> Result<Vec<String>> {
+    let filters = [("label".to_string(), vec![format!("{label}={value}")])].into();
     let query = ListContainersOptions { all: true, filters: Some(filters), ..ListContainersOptions::default() };
-    let containers = call(QUICK, docker.list_containers(Some(query))).await;
-    let containers = containers.map_err(|failure| failure.during("list the task's containers"))?;
-    let number = |name: String| name.rsplit_once('-')?.1.parse().ok();
-    Ok(containers.into_iter().filter_map(|container| container.names?.into_iter().find_map(number)).collect())
+    let containers = call(QUICK, async { runs::with_known_states(docker.list_containers(Some(query)).await) });
+    let containers = containers.await.map_err(|failure| failure.during("list the task's containers"))?;
+    let name = |names: Vec<String>| Some(names.first()?.trim_start_matches('/').to_owned());
+    Ok(containers.into_iter().filter_map(|container| name(container.names?)).collect())
 }
 
 /// Deletes the containers of the runs that `unwanted` picks, with the anonymous volumes that their image declared.

@@ -4,8 +4,9 @@ use std::net::Ipv4Addr;
 
 use tracing::warn;
 
+use super::request::ID_LABEL;
 use super::runs::Record;
-use super::{ContainerDriver, list_runs};
+use super::{ContainerDriver, list_labelled, list_runs};
 use crate::workload::folder::{TaskFolder, set_aside};
 use crate::workload::{Expected, Result, TaskId, blocking};
 
@@ -14,7 +15,12 @@ impl ContainerDriver {
     pub async fn rebuild(&self, id: &TaskId, folder: &TaskFolder, expected: Option<&Expected>) -> Result<bool> {
         let docker = self.engine.client().await?;
         let address = expected.map_or(Ipv4Addr::LOCALHOST.into(), |expected| expected.address);
-        let mut record = self.first_record(id, address);
+        let mut record = self.first_record(id, None, address);
+        // The containers of release 1 lack this label, and have the full id as their name.
+        let labelled = list_labelled(docker, ID_LABEL, &self.full_id(id)).await?;
+        if let Some((name, _run)) = labelled.first().and_then(|container| container.rsplit_once('-')) {
+            record.name = name.into();
+        }
         let mut numbers = list_runs(docker, &record).await?;
         numbers.sort_unstable();
         let Some(mut latest) = numbers.last().copied() else { return Ok(false) };

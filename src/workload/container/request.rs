@@ -8,11 +8,17 @@ use bollard::models::{
     MountBindOptionsPropagationEnum as Spread, MountType, PortBinding, PortMap,
 };
 
+use super::engine::Brand;
 use crate::workload::folder::{LOG_SEGMENT_BYTES, LOG_SEGMENTS};
 use crate::workload::{CPU_PERIOD_MICROS, Launch, Propagation, cpu_quota_micros};
 
 /// Carries the name that all of one task's containers begin with.
 pub const TASK_LABEL: &str = "berth.dev/runs-of";
+/// Carries the task's full id, by which its containers are found if its record is lost.
+pub const ID_LABEL: &str = "berth.dev/task-id";
+
+/// Carries the signal with which Berth stops the container, where the engine is given another.
+pub const SIGNAL_LABEL: &str = "berth.dev/stop-signal";
 
 /// What a node plugin may open: disks, and the devices that control FUSE, the device mapper and loop devices.
 const NODE_PLUGIN_DEVICES: [&str; 4] = ["b *:* rwm", "c 10:229 rwm", "c 10:236 rwm", "c 10:237 rwm"];
@@ -25,22 +31,48 @@ pub struct Bind {
     pub propagation: Propagation,
     /// The major and minor numbers, if it is a block device that the container may open.
     pub device: Option<(u32, u32)>,
+    /// Berth provides it for containers, so it may be given their SELinux label. A path of the host never is.
+    pub may_relabel: bool,
 }
 
-/// Relative paths in the task start from `working_dir`.
-pub fn build(launch: &Launch, name: &str, image: String, working_dir: &Path, binds: &[Bind]) -> ContainerCreateBody {
+/// What a container is made from, beside its launch.
+pub struct Setting<'a> {
+    pub brand: Brand,
+    /// The value of [`TASK_LABEL`].
+    pub name: &'a str,
+    /// The value of [`ID_LABEL`].
+    pub full_id: &'a str,
+    pub image: &'a str,
+    /// The stop signal that the image names.
+    pub image_signal: Option<&'a str>,
+    /// Relative paths in the task start from here.
+    pub working_dir: &'a Path,
+    pub binds: &'a [Bind],
+}
+
+pub fn build(launch: &Launch, setting: &Setting) -> ContainerCreateBody {
     let options = &launch.container;
-    let labels = options.labels.clone().into_iter().chain([(TASK_LABEL.into(), name.into())]);
-    let host_config = host_config(launch, working_dir, binds);
+    let own_labels = [(TASK_LABEL.into(), setting.name.into()), (ID_LABEL.into(), setting.full_id.into())];
+    let mut labels: HashMap<_, _> = options.labels.clone().into_iter().chain(own_labels).collect();
+    let mut stop_signal = launch.stop_signal.clone();
+    // Podman keeps no trace of a `podman stop`, so a task that answered one with the code 0 would seem to be done.
+    if setting.brand == Brand::Podman && launch.runs_to_end {
+        let own = stop_signal.replace("SIGKILL".into()).or(setting.image_signal.map(Into::into));
+        labels.insert(SIGNAL_LABEL.into(), own.unwrap_or_else(|| "SIGTERM".into()));
+    }
+    let host_config = host_config(launch, setting);
     ContainerCreateBody {
-        image: Some(image),
+        image: Some(setting.image.into()),
         entrypoint: unless_empty(launch.command.clone()),
         cmd: unless_empty(launch.args.clone()),
         env: Some(launch.env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
         user: launch.user.clone(),
         hostname: options.hostname.clone().filter(|_| !options.host_network),
-        labels: Some(labels.collect()),
-        stop_signal: launch.stop_signal.clone(),
+        labels: Some(labels),
+        stop_signal,
+        stop_timeout: launch
+            .stop_timeout
+            .map(|timeout| signed(timeout.as_secs() + u64::from(timeout.subsec_nanos() > 0))),
         exposed_ports: host_config.port_bindings.as_ref().map(|ports| ports.keys().cloned().collect()),
         // The task's own checks take the place of the image's.
         healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..HealthConfig::default() }),
@@ -49,7 +81,8 @@ pub fn build(launch: &Launch, name: &str, image: String, working_dir: &Path, bin
     }
 }
 
-fn host_config(launch: &Launch, working_dir: &Path, binds: &[Bind]) -> HostConfig {
+fn host_config(launch: &Launch, setting: &Setting) -> HostConfig {
+    let Setting { working_dir, binds, .. } = *setting;
     let options = &launch.container;
     let host_if = |shared: bool| shared.then(|| "host".to_string());
     let is_node_plugin = launch.plugin.as_ref().is_some_and(|plugin| plugin.staging_tree.is_some());
@@ -67,7 +100,11 @@ fn host_config(launch: &Launch, working_dir: &Path, binds: &[Bind]) -> HostConfi
         let size = tmpfs.size_bytes.map(|size| format!(",size={size}")).unwrap_or_default();
         (text(&working_dir.join(&tmpfs.target)), format!("exec,mode=1777{size}"))
     });
-    let rotation = [("max-size", LOG_SEGMENT_BYTES), ("max-file", LOG_SEGMENTS)];
+    let rotation = match setting.brand {
+        Brand::Docker => vec![("max-size", LOG_SEGMENT_BYTES), ("max-file", LOG_SEGMENTS)],
+        // Podman keeps one file, and empties it when it is full.
+        Brand::Podman => vec![("max-size", LOG_SEGMENT_BYTES * LOG_SEGMENTS)],
+    };
     let rotation = rotation.into_iter().map(|(name, value)| (name.to_string(), value.to_string()));
     HostConfig {
         memory: launch.limits.memory_bytes.map(signed),
@@ -85,6 +122,8 @@ fn host_config(launch: &Launch, working_dir: &Path, binds: &[Bind]) -> HostConfi
         port_bindings: (!options.host_network).then(|| ports(launch)),
         dns: unless_empty(options.dns.servers.iter().map(ToString::to_string).collect()),
         dns_search: unless_empty(options.dns.search.clone()),
+        // musl tries the search domains only for a name with fewer dots than this, and `db-0.db` has one.
+        dns_options: (!options.dns.search.is_empty()).then(|| vec!["ndots:2".into()]),
         privileged: Some(options.privileged),
         cap_add: unless_empty([options.capabilities.clone(), for_node_plugin(&["SYS_ADMIN"])].concat()),
         // The engine's default AppArmor and SELinux policies forbid mounting, whatever the capabilities.
@@ -141,10 +180,39 @@ mod tests {
     use super::*;
     use crate::workload::{PluginPaths, TaskId};
 
+    fn built(launch: &Launch, brand: Brand) -> ContainerCreateBody {
+        build(
+            launch,
+            &Setting {
+                brand,
+                name: "n",
+                full_id: "i",
+                image: "m",
+                image_signal: None,
+                working_dir: "/".as_ref(),
+                binds: &[],
+            },
+        )
+    }
+
+    #[test]
+    fn each_engine_gets_the_stop_timeout_and_the_whole_allowance_for_logs() {
+        let mut launch = Launch::new(TaskId::new("a", "b"));
+        launch.stop_timeout = Some(std::time::Duration::from_millis(90_500));
+        for brand in [Brand::Docker, Brand::Podman] {
+            let body = built(&launch, brand);
+            assert_eq!(body.stop_timeout, Some(91));
+            let log = body.host_config.unwrap().log_config.unwrap().config.unwrap();
+            assert_eq!(log.contains_key("max-file"), brand == Brand::Docker);
+            let bytes: u64 = log.values().map(|number| number.parse::<u64>().unwrap()).product();
+            assert_eq!(bytes, LOG_SEGMENT_BYTES * LOG_SEGMENTS);
+        }
+    }
+
     #[test]
     fn only_a_node_plugin_may_mount_unasked_and_nothing_is_privileged_unasked() {
         let grants = |launch: &Launch| {
-            let config = host_config(launch, "/".as_ref(), &[]);
+            let config = built(launch, Brand::Docker).host_config.unwrap();
             (config.privileged, config.cap_add, config.security_opt.is_some(), config.device_cgroup_rules.is_some())
         };
         let mut launch = Launch::new(TaskId::new("a", "b"));

@@ -6,14 +6,15 @@ use std::path::{Path, PathBuf};
 use std::pin::pin;
 
 use bollard::Docker;
-use bollard::query_parameters::{CreateContainerOptions, DownloadFromContainerOptions};
+use bollard::models::ContainerCreateBody;
+use bollard::query_parameters::{ContainerArchiveInfoOptions, CreateContainerOptions, DownloadFromContainerOptions};
 use futures::TryStreamExt;
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
 use super::engine::{QUICK, SLOW, call};
 use super::runs::{Record, Run};
-use super::{ContainerDriver, SECRETS, binds, image, load, remove_containers, request};
+use super::{ContainerDriver, SECRETS, binds, image, load, remove_containers, request, selinux};
 use crate::workload::folder::TaskFolder;
 use crate::workload::{Context, Error, Image, Launch, Result, State, blocking, ports};
 
@@ -28,7 +29,8 @@ impl ContainerDriver {
         interrupt: &CancellationToken,
     ) -> Result<Timestamp> {
         let docker = self.engine.client().await?;
-        let mut record = load(folder).await?.unwrap_or_else(|| self.first_record(&launch.id, launch.address));
+        let first = || self.first_record(&launch.id, launch.container.title.as_deref(), launch.address);
+        let mut record = load(folder).await?.unwrap_or_else(first);
         self.check_engine(folder, &record).await?;
         if let Some(run) = record.latest(docker).await? {
             let since = record.advance(&run);
@@ -45,7 +47,7 @@ impl ContainerDriver {
         record.starting = true;
         record.address = launch.address;
         record.engine = self.engine.address().map(String::from);
-        let start = interrupt.run_until_cancelled(create_and_start(docker, folder, launch, image, &record));
+        let start = interrupt.run_until_cancelled(create_and_start(self, folder, launch, image, &record));
         // An interrupted start counts as refused, so its container is removed by force and cannot start late.
         let outcome = match start.await.unwrap_or_else(|| Err(Error::interrupted())) {
             // The container may be running. The record is left as it is, so that the next inspection finds it.
@@ -93,12 +95,13 @@ impl Record {
 }
 
 async fn create_and_start(
-    docker: &Docker,
+    driver: &ContainerDriver,
     folder: &TaskFolder,
     launch: &Launch,
     image: &Image,
     record: &Record,
 ) -> Result<()> {
+    let docker = driver.engine.client().await?;
     if launch.container.host_network {
         ports::check_free(launch)?;
     }
@@ -121,11 +124,28 @@ async fn create_and_start(
 
     let defaults = image::inspect(docker, image).await?.ok_or_else(|| image::absent(image))?.config.unwrap_or_default();
     let working_dir = Path::new("/").join(defaults.working_dir.unwrap_or_default());
-    let body = request::build(launch, &record.name, image.reference.clone(), &working_dir, &binds);
+    let setting = request::Setting {
+        brand: driver.engine.brand().await?,
+        name: &record.name,
+        full_id: &driver.full_id(&launch.id),
+        image: &image.reference,
+        image_signal: defaults.stop_signal.as_deref(),
+        working_dir: &working_dir,
+        binds: &binds,
+    };
+    let mut body = request::build(launch, &setting);
+    if driver.engine.uses_selinux().await? {
+        selinux::relabel(body.host_config.get_or_insert_default(), &binds);
+    }
     let container = record.container(record.run + 1);
-    let options = CreateContainerOptions { name: Some(container.clone()), ..CreateContainerOptions::default() };
-    let created = call(SLOW, docker.create_container(Some(options), body)).await;
-    created.map_err(|failure| failure.during("create the container"))?;
+    create(docker, &container, body.clone()).await?;
+    // musl asks all its name servers at once and believes the first answer, so another server could deny a job's name.
+    // Only a container shows what its image holds, and its servers cannot be changed, so it is made again.
+    if launch.container.dns.servers.len() > 1 && has_musl(docker, &container).await {
+        remove_containers(docker, record, |run| run > record.run).await?;
+        body.host_config.get_or_insert_default().dns.get_or_insert_default().truncate(1);
+        create(docker, &container, body).await?;
+    }
 
     let user = launch.user.clone().or(defaults.user).filter(|_| !files.is_empty() || launch.plugin.is_some());
     if let Some(user) = user.filter(|user| !user.is_empty())
@@ -135,6 +155,17 @@ async fn create_and_start(
         blocking(move || hand_over(files, socket_dir, uid)).await?;
     }
     call(SLOW, docker.start_container(&container, None)).await.map_err(|failure| failure.during("start the container"))
+}
+
+async fn create(docker: &Docker, container: &str, body: ContainerCreateBody) -> Result<()> {
+    let options = CreateContainerOptions { name: Some(container.into()), ..CreateContainerOptions::default() };
+    let created = call(SLOW, docker.create_container(Some(options), body)).await;
+    created.map(drop).map_err(|failure| failure.during("create the container"))
+}
+
+async fn has_musl(docker: &Docker, container: &str) -> bool {
+    let options = ContainerArchiveInfoOptions { path: format!("/lib/ld-musl-{}.so.1", std::env::consts::ARCH) };
+    call(QUICK, docker.get_container_archive_info(container, Some(options))).await.is_ok()
 }
 
 /// `None` if the image has no such user, which the engine then reports.

@@ -4,71 +4,16 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::Access;
 use serde::{Deserialize, Serialize};
 
+use super::cgroup_home::{Controller, Home, SLICE};
 use super::pids::unless_gone;
-use crate::workload::mount_table::{self, MountEntry};
 use crate::workload::{CPU_PERIOD_MICROS, Context, Limits, Result, cpu_quota_micros};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Controller {
-    Cpu,
-    Memory,
-}
-
-impl Controller {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Cpu => "cpu",
-            Self::Memory => "memory",
-        }
-    }
-
-    /// Why this limit cannot be enforced here, if it cannot.
-    pub fn obstacle(self) -> Option<String> {
-        self.home().is_none().then(|| {
-            format!(
-                "{0} limits are not enforced for processes: the agent may not make cgroups with the {0} controller; \
-                 run it as root, or delegate that controller to its user",
-                self.name()
-            )
-        })
-    }
-
-    fn home(self) -> Option<Home> {
-        self.home_among(&mount_table::read().ok()?, &fs::read_to_string("/proc/self/cgroup").ok()?)
-    }
-
-    fn home_among(self, mounts: &[MountEntry], memberships: &str) -> Option<Home> {
-        let listed = |list: &str| list.split([',', ' ', '\n']).any(|item| item == self.name());
-        let writable = |folder: &Path| rustix::fs::access(folder.join("cgroup.procs"), Access::WRITE_OK).is_ok();
-        let own = |mount: &MountEntry, unified: bool| {
-            let mut lines = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-            let (_, path) = lines.find(|(list, _)| if unified { list.is_empty() } else { listed(list) })?;
-            Some(mount.point.join(Path::new(path).strip_prefix(&mount.root).ok()?))
-        };
-        if let Some(mount) = mounts.iter().rfind(|mount| mount.kind == "cgroup" && listed(&mount.options)) {
-            return own(mount, false).filter(|own| writable(own)).map(|folder| Home { folder, unified: false });
-        }
-        // In v2 a group that holds processes cannot hand controllers down, so tasks cannot go below the agent's own.
-        let mount = mounts.iter().rfind(|mount| mount.kind == "cgroup2")?;
-        let own = own(mount, true)?;
-        let top =
-            own.ancestors().take_while(|folder| folder.starts_with(&mount.point)).filter(|f| writable(f)).last()?;
-        let read = |file| fs::read_to_string(top.join(file)).unwrap_or_default();
-        let is_root = !top.join("cgroup.type").exists();
-        let usable = listed(&read("cgroup.controllers")) && (is_root || read("cgroup.procs").is_empty());
-        usable.then(|| Home { folder: top.join("berth.slice"), unified: true })
-    }
-}
-
-/// Where tasks' cgroups go.
-#[derive(Debug, PartialEq, Eq)]
-struct Home {
-    folder: PathBuf,
-    unified: bool,
-}
+/// The group to which the processes of a delegated group are moved, to make way for tasks.
+const LEAF: &str = "service";
+/// Processes may fork while they are being moved, so the move is repeated up to this often.
+const MOVE_ROUNDS: usize = 16;
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Group {
@@ -81,11 +26,15 @@ struct Group {
 impl Group {
     fn create(&self) -> io::Result<File> {
         fs::create_dir_all(&self.path)?;
-        if self.unified {
-            let above: Vec<_> = self.path.ancestors().skip(1).take(2).collect();
-            for folder in above.into_iter().rev() {
-                set(folder, "cgroup.subtree_control", format!("+{}", self.controller.name()))?;
-            }
+        self.set_limit()?;
+        // Moving a lone thread through `tasks` avoids a machine-wide lock that takes milliseconds.
+        OpenOptions::new().write(true).open(self.path.join(if self.unified { "cgroup.procs" } else { "tasks" }))
+    }
+
+    fn set_limit(&self) -> io::Result<()> {
+        if let Some(home) = self.path.parent().filter(|_| self.unified) {
+            let above = home.parent().filter(|_| home.ends_with(SLICE));
+            above.into_iter().chain([home]).try_for_each(|folder| hand_down(folder, self.controller))?;
         }
         let quota = cpu_quota_micros(self.limit);
         match (self.controller, self.unified) {
@@ -105,13 +54,29 @@ impl Group {
                 let _ = set(&self.path, "memory.memsw.limit_in_bytes", self.limit);
             }
         }
-        // Moving a lone thread through `tasks` avoids a machine-wide lock that takes milliseconds.
-        OpenOptions::new().write(true).open(self.path.join(if self.unified { "cgroup.procs" } else { "tasks" }))
+        Ok(())
     }
 
     fn read(&self, file: &str) -> String {
         fs::read_to_string(self.path.join(file)).unwrap_or_default()
     }
+}
+
+/// Lets the groups in `folder` use the controller. The kernel allows that only in a group that holds no process.
+fn hand_down(folder: &Path, controller: Controller) -> io::Result<()> {
+    let is_root = !folder.join("cgroup.type").exists();
+    for _ in 0..if is_root { 0 } else { MOVE_ROUNDS } {
+        let members = fs::read_to_string(folder.join("cgroup.procs"))?;
+        if members.is_empty() {
+            break;
+        }
+        fs::create_dir_all(folder.join(LEAF))?;
+        for pid in members.lines() {
+            // It may have exited. If it stays, the last line reports that.
+            let _ = set(&folder.join(LEAF), "cgroup.procs", pid);
+        }
+    }
+    set(folder, "cgroup.subtree_control", format!("+{}", controller.name()))
 }
 
 fn set(folder: &Path, file: &str, value: impl ToString) -> io::Result<()> {
@@ -141,6 +106,15 @@ impl Cgroups {
         self.0.iter().map(create).collect()
     }
 
+    /// Sets the limits again. systemd takes the controllers away from a delegated group when it restarts its unit.
+    pub fn restore(&self) {
+        for group in self.0.iter().filter(|group| group.unified && group.path.exists()) {
+            if let Err(error) = group.set_limit() {
+                tracing::warn!("cannot set the {} limit in {:?} again: {error}", group.controller.name(), group.path);
+            }
+        }
+    }
+
     pub fn members(&self) -> io::Result<Vec<u32>> {
         let mut members = Vec::new();
         for group in &self.0 {
@@ -167,30 +141,8 @@ impl Cgroups {
 
 #[cfg(test)]
 mod tests {
+    use super::super::cgroup_home::lay_out;
     use super::*;
-
-    fn lay_out(root: &Path, files: &[(&str, &str)]) {
-        for (path, content) in files {
-            fs::create_dir_all(root.join(path).parent().unwrap()).unwrap();
-            fs::write(root.join(path), content).unwrap();
-        }
-    }
-
-    #[test]
-    fn v2_tasks_go_below_the_highest_group_that_the_agent_may_write() {
-        let dir = tempfile::tempdir().unwrap();
-        let files = [("cgroup.procs", ""), ("cgroup.type", ""), ("cgroup.controllers", "memory pids\n")];
-        lay_out(&dir.path().join("user"), &files);
-        lay_out(&dir.path().join("user/app"), &files);
-        let mounts = mount_table::parse(format!("1 0 0:1 / {} rw - cgroup2 none rw", dir.path().display()).as_bytes());
-
-        let home = Home { folder: dir.path().join("user/berth.slice"), unified: true };
-        assert_eq!(Controller::Memory.home_among(&mounts, "0::/user/app\n"), Some(home));
-        assert_eq!(Controller::Cpu.home_among(&mounts, "0::/user/app\n"), None);
-
-        lay_out(dir.path(), &[("user/cgroup.procs", "7\n")]);
-        assert_eq!(Controller::Memory.home_among(&mounts, "0::/user/app\n"), None);
-    }
 
     #[test]
     fn v2_limits_are_written_and_kills_for_memory_are_noticed() {
@@ -203,6 +155,7 @@ mod tests {
 
         cgroups.create().unwrap();
 
+        assert_eq!(fs::read_to_string(dir.path().join("cgroup.subtree_control")).unwrap(), "", "it is not delegated");
         assert_eq!(cgroups.0[0].read("cpu.max"), "50000 100000");
         assert_eq!(cgroups.0[0].read("memory.max"), "4096");
         assert!(!cgroups.ran_out_of_memory());

@@ -4,6 +4,7 @@
 //! orphaned, so "the supervisor has exited" means "nothing is left". The agent signals the task directly.
 
 mod cgroup;
+mod cgroup_home;
 mod evidence;
 mod exec;
 mod layout;
@@ -25,7 +26,7 @@ use rustix::process::Signal;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use self::cgroup::Controller;
+use self::cgroup_home::Controller;
 pub(super) use self::exec::exec;
 pub(super) use self::logs::logs;
 pub(super) use self::rebuild::{check_records, rebuild};
@@ -87,7 +88,8 @@ pub async fn inspect(folder: &TaskFolder) -> Result<State> {
 
 pub async fn wait(folder: &TaskFolder) -> Result<State> {
     let folder = folder.clone();
-    match blocking(move || Record::load(&folder)).await? {
+    let adopt = move || Ok(Record::load(&folder)?.inspect(|record| record.header.cgroups.restore()));
+    match blocking(adopt).await? {
         Some(record) => wait_for_run(record).await,
         None => Ok(State::Absent),
     }

@@ -44,6 +44,8 @@ pub struct Ended {
     pub code: Option<i32>,
     pub signal: Option<i32>,
     pub out_of_memory: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub cut_short: bool,
     pub at_micros: i64,
 }
 
@@ -148,9 +150,9 @@ impl Record {
             let _ = Entry::Ended(unseen).append_to(&self.file);
             unseen
         });
-        let Ended { code, signal, out_of_memory, at_micros } = ended;
+        let Ended { code, signal, out_of_memory, cut_short, at_micros } = ended;
         let finished = Timestamp::from_microsecond(at_micros).unwrap_or_default();
-        Ok(Remains::Nothing(Exit { code, signal, out_of_memory, started: self.since(), finished }))
+        Ok(Remains::Nothing(Exit { code, signal, out_of_memory, cut_short, started: self.since(), finished }))
     }
 
     pub fn main(&mut self) -> io::Result<Option<Process>> {

@@ -32,6 +32,7 @@ pub enum Rpc {
     DeleteSnapshot,
     ListSnapshots,
     ControllerExpandVolume,
+    ControllerModifyVolume,
     NodeGetCapabilities,
     NodeGetInfo,
     NodeStageVolume,
@@ -52,6 +53,7 @@ pub struct Disk {
     pub zone: Option<String>,
     pub source: Option<String>,
     pub parameters: BTreeMap<String, String>,
+    pub mutable_parameters: BTreeMap<String, String>,
     /// Empty for a disk that a test added.
     pub context: BTreeMap<String, String>,
     pub attached: BTreeSet<String>,

@@ -8,6 +8,7 @@ pub mod cluster;
 pub mod https;
 pub mod image;
 pub mod lone_plugin;
+pub mod podman;
 pub mod records;
 pub mod remains;
 pub mod site;

@@ -20,13 +20,6 @@ pub(super) enum Transport {
     Tcp,
 }
 
-/// The servers are read each time, since a DHCP lease or a VPN may change them.
-pub(super) fn system_servers() -> Vec<SocketAddr> {
-    let text = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
-    let addresses = text.lines().filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next());
-    addresses.filter_map(|address| Some(SocketAddr::new(address.parse().ok()?, PORT))).collect()
-}
-
 pub(super) async fn ask(servers: &[SocketAddr], query: &[u8], transport: Transport) -> Option<Vec<u8>> {
     for server in servers {
         if let Ok(Ok(answer)) = tokio::time::timeout(TIMEOUT, exchange(*server, query, transport)).await {

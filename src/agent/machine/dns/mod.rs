@@ -1,17 +1,21 @@
 //! The node's name server: it answers for `.berth`, forwards the rest, and serves nobody but this machine.
 
 mod forward;
+mod system;
 mod zone;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use hickory_proto::op::{Message, MessageType, ResponseCode};
 use parking_lot::Mutex;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
@@ -21,11 +25,12 @@ use self::forward::{MAX_DATAGRAM_BYTES, PORT, Transport};
 use self::zone::Question;
 use super::facts;
 use crate::agent::resolver::Resolver;
-use crate::workload::Runtime;
+use crate::workload::{Dns, Runtime};
 
 /// These limits apply to each socket. Beyond them, queries and connections wait in the kernel's queue.
 const MAX_QUERIES: usize = 512;
 const MAX_CONNECTIONS: usize = 64;
+const BACKLOG: i32 = 128;
 const CONNECTION_IDLE: Duration = Duration::from_secs(10);
 /// The pause after an error on a socket, such as running out of file descriptors.
 const ERROR_PAUSE: Duration = Duration::from_millis(100);
@@ -34,6 +39,8 @@ pub(super) struct Server {
     address: SocketAddr,
     upstreams: Vec<SocketAddr>,
     runtime: Arc<dyn Runtime>,
+    /// Whether it has been able to listen on `address`.
+    serves_host: AtomicBool,
     /// The engine's bridge address, once this server listens there.
     gateway: Mutex<Option<IpAddr>>,
     opened: mpsc::Sender<Listener>,
@@ -48,9 +55,26 @@ struct Listener {
 }
 
 impl Listener {
-    async fn bind(address: SocketAddr, gateway: Option<IpAddr>) -> io::Result<Self> {
+    async fn for_host(address: SocketAddr) -> io::Result<Self> {
         let tcp = TcpListener::bind(address).await?;
-        Ok(Self { udp: UdpSocket::bind(tcp.local_addr()?).await?, tcp, gateway })
+        Ok(Self { udp: UdpSocket::bind(tcp.local_addr()?).await?, tcp, gateway: None })
+    }
+
+    /// The machine need not have the address yet. Podman makes its bridge only as the first container starts.
+    fn for_bridge(address: SocketAddr) -> io::Result<Self> {
+        let bind = |kind| -> io::Result<OwnedFd> {
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            let socket = rustix::net::socket_with(AddressFamily::INET, kind, flags, None)?;
+            sockopt::set_ip_freebind(&socket, true)?;
+            // For UDP, this would let two agents share the address.
+            sockopt::set_socket_reuseaddr(&socket, kind == SocketType::STREAM)?;
+            rustix::net::bind(&socket, &address)?;
+            Ok(socket)
+        };
+        let tcp = bind(SocketType::STREAM)?;
+        rustix::net::listen(&tcp, BACKLOG)?;
+        let udp = UdpSocket::from_std(bind(SocketType::DGRAM)?.into())?;
+        Ok(Self { udp, tcp: TcpListener::from_std(tcp.into())?, gateway: Some(address.ip()) })
     }
 
     /// Whether the peer is this machine or one of its containers. The route to one of the machine's own addresses has
@@ -65,14 +89,16 @@ impl Listener {
 impl Server {
     pub fn new(address: SocketAddr, upstreams: Vec<SocketAddr>, runtime: Arc<dyn Runtime>) -> Self {
         let (opened, to_serve) = mpsc::channel(1);
-        Self { address, upstreams, runtime, gateway: Mutex::default(), opened, to_serve: Mutex::new(Some(to_serve)) }
+        let to_serve = Mutex::new(Some(to_serve));
+        Self { address, upstreams, runtime, serves_host: false.into(), gateway: Mutex::default(), opened, to_serve }
     }
 
     pub async fn serve(&self, resolver: Resolver) {
         let Some(mut to_serve) = self.to_serve.lock().take() else { return };
-        let own = Listener::bind(self.address, None).await.inspect_err(|error| {
+        let own = Listener::for_host(self.address).await.inspect_err(|error| {
             info!("not answering .berth names at {}: {error}; give --dns another address, or off", self.address);
         });
+        self.serves_host.store(own.is_ok(), Ordering::Relaxed);
         let serving = async {
             let mut listeners: FuturesUnordered<_> = own.into_iter().map(|own| self.listen(own, &resolver)).collect();
             loop {
@@ -89,22 +115,35 @@ impl Server {
     }
 
     /// Lists this server first, and then the machine's own, which still resolve other names while the agent restarts.
-    pub async fn for_containers(&self) -> Vec<IpAddr> {
-        let gateway = self.open_bridge().await.inspect_err(|error| {
+    /// The machine's search domains follow the namespace's.
+    pub async fn for_container(&self, namespace: &str, host_network: bool) -> Dns {
+        let Some(own) = self.address_for_container(host_network).await else { return Dns::default() };
+        let others = self.upstreams().into_iter().filter(|server| server.port() == PORT && !server.ip().is_loopback());
+        Dns {
+            servers: [own].into_iter().chain(others.map(|server| server.ip()).take(2)).collect(),
+            search: [format!("{namespace}.berth")].into_iter().chain(system::Settings::read().search).collect(),
+        }
+    }
+
+    async fn address_for_container(&self, host_network: bool) -> Option<IpAddr> {
+        // Without a bridged container, Podman's bridge does not exist, and nothing reaches its address.
+        let is_usable = self.address.port() == PORT && !self.address.ip().is_unspecified();
+        if host_network && is_usable && self.serves_host.load(Ordering::Relaxed) {
+            return Some(self.address.ip());
+        }
+        self.open_bridge().await.unwrap_or_else(|error| {
             warn!(
                 "containers cannot resolve .berth names: cannot listen on port {PORT} of the engine's bridge: {error}"
             );
-        });
-        let Ok(Some(gateway)) = gateway else { return Vec::new() };
-        let others = self.upstreams().into_iter().filter(|server| server.port() == PORT && !server.ip().is_loopback());
-        [gateway].into_iter().chain(others.map(|server| server.ip()).take(2)).collect()
+            None
+        })
     }
 
     /// Makes sure that an agent listens on the bridge, and returns its address. Returns `None` if there is no bridge.
     async fn open_bridge(&self) -> io::Result<Option<IpAddr>> {
         let Ok(Some(gateway)) = self.runtime.container_gateway().await else { return Ok(None) };
         if *self.gateway.lock() != Some(gateway) {
-            match Listener::bind((gateway, PORT).into(), Some(gateway)).await {
+            match Listener::for_bridge((gateway, PORT).into()) {
                 Ok(listener) => {
                     *self.gateway.lock() = Some(gateway);
                     self.opened.send(listener).await.map_err(|_| io::ErrorKind::BrokenPipe)?;
@@ -118,7 +157,10 @@ impl Server {
     }
 
     fn upstreams(&self) -> Vec<SocketAddr> {
-        let mut servers = if self.upstreams.is_empty() { forward::system_servers() } else { self.upstreams.clone() };
+        let mut servers = self.upstreams.clone();
+        if servers.is_empty() {
+            servers.extend(system::Settings::read().servers.into_iter().map(|server| SocketAddr::new(server, PORT)));
+        }
         // The machine's resolver may point at this server, which must not forward to itself.
         let bridge = self.gateway.lock().map(|gateway| SocketAddr::new(gateway, PORT));
         servers.retain(|server| *server != self.address && Some(*server) != bridge);
@@ -187,5 +229,17 @@ impl Server {
         };
         let room = if transport == Transport::Udp { query.max_payload() } else { u16::MAX };
         zone::encode(reply, room.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_bridge_is_listened_on_before_it_exists() {
+        let absent = SocketAddr::from(([192, 0, 2, 1], 0));
+        assert!(Listener::for_host(absent).await.is_err());
+        assert_eq!(Listener::for_bridge(absent).unwrap().udp.local_addr().unwrap().ip(), absent.ip());
     }
 }

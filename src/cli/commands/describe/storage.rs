@@ -25,6 +25,10 @@ pub fn plugin(sheet: &mut Sheet, plugin: &Plugin, mut instances: Vec<Allocation>
     sheet.field("Probed every", spec.probe_interval);
     match spec.on_node_loss {
         OnNodeLoss::Wait => sheet.field("On node loss", "wait until the node is back or fenced"),
+        OnNodeLoss::Detach if plugin.attaches() == Some(false) => sheet.field(
+            "On node loss",
+            "wait until the node is back or fenced; Detach does not apply, as the driver has no attach step",
+        ),
         OnNodeLoss::Detach => sheet.field("On node loss", format_args!("detach after {}", spec.detach_after)),
     }
     sheet.field("Default parameters", pairs(&spec.volume_defaults.parameters));
@@ -74,7 +78,12 @@ pub fn volume(sheet: &mut Sheet, volume: &Volume) {
     }
     if let Some(usage) = status.usage {
         let size = |bytes| Size::from_bytes(bytes).rounded();
-        sheet.optional("Used", share(usage.used_bytes, usage.total_bytes, size));
+        // The NFS driver, for one, measures the whole export.
+        let is_shared = status.capacity.is_some_and(|capacity| !usage.is_of_disk_sized(capacity));
+        sheet.optional(
+            if is_shared { "Used of the storage" } else { "Used" },
+            share(usage.used_bytes, usage.total_bytes, size),
+        );
         sheet.optional("Inodes used", share(usage.used_inodes, usage.total_inodes, |count| count.to_string()));
     }
     sheet.field("Held by", if status.allocations.is_empty() { "nobody".into() } else { listed(&status.allocations) });
@@ -91,6 +100,7 @@ pub fn volume(sheet: &mut Sheet, volume: &Volume) {
     sheet.field("Refused in", status.refused_in.iter().map(pairs).collect::<Vec<_>>().join("; "));
     sheet.field("May remain", status.may_remain.join("; "));
     sheet.field("Parameters", pairs(volume.parameters()));
+    sheet.field("Mutable parameters", pairs(&status.mutable_parameters));
     sheet.optional("Secret", volume.secret());
     sheet.optional("Node secret", volume.node_secret());
     sheet.optional("Restored from", spec.source.as_ref().and_then(|source| source.snapshot.as_ref()));

@@ -66,8 +66,9 @@ fn supervise() -> io::Result<()> {
     // The agent tries again when it stops or removes the task.
     let _ = folder.remove_secrets();
     let at_micros = jiff::Timestamp::now().as_microsecond();
-    Entry::Ended(Ended { code: Some(code), signal: status.terminating_signal(), out_of_memory, at_micros })
-        .append_to(&record)
+    let signal = status.terminating_signal();
+    let cut_short = spawn::was_told_to_end();
+    Entry::Ended(Ended { code: Some(code), signal, out_of_memory, cut_short, at_micros }).append_to(&record)
 }
 
 fn exit_code(status: WaitStatus) -> i32 {

@@ -41,6 +41,16 @@ pub fn detach() -> io::Result<File> {
     }
 }
 
+/// Whether this process has been sent SIGTERM, which it blocks. The agent never sends it, so it came from something
+/// that ends every process, such as a shutdown, and the task has had it too.
+pub fn was_told_to_end() -> bool {
+    // SAFETY: a zeroed signal set is valid, and the calls touch nothing else.
+    unsafe {
+        let mut pending = mem::zeroed();
+        libc::sigpending(&mut pending) == 0 && libc::sigismember(&pending, libc::SIGTERM) == 1
+    }
+}
+
 pub struct Spawner {
     pub env: BTreeMap<String, String>,
     pub user: Option<User>,
