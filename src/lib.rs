@@ -58,6 +58,8 @@ mod csi_local;
 
 mod why;
 
+mod check;
+
 mod web;
 
 mod roles;

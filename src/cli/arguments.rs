@@ -7,8 +7,8 @@ use clap::Parser;
 use tracing::Level;
 
 use super::commands::{
-    abandon, about, agent, apply, controller, create, delete, describe, dev, diff, drain, events, exec, get, jobs,
-    logs, nodes, store, token, ui, undelete, wait, why,
+    abandon, about, agent, apply, check, controller, create, delete, describe, dev, diff, drain, events, exec, get,
+    jobs, logs, nodes, store, token, ui, undelete, wait, why,
 };
 use super::connect;
 use super::terminal::{exit, logging};
@@ -31,6 +31,7 @@ enum Command {
     Get(get::Options),
     Describe(describe::Options),
     Why(why::Options),
+    Check(check::Options),
     Ui(ui::Options),
     Events(events::Options),
     Logs(logs::Options),
@@ -76,6 +77,7 @@ impl Command {
             Self::Describe(options) => describe::run(options).await,
             Self::Ui(options) => ui::run(options).await,
             Self::Why(options) => why::run(options).await,
+            Self::Check(options) => check::run(options).await,
             Self::Events(options) => events::run(options).await,
             Self::Logs(options) => logs::run(options).await,
             Self::Exec(options) => exec::run(options).await,

@@ -6,6 +6,7 @@ use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::check::Findings;
 use crate::support::records::{assert_says, mounting, nodes_of, on, send, with};
 use crate::support::remains::mounts_under;
 use crate::support::site::{Site, until};
@@ -179,6 +180,21 @@ fn needs_root_csi_local_images_enforce_their_size_and_survive_a_reboot() {
     site.run("delete volumes --all --timeout 60s");
 }
 
+#[test]
+#[ignore = "needs root"]
+fn needs_root_csi_local_passes_the_check_with_each_kind_of_pool() {
+    let shared = with_driver(&["berth", "csi-local", "--pool", "$(POOL)"]);
+    let per_node = with_driver(&["berth", "csi-local", "--per-node", "--pool", "$(POOL)/$(BERTH_NODE)"]);
+    for (site, backing, own_cases) in [
+        (&shared, "backing=folder", ["other-node", "shared-by-nodes"]),
+        (&per_node, "backing=image", ["topology", "block"]),
+    ] {
+        let findings = Findings::of(site, &["--parameter", backing, "--capacity", "32Mi", "--disruptive"]);
+        findings.assert_passed(&["read-only", "snapshot", "clones", "offline-growth", "plugin-restart"]);
+        findings.assert_passed(&own_cases);
+    }
+}
+
 mod needs_drivers {
     use super::*;
 
@@ -186,6 +202,14 @@ mod needs_drivers {
         let program = std::env::var("HOSTPATH_PLUGIN").expect("HOSTPATH_PLUGIN names the hostpath driver");
         let usual = ["--endpoint=$(CSI_ENDPOINT)", "--nodeid=$(BERTH_NODE)", "--statedir=$(POOL)/$(BERTH_NODE)"];
         with_driver(&[&[program.as_str(), "--check-volume-lifecycle"], &usual[..], flags].concat())
+    }
+
+    #[test]
+    #[ignore = "needs drivers"]
+    fn hostpath_passes_the_check() {
+        let site = hostpath(&["--enable-controller-modify-volume", "--accepted-mutable-parameter-names=speed"]);
+        let findings = Findings::of(&site, &["--mutable-parameter", "speed=fast", "--disruptive"]);
+        findings.assert_passed(&["mutable-parameters", "snapshot", "clones", "read-only", "plugin-restart"]);
     }
 
     #[test]

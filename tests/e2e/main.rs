@@ -7,6 +7,7 @@ mod api;
 mod backup;
 mod batch;
 mod chaos;
+mod check;
 mod cli;
 mod cli_fixture;
 mod cli_storage;

@@ -4,6 +4,7 @@ pub mod abandon;
 pub mod about;
 pub mod agent;
 pub mod apply;
+pub mod check;
 pub mod controller;
 pub mod create;
 pub mod delete;
