@@ -11,6 +11,7 @@ use tracing::{info, warn};
 
 use super::systemd;
 use crate::agent::{self, JournalError, Shutdown, machine};
+use crate::workload::CgroupGuard;
 
 /// Where a node answers for `.berth` names unless it is told otherwise.
 pub const DEFAULT_DNS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 153)), 53);
@@ -22,6 +23,7 @@ const LONGEST_SHUTDOWN: Duration = Duration::from_secs(25 * 60);
 pub struct Running {
     shutdown: oneshot::Sender<Shutdown>,
     agent: AbortOnDropHandle<Result<Vec<String>, JournalError>>,
+    _cgroups: Option<CgroupGuard>,
 }
 
 impl Running {
@@ -62,8 +64,9 @@ impl Running {
 
 /// Starts an agent, and returns once it has taken its data folder.
 pub async fn start(setup: machine::Setup) -> anyhow::Result<Running> {
+    let _cgroups = CgroupGuard::start();
     let (config, parts) = machine::open(setup).await?;
     let (shutdown, mode) = oneshot::channel();
     let agent = tokio::spawn(agent::run(config, parts, async { mode.await.unwrap_or(Shutdown::Leave) }));
-    Ok(Running { shutdown, agent: AbortOnDropHandle::new(agent) })
+    Ok(Running { shutdown, agent: AbortOnDropHandle::new(agent), _cgroups })
 }

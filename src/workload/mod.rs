@@ -25,7 +25,7 @@ pub use launch::{
     PluginPaths, Port, Propagation, PullPolicy, TaskId, Tmpfs,
 };
 pub use mount_table::mount_points;
-pub use process::run_helper_if_asked;
+pub use process::{CgroupGuard, run_helper_if_asked};
 pub use streams::{Exec, ExecControl, ExecOutput, ExecRequest, LogOptions, LogStream, TerminalSize};
 
 pub use crate::file_tree::remove_tree;

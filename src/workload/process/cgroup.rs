@@ -91,7 +91,7 @@ impl Cgroups {
     /// Leaves out the limits that have an [`obstacle`](Controller::obstacle).
     pub fn plan(name: &str, limits: Limits) -> Self {
         let group = |(controller, limit): (Controller, Option<u64>)| {
-            let (limit, Home { folder, unified }) = (limit?, controller.home()?);
+            let (limit, Home { folder, unified, .. }) = (limit?, controller.home()?);
             Some(Group { path: folder.join(format!("berth-{name}")), unified, controller, limit })
         };
         let wanted = [(Controller::Cpu, limits.cpu_millis), (Controller::Memory, limits.memory_bytes)];
@@ -106,7 +106,7 @@ impl Cgroups {
         self.0.iter().map(create).collect()
     }
 
-    /// Sets the limits again. systemd takes the controllers away from a delegated group when it restarts its unit.
+    /// Sets the limits again. They lapse when the unit that holds them ends.
     pub fn restore(&self) {
         for group in self.0.iter().filter(|group| group.unified && group.path.exists()) {
             if let Err(error) = group.set_limit() {

@@ -8,8 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::workload::mount_table::{self, MountEntry};
 
-/// The unit whose group systemd delegates for tasks. It is not the agent's own, because systemd resets the controllers
-/// of that one at each restart.
+/// The unit whose group systemd delegates for tasks. Below the agent's own, limits would lapse at each of its restarts.
 const TASKS_UNIT: &str = "berth-tasks.service";
 /// The group that holds the tasks where nothing is delegated.
 pub const SLICE: &str = "berth.slice";
@@ -25,6 +24,8 @@ pub enum Controller {
 pub struct Home {
     pub folder: PathBuf,
     pub unified: bool,
+    /// Whether this process is in that very group.
+    holds_agent: bool,
 }
 
 impl Controller {
@@ -59,7 +60,11 @@ impl Controller {
             Some(mount.point.join(Path::new(path).strip_prefix(&mount.root).ok()?))
         };
         if let Some(mount) = mounts.iter().rfind(|mount| mount.kind == "cgroup" && listed(&mount.options)) {
-            return own(mount, false).filter(|own| writable(own)).map(|folder| Home { folder, unified: false });
+            return own(mount, false).filter(|own| writable(own)).map(|folder| Home {
+                folder,
+                unified: false,
+                holds_agent: true,
+            });
         }
         let mount = mounts.iter().rfind(|mount| mount.kind == "cgroup2")?;
         let own = own(mount, true)?;
@@ -70,13 +75,23 @@ impl Controller {
         let tasks_unit = own.with_file_name(TASKS_UNIT);
         let mut delegated = [tasks_unit.as_path()].into_iter().chain(above.clone()).filter(is_usable);
         if let Some(folder) = delegated.find(|folder| is_delegated(folder)) {
-            return Some(Home { folder: folder.into(), unified: true });
+            return Some(Home { folder: folder.into(), unified: true, holds_agent: folder == own });
         }
         // A group that holds processes cannot hand controllers down, and these are not the agent's to move.
         let top = above.filter(is_usable).last()?;
         let is_root = !top.join("cgroup.type").exists();
-        (is_root || read(top, "cgroup.procs").is_empty()).then(|| Home { folder: top.join(SLICE), unified: true })
+        (is_root || read(top, "cgroup.procs").is_empty()).then(|| Home {
+            folder: top.join(SLICE),
+            unified: true,
+            holds_agent: false,
+        })
     }
+}
+
+/// The agent's own group on cgroup v2, if tasks' groups go right below it.
+pub fn own_group_if_home() -> Option<PathBuf> {
+    let mut homes = [Controller::Cpu, Controller::Memory].into_iter().filter_map(Controller::home);
+    homes.find(|home| home.unified && home.holds_agent).map(|home| home.folder)
 }
 
 /// systemd marks a group that it has delegated. Before version 251, only root can read the mark.

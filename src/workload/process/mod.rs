@@ -4,6 +4,7 @@
 //! orphaned, so "the supervisor has exited" means "nothing is left". The agent signals the task directly.
 
 mod cgroup;
+mod cgroup_guard;
 mod cgroup_home;
 mod evidence;
 mod exec;
@@ -26,6 +27,7 @@ use rustix::process::Signal;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+pub use self::cgroup_guard::CgroupGuard;
 use self::cgroup_home::Controller;
 pub(super) use self::exec::exec;
 pub(super) use self::logs::logs;
