@@ -13,6 +13,7 @@ use crate::workload::{Error, Result};
 pub const QUICK: Duration = Duration::from_secs(20);
 /// The timeout for calls that create, start, kill or delete, which wait on the engine's disk.
 pub const SLOW: Duration = Duration::from_secs(120);
+/// The timeout for a ping. An agent waits for one as it starts.
 const GREETING: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
@@ -27,6 +28,7 @@ struct Connection {
     /// Where the engine answered.
     address: String,
     brand: Brand,
+    version: String,
 }
 
 /// Podman serves Docker's API, but not quite as Docker does.
@@ -81,16 +83,20 @@ impl Engine {
             _ => return Err(absent("only unix:// and tcp:// without TLS are supported".into())),
         };
         let client = client.map_err(|error| absent(causes(&error)))?;
-        let client = call(GREETING, client.negotiate_version()).await.map_err(|failure| absent(failure.message))?;
-        let about = call(GREETING, client.version()).await.map_err(|failure| absent(failure.message))?;
+        call(GREETING, client.ping()).await.map_err(|failure| absent(failure.message))?;
+        // Podman asks the package manager about each of its helpers before it gives its version, which can take seconds.
+        let client = call(QUICK, client.negotiate_version()).await.map_err(|failure| absent(failure.message))?;
+        let about = call(QUICK, client.version()).await.map_err(|failure| absent(failure.message))?;
         let is_podman = about.components.iter().flatten().any(|component| component.name.contains("Podman"));
-        Ok(Connection { client, address: host, brand: if is_podman { Brand::Podman } else { Brand::Docker } })
+        let brand = if is_podman { Brand::Podman } else { Brand::Docker };
+        Ok(Connection { client, address: host, brand, version: about.version.unwrap_or_default() })
     }
 
     /// The engine's name and version, if it answers now.
     pub async fn describe(&self) -> Option<String> {
-        let Connection { client, brand, .. } = self.connection().await.ok()?;
-        Some(format!("{brand:?} {}", call(GREETING, client.version()).await.ok()?.version.unwrap_or_default()))
+        let Connection { client, brand, version, .. } = self.connection().await.ok()?;
+        call(GREETING, client.ping()).await.ok()?;
+        Some(format!("{brand:?} {version}"))
     }
 }
 
@@ -144,5 +150,34 @@ pub fn found<T>(answer: Answer<T>) -> Answer<Option<T>> {
     match answer {
         Err(Failure { status: Some(404), .. }) => Ok(None),
         other => other.map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+    use std::os::unix::net::UnixListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_engine_that_is_slow_to_give_its_version_is_found() {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("engine.sock");
+        let listener = UnixListener::bind(&socket).unwrap();
+        std::thread::spawn(move || {
+            let mut delay = GREETING + Duration::from_millis(500);
+            for mut stream in listener.incoming().flatten() {
+                let head: Vec<_> =
+                    BufReader::new(&stream).lines().map_while(|it| it.ok().filter(|it| !it.is_empty())).collect();
+                if head[0].contains("/version") {
+                    std::thread::sleep(std::mem::take(&mut delay));
+                }
+                let body = r#"{"Version": "4.3.1", "ApiVersion": "1.41", "Components": [{"Name": "Podman Engine", "Version": ""}]}"#;
+                let _ = write!(stream, "HTTP/1.0 200 OK\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+            }
+        });
+        let engine = Engine { host: Some(format!("unix://{}", socket.display())), ..Engine::default() };
+        assert_eq!(engine.describe().await.as_deref(), Some("Podman 4.3.1"));
     }
 }
