@@ -177,6 +177,15 @@ fn describe_shows_the_defaults_for_nodes_and_snapshots() {
 }
 
 #[test]
+fn describe_says_when_detach_cannot_cut_a_node_off() {
+    for (flags, applies) in [(&[][..], true), (&["--no-attach"], false)] {
+        let site = Site::with_disks(&["a"], flags);
+        site.tune(json!({"onNodeLoss": "Detach"}));
+        assert_eq!(site.run("describe plugin disks").contains("Detach does not apply"), !applies);
+    }
+}
+
+#[test]
 fn a_pools_free_space_is_shown() {
     let home = Home::new();
     let _dev = home.dev("--nodes 1 -f demo");

@@ -57,9 +57,13 @@ fn needs_dpkg_the_deb_runs_the_demo_and_its_units_are_sound() {
         let path = format!("{root}/usr/lib/systemd/system/berth-{role}.service");
         let unit = fs::read_to_string(&path).unwrap();
         assert_eq!(unit.contains("\nKillMode=process\n"), role == "agent");
+        assert!(unit.contains("\nType=notify\n"));
         fs::write(&path, unit.replace("=/usr/bin/", &format!("={root}/usr/bin/"))).unwrap();
         let verdict = output(Command::new("systemd-analyze").args(["verify", "--man=no", &path]));
         assert!(!verdict.contains("berth"), "{verdict}");
+    }
+    for unit in ["berth-tasks.service", "docker-.scope.d/berth.conf", "libpod-.scope.d/berth.conf"] {
+        assert!(Path::new(&format!("{root}/usr/lib/systemd/system/{unit}")).is_file(), "{unit}");
     }
     runs_the_demo(&mut site, &Path::new(&root).join("usr"));
 }

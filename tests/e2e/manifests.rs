@@ -71,6 +71,36 @@ fn what_only_the_cluster_can_refuse_is_located_too_and_changes_no_record() {
 }
 
 #[test]
+fn a_path_that_no_process_plugin_can_have_is_refused() {
+    let validate = |more: serde_json::Value| {
+        let mut task = json!({"name": "t", "command": ["c"], "csiPlugin": {"name": "p", "type": "Node"}});
+        json_patch::merge(&mut task, &more);
+        run(
+            command(BERTH, Path::new("/"), "validate -"),
+            &manifest("Job", "p", json!({"type": "System", "tasks": [task]})),
+        )
+    };
+    let file = |path: &str| json!([{"path": path, "text": "x"}]);
+    validate(json!({"files": file("/etc/p.json")})).fails(2, "files[0].path: \"/etc/p.json\" is absolute");
+    validate(json!({"files": file("etc/p.json")})).ok();
+    validate(json!({"files": file("/etc/p.json"), "image": "p"})).ok();
+    validate(json!({"files": file("/etc/p.json"), "csiPlugin": null})).ok();
+}
+
+#[test]
+fn a_key_of_a_storage_class_is_taken_with_one_warning() {
+    let home = Home::new();
+    let _dev = home.dev("--nodes 1");
+    let parameters = json!({"csi.storage.k8s.io/fstype": "xfs", "pool": "fast"});
+    let volume = manifest("Volume", "data", json!({"plugin": "disks", "parameters": parameters}));
+    for line in ["validate", "apply"] {
+        let ran = home.feed(line, &volume);
+        assert!(ran.code == 0 && ran.err.contains("fstype") && ran.err.contains("set `fsType`"), "{ran:#?}");
+        assert_eq!(ran.err.matches("does nothing here").count(), 1, "{ran:#?}");
+    }
+}
+
+#[test]
 fn apply_removes_what_was_dropped_and_keeps_what_others_set() {
     let home = Home::new();
     let _dev = home.dev("--nodes 1");

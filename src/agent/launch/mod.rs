@@ -56,7 +56,7 @@ impl<'a> Blueprint<'a> {
             },
             mounts: task.mounts.iter().map(|mount| self.mount(mount, attachments)).collect::<Result<_>>()?,
             files: task.files.iter().map(|file| self.file(file)).collect::<Result<_>>()?,
-            plugin: self.plugin().map(|plugin| workload::PluginPaths {
+            plugin: plugin_for(task, self.order.spec.plugin()).map(|plugin| workload::PluginPaths {
                 socket_dir: layout.socket_folder(self.uid),
                 staging_tree: plugin.r#type.serves_node().then(|| layout.plugin_tree(&plugin.name)),
             }),
@@ -70,14 +70,6 @@ impl<'a> Blueprint<'a> {
             env,
             ..self.for_pull()?
         })
-    }
-
-    /// The plugin whose folders the task gets. Some drivers mount through a second container, which needs them too. A
-    /// privileged one could reach them anyway.
-    fn plugin(&self) -> Option<&api::CsiPlugin> {
-        let has_own_mount = |path: &String| path == workload::CONTAINER_SOCKET_DIR;
-        let is_helper = self.task.privileged && !self.task.targets().any(has_own_mount);
-        self.task.csi_plugin.as_ref().or(self.order.spec.plugin().filter(|_| is_helper))
     }
 
     fn image(&self) -> Result<Option<workload::Image>> {
@@ -186,6 +178,14 @@ impl<'a> Blueprint<'a> {
     }
 }
 
+/// The plugin whose folders the task gets. Some drivers mount through a second container, which needs them too. A
+/// privileged one could reach them anyway.
+fn plugin_for<'a>(task: &'a Task, of_job: Option<&'a api::CsiPlugin>) -> Option<&'a api::CsiPlugin> {
+    let has_own_mount = |path: &String| path == workload::CONTAINER_SOCKET_DIR;
+    let is_helper = task.privileged && !task.targets().any(has_own_mount);
+    task.csi_plugin.as_ref().or(of_job.filter(|_| is_helper))
+}
+
 fn host_mount(mount: &api::HostMount) -> workload::HostMount {
     workload::HostMount {
         source: mount.source.clone().into(),
@@ -196,5 +196,21 @@ fn host_mount(mount: &api::HostMount) -> workload::HostMount {
             api::Propagation::HostToContainer => workload::Propagation::HostToTask,
             api::Propagation::Bidirectional => workload::Propagation::Bidirectional,
         },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_privileged_helper_gets_the_folders_of_its_jobs_plugin() {
+        let plugin = serde_json::from_str(r#"{"name": "disks", "type": "Node"}"#).unwrap();
+        let helper = Task { privileged: true, ..Task::default() };
+        assert!(plugin_for(&helper, Some(&plugin)).is_some());
+        assert!(plugin_for(&helper, None).is_none());
+        assert!(plugin_for(&Task::default(), Some(&plugin)).is_none());
+        let with_own_folder = Task { tmpfs: vec![workload::CONTAINER_SOCKET_DIR.into()], ..helper };
+        assert!(plugin_for(&with_own_folder, Some(&plugin)).is_none());
     }
 }

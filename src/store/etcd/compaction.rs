@@ -12,7 +12,7 @@ use crate::store::{Revision, StoreError};
 
 /// From etcd 3.4.42, 3.5.28 and 3.6.9 on, only the root role may compact.
 pub const REFUSED: &str = "etcd does not let Berth compact, so its history grows until writes fail; give Berth's etcd \
-                           user the root role, or let etcd compact by itself and pass --etcd-compact-every 0";
+                           user the root role, or let etcd compact by itself and pass --etcd-compact-every 0s";
 
 pub struct Compaction {
     connection: Arc<Connection>,
@@ -42,11 +42,12 @@ impl Compaction {
         }
     }
 
-    /// Asks etcd to discard nothing, at the start and while it refuses. Only the leader compacts, but any controller may be the
-    /// one that a user talks to.
+    /// Finds out whether etcd refuses, at the start and for as long as it does. Only the leader compacts, but any
+    /// controller may be the one that a user talks to.
     pub async fn watch_permission(&self) {
         loop {
-            self.compact(0).await;
+            // etcd checks the permission first, and then turns this revision down as one of the future.
+            self.compact(i64::MAX.cast_unsigned()).await;
             while !self.is_refused() {
                 sleep(self.interval).await;
             }

@@ -235,6 +235,11 @@ async fn a_user_confined_to_the_prefix_works_and_logs_in_again_by_itself() {
     assert!(refusal(&elsewhere).await.contains("under the prefix"));
 
     let store = open(&login("secret")).await;
+    // Whether such a user may compact depends on etcd's release.
+    client.update_user(Some(("berth".into(), "secret".into()))).await.unwrap();
+    let is_refused = client.compact(1, None).await.is_err_and(|error| error.to_string().contains("permission denied"));
+    until(async || store.warning().is_some() == is_refused).await;
+
     // Setting a password ends the user's tokens, as expiry does.
     client.update_user(Some(("root".into(), "secret".into()))).await.unwrap();
     client.user_change_password("berth", "secret").await.unwrap();
