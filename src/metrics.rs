@@ -68,6 +68,7 @@ pub fn leading(leading: bool) {
     METRICS.leader.set(leading.into());
 }
 
+#[cfg_attr(not(feature = "etcd"), allow(dead_code))]
 pub fn compaction_refused(is_refused: bool) {
     METRICS.compaction_refused.set(is_refused.into());
 }
