@@ -11,6 +11,8 @@ use crate::client::{Client, Query};
 const CASES_AT_ONCE: usize = 4;
 /// No case mounts more volumes than this at one time.
 const VOLUMES_PER_CASE: u64 = 4;
+/// Drivers fill this in with a name that no other disk has.
+const OWN_FOLDER: &str = "${pv.metadata.name}";
 
 pub struct Settings {
     pub plugin: Name,
@@ -51,6 +53,14 @@ impl Survey {
         };
         ensure!(plugin.status.knowledge().is_complete(), "{name} has not said what it can do yet{}", not_ready());
         ensure!(plugin.can(Capability::CreateDelete), "{name} cannot create disks, and the check uses none of yours");
+        let mut parameters = plugin.spec.volume_defaults.parameters.clone();
+        parameters.extend(settings.parameters.clone());
+        if let Some((key, folder)) = borrowed_folder(&parameters) {
+            bail!(
+                "with {key} {folder:?}, the check could write to a folder that holds your data, and then delete it; \
+                 add --parameter '{key}={OWN_FOLDER}'"
+            );
+        }
 
         let nodes: Vec<Node> = client.list(&Query::all(Kind::Node)).await?;
         let attachments: Vec<Attachment> = client.list(&Query::all(Kind::Attachment)).await?;
@@ -87,6 +97,15 @@ impl Place {
     pub fn free_slots(&self) -> Option<u64> {
         (self.storage.max_volumes > 0).then(|| self.storage.max_volumes.saturating_sub(self.attached))
     }
+}
+
+/// The parameter by which the NFS and SMB drivers name a volume's folder, unless only the check can have that folder.
+fn borrowed_folder(parameters: &Strings) -> Option<(&String, &String)> {
+    let is_own = |folder: &str| {
+        folder.contains(OWN_FOLDER)
+            || folder.contains("${pvc.metadata.namespace}") && folder.contains("${pvc.metadata.name}")
+    };
+    parameters.iter().find(|(key, folder)| key.eq_ignore_ascii_case("subDir") && !folder.is_empty() && !is_own(folder))
 }
 
 fn has_label(node: &Node) -> bool {

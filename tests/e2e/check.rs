@@ -100,6 +100,19 @@ fn a_driver_that_loses_data_at_a_detach_is_caught() {
 }
 
 #[test]
+fn storage_that_holds_data_is_neither_written_to_nor_deleted() {
+    let site = Site::with_disks(&["a"], &["--flaw=second-hand"]);
+    site.tune(json!({"volumeDefaults": {"parameters": {"subdir": "${pvc.metadata.name}"}}}));
+    site.refuses(&["check", "disks"], "add --parameter 'subdir=${pv.metadata.name}'");
+    assert!(site.cloud.calls_of(Rpc::CreateVolume).is_empty());
+
+    let findings = Findings::of(&site, &["--parameter", "subdir=${pv.metadata.name}"]);
+    let [disk] = &site.cloud.disks()[..] else { panic!("the disk is not kept") };
+    findings.says("write", &format!(r#"already holds "ledger", so its disk {} is kept"#, disk.id));
+    assert_eq!(std::fs::read_dir(site.cloud.data(&disk.id)).unwrap().count(), 1);
+}
+
+#[test]
 #[ignore = "needs root"]
 fn needs_root_a_writable_mount_and_one_that_dies_with_the_plugin_are_caught() {
     let plain = ["--bind-mounts", "--no-growth", "--no-snapshots", "--max-volumes", "4"];

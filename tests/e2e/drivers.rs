@@ -186,12 +186,12 @@ fn needs_root_csi_local_passes_the_check_with_each_kind_of_pool() {
     let shared = with_driver(&["berth", "csi-local", "--pool", "$(POOL)"]);
     let per_node = with_driver(&["berth", "csi-local", "--per-node", "--pool", "$(POOL)/$(BERTH_NODE)"]);
     for (site, backing, own_cases) in [
-        (&shared, "backing=folder", ["other-node", "shared-by-nodes"]),
-        (&per_node, "backing=image", ["topology", "block"]),
+        (&shared, "backing=folder", &["other-node", "shared-by-nodes"][..]),
+        (&per_node, "backing=image", &["topology", "block", "offline-growth"]),
     ] {
         let findings = Findings::of(site, &["--parameter", backing, "--capacity", "32Mi", "--disruptive"]);
-        findings.assert_passed(&["read-only", "snapshot", "clones", "offline-growth", "plugin-restart"]);
-        findings.assert_passed(&own_cases);
+        findings.assert_passed(&["read-only", "snapshot", "clones", "plugin-restart"]);
+        findings.assert_passed(own_cases);
     }
 }
 

@@ -81,6 +81,9 @@ impl Plugin {
                     return Err(Status::out_of_range(format!("{id} would be smaller than its source")));
                 }
                 self.fill(&id, source_id.as_deref().filter(|_| !self.has(flaw)))?;
+                if self.has(Flaw::SecondHand) {
+                    fs::write(self.cloud.data(&id).join("ledger"), "precious")?;
+                }
                 let context = [("disk".into(), id.clone())].into();
                 let source = source_id;
                 let parameters = request.parameters;

@@ -35,6 +35,8 @@ enum Role {
 enum Flaw {
     EmptyRestore,
     EmptyClone,
+    /// A new disk holds a file that is somebody's.
+    SecondHand,
     IdleGrowth,
     /// It takes `--bind-mounts` to honour a read-only mount at all.
     IgnoresReadOnly,

@@ -93,7 +93,7 @@ impl Before {
             Gauge::FileSystem(size) => size,
             Gauge::Driver(usage) => Size::from_bytes(usage.total_bytes),
             Gauge::Nothing => {
-                return Ok("data is kept; the storage gives a volume no size that could be seen to grow".into());
+                return skip("data is kept, but a volume has no size of its own that could be seen to grow");
             }
         };
         let deadline = Instant::now() + SHOWS_WITHIN.min(rig.scope.step_timeout.0);

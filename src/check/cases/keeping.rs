@@ -1,6 +1,8 @@
 //! Whether data is kept where it should be, and only there.
 
-use crate::api::{Capability, Mount, Name, Volume, VolumeSpec, VolumeTemplate, reaches};
+use serde_json::json;
+
+use crate::api::{Capability, Mount, Name, Reclaim, Volume, VolumeSpec, VolumeTemplate, reaches};
 use crate::check::outcome::{Outcome, Result, fail, skip};
 use crate::check::rig::{DATA, FILE, Rig};
 use crate::words::pairs;
@@ -8,6 +10,12 @@ use crate::words::pairs;
 pub async fn write(rig: &Rig<'_>) -> Outcome {
     let volume = rig.volume("data", |_| ()).await?;
     let task = rig.mount("writer", &volume).await?;
+    // A parameter that the check does not know may name storage that exists, and deleting the disk would destroy it.
+    let found = task.run("list the volume", r#"ls "$1/" | sed '/^lost+found$/d;q'"#, DATA).await?;
+    if !found.is_empty() {
+        let disk = rig.edit(&volume, json!({"reclaim": Reclaim::Retain})).await?.status.external_id.unwrap_or_default();
+        return fail(format!("a new volume already holds {found:?}, so its disk {disk} is kept; check the parameters"));
+    }
     let piece = task.write(FILE).await?;
     task.expect(FILE, &piece, "what was just written is not there").await?;
     let other = rig.volume("other", |_| ()).await?;
