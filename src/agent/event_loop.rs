@@ -30,6 +30,7 @@ const JOURNAL_RETRY: Duration = Duration::from_secs(1);
 const LEAVE_WITHIN: Duration = Duration::from_secs(2);
 /// How often an agent without a container engine looks for one. It must poll, as nothing announces a new engine.
 const ENGINE_SEARCH: Duration = Duration::from_secs(15);
+const GOING_DOWN: &str = "the machine is shutting down, and takes work again after its boot";
 
 #[derive(Clone, Debug)]
 pub enum Shutdown {
@@ -77,6 +78,9 @@ pub(super) struct EventLoop {
     /// belong to no allocation.
     found: Vec<TaskId>,
     is_winding_down: bool,
+    is_machine_going_down: bool,
+    /// When the plugins are told to stop even if a task or a volume is stuck. One that still has mounts goes on running.
+    plugins_due: Option<Instant>,
     /// The barrier shared with the nodes that wind down together. It is taken once this node starts to wait at it.
     peers: Option<Arc<Barrier>>,
 }
@@ -125,6 +129,8 @@ impl EventLoop {
             events: VecDeque::new(),
             found: Vec::new(),
             is_winding_down: false,
+            is_machine_going_down: false,
+            plugins_due: None,
             peers: None,
         })
     }
@@ -142,6 +148,9 @@ impl EventLoop {
         let mut shutdown = std::pin::pin!(shutdown);
         let mut deadline = None;
         loop {
+            if self.plugins_due.take_if(|due| Instant::now() >= *due).is_some() {
+                self.node.release_plugins();
+            }
             self.step().await;
             if let Some(deadline) = deadline
                 && let Some(remaining) = self.continue_shutdown(deadline).await
@@ -151,7 +160,7 @@ impl EventLoop {
             let planned = self.node.next_due().filter(|_| self.standing != Standing::AwaitingWelcome);
             let planned = planned.map(|at| self.context.clock.instant_of(at));
             let retry = self.journal_fault.as_ref().map(|(_, at)| *at);
-            let due = [planned, retry, deadline].into_iter().flatten().min();
+            let due = [planned, retry, self.plugins_due, deadline].into_iter().flatten().min();
             let blocked = self.send();
             tokio::select! {
                 biased;
@@ -196,7 +205,9 @@ impl EventLoop {
 
     async fn send_last_reports(&mut self) -> Option<()> {
         let up = self.up.take()?;
-        for reports in self.node.last_reports() {
+        // Some of those that were sent before may have been lost with a link.
+        self.node.report_all_again();
+        while let Some(reports) = self.node.take_wind_down_reports() {
             up.send(reports).await.ok()?;
         }
         // Once the channel's whole capacity is free again, the link has taken all the reports.
@@ -218,6 +229,8 @@ impl EventLoop {
             }
             Shutdown::WithMachine { at_most } => {
                 let within = self.node.time_to_wind_down().min(at_most);
+                self.is_machine_going_down = true;
+                self.plugins_due = Some(Instant::now() + within.saturating_sub(self.node.time_to_stop_plugins()));
                 self.begin_shutdown(Shutdown::WindDown { within, peers: Arc::new(Barrier::new(1)) })
             }
         }
@@ -430,6 +443,7 @@ impl EventLoop {
                 self.context.clock.translate(&mut reports, self.context.parts.clock.now());
                 Some(reports)
             })
+            .or_else(|| if self.is_winding_down { self.node.take_wind_down_reports() } else { None })
             .or_else(|| self.directory.take_request())
             .or_else(|| self.events.pop_front())
             .or_else(|| {
@@ -444,6 +458,7 @@ impl EventLoop {
         let drivers = &self.drivers;
         let unprivileged = "the agent is not root, so process tasks cannot have a user or absolute mount paths";
         let fault = self.journal_fault.as_ref().map(|(fault, _)| fault.clone()).or(self.disk_fault.clone());
+        let fault = self.is_machine_going_down.then(|| GOING_DOWN.to_owned()).or(fault);
         let limitations = [
             (!drivers.root).then(|| unprivileged.to_owned()),
             drivers.cpu_unenforced.clone(),

@@ -9,9 +9,10 @@ use std::time::Duration;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::support::cloud::{Effect, Fault, Rpc};
 use crate::support::cluster::CONTROLLER;
 use crate::support::records::{assert_says, is_alive, mounting, send, with};
-use crate::support::site::{Site, until};
+use crate::support::site::{Site, found_within, until};
 use crate::workload_fixture::is_on_disk;
 
 struct Systemd(UnixDatagram);
@@ -64,6 +65,8 @@ fn a_shutdown_stops_tasks_then_unmounts_then_stops_plugins_and_a_restart_stops_n
         json!({}),
     );
     let first = site.running("db", 1);
+    site.job("web", site.idler(""), json!({}));
+    site.ready("job/web");
 
     assert!(site.end("a", Signal::TERM).success());
     site.start_again("a");
@@ -77,6 +80,8 @@ fn a_shutdown_stops_tasks_then_unmounts_then_stops_plugins_and_a_restart_stops_n
     systemd.hears("EXTEND_TIMEOUT_USEC=");
     site.await_file("stopping");
     assert!(is_alive(plugin) && site.disk("data").published.len() == 1);
+    site.comes_to_say("node/a", "AgentFailing", &["shutting down"]);
+    site.once("job/web", "is not ready", |job| job["status"]["ready"] == 0);
     site.touch("may-stop");
     assert!(site.exit("a").success());
     let disk = site.disk("data");
@@ -86,6 +91,25 @@ fn a_shutdown_stops_tasks_then_unmounts_then_stops_plugins_and_a_restart_stops_n
     site.start_again("a");
     assert_eq!(site.start_number("db", 2).allocation, first[0].allocation);
     site.ready("job/db");
+    site.ready("job/web");
+}
+
+#[test]
+fn a_volume_that_will_not_come_off_keeps_no_other_plugin_from_being_stopped() {
+    let site = Site::with_disks(&["a"], &[]);
+    site.volume("data", json!({}));
+    site.job("db", with(with(site.idler(""), mounting("data")), json!({"stopTimeout": "0s"})), json!({}));
+    let driver = site.traced("", "exec berth csi-local --pool $SITE/pool");
+    site.job("other", with(driver, json!({"csiPlugin": {"name": "other", "type": "Monolith"}})), json!({}));
+    site.ready("job/db");
+    site.ready("plugin/other");
+    let (own, other) = (site.plugin_pid("a"), site.start_number("other", 1).pid);
+
+    site.cloud.inject(Fault::new(Rpc::NodeUnpublishVolume, Effect::Hold));
+    site.signal("a", Signal::USR1);
+    // The volumes get a minute.
+    found_within(Duration::from_secs(120), "the other plugin has stopped", || (!is_alive(other)).then_some(()));
+    assert!(is_alive(own));
 }
 
 /// Runs a Batch task that exits with 0 on SIGTERM, and gives its process.

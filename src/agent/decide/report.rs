@@ -50,9 +50,9 @@ impl NodeState {
         (!allocations.is_empty() || !volumes.is_empty()).then_some(Up::Reports { allocations, volumes })
     }
 
-    /// Returns the only reports that a wind-down sends, so that the records do not show stopped allocations as ready.
-    pub fn last_reports(&self) -> Vec<Up> {
-        let stopped = self.allocations.iter().filter(|(_, state)| !state.is_live() && !state.stopping);
+    /// Takes a batch of the only reports that a wind-down sends, so that no record shows a stopped allocation as ready.
+    pub fn take_wind_down_reports(&mut self) -> Option<Up> {
+        let stopped = self.allocations.iter_mut().filter(|(_, state)| !state.is_live() && !state.stopping);
         let reports = stopped.filter_map(|(uid, state)| {
             let mut report = state.report(*uid)?;
             let message = "the node has been shut down";
@@ -60,13 +60,10 @@ impl NodeState {
             report.waiting = Some(Wait::new(Reason::WaitingForAgent, message).into());
             report.tasks.iter_mut().for_each(|task| task.state = TaskState::Waiting);
             report.plugin.iter_mut().for_each(|plugin| plugin.message = message.into());
-            Some(report)
+            state.outbox.pass(report)
         });
-        let reports: Vec<_> = reports.collect();
-        reports
-            .chunks(MAX_REPORTS)
-            .map(|some| Up::Reports { allocations: some.to_vec(), volumes: Vec::new() })
-            .collect()
+        let allocations: Vec<_> = reports.take(MAX_REPORTS).collect();
+        (!allocations.is_empty()).then_some(Up::Reports { allocations, volumes: Vec::new() })
     }
 
     pub fn report_all_again(&mut self) {

@@ -12,13 +12,18 @@ const UNMOUNT_ALLOWANCE: Duration = Duration::from_secs(60);
 impl NodeState {
     /// How long a wind-down takes if every task uses its whole `stopTimeout`.
     pub fn time_to_wind_down(&self) -> Duration {
-        let longest_stop = |of_plugins: bool| {
-            let live = self.allocations.values().filter(|state| state.is_live());
-            let chosen = live.filter(|state| state.order.spec.plugin().is_some() == of_plugins);
-            let tasks = chosen.flat_map(|state| state.order.spec.tasks.iter());
-            tasks.map(|task| task.stop_timeout().0).max().unwrap_or_default()
-        };
-        longest_stop(false).saturating_add(UNMOUNT_ALLOWANCE).saturating_add(longest_stop(true))
+        self.longest_stop(false).saturating_add(UNMOUNT_ALLOWANCE).saturating_add(self.time_to_stop_plugins())
+    }
+
+    pub fn time_to_stop_plugins(&self) -> Duration {
+        self.longest_stop(true)
+    }
+
+    fn longest_stop(&self, of_plugins: bool) -> Duration {
+        let live = self.allocations.values().filter(|state| state.is_live());
+        let chosen = live.filter(|state| state.order.spec.plugin().is_some() == of_plugins);
+        let tasks = chosen.flat_map(|state| state.order.spec.tasks.iter());
+        tasks.map(|task| task.stop_timeout().0).max().unwrap_or_default()
     }
 
     /// Stops and unmounts everything in order. No allocation is marked finished, so the next start

@@ -20,14 +20,19 @@ const DEADLINE: Duration = Duration::from_secs(60);
 
 /// Asks until there is an answer.
 #[track_caller]
-pub fn found<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+pub fn found<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
+    found_within(DEADLINE, what, look)
+}
+
+#[track_caller]
+pub fn found_within<T>(deadline: Duration, what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     let mut pause = Duration::from_millis(5);
     loop {
         if let Some(answer) = look() {
             return answer;
         }
-        assert!(start.elapsed() < DEADLINE, "gave up waiting until {what}");
+        assert!(start.elapsed() < deadline, "gave up waiting until {what}");
         std::thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(200));
     }
