@@ -7,7 +7,7 @@ kind: Plugin
 metadata: {name: nfs}
 spec:
   # The driver copies a snapshot or a clone within one call, and begins again if that call times out.
-  timeouts: {default: 20m}
+  timeouts: {create: 20m}
   volumeDefaults:
     parameters: {server: nfs.example.com, share: /exports/berth}
 ---

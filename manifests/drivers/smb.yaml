@@ -10,7 +10,7 @@ kind: Plugin
 metadata: {name: smb}
 spec:
   # The driver copies a clone within one call, and begins again if that call times out.
-  timeouts: {default: 20m}
+  timeouts: {create: 20m}
   volumeDefaults:
     parameters: {source: //smb.example.com/berth}
     # The controller needs it too. Without it, the driver makes and removes no folder.

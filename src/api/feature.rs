@@ -41,6 +41,8 @@ features! {
     SnapshotDefaults,
     /// Reads `mutableParameters` in a Volume and in a volume template. As an agent, sends them to a driver.
     MutableParameters,
+    /// Reads a Plugin's `timeouts.create`.
+    CreateTimeout,
 }
 
 super::shown_by_name!(Feature);
@@ -176,6 +178,9 @@ fn fields_of_later_releases(object: &Object) -> Vec<(Feature, &'static str)> {
     }
     if matches!(object, Object::Plugin(plugin) if plugin.spec.snapshot_defaults != Default::default()) {
         fields.push((Feature::SnapshotDefaults, "snapshotDefaults"));
+    }
+    if matches!(object, Object::Plugin(plugin) if plugin.spec.timeouts.create.is_some()) {
+        fields.push((Feature::CreateTimeout, "timeouts.create"));
     }
     fields
 }

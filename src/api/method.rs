@@ -104,12 +104,16 @@ impl CsiMethod for Method {
     fn row(self) -> Row<Self> {
         let default = |timeouts: &Timeouts| timeouts.default;
         match self {
-            Self::CreateVolume => {
-                Row { timeout: default, effect: Effect::Makes { undo: Self::DeleteVolume }, proof: after_create }
-            }
-            Self::CreateSnapshot => {
-                Row { timeout: default, effect: Effect::Makes { undo: Self::DeleteSnapshot }, proof: after_create }
-            }
+            Self::CreateVolume => Row {
+                timeout: Timeouts::of_creation,
+                effect: Effect::Makes { undo: Self::DeleteVolume },
+                proof: after_create,
+            },
+            Self::CreateSnapshot => Row {
+                timeout: Timeouts::of_creation,
+                effect: Effect::Makes { undo: Self::DeleteSnapshot },
+                proof: after_create,
+            },
             Self::DeleteVolume | Self::DeleteSnapshot => {
                 Row { timeout: default, effect: Effect::Undoes, proof: after_delete }
             }

@@ -61,6 +61,9 @@ impl Default for PluginSpec {
 pub struct Timeouts {
     /// Every call not named below.
     pub default: Span,
+    /// CreateVolume and CreateSnapshot, in which some drivers copy a whole disk. Without it, `default` applies.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub create: Option<Span>,
     /// ControllerPublishVolume.
     pub attach: Span,
     /// ControllerUnpublishVolume.
@@ -74,7 +77,14 @@ pub struct Timeouts {
 impl Default for Timeouts {
     fn default() -> Self {
         let call = Span::seconds(120);
-        Self { default: call, attach: call, detach: call, probe: Span::seconds(5), start: Span::seconds(60) }
+        let (probe, start) = (Span::seconds(5), Span::seconds(60));
+        Self { default: call, create: None, attach: call, detach: call, probe, start }
+    }
+}
+
+impl Timeouts {
+    pub fn of_creation(&self) -> Span {
+        self.create.unwrap_or(self.default)
     }
 }
 

@@ -45,5 +45,5 @@ pub fn carry_on(draft: &Draft, window: Deadline, plugin: &Name) -> Option<Deadli
 
 fn longest_window(draft: &Draft, plugin: &Name) -> Duration {
     let timeouts = draft.view.plugin(plugin).map_or_else(Timeouts::default, |plugin| plugin.spec.timeouts);
-    landing_window(timeouts.default.max(timeouts.attach).max(timeouts.detach))
+    landing_window(timeouts.default.max(timeouts.of_creation()).max(timeouts.attach).max(timeouts.detach))
 }

@@ -71,6 +71,7 @@ fn allocation_order(view: &View, allocation: &Allocation) -> AllocationOrder {
         // An agent has no use for these, and one of release 1 could not read them.
         settings.volume_defaults.node_secret = None;
         settings.snapshot_defaults = Default::default();
+        settings.timeouts.create = None;
         Box::new(settings)
     };
     AllocationOrder {

@@ -119,6 +119,16 @@ fn a_controller_killed_during_any_controller_call_finishes_the_work() {
 }
 
 #[test]
+fn a_creation_has_a_deadline_of_its_own() {
+    let site = Site::with_disks(&["a"], &[]);
+    site.tune(json!({"timeouts": {"default": "20m", "create": "1s"}}));
+    site.cloud.inject(Fault::new(Rpc::CreateVolume, Effect::HangAfter).times(1));
+    site.volume("data", json!({}));
+    site.await_calls(Rpc::CreateVolume, 2);
+    site.ready("volume/data");
+}
+
+#[test]
 fn a_lost_node_keeps_its_volume_and_runs_on_when_it_returns() {
     let (site, user) = database_on_a(&["b", "d"], &[]);
     site.job("web", site.idler(""), on("a"));

@@ -74,7 +74,8 @@ pub(super) fn snapshot(faults: &mut Faults, spec: &SnapshotSpec) {
 }
 
 pub(super) fn plugin(faults: &mut Faults, spec: &PluginSpec) {
-    let Timeouts { default, attach, detach, probe, start } = spec.timeouts;
+    let Timeouts { default, create, attach, detach, probe, start } = spec.timeouts;
+    faults.check("spec.timeouts.create", create.map_or(Ok(()), |span| at_least(span, 1)));
     for (field, span) in
         [("default", default), ("attach", attach), ("detach", detach), ("probe", probe), ("start", start)]
     {

@@ -178,7 +178,11 @@ fn storage_rules_name_the_field() {
     ];
     check(Kind::Volume, "{plugin: p, %}", &cases);
     check(Kind::Snapshot, "%", &[("{}", "spec: needs either"), ("{volume: a, externalId: b}", "spec: needs either")]);
-    check(Kind::Plugin, "%", &[("timeouts: {attach: 0s}", "spec.timeouts.attach")]);
+    check(
+        Kind::Plugin,
+        "%",
+        &[("timeouts: {attach: 0s}", "spec.timeouts.attach"), ("timeouts: {create: 0s}", "spec.timeouts.create")],
+    );
     let huge = json!({"metadata": {"name": "a"}, "spec": {"data": {"a": "x".repeat(limits::RECORD_BYTES)}}});
     assert_eq!(faults(Kind::Secret, huge), ["the record is larger than the limit of 512 KiB"]);
 }

@@ -28,6 +28,7 @@ const HELD_BACK: &[(&str, Feature)] = &[
     ("JobVersion.spec.volumeTemplates[].spec gains nodeSecret", Feature::NodeSecret),
     ("Plugin.spec.volumeDefaults gains nodeSecret", Feature::NodeSecret),
     ("Plugin.spec gains snapshotDefaults", Feature::SnapshotDefaults),
+    ("Plugin.spec.timeouts gains create", Feature::CreateTimeout),
     ("Request gains Modify", Feature::MutableParameters),
     ("Volume.spec gains mutableParameters", Feature::MutableParameters),
     ("Job.spec.volumeTemplates[].spec gains mutableParameters", Feature::MutableParameters),

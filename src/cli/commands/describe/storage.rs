@@ -17,10 +17,11 @@ pub fn plugin(sheet: &mut Sheet, plugin: &Plugin, mut instances: Vec<Allocation>
     sheet.field("Needs a controller", known(status.controller_required));
     sheet.field("Needs an attach", known(status.attach_required));
     sheet.field("Capabilities", listed(&status.capabilities));
-    let Timeouts { default, attach, detach, probe, start } = spec.timeouts;
+    let Timeouts { default, create, attach, detach, probe, start } = spec.timeouts;
+    let create = create.map(|span| format!("create {span}, ")).unwrap_or_default();
     sheet.field(
         "Timeouts",
-        format_args!("attach {attach}, detach {detach}, probe {probe}, start {start}, others {default}"),
+        format_args!("{create}attach {attach}, detach {detach}, probe {probe}, start {start}, others {default}"),
     );
     sheet.field("Probed every", spec.probe_interval);
     match spec.on_node_loss {
