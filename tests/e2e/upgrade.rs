@@ -11,7 +11,8 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::https::{request, token_of};
-use crate::support::records::{Start, assert_says, on};
+use crate::support::image::Image;
+use crate::support::records::{Start, assert_says, on, shell, with};
 use crate::support::site::{Site, until};
 
 const NODES: [&str; 3] = ["a", "b", "d"];
@@ -144,6 +145,39 @@ fn needs_previous_an_upgrade_stops_no_task_and_every_mixed_cluster_works() {
     assert_eq!(site.running("db", 1), db);
     assert_eq!(site.starts("db"), db);
     assert_eq!(site.plugin_pid("a"), plugin);
+}
+
+#[test]
+#[ignore = "needs the previous release and docker"]
+fn needs_previous_needs_docker_a_container_is_adopted_restarted_and_removed() {
+    let image = Image::busybox();
+    let mut site = Site::new();
+    site.program = previous();
+    site.controller("c1", &[]);
+    site.agent("a", "c1");
+    let task = json!({"image": image.name, "pullPolicy": "Never", "stopTimeout": "0s"});
+    site.job("web", with(shell("echo up; exec sleep 600"), task), json!({}));
+    site.ready("job/web");
+    let containers = || {
+        let filter = format!("ancestor={}", image.name);
+        let listed = Command::new("docker").args(["ps", "--quiet", "--filter", &filter]).output().unwrap();
+        String::from_utf8(listed.stdout).unwrap()
+    };
+    let first = containers();
+    assert_eq!(first.lines().count(), 1);
+
+    site.program = current();
+    upgrade(&mut site, "c1");
+    upgrade_agent(&mut site, "a");
+    site.run("exec job/web -- true");
+    assert_eq!((site.run("logs job/web"), containers()), ("up\n".to_owned(), first.clone()));
+
+    assert!(Command::new("docker").args(["kill", first.trim()]).status().unwrap().success());
+    until("it runs again", || ![String::new(), first.clone()].contains(&containers()));
+    site.run("delete job/web");
+    until("no container runs", || containers().is_empty());
+    // An image goes only after its containers.
+    drop(site);
 }
 
 #[test]

@@ -16,7 +16,7 @@ use super::engine::{QUICK, SLOW, call};
 use super::runs::{Record, Run};
 use super::{ContainerDriver, SECRETS, binds, image, load, remove_containers, request, selinux};
 use crate::workload::folder::TaskFolder;
-use crate::workload::{Context, Error, Image, Launch, Result, State, blocking, ports};
+use crate::workload::{Context, Error, Image, Launch, Result, State, blocking, mount_table, ports};
 
 const MAX_PASSWD_BYTES: usize = 1 << 20;
 
@@ -135,7 +135,7 @@ async fn create_and_start(
     };
     let mut body = request::build(launch, &setting);
     if driver.engine.uses_selinux().await? {
-        selinux::relabel(body.host_config.get_or_insert_default(), &binds);
+        selinux::relabel(body.host_config.get_or_insert_default(), &binds, &mount_table::read()?);
     }
     let container = record.container(record.run + 1);
     create(docker, &container, body.clone()).await?;
