@@ -93,6 +93,8 @@ fn spellings(secret: &str) -> Vec<String> {
         percent_encoded(secret),
         STANDARD_NO_PAD.encode(secret),
     ];
+    // Podman keeps one line of its runtime's message.
+    all.extend(secret.lines().map(Into::into));
     all.sort_unstable();
     all.dedup();
     all.retain(|spelling| spelling.len() >= MIN_SECRET_BYTES);
@@ -155,6 +157,7 @@ mod tests {
             ("a\"b\\c", r#"a\\\"b\\\\c"#),
             ("one\ntwo", r"one\ntwo"),
             ("one\ntwo", "one two"),
+            ("one\ntwo", "two"),
             ("one\0two\x07", r"one\x00two\a"),
             ("p@ss/w&rd", "p%40ss%2Fw%26rd"),
             ("p@ss/w&rd", r"p@ss/w\u0026rd"),

@@ -23,14 +23,13 @@ mod needs_docker {
     use std::net::TcpListener;
     use std::process::{Command, Stdio};
     use std::sync::atomic::{AtomicUsize, Ordering};
-    use std::time::Duration;
 
-    use berth::workload::{Credentials, Dns, HostMount, Limits, PluginPaths, Port, Propagation, Tmpfs};
+    use berth::workload::{Credentials, Dns, HostMount, Limits, Port, Propagation, Tmpfs};
     use tokio::io::AsyncReadExt;
     use tokio::net::TcpStream;
 
     use super::*;
-    use crate::workload_fixture::{Fixture, mount, mount_points, mounted_volume};
+    use crate::workload_fixture::{Fixture, mount};
 
     fn docker(args: &[&str]) -> String {
         run(Command::new("docker").args(args))
@@ -181,47 +180,6 @@ mod needs_docker {
             launch.container.host_network = host_network;
             assert_eq!(fixture.output(&launch).await, format!("nameserver {gateway}\nsearch default.berth\n"));
         }
-    }
-
-    #[tokio::test]
-    #[ignore = "needs docker"]
-    async fn a_node_plugins_mounts_reach_other_containers() {
-        let fixture = Fixture::for_containers();
-        let earlier = mounted_volume(&fixture, "earlier");
-        let target = fixture.volume("target");
-        let script = format!(
-            "set -e; true < /dev/loop-control; touch /csi/csi.sock; umount {0}; mount -t tmpfs test {1}; echo row > {1}/rows",
-            earlier.display(),
-            target.display()
-        );
-        let mut plugin = fixture.script("plugin", &script);
-        plugin.plugin =
-            Some(PluginPaths { socket_dir: fixture.path("csi"), staging_tree: Some(fixture.path("volumes")) });
-        fixture.output(&plugin).await;
-
-        let mut consumer = fixture.script("consumer", "cat /data/rows");
-        consumer.mounts = vec![mount(&target, "/data")];
-        assert_eq!(fixture.output(&consumer).await, "row\n");
-        assert!(fixture.path("csi/csi.sock").exists());
-        assert!(!mount_points("self").contains(&earlier));
-    }
-
-    #[tokio::test]
-    #[ignore = "needs docker"]
-    async fn a_block_volume_can_be_opened_and_a_sub_path_leaves_no_mount_on_the_host() {
-        let fixture = Fixture::for_containers();
-        fs::write(fixture.path("disk.img"), "block\n".repeat(1024)).unwrap();
-        let device = run(Command::new("losetup").args(["--find", "--show"]).arg(fixture.path("disk.img")));
-        // Detaching an open device takes effect when it is closed, however this test ends.
-        let _held = fs::File::open(device.trim()).unwrap();
-        run(Command::new("losetup").args(["--detach", device.trim()]));
-        let mut launch = fixture.script("task", "head -n 1 /dev/disk; exec sleep 600");
-        launch.mounts = vec![mount(device.trim().as_ref(), "/dev/disk"), mount(&fixture.volume("files"), "/data")];
-        launch.mounts[1].sub_path = Some("part".into());
-
-        assert_eq!(fixture.first_line(&launch).await, "block");
-        assert!(!mount_points("self").iter().any(|point| point.starts_with(fixture.path("tasks"))));
-        fixture.runtime.stop(&launch.id, Duration::ZERO).await.unwrap();
     }
 
     /// Serves on loopback, to the user `reader` with the password `sesame`.

@@ -1,10 +1,12 @@
 //! Where Docker and Podman differ, or hide something, the runtime must give the same answer on both.
 
+use std::fs;
+use std::process::Command;
 use std::time::Duration;
 
-use berth::workload::{Dns, Launch, Runtime, State};
+use berth::workload::{Dns, Launch, PluginPaths, Runtime, State};
 
-use crate::workload_fixture::{DEADLINE, Fixture, exited, run, until};
+use crate::workload_fixture::{DEADLINE, Fixture, exited, mount, mount_points, mounted_volume, run, until};
 
 macro_rules! on_both_engines {
     ($($behaviour:ident),* $(,)?) => {
@@ -31,6 +33,8 @@ on_both_engines!(
     a_kill_for_memory_is_named,
     a_titled_container_is_found_without_its_record,
     only_an_image_on_musl_gets_a_single_name_server,
+    a_node_plugins_mounts_reach_other_containers,
+    a_block_volume_can_be_opened_and_a_sub_path_leaves_no_mount_on_the_host,
 );
 
 fn titled(fixture: &Fixture, script: &str) -> (Launch, String) {
@@ -127,4 +131,40 @@ async fn needs_podman_an_end_is_awaited_through_events() {
     assert_eq!(exit.code, Some(3));
     until(async || requests().contains("/events")).await;
     assert!(!requests().contains("/wait"), "{}", requests());
+}
+
+async fn a_node_plugins_mounts_reach_other_containers(fixture: Fixture) {
+    let earlier = mounted_volume(&fixture, "earlier");
+    let target = fixture.volume("target");
+    // Under Podman, only a privileged plugin may open devices.
+    let open_device = if fixture.podman.is_some() { "true" } else { "true < /dev/loop-control" };
+    let script = format!(
+        "set -e; {open_device}; touch /csi/csi.sock; umount {0}; mount -t tmpfs test {1}; echo row > {1}/rows",
+        earlier.display(),
+        target.display()
+    );
+    let mut plugin = fixture.script("plugin", &script);
+    plugin.plugin = Some(PluginPaths { socket_dir: fixture.path("csi"), staging_tree: Some(fixture.path("volumes")) });
+    fixture.output(&plugin).await;
+
+    let mut consumer = fixture.script("consumer", "cat /data/rows");
+    consumer.mounts = vec![mount(&target, "/data")];
+    assert_eq!(fixture.output(&consumer).await, "row\n");
+    assert!(fixture.path("csi/csi.sock").exists());
+    assert!(!mount_points("self").contains(&earlier));
+}
+
+async fn a_block_volume_can_be_opened_and_a_sub_path_leaves_no_mount_on_the_host(fixture: Fixture) {
+    fs::write(fixture.path("disk.img"), "block\n".repeat(1024)).unwrap();
+    let device = run(Command::new("losetup").args(["--find", "--show"]).arg(fixture.path("disk.img")));
+    // Detaching an open device takes effect when it is closed, however this test ends.
+    let _held = fs::File::open(device.trim()).unwrap();
+    run(Command::new("losetup").args(["--detach", device.trim()]));
+    let mut launch = fixture.script("task", "head -n 1 /dev/disk; exec sleep 600");
+    launch.mounts = vec![mount(device.trim().as_ref(), "/dev/disk"), mount(&fixture.volume("files"), "/data")];
+    launch.mounts[1].sub_path = Some("part".into());
+
+    assert_eq!(fixture.first_line(&launch).await, "block");
+    assert!(!mount_points("self").iter().any(|point| point.starts_with(fixture.path("tasks"))));
+    fixture.runtime.stop(&launch.id, Duration::ZERO).await.unwrap();
 }

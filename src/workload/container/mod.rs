@@ -2,6 +2,7 @@
 //!
 //! The engine keeps the state, exit codes and logs. The task's folder keeps only which containers are its own.
 
+mod bind_lines;
 mod binds;
 mod ending;
 mod engine;
@@ -10,7 +11,6 @@ mod image;
 mod rebuild;
 mod request;
 mod runs;
-mod selinux;
 mod start;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};

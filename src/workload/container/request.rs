@@ -93,8 +93,16 @@ fn host_config(launch: &Launch, setting: &Setting) -> HostConfig {
         path_in_container: Some(text(path)),
         cgroup_permissions: Some("rwm".into()),
     };
-    let device_rule = |bind: &Bind| {
-        bind.device.map(|(major, minor)| format!("b {major}:{minor} {}", if bind.read_only { "r" } else { "rw" }))
+    let access = |bind: &Bind| if bind.read_only { "r" } else { "rw" };
+    let device_rule = |bind: &Bind| bind.device.map(|(major, minor)| format!("b {major}:{minor} {}", access(bind)));
+    // Podman 4 drops device rules, but makes one for each device that it is given.
+    let device_for_rule = |bind: &Bind| {
+        let (major, minor) = bind.device.filter(|_| setting.brand == Brand::Podman)?;
+        Some(DeviceMapping {
+            path_on_host: Some(text(&bind.source)),
+            path_in_container: Some(format!("/dev/berth-{major}-{minor}")),
+            cgroup_permissions: Some(access(bind).into()),
+        })
     };
     let tmpfs = launch.tmpfs.iter().map(|tmpfs| {
         let size = tmpfs.size_bytes.map(|size| format!(",size={size}")).unwrap_or_default();
@@ -114,7 +122,7 @@ fn host_config(launch: &Launch, setting: &Setting) -> HostConfig {
         mounts: Some(binds.iter().map(|bind| mount(bind, working_dir)).collect()),
         tmpfs: Some(tmpfs.collect()),
         shm_size: options.shm_bytes.map(signed),
-        devices: Some(options.devices.iter().map(device).collect()),
+        devices: Some(options.devices.iter().map(device).chain(binds.iter().filter_map(device_for_rule)).collect()),
         device_cgroup_rules: unless_empty(
             binds.iter().filter_map(device_rule).chain(for_node_plugin(&NODE_PLUGIN_DEVICES)).collect(),
         ),

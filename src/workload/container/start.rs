@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::engine::{QUICK, SLOW, call};
 use super::runs::{Record, Run};
-use super::{ContainerDriver, SECRETS, binds, image, load, remove_containers, request, selinux};
+use super::{ContainerDriver, SECRETS, bind_lines, binds, image, load, remove_containers, request};
 use crate::workload::folder::TaskFolder;
 use crate::workload::{Context, Error, Image, Launch, Result, State, blocking, mount_table, ports};
 
@@ -134,9 +134,8 @@ async fn create_and_start(
         binds: &binds,
     };
     let mut body = request::build(launch, &setting);
-    if driver.engine.uses_selinux().await? {
-        selinux::relabel(body.host_config.get_or_insert_default(), &binds, &mount_table::read()?);
-    }
+    let mounted = if driver.engine.uses_selinux().await? { mount_table::read()? } else { Vec::new() };
+    bind_lines::restate(body.host_config.get_or_insert_default(), &binds, setting.brand, &mounted)?;
     let container = record.container(record.run + 1);
     create(docker, &container, body.clone()).await?;
     // musl asks all its name servers at once and believes the first answer, so another server could deny a job's name.
