@@ -18,7 +18,7 @@ pub use survey::Settings;
 use tokio_util::sync::CancellationToken;
 
 use self::cases::Case;
-use self::outcome::{Outcome, skip};
+use self::outcome::{Outcome, Stop, skip};
 use self::rig::Rig;
 use self::scope::Scope;
 use self::survey::Survey;
@@ -29,13 +29,21 @@ use crate::client::Client;
 pub struct Check {
     survey: Survey,
     scope: Scope,
+    /// Cancelled once a controller or a node has failed. The remaining cases would only blame the driver for that.
+    outage: CancellationToken,
 }
 
 impl Check {
-    /// Fails if the plugin is in no state to be checked.
+    /// Fails if the plugin is in no state to be checked, or the token may not write.
     pub async fn prepare(client: &Client, settings: Settings) -> anyhow::Result<Self> {
         let scope = Scope::new(client, settings.step_timeout)?;
-        Ok(Self { survey: Survey::take(client, settings).await?, scope })
+        let survey = Survey::take(client, settings).await?;
+        Rig::new(&scope, &survey, "trial").check_may_write().await?;
+        Ok(Self { survey, scope, outage: CancellationToken::new() })
+    }
+
+    pub fn has_met_an_outage(&self) -> bool {
+        self.outage.is_cancelled()
     }
 
     /// The namespace that holds all that the check makes.
@@ -77,14 +85,30 @@ impl Check {
         let rig = Rig::new(&self.scope, &self.survey, case.name());
         let whole = async {
             let outcome = case.run(&rig).await;
-            first_failure(outcome, rig.clear().await)
+            match self.unless_outage(outcome).await {
+                outage @ Err(Stop::Outage(_)) => outage,
+                outcome => self.unless_outage(first_failure(outcome, rig.clear().await)).await,
+            }
         };
-        let Some(outcome) = interrupt.run_until_cancelled(Box::pin(whole)).await else {
-            return Step::new(case.name(), Instant::now(), skip("the check was interrupted"));
+        let outcome = match interrupt.run_until_cancelled(self.outage.run_until_cancelled(Box::pin(whole))).await {
+            Some(Some(outcome)) => outcome,
+            Some(None) => return Step::new(case.name(), Instant::now(), skip("a controller or a node has failed")),
+            None => return Step::new(case.name(), Instant::now(), skip("the check was interrupted")),
         };
+        if let Err(Stop::Outage(_)) = outcome {
+            self.outage.cancel();
+        }
         let step = Step::new(case.name(), began, outcome);
         tell(&step);
         step
+    }
+
+    /// A failure is put down to the driver only if the cluster is still sound.
+    async fn unless_outage(&self, outcome: Outcome) -> Outcome {
+        if let Err(Stop::Failed(_)) = outcome {
+            self.survey.confirm(&self.scope.client).await?;
+        }
+        outcome
     }
 }
 

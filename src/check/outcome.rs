@@ -16,6 +16,8 @@ pub enum Stop {
     /// The driver has turned a request down. That is a failure, unless the case asked for something optional.
     Refused(String),
     Failed(String),
+    /// A controller or a node has failed, which says nothing about the driver.
+    Outage(String),
 }
 
 impl Stop {
@@ -30,7 +32,7 @@ impl Stop {
 
 impl From<client::Error> for Stop {
     fn from(error: client::Error) -> Self {
-        Self::Failed(error.to_string())
+        if error.is_transient() { Self::Outage(error.to_string()) } else { Self::Failed(error.to_string()) }
     }
 }
 
@@ -60,7 +62,7 @@ impl Verdict {
         match outcome {
             Ok(_) => Self::Passed,
             Err(Stop::Skipped(_)) => Self::Skipped,
-            Err(Stop::Refused(_) | Stop::Failed(_)) => Self::Failed,
+            Err(Stop::Refused(_) | Stop::Failed(_) | Stop::Outage(_)) => Self::Failed,
         }
     }
 }
@@ -77,7 +79,10 @@ pub struct Step {
 impl Step {
     pub fn new(name: &'static str, began: Instant, outcome: Outcome) -> Self {
         let verdict = Verdict::of(&outcome);
-        let (Ok(message) | Err(Stop::Skipped(message) | Stop::Refused(message) | Stop::Failed(message))) = outcome;
+        let message = match outcome {
+            Ok(message) | Err(Stop::Skipped(message) | Stop::Refused(message) | Stop::Failed(message)) => message,
+            Err(Stop::Outage(cause)) => format!("the driver cannot be judged: {cause}"),
+        };
         Self { name, verdict, seconds: seconds(began.elapsed()), message }
     }
 }

@@ -10,6 +10,7 @@ use crate::api::{
     self, AllocationSpec, AttachmentSpec, CreateOn, Job, JobSpec, Key, Mount, NODE_LABEL, Name, Reclaim, Snapshot,
     SnapshotSpec, Span, Volume, VolumeSpec,
 };
+use crate::client;
 
 /// Where a task finds its volume, in its working folder.
 pub const DATA: &str = "data";
@@ -59,6 +60,11 @@ impl<'a> Rig<'a> {
         let mut spec = self.volume_spec();
         change(&mut spec);
         self.scope.create(Volume::new(&self.key(name), spec)).await
+    }
+
+    /// Has the controller admit a volume without storing it.
+    pub async fn check_may_write(&self) -> client::Result<()> {
+        self.scope.client.try_create(&Volume::new(&self.key("data"), self.volume_spec())).await
     }
 
     pub async fn edit(&self, volume: &Volume, spec: serde_json::Value) -> Result<Volume> {

@@ -2,6 +2,7 @@
 
 use anyhow::{bail, ensure};
 
+use super::outcome::Stop;
 use crate::api::{
     Attachment, Capability, ConditionType, Key, Kind, NODE_LABEL, Name, Node, Plugin, Size, Span, StorageNode, Strings,
     Topology, reaches,
@@ -73,6 +74,16 @@ impl Survey {
             bail!("no node that is ready and not cordoned has a healthy instance of {name}{}", not_ready())
         };
         Ok(Self { settings, plugin, first, others: places.collect() })
+    }
+
+    /// Fails if the controllers do not answer, or if a node that the check uses is no longer ready.
+    pub async fn confirm(&self, client: &Client) -> Result<(), Stop> {
+        let nodes: Vec<Node> = client.list(&Query::all(Kind::Node)).await?;
+        let is_down = |place: &&Place| !nodes.iter().any(|node| *node.name() == place.node && node.is_ready());
+        match [&self.first].into_iter().chain(&self.others).find(is_down) {
+            Some(Place { node, .. }) => Err(Stop::Outage(format!("node {node} is no longer ready"))),
+            None => Ok(()),
+        }
     }
 
     /// Another node than the first, from which a disk with this topology can be reached.

@@ -36,14 +36,14 @@ impl Task<'_> {
             let (mut output, mut errors) = (Vec::new(), Vec::new());
             let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
             loop {
-                match answer.frame().await.map_err(|error| Stop::Failed(error.to_string()))? {
+                match answer.frame().await.map_err(|error| Stop::Outage(error.to_string()))? {
                     Some(Frame::Stdout(bytes)) => output.extend(bytes),
                     Some(Frame::Stderr(bytes)) => errors.extend(bytes),
                     Some(Frame::Exit(0)) => return Ok(Ok(text(&output))),
                     Some(Frame::Exit(_)) => return Ok(Err(text(&errors))),
                     Some(Frame::Error(message)) => return fail(message),
                     Some(_) => {}
-                    None => return fail("the connection closed before a command had ended"),
+                    None => return Err(Stop::Outage("the connection closed before a command had ended".into())),
                 }
                 output.truncate(MAX_OUTPUT_BYTES);
                 errors.truncate(MAX_OUTPUT_BYTES);

@@ -34,6 +34,12 @@ impl Client {
         self.json(Call::post(Query::all(S::KIND).within(&record.metadata.namespace).path()).body(record)).await
     }
 
+    /// Fails as [`Self::create`] would, and stores nothing.
+    pub async fn try_create<S: Spec>(&self, record: &Record<S>) -> Result<()> {
+        let path = Query::all(S::KIND).within(&record.metadata.namespace).path();
+        self.json::<Value>(Call::post(path).body(record).dry_run(true)).await.map(drop)
+    }
+
     /// Applies a JSON merge patch.
     pub async fn patch<S: Spec>(&self, key: &Key, patch: &Value) -> Result<Record<S>> {
         self.json(Call::merge_patch(path_of(&Ref::new(S::KIND, key)), patch)).await

@@ -143,6 +143,8 @@ fn a_failure_quotes_the_driver_in_a_table_and_in_junit() {
 
     site.refuses(&["check", "plugin/disk"], "disk");
     site.refuses(&["check", "disks", "--capacity", "100"], "the least is 16Mi");
+    site.run("token create viewer --write-kubeconfig viewer.yaml");
+    site.refuses(&["check", "disks", "--kubeconfig", "viewer.yaml"], "error: this token is read-only");
     site.run("cordon a");
     site.refuses(&["check", "disks"], "not cordoned");
     assert_no_records(&site);
@@ -162,4 +164,20 @@ fn an_interrupted_check_removes_what_it_made() {
     assert_says(&site.log("check"), &["the check was interrupted"]);
     assert_no_records(&site);
     assert!(site.cloud.disks().is_empty() && site.cloud.snapshots().is_empty());
+}
+
+#[test]
+fn a_lost_node_is_not_put_down_to_the_driver() {
+    let mut site = Site::cluster_with(&["a"], &["--node-timeout", "6s"]);
+    site.run_plugin(&[]);
+    site.cloud.inject(Fault::new(Rpc::CreateVolume, Effect::Hold));
+    site.spawn("check", &mut site.command(&["check", "disks", "--timeout", "8s"]));
+    site.await_calls(Rpc::CreateVolume, 1);
+    site.signal("check", Signal::STOP);
+    site.power_off("a");
+    site.waits("node/a", "NodeLost");
+    site.signal("check", Signal::CONT);
+
+    assert_eq!(site.exit("check").code(), Some(3));
+    assert_says(&site.log("check"), &["the driver cannot be judged: node a is no longer ready", "berth delete"]);
 }

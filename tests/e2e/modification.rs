@@ -28,6 +28,7 @@ fn they_go_with_the_creation_and_a_change_or_its_correction_disturbs_no_task() {
     assert!(site.cloud.calls_of(Rpc::ControllerModifyVolume).is_empty());
 
     site.volume("data", iops("many"));
+    assert!(site.run("describe plugin/disks").contains("Modify"));
     site.comes_to_say("volume/data", "Refused", &["iops cannot be many", "spec.mutableParameters"]);
     site.ready("volume/data");
     site.volume("data", iops("200"));

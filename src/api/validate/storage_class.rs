@@ -45,7 +45,7 @@ fn remedy(key: &str) -> Option<&'static str> {
             _ => None,
         };
     };
-    if own == "fstype" {
+    if own.eq_ignore_ascii_case("fstype") {
         return Some("set `fsType` on the Volume, or in the Plugin's `volumeDefaults`");
     }
     let call = own.strip_suffix("-secret-name").or(own.strip_suffix("-secret-namespace"))?;

@@ -82,7 +82,7 @@ fn restarts(allocation: &Allocation) -> u32 {
 async fn goes_on(rig: &Rig<'_>, writer: &Task<'_>) -> std::result::Result<(), String> {
     /// How long an agent may take to report that a task has ended.
     const REPORT_TIME: Duration = Duration::from_secs(1);
-    let words = |(Stop::Skipped(why) | Stop::Refused(why) | Stop::Failed(why))| why;
+    let words = |(Stop::Skipped(why) | Stop::Refused(why) | Stop::Failed(why) | Stop::Outage(why))| why;
     writer.attempt(AWAIT_LINES, "").await.map_err(words)??;
     sleep(REPORT_TIME).await;
     let now: Allocation = rig.scope.client.get(&writer.allocation.key()).await.map_err(|error| error.to_string())?;

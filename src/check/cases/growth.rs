@@ -111,7 +111,10 @@ impl Before {
             sleep(Duration::from_millis(250)).await;
         };
         let grown = format!("grown from {} to {}", old.rounded(), new.rounded());
-        if old.bytes() > MOST_FILLED || matches!(self.gauge, Gauge::Driver(_)) {
+        if let Gauge::Driver(_) = self.gauge {
+            return Ok(format!("{grown} by the driver's own measure, with its data"));
+        }
+        if old.bytes() > MOST_FILLED {
             return Ok(format!("{grown}, with its data"));
         }
         let fill = r#"head -c "$1" /dev/zero >data/filler; sync data/filler"#;

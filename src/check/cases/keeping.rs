@@ -3,13 +3,18 @@
 use serde_json::json;
 
 use crate::api::{Capability, Mount, Name, Reclaim, Volume, VolumeSpec, VolumeTemplate, reaches};
-use crate::check::outcome::{Outcome, Result, fail, skip};
+use crate::check::outcome::{Outcome, Result, Stop, fail, skip};
 use crate::check::rig::{DATA, FILE, Rig};
 use crate::words::pairs;
 
 pub async fn write(rig: &Rig<'_>) -> Outcome {
     let volume = rig.volume("data", |_| ()).await?;
-    let task = rig.mount("writer", &volume).await?;
+    let task = rig.mount("writer", &volume).await.map_err(|stop| match stop {
+        Stop::Refused(why) => {
+            Stop::Refused(format!("{why}; these come from --parameter, --capacity and the Plugin's volumeDefaults"))
+        }
+        other => other,
+    })?;
     // A parameter that the check does not know may name storage that exists, and deleting the disk would destroy it.
     let found = task.run("list the volume", r#"ls "$1/" | sed '/^lost+found$/d;q'"#, DATA).await?;
     if !found.is_empty() {

@@ -88,9 +88,15 @@ pub async fn read_only(rig: &Rig<'_>) -> Outcome {
     }
     // A process is given a link to the driver's mount, unless Berth has had to make a read-only mount of its own.
     if !reader.holds(r#"test -L "$1""#, DATA).await? {
-        return fail(
-            "the driver was asked for a read-only mount and made a writable one; Berth covers it with its own",
-        );
+        // A driver in a container binds the folder and then makes it read-only, and only the first step reaches the host.
+        // The mount point is named after the allocation.
+        let is_read_only_anywhere = r#"grep -qs "/$1 ro[, ]" /proc/[0-9]*/mountinfo"#;
+        return match reader.holds(is_read_only_anywhere, &reader.allocation.uid().to_string()).await? {
+            true => Ok("the driver's mount is read-only in its container, and the task's refuses a write".into()),
+            false => {
+                fail("the driver was asked for a read-only mount and made a writable one; Berth covers it with its own")
+            }
+        };
     }
     Ok("the driver's mount can be read, and refuses a write".into())
 }

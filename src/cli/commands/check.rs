@@ -13,6 +13,8 @@ use crate::cli::terminal::out::{self, Line, Notation, Table, Tone, note, say};
 
 /// The code of a program that SIGINT has ended.
 const INTERRUPTED: u8 = 130;
+/// The code with which every command says that the cluster was out of reach.
+const OUTAGE: u8 = 3;
 
 /// Find out whether a plugin and its storage really work
 ///
@@ -117,6 +119,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     }
     match (interrupt.is_cancelled(), report.count(Verdict::Failed)) {
         (true, _) => Err(Exit::Silent(INTERRUPTED).into()),
+        (false, _) if check.has_met_an_outage() => Err(Exit::Silent(OUTAGE).into()),
         (false, 0) => Ok(()),
         (false, _) => Err(Exit::Silent(1).into()),
     }

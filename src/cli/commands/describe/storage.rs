@@ -1,5 +1,7 @@
 //! Plugins, volumes, attachments and snapshots.
 
+use std::collections::BTreeSet;
+
 use super::Sheet;
 use crate::api::{
     Allocation, Attachment, Attempts, Claim, OnNodeLoss, Plugin, Pool, Size, Snapshot, Timeouts, Topology, Volume,
@@ -16,7 +18,10 @@ pub fn plugin(sheet: &mut Sheet, plugin: &Plugin, mut instances: Vec<Allocation>
     sheet.field("Nodes", format_args!("{}/{} healthy", status.nodes_healthy, status.nodes_expected));
     sheet.field("Needs a controller", known(status.controller_required));
     sheet.field("Needs an attach", known(status.attach_required));
-    sheet.field("Capabilities", listed(&status.capabilities));
+    let later: BTreeSet<_> =
+        instances.iter().filter_map(Allocation::fingerprint).flat_map(|it| &it.later_capabilities).collect();
+    let capabilities = status.capabilities.iter().map(ToString::to_string).chain(later.iter().map(ToString::to_string));
+    sheet.field("Capabilities", listed(capabilities));
     let Timeouts { default, create, attach, detach, probe, start } = spec.timeouts;
     let create = create.map(|span| format!("create {span}, ")).unwrap_or_default();
     sheet.field(
