@@ -207,7 +207,7 @@ impl EventLoop {
         let up = self.up.take()?;
         // Some of those that were sent before may have been lost with a link.
         self.node.report_all_again();
-        while let Some(reports) = self.node.take_wind_down_reports() {
+        while let Some(reports) = self.node.take_wind_down_reports(self.journal_fault.is_none()) {
             up.send(reports).await.ok()?;
         }
         // Once the channel's whole capacity is free again, the link has taken all the reports.
@@ -443,7 +443,9 @@ impl EventLoop {
                 self.context.clock.translate(&mut reports, self.context.parts.clock.now());
                 Some(reports)
             })
-            .or_else(|| if self.is_winding_down { self.node.take_wind_down_reports() } else { None })
+            .or_else(|| {
+                if self.is_winding_down { self.node.take_wind_down_reports(self.journal_fault.is_none()) } else { None }
+            })
             .or_else(|| self.directory.take_request())
             .or_else(|| self.events.pop_front())
             .or_else(|| {
@@ -473,6 +475,7 @@ impl EventLoop {
             drivers: [api::Driver::Process].into_iter().chain(container).collect(),
             limitations: limitations.into_iter().flatten().collect(),
             fault,
+            shutting_down: self.is_machine_going_down,
             agent_labels: config.labels.clone(),
             agent_version: env!("CARGO_PKG_VERSION").into(),
             place: config.place.clone(),

@@ -238,7 +238,7 @@ reasons! {
     IdentityMismatch => PluginUnhealthy,
     /// The disk may share its folder with other volumes, so deleting it could delete their data.
     SharedFolder => StillNeeded,
-    /// The node's agent is heard, but cannot do its work, as when its disk is full or hangs.
+    /// The node's agent is heard, but cannot do its work, as when its disk is full or its machine is shutting down.
     AgentFailing => WaitingForAgent,
     /// No node that is in service can reach the disk or snapshot.
     Unreachable => NodePluginUnavailable,

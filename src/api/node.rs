@@ -60,6 +60,9 @@ pub struct Machine {
     /// Why the agent cannot do its work, such as a full disk.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fault: Option<String>,
+    /// The agent has begun to stop its tasks because the machine is going down. That is no proof that they have stopped.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shutting_down: bool,
     /// From the agent's `--label` flags. They are copied to `metadata.labels`.
     #[serde(skip_serializing_if = "is_default")]
     pub agent_labels: Labels,

@@ -85,7 +85,10 @@ fn liveness(draft: &Draft, node: &mut Node, presence: Option<&Presence>) -> Resu
         Standing::Heard => return Ok(()),
         Standing::Failing => fault.unwrap_or_default().to_owned(),
         Standing::Unjudged | Standing::NeverJoined => format!("no agent has joined as {name}"),
-        Standing::Lost => format!("node {name} has been silent since {}", node.status.silent_since.unwrap_or_default()),
+        Standing::Lost => {
+            let before = if node.status.machine.shutting_down { "began to shut down, and " } else { "" };
+            format!("node {name} {before}has been silent since {}", node.status.silent_since.unwrap_or_default())
+        }
         Standing::InMassSilence => format!(
             "most nodes fell silent at once, {name} among them, so nothing is moved until they return or are fenced"
         ),

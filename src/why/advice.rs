@@ -50,6 +50,8 @@ pub enum When {
     Cordoned,
     /// A node that could end the wait is fenced. It is the `{node}`.
     Fenced,
+    /// The node's machine is going down.
+    ShuttingDown,
     /// What waits can be served only by the lost node.
     NowhereElse,
     /// The disk can be reached only from some nodes, and none of them is in service.
@@ -380,8 +382,11 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
             PLUGIN_LOGS,
         ],
         AgentFailing => vec![
-            say("On the node, mend what the message names. If the disk of the agent's data folder is full, free some space there. The node then takes work again by itself."),
-            say("If it cannot be mended, turn the machine off. Once the node reads `NodeLost`, it can be fenced."),
+            say("If the machine is shutting down, let it finish. Its work starts again after the boot.").when(When::ShuttingDown),
+            say("On the node, mend what the message names. If the disk of the agent's data folder is full, free some space there. The node then takes work again by itself.")
+                .unless(&[When::ShuttingDown]),
+            say("If it cannot be mended, turn the machine off. Once the node reads `NodeLost`, it can be fenced.")
+                .unless(&[When::ShuttingDown]),
         ],
         Unreachable => vec![
             UNCORDON,

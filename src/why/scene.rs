@@ -47,6 +47,10 @@ impl<'a> Scene<'a> {
                 }
             }
             Some(Reason::NodeLost) => scene.survey_lost_node(trail, records),
+            Some(Reason::AgentFailing) => {
+                let node = scene.names.get("node").and_then(|node| records.get::<NodeSpec>(&node.key()));
+                scene.note(When::ShuttingDown, node.is_some_and(|node| node.status.machine.shutting_down));
+            }
             // A rollout that names no allocation has stalled for want of a node.
             Some(Reason::Unplaceable | Reason::RolloutStalled) if other.is_none() => {
                 scene.found.push(When::Unplaced);
@@ -176,6 +180,7 @@ impl<'a> Scene<'a> {
             | When::Cordoned
             | When::Fenced
             | When::NowhereElse
+            | When::ShuttingDown
             | When::Stranded => self.found.contains(&when),
         }
     }

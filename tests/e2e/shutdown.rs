@@ -81,6 +81,8 @@ fn a_shutdown_stops_tasks_then_unmounts_then_stops_plugins_and_a_restart_stops_n
     site.await_file("stopping");
     assert!(is_alive(plugin) && site.disk("data").published.len() == 1);
     site.comes_to_say("node/a", "AgentFailing", &["shutting down"]);
+    let answer = String::from_utf8(site.command(&["why", "node/a"]).output().unwrap().stdout).unwrap();
+    assert!(answer.contains("let it finish") && !answer.contains("turn the machine off"), "{answer}");
     site.once("job/web", "is not ready", |job| job["status"]["ready"] == 0);
     site.touch("may-stop");
     assert!(site.exit("a").success());
@@ -123,12 +125,13 @@ fn start_batch(site: &Site) -> u32 {
 
 #[test]
 fn a_batch_run_that_the_agent_stops_for_a_shutdown_has_failed() {
-    let mut site = Site::cluster(&["a"]);
+    let mut site = Site::cluster_with(&["a"], &["--node-timeout", "6s"]);
     let task = start_batch(&site);
     assert!(site.end("a", Signal::USR1).success());
     assert!(!is_alive(task));
-    site.start_again("a");
+    // The node need not return to say so.
     site.comes_to_say("job/report", "RunFailed", &["cut short"]);
+    site.comes_to_say("node/a", "NodeLost", &["began to shut down"]);
 }
 
 #[test]

@@ -50,16 +50,21 @@ impl NodeState {
         (!allocations.is_empty() || !volumes.is_empty()).then_some(Up::Reports { allocations, volumes })
     }
 
-    /// Takes a batch of the only reports that a wind-down sends, so that no record shows a stopped allocation as ready.
-    pub fn take_wind_down_reports(&mut self) -> Option<Up> {
-        let stopped = self.allocations.iter_mut().filter(|(_, state)| !state.is_live() && !state.stopping);
-        let reports = stopped.filter_map(|(uid, state)| {
+    /// Takes a batch of the only reports that a wind-down sends: that an allocation has stopped, so that no record shows
+    /// it as ready, or that it has finished, so that a Batch run that was cut short is not run again elsewhere.
+    pub fn take_wind_down_reports(&mut self, is_journalled: bool) -> Option<Up> {
+        let ended = self.allocations.iter_mut().filter(|(_, state)| !state.is_live());
+        let reports = ended.filter_map(|(uid, state)| {
             let mut report = state.report(*uid)?;
-            let message = "the node has been shut down";
-            report.phase = AllocationPhase::Pending;
-            report.waiting = Some(Wait::new(Reason::WaitingForAgent, message).into());
-            report.tasks.iter_mut().for_each(|task| task.state = TaskState::Waiting);
-            report.plugin.iter_mut().for_each(|plugin| plugin.message = message.into());
+            if !state.stopping {
+                let message = "the node has been shut down";
+                report.phase = AllocationPhase::Pending;
+                report.waiting = Some(Wait::new(Reason::WaitingForAgent, message).into());
+                report.tasks.iter_mut().for_each(|task| task.state = TaskState::Waiting);
+                report.plugin.iter_mut().for_each(|plugin| plugin.message = message.into());
+            } else if report.phase.is_finished() && !is_journalled {
+                return None;
+            }
             state.outbox.pass(report)
         });
         let allocations: Vec<_> = reports.take(MAX_REPORTS).collect();

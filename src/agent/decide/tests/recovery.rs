@@ -148,10 +148,10 @@ fn a_wind_down_goes_in_order_finishes_nothing_and_is_resumed() {
     fixture.run();
     fixture.did(&["stop csi"]);
     assert!(fixture.node.remaining().is_empty() && !fixture.node.is_busy());
-    let Some(Up::Reports { allocations, .. }) = fixture.node.take_wind_down_reports() else {
+    let Some(Up::Reports { allocations, .. }) = fixture.node.take_wind_down_reports(true) else {
         panic!("nothing is told")
     };
-    assert!(fixture.node.take_wind_down_reports().is_none());
+    assert!(fixture.node.take_wind_down_reports(true).is_none());
     assert_eq!(allocations.iter().map(|report| report.phase).collect::<Vec<_>>(), [AllocationPhase::Pending; 2]);
 
     fixture.restart();
