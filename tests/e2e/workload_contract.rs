@@ -18,21 +18,7 @@ macro_rules! on_every_driver {
             })*
         }
 
-        mod needs_docker {
-            $(#[tokio::test]
-            #[ignore = "needs docker"]
-            async fn $behaviour() {
-                super::$behaviour(super::Fixture::for_containers()).await;
-            })*
-        }
-
-        mod needs_podman {
-            $(#[tokio::test]
-            #[ignore = "needs podman"]
-            async fn $behaviour() {
-                super::$behaviour(super::Fixture::for_podman()).await;
-            })*
-        }
+        crate::workload_fixture::on_both_engines!($($behaviour),*);
     };
 }
 

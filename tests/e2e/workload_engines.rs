@@ -6,27 +6,9 @@ use std::time::Duration;
 
 use berth::workload::{Dns, Launch, PluginPaths, Runtime, State};
 
-use crate::workload_fixture::{DEADLINE, Fixture, exited, mount, mount_points, mounted_volume, run, until};
-
-macro_rules! on_both_engines {
-    ($($behaviour:ident),* $(,)?) => {
-        mod needs_docker {
-            $(#[tokio::test]
-            #[ignore = "needs docker"]
-            async fn $behaviour() {
-                super::$behaviour(super::Fixture::for_containers()).await;
-            })*
-        }
-
-        mod needs_podman {
-            $(#[tokio::test]
-            #[ignore = "needs podman"]
-            async fn $behaviour() {
-                super::$behaviour(super::Fixture::for_podman()).await;
-            })*
-        }
-    };
-}
+use crate::workload_fixture::{
+    DEADLINE, Fixture, exited, mount, mount_points, mounted_volume, on_both_engines, run, until,
+};
 
 on_both_engines!(
     the_engine_knows_the_stop_timeout_and_its_stop_is_no_success,

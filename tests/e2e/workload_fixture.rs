@@ -228,3 +228,25 @@ pub async fn until(condition: impl AsyncFn() -> bool) {
 pub fn is_on_disk(folder: &Path, text: &str) -> bool {
     Command::new("grep").args(["-rqsF", "--devices=skip", text]).arg(folder).status().unwrap().success()
 }
+
+/// Makes two tests of each function that takes a [`Fixture`].
+macro_rules! on_both_engines {
+    ($($behaviour:ident),* $(,)?) => {
+        mod needs_docker {
+            $(#[tokio::test]
+            #[ignore = "needs docker"]
+            async fn $behaviour() {
+                super::$behaviour(super::Fixture::for_containers()).await;
+            })*
+        }
+
+        mod needs_podman {
+            $(#[tokio::test]
+            #[ignore = "needs podman"]
+            async fn $behaviour() {
+                super::$behaviour(super::Fixture::for_podman()).await;
+            })*
+        }
+    };
+}
+pub(crate) use on_both_engines;
