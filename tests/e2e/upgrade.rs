@@ -168,6 +168,7 @@ fn needs_previous_needs_docker_a_container_is_adopted_restarted_and_removed() {
 
     site.program = current();
     upgrade(&mut site, "c1");
+    site.await_port("c1");
     upgrade_agent(&mut site, "a");
     site.run("exec job/web -- true");
     assert_eq!((site.run("logs job/web"), containers()), ("up\n".to_owned(), first.clone()));
