@@ -57,6 +57,10 @@ impl Engine {
         if !Path::new("/sys/fs/selinux/enforce").exists() {
             return Ok(false);
         }
+        // Podman uses SELinux wherever there is one, and version 4.3 does not say so.
+        if self.brand().await? == Brand::Podman {
+            return Ok(true);
+        }
         let about = call(QUICK, self.client().await?.info()).await;
         let options = about.map_err(|failure| failure.during("ask about SELinux"))?.security_options;
         Ok(options.iter().flatten().any(|option| option.starts_with("name=selinux")))
