@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use super::draft::Draft;
 use super::route::{can_reach, confinement};
 use super::{Topic, identity, snapshot};
-use crate::api::{Allocation, CsiPlugin, Name, PluginType, Reason, Ref, Wait};
+use crate::api::{
+    Allocation, CsiPlugin, Job, JobType, Kind, Name, Node, Object, PluginType, Reason, Ref, Wait, plugin_of,
+};
 use crate::view::global;
 
 pub fn may_exit(draft: &mut Draft, instance: &Allocation) -> Result<(), Wait> {
@@ -17,7 +19,7 @@ pub fn may_exit(draft: &mut Draft, instance: &Allocation) -> Result<(), Wait> {
     }
     // An instance of another driver cannot undo anything for this plugin, so nothing depends on it.
     if draft.view.plugin(&role.name).is_some_and(|plugin| !identity::is_of_driver(instance, &plugin.status.provider)) {
-        return Ok(());
+        return await_correction(draft, instance);
     }
     let here = draft.view.allocations_on_node(&global(&instance.spec.node));
     // A successor on the same node cannot answer until this instance has exited, so it is enough that the successor is
@@ -41,9 +43,41 @@ pub fn may_exit(draft: &mut Draft, instance: &Allocation) -> Result<(), Wait> {
         }
     }
     draft.count_reads(dependents.len());
-    draft.one_awaited(dependents.into_iter()).map_or(Ok(()), |record| {
-        Err(Wait::new(Reason::Retiring, format!("it stays until {record} no longer needs it")).on(record))
-    })
+    let Some(record) = draft.one_awaited(dependents.into_iter()) else { return Ok(()) };
+    if let Some(Object::Attachment(attachment)) = draft.view.object(&record) {
+        // Once the disk's place is known, it may turn out to be beyond this instance's reach.
+        draft.watch(Topic::Record(Ref::new(Kind::Volume, &attachment.volume_key())));
+    }
+    Err(Wait::new(Reason::Retiring, format!("it stays until {record} no longer needs it")).on(record))
+}
+
+/// Whether a draining node has volumes of the job's plugin and no instance to take them off, as when the last one was of
+/// another driver. Such a node gets one more instance, which retires at once.
+pub fn lacks_instance(draft: &Draft, job: &Job, node: &Node) -> bool {
+    let Some(plugin) = plugin_with_volumes_on(draft, job, node).filter(|_| node.is_ready()) else { return false };
+    let mut unfinished = draft.view.allocations_on_node(&node.key()).iter().filter(|it| !it.status.phase.is_finished());
+    !unfinished.any(|it| it.spec.plugin().is_some_and(|role| role.name == *plugin && role.r#type.serves_node()))
+}
+
+/// The job's plugin, if the job runs its node instances and the node is draining with some of its volumes.
+fn plugin_with_volumes_on<'a>(draft: &Draft, job: &'a Job, node: &Node) -> Option<&'a Name> {
+    let is_system = job.spec.r#type == JobType::System;
+    let role =
+        plugin_of(&job.spec.tasks).filter(|role| is_system && role.r#type.serves_node() && node.is_draining())?;
+    draft.view.attachments_on_node(&node.key()).iter().any(|it| it.spec.plugin == role.name).then_some(&role.name)
+}
+
+/// On such a node, an instance of another driver stays until its job has changed. Its replacement would be no better.
+fn await_correction(draft: &mut Draft, instance: &Allocation) -> Result<(), Wait> {
+    let job = draft.view.jobs.get(&instance.key().sibling(&instance.spec.job)).filter(|job| !job.is_deleting());
+    let (Some(job), Some(node)) = (job, draft.view.node(&instance.spec.node)) else { return Ok(()) };
+    let is_current = job.status.version == instance.spec.version;
+    let Some(plugin) = plugin_with_volumes_on(draft, job, node).filter(|_| is_current) else { return Ok(()) };
+    draft.watch(Topic::Holdings(plugin.clone()));
+    draft.watch(Topic::Record(job.reference()));
+    draft.watch(Topic::Record(node.reference()));
+    let message = format!("it is another driver, and stays until {} is corrected", job.reference());
+    Err(Wait::new(Reason::IdentityMismatch, message))
 }
 
 /// The records whose calls the instance is serving. If it exited, such a call would get no answer, and its undo would

@@ -9,6 +9,7 @@ use crate::api::{
     plugin_of, reaches,
 };
 use crate::reconcile::draft::Draft;
+use crate::reconcile::retirement;
 use crate::words::counted;
 
 /// What an allocation asks of a node.
@@ -97,7 +98,7 @@ pub fn fits(draft: &Draft, needs: &Needs, node: &Node, placed: &[Allocation]) ->
     let spec = &needs.job.spec;
     refuse(node.spec.fenced, || Obstacle::Fenced)?;
     refuse(!node.is_ready(), || Obstacle::NotReady)?;
-    refuse(node.is_draining(), || Obstacle::Draining)?;
+    refuse(node.is_draining() && !retirement::lacks_instance(draft, needs.job, node), || Obstacle::Draining)?;
     refuse(node.spec.unschedulable && spec.r#type != JobType::System, || Obstacle::Cordoned)?;
     refuse(!spec.selects(&node.metadata.labels), || Obstacle::NotSelected)?;
     for driver in spec.tasks.iter().map(Task::driver) {

@@ -10,7 +10,7 @@ use super::{consumers, volumes};
 use crate::api::{Allocation, ConditionType, JobStatus, JobType, Kind, Node, Reason, Standing, Wait};
 use crate::reconcile::cause::{has_cause, waiting_on};
 use crate::reconcile::draft::{Draft, as_count};
-use crate::reconcile::moments;
+use crate::reconcile::{moments, retirement};
 
 /// A task that fails this often in a row is tried on another node.
 const FAILURES_BEFORE_MOVING: u32 = 4;
@@ -103,8 +103,8 @@ fn slots<'a>(draft: &mut Draft<'a>, allocations: &mut JobAllocations<'a>) -> Vec
     let is_system = job.spec.r#type == JobType::System;
     let mut slots: Vec<_> = if is_system {
         draft.count_reads(view.count(Kind::Node));
-        let nodes =
-            view.nodes.iter().filter(|node| job.spec.selects(&node.metadata.labels) && node.expects_system_jobs());
+        let expects_one = |node: &Node| node.expects_system_jobs() || retirement::lacks_instance(draft, job, node);
+        let nodes = view.nodes.iter().filter(|node| job.spec.selects(&node.metadata.labels) && expects_one(node));
         nodes.map(|node| Vacancy { only_on: Some(node.name().clone()), ..Vacancy::default() }).collect()
     } else {
         (0..job.spec.count).map(|index| Vacancy { index, ..Vacancy::default() }).collect::<Vec<_>>()

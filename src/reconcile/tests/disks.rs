@@ -318,3 +318,15 @@ fn a_delete_that_juicefs_ignores_is_not_called_a_deletion() {
     assert!(has_event(&world, "MayRemain", "berth-old remains"), "{:?}", world.events);
     assert!(has_event(&world, "Deleted", "pvc-") && !has_event(&world, "Deleted", "berth-old"), "{:?}", world.events);
 }
+
+#[test]
+fn an_instance_that_stays_for_an_attachment_is_woken_by_its_volume() {
+    let mut world = world();
+    world.apply(Kind::Volume, "v", "plugin: disks");
+    world.apply(Kind::Job, "db", &mounting("v", false));
+    let instance = world.allocations("csi")[0].reference();
+    world.delete::<JobSpec>("csi");
+    let step = crate::reconcile::plan(&world.view, &world.facts, &instance, world.now, Default::default());
+    let volume = world.record::<VolumeSpec>("v").unwrap().reference();
+    assert!(step.topics.contains(&crate::reconcile::Topic::Record(volume)), "{:?}", step.topics);
+}

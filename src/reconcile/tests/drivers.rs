@@ -2,7 +2,9 @@
 
 use super::world::World;
 use super::{mounting, running_version};
-use crate::api::{Capability, JobSpec, Kind, Method, PROVIDER_ANNOTATION, PluginSpec, Reason, VolumeSpec};
+use crate::api::{
+    Capability, ConditionType, JobSpec, Kind, Method, NodeSpec, PROVIDER_ANNOTATION, PluginSpec, Reason, VolumeSpec,
+};
 
 fn run_driver(world: &mut World, driver: &str) {
     let tasks = format!("tasks: [{{name: p, command: [{driver}], csiPlugin: {{name: disks, type: Monolith}}}}]");
@@ -31,6 +33,21 @@ fn another_driver_gets_no_call_for_the_disks_of_the_one_before() {
 
     run_driver(&mut world, "ceph");
     assert_eq!((world.reason_of::<VolumeSpec>("v"), world.count_calls(Method::DeleteVolume)), (None, 1));
+}
+
+#[test]
+fn a_drain_under_another_driver_ends_once_the_job_is_corrected() {
+    let mut world = with_a_disk_of_ceph(&["a"]);
+    world.apply(Kind::Job, "db", &mounting("v", false));
+    run_driver(&mut world, "nfs");
+    world.edit::<NodeSpec>("a", |node| node.spec.drain = true);
+    world.pass(10);
+    assert_eq!(world.unmet::<NodeSpec>("a", ConditionType::Drained), Some(Reason::Draining));
+
+    run_driver(&mut world, "ceph");
+    world.pass(10);
+    assert_eq!(world.unmet::<NodeSpec>("a", ConditionType::Drained), None);
+    assert_eq!(world.count_calls(Method::ControllerUnpublishVolume), 1);
 }
 
 #[test]
