@@ -12,6 +12,15 @@ use rustix::io::Errno;
 pub const MAX_DEPTH: usize = 512;
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
+/// `None` where the file is not there.
+pub fn if_present<T>(result: Result<T, impl Into<io::Error>>) -> io::Result<Option<T>> {
+    match result.map_err(Into::into) {
+        Ok(value) => Ok(Some(value)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
 /// Opens `path` only to refer to it, which touches no device and needs no permission on the file itself.
 pub fn handle(path: &Path) -> io::Result<OwnedFd> {
     Ok(rustix::fs::open(path, HANDLE, Mode::empty())?)

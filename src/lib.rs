@@ -9,6 +9,7 @@
 pub mod api;
 
 mod fair_queue;
+mod redact;
 mod words;
 
 #[doc(hidden)]
@@ -31,6 +32,7 @@ mod grpc_frame;
 mod csi;
 
 mod file_tree;
+mod file_walk;
 
 #[doc(hidden)]
 pub mod workload;
@@ -56,6 +58,10 @@ mod agent;
 
 mod csi_local;
 
+mod archive;
+
+mod worker;
+
 mod why;
 
 mod check;
@@ -75,5 +81,5 @@ mod layout_tests;
 /// Runs the `berth` program with this process's arguments.
 pub fn main() -> std::process::ExitCode {
     workload::run_helper_if_asked();
-    cli::main()
+    worker::run_if_asked().unwrap_or_else(cli::main)
 }

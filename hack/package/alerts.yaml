@@ -104,6 +104,29 @@ groups:
             A good scheduled snapshot is {{ $value | humanizeDuration }} late.
             Run `berth why -n {{ $labels.namespace }} volume/{{ $labels.name }}`.
 
+      - alert: BerthBackupIsTooOld
+        expr: time() - max by (namespace, name) (berth_volume_backup_deadline_timestamp_seconds) > 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            A good scheduled backup is {{ $value | humanizeDuration }} late.
+            Run `berth why -n {{ $labels.namespace }} volume/{{ $labels.name }}`.
+
+      - alert: BerthBackupsAreFailing
+        expr: sum(max by (reason) (berth_conditions_false{kind="Volume", condition="BackedUp"})) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The last backup or verification of {{ $value }} volumes has failed. Run `berth get volumes -A`."
+
+      - alert: BerthRepositoryIsFailing
+        expr: sum(max by (reason) (berth_records_not_ready{kind="Repository"})) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} repositories cannot be listed, pruned or given the records. Run `berth get repositories`."
+
       - alert: BerthScheduledRunsAreSkipped
         expr: max(berth_conditions_false{kind="Job", condition="OnSchedule"}) > 0
         for: 5m

@@ -12,7 +12,7 @@ use super::context::Context;
 use super::decide::{CallFailure, Findings, MountStep, NodeState, VolumeCall};
 use super::inputs::Input;
 use crate::api::{
-    AllocationId, CallError, Code, ControllerCall, DiskId, Name, Reply, Request, Up, VolumeMode, landing_window,
+    AllocationId, CallError, Code, ControllerCall, DiskId, Name, Reply, Request, Span, Up, VolumeMode, landing_window,
 };
 use crate::csi::{NodeCall, NodeRequest, Plugin, Stats};
 
@@ -21,6 +21,9 @@ const MAX_CONTROLLER_CALLS: usize = 4096;
 
 /// A node call that is sent later than this after it was planned could outlast the landing window in the journal.
 const LATEST_SEND: Duration = Duration::from_secs(5);
+
+/// The grace of a landing window covers a wait in the agent that is as short as this.
+const UNCOUNTED_WAIT: Duration = Duration::from_millis(250);
 
 /// A plugin, and the id or the name of a disk or snapshot.
 type Object = (Name, Name);
@@ -75,6 +78,14 @@ impl Calls {
         );
     }
 
+    pub fn refuse_stale(&mut self, id: u64) {
+        let why = format!(
+            "the agent of node/{} has held up the call for too long, as on a slow disk",
+            self.context.config.name
+        );
+        self.answers.push_back(Up::Answer { id, result: Box::new(Err(CallError::NotSent(why))) });
+    }
+
     pub fn refuse_unreadable(&mut self, id: u64) {
         let why = format!("the agent of node/{} cannot read the call; upgrade it", self.context.config.name);
         self.answers.push_back(Up::Answer { id, result: Box::new(Err(CallError::NotSent(why))) });
@@ -108,6 +119,16 @@ impl Calls {
             debug!(node = %context.config.name, %disk, ?result, "{method}");
             context.inbox.tell(Input::VolumeCall(attachment, result)).await;
         });
+    }
+}
+
+/// The timeout of a call from the leader that has waited in this agent. The leader's landing window began when the call
+/// was sent, so the wait comes out of the timeout. A call with less than half of it left is not worth making.
+pub(super) fn time_left(timeout: Span, waited: Duration) -> Option<Span> {
+    match waited {
+        _ if waited < UNCOUNTED_WAIT => Some(timeout),
+        _ if waited > timeout.0 / 2 => None,
+        _ => Some(Span(timeout.0 - Duration::from_millis(waited.as_millis() as u64))),
     }
 }
 

@@ -79,7 +79,7 @@ impl Checker {
             let (port, path) = match (&check.tcp, &check.http) {
                 (Some(port), _) => (port, None),
                 (None, Some(http)) => (&http.port, Some(http.path.as_deref().unwrap_or("/"))),
-                (None, None) => return self.command(&check.command).await,
+                (None, None) => return run_command(&self.context, &self.id, &check.command).await,
             };
             let port = port.resolve(&self.spec.ports).ok_or_else(|| format!("the task has no port named {port}"))?;
             let address = self.context.parts.runtime.check_address(&self.id, port).await;
@@ -87,16 +87,17 @@ impl Checker {
         };
         timeout(limit.0, attempt).await.unwrap_or_else(|_| Err(format!("no answer within {limit}")))
     }
+}
 
-    async fn command(&self, command: &[String]) -> Result<(), String> {
-        let request = ExecRequest { command: command.to_vec(), ..ExecRequest::default() };
-        let mut exec = self.context.parts.runtime.exec(&self.id, request).await.map_err(|error| error.to_string())?;
-        // The command's output is not quoted, because it may show the task's secrets to anyone who can read a status.
-        while let Some(Ok(_)) = exec.output.next().await {}
-        match exec.control.wait().await.map_err(|error| error.to_string())? {
-            0 => Ok(()),
-            code => Err(format!("the command exited with code {code}")),
-        }
+/// Succeeds if the command, run inside the task, exits with 0. Dropping the future kills it.
+pub(super) async fn run_command(context: &Context, id: &TaskId, command: &[String]) -> Result<(), String> {
+    let request = ExecRequest { command: command.to_vec(), ..ExecRequest::default() };
+    let mut exec = context.parts.runtime.exec(id, request).await.map_err(|error| error.to_string())?;
+    // The command's output is not quoted, because it may show the task's secrets to anyone who can read a status.
+    while let Some(Ok(_)) = exec.output.next().await {}
+    match exec.control.wait().await.map_err(|error| error.to_string())? {
+        0 => Ok(()),
+        code => Err(format!("the command exited with code {code}")),
     }
 }
 

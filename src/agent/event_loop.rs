@@ -9,16 +9,16 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{error, info, warn};
 
-use super::calls::Calls;
+use super::calls::{self, Calls};
 use super::clock::SteadyClock;
 use super::context::{Config, Context, Parts, Shared};
-use super::decide::{Action, CallFailure, Entry, NodeState, TaskNews};
+use super::decide::{Action, CallFailure, Entry, Hook, NodeState, TaskNews};
 use super::inputs::{Inbox, Input};
 use super::journal::{self, Journal, JournalError};
 use super::names::Directory;
 use super::resolver::Resolver;
 use super::tasks::{STRAY_RETRY, Tasks};
-use super::{disk_watch, mount_watch, tunnel, uplink};
+use super::{disk_watch, hooks, mount_watch, tunnel, uplink};
 use crate::api::{self, Down, EventType, Hello, Machine, Term, Up};
 use crate::workload::{Drivers, TaskId};
 
@@ -271,22 +271,27 @@ impl EventLoop {
                     self.node.wind_down();
                 }
             }
-            Input::Down(Down::Orders(mut orders)) => {
+            Input::Down(Down::Orders(mut orders), _) => {
                 self.directory.learn(std::mem::take(&mut orders.endpoints), orders.complete);
                 self.node.obey(*orders);
                 self.remove_strays();
             }
-            Input::Down(Down::Call { id, call }) => {
+            Input::Down(Down::Call { id, mut call }, arrived) => {
+                match calls::time_left(call.timeout, arrived.elapsed()) {
+                    Some(left) => call.timeout = left,
+                    None => return self.calls.refuse_stale(id),
+                }
                 let plugin = self.node.controller_instance(call.instance).cloned();
                 let instance = plugin.zip(self.tasks.connection(call.instance));
                 self.calls.call_controller(&mut self.jobs, &mut self.node, id, *call, instance);
             }
-            Input::Down(Down::UnreadableCall { id }) => self.calls.refuse_unreadable(id),
-            Input::Down(Down::Tunnel { id, request }) => {
+            Input::Down(Down::UnreadableCall { id }, _) => self.calls.refuse_unreadable(id),
+            Input::Down(Down::Tunnel { id, request }, _) => {
                 self.tunnels.open(&mut self.jobs, id, self.node.order(request.allocation), *request);
             }
             Input::Down(
                 Down::Welcome { .. } | Down::Refused(_) | Down::StandDown(_) | Down::Heartbeat | Down::Controllers(_),
+                _,
             ) => {}
             Input::Task(task, news) => self.node.observe_task(task, news, now),
             Input::PullProgress(uid, message) => {
@@ -294,6 +299,7 @@ impl EventLoop {
                     self.event(allocation, EventType::Normal, api::PULLING, message);
                 }
             }
+            Input::Hook(uid, result) => self.node.observe_hook(uid, result),
             Input::VolumeCall(attachment, result) => self.node.observe_call(attachment, result, now),
             Input::ControllerCall(ticket, result) => self.calls.answer(&mut self.node, ticket, result),
             Input::MountsToCheck(reply) => drop(reply.send(self.node.mounts_to_check())),
@@ -394,6 +400,12 @@ impl EventLoop {
             (Action::Start { task, .. }, Some(fault)) => self.node.observe_task(task, TaskNews::Failed(fault), now),
             (Action::Call(call), Some(fault)) => {
                 self.node.observe_call(call.attachment, Err(CallFailure::Host(fault)), now)
+            }
+            (Action::Hook(uid, Hook::Before(_)), Some(fault)) => self.node.observe_hook(uid, Err(fault)),
+            (Action::Hook(uid, hook), _) => {
+                if let Some(order) = self.node.order(uid) {
+                    hooks::run(&self.context, jobs, uid, order, hook);
+                }
             }
             (Action::Start { task, attachments }, None) => self.tasks.start(jobs, &self.node, task, &attachments),
             (Action::Call(call), None) => self.calls.call_node(jobs, self.tasks.connection(call.instance), *call),

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -10,6 +10,17 @@ use async_trait::async_trait;
 use super::decide::MountCheck;
 use super::resolver::Resolver;
 use crate::workload::Dns;
+
+/// The running `berth`, as a worker needs it.
+#[derive(Default)]
+pub struct OwnProgram {
+    pub path: PathBuf,
+    /// Absent if it is linked statically.
+    pub loader: Option<PathBuf>,
+    pub library_folders: Vec<PathBuf>,
+    /// The agent's `PATH`, on which restic and rsync are looked for.
+    pub search_path: Option<String>,
+}
 
 #[async_trait]
 pub trait Host: Send + Sync {
@@ -20,6 +31,10 @@ pub trait Host: Send + Sync {
     /// much of a wait has passed, and begins it again.
     fn uptime(&self) -> Option<Duration> {
         None
+    }
+
+    fn own_program(&self) -> io::Result<OwnProgram> {
+        Ok(OwnProgram::default())
     }
 
     /// Returns no bytes if there is no journal yet.

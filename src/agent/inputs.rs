@@ -13,12 +13,14 @@ pub(super) enum Input {
         up: mpsc::Sender<Up>,
         verdict: oneshot::Sender<Result<(), String>>,
     },
-    Down(Down),
+    /// A message of the leader, and when it arrived.
+    Down(Down, tokio::time::Instant),
     Unlinked,
     /// The leader says that another machine is this node.
     StandDown,
     Task(TaskRef, TaskNews),
     PullProgress(AllocationId, String),
+    Hook(AllocationId, Result<(), String>),
     VolumeCall(AttachmentId, Result<Findings, CallFailure>),
     ControllerCall(u64, Result<Reply, CallError>),
     MountsToCheck(oneshot::Sender<Vec<Target>>),

@@ -10,10 +10,10 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::context::Context;
 use super::decide::{Health, TaskNews, TaskRef};
 use super::inputs::Input;
-use super::redact::Redactor;
 use super::redacted_plugin::{PluginSecrets, RedactedPlugin};
 use crate::api::{AllocationOrder, CallError, PluginSpec, PluginType, StorageNodeId, backoff};
 use crate::csi::{Connection, Plugin};
+use crate::redact::Redactor;
 
 /// An instance that is not healthy is asked again soon, whatever its `probeInterval`.
 const FIRST_RETRY: Duration = Duration::from_millis(10);

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
-use super::redact::Redactor;
 use crate::api::{CallError, ControllerCall, Fingerprint, MountFlags, PluginType, Reply, SecretData, Span};
 use crate::csi::{NodeCall, Plugin, Stats};
+use crate::redact::Redactor;
 
 pub(super) struct RedactedPlugin {
     pub plugin: Arc<dyn Plugin>,

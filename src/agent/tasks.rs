@@ -13,7 +13,7 @@ use super::checks;
 use super::context::Context;
 use super::decide::{Exit, MountCheck, NodeState, Seen, TaskNews, TaskRef};
 use super::inputs::Input;
-use super::launch::{Blueprint, LaunchSecrets};
+use super::launch::{Blueprint, LaunchSecrets, worker};
 use super::layout::task_id;
 use super::monitor::{self, Instance};
 use crate::api::{AllocationId, AttachmentId, Name, Size, Task, Timestamp};
@@ -134,9 +134,11 @@ impl Tasks {
         let is_plugin = blueprint.task.csi_plugin.is_some();
         let secrets = launch.as_ref().map(|launch| LaunchSecrets::of(blueprint.task, launch)).unwrap_or_default();
         let mount = |(volume, attachment): (&Name, &AttachmentId)| {
-            Some((volume.clone(), node.visible_mount(*attachment, task.allocation)?))
+            let published_for = blueprint.order.spec.borrowed().map_or(task.allocation, |borrowed| borrowed.from);
+            Some((volume.clone(), node.visible_mount(*attachment, published_for)?))
         };
         let mounts: Vec<_> = attachments.iter().filter_map(mount).collect();
+        let (key, work) = (blueprint.order.key.clone(), blueprint.order.spec.work.clone());
         self.spawn(jobs, task, |context| async move {
             let mut launch = launch?;
             let host = &context.parts.host;
@@ -162,6 +164,12 @@ impl Tasks {
                     // Not every driver clears away the socket of its last run.
                     host.remove(&context.config.layout.socket(task.allocation)).await.map_err(failed)?;
                 }
+            }
+            if let Some(work) = work {
+                let own = host
+                    .own_program()
+                    .map_err(|error| workload::Error::Failed(format!("cannot find this program: {error}")))?;
+                worker::equip(&mut launch, &work, context.parts.dialer.pass(key, task.allocation), &own)?;
             }
             if launch.image.is_some() {
                 launch.container.dns = host.container_dns(&namespace, launch.container.host_network).await;

@@ -74,10 +74,18 @@ async fn open(context: &Context) -> Result<(Link, Duration), String> {
 }
 
 async fn listen(context: &Context, mut down: mpsc::Receiver<Down>, heartbeat: Duration) -> &'static str {
+    // While the inbox is full, what is behind it on the link has been waiting too.
+    let mut backed_up_since = None;
     loop {
+        backed_up_since.take_if(|_| down.is_empty());
         match timeout(heartbeat * 2, down.recv()).await {
             Ok(Some(Down::Heartbeat)) => {}
-            Ok(Some(message)) => context.inbox.tell(Input::Down(message)).await,
+            Ok(Some(message)) => {
+                if context.inbox.0.capacity() == 0 {
+                    backed_up_since.get_or_insert_with(Instant::now);
+                }
+                context.inbox.tell(Input::Down(message, backed_up_since.unwrap_or_else(Instant::now))).await;
+            }
             Ok(None) => return "the link closed",
             Err(_) => return "it fell silent",
         }

@@ -4,8 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Allocation, AllocationId, Conditions, CsiPlugin, Fingerprint, JobType, Mount, Name, PluginHealth, Port, Tasks,
-    Timestamp, is_default, plugin_of, shown_by_name,
+    Allocation, AllocationId, Borrowed, Conditions, CsiPlugin, Fingerprint, JobType, Mount, Name, Pause, PluginHealth,
+    Port, Tasks, Timestamp, Work, WorkReport, is_default, plugin_of, shown_by_name,
 };
 
 /// One set of a Job's tasks on one node. Berth creates it, and replaces it if you delete it.
@@ -26,6 +26,10 @@ pub struct AllocationSpec {
     /// Every volume that the tasks mount, once.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub volumes: Vec<VolumeUse>,
+    /// Makes it a worker of a Transfer, Backup, Repository or Volume, which then owns it in place of a Job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<super::Opaque>")]
+    pub work: Option<Box<Work>>,
 }
 
 impl AllocationSpec {
@@ -37,9 +41,13 @@ impl AllocationSpec {
         self.volumes.iter().find(|used| used.name == name)
     }
 
-    /// Whether it neither mounts a volume nor runs a plugin, so that it can do no harm to any disk.
+    pub fn borrowed(&self) -> Option<&Borrowed> {
+        self.work.as_ref()?.borrowed.as_ref()
+    }
+
+    /// Whether it mounts no volume and is neither a plugin nor a worker, so that it can do no harm to any data.
     pub fn is_free_of_storage(&self) -> bool {
-        self.volumes.is_empty() && self.plugin().is_none()
+        self.volumes.is_empty() && self.plugin().is_none() && self.work.is_none()
     }
 
     /// The volume behind one of the tasks' mounts.
@@ -89,6 +97,13 @@ pub struct AllocationStatus {
     /// The node's plugin keeps failing to mount one of its volumes, so another node may do better.
     #[serde(skip_serializing_if = "is_default")]
     pub mount_refused: bool,
+    /// The latest pause for a snapshot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pause: Option<Box<Pause>>,
+    /// What a worker has reported.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<super::Opaque>")]
+    pub work: Option<Box<WorkReport>>,
     pub conditions: Conditions,
 }
 
@@ -155,6 +170,11 @@ impl Allocation {
     /// Neither told to stop nor finished.
     pub fn is_wanted(&self) -> bool {
         !self.is_deleting() && !self.status.phase.is_finished()
+    }
+
+    /// The number of the pause that its node is to keep.
+    pub fn wanted_pause(&self) -> Option<u64> {
+        self.status.pause.as_ref().filter(|pause| !pause.released).map(|pause| pause.number)
     }
 
     /// A plugin instance that answers its probes, retiring or not.

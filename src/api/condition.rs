@@ -32,10 +32,14 @@ pub enum ConditionType {
     VolumesKept,
     /// Volume: its disk has the `mutableParameters` asked for. Present only while it does not.
     Modified,
+    /// Volume: its scheduled backups succeed, and so do their verifications. Present only while that is not so.
+    BackedUp,
+    /// Snapshot and Backup: the tasks that have `quiesce` were paused for it. Present only if they were not.
+    Consistent,
 }
 
 impl ConditionType {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 14] = [
         Self::Ready,
         Self::Drained,
         Self::Updated,
@@ -48,6 +52,8 @@ impl ConditionType {
         Self::OnSchedule,
         Self::VolumesKept,
         Self::Modified,
+        Self::BackedUp,
+        Self::Consistent,
     ];
 
     /// Whether a record lists this condition only while it is false, so that a missing one counts as true.
@@ -264,6 +270,32 @@ reasons! {
     VolumeBeingDeleted => StillNeeded,
     /// Replacing a plugin instance restarts the tasks that use it, and their job cannot spare them yet.
     WaitingForConsumers => RollingOut,
+    /// A worker is copying, uploading or restoring data, or its temporary volumes are being made or removed.
+    Working => CallInProgress,
+    /// A Transfer holds back the volume's users until it has switched disks, or waits for its turn to do so.
+    Transferring => VolumeNotReady,
+    /// The Repository does not exist, has not been opened yet, or is being listed or pruned.
+    RepositoryNotReady => SourceNotReady,
+    /// restic cannot reach the repository, may not enter it, or finds none there.
+    RepositoryUnreachable => CallFailed,
+    /// Something other than this cluster has locked the repository.
+    RepositoryLocked => CallFailed,
+    /// The Secret has no password that opens the repository.
+    WrongPassword => Refused,
+    /// restic or rsync is not installed where it is needed.
+    ProgramMissing => StartFailed,
+    /// The new disk or the repository has too little space for the data.
+    NoSpace => Refused,
+    /// The backup is missing from its repository, or its data is not what was stored.
+    BackupDamaged => Refused,
+    /// A worker has failed for a cause that its message gives.
+    WorkFailed => CallFailed,
+    /// A scheduled backup was still being taken at the next scheduled time.
+    BackupsOverdue => SnapshotPending,
+    /// Tasks are running their `quiesce` commands around the snapshot.
+    Pausing => CallInProgress,
+    /// A task's `quiesce.before` has failed, or its pause ended before the snapshot was taken.
+    NotPaused => CallFailed,
 }
 
 impl Reason {
@@ -278,7 +310,18 @@ impl Reason {
                 | Self::Mounting
                 | Self::Starting
                 | Self::Stopping
+                | Self::Pausing
         )
+    }
+
+    /// Whether a worker has ended for this cause.
+    pub fn is_failure_of_work(self) -> bool {
+        self.is_about_repository()
+            || matches!(self, Self::ProgramMissing | Self::NoSpace | Self::BackupDamaged | Self::WorkFailed)
+    }
+
+    pub fn is_about_repository(self) -> bool {
+        matches!(self, Self::RepositoryUnreachable | Self::RepositoryLocked | Self::WrongPassword)
     }
 
     /// Whether something was tried and failed.

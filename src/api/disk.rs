@@ -75,7 +75,7 @@ impl Volume {
     }
 
     pub fn can_be_copied(&self) -> bool {
-        matches!(self.disk_state(), DiskState::Present(_))
+        matches!(self.disk_state(), DiskState::Present(_)) && !self.is_unrestored()
     }
 
     /// From where the disk can be reached, or may be made.

@@ -43,6 +43,10 @@ features! {
     MutableParameters,
     /// Reads a Plugin's `timeouts.create`.
     CreateTimeout,
+    /// Reads Transfers, Backups, Repositories, and a Volume's `backups` and `source.backup`. As an agent, runs workers.
+    Workers,
+    /// Reads a task's `quiesce`. As an agent, runs its commands.
+    Quiesce,
 }
 
 super::shown_by_name!(Feature);
@@ -126,6 +130,11 @@ impl Need {
             let action = format!("fencing {}, which still sends heartbeats,", new.reference());
             needs.push(Self { feature: Feature::LiveFence, action });
         }
+        let is_of_workers = matches!(new.kind(), Kind::Transfer | Kind::Backup | Kind::Repository)
+            || matches!(new, Object::Allocation(allocation) if allocation.is_worker());
+        if old.is_none() && is_of_workers {
+            needs.push(Self { feature: Feature::Workers, action: new.reference().to_string() });
+        }
         let used_before = old.map(fields_of_later_releases).unwrap_or_default();
         for (feature, field) in fields_of_later_releases(new) {
             if !used_before.contains(&(feature, field)) {
@@ -181,6 +190,15 @@ fn fields_of_later_releases(object: &Object) -> Vec<(Feature, &'static str)> {
     }
     if matches!(object, Object::Plugin(plugin) if plugin.spec.timeouts.create.is_some()) {
         fields.push((Feature::CreateTimeout, "timeouts.create"));
+    }
+    if volumes.iter().any(|volume| volume.backups.is_some()) {
+        fields.push((Feature::Workers, "backups"));
+    }
+    if volumes.iter().any(|volume| volume.source.as_ref().is_some_and(|source| source.backup.is_some())) {
+        fields.push((Feature::Workers, "source.backup"));
+    }
+    if matches!(object, Object::Job(job) if job.spec.tasks.iter().any(|task| task.quiesce.is_some())) {
+        fields.push((Feature::Quiesce, "quiesce"));
     }
     fields
 }

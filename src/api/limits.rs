@@ -46,6 +46,16 @@ pub const LABELS: usize = 128;
 /// Finalizers, and owner references.
 pub const REFERENCES: usize = 32;
 pub const SNAPSHOTS_KEPT: u32 = 1000;
+/// Each rule of a backup schedule's `keep`.
+pub const BACKUPS_KEPT: u32 = 1000;
+/// The backups that one round of a Repository's upkeep lists. More rounds follow.
+pub const BACKUPS_PER_LISTING: usize = 250;
+/// The Backups that a listing makes of one Repository.
+pub const BACKUPS_PER_REPOSITORY: usize = 50_000;
+/// The backups that one node uploads at once.
+pub const UPLOADS_PER_NODE: usize = 2;
+/// A worker's report, as JSON.
+pub const REPORT_BYTES: usize = 384 << 10;
 pub const CONCURRENT_CALLS: u32 = 1024;
 
 /// CSI's limit on a string.

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AllocationId, AllocationPhase, AllocationSpec, AttachmentId, AttachmentPhase, AttachmentSpec, CallError, Claim,
-    ControllerCall, EventType, Features, Key, Labels, Machine, MountFlags, Name, PluginHealth, PluginSpec, Reason,
-    Reply, SecretData, Sensitive, Size, Span, Strings, TaskStatus, Term, Uid, Usage, Wait, is_default,
+    ControllerCall, EventType, Features, Key, Labels, Machine, MountFlags, Name, PauseReport, PluginHealth, PluginSpec,
+    Reason, Reply, SecretData, Sensitive, Size, Span, Strings, TaskStatus, Term, Uid, Usage, Wait, is_default,
 };
 
 /// The agent's first message.
@@ -162,6 +162,9 @@ pub struct AllocationOrder {
     /// Those of the tasks' Secrets that exist. Never written to the journal.
     #[serde(default, skip_serializing_if = "is_default")]
     pub secrets: BTreeMap<Name, SecretData>,
+    /// Run the tasks' `quiesce.before`, once for each number. Their `after` follows when this changes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pause: Option<u64>,
 }
 
 /// An Attachment, as its node needs it.
@@ -223,6 +226,8 @@ pub struct AllocationReport {
     /// The node's plugin keeps failing to mount one of its volumes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub mount_refused: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pause: Option<Box<PauseReport>>,
 }
 
 /// Sent only for volumes that the node has an order for: when there is something to say, and once on each link for a

@@ -31,6 +31,8 @@ pub const PROVIDER_ANNOTATION: &str = "berth.dev/provider";
 /// Set by Berth on a Volume whose folder holds the retained data of another Volume. Berth does not delete the disk of
 /// such a Volume.
 pub const SHARED_FOLDER_ANNOTATION: &str = "berth.dev/shares-folder-with";
+/// Set by Berth on the Volume that keeps the old disk after a Transfer: the Volume that had the disk.
+pub const PREVIOUS_DISK_ANNOTATION: &str = "berth.dev/previous-disk-of";
 /// The manifest as it was last applied, under kubectl's name, so that `berth apply` and `kubectl apply` can alternate.
 pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 /// On every Node: its name, so that a `nodeSelector` can choose one node.
@@ -39,7 +41,7 @@ pub const NODE_LABEL: &str = "berth.dev/node";
 pub const JOB_LABEL: &str = "berth.dev/job";
 /// On template Volumes: the template's name.
 pub const TEMPLATE_LABEL: &str = "berth.dev/template";
-/// On scheduled Snapshots: the uid of the Volume whose schedule took them.
+/// On scheduled Snapshots and Backups: the uid of the Volume whose schedule took them.
 pub const SCHEDULE_LABEL: &str = "berth.dev/schedule";
 
 /// Distinguishes a record from every other that had or will have its name. Spelled as a UUID.

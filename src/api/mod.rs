@@ -6,6 +6,7 @@ mod access;
 mod allocation;
 mod attachment;
 mod attempts;
+mod backup;
 mod call;
 mod cluster;
 mod condition;
@@ -23,9 +24,11 @@ mod meta;
 mod method;
 mod naming;
 mod node;
+mod pause;
 mod plugin;
 mod quantity;
 mod record;
+mod repository;
 mod retained;
 mod schedule;
 pub mod schema;
@@ -34,16 +37,20 @@ pub mod selector;
 mod shared;
 mod snapshot;
 mod stand_in;
+
 mod task;
 mod time;
+mod transfer;
 mod txn;
 mod validate;
 mod volume;
+mod work;
 
 pub use access::{Access, AccessMode, CsiAccessMode, Limit};
 pub use allocation::{AllocationPhase, AllocationSpec, AllocationStatus, TaskState, TaskStatus, VolumeUse};
 pub use attachment::{AttachmentPhase, AttachmentSpec, AttachmentStatus, Claim, OwedUndo};
 pub use attempts::{Attempts, LastCall, LastError, Retry};
+pub use backup::{BackupMethod, BackupOrigin, BackupPhase, BackupSchedule, BackupSpec, BackupStatus, Keep};
 pub use call::{CallError, Code, ControllerCall, Creation, Reply, Request, Shape, landing_window};
 pub use cluster::{EpochSpec, Role, Term, TokenSpec};
 pub use condition::{Condition, ConditionStatus, ConditionType, Conditions, Reason, Wait};
@@ -64,37 +71,48 @@ pub use message::{
 };
 pub use meta::{
     ABANDON_ANNOTATION, EXTRA_METADATA_ANNOTATION, FINALIZER, JOB_LABEL, Key, LAST_APPLIED, Labels, Metadata,
-    NODE_LABEL, Name, OwnerReference, PROVIDER_ANNOTATION, Ref, Revision, SCHEDULE_LABEL, SHARED_FOLDER_ANNOTATION,
-    SKIP_VALIDATION_ANNOTATION, TEMPLATE_LABEL, UNDELETE_ANNOTATION, Uid,
+    NODE_LABEL, Name, OwnerReference, PREVIOUS_DISK_ANNOTATION, PROVIDER_ANNOTATION, Ref, Revision, SCHEDULE_LABEL,
+    SHARED_FOLDER_ANNOTATION, SKIP_VALIDATION_ANNOTATION, TEMPLATE_LABEL, UNDELETE_ANNOTATION, Uid,
 };
 pub use method::{CsiMethod, Effect, Method, NodeMethod, Proof, Row};
 pub use node::{Machine, NodePlugin, NodeSpec, NodeStatus, Standing};
+pub use pause::{Pause, PauseReport, PauseShare, Quiesce};
 pub use plugin::{
     Capability, Fingerprint, LaterCapability, OnNodeLoss, PluginHealth, PluginKnowledge, PluginSpec, PluginStatus,
-    Pool, Service, SnapshotDefaults, StorageNode, Timeouts, Topology, VolumeDefaults, overlap, reaches,
+    Pool, SNAPSHOT_COST_KEY, Service, SnapshotDefaults, StorageNode, Timeouts, Topology, VolumeDefaults, overlap,
+    reaches,
 };
 pub use quantity::{Cpu, Size};
 pub use record::{
-    Allocation, Attachment, Epoch, Event, Job, JobVersion, Kind, Node, Object, PlainStatus, Plugin, Record, Secret,
-    Snapshot, Spec, Status, Token, Volume,
+    Allocation, Attachment, Backup, Epoch, Event, Job, JobVersion, Kind, Node, Object, PlainStatus, Plugin, Record,
+    Repository, Secret, Snapshot, Spec, Status, Token, Transfer, Volume,
 };
+pub use repository::{RecordsSchedule, RepositorySpec, RepositoryStatus, folder_of_url};
 pub use retained::{RETAINED_LABEL, Retained};
 pub use schedule::{Schedule, ScheduleError, next_occurrence};
 pub use secret::{MountFlags, REDACTED, SecretData, SecretSpec, Sensitive};
 pub use shared::Shared;
 pub use snapshot::{SnapshotOrigin, SnapshotSpec, SnapshotStatus};
+
 pub use task::{
     Check, ConfigFile, CsiPlugin, Driver, HostMount, HttpCheck, Mount, Network, PluginType, Port, PortRef, Propagation,
     Protocol, PullPolicy, Resources, SecretKey, Task, plugin_of,
 };
 pub use time::{Span, Timestamp, backoff};
+pub use transfer::{TransferPhase, TransferSource, TransferSpec, TransferStatus, TransferTarget, Turn};
 pub use txn::{Change, Txn, Write};
 pub use validate::{
     FORCE_DRAIN_ANNOTATION, FieldError, check_label, check_lowered_capacity, check_name, movable_volumes, parse,
     parse_with_status, validate, validate_template_update, validate_update, warnings, why_stranded,
 };
 pub use volume::{
-    CreateOn, LateDetach, Reclaim, SnapshotSchedule, Usage, VolumeMode, VolumeSource, VolumeSpec, VolumeStatus,
+    BackupTimes, CreateOn, LateDetach, Reclaim, SnapshotSchedule, Usage, VolumeMode, VolumeSource, VolumeSpec,
+    VolumeStatus,
+};
+
+pub use work::{
+    Assignment, BackupLabel, Borrowed, RepositoryAccess, StoredBackup, Upkeep, Upload, WORK_VARIABLE, WORKER_MOUNT,
+    WORKER_TASK, Work, WorkReport, WorkerRole,
 };
 
 pub const GROUP: &str = "berth.dev";
@@ -103,6 +121,9 @@ pub const DEFAULT_NAMESPACE: &str = "default";
 
 /// A map of strings, as CSI's parameters and contexts are.
 pub type Strings = std::collections::BTreeMap<String, String>;
+
+/// Stands in the schema for a field that only Berth writes and reads.
+type Opaque = std::collections::BTreeMap<String, serde_json::Value>;
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
@@ -190,4 +211,10 @@ pub fn digest(value: &impl serde::Serialize) -> u128 {
 /// The first `length` hex digits of [`digest`].
 pub fn short_digest(value: &impl serde::Serialize, length: usize) -> Name {
     format!("{:032x}", digest(value)).chars().take(length).collect()
+}
+
+/// `stem-suffix`, with the stem cut short if the whole would be too long for a name.
+pub fn fitted(stem: &str, suffix: &str) -> Name {
+    let stem: String = stem.chars().take(240usize.saturating_sub(suffix.len())).collect();
+    smol_str::format_smolstr!("{}-{suffix}", stem.trim_end_matches(['-', '.']))
 }

@@ -11,6 +11,7 @@ impl Kind {
             Self::Snapshot => &["snap", "snaps"],
             Self::Node => &["no"],
             Self::Event => &["ev"],
+            Self::Repository => &["repo", "repos"],
             _ => &[],
         }
     }

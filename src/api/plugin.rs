@@ -321,7 +321,13 @@ pub struct Fingerprint {
     /// Present for an instance with a node service.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<StorageNode>,
+    /// What the driver wants known before snapshots are scheduled, such as that each stops the volume's writers.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub snapshot_cost: String,
 }
+
+/// The key of [`Fingerprint::snapshot_cost`] in the manifest that GetPluginInfo returns.
+pub const SNAPSHOT_COST_KEY: &str = "berth.dev/snapshot-cost";
 
 /// A node as the storage knows it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -9,10 +9,11 @@ use serde::ser::SerializeStruct;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    API_VERSION, AllocationSpec, AllocationStatus, AttachmentSpec, AttachmentStatus, Attempts, ConditionType,
-    Conditions, EpochSpec, EventSpec, JobSpec, JobStatus, JobVersionSpec, Key, Metadata, Name, NodeSpec, NodeStatus,
-    PluginSpec, PluginStatus, Ref, SecretSpec, SnapshotSpec, SnapshotStatus, Timestamp, TokenSpec, Uid, VolumeSpec,
-    VolumeStatus, is_default, shown_by_name,
+    API_VERSION, AllocationSpec, AllocationStatus, AttachmentSpec, AttachmentStatus, Attempts, BackupSpec,
+    BackupStatus, ConditionType, Conditions, EpochSpec, EventSpec, JobSpec, JobStatus, JobVersionSpec, Key, Metadata,
+    Name, NodeSpec, NodeStatus, PluginSpec, PluginStatus, Ref, RepositorySpec, RepositoryStatus, SecretSpec,
+    SnapshotSpec, SnapshotStatus, Timestamp, TokenSpec, TransferSpec, TransferStatus, Uid, VolumeSpec, VolumeStatus,
+    is_default, shown_by_name,
 };
 
 /// A kind's `spec`, which stands for the kind in generic code.
@@ -132,7 +133,10 @@ statuses!(
     VolumeStatus,
     AttachmentStatus,
     SnapshotStatus,
-    NodeStatus
+    NodeStatus,
+    TransferStatus,
+    BackupStatus,
+    RepositoryStatus
 );
 
 macro_rules! kinds {
@@ -242,6 +246,9 @@ kinds! {
     Event(EventSpec, PlainStatus) "event" "events" namespaced: true;
     Token(TokenSpec, PlainStatus) "token" "tokens" namespaced: false;
     Epoch(EpochSpec, PlainStatus) "epoch" "epochs" namespaced: false;
+    Transfer(TransferSpec, TransferStatus) "transfer" "transfers" namespaced: true;
+    Backup(BackupSpec, BackupStatus) "backup" "backups" namespaced: true;
+    Repository(RepositorySpec, RepositoryStatus) "repository" "repositories" namespaced: false;
 }
 
 shown_by_name!(Kind);
@@ -263,6 +270,9 @@ impl Kind {
                 | Self::Snapshot
                 | Self::Secret
                 | Self::Node
+                | Self::Transfer
+                | Self::Backup
+                | Self::Repository
         )
     }
 }

@@ -31,6 +31,7 @@ impl Retained {
             reclaim: Reclaim::Retain,
             create_on: None,
             source: None,
+            backups: None,
             secret: volume.spec.secret.clone().or(defaults.secret),
             node_secret: volume.node_secret().map(|secret| secret.to_string().into()),
             fs_type: volume.fs_type().filter(|_| volume.spec.mode == super::VolumeMode::Filesystem),

@@ -7,12 +7,23 @@ use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
 
 use super::{
-    API_VERSION, AllocationSpec, AttachmentSpec, EpochSpec, EventSpec, GROUP, JobSpec, JobVersionSpec, Kind, Metadata,
-    NodeSpec, PluginSpec, PullPolicy, SecretSpec, SnapshotSpec, Spec, TokenSpec, VolumeSpec,
+    API_VERSION, AllocationSpec, AttachmentSpec, BackupSpec, EpochSpec, EventSpec, GROUP, JobSpec, JobVersionSpec,
+    Kind, Metadata, NodeSpec, PluginSpec, PullPolicy, RepositorySpec, SecretSpec, SnapshotSpec, Spec, TokenSpec,
+    TransferSpec, VolumeSpec,
 };
 
 /// The kinds that people write manifests for.
-pub const WRITTEN: [Kind; 6] = [Kind::Job, Kind::Plugin, Kind::Volume, Kind::Snapshot, Kind::Secret, Kind::Node];
+pub const WRITTEN: [Kind; 9] = [
+    Kind::Job,
+    Kind::Plugin,
+    Kind::Volume,
+    Kind::Snapshot,
+    Kind::Transfer,
+    Kind::Backup,
+    Kind::Repository,
+    Kind::Secret,
+    Kind::Node,
+];
 
 /// A whole record of `kind`. Everything is inline, and each node has at most one `type`, as kubectl needs.
 pub fn of(kind: Kind) -> &'static Value {
@@ -30,6 +41,9 @@ pub fn of(kind: Kind) -> &'static Value {
         Kind::Event => record::<EventSpec>(),
         Kind::Token => record::<TokenSpec>(),
         Kind::Epoch => record::<EpochSpec>(),
+        Kind::Transfer => record::<TransferSpec>(),
+        Kind::Backup => record::<BackupSpec>(),
+        Kind::Repository => record::<RepositorySpec>(),
     })
 }
 

@@ -4,7 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Attempts, Conditions, DiskId, Key, Method, Name, Reclaim, Size, Snapshot, SnapshotId, Strings, Topology, is_default,
+    Attempts, Conditions, DiskId, Key, Method, Name, PauseShare, Reclaim, Size, Snapshot, SnapshotId, Strings,
+    Topology, is_default,
 };
 use crate::api::SnapshotDefaults;
 
@@ -47,6 +48,12 @@ pub struct SnapshotStatus {
     /// An attempt that was given up may have left a snapshot in the storage.
     #[serde(skip_serializing_if = "is_default")]
     pub may_remain: bool,
+    /// Whether the tasks that have `quiesce` were paused when it was taken. Absent if no such task was running.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub consistent: Option<bool>,
+    /// The pauses that it takes part in, until it is known whether they have held.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub pauses: Vec<PauseShare>,
     #[serde(flatten)]
     pub call: Attempts,
     pub conditions: Conditions,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Cpu, Name, Size, Span, Strings, is_default, shown_by_name, spelled_as_text};
+use super::{Cpu, Name, Quiesce, Size, Span, Strings, is_default, shown_by_name, spelled_as_text};
 
 /// A container if it has an `image`, otherwise a process on the host.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -58,6 +58,9 @@ pub struct Task {
     /// The task is restarted when this fails.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub liveness: Option<Check>,
+    /// Commands that run around each snapshot of the task's volumes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quiesce: Option<Quiesce>,
     /// Files written before the task starts.
     #[serde(default, skip_serializing_if = "is_default")]
     pub files: Vec<ConfigFile>,
@@ -120,7 +123,7 @@ impl Task {
         self.mounts.iter().map(|mount| &mount.path).chain(files).chain(of_host).chain(&self.tmpfs)
     }
 
-    /// The Secrets that the task reads, all in its own namespace.
+    /// The Secrets that the task reads. Only a worker can name one in another namespace.
     pub fn secrets(&self) -> impl Iterator<Item = &Name> {
         let in_env = self.secret_env.values().map(|source| &source.secret);
         in_env.chain(self.files.iter().filter_map(|file| file.secret.as_ref())).chain(&self.pull_secret)

@@ -4,8 +4,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AccessMode, Attempts, Conditions, Creation, Deadline, DiskId, Key, MountFlags, Name, Size, Strings, Timer,
-    Timestamp, Topology, Volume, VolumeDefaults, is_default, shown_by_name,
+    AccessMode, Attempts, BackupMethod, BackupSchedule, Conditions, Creation, Deadline, DiskId, Key, Kind, MountFlags,
+    Name, OwnerReference, Size, Strings, Timer, Timestamp, Topology, Turn, Volume, VolumeDefaults, is_default,
+    shown_by_name,
 };
 
 /// A disk, which Berth creates or adopts.
@@ -45,6 +46,9 @@ pub struct VolumeSpec {
     /// Take snapshots on a schedule.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub snapshots: Option<Box<SnapshotSchedule>>,
+    /// Take backups on a schedule.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backups: Option<Box<BackupSchedule>>,
     /// The file system, such as `ext4`. The default is the plugin's choice.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fs_type: Option<Name>,
@@ -68,6 +72,13 @@ pub struct VolumeSpec {
     /// `uid:gid`, given to the volume's root folder when it is mounted. Never recursive.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub owner: Option<Name>,
+}
+
+impl VolumeSpec {
+    /// Whether snapshots are taken on a schedule, to keep or for backups.
+    pub fn schedules_snapshots(&self) -> bool {
+        self.snapshots.is_some() || self.backups.as_ref().is_some_and(|it| it.method == BackupMethod::Snapshot)
+    }
 }
 
 fn one_or_several<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<Topology>, D::Error> {
@@ -105,7 +116,7 @@ pub enum CreateOn {
 
 shown_by_name!(VolumeMode, Reclaim, CreateOn);
 
-/// Either `snapshot` or `volume`, in the same namespace and of the same plugin.
+/// One of these, in the same namespace. A snapshot or a volume must be of the same plugin.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct VolumeSource {
@@ -115,6 +126,9 @@ pub struct VolumeSource {
     /// Clone this Volume.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub volume: Option<Name>,
+    /// Restore this Backup.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backup: Option<Name>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -198,9 +212,44 @@ pub struct VolumeStatus {
     /// How many scheduled times have gone by while the newest snapshot was not ready.
     #[serde(skip_serializing_if = "is_default")]
     pub skipped_snapshots: u32,
+    /// Present until the disk holds the data of `spec.source.backup`: the cluster's epoch when that was first asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restore_epoch: Option<u64>,
+    /// The Transfer that is giving the volume another disk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transfer: Option<Box<Turn>>,
+    /// The disk comes from a Transfer, so the spec's `externalId`, `source` and `topology` describe an earlier one.
+    #[serde(skip_serializing_if = "is_default")]
+    pub transferred: bool,
+    /// The nodes on which a Transfer has stopped the volume's users. They may return there even if it is cordoned.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stopped_on: Vec<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backups: Option<Box<BackupTimes>>,
     #[serde(flatten)]
     pub call: Attempts,
     pub conditions: Conditions,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct BackupTimes {
+    /// The moment that the newest good Backup is from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_good: Option<Timestamp>,
+    /// When a Backup was last restored and found whole.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_verified: Option<Timestamp>,
+    /// When the schedule first asked for a backup, or will.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_due: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next_verification: Option<Timestamp>,
+    /// How many scheduled times have gone by while the newest Backup was still being taken.
+    #[serde(skip_serializing_if = "is_default")]
+    pub skipped: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -260,6 +309,25 @@ impl Volume {
     pub fn parameters(&self) -> Strings {
         let defaults = self.defaults().into_iter().flat_map(|defaults| defaults.parameters.clone());
         defaults.chain(self.spec.parameters.clone()).collect()
+    }
+
+    /// Whether the data of `spec.source.backup` has yet to be put on the disk.
+    pub fn is_unrestored(&self) -> bool {
+        self.status.restore_epoch.is_some()
+    }
+
+    /// Whether a Transfer holds back the volume's users.
+    pub fn is_closed(&self) -> bool {
+        self.status.transfer.as_ref().is_some_and(|turn| turn.closed)
+    }
+
+    /// The Transfer or Backup for which the volume was made, and with which it goes.
+    pub fn scratch_owner(&self) -> Option<&OwnerReference> {
+        self.metadata.owner_references.iter().find(|owner| matches!(owner.kind, Kind::Transfer | Kind::Backup))
+    }
+
+    pub fn last_good_backup(&self) -> Option<Timestamp> {
+        self.status.backups.as_ref()?.last_good
     }
 
     /// The source that the disk is to be copied from, while the Volume still waits for its disk.

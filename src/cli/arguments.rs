@@ -7,8 +7,8 @@ use clap::Parser;
 use tracing::Level;
 
 use super::commands::{
-    abandon, about, agent, apply, check, controller, create, delete, describe, dev, diff, drain, events, exec, get,
-    jobs, logs, nodes, store, token, ui, undelete, wait, why,
+    abandon, about, agent, apply, backup, check, controller, cp, create, delete, describe, dev, diff, drain, events,
+    exec, get, jobs, logs, nodes, store, token, transfer, ui, undelete, wait, why,
 };
 use super::connect;
 use super::terminal::{exit, logging};
@@ -36,6 +36,7 @@ enum Command {
     Events(events::Options),
     Logs(logs::Options),
     Exec(exec::Options),
+    Cp(cp::Options),
     Wait(wait::Options),
     Create(create::Options),
     Delete(delete::Options),
@@ -43,6 +44,10 @@ enum Command {
     Scale(jobs::Scale),
     Run(jobs::RunJob),
     Rollout(jobs::Rollout),
+    Move(transfer::Move),
+    Backup(backup::Options),
+    Restore(transfer::Restore),
+    Refresh(backup::Refresh),
     /// Place nothing new on a node; what runs there stays
     #[command(after_help = "Examples:\n  berth cordon node-1 node-2")]
     Cordon(nodes::Nodes),
@@ -81,6 +86,11 @@ impl Command {
             Self::Events(options) => events::run(options).await,
             Self::Logs(options) => logs::run(options).await,
             Self::Exec(options) => exec::run(options).await,
+            Self::Cp(options) => cp::run(options).await,
+            Self::Move(options) => transfer::relocate(options).await,
+            Self::Backup(options) => backup::run(options).await,
+            Self::Restore(options) => transfer::restore(options).await,
+            Self::Refresh(options) => backup::refresh(options).await,
             Self::Wait(options) => wait::run(options).await,
             Self::Create(options) => create::run(options).await,
             Self::Delete(options) => delete::run(options).await,

@@ -16,8 +16,18 @@ use crate::words::{counted, listed};
 /// How many calls a command has under way at once.
 pub const PARALLEL_CALLS: usize = 64;
 /// What `all` stands for.
-const ALL: [Kind; 7] =
-    [Kind::Node, Kind::Plugin, Kind::Job, Kind::Allocation, Kind::Volume, Kind::Attachment, Kind::Snapshot];
+const ALL: [Kind; 10] = [
+    Kind::Node,
+    Kind::Plugin,
+    Kind::Job,
+    Kind::Allocation,
+    Kind::Volume,
+    Kind::Attachment,
+    Kind::Snapshot,
+    Kind::Transfer,
+    Kind::Repository,
+    Kind::Backup,
+];
 
 #[derive(Debug, clap::Args)]
 pub struct Files {

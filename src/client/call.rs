@@ -92,6 +92,11 @@ impl Query {
     }
 
     /// The events of one record.
+    pub fn workers_of(owner: &Ref) -> Self {
+        let allocations = Self::all(Kind::Allocation).within(&owner.namespace);
+        allocations.field("owner.kind", owner.kind.singular()).field("owner.name", &owner.name)
+    }
+
     pub fn events_of(record: &Ref) -> Self {
         let events = Self::all(Kind::Event).within(&record.namespace);
         events.field("involvedObject.kind", record.kind).field("involvedObject.name", &record.name)

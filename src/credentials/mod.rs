@@ -2,10 +2,12 @@
 
 mod private_file;
 mod random;
+mod read_ahead;
 mod tls;
 mod token;
 
 pub use private_file::{PrivateFile, write_private};
 pub use random::random;
-pub use tls::{Connector, DialError, SERVER_NAME, crypto_provider, http2_client, tune_socket};
+pub use read_ahead::ReadAhead;
+pub use tls::{Connector, DialError, FRAME_BYTES, SERVER_NAME, crypto_provider, http2_client, tune_socket};
 pub use token::{Bearer, Digest, JoinToken};

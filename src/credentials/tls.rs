@@ -28,6 +28,9 @@ pub const SERVER_NAME: &str = "controller.berth.internal";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const PING_AFTER: Duration = Duration::from_secs(20);
 
+/// The largest HTTP/2 frame that is taken. Each frame of a volume's data wakes several tasks on its way.
+pub const FRAME_BYTES: u32 = 128 << 10;
+
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds quickly and is linked already")]
 pub fn crypto_provider() -> Arc<CryptoProvider> {
     let mut provider = rustls::crypto::ring::default_provider();
@@ -51,6 +54,7 @@ pub fn http2_client() -> http2::Builder<TokioExecutor> {
     // h2 counts each unread frame as at least 256 bytes, and hangs up past half the connection's window. This leaves
     // room for a whole stream's window of a log that arrives a byte at a time.
     builder.timer(TokioTimer::new()).initial_stream_window_size(1 << 20).initial_connection_window_size(1 << 30);
+    builder.max_frame_size(FRAME_BYTES);
     builder
 }
 
@@ -97,7 +101,7 @@ impl Connector {
             let name = ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?;
             let (sender, connection) = http2_client()
                 .keep_alive_interval(PING_AFTER)
-                .handshake(TokioIo::new(self.0.connect(name, socket).await?))
+                .handshake(TokioIo::new(self.0.connect(name, super::ReadAhead::new(socket)).await?))
                 .await
                 .map_err(io::Error::other)?;
             tokio::spawn(connection);

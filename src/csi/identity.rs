@@ -2,7 +2,10 @@
 
 use super::grpc::Caller;
 use super::{Result, count, wire};
-use crate::api::{CallError, Capability, Code, Fingerprint, LaterCapability, PluginType, StorageNode, StorageNodeId};
+use crate::api::{
+    CallError, Capability, Code, Fingerprint, LaterCapability, PluginType, SNAPSHOT_COST_KEY, StorageNode,
+    StorageNodeId,
+};
 
 /// CSI's limit on a node's id.
 const MAX_NODE_ID_BYTES: usize = 256;
@@ -45,6 +48,7 @@ pub(super) async fn fingerprint(caller: Caller<'_>, role: PluginType) -> Result<
         capabilities: own.capabilities.into_iter().chain(of_node.capabilities).collect(),
         later_capabilities: own.later.into_iter().chain(of_node.later).collect(),
         node,
+        snapshot_cost: info.manifest.get(SNAPSHOT_COST_KEY).map(|cost| caller.quote(cost)).unwrap_or_default(),
     })
 }
 

@@ -7,11 +7,11 @@ use std::path::Path;
 use tonic::Status;
 
 use super::Driver;
-use super::error::{Doing, Result, if_present};
+use super::error::{Doing, Result};
 use super::host::loop_device::LoopDevice;
 use super::host::{copy, ext4, image, tree};
 use super::pool::{self, Backing, Held, Id, Kind, Volume};
-use crate::file_tree::remove_tree;
+use crate::file_tree::{if_present, remove_tree};
 
 /// How often to start over on data that changed while it was being copied.
 const ATTEMPTS: usize = 5;
@@ -29,6 +29,18 @@ impl Driver {
             Backing::Ext4 { .. } | Backing::Raw => image::data_bytes(&from),
         }
         .doing(action)
+    }
+
+    /// What someone who schedules snapshots should know of this pool.
+    pub(super) fn snapshot_cost(&self) -> Option<&'static str> {
+        match self.powers.images {
+            Err(_) => Some("a snapshot copies the whole volume, and fails if the volume keeps changing meanwhile"),
+            Ok(()) if self.pool.shares_blocks() => None,
+            Ok(()) => Some(
+                "each snapshot stops the volume's writers until all of its data is copied, which takes seconds for each \
+                 GiB; a pool on XFS or made with --pool-image stops them for only a moment",
+            ),
+        }
     }
 
     pub(super) fn copy_snapshot(&self, source: &Held, backing: Backing, to: &Held) -> Result<()> {

@@ -27,12 +27,3 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
         })
     }
 }
-
-/// `None` where the file is not there.
-pub fn if_present<T>(result: Result<T, impl Into<io::Error>>) -> io::Result<Option<T>> {
-    match result.map_err(Into::into) {
-        Ok(value) => Ok(Some(value)),
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(error),
-    }
-}

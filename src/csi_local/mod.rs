@@ -13,6 +13,7 @@ mod error;
 mod host;
 mod node;
 mod pool;
+mod pool_image;
 mod provision;
 mod repair;
 mod request;
@@ -51,6 +52,10 @@ pub struct Options {
     #[arg(long, value_name = "SIZE")]
     pub reserve: Option<Size>,
 
+    /// Keep the pool inside one preallocated XFS image of this size, POOL.xfs, so that a snapshot pauses its volume for
+    /// only a moment on any host. It can be raised later
+    #[arg(long, value_name = "SIZE")]
+    pub pool_image: Option<Size>,
     /// Socket to serve on; Berth sets this for plugin tasks
     #[arg(long, env = "CSI_ENDPOINT", value_name = "unix://PATH")]
     pub endpoint: String,
@@ -93,10 +98,13 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let dir = options.pool_dir()?;
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
         .context("cannot read the boot id; is /proc mounted?")?;
+    let powers = Powers::detect();
+    pool_image::mount(&dir, options.pool_image, &powers)
+        .with_context(|| format!("cannot use an image for the pool {}", dir.display()))?;
     let pool = Pool::open(&dir, &options.node, boot.trim(), options.per_node)
         .with_context(|| format!("cannot open the pool {}", dir.display()))?;
     let room = Room::new(options.reserve.map(Size::bytes));
-    let driver = Arc::new(Driver { pool, node: options.node, powers: Powers::detect(), room });
+    let driver = Arc::new(Driver { pool, node: options.node, powers, room });
     driver.thaw_abandoned();
     match &driver.powers.images {
         Ok(()) => tracing::info!(pool = %dir.display(), "new volumes are disk images with enforced capacity"),

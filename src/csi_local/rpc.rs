@@ -9,6 +9,7 @@ use tonic::{Request, Response, Status};
 
 use super::Driver;
 use super::error::{Doing, Result};
+use crate::api::SNAPSHOT_COST_KEY;
 use crate::proto::csi::{self, controller_server, identity_server, node_server};
 
 const NAME: &str = "local.csi.berth.dev";
@@ -131,7 +132,7 @@ impl Driver {
         csi::GetPluginInfoResponse {
             name: NAME.into(),
             vendor_version: env!("CARGO_PKG_VERSION").into(),
-            manifest: Default::default(),
+            manifest: self.snapshot_cost().map(|cost| (SNAPSHOT_COST_KEY.into(), cost.into())).into_iter().collect(),
         }
     }
 

@@ -66,7 +66,7 @@ pub async fn lead(
         tracing::warn!(%error, "cannot catch up with the store; trying again");
         sleep(Duration::from_millis(250)).await;
     }
-    let epoch = cluster.view().epoch().map_or(0, |epoch| epoch.spec.number);
+    let epoch = cluster.view().epoch_number();
     let term = Term { epoch, leadership: leadership.term() };
     let leader = Arc::new(Leader::new(cluster.clone(), leadership.fence(), term, node_timeout));
     let _observation = follow(&leader);

@@ -19,8 +19,8 @@ use tonic::Status;
 
 use super::round::{Answer, find_leader};
 use super::wire::{GRPC, LEADER_HEADER, TICKET_HEADER, enclose};
-use super::{Dialer, Frame, Link, OPEN_PATH, Outgoing, Reader, TUNNEL_PATH, Tunnel, WireError, encoding, hub};
-use crate::api::{Down, Hello, Sensitive, Uid, Up};
+use super::{Dialer, Frame, Link, OPEN_PATH, Outgoing, Pass, Reader, TUNNEL_PATH, Tunnel, WireError, encoding, hub};
+use crate::api::{AllocationId, Down, Hello, Key, Sensitive, Uid, Up};
 use crate::credentials::DialError::{self, Misconfigured, Unreachable};
 use crate::credentials::{Connector, Digest, JoinToken, SERVER_NAME, write_private};
 
@@ -74,6 +74,7 @@ impl Memory {
 struct Leader {
     address: String,
     connector: Connector,
+    pin: Digest,
     node_key: Sensitive,
 }
 
@@ -143,14 +144,14 @@ impl Dialer for TlsDialer {
             Ok(Err(error)) => return Err(Unreachable(format!("{address}: {error}"))),
             Ok(Ok(None)) | Err(_) => return Err(Unreachable(format!("{address} did not answer the hello"))),
         };
-        *self.leader.lock() = Some(Leader { address, connector, node_key });
+        *self.leader.lock() = Some(Leader { address, connector, pin, node_key });
         let (sender, down) = mpsc::channel(QUEUE);
         tokio::spawn(receive(answer, reader, sender, self.memory.clone(), pin));
         Ok(Link { up, down })
     }
 
     async fn tunnel(&self, id: Uid) -> Result<Tunnel, DialError> {
-        let Leader { address, connector, node_key } =
+        let Leader { address, connector, node_key, .. } =
             self.leader.lock().clone().ok_or_else(|| Unreachable("there is no link".into()))?;
         let (ours, Tunnel { outgoing, incoming }) = Tunnel::pair();
         let ticket = hub::ticket(id, &node_key).to_string();
@@ -166,6 +167,14 @@ impl Dialer for TlsDialer {
             }
         });
         Ok(ours)
+    }
+
+    fn pass(&self, worker: Key, uid: AllocationId) -> Option<Pass> {
+        let leader = self.leader.lock().clone()?;
+        let others = self.memory.known.lock().clone().map(|(_, controllers)| controllers).unwrap_or_default();
+        let controllers = [leader.address].into_iter().chain(self.servers.iter().cloned()).chain(others).collect();
+        let ticket = Sensitive::new(hub::ticket(uid.uid(), &leader.node_key).to_string());
+        Some(Pass { worker, ticket, pin: leader.pin.to_string(), controllers })
     }
 }
 

@@ -251,6 +251,14 @@ impl Hub {
         timeout(TUNNEL_TIMEOUT, opened).await.map_err(|_| TunnelError::NoAnswer(node.clone()))?.ok_or_else(no_link)
     }
 
+    /// Whether `shown` is the ticket that the agent of `node` gives its worker `uid`. Nobody can tell while the node has no
+    /// link.
+    pub fn is_ticket_of(&self, node: &Name, uid: Uid, shown: &str) -> bool {
+        let link = self.links.lock().get(node).cloned();
+        // Digests are compared, so that the time taken says nothing of the ticket.
+        link.is_some_and(|link| Digest::of(ticket(uid, &link.key).to_string()) == Digest::of(shown))
+    }
+
     /// Serves the `Tunnel` call. `on_welcome` runs if this is a tunnel that was asked for.
     pub fn serve_tunnel(&self, request: Request<Incoming>, on_welcome: impl FnOnce()) -> Response<Outgoing> {
         let ticket = request.headers().get(TICKET_HEADER).and_then(|ticket| Digest::parse(ticket.to_str().ok()?));

@@ -3,23 +3,27 @@
 //! To its callers a link is a pair of channels, so a simulation needs no network. This folder touches `api`, HTTP/2 and
 //! the agent's note of where the controllers are. It stays away from the store and from every decision.
 
+pub mod desk;
 mod dialer;
 pub mod encoding;
 #[cfg(test)]
 mod golden;
 mod hub;
+mod line;
 mod round;
 mod tunnel;
 mod wire;
 
 use async_trait::async_trait;
+pub use desk::{PASS_VARIABLE, Pass};
 pub use dialer::TlsDialer;
 pub use hub::{Hub, TunnelError};
+pub use line::Line;
 use tokio::sync::mpsc;
 pub use tunnel::{Frame, Tunnel};
-pub use wire::{OPEN_PATH, Outgoing, Reader, TUNNEL_PATH, WireError};
+pub use wire::{LEADER_HEADER, OPEN_PATH, Outgoing, Reader, TICKET_HEADER, TUNNEL_PATH, WireError};
 
-use crate::api::{Down, Hello, Uid, Up};
+use crate::api::{AllocationId, Down, Hello, Key, Uid, Up};
 use crate::credentials::DialError;
 
 /// A new link, as the leader sees it. The leader answers `Welcome` or `Refused`, and ends it by dropping both ends.
@@ -45,4 +49,9 @@ pub trait Dialer: Send + Sync {
 
     /// Opens the stream that `Down::Tunnel` asked for, to the controller of the latest link.
     async fn tunnel(&self, id: Uid) -> Result<Tunnel, DialError>;
+
+    /// What lets this worker of the node speak to the leader. There is none before the first link.
+    fn pass(&self, _worker: Key, _uid: AllocationId) -> Option<Pass> {
+        None
+    }
 }

@@ -13,7 +13,7 @@ use crate::proto::link as proto;
 const QUEUE: usize = 4;
 /// Frames are padded to this size. h2 hangs up on a peer when smaller frames pile up, as the lines
 /// of a log do when its reader has stalled.
-const LEAST_FRAME_BYTES: usize = 256;
+pub(super) const LEAST_FRAME_BYTES: usize = 256;
 
 /// The agent sends `Opened` or `Error` first, and `Exit` or `Error` last. Logs that were sent whole end in `Exit(0)`.
 #[derive(Clone, Debug, PartialEq, Eq)]

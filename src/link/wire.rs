@@ -26,8 +26,8 @@ use crate::proto::link::Envelope;
 
 pub const OPEN_PATH: &str = "/berth.link.v1.Link/Open";
 pub const TUNNEL_PATH: &str = "/berth.link.v1.Link/Tunnel";
-pub(super) const LEADER_HEADER: &str = "berth-leader";
-pub(super) const TICKET_HEADER: &str = "berth-ticket";
+pub const LEADER_HEADER: &str = "berth-leader";
+pub const TICKET_HEADER: &str = "berth-ticket";
 pub(super) const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
 /// This number must not change, because release 1 refuses any other. Peers tell each other their features instead.
 pub(super) const PROTOCOL: u32 = 1;

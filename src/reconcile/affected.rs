@@ -6,11 +6,11 @@ use std::sync::Arc;
 use super::events::{EVENTS_KEPT, EVENTS_SLACK};
 use super::{Topic, reach};
 use crate::api::{
-    Allocation, AllocationPhase, Attachment, AttachmentSpec, Change, Epoch, JOB_LABEL, Job, JobSpec, Key, Kind, Name,
-    Node, NodeSpec, Object, Plugin, Record, Ref, SCHEDULE_LABEL, Snapshot, SnapshotSpec, Spec, Topology, Volume,
-    VolumeSpec, plugin_of, reaches,
+    Allocation, AllocationPhase, Attachment, AttachmentSpec, BackupSpec, Change, Epoch, JOB_LABEL, Job, JobSpec, Key,
+    Kind, Name, Node, NodeSpec, Object, Plugin, Record, Ref, RepositorySpec, SCHEDULE_LABEL, Snapshot, SnapshotSpec,
+    Spec, Topology, Volume, VolumeSpec, plugin_of, reaches,
 };
-use crate::view::{View, global, segment_key, storage_node_key};
+use crate::view::{View, global, segment_key, storage_node_key, uid_key};
 
 pub trait Wakes {
     fn plan(&mut self, subject: Ref);
@@ -62,6 +62,7 @@ pub fn affected(view: &View, change: &Change, wakes: &mut impl Wakes) {
         && change.new.as_ref().is_none_or(|new| new.metadata().uid != old.uid)
     {
         view.dependents(old.uid).for_each(|dependent| wakes.plan(dependent.clone()));
+        wakes.plan_all(view.workers_of(&uid_key(old.uid)));
     }
     match object {
         Object::Job(_) => job(view, change, wakes),
@@ -76,6 +77,12 @@ pub fn affected(view: &View, change: &Change, wakes: &mut impl Wakes) {
         Object::Volume(record) => volume(view, change, record, wakes),
         Object::Attachment(record) => attachment(view, change, record, wakes),
         Object::Snapshot(record) => snapshot(change, record, wakes),
+        Object::Backup(_) => backup(view, change, wakes),
+        Object::Repository(_) => {
+            // A Secret that is being deleted stays for the Repositories that still need it.
+            let repositories = change.sides().filter_map(RepositorySpec::find_in);
+            repositories.for_each(|repository| wakes.plan(Ref::new(Kind::Secret, &repository.secret())));
+        }
         Object::Epoch(_) if change.alters(|epoch: &Epoch| epoch.spec.recovering) => everything(view, wakes),
         _ => {}
     }
@@ -86,7 +93,9 @@ fn plugin(name: &Name) -> Ref {
 }
 
 fn volume(view: &View, change: &Change, volume: &Volume, wakes: &mut impl Wakes) {
-    if change.old.is_some() && change.alters(|volume: &Volume| (volume.is_deleting(), &volume.status.refused_in)) {
+    if change.old.is_some()
+        && change.alters(|volume: &Volume| (volume.is_deleting(), &volume.status.refused_in, volume.topology()))
+    {
         view.allocations_using_volume(&volume.key()).iter().for_each(|allocation| wakes.plan(job_of(allocation)));
     }
     for volume in change.sides().filter_map(VolumeSpec::find_in) {
@@ -118,7 +127,9 @@ fn attachment(view: &View, change: &Change, attachment: &Attachment, wakes: &mut
     };
     if has_cause(&change.old) != has_cause(&change.new) || is_refused(&change.old) != is_refused(&change.new) {
         for allocation in view.allocations_on_node(&global(&attachment.spec.node)) {
-            if allocation.spec.volumes.iter().any(|used| used.name == attachment.spec.volume) {
+            let borrows_it =
+                allocation.spec.borrowed().is_some_and(|borrowed| borrowed.volume == attachment.spec.volume);
+            if borrows_it || allocation.spec.volumes.iter().any(|used| used.name == attachment.spec.volume) {
                 wakes.plan(job_of(allocation));
             }
         }
@@ -138,8 +149,34 @@ fn snapshot(change: &Change, snapshot: &Snapshot, wakes: &mut impl Wakes) {
     }
 }
 
+fn backup(view: &View, change: &Change, wakes: &mut impl Wakes) {
+    for backup in change.sides().filter_map(BackupSpec::find_in) {
+        wakes.plan(Ref::new(Kind::Volume, &backup.volume_key()));
+        let repository = view.repositories.get(&global(&backup.spec.repository));
+        if let Some(repository) = repository.filter(|it| it.is_deleting() || backup.is_to_be_forgotten()) {
+            wakes.plan(repository.reference());
+        }
+    }
+}
+
+/// The record that has placed the allocation: its Job, or the owner of a worker.
 fn job_of(allocation: &Allocation) -> Ref {
-    Ref::new(Kind::Job, &allocation.key().sibling(&allocation.spec.job))
+    match allocation.metadata.owner_references.first().filter(|_| allocation.is_worker()) {
+        Some(owner) => owner.target(&allocation.metadata.namespace),
+        None => Ref::new(Kind::Job, &allocation.key().sibling(&allocation.spec.job)),
+    }
+}
+
+/// Plans the other records that a worker's progress bears on.
+fn worker(change: &Change, worker: &Allocation, wakes: &mut impl Wakes) {
+    for owner in worker.metadata.owner_references.iter().skip(1) {
+        wakes.plan(owner.target(&worker.metadata.namespace));
+    }
+    if let Some(repository) = worker.assignment().and_then(|assignment| assignment.repository())
+        && change.alters(|worker: &Allocation| (worker.status.phase, worker.status.conditions.reason()))
+    {
+        wakes.plan(Ref::new(Kind::Repository, &global(&repository.name)));
+    }
 }
 
 /// Plans the allocation with its Job and its Volumes.
@@ -192,6 +229,14 @@ fn allocation(view: &View, change: &Change, allocation: &Allocation, wakes: &mut
     let key = allocation.key();
     let node = global(&allocation.spec.node);
     wakes.plan(job_of(allocation));
+    if allocation.is_worker() {
+        worker(change, allocation, wakes);
+    }
+    if view.count(Kind::Transfer) > 0 && change.alters(|a: &Allocation| (a.is_wanted(), a.is_ready())) {
+        for used in &allocation.spec.volumes {
+            wakes.plan_all(view.transfers_of_volume(&key.sibling(&used.name)));
+        }
+    }
     if change.alters(|a: &Allocation| (a.is_deleting(), a.status.phase.is_finished())) {
         allocation.spec.volumes.iter().for_each(|used| wakes.plan(Ref::new(Kind::Volume, &key.sibling(&used.name))));
         plan_if_draining(view, &allocation.spec.node, wakes);
@@ -234,6 +279,9 @@ fn node(view: &View, change: &Change, node: &Node, wakes: &mut impl Wakes) {
         (&n.spec, n.is_deleting(), &n.metadata.labels, n.standing(), n.status.mute, &n.status.machine)
     }) {
         everything_on_node(view, node.name(), wakes);
+        if let Some(epoch) = view.epoch().filter(|_| view.is_recovering()) {
+            wakes.plan(epoch.reference());
+        }
         for instance in allocations {
             plan_instances_with_same_id(view, instance, wakes);
         }

@@ -7,7 +7,7 @@ use super::draft::{Draft, release};
 use super::identity::{self, Doubt};
 use super::reach::{self, Absence};
 use super::volume::{claim_of, wait_for_volume};
-use super::{Topic, recovery, retirement};
+use super::{Topic, pause, recovery, retirement, worker};
 use crate::api::{
     Allocation, AllocationPhase, AttachmentPhase, ConditionType, JobType, Kind, Reason, Ref, Standing, VolumeUse, Wait,
 };
@@ -21,7 +21,11 @@ pub fn plan(draft: &mut Draft, stored: &Allocation) {
         .jobs
         .get(&stored.key().sibling(&stored.spec.job))
         .filter(|job| stored.metadata.is_owned_by(job.uid()));
-    if job.is_none_or(|job| job.is_deleting()) || node.is_none() {
+    let is_unwanted = match stored.is_worker() {
+        true => !worker::has_owner(draft.view, stored) || worker::must_leave(draft.view, stored),
+        false => job.is_none_or(|job| job.is_deleting()) || node.is_none(),
+    };
+    if is_unwanted {
         allocation.metadata.deletion_timestamp.get_or_insert(draft.now);
     }
 
@@ -31,10 +35,13 @@ pub fn plan(draft: &mut Draft, stored: &Allocation) {
     }
     let verdict = take_in_evidence(draft, &mut allocation, absence.clone());
     let verdict = if allocation.is_deleting() {
-        Err(wind_down(draft, &mut allocation, verdict, absence, job.is_some()))
+        // A worker on a lost node may still have a repository locked, so its record is kept as a Job's would be.
+        let is_remembered = job.is_some() || stored.assignment().is_some_and(|it| it.repository().is_some());
+        Err(wind_down(draft, &mut allocation, verdict, absence, is_remembered))
     } else {
         verdict
     };
+    pause::tend(draft, stored, &mut allocation);
     save(draft, stored, allocation, verdict);
 }
 
@@ -275,7 +282,7 @@ fn can_be_forgotten(draft: &mut Draft, allocation: &Allocation, absence: &Absenc
         | Standing::FencedButHeard => false,
         Standing::Lost => {
             let is_draining = draft.view.nodes.get(&node).is_some_and(|node| node.is_draining());
-            !has_job || is_draining || allocation.spec.volumes.iter().any(is_in_the_way)
+            !has_job || is_draining || allocation.spec.volumes.iter().any(is_in_the_way) && !allocation.is_worker()
         }
         Standing::NeverJoined | Standing::Fenced => true,
     }

@@ -85,8 +85,18 @@ impl Attempt {
 /// Every call that the leader makes comes through here. The caller stores `attempts` in the same step, and the leader
 /// sends the call only once that is committed, so no crash can leave an effect that no record knows of.
 pub fn attempt(draft: &mut Draft, attempts: &mut Attempts, wanted: WantedCall) -> Attempt {
+    attempt_after(draft, attempts, wanted, |_| Ok(()))
+}
+
+/// As [`attempt`], for a call that needs `last_step` to have succeeded. That is tried only when nothing else is in the way.
+pub fn attempt_after(
+    draft: &mut Draft,
+    attempts: &mut Attempts,
+    wanted: WantedCall,
+    last_step: impl FnOnce(&mut Draft) -> Result<(), Wait>,
+) -> Attempt {
     let method = wanted.request.method();
-    match prepare(draft, attempts, wanted) {
+    match prepare(draft, attempts, wanted, last_step) {
         Ok(call) => {
             draft.set_call(call);
             Attempt::Made(call_wait::in_progress(attempts, method))
@@ -99,7 +109,12 @@ pub fn attempt(draft: &mut Draft, attempts: &mut Attempts, wanted: WantedCall) -
     }
 }
 
-fn prepare(draft: &mut Draft, attempts: &mut Attempts, wanted: WantedCall) -> Result<Call, Attempt> {
+fn prepare(
+    draft: &mut Draft,
+    attempts: &mut Attempts,
+    wanted: WantedCall,
+    last_step: impl FnOnce(&mut Draft) -> Result<(), Wait>,
+) -> Result<Call, Attempt> {
     let method = wanted.request.method();
     let is_retry = attempts.last.is_of(method);
     if is_busy(draft) {
@@ -139,6 +154,7 @@ fn prepare(draft: &mut Draft, attempts: &mut Attempts, wanted: WantedCall) -> Re
         return Err(queued(attempts, method));
     }
 
+    last_step(draft).map_err(Attempt::Queued)?;
     if let Effect::Makes { .. } = method.effect() {
         // The call may leave an undo owed. The guard ensures that the instance is not allowed to exit without that undo
         // being taken into account.

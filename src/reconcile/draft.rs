@@ -266,9 +266,3 @@ pub fn release<S: Spec>(record: &mut Record<S>) -> Wait {
 pub fn as_count(count: usize) -> u32 {
     u32::try_from(count).unwrap_or(u32::MAX)
 }
-
-/// `stem-suffix`, with the stem cut short if the whole would be too long for a name.
-pub fn fitted(stem: &str, suffix: &str) -> Name {
-    let stem: String = stem.chars().take(240usize.saturating_sub(suffix.len())).collect();
-    smol_str::format_smolstr!("{}-{suffix}", stem.trim_end_matches(['-', '.']))
-}

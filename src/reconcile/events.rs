@@ -1,9 +1,9 @@
 //! Events: a repeat raises a count, and the oldest go when there are too many.
 
-use super::draft::{Draft, fitted};
+use super::draft::Draft;
 use crate::api::{
     DEFAULT_NAMESPACE, Event, EventSpec, EventType, Key, Kind, Name, Object, Record, Ref, Spec, Timestamp, Txn, Uid,
-    Write, digest,
+    Write, digest, fitted,
 };
 use crate::view::View;
 

@@ -8,7 +8,7 @@ use crate::api::{
     Allocation, Attachment, AttachmentPhase, AttachmentSpec, Claim, CsiMethod, DiskState, Effect, Kind, LastCall,
     Object, OnNodeLoss, Reclaim, Request, Spec, Volume, VolumeSpec, Write,
 };
-use crate::view::{View, disk_key};
+use crate::view::{View, disk_key, global};
 
 type Checked = Result<(), &'static str>;
 
@@ -25,6 +25,7 @@ pub fn check(view: &View, facts: &Facts, step: &Step) -> Checked {
         match write {
             Write::Put(Object::Allocation(new)) => check_allocation(view, new)?,
             Write::Put(Object::Attachment(new)) => check_attachment(view, step, new)?,
+            Write::Put(Object::Volume(new)) => check_disk(view, facts, step, new)?,
             Write::Delete(gone) if gone.kind == Kind::Volume => {
                 require(view.attachments_of_volume(&gone.key()).is_empty(), "a Volume outlasts its Attachments")?;
             }
@@ -61,6 +62,19 @@ fn check_allocation(view: &View, new: &Allocation) -> Checked {
     require(!old.is_deleting() || new.is_deleting(), "a stop is never taken back")
 }
 
+fn check_disk(view: &View, facts: &Facts, step: &Step, new: &Volume) -> Checked {
+    let Some(old) = view.volumes.get(&new.key()) else { return Ok(()) };
+    let Some((old_disk, _)) = old.disk_state().id().zip(new.disk_state().id()).filter(|(old, new)| old != new) else {
+        return Ok(());
+    };
+    require(old.is_closed(), "only a closed volume gets another disk")?;
+    let is_kept =
+        written(step).filter_map(VolumeSpec::find_in).any(|it| it.disk() == Some(old_disk) && !it.is_deleting());
+    require(is_kept, "the disk from before a switch keeps a Volume")?;
+    let is_off = |it: &Attachment| view.node(&it.spec.node).is_some_and(|node| is_off(facts, node));
+    require(view.attachments_of_volume(&old.key()).iter().all(|it| is_off(it)), "no disk is switched under a live node")
+}
+
 fn check_attachment(view: &View, step: &Step, new: &Attachment) -> Checked {
     let old = view.attachments.get(&new.key());
     let is_detaching = |attachment: &Attachment| attachment.status.phase == AttachmentPhase::Detaching;
@@ -71,6 +85,8 @@ fn check_attachment(view: &View, step: &Step, new: &Attachment) -> Checked {
     let had_call = old.is_some_and(|old| old.status.call.last != LastCall::NeverCalled);
     require(!had_call || new.status.call.last != LastCall::NeverCalled, "an undo that is owed is never forgotten")?;
 
+    // A Transfer hands an Attachment over to the Volume that keeps the old disk, under another name.
+    let old = old.or_else(|| view.attachments_on_node(&global(&new.spec.node)).iter().find(|it| it.uid() == new.uid()));
     let mut new_claims = new.status.claims.iter().filter(|claim| old.is_none_or(|old| !old.is_claimed_by(claim.uid)));
     if new_claims.next().is_none() {
         return Ok(());

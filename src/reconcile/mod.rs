@@ -5,6 +5,7 @@
 
 mod affected;
 mod allocation;
+mod backup;
 mod budget;
 mod call;
 mod call_wait;
@@ -15,6 +16,7 @@ mod deadline;
 mod draft;
 mod events;
 mod facts;
+mod halt;
 mod identity;
 #[cfg(test)]
 mod invariants;
@@ -26,20 +28,25 @@ mod moments;
 mod needs;
 mod node;
 mod orders;
+mod pause;
 mod plugin;
 mod pools;
 mod reach;
 mod recovery;
 mod recovery_status;
+mod repository;
 mod retained;
 mod retirement;
 mod route;
+mod scratch;
 mod secret;
 mod snapshot;
 #[cfg(test)]
 mod tests;
 mod timetable;
+mod transfer;
 mod volume;
+mod worker;
 
 pub use affected::{Wakes, affected, everything, everything_on_node, subjects_of};
 pub use budget::{Cost, TxnLimit};
@@ -55,6 +62,7 @@ pub use loads::Loads;
 pub use moments::Moments;
 pub use orders::{Audience, Item, orders, stale_orders};
 pub use volume::{folder_of, sightings};
+pub use worker::visit;
 
 use crate::api::{Kind, Object, Ref, Timestamp, Uid};
 use crate::view::View;
@@ -80,6 +88,9 @@ pub fn plan(view: &View, facts: &Facts, subject: &Ref, now: Timestamp, seed: Uid
         }
         (_, Some(Object::Snapshot(snapshot))) => snapshot::plan(&mut draft, &snapshot),
         (_, Some(Object::Secret(secret))) => secret::plan(&mut draft, &secret),
+        (_, Some(Object::Transfer(transfer))) => transfer::plan(&mut draft, &transfer),
+        (_, Some(Object::Backup(backup))) => backup::plan(&mut draft, &backup),
+        (_, Some(Object::Repository(repository))) => repository::plan(&mut draft, &repository),
         _ => {}
     }
     let step = draft.finish();

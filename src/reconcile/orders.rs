@@ -65,7 +65,7 @@ fn allocation_order(view: &View, allocation: &Allocation) -> AllocationOrder {
     let key = allocation.key();
     let secrets = allocation.spec.tasks.iter().flat_map(Task::secrets);
     let secrets =
-        secrets.filter_map(|name| Some((name.clone(), view.secrets.get(&key.sibling(name))?.spec.data.clone())));
+        secrets.filter_map(|name| Some((name.clone(), view.secrets.get(&key.resolve(name))?.spec.data.clone())));
     let settings = |role: &CsiPlugin| {
         let mut settings = view.plugin(&role.name).map(|plugin| plugin.spec.clone()).unwrap_or_default();
         // An agent has no use for these, and one of release 1 could not read them.
@@ -80,6 +80,7 @@ fn allocation_order(view: &View, allocation: &Allocation) -> AllocationOrder {
         retiring: allocation.is_deleting() && allocation.spec.plugin().is_some(),
         plugin: allocation.spec.plugin().map(settings),
         secrets: secrets.collect(),
+        pause: allocation.wanted_pause(),
         key,
     }
 }
@@ -141,10 +142,10 @@ pub fn stale_orders(view: &View, change: &Change, tell: &mut impl FnMut(Audience
     for side in change.sides() {
         match side {
             Object::Allocation(allocation) => {
-                if change.alters(|a: &Allocation| (a.id(), a.is_deleting(), a.must_stop())) {
+                if change.alters(|a: &Allocation| (a.id(), a.is_deleting(), a.must_stop(), a.wanted_pause())) {
                     allocations(std::slice::from_ref(allocation), tell);
                 }
-                if change.alters(|a: &Allocation| (a.is_wanted(), a.is_ready())) {
+                if !allocation.is_worker() && change.alters(|a: &Allocation| (a.is_wanted(), a.is_ready())) {
                     tell(Audience::Followers, job_of(allocation));
                 }
             }
@@ -185,7 +186,8 @@ pub fn stale_orders(view: &View, change: &Change, tell: &mut impl FnMut(Audience
                     attachments(view.attachments_on_node(&node.key()), tell);
                 }
                 if change.alters(|node: &Node| &node.status.machine.address) {
-                    view.allocations_on_node(&node.key()).iter().for_each(|a| tell(Audience::Followers, job_of(a)));
+                    let of_jobs = view.allocations_on_node(&node.key()).iter().filter(|a| !a.is_worker());
+                    of_jobs.for_each(|a| tell(Audience::Followers, job_of(a)));
                 }
             }
             Object::Epoch(_) if change.alters(|epoch: &Epoch| epoch.spec.recovering) => {

@@ -4,11 +4,11 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::draft::{Draft, fitted};
+use super::draft::Draft;
 use super::liveness::is_off;
 use super::{Cost, Journal, Topic};
 use crate::api::{
-    AccessMode, Attachment, AttachmentPhase, Epoch, HeldVolume, Name, Node, Object, Reason, Wait, short_digest,
+    AccessMode, Attachment, AttachmentPhase, Epoch, HeldVolume, Name, Node, Object, Reason, Wait, fitted, short_digest,
 };
 use crate::view::{View, disk_key, global};
 

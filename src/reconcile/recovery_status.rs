@@ -17,6 +17,9 @@ pub fn plan(draft: &mut Draft, object: Option<Object>) {
             let is_reached = reach::of_snapshot(draft, &stored).is_ok();
             hold(draft, &stored, is_reached, None);
         }
+        Some(Object::Transfer(stored)) if stored.is_under_way() => hold(draft, &stored, false, None),
+        Some(Object::Backup(stored)) if stored.is_being_taken() => hold(draft, &stored, false, None),
+        Some(Object::Repository(stored)) => hold(draft, &stored, false, None),
         _ => {}
     }
 }

@@ -22,7 +22,14 @@ fn needed_by(draft: &mut Draft, secret: &Key) -> Option<Ref> {
     let attachments = view.attachments_using_secret(secret).iter().map(|attachment| attachment.reference());
     let volumes = view.volumes_using_secret(secret).iter().filter(|volume| volume.owes_deletion());
     let snapshots = view.snapshots_using_secret(secret).iter().filter(|record| snapshot::owes_deletion(record));
+    let repositories = view.repositories_using_secret(secret).iter().filter(|repository| !repository.spec.read_only);
+    let backups = repositories.flat_map(|repository| view.backups_in_repository(&repository.key()));
+    let unforgotten = backups.filter(|backup| backup.may_owe_removal());
+
     draft.one_awaited(
-        attachments.chain(volumes.map(|volume| volume.reference())).chain(snapshots.map(|record| record.reference())),
+        attachments
+            .chain(volumes.map(|volume| volume.reference()))
+            .chain(snapshots.map(|record| record.reference()))
+            .chain(unforgotten.map(|backup| backup.reference())),
     )
 }

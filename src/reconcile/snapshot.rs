@@ -5,7 +5,7 @@ use super::cause::waiting_on;
 use super::draft::{Draft, Topic, release};
 use super::route::{Route, is_node_local, place_of};
 use super::volume::{has_usable_disk, promised_copy};
-use super::{needs, reach, retained};
+use super::{needs, pause, reach, retained};
 use crate::api::{
     CallError, Capability, Kind, MAY_REMAIN, Method, Name, Reason, Reclaim, Ref, Reply, Request, Retained, Snapshot,
     SnapshotDefaults, SnapshotId, SnapshotOrigin, Wait,
@@ -20,7 +20,13 @@ pub fn plan(draft: &mut Draft, stored: &Snapshot) {
     if let Some(origin) = &mut snapshot.status.origin {
         origin.local |= !origin.topology.is_empty() && is_node_local(draft.view, &plugin);
     }
-    let verdict = if snapshot.is_deleting() { retire(draft, &mut snapshot) } else { provide(draft, &mut snapshot) };
+    let verdict = if snapshot.is_deleting() {
+        snapshot.status.pauses.clear();
+        retire(draft, &mut snapshot)
+    } else {
+        let paused = pause::follow(draft, &mut snapshot);
+        provide(draft, &mut snapshot).and(paused)
+    };
     draft.set_ready(&mut snapshot, verdict);
     draft.save(stored, snapshot);
 }
@@ -63,6 +69,7 @@ fn take_outcome(draft: &mut Draft, snapshot: &mut Snapshot) {
                 if call.is_replay && call.method() == Method::CreateSnapshot {
                     give_up(draft, snapshot);
                 }
+                pause::leave(snapshot);
             }
             call::warn_of_failure(draft, snapshot, call, error);
         }
@@ -200,7 +207,13 @@ fn ask(draft: &mut Draft, snapshot: &mut Snapshot, origin: &SnapshotOrigin, requ
         Route { node: None, spread: subject.bits(), topology: &origin.topology, is_undo: snapshot.is_deleting() };
     let secret = snapshot.secret().or(origin.secret.clone());
     let wanted = WantedCall { subject, plugin: &origin.plugin, request, secret, mount_flags: &[], route, is_replay };
-    call::attempt(draft, &mut snapshot.status.call, wanted)
+    let is_creation = wanted.request.method() == Method::CreateSnapshot;
+    let mut attempts = std::mem::take(&mut snapshot.status.call);
+    let attempt = call::attempt_after(draft, &mut attempts, wanted, |draft| {
+        if is_creation { pause::await_pauses(draft, snapshot) } else { Ok(()) }
+    });
+    snapshot.status.call = attempts;
+    attempt
 }
 
 fn retire(draft: &mut Draft, snapshot: &mut Snapshot) -> Result<(), Wait> {

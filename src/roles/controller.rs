@@ -107,7 +107,7 @@ pub async fn start(setup: Setup) -> anyhow::Result<Running> {
     let hub = Arc::new(Hub::new(advertise.clone(), raw.candidates()));
     let api = server::router(cluster.clone())
         .merge(server::streams::routes(cluster.clone(), hub.clone(), Connector::new(authority.pin())?))
-        .merge(access::routes(tokens.clone(), files.clone(), raw));
+        .merge(access::routes(tokens.clone(), files.clone(), raw.clone()));
     files.write().await?;
     let listener = socket.listen(BACKLOG).with_context(busy)?;
 
@@ -115,7 +115,8 @@ pub async fn start(setup: Setup) -> anyhow::Result<Running> {
     let join_token = files.join_token.clone();
     let shutdown = CancellationToken::new();
     let mut orderly = JoinSet::new();
-    let serving = access::serve(listener, tls, Gate { api, hub: hub.clone(), tokens }, shutdown.clone());
+    let desk = server::desk::Desk::new(cluster.clone(), hub.clone(), raw);
+    let serving = access::serve(listener, tls, Gate { api, hub: hub.clone(), desk, tokens }, shutdown.clone());
     orderly.spawn(futures::FutureExt::map(serving, Ok));
     let settings =
         leader::Settings { advertise, node_timeout: node_timeout.0, sweep: leader::SweepSettings::default() };

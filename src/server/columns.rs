@@ -17,8 +17,13 @@ const LISTED: usize = 3;
 /// The most characters of one topology that a cell shows.
 const PLACE_WIDTH: usize = 40;
 /// A record can be Ready while one of these is false.
-const BESIDE_READY: [ConditionType; 3] =
-    [ConditionType::Healthy, ConditionType::OnSchedule, ConditionType::VolumesKept];
+const BESIDE_READY: [ConditionType; 5] = [
+    ConditionType::BackedUp,
+    ConditionType::Consistent,
+    ConditionType::Healthy,
+    ConditionType::OnSchedule,
+    ConditionType::VolumesKept,
+];
 
 /// The columns of every table, and those that `-o wide` adds. [`cells`] follows the same order.
 fn headings(kind: Kind) -> (&'static [&'static str], &'static [&'static str]) {
@@ -42,6 +47,12 @@ fn headings(kind: Kind) -> (&'static [&'static str], &'static [&'static str]) {
             (&["Name", "Volume", "Node", "Phase", "Status", "Age"], &["Plugin", "Disk", "Attempts", "Message"])
         }
         Kind::Snapshot => (&["Name", "Volume", "Size", "Status", "Age"], &["Plugin", "Reclaim", "ID", "Message"]),
+        Kind::Transfer => (&["Name", "Volume", "From", "To", "Phase", "Status", "Age"], &["Previous", "Message"]),
+        Kind::Backup => (
+            &["Name", "Volume", "Repository", "Taken", "Size", "Verified", "Status"],
+            &["Added", "Reclaim", "ID", "Message"],
+        ),
+        Kind::Repository => (&["Name", "URL", "Records", "Status", "Age"], &["Secret", "Message"]),
         Kind::Secret => (&["Name", "Keys", "Age"], &[]),
         Kind::Node => {
             (&["Name", "Status", "Address", "Plugins", "Age"], &["CPU", "Memory", "Drivers", "Version", "Message"])
@@ -56,7 +67,7 @@ fn headings(kind: Kind) -> (&'static [&'static str], &'static [&'static str]) {
 fn later_headings(kind: Kind) -> &'static [&'static str] {
     match kind {
         Kind::Plugin => &["Free"],
-        Kind::Volume => &["Where"],
+        Kind::Volume => &["Where", "Last Backup"],
         _ => &[],
     }
 }
@@ -78,7 +89,8 @@ macro_rules! row {
 
 pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
     let name = &object.metadata().name;
-    let age = optional(object.metadata().creation_timestamp.map(|created| roughly(now.since(created))));
+    let ago = |time: Option<Timestamp>| optional(time.map(|time| roughly(now.since(time))));
+    let age = ago(object.metadata().creation_timestamp);
     let (state, message) = state(object);
     match object {
         Object::Job(job) => {
@@ -134,6 +146,7 @@ pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
             let allocations = list(&status.allocations);
             cells.extend(row![spec.access_mode, spec.mode, spec.reclaim, optional(inodes), disk, allocations, message]);
             cells.push(cell(whereabouts(volume)));
+            cells.push(cell(ago(volume.last_good_backup())));
             cells
         }
         Object::Attachment(attachment) => {
@@ -146,6 +159,20 @@ pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
             let size = optional(it.status.size.map(Size::rounded));
             let id = optional(it.status.external_id.as_ref());
             row![name, volume, size, state, age, optional(it.plugin()), it.spec.reclaim, id, message]
+        }
+        Object::Transfer(it) => {
+            let previous = optional(it.status.previous.as_ref());
+            row![name, &it.spec.volume, &it.spec.from, &it.spec.to, it.status.phase, state, age, previous, message]
+        }
+        Object::Backup(backup) => {
+            let (spec, status) = (&backup.spec, &backup.status);
+            let [size, added] = [status.size, status.added].map(|size| optional(size.map(Size::rounded)));
+            let id = optional(status.id.as_ref().and_then(|id| id.get(..8)));
+            let [taken, verified] = [status.taken_at, status.verified_at].map(ago);
+            row![name, &spec.volume, &spec.repository, taken, size, verified, state, added, spec.reclaim, id, message]
+        }
+        Object::Repository(it) => {
+            row![name, &it.spec.url, ago(it.status.last_records_time), state, age, it.secret(), message]
         }
         Object::Secret(secret) => row![name, list(secret.spec.data.keys()), age],
         Object::Node(node) => {

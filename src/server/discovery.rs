@@ -85,7 +85,7 @@ fn resource(kind: Kind) -> Value {
     // As in Kubernetes, `delete all --all` must not reach storage.
     let categories: &[&str] = match kind {
         Kind::Job | Kind::Allocation => &["all"],
-        Kind::Plugin | Kind::Volume | Kind::Attachment | Kind::Snapshot => &["storage"],
+        Kind::Plugin | Kind::Volume | Kind::Attachment | Kind::Snapshot | Kind::Transfer => &["storage"],
         _ => &[],
     };
     json!({

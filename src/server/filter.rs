@@ -42,7 +42,9 @@ fn fields_of(kind: Kind) -> impl Iterator<Item = &'static Field> {
         Kind::JobVersion => fields!(JobVersion(version): "spec.job" => version.spec.job),
         Kind::Allocation => fields!(Allocation(it):
             "spec.job" => it.spec.job, "spec.node" => it.spec.node, "status.phase" => it.status.phase,
-            "spec.plugin" => it.spec.plugin().map_or("", |plugin| plugin.name.as_str())),
+            "spec.plugin" => it.spec.plugin().map_or("", |plugin| plugin.name.as_str()),
+            "owner.name" => it.metadata.owner_references.last().map_or("", |owner| owner.name.as_str()),
+            "owner.kind" => it.metadata.owner_references.last().map_or("", |owner| owner.kind.singular())),
         Kind::Volume => fields!(Volume(volume): "spec.plugin" => volume.spec.plugin),
         Kind::Attachment => fields!(Attachment(it):
             "spec.volume" => it.spec.volume, "spec.node" => it.spec.node, "spec.plugin" => it.spec.plugin,
@@ -50,6 +52,9 @@ fn fields_of(kind: Kind) -> impl Iterator<Item = &'static Field> {
         Kind::Snapshot => fields!(Snapshot(it):
             "spec.volume" => it.spec.volume.as_deref().unwrap_or_default(),
             "spec.plugin" => it.plugin().map_or("", Name::as_str)),
+        Kind::Transfer => fields!(Transfer(it): "spec.volume" => it.spec.volume, "status.phase" => it.status.phase),
+        Kind::Backup => fields!(Backup(it):
+            "spec.volume" => it.spec.volume, "spec.repository" => it.spec.repository, "status.phase" => it.status.phase),
         Kind::Node => fields!(Node(it):
             "spec.unschedulable" => it.spec.unschedulable, "spec.drain" => it.spec.drain, "spec.fenced" => it.spec.fenced),
         Kind::Event => fields!(Event(it):

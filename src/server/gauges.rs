@@ -10,17 +10,27 @@ use http::header;
 
 use super::error::{ApiError, Result};
 use crate::api::{
-    ConditionStatus, ConditionType, Job, Kind, Metadata, Node, Plugin, PluginStatus, Reason, Record, SCHEDULE_LABEL,
-    Spec, Strings, Timestamp, Volume, VolumeStatus, next_occurrence,
+    ConditionStatus, ConditionType, Job, Kind, Metadata, Node, Plugin, PluginStatus, Reason, Record, Repository,
+    SCHEDULE_LABEL, Spec, Strings, Timestamp, Volume, VolumeStatus, next_occurrence,
 };
 use crate::cache::Cluster;
 use crate::view::View;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-const WITH_READINESS: [Kind; 7] =
-    [Kind::Job, Kind::Allocation, Kind::Plugin, Kind::Volume, Kind::Attachment, Kind::Snapshot, Kind::Node];
-/// How long a scheduled snapshot may take before it is late, if the schedule's next time does not come sooner.
-const SNAPSHOT_GRACE: Duration = Duration::from_secs(12 * 60 * 60);
+const WITH_READINESS: [Kind; 10] = [
+    Kind::Transfer,
+    Kind::Backup,
+    Kind::Repository,
+    Kind::Job,
+    Kind::Allocation,
+    Kind::Plugin,
+    Kind::Volume,
+    Kind::Attachment,
+    Kind::Snapshot,
+    Kind::Node,
+];
+/// How long a scheduled snapshot or backup may take before it is late, if the schedule's next time does not come sooner.
+const GRACE: Duration = Duration::from_secs(12 * 60 * 60);
 
 pub fn serve(cluster: &Cluster) -> Result<Response> {
     let reading = Reading::of(&cluster.view());
@@ -42,6 +52,7 @@ struct Reading {
     volumes: Vec<Arc<Volume>>,
     jobs: Vec<Arc<Job>>,
     nodes: Vec<Arc<Node>>,
+    repositories: Vec<Arc<Repository>>,
 }
 
 impl Reading {
@@ -66,6 +77,7 @@ impl Reading {
             volumes: view.volumes.iter().cloned().collect(),
             jobs: view.jobs.iter().cloned().collect(),
             nodes: view.nodes.iter().cloned().collect(),
+            repositories: view.repositories.iter().cloned().collect(),
         }
     }
 
@@ -84,6 +96,7 @@ impl Reading {
         self.write_pools(out)?;
         self.write_volumes(out)?;
         self.write_schedules(out)?;
+        self.write_backups(out)?;
         self.write_jobs(out)?;
         self.write_nodes(out)
     }
@@ -133,6 +146,32 @@ impl Reading {
         write("volume_snapshot_deadline_timestamp_seconds", "When a newer good snapshot is late", snapshot_deadline)
     }
 
+    fn write_backups(&self, out: &mut String) -> fmt::Result {
+        let mut write = |name, help, time: fn(&Volume) -> Option<Timestamp>| {
+            gauge(out, name, help, self.volumes.iter().filter_map(|it| Some((labels(it), time(it)?.millis() / 1000))))
+        };
+        write(
+            "volume_last_backup_timestamp_seconds",
+            "The moment that the newest good backup is from",
+            Volume::last_good_backup,
+        )?;
+        write("volume_last_verification_timestamp_seconds", "When a backup was last restored and found whole", |it| {
+            it.status.backups.as_ref()?.last_verified
+        })?;
+        write("volume_backup_deadline_timestamp_seconds", "When a newer good backup is late", |it| {
+            let (schedule, times) = it.spec.backups.as_ref().zip(it.status.backups.as_ref())?;
+            deadline(&schedule.cron, schedule.time_zone.as_deref(), times.last_good, times.first_due)
+        })?;
+        let saved =
+            self.repositories.iter().filter_map(|it| Some((labels(it), it.status.last_records_time?.millis() / 1000)));
+        gauge(
+            out,
+            "repository_last_records_timestamp_seconds",
+            "When the cluster's records were last saved there",
+            saved,
+        )
+    }
+
     fn write_volumes(&self, out: &mut String) -> fmt::Result {
         let mut write = |name, help, value: fn(&VolumeStatus) -> Option<u64>| {
             gauge(out, name, help, self.volumes.iter().filter_map(|it| Some((labels(it), value(&it.status)?))))
@@ -179,12 +218,22 @@ fn first_snapshot_time(view: &View, volume: &Volume) -> Option<Timestamp> {
     own.filter_map(|snapshot| snapshot.metadata.creation_timestamp).chain([next]).min()
 }
 
-/// When the snapshot that follows the last good one is late. It comes from the schedule, so one alert suits them all.
 fn snapshot_deadline(volume: &Volume, first: Option<Timestamp>) -> Option<Timestamp> {
     let schedule = volume.spec.snapshots.as_ref()?;
-    let after = |time| next_occurrence(&schedule.cron, schedule.time_zone.as_deref(), time).ok();
-    let due = volume.status.last_snapshot_time.map_or(first, after)?;
-    after(due).into_iter().chain([due + SNAPSHOT_GRACE]).min()
+    deadline(&schedule.cron, schedule.time_zone.as_deref(), volume.status.last_snapshot_time, first)
+}
+
+/// When the snapshot or backup that follows the last good one is late. It comes from the schedule, so one alert suits
+/// them all.
+fn deadline(
+    cron: &str,
+    time_zone: Option<&str>,
+    last: Option<Timestamp>,
+    first: Option<Timestamp>,
+) -> Option<Timestamp> {
+    let after = |time| next_occurrence(cron, time_zone, time).ok();
+    let due = last.map_or(first, after)?;
+    after(due).into_iter().chain([due + GRACE]).min()
 }
 
 /// Spells a map as `a=b,c=d`, escaped for a label. Separators in the text are percent-encoded, so that different maps

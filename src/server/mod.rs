@@ -8,6 +8,7 @@ pub mod admission;
 mod authorise;
 mod body;
 mod columns;
+pub mod desk;
 mod discovery;
 mod error;
 mod filter;
@@ -26,6 +27,7 @@ pub mod streams;
 #[cfg(test)]
 mod tests;
 mod watch;
+pub mod work;
 
 pub use error::ApiError;
 pub use routes::router;

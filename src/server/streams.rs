@@ -45,6 +45,7 @@ pub fn routes(cluster: Arc<Cluster>, hub: Arc<Hub>, peers: Connector) -> Router 
     Router::new()
         .route(&format!("{allocation}/log"), get(log))
         .route(&format!("{allocation}/exec"), post(exec))
+        .route(&format!("/apis/{API_VERSION}/namespaces/{{namespace}}/volumes/{{name}}/visit"), post(visit))
         .with_state(Arc::new(Streams { cluster, hub, peers, open_streams }))
 }
 
@@ -133,6 +134,17 @@ async fn exec(
         Some((Ok::<_, std::convert::Infallible>(frame.encode()), rest))
     });
     Ok(holding(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(output)).into_response(), share))
+}
+
+/// Answers with the worker in which commands can reach the volume. It ends by itself once they have.
+async fn visit(
+    State(streams): State<Arc<Streams>>,
+    Extension(caller): Extension<Caller>,
+    Path((namespace, name)): Path<(Name, Name)>,
+) -> Result<Response, ApiError> {
+    let volume = Ref::new(Kind::Volume, &Key::new(namespace, name));
+    authorise(&caller, Verb::Exec, Target::record(&volume))?;
+    Ok(axum::Json(super::work::begin_visit(&streams.cluster, &volume).await?).into_response())
 }
 
 impl Streams {

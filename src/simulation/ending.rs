@@ -12,7 +12,8 @@ use super::site::{PATIENCE, Request, Site};
 use super::users::is_amiss;
 use super::world::{Check, Milestone, NODES, World};
 use crate::api::{
-    AccessMode, ConditionType, Job, JobType, Key, Kind, Name, Object, Reason, Reclaim, Ref, Snapshot, Volume,
+    AccessMode, BackupPhase, ConditionType, Job, JobType, Key, Kind, Name, Object, Reason, Reclaim, Ref, Snapshot,
+    TransferPhase, Volume,
 };
 use crate::view::View;
 
@@ -98,6 +99,7 @@ impl World {
         let plugin_part = manifests::plugin(&traits).into_iter().find(|part| is_amiss(view, part));
         let correction =
             plugin_part.map(Request::Apply).or_else(|| self.return_node(view)).or_else(|| self.follow_advice(view));
+        let correction = correction.or_else(|| self.next_data_correction(view));
         correction.or_else(|| self.hopeless(view).map(Request::Delete)).or_else(|| {
             let mut mounts = view.jobs.iter().flat_map(|job| &job.spec.tasks[0].mounts);
             let is_missing = |name: &&Name| view.object(&manifests::target(Kind::Volume, name)).is_none();
@@ -122,7 +124,9 @@ impl World {
         };
         for volume in view.volumes.iter() {
             let lacks_source = volume.spec.source.as_ref().is_some_and(|source| {
-                !source.volume.as_ref().is_some_and(has_disk) && !source.snapshot.as_ref().is_some_and(is_taken)
+                source.backup.is_none()
+                    && !source.volume.as_ref().is_some_and(has_disk)
+                    && !source.snapshot.as_ref().is_some_and(is_taken)
             });
             let rivals = volume
                 .disk()
@@ -154,11 +158,22 @@ impl World {
     /// Checks that the tasks that were asked for really run, that the records say so, and that nothing else is left.
     pub fn has_converged(&self, view: &View) -> Verdict {
         require(view.count(Kind::Node) == NODES.len(), || "a node has not joined".into())?;
-        for kind in
-            [Kind::Epoch, Kind::Node, Kind::Attachment, Kind::Volume, Kind::Snapshot, Kind::Allocation, Kind::Job]
-        {
+        for kind in [
+            Kind::Epoch,
+            Kind::Node,
+            Kind::Attachment,
+            Kind::Volume,
+            Kind::Snapshot,
+            Kind::Allocation,
+            Kind::Job,
+            Kind::Repository,
+        ] {
             view.list(kind, None, None).try_for_each(|object| is_settled(&object))?;
         }
+        [Kind::Transfer, Kind::Backup]
+            .into_iter()
+            .flat_map(|kind| view.list(kind, None, None))
+            .try_for_each(|it| has_ended(&it))?;
         let running = || self.machines.values().flat_map(|machine| machine.running());
         let mut expected = 0;
         for job in view.jobs.iter() {
@@ -195,7 +210,16 @@ impl World {
     }
 
     fn next_deletion(&mut self, view: &View) -> Option<Request> {
-        let kinds = [Kind::Job, Kind::Volume, Kind::Snapshot, Kind::Plugin, Kind::Secret];
+        let kinds = [
+            Kind::Job,
+            Kind::Volume,
+            Kind::Snapshot,
+            Kind::Plugin,
+            Kind::Secret,
+            Kind::Transfer,
+            Kind::Backup,
+            Kind::Repository,
+        ];
         let records = kinds.into_iter().flat_map(|kind| view.list(kind, None, None));
         // Berth itself must remove a Plugin that no user applied, and any record that is already being deleted.
         let is_implicit = |object: &Object| matches!(object, Object::Plugin(plugin) if plugin.status.implicit);
@@ -228,10 +252,10 @@ impl World {
     }
 }
 
-/// Removes one snapshot schedule, because a cluster that has a schedule never stops writing.
+/// Removes one volume's schedules, because a cluster that has a schedule never stops writing.
 fn end_a_schedule(view: &View) -> Option<Request> {
-    let volume = view.volumes.iter().find(|volume| volume.spec.snapshots.is_some())?;
-    Some(Request::Patch(volume.reference(), json!({"snapshots": null})))
+    let volume = view.volumes.iter().find(|volume| volume.spec.snapshots.is_some() || volume.spec.backups.is_some())?;
+    Some(Request::Patch(volume.reference(), json!({"snapshots": null, "backups": null})))
 }
 
 fn wanted_allocations(job: &Job) -> usize {
@@ -262,6 +286,18 @@ fn is_settled(object: &Object) -> Verdict {
     let is_at_rest = matches!(object.conditions().reason(), Some(AsWanted | Finished | RunFailed | WaitingForFirstUse));
     let is_current = !metadata.is_deleting() && object.observed_generation() == metadata.generation;
     require(is_at_rest && is_current, || describe(object))
+}
+
+/// A Transfer or a Backup may fail, but must then have cleaned up.
+fn has_ended(object: &Object) -> Verdict {
+    let is_over = match object {
+        Object::Transfer(transfer) => transfer.status.phase >= TransferPhase::Done,
+        Object::Backup(backup) => {
+            backup.status.phase >= BackupPhase::Done && !backup.status.verifying && !backup.is_to_be_forgotten()
+        }
+        _ => true,
+    };
+    require(is_over && !object.metadata().is_deleting(), || describe(object))
 }
 
 fn describe(object: &Object) -> String {

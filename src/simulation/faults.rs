@@ -28,10 +28,11 @@ pub enum Fault {
     EngineFails,
     JournalFails,
     TaskIgnoresStop,
+    WorkFails,
 }
 
 /// Each fault, with the highest chance that a run may give it of striking at each opportunity.
-pub const WEATHER: [(Fault, f64); 16] = [
+pub const WEATHER: [(Fault, f64); 17] = [
     (Fault::WriteLost, 0.04),
     (Fault::WriteReplyLost, 0.04),
     (Fault::WriteLandsLate, 0.04),
@@ -48,6 +49,7 @@ pub const WEATHER: [(Fault, f64); 16] = [
     (Fault::EngineFails, 0.05),
     (Fault::JournalFails, 0.03),
     (Fault::TaskIgnoresStop, 0.5),
+    (Fault::WorkFails, 0.3),
 ];
 
 /// A fault that the run triggers at a time of its choosing, unlike a [`Fault`], which strikes during an operation.

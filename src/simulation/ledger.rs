@@ -26,11 +26,13 @@ struct Owner {
     status: OwnerStatus,
 }
 
-/// Only what goes into the name of the disk.
+/// Only what says which disk it has.
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct OwnerStatus {
     corrections: u32,
+    transferred: bool,
+    external_id: Option<Name>,
 }
 
 #[derive(Deserialize)]
@@ -49,11 +51,13 @@ impl Owner {
     /// uid.
     fn made(&self, name: &str) -> bool {
         let uid = |corrections| crate::api::uid_after_corrections(self.metadata.uid, corrections);
-        (0..=self.status.corrections).any(|corrections| name.ends_with(&uid(corrections).to_string()))
+        !self.status.transferred
+            && (0..=self.status.corrections).any(|corrections| name.ends_with(&uid(corrections).to_string()))
     }
 
     fn adopts(&self, id: &Name) -> bool {
-        self.spec.external_id.as_ref() == Some(id)
+        let named = if self.status.transferred { &self.status.external_id } else { &self.spec.external_id };
+        named.as_ref() == Some(id)
     }
 }
 
@@ -63,7 +67,10 @@ pub async fn follow(world: Shared, memory: Memory) {
     let pages: Vec<_> = memory.list("").try_collect().await.unwrap();
     let prefixes = [prefix_of(Kind::Volume), prefix_of(Kind::Snapshot)];
     let is_owner = |key: &str| prefixes.iter().any(|prefix| key.starts_with(prefix));
-    let owners = pages.into_iter().flat_map(|page| page.entries).filter(|entry| is_owner(&entry.key));
+    let entries: Vec<_> = pages.into_iter().flat_map(|page| page.entries).collect();
+    world.lock().ledger.clear();
+    entries.iter().for_each(|entry| world.lock().judge_data(&entry.key, &entry.value));
+    let owners = entries.into_iter().filter(|entry| is_owner(&entry.key));
     world.lock().ledger = owners.map(|entry| (entry.key, entry.value)).collect();
 
     loop {
@@ -72,9 +79,13 @@ pub async fn follow(world: Shared, memory: Memory) {
         for event in &batch.events {
             if let Event::Put(entry) = event {
                 world.note_warning_or_unready_snapshot(&entry.key, &entry.value);
+                world.judge_data(&entry.key, &entry.value);
             }
         }
-        for event in batch.events.into_iter().filter(|event| is_owner(event.key())) {
+        // A switch removes one record of a disk as it writes another.
+        let mut events = batch.events;
+        events.sort_by_key(|event| matches!(event, Event::Delete { .. }));
+        for event in events.into_iter().filter(|event| is_owner(event.key())) {
             match event {
                 Event::Put(entry) => drop(world.ledger.insert(entry.key, entry.value)),
                 Event::Delete { key } => world.judge_removed_record(&key),

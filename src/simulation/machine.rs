@@ -19,7 +19,7 @@ use super::mounts::{Mount, MountState};
 use super::process::{Life, Process};
 use super::world::{Check, Milestone, World};
 use crate::agent::{Host, MountCheck, Resolver};
-use crate::api::{Name, Sensitive};
+use crate::api::{Assignment, Name, Sensitive, WORK_VARIABLE, Work};
 use crate::workload::{self, Drivers, Error, Exit, Launch, PullProgress, Runtime, State, TaskId};
 
 /// A detach that a node's silence allowed may land this long after the node is back, which is the call's landing
@@ -62,6 +62,8 @@ pub struct Task {
     /// Each target path that the task has mounted, and whether the task writes there.
     pub mounts: Vec<(PathBuf, bool)>,
     pub plugin: Option<workload::PluginPaths>,
+    /// Present for a worker.
+    pub work: Option<Work>,
     /// Present if the task's record is damaged. Until this time, the runtime cannot rebuild the record of a live run.
     unreadable_until: Option<Instant>,
 }
@@ -186,6 +188,8 @@ impl World {
         });
         task.ended.cancel();
         let allocation = task.allocation.clone();
+        let last_writes = if task.work.is_none() { task.mounts.clone() } else { Vec::new() };
+        self.write_through(node, &last_writes);
         self.note(node, format_args!("task {allocation} exits with {code:?}"));
     }
 
@@ -208,17 +212,24 @@ impl World {
         let since = self.task_time(node);
         let env = &launch.env;
         self.check_runs_once(node, launch);
+        let work: Option<Work> = env.get(WORK_VARIABLE).map(|work| serde_json::from_str(work).unwrap());
+        let only_reads =
+            work.as_ref().is_some_and(|it| matches!(it.assignment, Assignment::Send { .. } | Assignment::BackUp(_)));
         let task = Task {
             state: State::Running { since },
             ended: CancellationToken::new(),
             job: env["BERTH_JOB"].as_str().into(),
             allocation: env["BERTH_ALLOC"].as_str().into(),
-            version: env["VERSION"].clone(),
-            mounts: launch.mounts.iter().map(|mount| (mount.source.clone(), !mount.read_only)).collect(),
+            version: env.get("VERSION").cloned().unwrap_or_default(),
+            mounts: launch.mounts.iter().map(|mount| (mount.source.clone(), !mount.read_only && !only_reads)).collect(),
+            work,
             plugin: launch.plugin.clone(),
             unreadable_until: None,
         };
         self.note(node, format_args!("task {} starts", task.allocation));
+        if task.work.is_none() {
+            self.write_through(node, &task.mounts);
+        }
         let machine = self.machine(node);
         machine.tasks.insert(launch.id.clone(), task);
         machine.task_started.notify_waiters();
@@ -307,6 +318,7 @@ impl Runtime for Process {
             return Ok(since);
         }
         let since = self.world.lock().start_task(&self.name, launch);
+        super::workers::spawn(&self.world, &self.name, &launch.id);
         if let Some(seconds) = launch.env.get("RUNS_FOR") {
             self.end_task_in(&launch.id, Duration::from_secs(seconds.parse().unwrap()));
         }

@@ -12,6 +12,7 @@ pub const PLUGIN: &str = "disks";
 pub const CONTROLLER_JOB: &str = "ctl";
 pub const NODE_JOB: &str = "csi";
 pub const SECRET: &str = "keys";
+pub const REPOSITORY: &str = "offsite";
 /// A parameter to which the storage answers INTERNAL, as real drivers do to a mistake.
 pub const TYPO: &str = "typo";
 pub const DETACH_AFTER: Duration = Duration::from_secs(15);
@@ -50,6 +51,12 @@ pub fn plugin(traits: &Traits) -> Vec<Object> {
     }
     records.extend(traits.needs_secret.then(|| record(Kind::Secret, SECRET, json!({"data": {"key": "open"}}))));
     records
+}
+
+/// The Repository and its Secret.
+pub fn repository() -> [Object; 2] {
+    let secret = record(Kind::Secret, "restic", json!({"data": {"RESTIC_PASSWORD": "open"}}));
+    [secret, record(Kind::Repository, REPOSITORY, json!({"url": "/backups", "secret": "default/restic"}))]
 }
 
 /// The plugin's jobs, with another driver's image in place of the right one.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::faults::Incident;
 use super::storage::refusal;
 use super::world::{Check, Milestone, World};
-use crate::api::{AccessMode, CallError, Code, Name, Usage};
+use crate::api::{AccessMode, Assignment, CallError, Code, Name, Usage, Work};
 use crate::csi::{NodeCall, NodeRequest, Stats};
 
 pub struct Mount {
@@ -33,6 +33,7 @@ pub struct User {
     pub node: Name,
     pub allocation: Name,
     pub writes: bool,
+    pub work: Option<Work>,
 }
 
 impl fmt::Debug for User {
@@ -133,7 +134,7 @@ impl World {
                 if let Some(mount) = machine.mounts.get(path).filter(|mount| mount.disk == *disk && !mount.is_severed) {
                     let node = node.clone();
                     let allocation = task.allocation.clone();
-                    tasks.push(User { node, allocation, writes: *writes && !mount.read_only });
+                    tasks.push(User { node, allocation, writes: *writes && !mount.read_only, work: task.work.clone() });
                 }
             }
         }
@@ -145,9 +146,13 @@ impl World {
         let Some(id) = self.machines[node].mounts.get(target).map(|mount| mount.disk.clone()) else {
             return self.violate(Check::TaskHasItsMounts, format_args!("nothing is mounted on {node} at {target:?}"));
         };
-        let tasks = self.users_of(&id);
+        let mut tasks = self.users_of(&id);
+        // A worker that borrows a mount is a guest of the task that has it.
+        tasks.retain(|task| task.work.as_ref().is_none_or(|work| work.borrowed.is_none()));
         let Ok(disk) = self.storage.disk(&id) else { return };
-        let mode = disk.mode;
+        let fills = |work: &Work| matches!(work.assignment, Assignment::Receive { .. } | Assignment::Restore { .. });
+        let is_being_filled = tasks.iter().any(|task| task.work.as_ref().is_some_and(fills));
+        let mode = if is_being_filled { AccessMode::SingleNodeWriter } else { disk.mode };
         let last_node = disk.last_used_on.replace(node.clone());
         let nodes: BTreeSet<_> = tasks.iter().map(|task| &task.node).collect();
         if !admits(mode, nodes.len(), tasks.len(), tasks.iter().filter(|task| task.writes).count()) {

@@ -169,6 +169,7 @@ impl csi::Plugin for Instance {
         Ok(Fingerprint {
             provider: if self.is_other_driver { other_driver::PROVIDER } else { "simulated" }.into(),
             version: "1".into(),
+            snapshot_cost: String::new(),
             capabilities: capabilities.collect(),
             later_capabilities: [
                 (LaterCapability::FreeSpace, measures),

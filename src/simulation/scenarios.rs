@@ -1,6 +1,7 @@
 //! Named scenarios, each of which once failed a check. What a seed does changes with the code, while these stay the
 //! same.
 
+mod data;
 mod hazards;
 mod lasting_faults;
 

@@ -64,6 +64,8 @@ pub enum Request {
     Patch(Ref, Value),
     PatchStatus(Ref, Value),
     Delete(Ref),
+    /// Has the volume mounted for a command.
+    Visit(Ref),
 }
 
 pub struct Site {
@@ -247,7 +249,7 @@ impl Site {
     pub async fn send(&self, request: &Request) -> bool {
         let ((cluster, life), options) = (self.controller().await, Options::default());
         let answer = async {
-            match request {
+            let written = match request {
                 Request::Apply(object) => {
                     self.note(format_args!("applies {} {}", object.reference(), serde_json::json!(object)["spec"]));
                     admission::edit(&cluster, &object.reference(), options, |_| Ok(object.clone())).await
@@ -265,6 +267,10 @@ impl Site {
                     let patch = Patch::Merge(serde_json::json!({"status": status}));
                     admission::patch(&cluster, target, &patch, Options { half: Half::Status, ..options }).await
                 }
+                Request::Visit(target) => {
+                    self.note(format_args!("visits {target}"));
+                    return crate::server::work::begin_visit(&cluster, target).await.map(drop);
+                }
                 Request::Delete(target) => {
                     self.note(format_args!("deletes {target}"));
                     if target.kind == Kind::Node {
@@ -272,7 +278,8 @@ impl Site {
                     }
                     admission::delete(&cluster, target, Preconditions::default(), options).await
                 }
-            }
+            };
+            written.map(drop)
         };
         let answer = life.ended.run_until_cancelled(BY_USER.scope((), answer)).await;
         answer.is_some_and(|answer| answer.inspect_err(|error| self.note(format_args!("is told: {error}"))).is_ok())

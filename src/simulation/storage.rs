@@ -111,7 +111,11 @@ pub struct Storage {
     pub traits: Traits,
     pub disks: BTreeMap<Name, Disk>,
     pub snapshots: BTreeMap<Name, StoredSnapshot>,
-    /// For each disk, the scheduled snapshots that have ever been ready, oldest first.
+    /// For a disk that a switch has given to a Volume, the first disk of that Volume.
+    first_disks: BTreeMap<Name, Name>,
+    /// The names of the snapshots that have been deleted.
+    deleted_snapshots: BTreeSet<Name>,
+    /// For each first disk, the scheduled snapshots that have ever been ready, oldest first.
     scheduled: BTreeMap<Name, Vec<Name>>,
     /// The names or ids of what users have deleted with `reclaim: Delete`.
     pub given_up: BTreeSet<Name>,
@@ -134,6 +138,8 @@ impl Storage {
             disks: BTreeMap::new(),
             snapshots: BTreeMap::new(),
             scheduled: BTreeMap::new(),
+            first_disks: BTreeMap::new(),
+            deleted_snapshots: BTreeSet::new(),
             given_up: BTreeSet::new(),
             kept: BTreeSet::new(),
             warnings: Vec::new(),
@@ -160,6 +166,15 @@ impl Storage {
 
     pub fn disk(&mut self, id: &Name) -> Result<&mut Disk, CallError> {
         self.disks.get_mut(id).ok_or_else(|| refusal(Code::NotFound, "no such disk"))
+    }
+
+    /// A schedule counts the snapshots of its Volume, whichever disk they are of.
+    pub fn carry_on_schedule(&mut self, from: &Name, to: &Name) {
+        self.first_disks.insert(to.clone(), self.first_disk(from));
+    }
+
+    fn first_disk(&self, disk: &Name) -> Name {
+        self.first_disks.get(disk).unwrap_or(disk).clone()
     }
 
     fn new_id(&mut self, kind: &str) -> Name {
@@ -271,6 +286,11 @@ impl World {
                     last_used_on: None,
                 };
                 storage.disks.insert(id.clone(), disk);
+                let from_snapshot = creation.from_snapshot.as_ref().map(SnapshotId::as_name);
+                match from_snapshot.or(creation.from_disk.as_ref().map(DiskId::as_name)) {
+                    Some(source) => self.data.copy(source, &id),
+                    None => self.data.write(&id),
+                }
                 if is_copy {
                     self.count(through, Milestone::DiskCopied);
                 }
@@ -292,7 +312,7 @@ impl World {
         let Some(disk) = self.storage.disks.remove(id) else { return Ok(Reply::Done) };
         self.count("", Milestone::DiskDeleted);
         self.judge_destruction(id, &disk.name);
-        if !disk.is_ephemeral && !self.storage.is_given_up(id, &disk.name) {
+        if !disk.is_ephemeral && !self.data.is_temporary(id, &disk.name) && !self.storage.is_given_up(id, &disk.name) {
             self.violate(Check::NoUnaskedDeletion, format_args!("{id} is deleted"));
         }
         let attached_to = disk.attached.difference(&disk.forgotten_on).next().cloned();
@@ -358,16 +378,22 @@ impl World {
         }
         let size = storage.disk(disk)?.size;
         let id = storage.new_id("snap");
-        let scheduled_for = parameters.contains_key("scheduled").then(|| disk.clone());
+        let scheduled_for = parameters.contains_key("scheduled").then(|| storage.first_disk(disk));
+        if storage.was_restored && storage.deleted_snapshots.contains(name) {
+            // A restored record asks after a snapshot that was deleted since, and so makes one that it does not know.
+            storage.kept.insert(id.clone());
+        }
         storage.snapshots.insert(id.clone(), StoredSnapshot { name: name.into(), size, scheduled_for });
+        self.data.copy(disk, &id);
         Ok(Reply::Snapshot { snapshot: SnapshotId::new(id), size: Some(size), ready: false })
     }
 
     fn delete_snapshot(&mut self, id: &Name) {
         let Some(snapshot) = self.storage.snapshots.remove(id) else { return };
         self.count("", Milestone::SnapshotDeleted);
+        self.storage.deleted_snapshots.insert(snapshot.name.clone());
         self.judge_destruction(id, &snapshot.name);
-        if self.storage.is_given_up(id, &snapshot.name) {
+        if self.storage.is_given_up(id, &snapshot.name) || self.data.is_temporary(id, &snapshot.name) {
             return;
         }
         let Some(disk) = snapshot.scheduled_for else {

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::faults::Fault;
 use super::process::Process;
 use super::world::{Check, Milestone, Shared, World};
-use crate::api::{Kind, Reclaim, Revision, Snapshot, Volume};
+use crate::api::{Backup, Kind, Reclaim, Revision, Snapshot, Volume};
 use crate::cache::{RECORDS, prefix_of};
 use crate::store::{Batch, Entry, Leadership, Memory, Outcome, Page, Result, Store, StoreError, Txn, Write};
 
@@ -189,13 +189,18 @@ fn heed_user(world: &mut World, key: &str, value: &[u8]) {
     let (metadata, adopted, reclaim, name) = if key.starts_with(&prefix_of(Kind::Volume)) {
         let volume: Volume = serde_json::from_slice(value).unwrap();
         let name = format!("pvc-{}", volume.disk_uid());
-        let Volume { metadata, spec, .. } = volume;
-        (metadata, spec.external_id.map(|id| id.as_name().clone()), spec.reclaim, name)
+        let Volume { metadata, spec, status, .. } = volume;
+        let adopted = if status.transferred { status.external_id } else { spec.external_id };
+        (metadata, adopted.map(|id| id.as_name().clone()), spec.reclaim, name)
     } else if key.starts_with(&prefix_of(Kind::Snapshot)) {
         let Snapshot { metadata, spec, .. } = serde_json::from_slice(value).unwrap();
         let name = format!("berth-{}", metadata.uid);
         (metadata, spec.external_id.map(|id| id.as_name().clone()), spec.reclaim, name)
     } else {
+        if key.starts_with(&prefix_of(Kind::Backup)) {
+            let backup: Backup = serde_json::from_slice(value).unwrap();
+            world.data.given_up.extend(backup.is_deleting().then(|| backup.name().clone()));
+        }
         return;
     };
     if metadata.is_deleting() {

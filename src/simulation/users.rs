@@ -55,10 +55,17 @@ pub enum Action {
     /// Takes back something that could never be satisfied.
     Correct,
     BackUp,
+    MoveVolume,
+    RestoreVolume,
+    DeleteTransfer,
+    BackUpVolume,
+    ScheduleBackups,
+    DeleteBackup,
+    VisitVolume,
 }
 
 /// Each action, with a weight that says how often it is picked.
-pub const ACTIONS: [(Action, usize); 31] = [
+pub const ACTIONS: [(Action, usize); 38] = [
     (Action::ApplyJob, 4),
     (Action::ScaleJob, 2),
     (Action::UpdateJob, 3),
@@ -90,6 +97,13 @@ pub const ACTIONS: [(Action, usize); 31] = [
     (Action::Correct, 6),
     (Action::DeleteNode, 1),
     (Action::BackUp, 1),
+    (Action::MoveVolume, 6),
+    (Action::RestoreVolume, 4),
+    (Action::DeleteTransfer, 1),
+    (Action::BackUpVolume, 4),
+    (Action::ScheduleBackups, 1),
+    (Action::DeleteBackup, 1),
+    (Action::VisitVolume, 1),
 ];
 
 impl Site {
@@ -100,6 +114,11 @@ impl Site {
         }
         if action == Action::AdoptSnapshot {
             self.retain_a_snapshot().await;
+        }
+        if matches!(action, Action::BackUpVolume | Action::ScheduleBackups) {
+            for part in manifests::repository() {
+                self.send(&Request::Apply(part)).await;
+            }
         }
         let is_done = match action {
             Action::BackUp => self.back_up().await,
@@ -144,6 +163,12 @@ impl World {
             Action::DeleteAllocation => Request::Delete(any(Kind::Allocation)?),
             Action::DeleteVolume => Request::Delete(any(Kind::Volume)?),
             Action::DeleteSnapshot => Request::Delete(any(Kind::Snapshot)?),
+            Action::DeleteTransfer => Request::Delete(any(Kind::Transfer)?),
+            Action::DeleteBackup => Request::Delete(any(Kind::Backup)?),
+            Action::MoveVolume | Action::RestoreVolume => self.transfer(view, action == Action::MoveVolume)?,
+            Action::BackUpVolume => self.backup(view)?,
+            Action::ScheduleBackups => self.backup_schedule(view)?,
+            Action::VisitVolume => Request::Visit(target(Kind::Volume, &self.some_volume(view)?)),
             Action::Cordon => patch(any(Kind::Node)?, json!({"unschedulable": true})),
             Action::Drain => patch(target(Kind::Node, self.busy_node()), json!({"drain": true})),
             Action::Correct => self.next_correction(view)?,
@@ -290,8 +315,12 @@ impl World {
             spec["parameters"][manifests::TYPO] = "true".into();
         }
         if action == Action::CopyVolume {
-            let source = self
-                .pick([Kind::Volume, Kind::Snapshot].map(|kind| view.list(kind, None, None)).into_iter().flatten())?;
+            let source = self.pick(
+                [Kind::Volume, Kind::Snapshot, Kind::Backup]
+                    .map(|kind| view.list(kind, None, None))
+                    .into_iter()
+                    .flatten(),
+            )?;
             spec["source"] = json!({source.kind().singular(): source.metadata().name});
         }
         Some(record(Kind::Volume, self.free_name(view, Kind::Volume)?, spec))

@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::clocks::WallClock;
+use super::data::Data;
 use super::faults::Fault;
 use super::ledger::Ledger;
 use super::machine::Machine;
@@ -46,6 +47,12 @@ pub enum Check {
     RecordOutlastsItsDisk,
     /// A schedule deletes a snapshot only once as many newer ones as it is to keep have been ready.
     NewestSnapshotsKept,
+    /// A Volume gets another disk only if that holds what was asked for, and nothing can write to either.
+    SwitchLosesNothing,
+    /// A backup is removed only if a user has asked for that, or its schedule has made a later one.
+    LastBackupKept,
+    /// A round of upkeep is told that it is alone in the repository only if it is.
+    OnlyStaleLocksAreCleared,
     /// A message arrives as it was sent, and an order that cannot be read fails alone.
     MessagesAreRead,
     DeposedLeaderIsMute,
@@ -92,10 +99,14 @@ pub enum Milestone {
     Relisted,
     PlaceRefused,
     MistakeCorrected,
+    SwitchedAfterMove,
+    SwitchedAfterRestore,
+    BackupStored,
+    BackupPruned,
 }
 
 impl Milestone {
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 20] = [
         Self::VolumeMoved,
         Self::VolumeShared,
         Self::NodeCutOff,
@@ -112,6 +123,10 @@ impl Milestone {
         Self::Relisted,
         Self::PlaceRefused,
         Self::MistakeCorrected,
+        Self::SwitchedAfterMove,
+        Self::SwitchedAfterRestore,
+        Self::BackupStored,
+        Self::BackupPruned,
     ];
 }
 
@@ -120,6 +135,7 @@ pub type Counts = BTreeMap<String, u64>;
 pub struct World {
     pub dice: fastrand::Rng,
     pub storage: Storage,
+    pub data: Data,
     /// The machines by name. Each has the name of its node, unless it runs a cloned agent.
     pub machines: BTreeMap<Name, Machine>,
     pub controllers: BTreeMap<Name, Controller>,
@@ -143,6 +159,7 @@ impl World {
         Arc::new(Mutex::new(Self {
             dice,
             storage: Storage::new(traits),
+            data: Data::default(),
             machines: NODES.map(|name| (name.into(), Machine::new(name, 0))).into(),
             controllers: BTreeMap::new(),
             records: Records::new(),

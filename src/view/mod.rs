@@ -14,10 +14,11 @@ use index::Index;
 pub use table::Table;
 
 use crate::api::{
-    Allocation, AllocationSpec, Attachment, AttachmentSpec, Change, CreateOn, DiskId, Epoch, EpochSpec, Event,
-    EventSpec, JOB_LABEL, Job, JobSpec, JobType, JobVersion, JobVersionSpec, Key, Kind, Metadata, Name, Node, NodeSpec,
-    Object, Plugin, PluginSpec, RETAINED_LABEL, Record, Ref, Revision, SecretSpec, Snapshot, SnapshotId, SnapshotSpec,
-    Spec, Task, Timestamp, TokenSpec, Topology, Uid, Volume, VolumeSpec, plugin_of, reaches,
+    Allocation, AllocationSpec, Attachment, AttachmentSpec, Backup, BackupSpec, Change, CreateOn, DiskId, Epoch,
+    EpochSpec, Event, EventSpec, JOB_LABEL, Job, JobSpec, JobType, JobVersion, JobVersionSpec, Key, Kind, Metadata,
+    Name, Node, NodeSpec, Object, Plugin, PluginSpec, RETAINED_LABEL, Record, Ref, Repository, RepositorySpec,
+    Revision, SecretSpec, Snapshot, SnapshotId, SnapshotSpec, Spec, Task, Timestamp, TokenSpec, Topology, Transfer,
+    TransferSpec, Uid, Volume, VolumeSpec, plugin_of, reaches,
 };
 
 macro_rules! view {
@@ -85,7 +86,9 @@ view! {
         allocations_of_job: |allocation| Some(allocation.key().sibling(&allocation.spec.job)),
         allocations_on_node: |allocation| Some(global(&allocation.spec.node)),
         allocations_using_volume: |allocation| siblings(allocation, allocation.spec.volumes.iter().map(|used| &used.name)),
-        allocations_using_secret: |allocation| siblings(allocation, allocation.spec.tasks.iter().flat_map(Task::secrets)),
+        allocations_using_secret: secrets_of,
+        workers_of: owners_of_worker,
+        workers_in_repository: |allocation| Some(global(&allocation.assignment()?.repository()?.name)),
         instances_of_plugin: |allocation| allocation.spec.plugin().map(|plugin| global(&plugin.name)),
         instances_with_storage_node: storage_node_key,
         controllers_of_plugin: |allocation| {
@@ -136,11 +139,27 @@ view! {
     }
     tokens: Token(TokenSpec) {}
     epochs: Epoch(EpochSpec) {}
+    transfers: Transfer(TransferSpec) {
+        transfers_of_volume: |transfer| Some(transfer.volume_key()),
+    }
+    backups: Backup(BackupSpec) {
+        backups_of_volume: |backup| Some(backup.volume_key()),
+        backups_in_repository: |backup| Some(global(&backup.spec.repository)),
+        backups_to_forget: |backup| backup.is_to_be_forgotten().then(|| global(&backup.spec.repository)),
+    }
+    repositories: Repository(RepositorySpec) {
+        repositories_using_secret: |repository| Some(repository.secret()),
+    }
 }
 
 /// The index key of a Node or Plugin.
 pub fn global(name: &Name) -> Key {
     Key::global(name.clone())
+}
+
+/// The index key of the record that owns workers.
+pub fn uid_key(owner: Uid) -> Key {
+    Key::global(owner.to_string())
 }
 
 /// The index key of a plugin's disk.
@@ -180,6 +199,15 @@ fn awaits_first_use(volume: &Volume) -> bool {
     volume.spec.create_on == Some(CreateOn::FirstUse) && volume.disk().is_none() && !volume.disk_state().may_exist()
 }
 
+fn owners_of_worker(allocation: &Allocation) -> Vec<Key> {
+    let owners = allocation.metadata.owner_references.iter().filter(|_| allocation.is_worker());
+    owners.map(|owner| uid_key(owner.uid)).collect()
+}
+
+fn secrets_of(allocation: &Allocation) -> Vec<Key> {
+    allocation.spec.tasks.iter().flat_map(Task::secrets).map(|name| allocation.key().resolve(name)).collect()
+}
+
 fn siblings<'a>(allocation: &Allocation, names: impl Iterator<Item = &'a Name>) -> Vec<Key> {
     names.map(|name| allocation.key().sibling(name)).collect()
 }
@@ -208,12 +236,22 @@ impl View {
         })
     }
 
+    /// What any instance of the plugin wants known before snapshots are scheduled.
+    pub fn snapshot_cost(&self, plugin: &Name) -> Option<&str> {
+        let fingerprints = self.controllers_of_plugin(&global(plugin)).iter().filter_map(|it| it.fingerprint());
+        fingerprints.map(|it| it.snapshot_cost.as_str()).find(|cost| !cost.is_empty())
+    }
+
     pub fn system_jobs(&self) -> &[Arc<Job>] {
         self.system_jobs_by(&Key::default())
     }
 
     pub fn epoch(&self) -> Option<&Arc<Epoch>> {
         self.epochs.get(&Key::global(EpochSpec::NAME))
+    }
+
+    pub fn epoch_number(&self) -> u64 {
+        self.epoch().map_or(0, |epoch| epoch.spec.number)
     }
 
     pub fn is_recovering(&self) -> bool {

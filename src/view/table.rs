@@ -30,7 +30,7 @@ impl<S: Spec> Table<S> {
         self.order.iter().filter_map(|key| self.get(key))
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.records.len()
     }
 

@@ -10,7 +10,7 @@ use crate::api::{
 use crate::why::answer::Severity;
 use crate::words::{listed, pairs};
 
-pub const SHOWN: [Kind; 8] = [
+pub const SHOWN: [Kind; 11] = [
     Kind::Plugin,
     Kind::Node,
     Kind::Job,
@@ -18,6 +18,9 @@ pub const SHOWN: [Kind; 8] = [
     Kind::Volume,
     Kind::Attachment,
     Kind::Snapshot,
+    Kind::Transfer,
+    Kind::Backup,
+    Kind::Repository,
     Kind::Event,
 ];
 
@@ -77,7 +80,9 @@ fn particulars(object: &Object) -> Value {
             "runs": listed(job.spec.tasks.iter().filter_map(|task| task.image.as_ref().or(task.command.first()))),
         }),
         Object::Allocation(it) => {
-            let mut parents = vec![sibling(Kind::Job, &it.spec.job), global(Kind::Node, &it.spec.node)];
+            let owner = it.metadata.owner_references.last().filter(|_| it.is_worker());
+            let owner = owner.map_or(sibling(Kind::Job, &it.spec.job), |owner| id_of(&owner.target(&key.namespace)));
+            let mut parents = vec![owner, global(Kind::Node, &it.spec.node)];
             parents.extend(it.spec.plugin().map(|role| global(Kind::Plugin, &role.name)));
             parents.extend(it.spec.volumes.iter().map(|used| sibling(Kind::Volume, &used.name)));
             json!({
@@ -104,6 +109,7 @@ fn particulars(object: &Object) -> Value {
             "where": whereabouts(&volume.status.topology),
             "size": volume.status.capacity.or(volume.spec.capacity).map(|size| size.rounded().to_string()),
             "usage": volume.status.usage.map(|usage| [usage.used_bytes, usage.total_bytes]),
+            "backedUp": volume.last_good_backup().map(|time| time.millis()),
         }),
         Object::Attachment(it) => json!({
             "parents": [sibling(Kind::Volume, &it.spec.volume), global(Kind::Node, &it.spec.node)],
@@ -117,6 +123,26 @@ fn particulars(object: &Object) -> Value {
             "volume": it.spec.volume,
             "disk": it.status.external_id,
             "size": it.status.size.map(|size| size.rounded().to_string()),
+        }),
+        Object::Transfer(it) => json!({
+            "parents": [sibling(Kind::Volume, &it.spec.volume)],
+            "volume": it.spec.volume,
+            "from": it.spec.from.to_string(),
+            "to": it.spec.to.to_string(),
+            "phase": it.status.phase,
+            "previous": it.status.previous,
+        }),
+        Object::Backup(it) => json!({
+            "parents": [sibling(Kind::Volume, &it.spec.volume), global(Kind::Repository, &it.spec.repository)],
+            "volume": it.spec.volume,
+            "repository": it.spec.repository,
+            "taken": it.status.taken_at.map(|time| time.millis()),
+            "verified": it.status.verified_at.map(|time| time.millis()),
+            "size": it.status.size.map(|size| size.rounded()),
+        }),
+        Object::Repository(it) => json!({
+            "url": it.spec.url,
+            "records": it.status.last_records_time.map(|time| time.millis()),
         }),
         Object::Node(node) => {
             let Machine { address, capacity, .. } = &node.status.machine;

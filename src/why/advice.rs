@@ -6,8 +6,9 @@
 use crate::api::Reason;
 
 /// One piece of advice. In its command, `{job}` stands for a record written as `job/db`, and `{job-name}` for its name
-/// alone. A placeholder is a kind, `record` (the record that waits), `other` (the record that it waits for) or `undone`
-/// (the nearest record that could be abandoned). Advice is left out if no record is known for one of its placeholders.
+/// alone. A placeholder is a kind, `record` (the record that waits), `other` (the record that it waits for), `undone`
+/// (the nearest record that could be abandoned) or `worked` (the nearest that has workers). Advice is left out if no
+/// record is known for one of its placeholders.
 #[derive(Clone, Copy)]
 pub struct Advice {
     pub when: When,
@@ -62,6 +63,10 @@ pub enum When {
     Finalizers,
     /// The node's attachments include one whose plugin has an attach step, and says `onNodeLoss: Wait`.
     CouldDetach,
+    /// The record that waits is a Transfer or a Backup.
+    Ended,
+    /// The record that waits is a Volume that a Transfer or a Backup has made for its own use.
+    Temporary,
     /// The node has attachments.
     HoldsVolumes,
 }
@@ -139,6 +144,12 @@ const SKIP_VALIDATION: Advice = say(
 const MOVED_SERVER: Advice =
     say("If the storage's server has moved, put its new address in the Volume's `spec.context`, and apply again.")
         .unless(&[When::Leaving]);
+
+const REFRESH: Advice = run("Once the cause is mended, try the repository at once:", "berth refresh {repository}");
+const WORKER_LOGS: Advice = run("Read what the worker has written:", "berth logs {worked} --tail 50");
+const ASK_AGAIN: Advice =
+    say("A Transfer or a Backup that has failed has changed nothing, and is not repeated. Delete it, and ask again.")
+        .when(When::Ended);
 
 pub fn advice(reason: Reason) -> Vec<Advice> {
     use Reason::{
@@ -393,11 +404,12 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
             UNFENCE,
             say("It ends by itself once a node that can reach it is in service, and runs the plugin."),
             run("See which nodes there are:", "berth get nodes -o wide"),
-            say("If that node is gone for good with its disks, restore the data into a new Volume, and delete this record.").unless(&[When::Cordoned]),
+            run("If that node is gone for good with its disks, fence it, and bring the volume back from a backup:", "berth restore {volume} --from backup/BACKUP --to-node NODE").unless(&[When::Cordoned, When::Temporary]),
+            say("If it is a Transfer's new disk, delete the Transfer, and ask again with `--to-node` and a node that is in service.").when(When::Temporary),
         ],
         WrongPlace => vec![
             say("To keep the disk where it is, change the Volume's `topology` to the place that the message names, and apply again."),
-            say("If it must be elsewhere, make an empty Volume there and copy the data with a job. Some drivers make a copy only beside its source."),
+            run("If it must be elsewhere, move it. Some drivers make a copy only beside its source:", "berth move {volume} --to-node NODE"),
         ],
         MountDead => vec![
             say("It ends by itself: the tasks are stopped, the volume is mounted afresh, and they start again."),
@@ -454,6 +466,60 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
             say("It goes on by itself once the job that the message names can spare a copy. A higher `update.maxUnavailable` in that job lets it spare more.").unless(&[When::Batch]),
             say("A Batch job's copy is left to finish, and the upgrade then goes on by itself.").when(When::Batch),
             run("See how far that copy has come:", "berth describe {allocation}"),
+        ],
+        Reason::Working => vec![
+            run("It goes on by itself. Follow the worker:", "berth logs {allocation} -f"),
+            run("To cancel a Transfer, delete it before its switch. The job then runs on as it was:", "berth delete {transfer}"),
+            EVENTS,
+        ],
+        Reason::Transferring => vec![
+say("Nothing need be done. A Transfer holds back a volume's users only for its last round and its switch."),
+            run("See how far it has come:", "berth describe {transfer}"),
+            run("To cancel the Transfer, and go on with the old disk:", "berth delete {transfer}"),
+        ],
+        Reason::RepositoryNotReady => vec![
+            say("If the Repository does not exist, apply it or correct its name. Otherwise it goes on once the Repository's upkeep has ended."),
+            run("See which repositories there are:", "berth get repositories"),
+        ],
+        Reason::RepositoryUnreachable => vec![
+            say("Check the Repository's `url`, the keys in its Secret, and that every node reaches it. A folder must be the same one on every node."),
+            REFRESH,
+            WORKER_LOGS,
+            ASK_AGAIN,
+        ],
+        Reason::RepositoryLocked => vec![
+            say("Let the program that the message names finish. If it is dead, run `restic unlock --remove-all` while nothing else uses the repository."),
+            REFRESH,
+            ASK_AGAIN,
+        ],
+        Reason::WrongPassword => vec![
+            say("Put the repository's password in the key `RESTIC_PASSWORD` of the Repository's Secret. It is then tried at once."),
+            run("See which Secret that is:", "berth describe {repository}"),
+            ASK_AGAIN,
+        ],
+        Reason::ProgramMissing => vec![
+            say("Install the program on the node that the message names, in the PATH of its agent. For restic, an `image` in the Repository does too."),
+            REFRESH,
+            ASK_AGAIN,
+        ],
+        Reason::NoSpace => vec![
+            say("If the new disk is too small, ask for a larger `capacity`, or for a node whose pool has room."),
+            say("If the repository is full, enlarge it, or delete backups with `berth delete --with-data`."),
+            ASK_AGAIN,
+        ],
+        Reason::BackupDamaged => vec![
+            run("Use another backup, and take a new one if the volume is well:", "berth get backups"),
+            say("Run `restic check --read-data` on the repository, since backups share data. restic's manual says how to repair it."),
+            WORKER_LOGS,
+        ],
+        Reason::WorkFailed => vec![WORKER_LOGS, ASK_AGAIN, EVENTS],
+        Reason::BackupsOverdue => vec![
+            run("If the backup will never finish, delete it. The next is then taken on time:", "berth delete {backup}"),
+            say("If backups only take longer than the schedule allows, make `backups.cron` less frequent."),
+        ],
+        Reason::Pausing => vec![say("It ends once the task's `quiesce` commands have run, or after their `timeout`.")],
+        Reason::NotPaused => vec![
+            say("The data is as after a power cut, which most databases recover from. Mend the task's `quiesce.before`, or raise its `timeout`, and take another."),
         ],
         SharedFolder => vec![
             say("Set the Volume's `reclaim` to `Retain`. The record then goes and the folder stays; remove by hand the files that nobody needs."),

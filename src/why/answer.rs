@@ -64,7 +64,7 @@ impl Severity {
         match reason {
             AsWanted => Self::Good,
             NotRunYet | WaitingForFirstUse | Finished | Fenced => Self::Resting,
-            _ if reason.is_failure() => Self::Bad,
+            _ if reason.is_failure() || reason.is_failure_of_work() => Self::Bad,
             RolloutStalled | RunFailed | VolumeNameTaken | OwnPluginVolume | PluginUnhealthy | DiskTaken
             | CallFailed | Refused | UnknownAttachment | NodeLost | MassSilence | ClonedAgent => Self::Bad,
             Reason::AgentFailing
@@ -72,6 +72,7 @@ impl Severity {
             | Reason::WrongPlace
             | Reason::TaskBlocked
             | Reason::SnapshotsOverdue
+            | Reason::BackupsOverdue
             | Reason::RunsSkipped
             | Reason::VolumeBeingDeleted => Self::Bad,
             _ => Self::Waiting,

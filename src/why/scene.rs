@@ -37,6 +37,7 @@ impl<'a> Scene<'a> {
         scene.names.extend(other.map(|other| ("other", other.record.clone())));
         scene.names.extend(trail.objects().rfind(|it| can_abandon(it)).map(|it| ("undone", it.reference())));
 
+        scene.names.extend(trail.objects().rfind(|it| has_workers(it)).map(|it| ("worked", it.reference())));
         let other = other.and_then(|other| other.object.as_ref());
         match cause.reason() {
             Some(Reason::VolumeInUse | Reason::StillNeeded | Reason::Retiring) => scene.find_blocker(other, records),
@@ -75,7 +76,9 @@ impl<'a> Scene<'a> {
         self.names.remove("job");
         let waiter = self.cause.object.as_ref().and_then(AllocationSpec::find_in).map(|waiter| job_of(waiter));
         let blocker = other.and_then(|other| allocation_behind(other, records));
-        let job = blocker.filter(|blocker| blocker.spec.r#type != JobType::System).map(|blocker| job_of(&blocker));
+        let job = blocker
+            .filter(|blocker| blocker.spec.r#type != JobType::System && !blocker.is_worker())
+            .map(|blocker| job_of(&blocker));
         self.names.extend(job.filter(|job| Some(job) != waiter.as_ref()).map(|job| ("job", job)));
     }
 
@@ -122,16 +125,22 @@ impl<'a> Scene<'a> {
                     .volumes
                     .first()
                     .map(|used| &used.plugin));
-                met.extend([job_of(allocation), global(Kind::Node, &allocation.spec.node)]);
+                met.push(global(Kind::Node, &allocation.spec.node));
+                met.extend((!allocation.is_worker()).then(|| job_of(allocation)));
                 met.extend(plugin.map(|plugin| global(Kind::Plugin, plugin)));
-                self.is_batch = allocation.spec.r#type == JobType::Batch;
+                self.is_batch = allocation.spec.r#type == JobType::Batch && !allocation.is_worker();
             }
             Some(Object::Attachment(it)) => met.extend([
                 Ref::new(Kind::Volume, &it.volume_key()),
                 global(Kind::Node, &it.spec.node),
                 global(Kind::Plugin, &it.spec.plugin),
             ]),
-            Some(Object::Volume(volume)) => met.push(global(Kind::Plugin, &volume.spec.plugin)),
+            Some(Object::Volume(volume)) => {
+                met.push(global(Kind::Plugin, &volume.spec.plugin));
+                let turn = volume.status.transfer.as_ref();
+                met.extend(turn.map(|turn| Ref::new(Kind::Transfer, &volume.key().sibling(&turn.name))));
+            }
+            Some(Object::Backup(backup)) => met.push(global(Kind::Repository, &backup.spec.repository)),
             Some(Object::Snapshot(snapshot)) => {
                 met.extend(snapshot.plugin().map(|plugin| global(Kind::Plugin, plugin)))
             }
@@ -173,6 +182,8 @@ impl<'a> Scene<'a> {
             When::OutOfMemory => allocation.is_some_and(|it| it.status.tasks.iter().any(|task| task.oom_killed)),
             When::Finalizers => object.is_some_and(|it| !it.metadata().finalizers.iter().any(|name| name == FINALIZER)),
             When::CouldDetach => self.held.iter().any(Held::could_detach),
+            When::Ended => matches!(object, Some(Object::Transfer(_) | Object::Backup(_))),
+            When::Temporary => object.and_then(VolumeSpec::find_in).is_some_and(|it| it.scratch_owner().is_some()),
             When::HoldsVolumes => !self.held.is_empty(),
             When::Changed
             | When::LosesVolume
@@ -227,10 +238,20 @@ fn job_of(allocation: &Allocation) -> Ref {
     Ref::new(Kind::Job, &allocation.key().sibling(&allocation.spec.job))
 }
 
+fn has_workers(object: &Object) -> bool {
+    match object {
+        Object::Transfer(_) | Object::Backup(_) | Object::Repository(_) => true,
+        Object::Volume(volume) => volume.is_unrestored() && volume.scratch_owner().is_none(),
+        _ => false,
+    }
+}
+
 fn can_abandon(object: &Object) -> bool {
     match object {
         Object::Attachment(attachment) => is_leaving(object) && !attachment.spec.abandoned,
-        Object::Volume(_) | Object::Snapshot(_) => is_leaving(object) && !object.metadata().is_abandoned(),
+        Object::Volume(_) | Object::Snapshot(_) | Object::Backup(_) => {
+            is_leaving(object) && !object.metadata().is_abandoned()
+        }
         _ => false,
     }
 }

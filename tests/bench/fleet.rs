@@ -194,6 +194,7 @@ impl SimulatedNode {
         let tasks = copy.order.spec.tasks.iter().map(task).collect();
         Some(AllocationReport {
             mount_refused: false,
+            pause: None,
             uid,
             key: copy.order.key.clone(),
             phase,
@@ -209,6 +210,7 @@ fn plugin_health(node: &Name) -> PluginHealth {
     use Capability::{Attach, ControllerService, CreateDelete, Stage};
     let fingerprint = Fingerprint {
         later_capabilities: Default::default(),
+        snapshot_cost: String::new(),
         provider: "instant.bench".into(),
         version: "1".into(),
         capabilities: [ControllerService, CreateDelete, Attach, Stage].into(),

@@ -14,10 +14,10 @@ use serde_json::Value;
 use tokio::time::sleep;
 
 /// Ends with the benchmark, however that ends.
-struct Process(Child);
+pub struct Process(Child);
 
 impl Process {
-    fn start(command: &mut Command, log: &Path) -> anyhow::Result<Self> {
+    pub fn start(command: &mut Command, log: &Path) -> anyhow::Result<Self> {
         let log = std::fs::File::options().create(true).append(true).open(log)?;
         // SAFETY: one system call, which takes no lock and allocates nothing.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
@@ -38,7 +38,7 @@ pub struct Scratch(PathBuf);
 
 impl Scratch {
     pub fn new() -> anyhow::Result<Self> {
-        let path = std::env::temp_dir().join(format!("berth-bench-{}", std::process::id()));
+        let path = std::env::temp_dir().join(format!("berth-bench-{}", std::time::UNIX_EPOCH.elapsed()?.as_nanos()));
         std::fs::create_dir(&path).with_context(|| format!("cannot make {}", path.display()))?;
         Ok(Self(path))
     }

@@ -1,6 +1,7 @@
 //! The benchmark behind `hack/bench`: the real controller, store, TLS and API against simulated nodes.
 
 mod baseline;
+mod data;
 mod fleet;
 mod rig;
 mod trial;
@@ -21,6 +22,9 @@ struct Options {
     /// Run on a one-member etcd from PATH, and measure etcd alone as well
     #[arg(long)]
     etcd: bool,
+    /// Measure moves and backups instead: all cases, or those whose names begin so. It needs root, rsync, restic and xfsprogs
+    #[arg(long, num_args = 0..=1, default_missing_value = "", value_name = "CASE")]
+    data: Option<String>,
     /// Give up on a size after this many seconds
     #[arg(long, default_value_t = 900)]
     patience: u64,
@@ -35,6 +39,14 @@ async fn main() -> anyhow::Result<()> {
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
     let mut columns = Vec::new();
+    if let Some(chosen) = &options.data {
+        for case in data::CASES.iter().filter(|case| case.name.starts_with(chosen)) {
+            eprintln!("{}", case.name);
+            columns.push((case.name.into(), data::run(&options.berth, case).await?));
+        }
+        print(&columns);
+        return Ok(());
+    }
     for one_in in &options.one_in {
         let scale = Scale::one_in(one_in.parse()?);
         eprintln!("{} nodes, {} allocations, {} volumes", scale.nodes, scale.allocations, scale.volumes);

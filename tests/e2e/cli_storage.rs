@@ -44,7 +44,7 @@ fn a_node_that_leaves_names_the_disks_that_stay_behind() {
     }
     site.apply("Snapshot", "copy", json!({"volume": "on-a"}));
     site.ready("snapshot/copy");
-    assert!(site.run("get volume on-a").ends_with(" rack-a\n"));
+    assert!(site.run("get volume on-a").contains(" rack-a "));
 
     for line in ["delete node/a --dry-run", "drain a", "delete node/a"] {
         let ran = berth(&site, line);

@@ -1,21 +1,23 @@
 //! A real database, moved under a client that knows only its name.
 
+use std::path::PathBuf;
+
+/// Debian keeps the server's programs off the `PATH`.
+pub fn search_path() -> String {
+    let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+    let newest: Option<PathBuf> = versions.map(|version| version.path().join("bin")).max();
+    format!("{}:{}", newest.unwrap_or("/usr/bin".into()).display(), std::env::var("PATH").unwrap())
+}
+
 mod needs_postgres {
     use std::fs;
-    use std::path::PathBuf;
 
     use serde_json::json;
 
+    use super::search_path;
     use crate::support::cluster::CONTROLLER;
     use crate::support::records::{shell, with};
     use crate::support::site::{Site, until};
-
-    /// Debian keeps the server's programs off the `PATH`.
-    fn search_path() -> String {
-        let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
-        let newest: Option<PathBuf> = versions.map(|version| version.path().join("bin")).max();
-        format!("{}:{}", newest.unwrap_or("/usr/bin".into()).display(), std::env::var("PATH").unwrap())
-    }
 
     const SERVER: &str = "
         [ -e data/pg/PG_VERSION ] || initdb --auth=trust --no-sync -U postgres data/pg

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::entry::Entry;
 use super::mount_step::VolumeCall;
 use super::task::TaskRef;
-use crate::api::{AllocationId, AttachmentId, EventType, Key, Name};
+use crate::api::{AllocationId, AttachmentId, EventType, Key, Name, Span};
 
 #[derive(Debug, Default)]
 pub struct Plan {
@@ -38,6 +38,8 @@ pub enum Action {
     /// A plugin instance's settings have changed. This action gets no answer.
     Retune(AllocationId),
     Call(Box<VolumeCall>),
+    /// Run the `quiesce` commands of the allocation's tasks. It is answered by `observe_hook`.
+    Hook(AllocationId, Hook),
     /// This action gets no answer.
     Event {
         allocation: Key,
@@ -45,4 +47,11 @@ pub enum Action {
         reason: &'static str,
         message: String,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Hook {
+    /// All of them together get this long.
+    Before(Span),
+    After,
 }

@@ -76,6 +76,7 @@ impl NodeState {
         let subject = Subject::Allocation(uid);
         self.consider_lingering(uid, now);
         self.advance(uid);
+        self.plan_pause(uid, now);
         let Some(state) = self.allocations.get(&uid) else { return };
         let (aim, obstacle) = self.aim(uid, state, now);
         if obstacle.is_some() && !self.backlog.is_empty() {
@@ -113,8 +114,10 @@ impl NodeState {
     /// Moves the allocation to stopping, and then to finished. Neither change is ever reversed.
     fn advance(&mut self, uid: AllocationId) {
         let Some(state) = self.allocations.get(&uid).filter(|state| state.finished.is_none()) else { return };
-        let stopping =
-            state.stopping || state.batch_success().is_some() || state.is_dismissed() && !self.is_needed(uid, state);
+        let stopping = state.stopping
+            || state.batch_success().is_some()
+            || self.has_lost_its_lender(state)
+            || state.is_dismissed() && !self.is_needed(uid, state);
         let is_over = stopping && !state.is_live() && self.still_published(uid, state).is_none();
         let has_failed = state.is_batch() && state.batch_success() != Some(true);
         let finished = is_over.then_some(if has_failed { AllocationPhase::Failed } else { AllocationPhase::Succeeded });
@@ -130,6 +133,10 @@ impl NodeState {
     fn aim(&self, uid: AllocationId, state: &AllocationState, now: Timestamp) -> (Aim, Option<Wait>) {
         if state.finished.is_some() && state.withdrawn {
             return (Aim::Remove, None);
+        }
+        // A task that is paused may not be able to exit.
+        if state.is_paused() && state.is_live() {
+            return (Aim::Hold, None);
         }
         // A plugin instance that mounts another plugin's volumes is stopped with the ordinary allocations.
         let is_kept = self.keeps_plugins && state.order.spec.plugin().is_some() && state.order.spec.volumes.is_empty();
@@ -161,6 +168,9 @@ impl NodeState {
         }
         for attachment in attachments.values() {
             self.check_mounted(*attachment, uid, now)?;
+        }
+        if let Some(borrowed) = order.spec.borrowed() {
+            attachments.insert(borrowed.volume.clone(), self.lent(&order.key, borrowed, now)?);
         }
         let wait_for = |record: Ref, what: &str| {
             Err(Wait::new(Reason::WaitingForPredecessor, format!("waiting for {record} {what}")).on(record))

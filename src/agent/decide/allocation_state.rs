@@ -1,12 +1,12 @@
 //! What an agent knows of one allocation.
 
-use super::entry::{Progress, TaskEntry};
+use super::entry::{PauseEntry, Progress, TaskEntry};
 use super::outbox::Outbox;
 use super::plugin_state::{Health, PluginState};
 use super::task::{Doing, TrackedTask};
 use crate::api::{
     AllocationOrder, AllocationPhase, AllocationReport, Fingerprint, JobType, Kind, PluginSpec, Reason, Ref, Task,
-    TaskStatus, Wait,
+    TaskStatus, Timestamp, Wait,
 };
 
 pub(super) struct AllocationState {
@@ -30,6 +30,10 @@ pub(super) struct AllocationState {
     pub mount_refused: bool,
     /// This plugin instance has just unmounted a volume, and its helper processes are given a moment to finish.
     pub is_lingering: bool,
+    pub pause: Option<PauseEntry>,
+    /// For a pause that this process began: when it ends by itself, and which runs of the tasks it is of.
+    pub pause_watch: Option<(Timestamp, Vec<u32>)>,
+    pub is_running_hook: bool,
     pub outbox: Outbox<AllocationReport>,
     pub journalled: Progress,
 }
@@ -54,6 +58,9 @@ impl AllocationState {
             ailment: None,
             mount_refused: false,
             is_lingering: false,
+            pause: None,
+            pause_watch: None,
+            is_running_hook: false,
             outbox: Outbox::default(),
             journalled: Progress::default(),
         };
@@ -65,6 +72,7 @@ impl AllocationState {
         self.withdrawn = progress.withdrawn;
         self.stopping = progress.stopping;
         self.finished = progress.finished;
+        self.pause = progress.pause.clone();
         for (task, entry) in self.tasks.iter_mut().zip(&progress.tasks) {
             task.resume(entry.clone(), progress.finished.is_some());
         }
@@ -86,6 +94,7 @@ impl AllocationState {
             stopping: self.stopping,
             finished: self.finished,
             tasks: self.tasks.iter().map(|task| task.entry.clone()).collect(),
+            pause: self.pause.clone(),
         }
     }
 
@@ -145,7 +154,7 @@ impl AllocationState {
                     format!("task {} needs the key {key:?}, which secret/{name} does not have", task.name)
                 }
             };
-            Some(Wait::new(Reason::SecretMissing, message).on(Ref::new(Kind::Secret, &self.order.key.sibling(name))))
+            Some(Wait::new(Reason::SecretMissing, message).on(Ref::new(Kind::Secret, &self.order.key.resolve(name))))
         })
     }
 }

@@ -50,6 +50,25 @@ pub struct Progress {
     pub finished: Option<AllocationPhase>,
     /// In the order of the allocation's tasks.
     pub tasks: Vec<TaskEntry>,
+    /// The latest pause for a snapshot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pause: Option<PauseEntry>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PauseEntry {
+    pub number: u64,
+    pub stage: PauseStage,
+    /// Why it has not lasted until its release.
+    pub fault: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum PauseStage {
+    Before,
+    Held,
+    After,
+    Ended,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

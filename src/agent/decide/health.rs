@@ -91,7 +91,8 @@ impl NodeState {
     /// What keeps the allocation from being ready or from stopping, whatever its tasks say.
     pub(super) fn ailment(&self, uid: AllocationId, state: &AllocationState) -> Option<Wait> {
         let volumes = self.volumes_of(state);
-        let fault = volumes.iter().find_map(|(_, volume)| volume.faults.get(&uid));
+        let fault =
+            volumes.iter().find_map(|(_, volume)| volume.faults.get(&uid)).or_else(|| self.borrowed_fault(state));
         let Some((spec, task)) = state.each_task().find(|(_, task)| task.is_blocked) else {
             return fault.map(|(_, wait)| wait.clone()).filter(|_| !state.stopping);
         };

@@ -33,6 +33,9 @@ pub(super) enum Group {
 /// The groups in which one allocation at a time may have live tasks.
 pub(super) fn exclusive(order: &AllocationOrder) -> Vec<Group> {
     let spec = &order.spec;
+    if spec.work.is_some() {
+        return Vec::new();
+    }
     let job_index =
         Group::JobIndex(order.key.sibling(&spec.job), (spec.r#type != JobType::System).then_some(spec.index));
     let ports = spec.tasks.iter().flat_map(|task| &task.ports).map(|port| Group::Port(port.protocol, port.on_node()));
@@ -43,6 +46,7 @@ pub(super) fn exclusive(order: &AllocationOrder) -> Vec<Group> {
 fn exclusive_and_volumes(order: &AllocationOrder) -> Vec<Group> {
     let mut groups = exclusive(order);
     groups.extend(order.spec.volumes.iter().map(|used| Group::Volume(order.key.sibling(&used.name))));
+    groups.extend(order.spec.borrowed().map(|borrowed| Group::Volume(order.key.sibling(&borrowed.volume))));
     groups
 }
 

@@ -19,8 +19,10 @@ mod volume_state;
 
 // These modules make the decisions. Each adds methods to `NodeState`.
 mod allocation;
+mod borrowing;
 mod health;
 mod orders;
+mod pause;
 mod plugin;
 mod report;
 mod restart;
@@ -33,7 +35,7 @@ mod wind_down;
 #[cfg(test)]
 mod tests;
 
-pub use action::{Action, Plan};
+pub use action::{Action, Hook, Plan};
 pub use entry::Entry;
 use index::Subject;
 pub use mount_check::{MountCheck, Target};

@@ -105,7 +105,7 @@ impl NodeState {
             Subject::Volume(uid) => self.volumes.get(&uid).map(|volume| index::told_by_volume(&volume.entry)),
         };
         self.woken.insert(subject);
-        for group in groups.into_iter().flatten() {
+        for group in groups.into_iter().flatten().chain(self.told_by_lender_of(subject)) {
             self.woken.extend(self.index.members(&group));
         }
     }

@@ -171,6 +171,7 @@ impl AllocationState {
             plugin,
             prepared: is_plugin && self.is_prepared(),
             mount_refused: self.mount_refused,
+            pause: self.pause_report().map(Box::new),
         })
     }
 

@@ -64,6 +64,7 @@ impl NodeState {
     /// Builds the report for an allocation for which the node has never had a readable order.
     pub(super) fn report_of_unread_allocation(&self, uid: AllocationId) -> Option<AllocationReport> {
         Some(AllocationReport {
+            pause: None,
             uid,
             key: self.unreadable.get(&Subject::Allocation(uid))?.clone(),
             phase: AllocationPhase::Pending,

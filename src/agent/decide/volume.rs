@@ -73,7 +73,9 @@ impl NodeState {
     }
 
     pub(super) fn is_in_use_by(&self, allocation: AllocationId) -> bool {
-        self.allocations.get(&allocation).is_some_and(AllocationState::is_live)
+        self.allocations
+            .get(&allocation)
+            .is_some_and(|state| state.is_live() || self.has_live_borrower(allocation, state))
     }
 
     /// Whether the volume stays mounted for a task whose record cannot be read.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::index::Subject;
 use super::node_state::NodeState;
 use super::task::Doing;
 use super::volume_state::VolumeState;
@@ -59,12 +60,15 @@ impl NodeState {
 
     pub fn pause(&mut self) {
         self.paused = true;
+        let paused = self.allocations.iter().filter(|(_, state)| state.is_paused());
+        self.woken.extend(paused.map(|(uid, _)| Subject::Allocation(*uid)));
     }
 
-    /// Whether a start or a call is under way, or a wind-down is waiting for [`NodeState::release_plugins`].
+    /// Whether a start, a call or a pause is under way, or a wind-down is waiting for [`NodeState::release_plugins`].
     pub fn is_busy(&self) -> bool {
         let mut tasks = self.allocations.values().flat_map(|state| &state.tasks);
         self.keeps_plugins
+            || self.allocations.values().any(|state| state.is_paused())
             || self.slots.values().any(|slots| slots.taken > 0)
             || tasks.any(|task| task.doing == Some(Doing::Start))
     }

@@ -3,6 +3,7 @@
 mod registry;
 mod secrets;
 mod variables;
+pub(super) mod worker;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -121,13 +122,15 @@ impl<'a> Blueprint<'a> {
     }
 
     fn mount(&self, mount: &api::Mount, attachments: &BTreeMap<Name, AttachmentId>) -> Result<workload::Mount> {
-        let volume = self.order.spec.volume_of(mount).and_then(|used| Some((used, attachments.get(&used.name)?)));
-        let (used, attachment) =
-            volume.ok_or_else(|| Error::Failed(format!("the mount at {} has no volume", mount.path)))?;
+        let spec = &self.order.spec;
+        let own = spec.volume_of(mount).map(|used| (&used.name, &used.plugin, self.uid, used.read_only));
+        let volume = own.or(spec.borrowed().map(|borrowed| (&borrowed.volume, &borrowed.plugin, borrowed.from, false)));
+        let missing = || Error::Failed(format!("the mount at {} has no volume", mount.path));
+        let (name, plugin, published_for, read_only) = volume.ok_or_else(missing)?;
         Ok(workload::Mount {
-            source: self.config.layout.target(&used.plugin, *attachment, self.uid),
+            source: self.config.layout.target(plugin, *attachments.get(name).ok_or_else(missing)?, published_for),
             target: mount.path.clone().into(),
-            read_only: mount.read_only || used.read_only,
+            read_only: mount.read_only || read_only,
             sub_path: mount.sub_path.clone().map(PathBuf::from),
         })
     }

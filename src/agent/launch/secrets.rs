@@ -2,8 +2,8 @@
 
 use secrecy::ExposeSecret;
 
-use crate::agent::redact::Redactor;
 use crate::api::{Sensitive, Task};
+use crate::redact::Redactor;
 use crate::workload::{Error, Launch};
 
 #[derive(Default)]

@@ -20,7 +20,7 @@ use tokio::task::spawn_blocking;
 
 use super::{dns, facts, mount_check};
 use crate::agent::decide::MountCheck;
-use crate::agent::host::Host;
+use crate::agent::host::{Host, OwnProgram};
 use crate::agent::resolver::Resolver;
 use crate::credentials::PrivateFile;
 use crate::workload::Dns;
@@ -78,6 +78,10 @@ impl Host for LocalHost {
 
     fn uptime(&self) -> Option<Duration> {
         clock_gettime(ClockId::Monotonic).try_into().ok()
+    }
+
+    fn own_program(&self) -> io::Result<OwnProgram> {
+        super::own_program::find()
     }
 
     async fn read_journal(&self) -> io::Result<Vec<u8>> {

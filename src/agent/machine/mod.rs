@@ -5,6 +5,7 @@ mod facts;
 mod local_host;
 mod lost_journal;
 mod mount_check;
+mod own_program;
 
 use std::fs::{self, File, TryLockError};
 use std::io;

@@ -3,6 +3,7 @@
 //! Everything here looks only at the records that it is given, so that it also works offline. No message quotes a
 //! sensitive value.
 
+mod data;
 mod drain;
 mod job;
 mod names;
@@ -53,6 +54,9 @@ pub fn validate(object: &Object) -> Result<(), Vec<FieldError>> {
         Object::Plugin(plugin) => storage::plugin(&mut faults, &plugin.spec),
         Object::Volume(volume) => storage::volume_record(&mut faults, volume),
         Object::Snapshot(snapshot) => storage::snapshot(&mut faults, &snapshot.spec),
+        Object::Transfer(transfer) => data::transfer(&mut faults, &transfer.spec),
+        Object::Backup(backup) => data::backup(&mut faults, &backup.spec),
+        Object::Repository(repository) => data::repository(&mut faults, &repository.spec),
         Object::Secret(secret) => {
             for key in secret.spec.data.keys() {
                 faults.check(format_args!("spec.data.{key}"), names::secret_key(key));
@@ -129,10 +133,11 @@ fn at_least(span: Span, millis: u64) -> Verdict {
     if span < least { Err(format!("must be at least {least}")) } else { Ok(()) }
 }
 
+/// A schedule is tried from a fixed day, which avoids reading the clock. The search also catches a schedule that never
+/// comes, such as one for 30 February.
+const SOME_DAY: Timestamp = Timestamp::from_millis(1_767_225_600_000);
+
 fn schedule(faults: &mut Faults, at: impl Display, cron: &str, time_zone: Option<&str>) {
-    // Starting from a fixed day avoids reading the clock. The search also catches a schedule that never comes, such as
-    // one for 30 February.
-    const SOME_DAY: Timestamp = Timestamp::from_millis(1_767_225_600_000);
     match next_occurrence(cron, time_zone, SOME_DAY) {
         Ok(_) => {}
         Err(error @ ScheduleError::Cron(..)) => faults.add(format_args!("{at}.cron"), error),

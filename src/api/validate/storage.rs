@@ -1,7 +1,9 @@
 //! The rules of Volumes, Snapshots and Plugins, with CSI's limits on what is sent to a driver.
 
 use super::{Faults, Verdict, at_least, at_most, names, schedule, within};
-use crate::api::{PluginSpec, Size, SnapshotSpec, Strings, Timeouts, Topology, Volume, VolumeMode, VolumeSpec, limits};
+use crate::api::{
+    Limit, PluginSpec, Size, SnapshotSpec, Strings, Timeouts, Topology, Volume, VolumeMode, VolumeSpec, limits,
+};
 
 pub(super) fn volume_record(faults: &mut Faults, record: &Volume) {
     volume(faults, "spec", &record.spec);
@@ -21,17 +23,27 @@ pub(super) fn volume(faults: &mut Faults, at: &str, spec: &VolumeSpec) {
     file_system(faults, at, spec);
     if let Some(source) = &spec.source {
         let at = format_args!("{at}.source");
-        let has_one = source.snapshot.is_some() != source.volume.is_some();
-        faults.unless(has_one, at, "needs exactly one of `snapshot` and `volume`");
+        let has_one = [&source.snapshot, &source.volume, &source.backup].into_iter().flatten().count() == 1;
+        faults.unless(has_one, at, "needs exactly one of `snapshot`, `volume` and `backup`");
         faults.unless(spec.external_id.is_none(), at, "is for a new disk, and `externalId` adopts one that exists");
         faults.check_set(format_args!("{at}.snapshot"), &source.snapshot, names::dns_name);
         faults.check_set(format_args!("{at}.volume"), &source.volume, names::dns_name);
+        faults.check_set(format_args!("{at}.backup"), &source.backup, names::dns_name);
+        let is_writable = source.backup.is_none() || spec.access_mode.access().writers != Limit::None;
+        faults.unless(
+            is_writable,
+            format_args!("{at}.backup"),
+            "cannot be written to a volume whose accessMode only reads",
+        );
     }
     if let Some(snapshots) = &spec.snapshots {
         let at = format_args!("{at}.snapshots");
         schedule(faults, at, &snapshots.cron, snapshots.time_zone.as_deref());
         faults.check(format_args!("{at}.keep"), within(snapshots.keep, 1, limits::SNAPSHOTS_KEPT));
         faults.check(format_args!("{at}.parameters"), csi_map(&snapshots.parameters));
+    }
+    if let Some(backups) = &spec.backups {
+        super::data::backup_schedule(faults, &format!("{at}.backups"), backups);
     }
     for segments in &spec.topology {
         faults.check(format_args!("{at}.topology"), topology(segments));
@@ -105,7 +117,7 @@ fn fs_type(name: &str) -> Verdict {
     if name.contains('/') { Err(format!("{name:?} is not a file system; write it like ext4")) } else { Ok(()) }
 }
 
-fn csi_map(map: &Strings) -> Verdict {
+pub(super) fn csi_map(map: &Strings) -> Verdict {
     if map.contains_key("") {
         return Err("must not have an empty key".into());
     }

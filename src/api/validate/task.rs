@@ -6,8 +6,8 @@ use std::fmt::Display;
 
 use super::{Faults, Verdict, at_least, at_most, names, nearest, within};
 use crate::api::{
-    Check, ConfigFile, Cpu, Driver, JobSpec, Mount, Network, PortRef, PullPolicy, Resources, Size, Task, VolumeMode,
-    limits,
+    Check, ConfigFile, Cpu, Driver, JobSpec, Mount, Network, PortRef, PullPolicy, Quiesce, Resources, Size, Task,
+    VolumeMode, limits,
 };
 
 const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM CHLD CONT TSTP TTIN TTOU \
@@ -38,6 +38,9 @@ pub(super) fn check(faults: &mut Faults, at: &str, task: &Task, job: &JobSpec) {
             health_check(faults, &format!("{at}.{field}"), check, task);
         }
     }
+    if let Some(hooks) = &task.quiesce {
+        quiesce(faults, &format!("{at}.quiesce"), hooks, task);
+    }
     for (index, file) in task.files.iter().enumerate() {
         config_file(faults, &format!("{at}.files[{index}]"), file);
     }
@@ -49,6 +52,15 @@ pub(super) fn check(faults: &mut Faults, at: &str, task: &Task, job: &JobSpec) {
         Driver::Container => container(faults, at, task),
         Driver::Process => process(faults, at, task),
     }
+}
+
+fn quiesce(faults: &mut Faults, at: &str, hooks: &Quiesce, task: &Task) {
+    faults.unless(!hooks.before.is_empty(), format_args!("{at}.before"), "needs a command");
+    faults.unless(!task.init, at, "an init task has ended before any snapshot is paused for");
+    faults.unless(!task.mounts.is_empty(), at, "runs around snapshots of the task's volumes, and it mounts none");
+    arguments(faults, format_args!("{at}.before"), &hooks.before);
+    arguments(faults, format_args!("{at}.after"), &hooks.after);
+    faults.check(format_args!("{at}.timeout"), super::at_least(hooks.timeout(), 100));
 }
 
 fn program(faults: &mut Faults, at: &str, task: &Task) {

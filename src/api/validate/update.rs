@@ -2,8 +2,8 @@
 
 use super::{Faults, FieldError, Verdict};
 use crate::api::{
-    Attempts, ConditionType, LastCall, Method, Object, Size, Snapshot, SnapshotSpec, Volume, VolumeSpec,
-    VolumeTemplate, overlap,
+    Attempts, BackupPhase, ConditionType, LastCall, Method, Object, Size, Snapshot, SnapshotSpec, TransferPhase,
+    Volume, VolumeSpec, VolumeTemplate, overlap,
 };
 
 /// Checks a change from `old`, whose status says what already exists in the storage. It does not repeat [`validate`].
@@ -20,6 +20,23 @@ pub fn validate_update(old: &Object, new: &Object) -> Result<(), Vec<FieldError>
         }
         (Object::Snapshot(old), Object::Snapshot(new)) if may_be_taken(old) && !old.can_give_up_creation() => {
             snapshot(&mut faults, old, &new.spec)
+        }
+        (Object::Transfer(old), Object::Transfer(new)) if old.status.phase != TransferPhase::Pending => {
+            faults.unless(
+                old.spec == new.spec,
+                "spec",
+                "cannot be changed once it has begun; delete it and make another",
+            );
+        }
+        (Object::Backup(old), Object::Backup(new)) if old.status.phase != BackupPhase::Pending => {
+            let fields = [
+                ("volume", old.spec.volume != new.spec.volume),
+                ("repository", old.spec.repository != new.spec.repository),
+            ];
+            let method = ("method", old.is_being_taken() && old.spec.method != new.spec.method);
+            for field in changed(fields).chain(changed([method])) {
+                faults.add(format_args!("spec.{field}"), "cannot be changed once the backup has begun");
+            }
         }
         (Object::Token(old), Object::Token(new)) => {
             faults.unless(old.spec == new.spec, "spec", "cannot be changed; revoke the token and make another");
@@ -101,6 +118,7 @@ fn fixed_changes(old: &VolumeSpec, new: &VolumeSpec) -> impl Iterator<Item = &'s
         mutable_parameters: _,
         context: _,
         snapshots: _,
+        backups: _,
         mount_flags: _,
         owner: _,
     } = new;
@@ -121,9 +139,14 @@ fn volume(faults: &mut Faults, volume: &Volume, new: &VolumeSpec) {
     let accepts_place = volume.has_disk()
         && !overlap(&old.topology, &volume.status.topology)
         && overlap(&new.topology, &volume.status.topology);
+    // What described the disk from before a Transfer may be dropped, or brought up to date.
+    let is_outdated = volume.status.transferred;
+    let accepts_place = accepts_place || is_outdated && overlap(&new.topology, &volume.status.topology);
+    let corrects_backup = volume.is_unrestored() && new.source.as_ref().is_some_and(|source| source.backup.is_some());
+    let drops_source = new.source.is_none() && !volume.is_unrestored() && (pins_disk || is_outdated);
     let origin = changed([
-        ("externalId", old.external_id != new.external_id && !pins_disk),
-        ("source", old.source != new.source && !(pins_disk && new.source.is_none())),
+        ("externalId", old.external_id != new.external_id && !pins_disk && !(is_outdated && new.external_id.is_none())),
+        ("source", old.source != new.source && !drops_source && !corrects_backup),
         ("topology", old.topology != new.topology && !accepts_place),
     ]);
     let message = match volume.status.external_id {

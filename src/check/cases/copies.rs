@@ -19,7 +19,7 @@ pub async fn snapshot(rig: &Rig<'_>) -> Outcome {
     let snapshot = rig.snapshot(&volume).await?;
     let after = writer.write(FILE).await?;
 
-    let source = VolumeSource { snapshot: Some(snapshot.name().clone()), volume: None };
+    let source = VolumeSource { snapshot: Some(snapshot.name().clone()), volume: None, backup: None };
     let restored = rig.volume("restored", |spec| spec.source = Some(source)).await?;
     let reader = rig.mount("reader", &restored).await?;
     reader.expect(FILE, &before, "the restored volume lacks the data of its snapshot").await?;
@@ -37,7 +37,7 @@ pub async fn clones(rig: &Rig<'_>) -> Outcome {
     let piece = writer.write(FILE).await?;
     rig.stop(writer).await?;
 
-    let source = VolumeSource { volume: Some(volume.name().clone()), snapshot: None };
+    let source = VolumeSource { volume: Some(volume.name().clone()), snapshot: None, backup: None };
     let clones = try_join_all(CLONES.map(|name| rig.volume(name, |spec| spec.source = Some(source.clone())))).await?;
     let mounts = clones.iter().zip(CLONES).map(|(clone, name)| mount(clone, name)).collect();
     let reader = rig.start(rig.job("reader", &rig.survey.first.node, mounts, |_| ())).await?;

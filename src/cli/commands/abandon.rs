@@ -23,7 +23,7 @@ use crate::words::listed;
   berth abandon attachment/NAME
   berth abandon volume/data --force    # one whose deletion is stuck")]
 pub struct Options {
-    /// An attachment, or volume/NAME or snapshot/NAME once it is being deleted
+    /// An attachment, or volume/NAME, snapshot/NAME or backup/NAME once it is being deleted
     #[arg(value_name = "RECORD", required = true, num_args = 1..=2)]
     words: Vec<String>,
     /// Do not ask
@@ -35,7 +35,8 @@ pub struct Options {
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let Session { client, namespace } = options.cluster.session()?;
-    let record = select::one(&options.words, &[Kind::Attachment, Kind::Volume, Kind::Snapshot], &namespace)?;
+    let record =
+        select::one(&options.words, &[Kind::Attachment, Kind::Volume, Kind::Snapshot, Kind::Backup], &namespace)?;
     let object = client.object(&record).await?;
     let give_up = json!({"metadata": {"annotations": {ABANDON_ANNOTATION: "true"}}});
     let (mut patch, risks) = match &object {
@@ -43,6 +44,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         Object::Volume(volume) if volume.is_deleting() => (give_up, risks_of_keeping(disks_of(volume))),
         Object::Snapshot(snapshot) if snapshot.is_deleting() => {
             (give_up, risks_of_keeping(copy_of(snapshot).into_iter().collect()))
+        }
+        Object::Backup(backup) if backup.is_deleting() => {
+            let stored = backup.status.id.iter().map(|id| format!("restic's snapshot {id}"));
+            (give_up, risks_of_keeping(stored.collect()))
         }
         _ => bail!("{record} is not being deleted, so there is nothing to give up on"),
     };

@@ -20,7 +20,17 @@ use crate::words::counted;
 
 /// The order in which kinds are written. A record comes before those that use it, because a new Volume takes its
 /// Plugin's defaults, and a Job's template uses an existing Volume that has the template's name.
-const ORDER: [Kind; 6] = [Kind::Secret, Kind::Node, Kind::Plugin, Kind::Snapshot, Kind::Volume, Kind::Job];
+const ORDER: [Kind; 9] = [
+    Kind::Secret,
+    Kind::Node,
+    Kind::Plugin,
+    Kind::Repository,
+    Kind::Snapshot,
+    Kind::Volume,
+    Kind::Job,
+    Kind::Backup,
+    Kind::Transfer,
+];
 
 /// Create or update records from manifests
 ///

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use super::{in_use, left_behind, retained};
 use crate::api::{
-    ConditionType, Event, FINALIZER, JOB_LABEL, Kind, Object, Reclaim, Retained, Revision, Span, plugin_of,
+    ConditionType, Event, FINALIZER, JOB_LABEL, Kind, Object, Reclaim, Retained, Revision, Span, Spec, VolumeSpec,
+    plugin_of,
 };
 use crate::cli::select::{self, PARALLEL_CALLS, Selection};
 use crate::cli::terminal::exit::{self, bad_input};
@@ -42,6 +43,9 @@ pub struct Options {
     /// Say what would be deleted, and delete nothing
     #[arg(long)]
     dry_run: bool,
+    /// Delete the data of volumes, snapshots and backups too, even if their `reclaim` is Retain
+    #[arg(long)]
+    with_data: bool,
     /// Do not ask before deleting a volume that is in use
     #[arg(short, long)]
     yes: bool,
@@ -57,8 +61,20 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     if found.is_empty() && missing.is_empty() {
         note!("No records found.");
     }
+    if options.with_data
+        && found.iter().any(|it| VolumeSpec::find_in(it).is_some_and(|it| !it.status.allocations.is_empty()))
+    {
+        anyhow::bail!("nothing was deleted: --with-data is refused for a volume that is in use");
+    }
     in_use::confirm(client, &found, !options.yes && !options.dry_run).await?;
     left_behind::warn(client, &found.iter().map(Object::reference).collect()).await?;
+    if options.with_data {
+        for object in found.iter_mut().filter(|it| matches!(it.kind(), Kind::Volume | Kind::Snapshot | Kind::Backup)) {
+            let patch = json!({"metadata": {"uid": object.metadata().uid}, "spec": {"reclaim": Reclaim::Delete}});
+            let call = Call::merge_patch(path_of(&object.reference()), &patch).dry_run(options.dry_run);
+            *object = client::decode(object.kind(), client.json(call).await?)?;
+        }
+    }
     found.sort_by_key(stage);
     let mut lingering = Vec::new();
     let mut deleted = Vec::new();
@@ -148,7 +164,8 @@ async fn warn_of_remains(client: &Client, deletions: &[Deletion]) -> client::Res
 fn stage(object: &Object) -> u8 {
     match object {
         Object::Job(job) if plugin_of(&job.spec.tasks).is_none() => 0,
-        Object::Job(_) | Object::Plugin(_) | Object::Secret(_) | Object::Node(_) => 2,
+        Object::Repository(_) => 2,
+        Object::Job(_) | Object::Plugin(_) | Object::Secret(_) | Object::Node(_) => 3,
         _ => 1,
     }
 }
@@ -185,6 +202,10 @@ fn what_stays(object: &Object) -> String {
         Object::Snapshot(snapshot) if snapshot.spec.reclaim == Reclaim::Retain => {
             kept("copy in the storage", snapshot.status.external_id.as_deref())
         }
+        Object::Backup(backup) if backup.spec.reclaim == Reclaim::Retain && backup.good_id().is_some() => Some(
+            format!("; its data stays in repository {}, and `berth refresh` lists it again", backup.spec.repository),
+        ),
+        Object::Repository(_) => Some("; its data stays, and is listed again if it is applied again".into()),
         Object::Job(job) if job.spec.volume_templates.iter().any(|template| !template.ephemeral) => {
             Some(format!("; its volumes are kept, with the label {JOB_LABEL}={}", job.name()))
         }

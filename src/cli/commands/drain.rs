@@ -5,16 +5,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, bail};
 use serde_json::json;
 
-use super::left_behind;
+use super::evacuation::{self, Evacuation};
+use super::{left_behind, transfer};
 use crate::api::{
-    Allocation, ConditionType, FORCE_DRAIN_ANNOTATION, Job, JobSpec, JobType, Key, Kind, NodeSpec, Object, Ref, Span,
-    Spec, movable_volumes, why_stranded,
+    Allocation, ConditionType, FORCE_DRAIN_ANNOTATION, Job, JobSpec, JobType, Key, Kind, Node, NodeSpec, Object, Ref,
+    Span, Spec, movable_volumes, why_stranded,
 };
 use crate::cli::connect::{Cluster, Session};
 use crate::cli::select;
-use crate::cli::terminal::out::{self, say};
+use crate::cli::terminal::out::{self, note, say};
 use crate::cli::terminal::progress::{self, Progress, Standing};
-use crate::client::{Mirror, Query};
+use crate::client::{Client, Mirror, Query};
+
+const DEFAULT_TIMEOUT: Span = Span::seconds(600);
 
 /// Move everything off a node
 ///
@@ -24,13 +27,17 @@ use crate::client::{Mirror, Query};
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth drain node-2 --timeout 30m
+  berth drain node-2 --move-volumes
   berth uncordon node-2")]
 pub struct Options {
     #[arg(value_name = "NODE")]
     name: String,
-    /// How long to wait; 0 is no limit
-    #[arg(long, default_value = "10m", value_name = "DURATION")]
-    timeout: Span,
+    /// How long to wait; 0 is no limit [default: 10m, after any moves]
+    #[arg(long, value_name = "DURATION")]
+    timeout: Option<Span>,
+    /// First move the volumes that no other node can reach, idle ones too
+    #[arg(long)]
+    move_volumes: bool,
     /// Even where a volume has nowhere else to go. Its job is then down until the node is back
     #[arg(long)]
     force: bool,
@@ -41,11 +48,19 @@ pub struct Options {
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let Session { client, namespace } = options.cluster.session()?;
     let key = select::one(&[options.name], &[Kind::Node], &namespace)?.key();
-    let record = client.get::<NodeSpec>(&key).await?.reference();
-    let mut here: Vec<Allocation> = client.list(&Query::all(Kind::Allocation).field("spec.node", &key.name)).await?;
-    here.retain(|allocation| allocation.spec.r#type != JobType::Batch && !allocation.status.phase.is_finished());
-
+    let node = client.get::<NodeSpec>(&key).await?;
+    let record = node.reference();
+    let mut here = lasting_allocations(&client, &node).await?;
     let mut jobs: BTreeSet<_> = here.iter().map(|allocation| Ref::new(Kind::Job, &job_of(allocation))).collect();
+    let mut progress = Progress::new(options.timeout.unwrap_or_default());
+    if options.move_volumes {
+        move_volumes(&client, &node, options.force, &mut progress).await?;
+        here = lasting_allocations(&client, &node).await?;
+    }
+    if options.timeout.is_none() {
+        progress = Progress::new(DEFAULT_TIMEOUT);
+    }
+
     let volumes = here.iter().flat_map(movable_volumes).map(|key| Ref::new(Kind::Volume, &key));
     let mut queries = select::covering(&volumes.chain(jobs.iter().cloned()).collect::<BTreeSet<_>>());
     queries.push(Query::all(Kind::Node));
@@ -54,7 +69,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     if !stranded.is_empty() && !options.force {
         let reasons: String = stranded.values().flatten().map(|reason| format!("\n  {reason}")).collect();
         bail!(
-            "{record} was not drained, as a volume has nowhere else to go:{reasons}\n--force stops these jobs until the node is back"
+            "{record} was not drained, as a volume has nowhere else to go:{reasons}\n--move-volumes takes local volumes along, and --force stops these jobs until the node is back"
         );
     }
     stranded.values().flatten().for_each(out::warn);
@@ -77,23 +92,56 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         })
     };
     let still_draining = || format!("{record} is not drained yet, and nothing was killed");
-    let mut progress = Progress::new(options.timeout);
     progress.follow(&mut mirror, |mirror| vec![drained(mirror)]).await.with_context(still_draining)?;
     if !jobs.is_empty() {
         // The jobs are listed again, so that none counts as ready by a status from before its allocation left the node.
         let mut mirror = Mirror::open(&client, &select::covering(&jobs)).await?;
-        let standing =
-            |mirror: &Mirror, job| match mirror.object(job).map(|job| progress::unmet(job, ConditionType::Ready)) {
-                Some(why) => why.map_or(Standing::Done("is ready".into()), Standing::Waiting),
-                None => Standing::Done("is gone".into()),
-            };
-        let judge = |mirror: &Mirror| jobs.iter().map(|job| (job.clone(), standing(mirror, job))).collect();
+        let judge =
+            |mirror: &Mirror| jobs.iter().map(|job| (job.clone(), progress::recovery(mirror.object(job)))).collect();
         progress
             .follow(&mut mirror, judge)
             .await
             .with_context(|| format!("{record} is empty, but not every job is ready"))?;
     }
     say!("{record} drained");
+    Ok(())
+}
+
+async fn lasting_allocations(client: &Client, node: &Node) -> anyhow::Result<Vec<Allocation>> {
+    let mut here: Vec<Allocation> = client.list(&Query::all(Kind::Allocation).field("spec.node", node.name())).await?;
+    here.retain(|allocation| allocation.spec.r#type != JobType::Batch && !allocation.status.phase.is_finished());
+    Ok(here)
+}
+
+/// The node is only cordoned meanwhile, because its plugin must go on serving the volumes that are being copied.
+async fn move_volumes(client: &Client, node: &Node, force: bool, progress: &mut Progress) -> anyhow::Result<()> {
+    let record = node.reference();
+    if node.is_draining() || !node.is_ready() {
+        bail!(
+            "{record} is draining or not ready, so its volumes cannot be read; `berth uncordon {}` ends a drain, and \
+             `berth restore --to-node` brings a volume back from a backup",
+            node.name()
+        );
+    }
+    let kinds = [Kind::Node, Kind::Plugin, Kind::Job, Kind::Allocation, Kind::Volume, Kind::Transfer];
+    let Evacuation { moves, obstacles } = evacuation::plan(&Mirror::open(client, &kinds.map(Query::all)).await?, node);
+    if !obstacles.is_empty() && !force {
+        bail!(
+            "{record} was not drained, as a volume cannot move:{}\n--force leaves these behind",
+            out::indented(obstacles)
+        );
+    }
+    client.patch::<NodeSpec>(&node.key(), &json!({"spec": {"unschedulable": true}})).await?;
+    say!("{record} cordoned");
+    let moved = transfer::carry_out(client, &moves, progress).await;
+    let moved = moved.with_context(|| format!("{record} is cordoned and not drained; the same command carries on"))?;
+    let old_disks: Vec<_> = moves.iter().zip(&moved).filter_map(|(wish, it)| transfer::old_disk(wish, it)).collect();
+    if !old_disks.is_empty() {
+        note!("The old disks stay on {record} as Volumes. A drain stops its plugin, so to erase them there, run:");
+        note!("  berth uncordon {}", node.name());
+        old_disks.iter().for_each(|(_, delete)| note!("  {delete}"));
+        note!("If the machine is gone by then, delete each Volume, and `berth abandon` any that waits.");
+    }
     Ok(())
 }
 

@@ -1,19 +1,17 @@
 //! `berth scale`, `berth run` and `berth rollout`.
 
-use std::time::Duration;
-
 use anyhow::{Context, bail};
 use serde_json::{Value, json};
 
 use crate::api::{
-    Job, JobSpec, JobType, JobVersion, JobVersionSpec, Kind, Object, Reason, RunPhase, Span, Spec, Timestamp, limits,
+    Job, JobSpec, JobType, JobVersion, JobVersionSpec, Kind, Object, Reason, RunPhase, Span, Spec, limits,
 };
 use crate::cli::connect::Cluster;
 use crate::cli::select::{self, Selection};
 use crate::cli::terminal::exit::{self, bad_input};
 use crate::cli::terminal::out::{Table, say};
 use crate::cli::terminal::progress::{self, Progress, Standing};
-use crate::cli::terminal::time::{from_now, now};
+use crate::cli::terminal::time::{after, from_now};
 use crate::client::{Call, Client, Mirror, Query, path_of};
 use crate::words::{cause, listed};
 
@@ -71,12 +69,6 @@ impl OneJob {
         let job = session.client.get(&select::one(&self.words, &[Kind::Job], &session.namespace)?.key()).await?;
         Ok((session.client, job))
     }
-}
-
-/// The present time, or just after `last` if that is later. `last` may come from a clock that is ahead of this one, and
-/// the new time must differ from it.
-fn after(last: Option<Timestamp>) -> Timestamp {
-    last.map(|last| last + Duration::from_millis(1)).unwrap_or_default().max(now())
 }
 
 async fn follow(client: &Client, job: Job, timeout: Span, judge: impl Fn(&Job) -> Standing) -> anyhow::Result<()> {
@@ -263,6 +255,7 @@ fn rollback(now: &JobSpec, old: &JobVersionSpec) -> Value {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cli::terminal::time::now;
 
     #[test]
     fn a_rollback_restores_the_version_but_shrinks_no_volume() {

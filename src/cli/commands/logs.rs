@@ -16,17 +16,21 @@ use crate::client::{Mirror, Query};
 use crate::words::listed;
 
 const MAX_FOLLOWED: usize = 100;
+/// The last four have workers.
+const KINDS: [Kind; 6] = [Kind::Job, Kind::Allocation, Kind::Transfer, Kind::Backup, Kind::Repository, Kind::Volume];
 
 /// Print what the tasks of a job or an allocation have written
 ///
+/// For a transfer, a backup, a repository or a volume that is being restored, it prints the logs of the workers.
 /// Where there are several allocations or tasks, each line begins with its source.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth logs job/db -f
   berth logs job/db -c postgres --tail 50
-  berth logs job/db --previous    # the run before a crash")]
+  berth logs job/db --previous    # the run before a crash
+  berth logs backup/nightly")]
 pub struct Options {
-    /// job/NAME or allocation/NAME, or just the name
+    /// KIND/NAME, or just the name of a job or an allocation
     #[arg(value_name = "RECORD", required = true, num_args = 1..=2)]
     words: Vec<String>,
     /// Only this task
@@ -48,7 +52,7 @@ pub struct Options {
     cluster: Cluster,
 }
 
-/// A job's allocations, or one allocation.
+/// A job's allocations, a record's workers, or one allocation.
 pub struct Selection {
     pub record: Ref,
     query: Query,
@@ -58,14 +62,15 @@ pub struct Selection {
 
 impl Selection {
     pub async fn find(session: &Session, words: &[String]) -> anyhow::Result<Self> {
-        let mut record = select::one(words, &[Kind::Job, Kind::Allocation], &session.namespace)?;
+        let mut record = select::one(words, &KINDS, &session.namespace)?;
         let as_allocation = Ref { kind: Kind::Allocation, ..record.clone() };
         if words == [record.name.as_str()] && session.client.find(&as_allocation).await?.is_some() {
             record = as_allocation;
         }
         let query = match record.kind {
             Kind::Job => Query::allocations_of(&record.key()),
-            _ => Query::one(&record),
+            Kind::Allocation => Query::one(&record),
+            _ => Query::workers_of(&record),
         };
         let mut allocations: Vec<Allocation> = session.client.list(&query).await?;
         if allocations.is_empty() {
@@ -141,7 +146,7 @@ async fn follow(
     mut tail: Option<u64>,
 ) -> anyhow::Result<()> {
     let mut queries = vec![selected.query.clone()];
-    queries.extend((selected.record.kind == Kind::Job).then(|| Query::one(&selected.record)));
+    queries.extend((selected.record.kind != Kind::Allocation).then(|| Query::one(&selected.record)));
     let mut mirror = Mirror::open(&session.client, &queries).await?;
     let mut follower = Follower::new(&session.client, MAX_FOLLOWED);
     let mut has_prefix = options.prefix;
@@ -195,7 +200,11 @@ fn is_over(mirror: &Mirror, record: &Ref) -> bool {
             });
             has_run && mirror.all::<AllocationSpec>().all(|allocation| allocation.status.phase.is_finished())
         }
-        _ => true,
+        Some(Object::Transfer(transfer)) if transfer.is_under_way() => false,
+        Some(Object::Backup(backup)) if backup.is_being_taken() => false,
+        _ => mirror
+            .all::<AllocationSpec>()
+            .all(|allocation| allocation.status.phase.is_finished() || !allocation.is_worker()),
     }
 }
 

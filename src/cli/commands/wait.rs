@@ -67,9 +67,16 @@ fn goal(text: &str) -> Result<Goal, String> {
 }
 
 impl Goal {
-    /// The failure that makes waiting pointless: the goal is `Complete`, and the job's run has failed for good.
+    /// The failure that makes waiting pointless: a job's run, a Transfer or a Backup has failed for good.
     fn defeat(&self, object: Option<&Object>) -> Option<Standing> {
-        let object = object.filter(|_| *self == Self::Condition(ConditionType::Complete, ConditionStatus::True))?;
+        let can_end = |it: &Object| matches!(it, Object::Transfer(_) | Object::Backup(_));
+        let success = |it| {
+            Self::Condition(
+                if can_end(it) { ConditionType::Ready } else { ConditionType::Complete },
+                ConditionStatus::True,
+            )
+        };
+        let object = object.filter(|it| *self == success(it) && !matches!(it, Object::Repository(_)))?;
         Some(progress::readiness(object)).filter(|standing| matches!(standing, Standing::Failed(_)))
     }
 

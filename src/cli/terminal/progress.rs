@@ -9,7 +9,10 @@ use tokio::time::{Instant, sleep_until};
 use super::exit::Exit;
 use super::out::{self, Line, Tone};
 use super::screen;
-use crate::api::{ConditionStatus, ConditionType, Conditions, Job, JobType, Object, Reason, Ref, Run, RunPhase, Span};
+use crate::api::{
+    BackupPhase, ConditionStatus, ConditionType, Conditions, Job, JobType, Object, Reason, Ref, Run, RunPhase, Span,
+    TransferPhase,
+};
 use crate::client::Mirror;
 use crate::words::cause;
 
@@ -144,6 +147,12 @@ pub fn readiness(object: &Object) -> Standing {
                 _ => unmet(object, ConditionType::Ready).map_or(done("is ready"), Standing::Waiting),
             };
         }
+        (Object::Transfer(_) | Object::Backup(_) | Object::Repository(_), _) if has_failed(object) => {
+            return Standing::Failed(format!(
+                "has failed: {}",
+                unmet(object, ConditionType::Ready).unwrap_or_default()
+            ));
+        }
         _ if conditions.reason() == Some(Reason::WaitingForFirstUse) => return done("gets its disk at first use"),
         _ => {}
     }
@@ -153,6 +162,22 @@ pub fn readiness(object: &Object) -> Standing {
         (Some(why), ..) | (_, Growth::UnderWay(why), _) | (.., Some(why)) => Standing::Waiting(why),
         (_, Growth::Deferred(why), _) => Standing::Done(format!("is ready, but has not grown yet: {why}")),
         (_, Growth::Done, _) => done("is ready"),
+    }
+}
+
+fn has_failed(object: &Object) -> bool {
+    match object {
+        Object::Transfer(transfer) => transfer.status.phase == TransferPhase::Failed,
+        Object::Backup(backup) => backup.status.phase == BackupPhase::Failed,
+        _ => object.conditions().reason().is_some_and(Reason::is_failure_of_work),
+    }
+}
+
+/// How a job stands whose copies have had to stop.
+pub fn recovery(job: Option<&Object>) -> Standing {
+    match job.map(|job| unmet(job, ConditionType::Ready)) {
+        Some(why) => why.map_or(Standing::Done("is ready".into()), Standing::Waiting),
+        None => Standing::Done("is gone".into()),
     }
 }
 

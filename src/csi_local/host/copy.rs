@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
 use rustix::io::Errno;
 
-use super::tree::{self, Entry, Visit};
+use crate::file_walk::{Entry, Visit, walk};
 
 /// The kernel's limit on one extended attribute, and on the list of their names.
 const XATTR_MAX: usize = 64 << 10;
@@ -19,7 +19,7 @@ const XATTR_MAX: usize = 64 << 10;
 /// `to` must not exist, and nobody else may be writing where it goes. Syncs nothing.
 pub fn copy(from: &Path, to: &Path) -> io::Result<()> {
     let mut first_names = HashMap::<u64, PathBuf>::new();
-    tree::walk(from, &mut |visit, entry| {
+    walk(from, &mut |visit, entry| {
         // Collecting drops the trailing slash that joining an empty path adds.
         let to: PathBuf = to.join(entry.path).components().collect();
         match visit {

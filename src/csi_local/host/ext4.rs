@@ -4,16 +4,17 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::Path;
 
 use linux_raw_sys::ioctl::{FIFREEZE, FITHAW};
+
+use super::tool;
 
 /// Anything smaller has no room for a journal.
 pub const MIN_SIZE: u64 = 16 << 20;
 
 pub fn installed() -> bool {
-    ["mkfs.ext4", "e2fsck", "resize2fs"].into_iter().all(|tool| locate(tool).is_some())
+    ["mkfs.ext4", "e2fsck", "resize2fs"].into_iter().all(|name| tool::locate(name).is_some())
 }
 
 /// This is quick at any size, because on a sparse file mkfs knows that the inode tables and the journal are zero.
@@ -100,19 +101,6 @@ pub fn thaw(dir: &File) -> io::Result<()> {
     }
 }
 
-fn locate(tool: &str) -> Option<PathBuf> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let dirs = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
-    dirs.map(|dir| dir.join(tool)).find(|candidate| candidate.is_absolute() && candidate.is_file())
-}
-
 fn run(tool: &str, args: &[&str], device: &Path, worst_good_status: i32) -> io::Result<()> {
-    let program = locate(tool).ok_or_else(|| io::Error::other(format!("{tool} is missing; install e2fsprogs")))?;
-    let output = Command::new(program).args(args).arg(device).stdin(Stdio::null()).output()?;
-    if output.status.code().is_some_and(|code| code <= worst_good_status) {
-        return Ok(());
-    }
-    let said = [output.stderr, output.stdout].join(&b' ');
-    let said = String::from_utf8_lossy(&said).split_whitespace().take(100).collect::<Vec<_>>().join(" ");
-    Err(io::Error::other(format!("{tool} ended with {}: {said}", output.status)))
+    tool::run(tool, "e2fsprogs", args, device, worst_good_status)
 }

@@ -7,8 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use linux_raw_sys::loop_device::{
-    LO_FLAGS_AUTOCLEAR, LO_FLAGS_READ_ONLY, LOOP_CLR_FD, LOOP_CONFIGURE, LOOP_CTL_ADD, LOOP_CTL_GET_FREE,
-    LOOP_CTL_REMOVE, LOOP_GET_STATUS64, LOOP_SET_CAPACITY, loop_config, loop_info64,
+    LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO, LO_FLAGS_READ_ONLY, LOOP_CLR_FD, LOOP_CONFIGURE, LOOP_CTL_ADD,
+    LOOP_CTL_GET_FREE, LOOP_CTL_REMOVE, LOOP_GET_STATUS64, LOOP_SET_CAPACITY, loop_config, loop_info64,
 };
 
 use super::checked;
@@ -94,8 +94,12 @@ impl LoopDevice {
         let read_only = !rustix::fs::fcntl_getfl(image)?.contains(rustix::fs::OFlags::RDWR);
         let mut config = empty_config();
         config.fd = image.as_raw_fd() as u32;
+        // What is on the device is cached above it, so the image need not be. The kernel ignores this where the pool's file
+        // system cannot do it. The block size is stated, or the kernel would choose one that suits the pool.
+        config.info.lo_flags = LO_FLAGS_DIRECT_IO as u32;
+        config.block_size = 512;
         if release == Release::WhenUnused {
-            config.info.lo_flags = LO_FLAGS_AUTOCLEAR as u32;
+            config.info.lo_flags |= LO_FLAGS_AUTOCLEAR as u32;
         }
         // SAFETY: the descriptor is open, and `loop_config` has the layout that the request reads.
         match checked(unsafe { libc::ioctl(file.as_raw_fd(), LOOP_CONFIGURE as libc::Ioctl, &config) }) {

@@ -5,6 +5,7 @@ pub mod ext4;
 pub mod image;
 pub mod loop_device;
 pub mod mount;
+pub mod tool;
 pub mod tree;
 
 use std::io;

@@ -9,7 +9,7 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, StatVfsMountFlags, StatxAttributes, StatxFlags};
 use rustix::mount::{MountFlags, UnmountFlags};
 
-use crate::csi_local::error::if_present;
+use crate::file_tree::if_present;
 
 /// Mount flags, split by who understands them. They may hold secrets, hence no `Debug`.
 #[derive(Clone)]

@@ -29,11 +29,12 @@ pub use id::{Id, Kind};
 pub use lock::patiently;
 use lock::{Lock, Sharing};
 pub use record::{Attachment, Backing, Record, Snapshot, Target, Volume};
+use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use tonic::{Code, Status};
 
-use super::error::{Doing, Result, if_present};
-use crate::file_tree::remove_tree;
+use super::error::{Doing, Result};
+use crate::file_tree::{if_present, remove_tree};
 
 const FORMAT: u32 = 1;
 const HEADER: &str = "pool.json";
@@ -104,6 +105,12 @@ impl Pool {
 
     pub fn root(&self) -> &Path {
         &self.root
+    }
+
+    /// Whether its file system can share blocks between files.
+    pub fn shares_blocks(&self) -> bool {
+        let unnamed = || rustix::fs::open(&self.root, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::RUSR);
+        unnamed().and_then(|from| rustix::fs::ioctl_ficlone(unnamed()?, from)).is_ok()
     }
 
     pub fn check_is_there(&self) -> Result<()> {
@@ -303,7 +310,7 @@ fn presence_key(node: &str, boot: &str) -> String {
 
 /// Other users may pass through the folder but not list it. A task that runs as another user must pass through to
 /// follow the link to its volume.
-fn make_dir(path: &Path) -> io::Result<()> {
+pub fn make_dir(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o711).create(path)
 }
 

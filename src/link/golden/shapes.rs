@@ -36,6 +36,19 @@ const HELD_BACK: &[(&str, Feature)] = &[
     ("Volume.status.method gains ControllerModifyVolume", Feature::MutableParameters),
     ("Attachment.status.method gains ControllerModifyVolume", Feature::MutableParameters),
     ("Snapshot.status.method gains ControllerModifyVolume", Feature::MutableParameters),
+    ("Kind gains Backup", Feature::Workers),
+    ("Kind gains Repository", Feature::Workers),
+    ("Kind gains Transfer", Feature::Workers),
+    ("Allocation.spec gains work", Feature::Workers),
+    ("Volume.spec gains backups", Feature::Workers),
+    ("Volume.spec.source gains backup", Feature::Workers),
+    ("Job.spec.volumeTemplates[].spec gains backups", Feature::Workers),
+    ("Job.spec.volumeTemplates[].spec.source gains backup", Feature::Workers),
+    ("JobVersion.spec.volumeTemplates[].spec gains backups", Feature::Workers),
+    ("JobVersion.spec.volumeTemplates[].spec.source gains backup", Feature::Workers),
+    ("Job.spec.tasks[] gains quiesce", Feature::Quiesce),
+    ("JobVersion.spec.tasks[] gains quiesce", Feature::Quiesce),
+    ("Allocation.spec.tasks[] gains quiesce", Feature::Quiesce),
 ];
 
 #[track_caller]
@@ -137,7 +150,8 @@ fn compare(at: &str, old: &Value, new: &Value, changes: &mut Vec<String>) {
         return;
     }
     // Condition types added since release 1 are not stored in the list. The test of the variants checks that.
-    if !at.ends_with(".conditions[].type") {
+    // A reference names a later kind only once a record of that kind has been stored, which `Kind` stands for.
+    if !at.ends_with(".conditions[].type") && !at.ends_with(".kind") {
         changes.extend(differences(at, &names(&old["enum"]), &names(&new["enum"])));
     }
     changes.extend(differences(&format!("what {at} requires"), &names(&old["required"]), &names(&new["required"])));

@@ -10,15 +10,15 @@ use super::placement::Placer;
 use super::room::{Care, Promised};
 use crate::api::{
     Allocation, AllocationSpec, AttachmentPhase, ConditionType, JOB_LABEL, Job, Key, Kind, Limit, Name, Node, Object,
-    OwnerReference, Reason, Ref, Uid, Wait,
+    OwnerReference, Reason, Ref, Uid, Wait, fitted,
 };
 use crate::reconcile::cause::waiting_on;
-use crate::reconcile::draft::{Draft, fitted};
+use crate::reconcile::draft::Draft;
 use crate::reconcile::{Cost, Topic, allocation};
 use crate::words::counted;
 
 /// On an Allocation: the nodes on which earlier allocations kept failing.
-const FAILED_ON_ANNOTATION: &str = "berth.dev/failed-on";
+pub const FAILED_ON_ANNOTATION: &str = "berth.dev/failed-on";
 /// On a plugin instance: the uid of its predecessor, which keeps serving until this instance is prepared.
 const SUCCEEDS_ANNOTATION: &str = "berth.dev/succeeds";
 /// Each stop is guarded by the Allocation's revision, and a transaction with very many guards would seldom commit.
@@ -221,6 +221,7 @@ impl<'a> JobAllocations<'a> {
             run: vacancy.run,
             tasks: job.spec.tasks.clone(),
             volumes: placed.volumes.into_iter().map(|need| need.used).collect(),
+            work: None,
         };
         let mut allocation = draft.make(&job.key(), spec);
         let suffix: String = allocation.uid().to_string().chars().take(5).collect();

@@ -5,8 +5,8 @@ use std::fmt;
 
 use super::room::{Care, NewDisk, Promised};
 use crate::api::{
-    Allocation, Driver, Job, JobType, Name, Node, Port, Reason, Resources, Size, Task, Topology, VolumeUse, Wait,
-    plugin_of, reaches,
+    Allocation, Driver, Feature, Job, JobType, Name, Node, Port, Reason, Resources, Size, Task, Topology, VolumeUse,
+    Wait, plugin_of, reaches,
 };
 use crate::reconcile::draft::Draft;
 use crate::reconcile::retirement;
@@ -32,6 +32,8 @@ pub struct VolumeNeed {
     pub shared_on: Option<Name>,
     /// Present if the disk is made where the allocation is placed.
     pub new_disk: Option<NewDisk>,
+    /// The nodes on which a Transfer has stopped the volume's users. A cordon does not keep them from returning.
+    pub returns_to: Vec<Name>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,7 +44,9 @@ pub enum Obstacle {
     Cordoned,
     NotSelected,
     NoDriver(Driver),
+    TooOld(Feature),
     FailedHere,
+    Uploading,
     NoPlugin(Name),
     OutOfReach(Name),
     Refused(Name),
@@ -67,6 +71,8 @@ impl fmt::Display for Obstacle {
             Self::NotSelected => f.write_str("not matching nodeSelector"),
             Self::NoDriver(Driver::Container) => f.write_str("without a container engine"),
             Self::NoDriver(Driver::Process) => f.write_str("without the process driver"),
+            Self::TooOld(feature) => write!(f, "with an agent that is too old for the feature {feature}"),
+            Self::Uploading => f.write_str("busy with other backups"),
             Self::FailedHere => f.write_str("where it has failed"),
             Self::NoPlugin(plugin) => write!(f, "without a healthy plugin {plugin}"),
             Self::OutOfReach(volume) => write!(f, "outside the topology of volume {volume}"),
@@ -99,11 +105,14 @@ pub fn fits(draft: &Draft, needs: &Needs, node: &Node, placed: &[Allocation]) ->
     refuse(node.spec.fenced, || Obstacle::Fenced)?;
     refuse(!node.is_ready(), || Obstacle::NotReady)?;
     refuse(node.is_draining() && !retirement::lacks_instance(draft, needs.job, node), || Obstacle::Draining)?;
-    refuse(node.spec.unschedulable && spec.r#type != JobType::System, || Obstacle::Cordoned)?;
+    let returns = || needs.volumes.iter().any(|need| need.returns_to.contains(node.name()));
+    refuse(node.spec.unschedulable && spec.r#type != JobType::System && !returns(), || Obstacle::Cordoned)?;
     refuse(!spec.selects(&node.metadata.labels), || Obstacle::NotSelected)?;
     for driver in spec.tasks.iter().map(Task::driver) {
         refuse(!node.status.machine.drivers.contains(&driver), || Obstacle::NoDriver(driver))?;
     }
+    let can_pause = node.status.machine.features.has(Feature::Quiesce);
+    refuse(!can_pause && spec.tasks.iter().any(|task| task.quiesce.is_some()), || Obstacle::TooOld(Feature::Quiesce))?;
     refuse(needs.avoid.contains(node.name()), || Obstacle::FailedHere)?;
 
     let stored = draft.view.allocations_on_node(&node.key());

@@ -1,7 +1,7 @@
 //! The versions that a job has had, for `berth rollout history` and `undo`.
 
-use crate::api::{JOB_LABEL, Job, JobVersionSpec, Kind, Name, Object, OwnerReference};
-use crate::reconcile::draft::{Draft, fitted};
+use crate::api::{JOB_LABEL, Job, JobVersionSpec, Kind, Name, Object, OwnerReference, fitted};
+use crate::reconcile::draft::Draft;
 
 const VERSIONS_KEPT: usize = 10;
 

@@ -5,12 +5,16 @@ mod batch;
 mod consumers;
 mod fit;
 mod history;
+mod others;
 mod placement;
 mod refusal;
 mod rollout;
 mod room;
 mod templates;
 mod volumes;
+
+pub use allocations::{FAILED_ON_ANNOTATION, failed_on};
+pub use others::{check_could_follow, node_for_worker};
 
 use super::draft::{Draft, as_count};
 use crate::api::{AllocationPhase, ConditionType, Job, JobType};

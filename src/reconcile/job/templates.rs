@@ -3,10 +3,10 @@
 use crate::api::{
     Allocation, CreateOn, DiskState, JOB_LABEL, Job, Key, Kind, MAY_REMAIN, Name, OwnerReference, Reason, Reclaim, Ref,
     TEMPLATE_DIGEST_ANNOTATION, TEMPLATE_LABEL, Volume, VolumeSpec, VolumeTemplate, Wait, check_lowered_capacity,
-    short_digest,
+    fitted, short_digest,
 };
 use crate::reconcile::Topic;
-use crate::reconcile::draft::{Draft, fitted};
+use crate::reconcile::draft::Draft;
 
 /// `suffix` is the allocation's index, or its node in a System job.
 pub fn volume_key(job: &Job, template: &Name, suffix: &str) -> Key {
@@ -84,12 +84,13 @@ enum Field {
     CreateOn,
     NodeSecret,
     MutableParameters,
+    Backups,
 }
 
 impl Field {
     /// The annotation's format: a digest of the whole template and then one of each of these, joined by commas. Stored
     /// Volumes have this order, so a new field goes at the end.
-    const STORED_ORDER: [Self; 17] = [
+    const STORED_ORDER: [Self; 18] = [
         Self::Reclaim,
         Self::Secret,
         Self::Owner,
@@ -107,6 +108,7 @@ impl Field {
         Self::CreateOn,
         Self::NodeSecret,
         Self::MutableParameters,
+        Self::Backups,
     ];
 
     fn digest(self, job: &Job, spec: &VolumeSpec) -> Name {
@@ -130,6 +132,7 @@ impl Field {
             Self::NodeSecret => spec.node_secret.as_ref().map(|secret| short_digest(secret, 6)).unwrap_or_default(),
             Self::MutableParameters if spec.mutable_parameters.is_empty() => Name::default(),
             Self::MutableParameters => short_digest(&spec.mutable_parameters, 6),
+            Self::Backups => spec.backups.as_ref().map(|backups| short_digest(backups, 6)).unwrap_or_default(),
         }
     }
 
@@ -213,6 +216,7 @@ fn updated(job: &Job, stored: &Volume, template: &VolumeTemplate, digest: &Strin
         create_on,
         node_secret,
         mutable_parameters,
+        backups,
         external_id: _,
     } = wanted;
     let spec = &mut volume.spec;
@@ -229,6 +233,7 @@ fn updated(job: &Job, stored: &Volume, template: &VolumeTemplate, digest: &Strin
         |field: Field| field.digest_in(copied).unwrap_or("") != field.digest_in(digest).unwrap_or("");
     copy_if(later_has_changed(Field::NodeSecret), &mut spec.node_secret, node_secret);
     copy_if(later_has_changed(Field::MutableParameters), &mut spec.mutable_parameters, mutable_parameters);
+    copy_if(later_has_changed(Field::Backups), &mut spec.backups, backups);
     if stored.disk().is_none() {
         // A user who gave the Volume a source of its own is restoring data, so the template must not replace that
         // source.

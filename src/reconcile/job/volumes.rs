@@ -14,7 +14,7 @@ use crate::api::{
 use crate::reconcile::cause::waiting_on;
 use crate::reconcile::cut_off::check_cut_off;
 use crate::reconcile::draft::Draft;
-use crate::reconcile::volume::{claim_of, has_usable_disk, is_meant_for, source_topology};
+use crate::reconcile::volume::{check_open, claim_of, has_usable_disk, is_meant_for, source_topology};
 use crate::reconcile::{Cost, Topic};
 use crate::view::global;
 
@@ -57,6 +57,7 @@ impl<'a> JobAllocations<'a> {
         let volume = view.volumes.get(&key).filter(|volume| template.is_none() || !is_ephemeral(volume));
         let (spec, topology) = match (volume, template.map(templates::spec_of)) {
             (Some(volume), _) => {
+                check_open(volume)?;
                 let awaits_first_use = volume.spec.create_on == Some(CreateOn::FirstUse) && volume.disk().is_none();
                 if volume.is_deleting() || !has_usable_disk(view, volume) && !awaits_first_use {
                     return Err(waiting_on(draft, volume, Reason::VolumeNotReady, "is not ready"));
@@ -92,7 +93,14 @@ impl<'a> JobAllocations<'a> {
             ephemeral: volume.is_none() && template.is_some_and(|template| template.ephemeral),
             read_only: read_only || access.writers == Limit::None,
         };
-        Ok(VolumeNeed { used, topologies: [topology, beside_source], shared_on: shared_on.flatten(), new_disk })
+        let returns_to = volume.map(|volume| volume.status.stopped_on.clone()).unwrap_or_default();
+        Ok(VolumeNeed {
+            used,
+            topologies: [topology, beside_source],
+            shared_on: shared_on.flatten(),
+            new_disk,
+            returns_to,
+        })
     }
 
     /// The node of another allocation that uses `volume`, which can be shared only on a single node. Only allocations
@@ -165,7 +173,7 @@ impl<'a> JobAllocations<'a> {
     }
 }
 
-fn is_shared_on_one_node(mode: AccessMode) -> bool {
+pub(super) fn is_shared_on_one_node(mode: AccessMode) -> bool {
     mode.access().nodes == Limit::One && mode.access().allocations == Limit::Many
 }
 

@@ -370,6 +370,7 @@ impl World {
             prepared: plugin.is_some() && !is_broken,
             plugin,
             mount_refused: false,
+            pause: None,
         }
     }
 

@@ -1,6 +1,6 @@
 //! Creating and adopting the disk behind a Volume.
 
-use super::{conventions, deletion, growth, place, shape};
+use super::{check_open, conventions, deletion, growth, place, restore, shape};
 use crate::api::{
     Attempts, CallError, Capability, Code, Creation, DiskId, DiskState, MAY_REMAIN, Method, Name, Plugin,
     PluginKnowledge, Reason, Record, Ref, Reply, Request, Retained, SKIP_VALIDATION_ANNOTATION, Size, Snapshot, Spec,
@@ -97,7 +97,7 @@ fn follow_defaults(draft: &mut Draft, volume: &mut Volume) {
 
 /// Whether the Volume has a whole disk of its own. It may still be out of reach, or have a bad mount.
 pub fn has_usable_disk(view: &View, volume: &Volume) -> bool {
-    matches!(volume.disk_state(), DiskState::Present(_)) && rival(view, volume).is_none()
+    volume.can_be_copied() && rival(view, volume).is_none()
 }
 
 fn grown_to(call: &Call, reported: Size) -> Size {
@@ -110,6 +110,10 @@ fn grown_to(call: &Call, reported: Size) -> Size {
 /// Succeeds once the Volume has a disk that can be used.
 pub fn provide(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
     follow_defaults(draft, volume);
+    if volume.disk_state() == DiskState::Absent {
+        // A Transfer is about to give it one.
+        check_open(volume)?;
+    }
     match volume.disk_state() {
         DiskState::Absent => create_or_adopt(draft, volume),
         DiskState::Creating(creation) => {
@@ -131,13 +135,14 @@ fn create_or_adopt(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
     // adoption waits therefore still grows the disk.
     let stated = volume.spec.capacity.filter(|_| volume.spec.external_id.is_some());
     volume.status.capacity = stated.map(|stated| volume.status.capacity.map_or(stated, |earlier| earlier.min(stated)));
+    let for_backup = restore::prepare(draft, volume)?;
     let plugin = needs::plugin(draft, &volume.spec.plugin)?;
     draft.watch(Topic::Record(plugin.reference()));
     volume.status.defaults = Some(Box::new(plugin.spec.volume_defaults.clone())).filter(|d| **d != Default::default());
     match volume.spec.external_id.clone() {
         Some(disk) => adopt(draft, volume, plugin, disk),
         None => {
-            let creation = creation(draft, volume, plugin)?;
+            let creation = creation(draft, volume, plugin, for_backup)?;
             Err(create(draft, volume, creation, false))
         }
     }
@@ -213,7 +218,7 @@ fn bind(draft: &mut Draft, volume: &mut Volume) {
     retained::forget(draft, Retained::of_volume(volume));
 }
 
-fn creation(draft: &mut Draft, volume: &Volume, plugin: &Plugin) -> Result<Creation, Wait> {
+fn creation(draft: &mut Draft, volume: &Volume, plugin: &Plugin, for_backup: Option<Size>) -> Result<Creation, Wait> {
     needs::capability(plugin, Capability::CreateDelete, "spec.externalId is not set", "create disks")?;
     let mut creation = Creation {
         name: conventions::disk_name(volume),
@@ -237,7 +242,7 @@ fn creation(draft: &mut Draft, volume: &Volume, plugin: &Plugin) -> Result<Creat
         creation.from_disk = original.status.external_id.clone();
         (Some(&original.spec.plugin), original.status.capacity.max(original.status.growing_to))
     } else {
-        (None, None)
+        (None, for_backup)
     };
     if let Some(other) = copied_plugin.filter(|other| **other != volume.spec.plugin) {
         return Err(Wait::new(

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use super::attachment::{Attachments, CHANGE_OF_ATTACHMENT};
 use super::{disk, shape};
 use crate::api::{
-    Allocation, Attachment, AttachmentPhase, AttachmentSpec, Claim, DiskState, Key, Kind, Limit, Name, Reason, Ref,
-    Volume, Wait, reaches, short_digest,
+    AccessMode, Allocation, Attachment, AttachmentPhase, AttachmentSpec, Claim, DiskState, Key, Kind, Limit, Name,
+    Reason, Ref, Volume, Wait, WorkerRole, fitted, reaches, short_digest,
 };
 use crate::reconcile::cause::waiting_on;
-use crate::reconcile::draft::{Draft, fitted};
+use crate::reconcile::draft::Draft;
 use crate::reconcile::needs;
 use crate::view::{View, global};
 
@@ -23,7 +23,7 @@ pub fn claim_of<'a>(view: &'a View, allocation: &Allocation, volume: &Name) -> O
 }
 
 /// The key is derived from the volume and the node, so that there is only ever one Attachment for the pair.
-fn attachment_key(volume: &Key, node: &Name) -> Key {
+pub fn attachment_key(volume: &Key, node: &Name) -> Key {
     let stem = format!("{}-{node}", volume.name);
     volume.sibling(&fitted(&stem, &short_digest(&(&volume.name, node), 6)))
 }
@@ -37,6 +37,38 @@ pub fn allocation_of<'a>(view: &'a View, attachment: &Attachment, claim: &Claim)
 pub fn is_meant_for(volume: &Volume, allocation: &Allocation) -> bool {
     let mut owners = volume.metadata.owner_references.iter().filter(|owner| owner.kind == Kind::Allocation);
     owners.all(|owner| owner.uid == allocation.uid())
+}
+
+/// Succeeds unless a Transfer holds back the volume's users.
+pub fn check_open(volume: &Volume) -> Result<(), Wait> {
+    let Some(turn) = volume.status.transfer.as_ref().filter(|turn| turn.closed) else { return Ok(()) };
+    let transfer = Ref::new(Kind::Transfer, &volume.key().sibling(&turn.name));
+    Err(Wait::new(Reason::Transferring, format!("{transfer} is giving {} another disk", volume.reference()))
+        .on(transfer))
+}
+
+/// Whether the volume is for one worker at a time, whatever its access mode. A copy is proven only if nobody else has it.
+fn is_reserved(volume: &Volume) -> bool {
+    volume.is_closed() || volume.is_unrestored() || volume.scratch_owner().is_some()
+}
+
+/// Succeeds unless the volume is reserved for a worker that `allocation` is not.
+fn check_reservation(draft: &Draft, volume: &Volume, allocation: &Allocation) -> Result<(), Wait> {
+    let works_for = |owner| allocation.is_worker() && allocation.metadata.is_owned_by(owner);
+    if volume.status.transfer.as_ref().is_some_and(|turn| !works_for(turn.uid)) {
+        check_open(volume)?;
+    }
+    if volume.is_unrestored() && !allocation.has_role(WorkerRole::Restore) {
+        return Err(waiting_on(draft, volume, Reason::VolumeNotReady, "is being restored"));
+    }
+    match volume.scratch_owner().filter(|owner| !works_for(owner.uid)) {
+        Some(owner) => {
+            let owner = owner.target(&volume.metadata.namespace);
+            Err(Wait::new(Reason::VolumeInUse, format!("{} is a temporary volume of {owner}", volume.reference()))
+                .on(owner))
+        }
+        None => Ok(()),
+    }
 }
 
 /// Whether a mount made through `attachment` is what `volume` asks for now.
@@ -150,6 +182,7 @@ fn needed_attachment(draft: &Draft, volume: &Volume, allocation: &Allocation) ->
         return Err(not_ready("is being deleted"));
     }
     let DiskState::Present(disk) = volume.disk_state() else { return Err(not_ready("is not ready")) };
+    check_reservation(draft, volume, allocation)?;
     disk::check_unrivalled(draft.view, volume)?;
     disk::check_not_attached_for_another(draft, volume, disk)?;
     let plugin = needs::plugin(draft, &volume.spec.plugin)?;
@@ -192,7 +225,7 @@ fn check_access_mode(
     allocation: &Allocation,
     existing: &Attachment,
 ) -> Result<(), Wait> {
-    let mode = volume.spec.access_mode;
+    let mode = if is_reserved(volume) { AccessMode::SingleNodeWriter } else { volume.spec.access_mode };
     let access = mode.access();
     let node = &existing.spec.node;
     let is_same_node = *node == allocation.spec.node;

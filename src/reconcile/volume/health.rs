@@ -39,7 +39,7 @@ pub fn check<'a>(
         let message = format!("it cannot be attached to node {}: {error}", first.spec.node);
         return Err(Wait::new(Reason::CallFailed, message).on(first.reference()));
     }
-    if !overlap(&volume.spec.topology, &volume.status.topology) {
+    if !volume.status.transferred && !overlap(&volume.spec.topology, &volume.status.topology) {
         let [asked, made] = [&volume.spec.topology, &volume.status.topology].map(|places| reach::spelled(places));
         let message = format!("spec.topology asks for {asked}, and the plugin made the disk in {made}");
         return Err(Wait::new(Reason::WrongPlace, message));

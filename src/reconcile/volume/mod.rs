@@ -3,6 +3,7 @@
 
 mod attach;
 mod attachment;
+mod backups;
 mod conventions;
 mod deletion;
 mod detach;
@@ -15,12 +16,14 @@ mod health;
 mod late_detach;
 mod modification;
 mod place;
+mod restore;
 mod schedule;
 
+pub use conventions::sub_dir;
 pub use disk::{has_usable_disk, promised_copy};
 pub use drift::{sightings, survey};
 pub use folder::folder_of;
-pub use grant::{claim_of, is_meant_for, wait_for_volume};
+pub use grant::{attachment_key, check_open, claim_of, is_meant_for, wait_for_volume};
 pub use place::source_topology;
 #[cfg(test)]
 pub use schedule::take_snapshots;
@@ -50,7 +53,12 @@ pub fn plan(draft: &mut Draft, key: &Key) {
     };
 
     late_detach::follow(draft, &mut volume);
-    let ready = if volume.is_deleting() { Ok(()) } else { disk::provide(draft, &mut volume) };
+    let ready = if volume.is_deleting() {
+        restore::give_up(draft, &volume);
+        Ok(())
+    } else {
+        disk::provide(draft, &mut volume).and_then(|()| restore::fill(draft, &mut volume))
+    };
     let must_grow_first = growth::holds_back_grants(draft, &mut volume, &attachments);
     let has_granted = !must_grow_first && grant::grant(draft, &volume, &mut attachments);
     attachments.advance(draft, Some(&volume));
@@ -63,6 +71,9 @@ pub fn plan(draft: &mut Draft, key: &Key) {
     };
     health::pass_on_warning(draft, &mut volume, attachments.staying());
     schedule::take_snapshots(draft, &mut volume);
+    backups::plan(draft, &mut volume);
+    forget_stops(draft, &mut volume);
+    warn_of_cost(draft, stored, &volume);
     expire_with_owner(draft, &mut volume);
     summarise(draft, &mut volume, &attachments);
     draft.set_ready(&mut volume, ready);
@@ -101,6 +112,28 @@ fn expire_with_owner(draft: &Draft, volume: &mut Volume) {
     if owner.is_some_and(|owner| owner.status.phase.is_finished()) {
         let time = draft.view.deletion_time(&volume.reference(), draft.now);
         volume.metadata.deletion_timestamp.get_or_insert(time);
+    }
+}
+
+/// Admission says this too, unless the plugin had not answered yet when the schedule was applied.
+fn warn_of_cost(draft: &mut Draft, stored: &Volume, volume: &Volume) {
+    let is_scheduled =
+        |it: &Volume| it.status.next_snapshot_time.or(it.status.backups.as_ref().and_then(|it| it.next)).is_some();
+    if is_scheduled(volume)
+        && !is_scheduled(stored)
+        && volume.spec.schedules_snapshots()
+        && let Some(cost) = draft.view.snapshot_cost(&volume.spec.plugin)
+    {
+        draft.warn(volume, "SnapshotCost", format!("plugin {} says: {cost}", volume.spec.plugin));
+    }
+}
+
+/// The exception from a cordon ends once the volume has a job again.
+fn forget_stops(draft: &Draft, volume: &mut Volume) {
+    let mut users = draft.view.allocations_using_volume(&volume.key()).iter();
+    if !volume.status.stopped_on.is_empty() && !volume.is_closed() && users.any(|it| it.is_wanted() && !it.is_worker())
+    {
+        volume.status.stopped_on.clear();
     }
 }
 

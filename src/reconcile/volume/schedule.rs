@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use crate::api::{
-    ConditionType, Key, Method, Name, Object, Reason, Reclaim, SCHEDULE_LABEL, Snapshot, SnapshotSchedule,
-    SnapshotSpec, Volume, Wait,
+    ConditionType, Key, Kind, Method, Name, Object, Reason, Reclaim, Ref, SCHEDULE_LABEL, Snapshot, SnapshotSchedule,
+    SnapshotSpec, Volume, Wait, fitted,
 };
 use crate::reconcile::cause::waiting_on;
-use crate::reconcile::draft::{Draft, fitted};
+use crate::reconcile::draft::Draft;
 use crate::reconcile::timetable::Timetable;
 
 /// On a scheduled Snapshot: its number among its Volume's scheduled snapshots, counted from 1. Unlike a time, the
 /// number keeps their order when the clock is set, and unlike a revision it survives a restore.
-const SEQUENCE_ANNOTATION: &str = "berth.dev/sequence";
+pub const SEQUENCE_ANNOTATION: &str = "berth.dev/sequence";
 const SNAPSHOTS_PER_STEP: usize = 16;
 /// How many scheduled times are skipped for a snapshot that is not ready, before the next is taken regardless.
 const MOST_SKIPPED: u32 = 2;
@@ -20,7 +20,7 @@ const MOST_SKIPPED: u32 = 2;
 const MOST_UNFINISHED: usize = 32;
 
 pub fn take_snapshots(draft: &mut Draft, volume: &mut Volume) {
-    let is_usable = volume.has_disk() && !volume.is_deleting();
+    let is_usable = volume.has_disk() && !volume.is_unrestored() && !volume.is_deleting();
     let Some(schedule) = volume.spec.snapshots.clone().filter(|_| is_usable) else {
         return end_schedule(draft, volume);
     };
@@ -120,7 +120,7 @@ fn check_on_schedule(draft: &Draft, volume: &Volume, pending: &[&Arc<Snapshot>])
     }
 }
 
-fn mark_of(volume: &Volume) -> Name {
+pub fn mark_of(volume: &Volume) -> Name {
     volume.uid().to_string().into()
 }
 
@@ -155,7 +155,7 @@ fn number_the_rest(draft: &mut Draft, oldest_first: &[&Arc<Snapshot>], mut seque
 }
 
 fn take(draft: &mut Draft, volume: &Volume, schedule: SnapshotSchedule, sequence: u64) {
-    let Some(key) = free_key(draft, volume, sequence) else { return };
+    let Some(key) = free_key(draft, Kind::Snapshot, volume, sequence) else { return };
     let spec = SnapshotSpec {
         volume: Some(volume.name().clone()),
         parameters: schedule.parameters,
@@ -168,11 +168,11 @@ fn take(draft: &mut Draft, volume: &Volume, schedule: SnapshotSchedule, sequence
     draft.write(snapshot);
 }
 
-/// An unused key for a new snapshot, which is named for its time. A clock that was set back can reach the same time
+/// An unused key for a new Snapshot or Backup, which is named for its time. A clock that was set back can reach the same time
 /// twice, and the sequence number is then appended.
-fn free_key(draft: &Draft, volume: &Volume, sequence: u64) -> Option<Key> {
+pub fn free_key(draft: &Draft, kind: Kind, volume: &Volume, sequence: u64) -> Option<Key> {
     let time: String = draft.now.to_string().chars().filter(char::is_ascii_digit).take(14).collect();
     let suffixes = [time.clone(), format!("{time}-{sequence}")];
     let mut keys = suffixes.iter().map(|suffix| volume.key().sibling(&fitted(volume.name(), suffix)));
-    keys.find(|key| draft.view.snapshots.get(key).is_none())
+    keys.find(|key| draft.view.object(&Ref::new(kind, key)).is_none())
 }

@@ -21,6 +21,7 @@ use crate::cache::{Clock, Cluster};
 use crate::credentials::Connector;
 use crate::link::Hub;
 use crate::server::authorise::Caller;
+use crate::server::desk::Desk;
 use crate::server::reply::{SendWithin, holding};
 use crate::server::shares::Pool;
 use crate::store::Memory;
@@ -33,11 +34,12 @@ async fn connect(api: Router) -> SendRequest<Body> {
     let authority = Arc::new(Authority::open(&store).await.unwrap());
     let (cluster, follow) = Cluster::open(Arc::new(store), Clock::system()).await.unwrap();
     tokio::spawn(follow);
-    let tokens = Arc::new(Tokens::new(cluster, authority.clone()));
+    let tokens = Arc::new(Tokens::new(cluster.clone(), authority.clone()));
     let hub = Arc::new(Hub::new(address.clone(), watch::channel(Vec::new()).1));
     let connector = Connector::new(authority.pin()).unwrap();
     let tls = tls_config(authority, Vec::new(), Clock::system()).unwrap();
-    tokio::spawn(serve(listener, tls, Gate { api, hub, tokens }, CancellationToken::new()));
+    let desk = Desk::new(cluster.clone(), hub.clone(), cluster.store().clone());
+    tokio::spawn(serve(listener, tls, Gate { api, hub, desk, tokens }, CancellationToken::new()));
     connector.connect(&address).await.unwrap()
 }
 

@@ -1,5 +1,5 @@
-//! Every request passes through here. It goes to the hub of agents' links, goes to the API with its [`Caller`], or is
-//! refused.
+//! Every request passes through here. It goes to the hub of agents' links or to the workers' desk, goes to the API
+//! with its [`Caller`], or is refused.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -20,13 +20,16 @@ use super::Tokens;
 use super::visit::Visit;
 use crate::api::limits;
 use crate::credentials::Bearer;
+use crate::link::desk::DESK_PATH;
 use crate::link::{Hub, OPEN_PATH, TUNNEL_PATH};
 use crate::server::ApiError;
 use crate::server::authorise::{Caller, Target, Verb, check_api_user, is_allowed};
+use crate::server::desk::Desk;
 
 pub struct Gate {
     pub api: Router,
     pub hub: Arc<Hub>,
+    pub desk: Desk,
     pub tokens: Arc<Tokens>,
 }
 
@@ -44,6 +47,9 @@ impl Gate {
                 self.hub.serve_link(request.into_body(), invited, move || visit.welcome_agent()).await.map(Body::new)
             }
             (TUNNEL_PATH, _) => self.hub.serve_tunnel(request, || visit.welcome_agent()).map(Body::new),
+            (path, _) if path.starts_with(DESK_PATH) => {
+                self.desk.serve(request, || visit.welcome_agent()).await.into_response()
+            }
             ("/healthz" | "/readyz", identified)
                 if identified.as_ref().is_none_or(|(_, caller)| check_api_user(caller).is_err()) =>
             {

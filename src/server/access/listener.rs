@@ -20,7 +20,7 @@ use tokio_util::task::TaskTracker;
 use super::Gate;
 use super::visit::Visit;
 use crate::api::limits;
-use crate::credentials::tune_socket;
+use crate::credentials::{FRAME_BYTES, ReadAhead, tune_socket};
 use crate::server::reply::enforce_deadline;
 use crate::server::shares::Pool;
 
@@ -57,6 +57,7 @@ pub async fn serve(listener: TcpListener, tls: Arc<ServerConfig>, gate: Gate, sh
     http.http2()
         .max_header_list_size(limits::HEADER_BYTES as u32)
         .max_concurrent_streams(MAX_STREAMS)
+        .max_frame_size(FRAME_BYTES)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(2 * STREAM_WINDOW);
     let http1 = http.clone().http1_only();
@@ -115,7 +116,7 @@ impl Port {
         // The future is boxed, so that the task does not keep the memory for a handshake for as long as it lives.
         let greeting = Box::pin(async {
             tune_socket(&socket).ok()?;
-            let handshake = timeout(HANDSHAKE_TIMEOUT, self.tls.accept(socket));
+            let handshake = timeout(HANDSHAKE_TIMEOUT, self.tls.accept(ReadAhead::new(socket)));
             let stream = self.shutdown.run_until_cancelled(handshake).await?.ok()?.ok()?;
             let http = if stream.get_ref().1.alpn_protocol() == Some(b"h2") { &self.http2 } else { &self.http1 };
             Some(Box::pin(http.serve_connection(TokioIo::new(stream), service)))

@@ -21,6 +21,7 @@ use crate::client::{Call, Client, Config};
 use crate::credentials::{Connector, DialError};
 use crate::link::{Arrival, Dialer, Frame, Hub, Link, TlsDialer, Tunnel};
 use crate::proto::link::Envelope;
+use crate::server::desk::Desk;
 use crate::server::streams;
 use crate::store::Memory;
 
@@ -66,7 +67,8 @@ impl Site {
         let api = api.merge(routes(tokens.clone(), files.clone(), cluster.store().clone()));
         let tls = tls_config(authority, Vec::new(), Clock::system()).unwrap();
         let stop = CancellationToken::new();
-        tokio::spawn(serve(listener, tls, Gate { api, hub: hub.clone(), tokens: tokens.clone() }, stop.clone()));
+        let desk = Desk::new(cluster.clone(), hub.clone(), cluster.store().clone());
+        tokio::spawn(serve(listener, tls, Gate { api, hub: hub.clone(), desk, tokens: tokens.clone() }, stop.clone()));
         let announcer = hub.clone();
         tokio::spawn(async move { announcer.announce().await });
         Controller { address, hub, cluster, tokens, files, _folder: folder, _stop: stop.drop_guard() }

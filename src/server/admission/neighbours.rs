@@ -3,8 +3,8 @@
 
 use crate::api::{
     ABANDON_ANNOTATION, Access, FORCE_DRAIN_ANNOTATION, FieldError, Job, JobSpec, JobType, Key, Limit, Name, Node,
-    NodeSpec, Object, Reclaim, Record, Snapshot, Spec, TEMPLATE_LABEL, Volume, VolumeMode, VolumeTemplate, limits,
-    movable_volumes, plugin_of, validate_template_update, why_stranded,
+    NodeSpec, Object, Reclaim, Record, Ref, Snapshot, Spec, TEMPLATE_LABEL, Volume, VolumeMode, VolumeSpec,
+    VolumeTemplate, limits, movable_volumes, plugin_of, validate_template_update, why_stranded,
 };
 use crate::view::{View, disk_key, snapshot_key};
 
@@ -19,6 +19,7 @@ pub fn check(view: &View, old: Option<&Object>, new: &Object) -> Result<Vec<Stri
     match new {
         _ if old.is_some_and(|old| old.has_spec_of(new)) => {}
         Object::Volume(volume) => {
+            warnings.extend(cost_of_schedule(view, &volume.reference(), &volume.spec));
             let adoption = |volume: &Volume| Some(disk_key(&volume.spec.plugin, volume.spec.external_id.as_ref()?));
             if let Some(disk) = newly_adopted(old, volume, adoption) {
                 faults.extend(owned_by_another(volume, view.volumes_with_disk(&disk), |spec| spec.reclaim));
@@ -38,6 +39,9 @@ pub fn check(view: &View, old: Option<&Object>, new: &Object) -> Result<Vec<Stri
         Object::Job(job) => {
             templates(view, old.and_then(JobSpec::find_in).map(|old| &old.spec), job, &mut faults);
             warnings.extend(job.spec.volume_templates.iter().filter_map(|template| overruled(view, job, template)));
+            warnings.extend(
+                job.spec.volume_templates.iter().find_map(|it| cost_of_schedule(view, &job.reference(), &it.spec)),
+            );
             mounts(view, job, &mut faults, &mut warnings);
         }
         _ => {}
@@ -48,13 +52,18 @@ pub fn check(view: &View, old: Option<&Object>, new: &Object) -> Result<Vec<Stri
 /// Refuses the abandon annotation on a record that is not being deleted. Set ahead of time, it would make a later,
 /// ordinary deletion leave the disk behind.
 fn early_abandon(old: Option<&Object>, new: &Object) -> Option<FieldError> {
-    let has_storage = matches!(new, Object::Volume(_) | Object::Snapshot(_));
+    let has_storage = matches!(new, Object::Volume(_) | Object::Snapshot(_) | Object::Backup(_));
     let is_newly_set = new.metadata().is_abandoned() && !old.is_some_and(|old| old.metadata().is_abandoned());
     if !has_storage || !is_newly_set || new.metadata().is_deleting() {
         return None;
     }
     let message = format!("{} is not being deleted, so there is nothing to give up on", new.reference());
     Some(FieldError::new(format_args!("metadata.annotations.{ABANDON_ANNOTATION}"), message))
+}
+
+fn cost_of_schedule(view: &View, record: &Ref, spec: &VolumeSpec) -> Option<String> {
+    let cost = view.snapshot_cost(&spec.plugin).filter(|_| spec.schedules_snapshots())?;
+    Some(format!("{record} has snapshots taken on a schedule, and plugin {} says: {cost}", spec.plugin))
 }
 
 /// The volumes that would have nowhere to go, if this write begins a drain and does not force it.

@@ -157,6 +157,9 @@ fn sample(kind: Kind, name: &str) -> Object {
         }
         Kind::Volume => json!({"plugin": "p"}),
         Kind::Snapshot => json!({"volume": "data"}),
+        Kind::Transfer => json!({"volume": "data", "to": {"node": "n"}}),
+        Kind::Backup => json!({"volume": "data", "repository": "offsite"}),
+        Kind::Repository => json!({"url": "/backups", "secret": "default/keys"}),
         Kind::Attachment => json!({
             "volume": "data", "node": "n", "volumeUid": uid, "plugin": "p", "externalId": "d", "storageNode": "s",
             "attach": true, "shape": {"accessMode": "SingleNodeWriter", "mode": "Filesystem"},

@@ -138,6 +138,19 @@ function faint(text) {
   return element("span.clip.faint", { title: text }, text);
 }
 
+/** @param {number | undefined} time */
+function age(time) {
+  return faint(time ? relative(time) : undefined);
+}
+
+/**
+ * A worker has no job, and belongs to the record that it works for.
+ * @param {Kinds["Allocation"]} allocation
+ */
+function owner({ parents: [id], job }) {
+  return chip(id, id.startsWith("Job/") ? job : spelled(id));
+}
+
 /** @param {Row} row */
 function volumeChip(row, name = "") {
   return name && chip(idOf("Volume", row.namespace, name), name);
@@ -200,6 +213,7 @@ const COLUMNS = {
     STATE,
     { title: "Size", width: "clamp(8rem, 13cqw, 10rem)", brief: true, cell: usage },
     { title: "Disk → node → task", width: "3.6fr", brief: true, cell: firstPath },
+    { title: "Last backup", width: "6.5rem", cell: (row) => age(row.backedUp) },
     { title: "Plugin", width: "0.7fr", cell: (row) => chip(idOf("Plugin", "", row.plugin), row.plugin) },
     { title: "Disk", width: "1fr", cell: (row) => faint(row.disk) },
     { title: "Where", width: "0.6fr", cell: (row) => faint(row.where) },
@@ -228,7 +242,7 @@ const COLUMNS = {
     STATE,
     { title: "Phase", width: "6rem", brief: true, cell: (row) => faint(row.phase) },
     { title: "Node", width: "0.8fr", brief: true, cell: nodeChip },
-    { title: "Job", width: "0.8fr", cell: (row) => chip(idOf("Job", row.namespace, row.job), row.job) },
+    { title: "Job", width: "0.8fr", cell: owner },
     { title: "Restarts", width: "5rem", cell: (row) => row.restarts },
     MESSAGE,
     CREATED,
@@ -246,6 +260,32 @@ const COLUMNS = {
     { title: "Size", width: "6rem", brief: true, cell: (row) => row.size },
     { title: "Id", width: "1.5fr", cell: (row) => faint(row.disk) },
     CREATED,
+  ],
+  Transfer: [
+    NAME,
+    STATE,
+    { title: "Volume", width: "1fr", brief: true, cell: (row) => volumeChip(row, row.volume) },
+    { title: "Phase", width: "6rem", brief: true, cell: (row) => faint(row.phase) },
+    { title: "From", width: "1fr", cell: (row) => faint(row.from) },
+    { title: "To", width: "1fr", cell: (row) => faint(row.to) },
+    { title: "Old disk", width: "1fr", cell: (row) => volumeChip(row, row.previous) },
+    CREATED,
+  ],
+  Backup: [
+    NAME,
+    STATE,
+    { title: "Volume", width: "1fr", brief: true, cell: (row) => volumeChip(row, row.volume) },
+    { title: "Taken", width: "6rem", brief: true, cell: (row) => age(row.taken) },
+    { title: "Size", width: "6rem", cell: (row) => row.size },
+    { title: "Repository", width: "1fr", cell: (row) => chip(idOf("Repository", "", row.repository), row.repository) },
+    { title: "Verified", width: "6rem", cell: (row) => age(row.verified) },
+  ],
+  Repository: [
+    NAME,
+    STATE,
+    { title: "Backups", width: "5rem", brief: true, cell: (row) => all("Backup", row.id).length },
+    { title: "Location", width: "2fr", cell: (row) => faint(row.url) },
+    { title: "Records saved", width: "8rem", cell: (row) => age(row.records) },
   ],
   Event: [
     { ...NAME, title: "Record", cell: about },

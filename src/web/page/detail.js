@@ -64,7 +64,7 @@ function section(title, rows, item, most = MOST_LISTED) {
 }
 
 /**
- * @param {"Allocation" | "Volume" | "Attachment" | "Snapshot"} kind
+ * @param {"Allocation" | "Volume" | "Attachment" | "Snapshot" | "Transfer" | "Backup"} kind
  * @param {string} id
  */
 function children(kind, id) {
@@ -110,6 +110,8 @@ export function detail(id, answer) {
     children("Allocation", id),
     children("Volume", id),
     children("Snapshot", id),
+    children("Transfer", id),
+    children("Backup", id),
     section("Events", all("Event", id), (event) => [
       box("div.spread", badge(event), box("span.faint", event.count > 1 && `×${event.count} · `, relative(event.time))),
       box("p", event.message),

@@ -3,7 +3,7 @@
 import { detail } from "./detail.js";
 import { box, byId, patch } from "./dom.js";
 import { enter, follow, why } from "./link.js";
-import { addressOf, isWaiting, place, take } from "./model.js";
+import { addressOf, isWaiting, place, plural, take } from "./model.js";
 import { LISTED, ROW_HEIGHT, list, overview, subjectOf, tabs, viewOf } from "./views.js";
 
 /** @typedef {import("./model.js").Row} Row */
@@ -67,7 +67,7 @@ function draw() {
   patch(byId("tabs"), tabs());
   patch(view, nodes);
   patch(aside, open ? detail(open, state.explained.id === open ? state.explained.answer : "…") : []);
-  document.title = kind ? `${kind}s · Berth` : "Berth";
+  document.title = kind ? `${plural(kind)} · Berth` : "Berth";
 }
 
 let frame = 0;

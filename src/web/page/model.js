@@ -23,14 +23,21 @@
  * @property {Row & {job: string, node: string, phase: string, tasks: string, restarts: number, plugin?: string,
  *   role?: string}} Allocation
  * @property {Row & {provider: string, controllers: Ratio, nodes: Ratio, pools: Pool[]}} Plugin
- * @property {Row & {plugin: string, disk?: string, where?: string, size?: string, usage?: Ratio}} Volume
+ * @property {Row & {plugin: string, disk?: string, where?: string, size?: string, usage?: Ratio,
+ *   backedUp?: number}} Volume
  * @property {Row & {volume: string, node: string, phase: string, claims: string[]}} Attachment
  * @property {Row & {volume?: string, disk?: string, size?: string}} Snapshot
+ * @property {Row & {volume: string, from: string, to: string, phase: string, previous?: string}} Transfer
+ * @property {Row & {volume: string, repository: string, taken?: number, verified?: number, size?: string}} Backup
+ * @property {Row & {url: string, records?: number}} Repository
  * @property {Row & {address: string, size: string, labels: string}} Node
  * @property {Row & {count: number}} Event
  */
 
-/** @typedef {"Job" | "Allocation" | "Plugin" | "Volume" | "Attachment" | "Snapshot" | "Node" | "Event"} Kind */
+/**
+ * @typedef {"Job" | "Allocation" | "Plugin" | "Volume" | "Attachment" | "Snapshot" | "Transfer" | "Backup"
+ *   | "Repository" | "Node" | "Event"} Kind
+ */
 /** @typedef {{whole: boolean, put: Row[], gone: string[], trouble: string | null}} Message */
 
 /** Rows in order, sorted again only after one has come, gone or moved. */
@@ -145,6 +152,11 @@ export function isWaiting(row) {
  */
 export function idOf(kind, namespace, name) {
   return `${kind}/${namespace || ""}/${name}`;
+}
+
+/** @param {string} kind */
+export function plural(kind) {
+  return kind === "Repository" ? "Repositories" : `${kind}s`;
 }
 
 /**

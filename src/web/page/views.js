@@ -2,7 +2,7 @@
 
 import { MIXED, columnsOf } from "./columns.js";
 import { box, element } from "./dom.js";
-import { addressOf, all, find, isWaiting, place } from "./model.js";
+import { addressOf, all, find, isWaiting, place, plural } from "./model.js";
 
 /** @typedef {import("./model.js").Row} Row */
 /** @typedef {import("./model.js").Kind} Kind */
@@ -14,11 +14,11 @@ const SPARE_ROWS = 8;
 const ROWS_IN_A_CARD = 6;
 
 /** @type {Kind[]} In the order of the tabs. */
-export const LISTED = ["Plugin", "Volume", "Job", "Node", "Allocation", "Snapshot", "Event"];
+export const LISTED = ["Plugin", "Volume", "Job", "Node", "Allocation", "Snapshot", "Transfer", "Backup", "Repository", "Event"];
 
 /** @param {Kind} kind */
 export function viewOf(kind) {
-  return `${kind.toLowerCase()}s`;
+  return plural(kind).toLowerCase();
 }
 
 /**
@@ -47,7 +47,7 @@ export function tabs() {
     const worst = tally(rows).find(({ mood }) => mood !== "resting");
     return tab(
       viewOf(kind),
-      `${kind}s`,
+      plural(kind),
       rows.length > 0 && box("span.count.good", rows.length),
       worst && element(`span.count.${worst.mood}`, { title: `${worst.count} ${worst.word}` }, worst.count),
     );
@@ -118,7 +118,7 @@ export function list(kind, look, sight) {
   const rows = matching(kind, look);
   const room = Math.ceil(sight.height / ROW_HEIGHT) + 2 * SPARE_ROWS;
   const first = Math.max(0, Math.min(Math.floor(sight.top / ROW_HEIGHT) - SPARE_ROWS, rows.length - room));
-  const shape = { label: `${kind}s`, cursor: look.cursor, first, total: rows.length };
+  const shape = { label: plural(kind), cursor: look.cursor, first, total: rows.length };
   const columns = columnsOf(kind, look.isNarrow);
   const content = rows.length ? table(columns, rows.slice(first, first + room), shape) : nothing(kind, look);
   return { nodes: [box("section.card.list", content)], rows };
@@ -132,7 +132,7 @@ function tile(kind) {
   return element(
     "a.tile",
     { href: addressOf({ view: viewOf(kind), open: "" }) },
-    box("span.faint", `${kind}s`),
+    box("span.faint", plural(kind)),
     box("strong", rows.filter((row) => row.mood === "good").length, box("span.faint", ` of ${rows.length} ready`)),
     box("span.notes", notes.length ? notes : allWell),
   );
@@ -166,13 +166,16 @@ export function overview(look) {
       kind && !rows.length ? nothing(kind, look) : table(columns, shown, shape),
     );
   }
-  const ofKind = (/** @type {Kind} */ kind) => card(`${kind}s`, columnsOf(kind, true), matching(kind, look), kind);
+  const ofKind = (/** @type {Kind} */ kind) => card(plural(kind), columnsOf(kind, true), matching(kind, look), kind);
 
   /** @type {Kind[]} */
   const main = ["Plugin", "Volume", "Job", "Node"];
   const waiting = [
     ...main.flatMap((kind) => matching(kind, look)),
     ...matching("Snapshot", look),
+    ...matching("Transfer", look),
+    ...matching("Backup", look),
+    ...matching("Repository", look),
     // No other record speaks for what a deleted job has left behind.
     ...matching("Allocation", look).filter((row) => !find(row.parents[0])),
     ...matching("Attachment", look).filter((row) => row.phase === "Detaching"),

@@ -67,7 +67,7 @@ pub fn build(launch: &Launch, setting: &Setting) -> ContainerCreateBody {
         cmd: unless_empty(launch.args.clone()),
         env: Some(launch.env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
         user: launch.user.clone(),
-        hostname: options.hostname.clone().filter(|_| !options.host_network),
+        hostname: options.hostname.clone(),
         labels: Some(labels),
         stop_signal,
         stop_timeout: launch

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
+use super::data;
 use super::fleet::{CONTROLLERS, Fleet, MEMBERS, NODES, holds, path_of, within};
 use super::records::Writers;
 use crate::support::site::until;
@@ -37,11 +38,14 @@ pub enum Fault {
     Reboot,
     PowerOffAndFence,
     DeleteCopy,
+    Transfer,
+    BackUp,
 }
 
 use Fault::{
-    CutAgent, CutLeaderFromEtcd, CutMemberFromPeers, DeleteCopy, Drain, KillAgent, KillAllControllers, KillLeader,
-    KillMember, KillPlugin, LoseQuorum, PauseAgent, PauseLeader, PauseMember, PowerOffAndFence, Reboot,
+    BackUp, CutAgent, CutLeaderFromEtcd, CutMemberFromPeers, DeleteCopy, Drain, KillAgent, KillAllControllers,
+    KillLeader, KillMember, KillPlugin, LoseQuorum, PauseAgent, PauseLeader, PauseMember, PowerOffAndFence, Reboot,
+    Transfer,
 };
 
 /// The faults of one lane follow each other, and the lanes run at once.
@@ -51,12 +55,14 @@ pub struct Lane {
     rest: Range<u64>,
 }
 
-pub static LANES: [Lane; 5] = [
+pub static LANES: [Lane; 7] = [
     Lane { faults: &[KillMember, PauseMember, CutMemberFromPeers, LoseQuorum], rest: 1000..9000 },
     Lane { faults: &[KillLeader, PauseLeader, CutLeaderFromEtcd, KillAllControllers], rest: 1000..9000 },
     Lane { faults: &[KillAgent, PauseAgent, CutAgent, KillPlugin], rest: 500..4000 },
     Lane { faults: &[Drain, Reboot, PowerOffAndFence], rest: 500..4000 },
     Lane { faults: &[DeleteCopy], rest: 200..1500 },
+    Lane { faults: &[Transfer], rest: 500..3000 },
+    Lane { faults: &[BackUp], rest: 500..3000 },
 ];
 
 pub struct Storm<'a> {
@@ -122,6 +128,8 @@ impl<'a> Storm<'a> {
             Reboot => self.power_cycle(victim, || linger(dice, 0..4000), || {}),
             PowerOffAndFence => self.fence(victim, dice),
             DeleteCopy => self.delete_copy(victim),
+            Transfer => data::transfer(fleet, dice),
+            BackUp => data::back_up(fleet, dice),
         };
         self.tell(&format!("{what} is over{}", if counts { "" } else { ", and does not count" }));
         if fault != DeleteCopy {
@@ -144,6 +152,7 @@ impl<'a> Storm<'a> {
             }
             KillAllControllers => CONTROLLERS.into(),
             DeleteCopy => vec![dice.choice(nodes)?],
+            Transfer | BackUp => vec!["a volume"],
             KillAgent | PauseAgent | CutAgent | KillPlugin | Drain | Reboot | PowerOffAndFence => {
                 let mut taken = self.taken.lock();
                 nodes.retain(|node| !taken.contains(node));

@@ -2,6 +2,7 @@
 //!
 //! The seed picks the faults, their victims and their lengths. Timing is the machine's, so a run does not replay.
 
+mod data;
 mod faults;
 mod fleet;
 mod ledger;
@@ -25,8 +26,8 @@ use crate::support::cluster::text;
 use crate::support::site::{found, until};
 
 #[test]
-#[ignore = "needs etcd and root"]
-fn needs_etcd_needs_root_nothing_is_lost_or_stuck_after_kills_pauses_and_partitions() {
+#[ignore = "needs etcd, root and data"]
+fn needs_etcd_needs_root_needs_data_nothing_is_lost_or_stuck_after_kills_pauses_and_partitions() {
     let setting = |name: &str| std::env::var(name).ok().map(|value| value.parse::<u64>().expect("a whole number"));
     let length = Duration::from_secs(setting("CHAOS_SECONDS").unwrap_or(30));
     let seed = setting("CHAOS_SEED").unwrap_or(1);
@@ -39,11 +40,13 @@ fn needs_etcd_needs_root_nothing_is_lost_or_stuck_after_kills_pauses_and_partiti
 
         rage(&fleet, &writers, &ledger, length, seed);
         let healed = Instant::now();
+        data::conclude(&fleet);
         settle(&fleet, &writers);
         eprintln!("settled {:.1?} after the last fault", healed.elapsed());
 
         eprintln!("{} acknowledged API writes, none lost", ledger.audit(&fleet));
         audit_volumes(&fleet, &writers);
+        data::audit_backups(&fleet);
         dismantle(&fleet);
         eprintln!("{} CSI calls, {} violations", fleet.cloud.calls().len(), fleet.cloud.violations().len());
         [&MEMBERS[..], &CONTROLLERS, &NODES].concat().iter().for_each(|daemon| fleet.assert_running(daemon));
@@ -61,6 +64,7 @@ fn deploy(fleet: &Fleet) -> Writers {
     // A call that gets no answer holds its volume up for this long.
     site.apply("Plugin", "disks", json!({"timeouts": {"default": "5s", "attach": "5s", "detach": "5s"}}));
     site.run_plugin(&[]);
+    site.repository(&site.path("repository"), json!({}));
     Writers::start(&site)
 }
 
@@ -98,7 +102,9 @@ fn settle(fleet: &Fleet, writers: &Writers) {
     let all_ready = |records: &[Value]| records.iter().all(|record| holds(record, "Ready"));
     let ready = |kinds: &str, count: usize| {
         let complete = |all: &Vec<Value>| all.len() == count && all_ready(all);
-        found(&format!("there are just {count} {kinds}, all ready"), || fleet.list(kinds).filter(complete))
+        found(&format!("there are just {count} {kinds}, all ready"), || {
+            fleet.list(kinds).map(without_ended_workers).filter(complete)
+        })
     };
     found("the disks are attached and mounted where the records say, and nowhere else", || {
         for (kinds, count) in [("nodes", nodes), ("allocations", nodes + COPIES), ("jobs", 2), ("volumes", COPIES)] {
@@ -121,6 +127,13 @@ fn settle(fleet: &Fleet, writers: &Writers) {
     }
 }
 
+/// They are kept for their logs.
+fn without_ended_workers(mut records: Vec<Value>) -> Vec<Value> {
+    records
+        .retain(|record| record["spec"]["work"].is_null() || record["status"]["conditions"][0]["reason"] != "Finished");
+    records
+}
+
 /// Stops the writers, and reads their disks behind Berth's back.
 fn audit_volumes(fleet: &Fleet, writers: &Writers) {
     let site = fleet.site.lock();
@@ -139,11 +152,13 @@ fn audit_volumes(fleet: &Fleet, writers: &Writers) {
 }
 
 fn dismantle(fleet: &Fleet) {
-    for records in ["volumes --all", "job/disks", "plugin/disks"] {
+    for records in ["transfers --all", "repository/offsite", "volumes --all", "job/disks", "plugin/disks"] {
         fleet.site.lock().run(&format!("delete {records}"));
     }
-    for kinds in ["volumes", "attachments", "allocations", "jobs", "plugins"] {
+    for kinds in ["backups", "snapshots", "volumes", "attachments", "allocations", "jobs", "plugins"] {
         until(&format!("no {kinds} are left"), || fleet.list(kinds).is_some_and(|all| all.is_empty()));
     }
-    until("no disk or plugin is left", || fleet.cloud.disks().is_empty() && fleet.cloud.instances().is_empty());
+    until("no disk or plugin is left", || {
+        fleet.cloud.disks().is_empty() && fleet.cloud.snapshots().is_empty() && fleet.cloud.instances().is_empty()
+    });
 }

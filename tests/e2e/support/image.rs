@@ -14,8 +14,8 @@ const IMPORT: &str = r#"
     mkdir bin etc; cp "$(command -v busybox)" bin
     for applet in $(busybox --list); do [ -e "bin/$applet" ] || ln -s busybox "bin/$applet"; done
     for program; do
-        cp "$program" .
-        ldd "$program" | grep -o '/[^ ]*' | xargs cp --parents -L -t .
+        cp "$program" .; ln -s "/${program##*/}" bin
+        ldd "$program" | grep -o '/[^ ]*' | xargs -r cp --parents -L -t .
     done
     chmod 755 .; tar c . | docker import - "$name""#;
 
@@ -27,6 +27,11 @@ impl Image {
     /// It has `/berth` too.
     pub fn with_berth() -> Self {
         Self::import(&[env!("CARGO_BIN_EXE_berth")])
+    }
+
+    /// It has restic on its `PATH`. That needs a loader although `ldd` names none, so another program brings one.
+    pub fn with_restic() -> Self {
+        Self::import(&[&super::data::installed("restic")[0].to_string_lossy(), "/usr/bin/getent"])
     }
 
     fn import(programs: &[&str]) -> Self {

@@ -29,6 +29,14 @@ pub fn end_all(folder: &Path) {
     for point in mounts_under(folder).iter().rev() {
         let _ = unmount(point, UnmountFlags::DETACH);
     }
+    // A Block volume's loop device outlasts its users.
+    for device in fs::read_dir("/sys/block").into_iter().flatten().flatten() {
+        if fs::read_to_string(device.path().join("loop/backing_file"))
+            .is_ok_and(|image| Path::new(&image).starts_with(folder))
+        {
+            let _ = Command::new("losetup").arg("--detach").arg(Path::new("/dev").join(device.file_name())).output();
+        }
+    }
 }
 
 pub fn mounts_under(folder: &Path) -> Vec<PathBuf> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -14,6 +14,7 @@ use tokio::net::TcpSocket;
 
 use super::cloud::Cloud;
 use super::remains;
+use std::sync::mpsc;
 
 /// Only a test that fails waits this long.
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -209,7 +210,7 @@ impl Site {
 
     /// Standard output if the command succeeds, and standard error if not.
     pub fn attempt(&self, arguments: &[&str]) -> Result<String, String> {
-        let output = self.command(arguments).output().unwrap();
+        let output = output_in_time(&mut self.command(arguments));
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
         if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
     }
@@ -278,6 +279,20 @@ impl Site {
         }
         eprintln!("--- violations: {:?}", self.cloud.violations());
     }
+}
+
+/// Some commands wait without a limit, so one that overruns is killed, and so fails.
+pub fn output_in_time(command: &mut Command) -> Output {
+    let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let (pid, (running, ended)) = (Pid::from_child(&child), mpsc::channel::<()>());
+    std::thread::spawn(move || {
+        if ended.recv_timeout(DEADLINE * 3 / 2) == Err(mpsc::RecvTimeoutError::Timeout) {
+            let _ = kill_process(pid, Signal::KILL);
+        }
+    });
+    let output = child.wait_with_output().unwrap();
+    drop(running);
+    output
 }
 
 fn last_lines(text: &str, count: usize) -> String {

@@ -1,7 +1,9 @@
 //! The state machine against a runtime and a plugin that answer at once, unless a test holds or fails an action.
 
 mod allocations;
+mod borrowing;
 mod health;
+mod pauses;
 mod recovery;
 mod unreadable;
 mod volumes;
@@ -10,7 +12,7 @@ mod waits;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::action::Action;
+use super::action::{Action, Hook};
 use super::entry::Entry;
 use super::mount_step::{CallFailure, Findings, MountStep, VolumeCall};
 use super::node_state::NodeState;
@@ -44,7 +46,7 @@ fn task(name: &str) -> Task {
 fn job(name: &str, tasks: Vec<Task>) -> AllocationOrder {
     let spec = AllocationSpec { job: name.into(), tasks: tasks.into(), ..AllocationSpec::default() };
     let key = Key::new("default", name);
-    AllocationOrder { key, spec, stop: false, retiring: false, plugin: None, secrets: BTreeMap::new() }
+    AllocationOrder { key, spec, stop: false, retiring: false, plugin: None, secrets: BTreeMap::new(), pause: None }
 }
 
 fn consumer(name: &str, volume: &str) -> AllocationOrder {
@@ -282,6 +284,8 @@ impl Fixture {
             Action::Start { task, .. } => ("start", task),
             Action::Stop(task) if is_running(task) => ("stop", task),
             Action::Remove(task) => ("remove", task),
+            Action::Hook(_, Hook::Before(_)) => return Some("before".into()),
+            Action::Hook(_, Hook::After) => return Some("after".into()),
             Action::Call(call) => {
                 let attachment = number(call.attachment.uid());
                 return match call.step {
@@ -307,6 +311,7 @@ impl Fixture {
         let label = if is_measure { Some("measure".into()) } else { self.label(&action) };
         let fault = label.and_then(|label| self.faults.get(label.as_str()).cloned());
         let (task, news) = match action {
+            Action::Hook(uid, _) => return self.node.observe_hook(uid, fault.map_or(Ok(()), |_| Err("no".into()))),
             Action::Call(call) => {
                 let may_land_until = self.now + landing_window(call.timeout);
                 let usage = Ok(Findings {

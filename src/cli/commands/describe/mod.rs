@@ -1,7 +1,8 @@
 //! `berth describe`: a record, what it is tied to, its conditions and its events.
 //!
-//! It only reads from the API. `work` and `storage` choose what to show of each kind, and `sheet` lays it out.
+//! It only reads from the API. `work`, `storage` and `data` choose what to show of each kind, and `sheet` lays it out.
 
+mod data;
 mod sheet;
 mod storage;
 mod work;
@@ -67,6 +68,12 @@ async fn describe(client: &Client, object: &Object) -> client::Result<Sheet> {
         }
         Object::Attachment(attachment) => storage::attachment(&mut sheet, attachment),
         Object::Snapshot(snapshot) => storage::snapshot(&mut sheet, snapshot),
+        Object::Transfer(transfer) => data::transfer(&mut sheet, transfer),
+        Object::Backup(backup) => data::backup(&mut sheet, backup),
+        Object::Repository(repository) => {
+            let query = Query::all(Kind::Backup).field("spec.repository", repository.name());
+            data::repository(&mut sheet, repository, client.list(&query).await?);
+        }
         Object::Secret(secret) => sheet.field("Keys", listed(secret.spec.data.keys())),
         Object::Token(token) => sheet.field("Role", token.spec.role),
         Object::Event(event) => {
@@ -75,6 +82,9 @@ async fn describe(client: &Client, object: &Object) -> client::Result<Sheet> {
             return Ok(sheet);
         }
         Object::Epoch(epoch) => sheet.field("Number", epoch.spec.number),
+    }
+    if matches!(object.kind(), Kind::Transfer | Kind::Backup | Kind::Repository) {
+        data::workers(&mut sheet, client.list(&Query::workers_of(&object.reference())).await?);
     }
     sheet.table(
         "Conditions",

@@ -117,6 +117,7 @@ pub fn volume(sheet: &mut Sheet, volume: &Volume) {
     );
     sheet.optional("Last good snapshot", status.last_snapshot_time.map(from_now));
     sheet.optional("Next snapshot", status.next_snapshot_time.map(from_now));
+    super::data::of_volume(sheet, volume);
     attempts(sheet, &status.call);
 }
 
@@ -173,6 +174,7 @@ pub fn snapshot(sheet: &mut Sheet, snapshot: &Snapshot) {
     sheet.optional("Id in the storage", status.external_id.as_ref().or(spec.external_id.as_ref()));
     sheet.optional("Size", status.size);
     sheet.field("Ready to use", if status.ready_to_use { "yes" } else { "no" });
+    super::data::consistency(sheet, status.consistent);
     sheet.field("Reclaim", spec.reclaim);
     sheet.optional("Topology", status.origin.as_ref().map(|origin| topology(&origin.topology)));
     sheet.optional("May remain", status.may_remain.then(|| format!("a snapshot named {}", snapshot.name_in_storage())));

@@ -59,7 +59,14 @@ pub fn version(sheet: &mut Sheet, spec: &JobVersionSpec) {
 pub fn allocation(sheet: &mut Sheet, allocation: &Allocation) {
     let spec = &allocation.spec;
     let status = &allocation.status;
-    sheet.field("Job", format_args!("{} ({}, copy {}, version {})", spec.job, spec.r#type, spec.index, spec.version));
+    match allocation.assignment() {
+        Some(assignment) => sheet.field("Worker", assignment.role()),
+        None => sheet.field(
+            "Job",
+            format_args!("{} ({}, copy {}, version {})", spec.job, spec.r#type, spec.index, spec.version),
+        ),
+    }
+    sheet.optional("Doing", status.work.as_ref().map(|report| &report.progress));
     sheet.field("Node", &spec.node);
     sheet.field("Address", &status.address);
     sheet.field("Phase", status.phase);
@@ -141,6 +148,8 @@ fn tasks(sheet: &mut Sheet, tasks: &[Task], statuses: &[TaskStatus]) {
         inner.field("Ports", listed(task.ports.iter().map(port)));
         inner.optional("Readiness", task.readiness.as_ref().map(check));
         inner.optional("Liveness", task.liveness.as_ref().map(check));
+        inner.optional("Before snapshots", task.quiesce.as_ref().map(|it| command(it.before.iter())));
+        inner.optional("After snapshots", task.quiesce.as_ref().map(|it| command(it.after.iter())));
         inner.field("Variables", listed(task.env.keys().chain(task.secret_env.keys())));
         inner.field("Secrets", listed(task.secrets().collect::<std::collections::BTreeSet<_>>()));
         inner.field("Files", listed(task.files.iter().map(|file| &file.path)));

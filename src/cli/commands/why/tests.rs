@@ -379,7 +379,7 @@ fn every_reason_gets_a_remedy_on_the_kind_of_record_that_reports_it() {
 
 fn in_general(template: &str) -> String {
     let spell = |word: &str, is_bare| match word {
-        "record" | "other" | "undone" => Some("KIND/NAME".into()),
+        "record" | "other" | "undone" | "worked" => Some("KIND/NAME".into()),
         _ if is_bare => Kind::from_name(word).map(|_| word.to_uppercase()),
         _ => Kind::from_name(word).map(|_| format!("{word}/NAME")),
     };

@@ -1,4 +1,4 @@
-//! Takes secrets out of text that an engine, a supervisor or a plugin has written. Pure.
+//! Takes secrets out of text that an engine, a supervisor, a plugin or restic has written. Pure.
 //!
 //! Such text quotes what it was given in its own way: escaped, encoded, in part, or cut short. So each secret is looked
 //! for in several spellings, and any long enough stretch of one counts.
@@ -18,7 +18,7 @@ const STRETCH_BYTES: usize = 12;
 const MAX_SECRETS: usize = 1024;
 
 #[derive(Default)]
-pub(super) struct Redactor {
+pub struct Redactor {
     secrets: VecDeque<Sensitive>,
 }
 
