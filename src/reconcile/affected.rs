@@ -237,6 +237,10 @@ fn allocation(view: &View, change: &Change, allocation: &Allocation, wakes: &mut
             wakes.plan_all(view.transfers_of_volume(&key.sibling(&used.name)));
         }
     }
+    if view.count(Kind::Backup) > 0 && change.old.is_none() {
+        let backups = allocation.spec.volumes.iter().flat_map(|used| view.backups_of_volume(&key.sibling(&used.name)));
+        backups.filter(|backup| backup.is_being_taken()).for_each(|backup| wakes.plan(backup.reference()));
+    }
     if change.alters(|a: &Allocation| (a.is_deleting(), a.status.phase.is_finished())) {
         allocation.spec.volumes.iter().for_each(|used| wakes.plan(Ref::new(Kind::Volume, &key.sibling(&used.name))));
         plan_if_draining(view, &allocation.spec.node, wakes);

@@ -64,6 +64,9 @@ fn take(draft: &mut Draft, backup: &mut Backup) -> Result<(), Halt> {
     };
     backup.status.phase = BackupPhase::Uploading;
     let backup = &*backup;
+    if worker::yield_to_job(draft, backup.uid(), WorkerRole::Upload, &backup.volume_key()) {
+        return Err(Wait::new(Reason::Working, "it makes way for a job, and goes on through that job's mount").into());
+    }
     let uploaded = worker::run(draft, Post::new(backup, WorkerRole::Upload, Name::default()), |draft| {
         let (repository, access) = use_repository(draft, &backup.spec.repository)?;
         repository::await_upkeep(draft, repository)?;

@@ -97,13 +97,16 @@ pub fn volume<'a, O: Spec>(
     }
 }
 
-/// With the NFS and SMB drivers, a second disk with the same `subDir` would be the first one's data.
-fn check_own_folder(draft: &Draft, spec: VolumeSpec) -> Result<VolumeSpec, Halt> {
+/// With the NFS and SMB drivers, the `subDir` that a new disk would have, unless one of `unique` makes it its own.
+pub fn shared_folder(draft: &Draft, spec: &VolumeSpec, unique: &[&str]) -> Option<String> {
     let defaults = draft.view.plugin(&spec.plugin).map(|plugin| plugin.spec.volume_defaults.parameters.clone());
     let parameters = defaults.into_iter().flatten().chain(spec.parameters.clone()).collect();
-    match sub_dir(&parameters)
-        .filter(|folder| !folder.contains("${pv.metadata.name}") && !folder.contains("${pvc.metadata.name}"))
-    {
+    sub_dir(&parameters).filter(|folder| !unique.iter().any(|placeholder| folder.contains(placeholder)))
+}
+
+/// A second disk with the same `subDir` would be the first one's data. No temporary Volume has the name of an earlier one.
+fn check_own_folder(draft: &Draft, spec: VolumeSpec) -> Result<VolumeSpec, Halt> {
+    match shared_folder(draft, &spec, &["${pv.metadata.name}", "${pvc.metadata.name}"]) {
         Some(folder) => Err(Halt::refused(format!(
             "a new disk would be in the fixed folder subDir={folder:?}, which may hold another's data; a Backup needs \
              `method: Live`, and a Transfer a `subDir` with ${{pv.metadata.name}} in `to.parameters`"

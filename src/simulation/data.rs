@@ -25,6 +25,8 @@ pub struct Data {
     pub repository: BTreeMap<Name, BackupLabel>,
     /// Every backup that has ever been stored, the oldest first.
     pub stored: Vec<(Name, BackupLabel)>,
+    /// No upload ends meanwhile.
+    pub is_repository_slow: bool,
     /// The Backups that users have deleted, or that have failed.
     pub given_up: BTreeSet<Name>,
     /// The uids of the temporary Volumes and Snapshots of Transfers and Backups.

@@ -128,6 +128,8 @@ pub struct Storage {
     /// The time by which every call made so far has landed.
     pub quiet_at: Instant,
     pub was_restored: bool,
+    /// A disk that the storage fails to detach.
+    pub stuck: Option<Name>,
     made: u32,
 }
 
@@ -146,6 +148,7 @@ impl Storage {
             never_ready: BTreeSet::new(),
             quiet_at: Instant::now(),
             was_restored: false,
+            stuck: None,
             made: 0,
         }
     }
@@ -338,6 +341,9 @@ impl World {
     }
 
     fn detach(&mut self, id: &Name, node: &Name) -> Result<Reply, CallError> {
+        if self.storage.stuck.as_ref() == Some(id) {
+            return Err(refusal(Code::Internal, "the disk is stuck"));
+        }
         let is_cut_off = self.storage.traits.cuts_off && self.machines[node].has_been_silent();
         let Ok(disk) = self.storage.disk(id) else { return Ok(Reply::Done) };
         disk.attached.remove(node);

@@ -160,6 +160,9 @@ impl Worker {
     }
 
     async fn upload(&self, upload: &Upload) -> Outcome {
+        while self.world.lock().data.is_repository_slow {
+            self.take_time().await;
+        }
         let disk = self.disk().await?;
         let mut world = self.world.lock();
         let earlier = world.data.repository.iter().find(|(_, label)| upload.is_repeat && label.uid == upload.label.uid);
@@ -189,8 +192,7 @@ impl Worker {
 
     fn keep_up(&self, upkeep: &Upkeep) -> WorkReport {
         let mut world = self.world.lock();
-        let is_upload =
-            |task: &&Task| matches!(task.work.as_ref().map(|it| &it.assignment), Some(Assignment::BackUp(_)));
+        let is_upload = |task: &&Task| matches!(task.work.as_ref().map(|it| &it.assignment), Some(Assignment::BackUp(it)) if it.repository.uid == upkeep.repository.uid);
         let upload = world.machines.values().flat_map(|machine| machine.running()).find(is_upload);
         // Restored records may not know of an upload that is still running.
         if let Some(upload) = upload.filter(|_| upkeep.is_alone && !world.storage.was_restored).cloned() {

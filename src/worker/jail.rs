@@ -41,6 +41,8 @@ pub fn enter(volume: &Path) -> io::Result<()> {
     let volume = volume.canonicalize()?;
     let root = std::env::current_dir()?.join("root");
     fs::create_dir_all(&root)?;
+    let is_root = rustix::process::geteuid().is_root();
+    let show = |source: &Path, target: &Path, flags| show(source, target, flags, is_root);
     leave_the_nodes_mounts()?;
     rustix::mount::mount("jail", &root, "tmpfs", MountFlags::NOSUID, c"mode=755,size=64m")?;
     for path in SYSTEM {
@@ -74,13 +76,19 @@ fn leave_the_nodes_mounts() -> io::Result<()> {
 }
 
 /// Makes `source` appear at `target`, if it exists.
-fn show(source: &Path, target: &Path, flags: MountFlags) -> io::Result<()> {
+fn show(source: &Path, target: &Path, flags: MountFlags, is_root: bool) -> io::Result<()> {
     if !source.try_exists()? {
         return Ok(());
     }
     target.parent().map_or(Ok(()), fs::create_dir_all)?;
     if source.is_dir() { fs::create_dir(target) } else { File::create_new(target).map(drop) }?;
-    rustix::mount::mount_bind_recursive(source, target)?;
+    if is_root {
+        // The remount below would not reach the mounts within it, so those are left out.
+        rustix::mount::mount_bind(source, target)?;
+    } else {
+        // A user may not uncover what a mount hides, and can write there only what that user could anyway.
+        rustix::mount::mount_bind_recursive(source, target)?;
+    }
     if !flags.is_empty() {
         // A remount replaces all flags, and must not shed any restriction.
         let restrictions = StatVfsMountFlags::RDONLY

@@ -86,6 +86,20 @@ pub fn await_companions(draft: &mut Draft, transfer: &Transfer, phase: TransferP
     Ok(())
 }
 
+/// Succeeds if each companion that has yet to switch could do so now, so that the switches follow each other at once.
+pub fn await_companions_disks(draft: &mut Draft, transfer: &Transfer, volume: &Volume) -> Result<(), Wait> {
+    let view = draft.view;
+    for other in transfer.status.companions.iter().filter_map(|name| view.transfers.get(&transfer.key().sibling(name)))
+    {
+        if let Some((own, (_, target))) =
+            view.volumes.get(&other.volume_key()).zip(transfer_of(draft, &other.spec.volume, volume))
+        {
+            super::switch::await_both(draft, own, target)?;
+        }
+    }
+    Ok(())
+}
+
 /// Holds back the volume's users, if this is a good moment.
 pub fn close(draft: &mut Draft, transfer: &mut Transfer, volume: &Volume, companions: Vec<Name>) -> Result<(), Wait> {
     let view = draft.view;

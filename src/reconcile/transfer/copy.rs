@@ -3,7 +3,7 @@
 //! The receiver stays throughout, and remembers what it has compared. The sender is replaced whenever the way to the old
 //! disk changes. Only a round with a sender that has the volume to itself proves the copy.
 
-use crate::api::{Assignment, Name, Object, Transfer, Volume, Wait, WorkerRole, short_digest};
+use crate::api::{Assignment, Name, Transfer, Volume, Wait, WorkerRole, short_digest};
 use crate::reconcile::draft::Draft;
 use crate::reconcile::halt::Halt;
 use crate::reconcile::worker::{self, Disk, Order, Post, disk_in_use};
@@ -54,12 +54,7 @@ fn is_sending(draft: &Draft, transfer: &Transfer, is_live: bool) -> bool {
 }
 
 fn send<'a>(draft: &mut Draft<'a>, transfer: &Transfer, source: &'a Volume, is_live: bool) -> Result<(), Halt> {
-    let sender = worker::current(draft.view, transfer.uid(), WorkerRole::Send);
-    let users = draft.view.allocations_using_volume(&source.key());
-    let has_job = users.iter().any(|user| user.is_wanted() && !user.is_worker());
-    if let Some(sender) = sender.filter(|sender| is_live && has_job && !sender.spec.volumes.is_empty()) {
-        // The volume was idle, and a job wants it now.
-        draft.delete(Object::Allocation(sender.clone()));
+    if is_live && worker::yield_to_job(draft, transfer.uid(), WorkerRole::Send, &source.key()) {
         return Ok(());
     }
     let post = Post::new(transfer, WorkerRole::Send, short_digest(&is_live, 6));

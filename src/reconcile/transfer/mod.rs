@@ -14,8 +14,8 @@ use super::cause::waiting_on;
 use super::draft::{Draft, Topic, release};
 use super::halt::{Halt, lasting};
 use super::volume::has_usable_disk;
-use super::{reach, scratch};
-use crate::api::{DiskState, Kind, Reason, Reclaim, Ref, Transfer, TransferPhase, Turn, Volume, Wait};
+use super::{moments, reach, scratch, worker};
+use crate::api::{DiskState, Kind, Reason, Reclaim, Ref, Transfer, TransferPhase, Turn, Volume, Wait, WorkerRole};
 
 pub fn plan(draft: &mut Draft, stored: &Transfer) {
     let mut transfer = stored.clone();
@@ -96,8 +96,26 @@ fn finish<'a>(
             Copied::Proven => transfer.status.phase = TransferPhase::Switching,
         }
     }
+    if let Some(wait) = stuck_target(draft, transfer, target) {
+        return Err(closing::reopen(draft, transfer, volume, wait).into());
+    }
     closing::await_companions(draft, transfer, TransferPhase::Switching)?;
+    closing::await_companions_disks(draft, transfer, volume)?;
     Ok(switch::switch(draft, transfer, volume, target)?)
+}
+
+/// Why the new disk is still on its node, once that has taken longer than its plugin's calls may.
+fn stuck_target(draft: &mut Draft, transfer: &Transfer, target: &Volume) -> Option<Wait> {
+    let wait = switch::await_rest(draft, target).err()?;
+    let receiver = worker::current(draft.view, transfer.uid(), WorkerRole::Receive).filter(|it| !it.is_ready())?;
+    let timeouts = &draft.view.plugin(&target.spec.plugin)?.spec.timeouts;
+    match (timeouts.default.0 + timeouts.detach.0).checked_sub(moments::since_readiness_changed(draft, receiver)) {
+        Some(remaining) => {
+            moments::wake_after(draft, remaining);
+            None
+        }
+        None => Some(wait),
+    }
 }
 
 /// The Volume, once it is this Transfer's turn to change it.

@@ -38,6 +38,16 @@ fn is_stranded(draft: &Draft, attachment: &Attachment) -> bool {
         && draft.view.node(&attachment.spec.node).is_some_and(|node| is_off(draft.facts, node))
 }
 
+/// Succeeds if nothing stands in the way of swapping the two disks.
+pub fn await_both(draft: &mut Draft, volume: &Volume, target: &Volume) -> Result<(), Wait> {
+    await_rest(draft, target)?;
+    await_calls(draft, volume)?;
+    let mut attachments = draft.view.attachments_of_volume(&volume.key()).iter();
+    attachments
+        .find(|attachment| !is_stranded(draft, attachment))
+        .map_or(Ok(()), |attachment| Err(coming_off(draft, attachment)))
+}
+
 /// Gives `volume` the disk of `target`, and a new Volume the old disk.
 ///
 /// **Guarantee.** All of it is one transaction. No task has either disk, unless on a node that is off, and the old disk
@@ -48,13 +58,8 @@ fn is_stranded(draft: &Draft, attachment: &Attachment) -> bool {
 /// - The caller has proof that `target` holds what was asked for, and `volume` has been closed ever since.
 /// - Every grant rewrites its Volume, so one that was planned before this step cannot land after it.
 pub fn switch(draft: &mut Draft, transfer: &mut Transfer, volume: &Volume, target: &Volume) -> Result<(), Wait> {
-    await_rest(draft, target)?;
-    await_calls(draft, volume)?;
+    await_both(draft, volume, target)?;
     let attachments = draft.view.attachments_of_volume(&volume.key());
-    if let Some(attachment) = attachments.iter().find(|attachment| !is_stranded(draft, attachment)) {
-        return Err(coming_off(draft, attachment));
-    }
-
     let mut message =
         format!("{} has given it disk {}", transfer.reference(), target.disk().cloned().unwrap_or_default());
     if volume.has_disk() {

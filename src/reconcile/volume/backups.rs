@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::schedule::{SEQUENCE_ANNOTATION, free_key, mark_of};
 use crate::api::{
     Backup, BackupPhase, BackupSchedule, BackupSpec, BackupTimes, ConditionType, Kind, Name, Object, Reason, Reclaim,
-    SCHEDULE_LABEL, Volume, Wait,
+    Ref, SCHEDULE_LABEL, Volume, Wait,
 };
 use crate::reconcile::cause::waiting_on;
-use crate::reconcile::draft::Draft;
+use crate::reconcile::draft::{Draft, Topic};
 use crate::reconcile::timetable::Timetable;
 
 const DELETIONS_PER_STEP: usize = 16;
@@ -45,14 +45,15 @@ fn follow(draft: &mut Draft, volume: &Volume, schedule: &BackupSchedule, times: 
     let all = draft.view.backups_of_volume(&volume.key()).iter();
     let mut own: Vec<_> = all.filter(|it| it.metadata.labels.get(SCHEDULE_LABEL) == Some(&mark)).collect();
     let last_sequence = own.iter().map(|backup| sequence_of(backup)).max().unwrap_or(0);
-    own.retain(|backup| !backup.is_deleting());
+    // What the schedule has made in a repository that it no longer names is left to the user.
+    own.retain(|backup| !backup.is_deleting() && backup.spec.repository == schedule.repository);
     own.sort_by_key(|backup| std::cmp::Reverse(sequence_of(backup)));
     let newest_first = own;
     prune(draft, schedule, &newest_first);
 
     let time_zone = schedule.time_zone.as_deref();
     let newest = newest_first.first();
-    let under_way = newest.filter(|it| it.is_being_taken() && it.spec.repository == schedule.repository);
+    let under_way = newest.filter(|it| it.is_being_taken());
     let last_served = newest.and_then(|newest| newest.metadata.creation_timestamp);
     if under_way.is_none() {
         times.skipped = 0;
@@ -122,8 +123,25 @@ fn prune(draft: &mut Draft, schedule: &BackupSchedule, newest_first: &[&Arc<Back
     };
     let unwanted = expired.chain(others.into_iter().filter(|backup| is_overtaken(backup) && !backup.status.missing));
     for backup in unwanted.filter(|it| !is_evidence(it) && !it.status.verifying).take(DELETIONS_PER_STEP) {
-        draft.try_delete(Object::Backup(backup.clone()));
+        match restorer_of(draft, backup) {
+            Some(restorer) => draft.watch(Topic::Record(restorer)),
+            None => _ = draft.try_delete(Object::Backup(backup.clone())),
+        }
     }
+}
+
+/// A Transfer or a Volume that has yet to get the Backup's data.
+fn restorer_of(draft: &mut Draft, backup: &Backup) -> Option<Ref> {
+    let (view, namespace) = (draft.view, Some(backup.metadata.namespace.as_str()));
+    draft.count_reads(view.volumes.len());
+    let is_it = |name: &Option<Name>| name.as_ref() == Some(backup.name());
+    let transfer = view.transfers.range(namespace, None).find(|it| it.is_under_way() && is_it(&it.spec.from.backup));
+    let mut unfilled =
+        view.volumes.range(namespace, None).filter(|it| !it.is_deleting() && (it.is_unrestored() || !it.has_disk()));
+    let volume = || {
+        unfilled.find(|it| it.spec.source.as_ref().is_some_and(|source| is_it(&source.backup))).map(|it| it.reference())
+    };
+    transfer.map(|it| it.reference()).or_else(volume)
 }
 
 /// The `BackedUp` condition.

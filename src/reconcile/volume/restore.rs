@@ -9,7 +9,7 @@ use crate::reconcile::cause::waiting_on;
 use crate::reconcile::draft::{Draft, Topic};
 use crate::reconcile::halt::Halt;
 use crate::reconcile::worker::{self, Disk, Order, Post, use_repository};
-use crate::reconcile::{moments, repository};
+use crate::reconcile::{moments, repository, scratch};
 
 /// A restore that has failed is tried again after this long, or as soon as one of its inputs changes.
 const RETRY_AFTER: Duration = Duration::from_secs(600);
@@ -42,11 +42,27 @@ pub fn prepare(draft: &mut Draft, volume: &mut Volume) -> Result<Option<Size>, W
         is_of_backup.then(|| volume.status.restore_epoch.unwrap_or(draft.view.epoch_number()));
     let Some((backup, _)) = backup_of(draft, volume)? else { return Ok(None) };
     check_epoch(draft, volume)?;
+    check_own_folder(draft, volume)?;
     let had = backup.status.origin.as_ref().and_then(|origin| origin.capacity);
     Ok(match volume.spec.mode {
         VolumeMode::Block => had.max(backup.status.size),
         VolumeMode::Filesystem => had.filter(|_| volume.spec.capacity.is_none()),
     })
+}
+
+/// A restore empties the disk first, and a folder that is named after the Volume may hold what an earlier one left.
+fn check_own_folder(draft: &Draft, volume: &Volume) -> Result<(), Wait> {
+    match scratch::shared_folder(draft, &volume.spec, &["${pv.metadata.name}"])
+        .filter(|_| volume.scratch_owner().is_none())
+    {
+        Some(folder) => Err(Wait::new(
+            Reason::Refused,
+            format!(
+                "spec.source.backup: a restore would empty the folder subDir={folder:?}, which may hold other data; put ${{pv.metadata.name}} in `subDir`"
+            ),
+        )),
+        None => Ok(()),
+    }
 }
 
 /// A restore empties the disk first. Restored records do not show whether it has been filled and used since.

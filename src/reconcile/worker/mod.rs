@@ -19,7 +19,7 @@ use super::job::{FAILED_ON_ANNOTATION, failed_on};
 use super::volume::claim_of;
 use super::{moments, reach};
 use crate::api::{
-    Allocation, Name, Object, OwnerReference, Reason, Record, Spec, Standing, Uid, Wait, WorkReport, WorkerRole,
+    Allocation, Key, Name, Object, OwnerReference, Reason, Record, Spec, Standing, Uid, Wait, WorkReport, WorkerRole,
     backoff,
 };
 use crate::view::{View, uid_key};
@@ -162,6 +162,15 @@ fn at_work(draft: &Draft, worker: &Allocation) -> Wait {
     }
 }
 
+/// Stops the owner's worker if it has claimed a volume that was idle, and a job wants that now. Returns whether it did.
+pub fn yield_to_job(draft: &mut Draft, owner: Uid, role: WorkerRole, volume: &Key) -> bool {
+    let has_job = draft.view.allocations_using_volume(volume).iter().any(|user| user.is_wanted() && !user.is_worker());
+    let is_in_the_way =
+        |it: &&Arc<Allocation>| has_job && it.spec.volume(&volume.name).is_some() && final_report(it).is_none();
+    let worker = current(draft.view, owner, role).filter(is_in_the_way);
+    worker.inspect(|worker| draft.delete(Object::Allocation(Arc::clone(worker)))).is_some()
+}
+
 /// Stops those of the owner's workers that have no outcome to remember. Succeeds once none is running.
 pub fn stop_all(draft: &mut Draft, owner: Uid) -> Result<(), Wait> {
     let mut running = None;
@@ -202,7 +211,7 @@ fn has_lost_to_a_job(view: &View, worker: &Allocation) -> bool {
         let mut users = view.allocations_using_volume(&worker.key().sibling(volume)).iter();
         users.any(|user| !user.is_worker() && user.is_wanted() && claim_of(view, user, volume).is_some())
     };
-    (worker.has_role(WorkerRole::Upload) || worker.has_role(WorkerRole::Visit))
+    worker.has_role(WorkerRole::Visit)
         && worker.status.conditions.reason() == Some(Reason::VolumeInUse)
         && worker.spec.volumes.iter().any(|used| is_held_by_job(&used.name))
 }

@@ -3,10 +3,10 @@
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::{DISK, play, seconds};
-use crate::api::{JobType, Kind, TransferPhase};
+use super::{DISK, database, play, seconds};
+use crate::api::{AccessMode, JobType, Kind, Name, Reason, Reclaim, TransferPhase};
 use crate::simulation::faults::{Fault, Incident};
-use crate::simulation::manifests::{CONTROLLER_JOB, job_spec, record, target};
+use crate::simulation::manifests::{CONTROLLER_JOB, job_spec, record, repository, target, volume_spec};
 use crate::simulation::site::Site;
 use crate::simulation::storage::Traits;
 
@@ -14,6 +14,25 @@ impl Site {
     async fn begin_move(&self) {
         self.apply(record(Kind::Transfer, "away", json!({"volume": "v0", "to": {"parameters": {"tier": "fast"}}})))
             .await;
+    }
+
+    async fn schedule_backups(&self, to: &str) {
+        let [secret, mut place] = repository();
+        place.metadata_mut().name = to.into();
+        self.apply(secret).await;
+        self.apply(place).await;
+        self.patch(
+            Kind::Volume,
+            "v0",
+            json!({"backups": {"repository": to, "cron": "0 * * * * *", "keep": {"last": 1}}}),
+        )
+        .await;
+    }
+
+    /// The name of the first backup, once this many have been stored.
+    async fn until_stored(&self, count: usize) -> Name {
+        self.until(|_, world| world.data.stored.len() >= count).await;
+        self.world.lock().data.stored[0].1.backup.name.clone()
     }
 
     async fn until_move_is(&self, phase: TransferPhase) {
@@ -66,5 +85,76 @@ fn a_call_that_has_waited_for_an_agents_disk_is_not_made_after_its_window() {
         // The agent is held up for 10 s, and the call's timeout is 5 s.
         sleep(seconds(20)).await;
         assert!(site.world.lock().storage.snapshots.is_empty());
+    });
+}
+
+#[test]
+fn a_new_disk_that_does_not_come_off_its_node_does_not_keep_the_job_down() {
+    play(Traits::PLAIN, async |site| {
+        site.begin_move().await;
+        site.until_move_is(TransferPhase::Finishing).await;
+        site.until(|_, world| world.users_of(&DISK).iter().all(|user| user.work.is_some())).await;
+        site.world.lock().storage.stuck = Some("disk2".into());
+        site.until(|_, world| world.users_of(&DISK).iter().any(|user| user.work.is_none())).await;
+        site.world.lock().storage.stuck = None;
+    });
+}
+
+#[test]
+fn a_schedule_prunes_nothing_in_a_repository_that_it_no_longer_names() {
+    play(Traits::PLAIN, async |site| {
+        site.schedule_backups("offsite").await;
+        let first = site.until_stored(1).await;
+        site.schedule_backups("nearby").await;
+        site.until_stored(4).await;
+        assert!(site.world.lock().data.repository.values().any(|label| label.backup.name == first));
+    });
+}
+
+#[test]
+fn a_backup_that_a_volume_has_yet_to_be_restored_from_is_not_pruned() {
+    play(Traits::PLAIN, async |site| {
+        site.schedule_backups("offsite").await;
+        let first = site.until_stored(1).await;
+        let mut spec = volume_spec(&site.traits, AccessMode::SingleNodeWriter, Reclaim::Delete);
+        (spec["source"], spec["createOn"]) = (json!({"backup": first}), "FirstUse".into());
+        site.apply(record(Kind::Volume, "v1", spec)).await;
+        site.until_stored(3).await;
+        assert!(site.world.lock().data.repository.values().any(|label| label.backup.name == first));
+        site.delete(Kind::Volume, "v1").await;
+        site.until(|_, world| world.data.repository.values().all(|label| label.backup.name != first)).await;
+    });
+}
+
+#[test]
+fn no_backup_is_restored_into_a_folder_that_may_hold_other_data() {
+    play(Traits::PLAIN, async |site| {
+        site.schedule_backups("offsite").await;
+        let mut spec = volume_spec(&site.traits, AccessMode::SingleNodeWriter, Reclaim::Retain);
+        spec["source"] = json!({"backup": site.until_stored(1).await});
+        spec["parameters"]["subDir"] = "${pvc.metadata.name}".into();
+        site.apply(record(Kind::Volume, "v1", spec)).await;
+        site.until(|view, _| view.volumes.iter().any(|it| it.status.conditions.reason() == Some(Reason::Refused)))
+            .await;
+        site.delete(Kind::Volume, "v1").await;
+    });
+}
+
+#[test]
+fn a_live_backup_of_an_idle_volume_makes_way_for_a_job() {
+    play(Traits::PLAIN, async |site| {
+        for part in repository() {
+            site.apply(part).await;
+        }
+        site.delete(Kind::Job, "db").await;
+        site.settle().await;
+        site.world.lock().data.is_repository_slow = true;
+        site.apply(record(Kind::Backup, "b0", json!({"volume": "v0", "repository": "offsite", "method": "Live"})))
+            .await;
+        site.until(|_, world| !world.users_of(&DISK).is_empty()).await;
+        site.apply(database("v0")).await;
+        site.until(|_, world| world.users_of(&DISK).iter().any(|user| user.work.is_none())).await;
+        site.world.lock().data.is_repository_slow = false;
+        site.until_stored(1).await;
     });
 }

@@ -14,7 +14,9 @@ const SPARE_ROWS = 8;
 const ROWS_IN_A_CARD = 6;
 
 /** @type {Kind[]} In the order of the tabs. */
-export const LISTED = ["Plugin", "Volume", "Job", "Node", "Allocation", "Snapshot", "Transfer", "Backup", "Repository", "Event"];
+export const LISTED = [
+  "Plugin", "Volume", "Job", "Node", "Allocation", "Snapshot", "Transfer", "Backup", "Repository", "Event",
+];
 
 /** @param {Kind} kind */
 export function viewOf(kind) {

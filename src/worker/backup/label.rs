@@ -33,6 +33,7 @@ pub struct Summary {
     pub snapshot_id: Name,
     pub total_bytes_processed: u64,
     pub data_added: u64,
+    pub files_new: u64,
 }
 
 pub fn tag(name: &str, value: impl Display) -> String {

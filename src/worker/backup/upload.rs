@@ -27,11 +27,13 @@ pub fn upload(office: &Office, upload: &Upload, volume: Volume) -> Result<()> {
     if upload.is_repeat
         && let Some(earlier) = find_own()?
     {
+        let verdict = check_is_whole(office, &restic, upload, volume, &earlier.id)?;
         office.amend(|report| report.backups = vec![earlier]);
-        return Ok(());
+        return verdict;
     }
 
-    let attempt = |parent| locks::despite_stale_ones(&restic, false, || run(office, &restic, upload, volume, parent));
+    let attempt =
+        |parent| locks::despite_stale_ones(&restic, false, || run(office, &restic, upload, volume, parent, &[]));
     let (summary, verdict) = match attempt(upload.parent.as_ref()) {
         // The parent has been removed, or is damaged.
         Err(failure)
@@ -53,6 +55,23 @@ pub fn upload(office: &Office, upload: &Upload, volume: Volume) -> Result<()> {
     verdict
 }
 
+/// restic saves a snapshot even if it could not read every file, and the worker that heard of that is gone.
+fn check_is_whole(office: &Office, restic: &Restic, upload: &Upload, volume: Volume, id: &Name) -> Result<Result<()>> {
+    if volume.mode == VolumeMode::Block {
+        return Ok(Ok(()));
+    }
+    let (summary, verdict) = run(office, restic, upload, volume, Some(id), &["--dry-run", "--no-lock"])?;
+    // A volume that is in use gains files all the time.
+    let lacking = if upload.is_live { 0 } else { summary.files_new };
+    let lacks = || {
+        Failure::new(format!(
+            "an interrupted upload has saved a snapshot that lacks {}",
+            crate::words::counted(lacking as usize, "file")
+        ))
+    };
+    Ok(verdict.and_then(|()| if lacking == 0 { Ok(()) } else { Err(lacks()) }))
+}
+
 /// Gives the summary of the snapshot that was made, and whether that is whole.
 fn run(
     office: &Office,
@@ -60,10 +79,11 @@ fn run(
     upload: &Upload,
     volume: Volume,
     parent: Option<&Name>,
+    flags: &[&str],
 ) -> Result<(Summary, Result<()>)> {
     let root = (volume.mode == VolumeMode::Filesystem).then(|| root_of(volume)).transpose().doing("read the volume")?;
     let mut command = restic.command(&["backup", "--json", "--host", "berth"]);
-    command.env("RESTIC_PROGRESS_FPS", "0.5");
+    command.env("RESTIC_PROGRESS_FPS", "0.5").args(flags);
     command.args(label::tags(&upload.label, root).iter().flat_map(|tag| ["--tag", tag]));
     match root {
         None => command

@@ -126,3 +126,23 @@ fn a_small_target_or_a_damaged_backup_replaces_nothing_and_a_verification_finds_
     site.volume_on("data", "a", schedule("0 0 29 2 *", Some("*/2 * * * * *")));
     assert_says(&site.waits("volume/data", "BackupDamaged"), &["verification"]);
 }
+
+#[test]
+#[ignore = "needs data"]
+fn a_snapshot_whose_worker_was_killed_before_it_could_report_counts_only_if_it_is_whole() {
+    let day = Day::new();
+    let site = &day.site;
+    site.inside("job/db", "echo small > data/small");
+    site.repository(&site.path("repository"), json!({}));
+    let restic = crate::support::data::installed("restic").remove(0);
+    let die_after_one_upload = |mark: &str, flags: &str| {
+        let upload = format!(r#"touch $SITE/{mark}; {restic:?} "$@" {flags}; kill -9 $PPID $$"#);
+        site.wrap("a", "restic", &format!(r#"[ "$1" != backup ] || [ -e $SITE/{mark} ] || {{ {upload}; }}"#));
+    };
+
+    die_after_one_upload("whole", "");
+    site.run("backup data --to offsite --name whole");
+    die_after_one_upload("partial", "--exclude large");
+    assert_says(&day.fails("backup data --to offsite --name partial", Reason::WorkFailed), &["lacks 1 file"]);
+    until("only the whole one is stored", || fs::read_dir(site.path("repository/snapshots")).unwrap().count() == 1);
+}
