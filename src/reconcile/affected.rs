@@ -78,7 +78,13 @@ pub fn affected(view: &View, change: &Change, wakes: &mut impl Wakes) {
         Object::Attachment(record) => attachment(view, change, record, wakes),
         Object::Snapshot(record) => snapshot(change, record, wakes),
         Object::Backup(_) => backup(view, change, wakes),
-        Object::Repository(_) => {
+        Object::Repository(record) => {
+            if change.old.is_none() || change.new.is_none() {
+                let names_it = |volume: &&Arc<Volume>| {
+                    volume.spec.backups.as_ref().is_some_and(|it| it.repository == *record.name())
+                };
+                view.volumes.iter().filter(names_it).for_each(|volume| wakes.plan(volume.reference()));
+            }
             // A Secret that is being deleted stays for the Repositories that still need it.
             let repositories = change.sides().filter_map(RepositorySpec::find_in);
             repositories.for_each(|repository| wakes.plan(Ref::new(Kind::Secret, &repository.secret())));

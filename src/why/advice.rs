@@ -67,6 +67,8 @@ pub enum When {
     Ended,
     /// The record that waits is a Volume that a Transfer or a Backup has made for its own use.
     Temporary,
+    /// A Transfer is among the records that wait.
+    ForTransfer,
     /// The node has attachments.
     HoldsVolumes,
 }
@@ -145,6 +147,11 @@ const MOVED_SERVER: Advice =
     say("If the storage's server has moved, put its new address in the Volume's `spec.context`, and apply again.")
         .unless(&[When::Leaving]);
 
+const ASK_OTHERWISE: Advice = run(
+    "If a Transfer names a node or a source that is mistyped or gone, delete it, and ask again:",
+    "berth delete {transfer}",
+)
+.when(When::ForTransfer);
 const REFRESH: Advice = run("Once the cause is mended, try the repository at once:", "berth refresh {repository}");
 const WORKER_LOGS: Advice = run("Read what the worker has written:", "berth logs {worked} --tail 50");
 const ASK_AGAIN: Advice =
@@ -179,12 +186,13 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
             say("Whoever added an entry to `metadata.finalizers` must remove it.").when(When::Finalizers),
         ],
         Unplaceable => vec![
+            ASK_OTHERWISE,
             UNCORDON,
             UNFENCE,
             UNDO_ROLLOUT,
             COMPARE_NODES,
             say("Add a node, or relax the job's `nodeSelector`, `spread`, `resources` or `ports`.").unless(&[When::Stranded]),
-            say("A volume that is local to one node can be used only when that node is back in service.").when(When::Stranded),
+            say("A volume that is local to one node can be used only when that node is back in service. If the node is gone for good, `berth restore` with `--from backup/NAME` and `--to-node` brings the volume back elsewhere.").when(When::Stranded),
             run("If it names a plugin, that plugin's job must run on the node too:", "berth describe {plugin}"),
         ],
         AllocationNotReady => vec![run("See how far each copy has come:", "berth describe {job}")],
@@ -234,6 +242,7 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
                 .when(When::Undoing),
         ],
         NodePluginUnavailable => vec![
+            ASK_OTHERWISE,
             say("A job with `csiPlugin.type` Node or Monolith must run on this node. Check its `nodeSelector`, and that the node is within the volume's topology."),
             PLUGIN_LOGS,
         ],
@@ -301,8 +310,9 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
         ],
         WaitingForFirstUse => vec![say("Nothing is wrong. Apply a job that mounts it, or set `createOn: Apply` to make the disk now.")],
         SourceNotReady => vec![
-            say("Create the Snapshot or Volume that `spec.source` names, in the same namespace, or correct the name."),
-            run("See which there are:", "berth get snapshots,volumes"),
+            ASK_OTHERWISE,
+            say("Create the Snapshot, Backup or Volume that `spec.source` names, in the same namespace, or correct the name."),
+            run("See which there are:", "berth get snapshots,backups,volumes"),
         ],
         DiskTaken => vec![
             say("Correct `spec.externalId`, or use the record that has it."),
@@ -344,8 +354,9 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
             "Find out what uses the disk on that machine, and detach it with the storage's own tools. Berth never detaches what it did not attach.",
         )],
         NeverJoined => vec![
+            ASK_OTHERWISE,
             run("Start an agent under this name:", "berth agent --name {node-name} --server URL --token-file FILE --data-dir DIR"),
-            run("If there is no such machine, remove the record:", "berth delete {node}"),
+            run("If there is no such machine, remove the record:", "berth delete {node}").unless(&[When::ForTransfer]),
         ],
         NodeLost => vec![
             say("Bring the machine or its agent back, and it carries on where it was."),

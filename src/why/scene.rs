@@ -38,6 +38,8 @@ impl<'a> Scene<'a> {
         scene.names.extend(trail.objects().rfind(|it| can_abandon(it)).map(|it| ("undone", it.reference())));
 
         scene.names.extend(trail.objects().rfind(|it| has_workers(it)).map(|it| ("worked", it.reference())));
+        scene
+            .note(When::ForTransfer, trail.objects().any(|it| matches!(it, Object::Transfer(it) if it.is_under_way())));
         let other = other.and_then(|other| other.object.as_ref());
         match cause.reason() {
             Some(Reason::VolumeInUse | Reason::StillNeeded | Reason::Retiring) => scene.find_blocker(other, records),
@@ -186,6 +188,7 @@ impl<'a> Scene<'a> {
             When::Temporary => object.and_then(VolumeSpec::find_in).is_some_and(|it| it.scratch_owner().is_some()),
             When::HoldsVolumes => !self.held.is_empty(),
             When::Changed
+            | When::ForTransfer
             | When::LosesVolume
             | When::Unplaced
             | When::Cordoned

@@ -12,7 +12,7 @@ use crate::cli::connect::{Cluster, Session};
 use crate::cli::select;
 use crate::cli::terminal::out::{note, say};
 use crate::cli::terminal::progress;
-use crate::client::{Call, path_of};
+use crate::client::{Call, Query, path_of};
 use crate::words::listed;
 
 /// Give up on an unmount, detach or deletion that can never succeed
@@ -62,6 +62,16 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     patch["metadata"]["uid"] = json!(object.metadata().uid);
     client.json::<Value>(Call::merge_patch(path_of(&record), &patch)).await?;
     say!("{record} abandoned");
+    if record.kind == Kind::Volume {
+        let query = Query::all(Kind::Attachment).within(&record.namespace).field("spec.volume", &record.name);
+        for attachment in client.list::<AttachmentSpec>(&query).await? {
+            note!(
+                "It stays while it is attached to node {}. If that machine is gone, give that up too:",
+                attachment.spec.node
+            );
+            note!("  {}", super::ending::command("abandon", &attachment.reference()));
+        }
+    }
     Ok(())
 }
 

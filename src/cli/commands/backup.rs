@@ -5,8 +5,8 @@ use serde_json::json;
 
 use super::ending::{self, End};
 use crate::api::{
-    Backup, BackupMethod, BackupPhase, BackupSpec, ConditionType, Kind, Name, Object, Repository, RepositorySpec, Span,
-    VolumeSpec, fitted, short_digest,
+    Backup, BackupMethod, BackupPhase, BackupSpec, ConditionType, Kind, Name, Object, Repository, RepositorySpec, Size,
+    Span, VolumeSpec, fitted, short_digest,
 };
 use crate::cli::connect::{Cluster, Session};
 use crate::cli::select;
@@ -14,6 +14,7 @@ use crate::cli::terminal::out::{self, say};
 use crate::cli::terminal::progress::{self, Progress, Standing};
 use crate::cli::terminal::time::{after, now};
 use crate::client::{Client, Mirror, Query};
+use crate::words::counted;
 
 /// Back up a volume to a repository
 #[derive(clap::Args)]
@@ -91,12 +92,18 @@ async fn begin(client: &Client, wanted: Backup, progress: &mut Progress) -> anyh
     Ok(backup)
 }
 
+fn amount(size: Size) -> String {
+    if size.bytes() < 1024 { counted(size.bytes() as usize, "byte") } else { size.rounded().to_string() }
+}
+
 fn end_of(backup: &Backup) -> End {
     let status = &backup.status;
     match (&status.failure, status.phase) {
         (Some(cause), phase) => End::Failed { cause: cause.clone(), is_cleaned_up: phase == BackupPhase::Failed },
         (None, BackupPhase::Done) => End::Done(match status.size.zip(status.added) {
-            Some((size, added)) => format!("is done: {}, of which {} was new", size.rounded(), added.rounded()),
+            Some((size, added)) => {
+                format!("is done: it holds {}, and has added {} to the repository", amount(size), amount(added))
+            }
             None => "is done".into(),
         }),
         (None, _) => End::NotYet,

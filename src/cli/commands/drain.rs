@@ -140,7 +140,7 @@ async fn move_volumes(client: &Client, node: &Node, force: bool, progress: &mut 
         note!("The old disks stay on {record} as Volumes. A drain stops its plugin, so to erase them there, run:");
         note!("  berth uncordon {}", node.name());
         old_disks.iter().for_each(|(_, delete)| note!("  {delete}"));
-        note!("If the machine is gone by then, delete each Volume, and `berth abandon` any that waits.");
+        note!("If the machine is gone by then, delete each Volume, and follow `berth why` for any that waits.");
     }
     Ok(())
 }

@@ -44,7 +44,13 @@ pub fn ensure(
                 draft.watch(Topic::Record(volume.reference()));
                 return Err(Wait::new(Reason::VolumeNameTaken, message).on(rival));
             }
-            Volume::clone(volume)
+            // A restored Volume would otherwise go without backups, and nothing would say so.
+            let mut taken = Volume::clone(volume);
+            if taken.spec.backups.is_none() && template.spec.backups.is_some() {
+                taken.spec.backups = template.spec.backups.clone();
+                taken.metadata.generation += 1;
+            }
+            taken
         }
         None if template.ephemeral && owner.is_none() => return Ok(()),
         None => {

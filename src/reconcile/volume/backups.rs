@@ -10,6 +10,7 @@ use crate::api::{
 use crate::reconcile::cause::waiting_on;
 use crate::reconcile::draft::{Draft, Topic};
 use crate::reconcile::timetable::Timetable;
+use crate::view::global;
 
 const DELETIONS_PER_STEP: usize = 16;
 
@@ -74,7 +75,16 @@ fn follow(draft: &mut Draft, volume: &Volume, schedule: &BackupSchedule, times: 
         }
         None => times.next_verification = None,
     }
-    check(draft, &newest_first, times)
+    check_repository(draft, schedule).and_then(|()| check(draft, &newest_first, times))
+}
+
+/// A mistyped name is said now, and not only at the first scheduled time.
+fn check_repository(draft: &Draft, schedule: &BackupSchedule) -> Result<(), Wait> {
+    let record = Ref::new(Kind::Repository, &global(&schedule.repository));
+    if draft.view.repositories.get(&record.key()).is_some() {
+        return Ok(());
+    }
+    Err(Wait::new(Reason::RepositoryNotReady, format!("spec.backups.repository: {record} does not exist")).on(record))
 }
 
 fn take(draft: &mut Draft, volume: &Volume, schedule: &BackupSchedule, sequence: u64) {

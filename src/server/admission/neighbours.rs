@@ -19,7 +19,8 @@ pub fn check(view: &View, old: Option<&Object>, new: &Object) -> Result<Vec<Stri
     match new {
         _ if old.is_some_and(|old| old.has_spec_of(new)) => {}
         Object::Volume(volume) => {
-            warnings.extend(cost_of_schedule(view, &volume.reference(), &volume.spec));
+            let was_told = old.and_then(VolumeSpec::find_in).is_some_and(|old| old.spec.schedules_snapshots());
+            warnings.extend(cost_of_schedule(view, &volume.reference(), &volume.spec).filter(|_| !was_told));
             let adoption = |volume: &Volume| Some(disk_key(&volume.spec.plugin, volume.spec.external_id.as_ref()?));
             if let Some(disk) = newly_adopted(old, volume, adoption) {
                 faults.extend(owned_by_another(volume, view.volumes_with_disk(&disk), |spec| spec.reclaim));

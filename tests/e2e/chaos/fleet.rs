@@ -111,7 +111,7 @@ impl Fleet {
 
     /// Who leads, as one controller sees it.
     pub fn leader_seen_by(&self, controller: usize) -> Option<usize> {
-        let first = self.ask(controller, Call::get("/berth/v1/controllers"))?["controllers"][0].take();
+        let first = self.ask(controller, Call::get("/berth/v1/controllers"))?["controllers"].get(0)?.clone();
         let host = first.as_str()?.split(':').next()?;
         CONTROLLERS.iter().position(|name| self.network.address(name) == host)
     }

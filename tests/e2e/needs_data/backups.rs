@@ -218,3 +218,17 @@ fn needs_docker_restic_can_come_from_an_image() {
     site.run("restore data --from backup/nightly");
     assert_eq!(site.inside("job/db", "cat data/file"), "saved\n");
 }
+
+#[test]
+#[ignore = "needs data"]
+fn a_volume_that_a_template_takes_over_gets_its_schedule_and_says_that_the_repository_is_missing() {
+    let site = Site::with_local_disks(&["a"]);
+    site.volume_on("db-data-0", "a", json!({}));
+    let schedule = json!({"repository": "offsite", "cron": "0 0 29 2 *"});
+    let template = json!({"name": "data", "spec": {"plugin": "disks", "capacity": "64Mi", "backups": schedule}});
+    let task = with(site.idler(""), json!({"mounts": [{"template": "data", "path": "data"}]}));
+    site.job("db", task, json!({"volumeTemplates": [template]}));
+    assert_says(&site.waits("volume/db-data-0", "RepositoryNotReady"), &["repository/offsite does not exist"]);
+    site.repository(&site.path("repository"), json!({}));
+    site.waits_for_nothing("volume/db-data-0");
+}

@@ -178,6 +178,9 @@ fn a_small_target_or_a_missing_rsync_fails_the_move_and_touches_nothing() {
     let (first, disk) = (site.running("db", 1), site.disk_id("data"));
 
     site.refuses(&["move", "data", "--to-node", "nowhere"], "not found");
+    transfer(&site, json!({"node": "nowhere"}));
+    site.follow_advice("transfer/away", Reason::NeverJoined);
+    assert!(site.names("transfers").is_empty());
     site.refuses(&["move", "data", "--to-node", "b", "--capacity", "16Mi"], "NoSpace");
     site.has_only(&["data"]);
     for node in ["a", "b"] {
