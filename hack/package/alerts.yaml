@@ -31,6 +31,13 @@ groups:
         annotations:
           summary: "{{ $value }} nodes are silent, and may hold volumes. Run `berth get nodes`."
 
+      - alert: BerthCannotFence
+        expr: max by (reason) (berth_records_not_ready{kind="FencePolicy"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A lost node would wait for a person: {{ $labels.reason }}. Run `berth get fencepolicies -o wide`."
+
       - alert: BerthPluginIsDegraded
         expr: max by (name, service) (berth_plugin_instances_expected - berth_plugin_instances_healthy) > 0
         for: 5m

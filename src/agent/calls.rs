@@ -78,16 +78,9 @@ impl Calls {
         );
     }
 
-    pub fn refuse_stale(&mut self, id: u64) {
-        let why = format!(
-            "the agent of node/{} has held up the call for too long, as on a slow disk",
-            self.context.config.name
-        );
-        self.answers.push_back(Up::Answer { id, result: Box::new(Err(CallError::NotSent(why))) });
-    }
-
-    pub fn refuse_unreadable(&mut self, id: u64) {
-        let why = format!("the agent of node/{} cannot read the call; upgrade it", self.context.config.name);
+    /// Answers that the call was not sent. `why` completes "the agent of node/NAME ...".
+    pub fn refuse(&mut self, id: u64, why: &str) {
+        let why = format!("the agent of node/{} {why}", self.context.config.name);
         self.answers.push_back(Up::Answer { id, result: Box::new(Err(CallError::NotSent(why))) });
     }
 

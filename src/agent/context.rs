@@ -3,10 +3,11 @@
 use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::clock::SteadyClock;
 use super::examiner::Examiner;
-use super::host::Host;
+use super::host::{Fencing, Host};
 use super::inputs::Inbox;
 use super::layout::Layout;
 use crate::api::{Labels, Name, Resources, Sensitive};
@@ -33,6 +34,7 @@ pub struct Parts {
     pub connector: Arc<dyn csi::Connector>,
     pub dialer: Arc<dyn link::Dialer>,
     pub host: Arc<dyn Host>,
+    pub fencing: Arc<dyn Fencing>,
     pub clock: Clock,
 }
 
@@ -45,6 +47,8 @@ pub(super) struct Shared {
     pub examiner: Examiner,
     /// Something has failed that a full disk would explain.
     pub disk_in_doubt: tokio::sync::Notify,
+    /// While the node has a lease, its link is watched at least this closely, so that it finds a new leader in time.
+    pub longest_heartbeat: parking_lot::Mutex<Option<Duration>>,
 }
 
 #[derive(Clone)]

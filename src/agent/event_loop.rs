@@ -12,14 +12,17 @@ use tracing::{error, info, warn};
 use super::calls::{self, Calls};
 use super::clock::SteadyClock;
 use super::context::{Config, Context, Parts, Shared};
-use super::decide::{Action, CallFailure, Entry, Hook, NodeState, TaskNews};
+use super::decide::{Action, CallFailure, Entry, Hook, Lease, NodeState, TaskNews};
 use super::inputs::{Inbox, Input};
 use super::journal::{self, Journal, JournalError};
 use super::names::Directory;
+use super::offline::Offline;
 use super::resolver::Resolver;
+use super::switches::Switches;
 use super::tasks::{STRAY_RETRY, Tasks};
+use super::watchdog::Watchdog;
 use super::{disk_watch, hooks, mount_watch, tunnel, uplink};
-use crate::api::{self, Down, EventType, Hello, Machine, Term, Up};
+use crate::api::{self, Down, EventType, Feature, Features, Hello, Machine, Term, Up};
 use crate::workload::{Drivers, TaskId};
 
 const INPUT_QUEUE: usize = 256;
@@ -63,6 +66,9 @@ pub(super) struct EventLoop {
     tasks: Tasks,
     calls: Calls,
     tunnels: tunnel::Tunnels,
+    switches: Switches,
+    watchdog: Watchdog,
+    offline: Offline,
     journal: Journal,
     /// Why the journal is behind, and when to try it again.
     journal_fault: Option<(String, Instant)>,
@@ -108,11 +114,15 @@ impl EventLoop {
             inbox: Inbox(sender),
             examiner: Default::default(),
             disk_in_doubt: Default::default(),
+            longest_heartbeat: Default::default(),
         });
         Ok(Self {
             tasks: Tasks::new(context.clone()),
             calls: Calls::new(context.clone()),
             tunnels: tunnel::Tunnels::new(context.clone()),
+            switches: Switches::default(),
+            watchdog: Watchdog::new(context.clone(), &node),
+            offline: Offline::open(context.clone()).await,
             context,
             inputs,
             jobs: JoinSet::new(),
@@ -140,6 +150,7 @@ impl EventLoop {
         self.jobs.spawn(uplink::keep_linked(self.context.clone()));
         self.jobs.spawn(mount_watch::run(self.context.clone()));
         self.jobs.spawn(disk_watch::run(self.context.clone()));
+        self.jobs.spawn(self.watchdog.feeder());
         let context = self.context.clone();
         self.jobs.spawn(async move { context.parts.host.serve_names(Resolver(context.inbox.clone())).await });
         if self.drivers.container_engine.is_none() {
@@ -147,24 +158,30 @@ impl EventLoop {
         }
         let mut shutdown = std::pin::pin!(shutdown);
         let mut deadline = None;
+        // An agent that leaves its tasks behind first gets rid of its watchdog, or that would reset the machine.
+        let mut disarm_by = None;
         loop {
             if self.plugins_due.take_if(|due| Instant::now() >= *due).is_some() {
                 self.node.release_plugins();
             }
             self.step().await;
+            if disarm_by.take_if(|by| !self.watchdog.would_reset() || Instant::now() >= *by).is_some() {
+                deadline = Some(self.begin_shutdown(Shutdown::Leave));
+                continue;
+            }
             if let Some(deadline) = deadline
                 && let Some(remaining) = self.continue_shutdown(deadline).await
             {
                 return remaining;
             }
-            let planned = self.node.next_due().filter(|_| self.standing != Standing::AwaitingWelcome);
-            let planned = planned.map(|at| self.context.clock.instant_of(at));
-            let retry = self.journal_fault.as_ref().map(|(_, at)| *at);
-            let due = [planned, retry, self.plugins_due, deadline].into_iter().flatten().min();
+            let due = [self.next_due(), deadline, disarm_by].into_iter().flatten().min();
             let blocked = self.send();
             tokio::select! {
                 biased;
-                mode = &mut shutdown, if deadline.is_none() => deadline = Some(self.begin_shutdown(mode)),
+                mode = &mut shutdown, if deadline.is_none() && disarm_by.is_none() => match mode {
+                    Shutdown::Leave => disarm_by = Some(Instant::now() + self.watchdog.leave(&self.node)),
+                    mode => deadline = Some(self.begin_shutdown(mode)),
+                },
                 Some(input) = self.inputs.recv() => self.take(input).await,
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
                 Some(_) = async { blocked?.reserve().await.map(drop).ok() } => {}
@@ -177,6 +194,15 @@ impl EventLoop {
             }
             while self.jobs.try_join_next().is_some() {}
         }
+    }
+
+    fn next_due(&self) -> Option<Instant> {
+        let is_linked = self.up.is_some();
+        let planned = self.node.next_due().map(|at| self.context.clock.instant_of(at));
+        let of_steps = [planned, self.watchdog.next_due(&self.node, is_linked), self.offline.next_due(is_linked)];
+        let of_steps = of_steps.into_iter().filter(|_| self.standing != Standing::AwaitingWelcome);
+        let retry = self.journal_fault.as_ref().map(|(_, at)| *at);
+        of_steps.chain([retry, self.plugins_due]).flatten().min()
     }
 
     /// Returns `None` until it is time to end, and then the names of what is still running or mounted.
@@ -255,14 +281,20 @@ impl EventLoop {
                     displaced,
                     replaced_in_place,
                     machine: self.machine(),
+                    promise: self.node.lease().and_then(Lease::promise),
                     held,
                     allocations,
                 });
             }
-            Input::Welcome { term, up, verdict } => drop(verdict.send(self.welcome(term, up).await)),
+            Input::Welcome { term, features, up, verdict } => {
+                drop(verdict.send(self.welcome(term, &features, up).await))
+            }
+            Input::Refused => self.offline.note_leader(),
             Input::Unlinked => {
                 self.up = None;
                 self.calls.drop_answers();
+                self.switches.cancel();
+                self.offline.note_leader();
                 self.directory.set_linked(false);
             }
             Input::StandDown => {
@@ -273,19 +305,39 @@ impl EventLoop {
             }
             Input::Down(Down::Orders(mut orders), _) => {
                 self.directory.learn(std::mem::take(&mut orders.endpoints), orders.complete);
+                if orders.complete || orders.watchdog.is_some() {
+                    self.watchdog.obey(orders.watchdog.take().unwrap_or_default());
+                }
+                if orders.complete || !orders.allocations.is_empty() || !orders.volumes.is_empty() {
+                    self.offline.note_orders();
+                }
                 self.node.obey(*orders);
                 self.remove_strays();
             }
             Input::Down(Down::Call { id, mut call }, arrived) => {
                 match calls::time_left(call.timeout, arrived.elapsed()) {
                     Some(left) => call.timeout = left,
-                    None => return self.calls.refuse_stale(id),
+                    None => return self.calls.refuse(id, "has held up the call for too long, as on a slow disk"),
                 }
                 let plugin = self.node.controller_instance(call.instance).cloned();
+                if plugin.as_ref().is_some_and(|plugin| self.node.is_still_used_offline(plugin, &call.request)) {
+                    return self.calls.refuse(id, "has the disk mounted for tasks that it started without a leader");
+                }
                 let instance = plugin.zip(self.tasks.connection(call.instance));
                 self.calls.call_controller(&mut self.jobs, &mut self.node, id, *call, instance);
             }
-            Input::Down(Down::UnreadableCall { id }, _) => self.calls.refuse_unreadable(id),
+            Input::Down(Down::Renewed(renewal), _) => self.watchdog.take_grant(&mut self.node, renewal),
+            Input::Down(Down::ReadClock { id }, _) => {
+                if let Some(up) = self.up.clone() {
+                    self.switches.tell_clock(&self.context, up, id);
+                }
+            }
+            Input::Down(Down::Switch { id, order }, _) => {
+                if let Some(up) = self.up.clone() {
+                    self.switches.run(&self.context, up, id, *order);
+                }
+            }
+            Input::Down(Down::UnreadableCall { id }, _) => self.calls.refuse(id, "cannot read the call; upgrade it"),
             Input::Down(Down::Tunnel { id, request }, _) => {
                 self.tunnels.open(&mut self.jobs, id, self.node.order(request.allocation), *request);
             }
@@ -331,10 +383,12 @@ impl EventLoop {
         }
     }
 
-    async fn welcome(&mut self, term: Term, up: mpsc::Sender<Up>) -> Result<(), String> {
+    async fn welcome(&mut self, term: Term, features: &Features, up: mpsc::Sender<Up>) -> Result<(), String> {
         if !self.node.welcome(term) {
             return Err(format!("this leader's {term:?} is older than {:?}, which was seen before", self.node.term()));
         }
+        self.watchdog.note_link(features.has(Feature::Fencing));
+        self.offline.note_leader();
         match std::mem::replace(&mut self.standing, Standing::Acting) {
             Standing::AwaitingWelcome => {
                 let config = &self.context.config;
@@ -356,6 +410,8 @@ impl EventLoop {
         if self.standing == Standing::AwaitingWelcome {
             return;
         }
+        self.offline.tend(&mut self.node, self.up.is_some()).await;
+        self.watchdog.tend(&mut self.node, self.up.is_some()).await;
         let mut plan = self.node.plan(self.context.clock.now());
         plan.entries.extend(self.directory.take_changes());
         let is_due = match &self.journal_fault {
@@ -365,6 +421,7 @@ impl EventLoop {
         if is_due {
             self.write(&plan.entries, plan.sync).await;
         }
+        self.watchdog.note_journal(self.journal_fault.is_none());
         for action in plan.actions {
             self.perform(action);
         }
@@ -449,7 +506,8 @@ impl EventLoop {
 
     fn next_message(&mut self) -> Option<Up> {
         let now = self.context.clock.now();
-        (self.calls.take_answer())
+        (self.watchdog.take_renewal(&self.node))
+            .or_else(|| self.calls.take_answer())
             .or_else(|| {
                 let mut reports = self.node.take_reports(self.journal_fault.is_none(), now)?;
                 self.context.clock.translate(&mut reports, self.context.parts.clock.now());
@@ -488,6 +546,7 @@ impl EventLoop {
             limitations: limitations.into_iter().flatten().collect(),
             fault,
             shutting_down: self.is_machine_going_down,
+            watchdog_check: self.watchdog.check(),
             agent_labels: config.labels.clone(),
             agent_version: env!("CARGO_PKG_VERSION").into(),
             place: config.place.clone(),

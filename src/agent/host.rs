@@ -9,6 +9,7 @@ use async_trait::async_trait;
 
 use super::decide::MountCheck;
 use super::resolver::Resolver;
+use crate::api::{Sensitive, Span};
 use crate::workload::Dns;
 
 /// The running `berth`, as a worker needs it.
@@ -46,6 +47,12 @@ pub trait Host: Send + Sync {
     /// Replaces the journal atomically. The new one is on disk when this returns.
     async fn replace_journal(&self, bytes: Vec<u8>) -> io::Result<()>;
 
+    /// What `startOffline` needs, secrets included. Returns no bytes if there is nothing.
+    async fn read_offline_kit(&self) -> io::Result<Vec<u8>>;
+
+    /// Replaces it atomically, or removes it if there are no bytes. Only the agent's user may read it.
+    async fn replace_offline_kit(&self, bytes: Vec<u8>) -> io::Result<()>;
+
     /// Makes the folder and any missing parents.
     async fn make_folder(&self, path: &Path) -> io::Result<()>;
 
@@ -70,4 +77,34 @@ pub trait Host: Send + Sync {
 
     /// How a container of the namespace that is about to start resolves names.
     async fn container_dns(&self, namespace: &str, host_network: bool) -> Dns;
+}
+
+/// How a fence agent has ended by itself.
+pub struct FenceAgentRun {
+    pub code: i32,
+    pub output: String,
+}
+
+/// The machine's watchdog, and the fence agents that it runs for other machines.
+#[async_trait]
+pub trait Fencing: Send + Sync {
+    /// A monotonic clock that every process of this boot reads alike, and that goes on while the machine is suspended.
+    fn lease_clock(&self) -> Duration;
+
+    /// Finds what it can without opening the device, since opening arms it.
+    async fn check_watchdog(&self, device: &str) -> io::Result<()>;
+
+    /// Arms the device, and returns the timeout that it has taken. It stays armed when this process ends.
+    async fn arm_watchdog(&self, device: &str, timeout: Span) -> io::Result<Span>;
+
+    /// Does nothing unless this process has the device open.
+    async fn feed_watchdog(&self) -> io::Result<()>;
+
+    /// Disarms the device, whichever process has armed it.
+    async fn disarm_watchdog(&self, device: &str) -> io::Result<()>;
+
+    /// Runs the command with `input` on its standard input. It is killed at `until` on [`Self::lease_clock`], even if
+    /// this process is paused or dead by then, and also if the future is dropped.
+    async fn run_fence_agent(&self, command: &[String], input: Sensitive, until: Duration)
+    -> io::Result<FenceAgentRun>;
 }

@@ -3,19 +3,22 @@
 use tokio::sync::{mpsc, oneshot};
 
 use super::decide::{CallFailure, Findings, MountCheck, Target, TaskNews, TaskRef};
-use crate::api::{AllocationId, AttachmentId, CallError, Down, Endpoint, Hello, Key, Reply, Term, Up};
+use crate::api::{AllocationId, AttachmentId, CallError, Down, Endpoint, Features, Hello, Key, Reply, Term, Up};
 use crate::workload::{Drivers, TaskId};
 
 pub(super) enum Input {
     Hello(oneshot::Sender<Hello>),
     Welcome {
         term: Term,
+        features: Features,
         up: mpsc::Sender<Up>,
         verdict: oneshot::Sender<Result<(), String>>,
     },
     /// A message of the leader, and when it arrived.
     Down(Down, tokio::time::Instant),
     Unlinked,
+    /// A leader has answered, and does not let the node in.
+    Refused,
     /// The leader says that another machine is this node.
     StandDown,
     Task(TaskRef, TaskNews),

@@ -21,17 +21,25 @@ pub mod machine;
 mod monitor;
 mod mount_watch;
 mod names;
+mod offline;
 mod redacted_plugin;
 mod resolver;
+mod switches;
 mod tasks;
 mod tunnel;
 mod uplink;
+mod watchdog;
 
 pub use context::{Config, Parts};
 pub use event_loop::Shutdown;
 pub use journal::JournalError;
 #[cfg(test)]
-pub use {decide::MountCheck, host::Host, layout::Layout, resolver::Resolver};
+pub use {
+    decide::MountCheck,
+    host::{FenceAgentRun, Fencing, Host},
+    layout::Layout,
+    resolver::Resolver,
+};
 
 /// Runs the node until `shutdown`, and names what a wind-down has left running or mounted at its deadline.
 pub async fn run(

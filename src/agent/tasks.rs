@@ -94,6 +94,7 @@ impl Tasks {
 
     pub fn stop(&self, jobs: &mut JoinSet<()>, node: &NodeState, task: TaskRef) {
         let Some((id, grace)) = find(node, task).map(|(id, spec)| (id, spec.stop_timeout().0)) else { return };
+        let grace = grace.min(node.longest_grace(task.allocation));
         self.spawn(jobs, task, |context| async move { context.parts.runtime.stop(&id, grace).await.map(found) });
     }
 

@@ -31,7 +31,7 @@ pub(super) async fn keep_linked(context: Context) {
                 let why = tokio::select! {
                     biased;
                     why = listen(&context, down, heartbeat) => why,
-                    why = send_heartbeats(up, heartbeat) => why,
+                    why = send_heartbeats(&context, up, heartbeat) => why,
                 };
                 context.inbox.tell(Input::Unlinked).await;
                 if began.elapsed() > LONGEST_REDIAL {
@@ -61,10 +61,13 @@ async fn open(context: &Context) -> Result<(Link, Duration), String> {
                 info!(node = %context.config.name, ?lacking, "the leader is of an older release");
             }
             let up = link.up.clone();
-            context.inbox.ask(|verdict| Input::Welcome { term, up, verdict }).await.ok_or_else(leaving)??;
+            context.inbox.ask(|verdict| Input::Welcome { term, features, up, verdict }).await.ok_or_else(leaving)??;
             Ok((link, heartbeat.0.max(SHORTEST_HEARTBEAT)))
         }
-        Ok(Some(Down::Refused(why))) => Err(format!("the leader refuses this node: {why}")),
+        Ok(Some(Down::Refused(why))) => {
+            context.inbox.tell(Input::Refused).await;
+            Err(format!("the leader refuses this node: {why}"))
+        }
         Ok(Some(Down::StandDown(why))) => {
             context.inbox.tell(Input::StandDown).await;
             Err(format!("the leader refuses this node, so its tasks are stopped: {why}"))
@@ -78,7 +81,7 @@ async fn listen(context: &Context, mut down: mpsc::Receiver<Down>, heartbeat: Du
     let mut backed_up_since = None;
     loop {
         backed_up_since.take_if(|_| down.is_empty());
-        match timeout(heartbeat * 2, down.recv()).await {
+        match timeout(interval(context, heartbeat) * 2, down.recv()).await {
             Ok(Some(Down::Heartbeat)) => {}
             Ok(Some(message)) => {
                 if context.inbox.0.capacity() == 0 {
@@ -92,9 +95,13 @@ async fn listen(context: &Context, mut down: mpsc::Receiver<Down>, heartbeat: Du
     }
 }
 
-async fn send_heartbeats(up: mpsc::Sender<Up>, heartbeat: Duration) -> &'static str {
+fn interval(context: &Context, heartbeat: Duration) -> Duration {
+    context.longest_heartbeat.lock().map_or(heartbeat, |longest| longest.min(heartbeat))
+}
+
+async fn send_heartbeats(context: &Context, up: mpsc::Sender<Up>, heartbeat: Duration) -> &'static str {
     loop {
-        sleep(heartbeat).await;
+        sleep(interval(context, heartbeat)).await;
         if up.send(Up::Heartbeat).await.is_err() {
             return "the link closed";
         }

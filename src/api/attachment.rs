@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AllocationId, Attachment, AttachmentId, Attempts, Conditions, DiskId, Key, LastCall, Method, Name, Shape,
-    StorageNodeId, Strings, Uid, is_default, shown_by_name,
+    StorageNodeId, Strings, Topology, Uid, is_default, shown_by_name,
 };
 use crate::api::Code;
 
@@ -126,6 +126,13 @@ impl Attachment {
             Some(Code::NotFound | Code::Internal | Code::Unknown) => self.status.call.keeps_failing(attach),
             _ => false,
         }
+    }
+
+    /// Whether a disk in `places` can be used on no other node, now or later. A zone that has one node today is not
+    /// enough, so each place must name the node itself.
+    pub fn is_local(&self, places: &[Topology]) -> bool {
+        let is_this_node = |value: &String| self.spec.node == *value || self.spec.storage_node.as_name() == value;
+        !places.is_empty() && places.iter().all(|place| place.values().any(is_this_node))
     }
 
     pub fn volume_key(&self) -> Key {

@@ -20,11 +20,13 @@ pub enum Role {
     ReadOnly,
     /// Lets an agent join, and nothing else.
     Join,
+    /// Lets a controller join, which gives it everything that the store holds.
+    Controller,
 }
 
 shown_by_name!(Role);
 
-/// Written by a restore. A cluster that was never restored has no such record, and is in epoch 0.
+/// Written when the records go into another store. A cluster without such a record is in epoch 0.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct EpochSpec {

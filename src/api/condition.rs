@@ -36,10 +36,14 @@ pub enum ConditionType {
     BackedUp,
     /// Snapshot and Backup: the tasks that have `quiesce` were paused for it. Present only if they were not.
     Consistent,
+    /// Node: its FencePolicy could fence it. Present only while a switch or a watchdog is found wanting.
+    Fenceable,
+    /// Job: with `startOffline`, each of its allocations can start without a leader. Present only while one cannot.
+    StartsOffline,
 }
 
 impl ConditionType {
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 16] = [
         Self::Ready,
         Self::Drained,
         Self::Updated,
@@ -54,6 +58,8 @@ impl ConditionType {
         Self::Modified,
         Self::BackedUp,
         Self::Consistent,
+        Self::Fenceable,
+        Self::StartsOffline,
     ];
 
     /// Whether a record lists this condition only while it is false, so that a missing one counts as true.
@@ -222,7 +228,7 @@ reasons! {
     NodeLost,
     /// Most nodes fell silent at once, so Berth suspects its own network and moves nothing.
     MassSilence,
-    /// An operator has declared that the machine is off.
+    /// The machine is taken to be off, on the word of an operator, a power switch or a watchdog.
     Fenced,
     /// Allocations or volumes are still on the draining node.
     Draining,
@@ -296,6 +302,20 @@ reasons! {
     Pausing => CallInProgress,
     /// A task's `quiesce.before` has failed, or its pause ended before the snapshot was taken.
     NotPaused => CallFailed,
+    /// The fence agent cannot be run for the node, or it fails, so the node could not be switched off.
+    SwitchFailed => CallFailed,
+    /// The switch read off while the node was running, so Berth does not believe it.
+    SwitchReadsOff => Refused,
+    /// The node's watchdog device is missing or cannot be used.
+    WatchdogUnusable => Refused,
+    /// The FencePolicy is used for no node.
+    NoNodes => Unplaceable,
+    /// The FencePolicy is disarmed, so a lost node waits for a person.
+    Disarmed => Refused,
+    /// The node could not renew its watchdog's lease, so it has stopped the tasks that may now run elsewhere.
+    LeaseLapsed => WaitingForAgent,
+    /// A volume could be used on another node, so the allocation does not start without a leader.
+    VolumeNotLocal => Refused,
 }
 
 impl Reason {

@@ -47,6 +47,12 @@ features! {
     Workers,
     /// Reads a task's `quiesce`. As an agent, runs its commands.
     Quiesce,
+    /// Reads FencePolicies. As an agent, runs fence agents and keeps a watchdog.
+    Fencing,
+    /// Reads a Job's `startOffline`. As an agent, starts such jobs without a leader.
+    StartOffline,
+    /// Reads tokens with the role `Controller`.
+    ControllerTokens,
 }
 
 super::shown_by_name!(Feature);
@@ -135,6 +141,9 @@ impl Need {
         if old.is_none() && is_of_workers {
             needs.push(Self { feature: Feature::Workers, action: new.reference().to_string() });
         }
+        if old.is_none() && new.kind() == Kind::FencePolicy {
+            needs.push(Self { feature: Feature::Fencing, action: new.reference().to_string() });
+        }
         let used_before = old.map(fields_of_later_releases).unwrap_or_default();
         for (feature, field) in fields_of_later_releases(new) {
             if !used_before.contains(&(feature, field)) {
@@ -199,6 +208,9 @@ fn fields_of_later_releases(object: &Object) -> Vec<(Feature, &'static str)> {
     }
     if matches!(object, Object::Job(job) if job.spec.tasks.iter().any(|task| task.quiesce.is_some())) {
         fields.push((Feature::Quiesce, "quiesce"));
+    }
+    if matches!(object, Object::Job(job) if job.spec.start_offline) {
+        fields.push((Feature::StartOffline, "startOffline"));
     }
     fields
 }

@@ -33,6 +33,10 @@ pub struct JobSpec {
     /// The pace of updates and drains.
     #[serde(skip_serializing_if = "is_default")]
     pub update: UpdatePolicy,
+    /// After a reboot, the node starts its allocation without a leader, if all its volumes are local to the node. The
+    /// node then keeps the allocation's Secrets on its disk.
+    #[serde(skip_serializing_if = "is_default")]
+    pub start_offline: bool,
     /// One Volume for each allocation, named `JOB-TEMPLATE-INDEX`, or `JOB-TEMPLATE-NODE` for a System job.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub volume_templates: Vec<VolumeTemplate>,
@@ -63,6 +67,7 @@ impl Default for JobSpec {
             schedule: None,
             retries: None,
             update: UpdatePolicy::default(),
+            start_offline: false,
             volume_templates: Vec::new(),
             tasks: Tasks::default(),
             restarted_at: None,

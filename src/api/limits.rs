@@ -66,3 +66,8 @@ pub const CSI_MAP_BYTES: usize = 4096;
 /// URLs in their ids.
 pub const EXTERNAL_ID_BYTES: usize = 1024;
 pub const PATH_BYTES: usize = 1024;
+
+/// The options of a fence agent, in its policy and again in its Secret.
+pub const FENCE_OPTIONS: usize = 64;
+/// The switches that the leader has checked at once.
+pub const SWITCH_CHECKS: usize = 16;

@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::{
     AllocationId, AllocationPhase, AllocationSpec, AttachmentId, AttachmentPhase, AttachmentSpec, CallError, Claim,
     ControllerCall, EventType, Features, Key, Labels, Machine, MountFlags, Name, PauseReport, PluginHealth, PluginSpec,
-    Reason, Reply, SecretData, Sensitive, Size, Span, Strings, TaskStatus, Term, Uid, Usage, Wait, is_default,
+    Promise, Reason, Renewal, Reply, SecretData, Sensitive, Size, Span, Strings, SwitchAnswer, SwitchOrder, TaskStatus,
+    Term, Uid, Usage, Wait, WatchdogOrder, is_default,
 };
 
 /// The agent's first message.
@@ -33,6 +34,9 @@ pub struct Hello {
     #[serde(default, skip_serializing_if = "is_default")]
     pub replaced_in_place: bool,
     pub machine: Machine,
+    /// The promise by which the agent is bound, if any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub promise: Option<Promise>,
     /// Every attachment in the journal. After a restore, the records may not know them.
     pub held: Vec<HeldVolume>,
     /// Every allocation in the journal.
@@ -70,6 +74,17 @@ pub enum Up {
     },
     /// Asks for this job's endpoints, now and whenever they change, for as long as the link lasts.
     Follow(Key),
+    Renew(Renewal),
+    /// The answer to `ReadClock`.
+    Clock {
+        id: u64,
+        millis: u64,
+    },
+    /// The answer to `Switch`.
+    Switched {
+        id: u64,
+        answer: Box<SwitchAnswer>,
+    },
 }
 
 /// From the leader to the agent.
@@ -101,6 +116,17 @@ pub enum Down {
         id: Uid,
         request: Box<TunnelRequest>,
     },
+    /// Grants what a `Renew` has asked for.
+    Renewed(Renewal),
+    /// Asks for the agent's clock, on which a `Switch` is then given its deadline.
+    ReadClock {
+        id: u64,
+    },
+    /// Runs a fence agent for another node.
+    Switch {
+        id: u64,
+        order: Box<SwitchOrder>,
+    },
     /// Never sent. The agent's end of the link puts this in place of a `Call` that this release cannot read.
     #[serde(skip)]
     UnreadableCall {
@@ -124,6 +150,9 @@ pub struct Orders {
     /// The node's labels, when they have changed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub labels: Option<Labels>,
+    /// What is asked of the watchdog, when that has changed. Complete orders without it ask for nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub watchdog: Option<WatchdogOrder>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub allocations: Vec<(AllocationId, Option<AllocationOrder>)>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -165,6 +194,9 @@ pub struct AllocationOrder {
     /// Run the tasks' `quiesce.before`, once for each number. Their `after` follows when this changes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pause: Option<u64>,
+    /// The job has `startOffline`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub start_offline: bool,
 }
 
 /// An Attachment, as its node needs it.
@@ -176,6 +208,9 @@ pub struct VolumeOrder {
     pub phase: AttachmentPhase,
     /// The allocations for which the volume may be published.
     pub claims: Vec<Claim>,
+    /// The disk can be used on no other node.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub local: bool,
     /// The driver that the disk belongs to. A leader of release 1 leaves it empty.
     #[serde(default, skip_serializing_if = "is_default")]
     pub provider: Name,

@@ -15,6 +15,8 @@ mod deadline;
 mod disk;
 mod event;
 mod feature;
+mod fence_policy;
+mod fencing;
 mod id;
 mod job;
 mod lenient;
@@ -43,6 +45,7 @@ mod time;
 mod transfer;
 mod txn;
 mod validate;
+pub mod variables;
 mod volume;
 mod work;
 
@@ -60,6 +63,11 @@ pub use deadline::{Deadline, Timer};
 pub use disk::DiskState;
 pub use event::{EventSpec, EventType, MAY_REMAIN, PULLING};
 pub use feature::{Controller, FEATURES_HEADER, Feature, Features, Need};
+pub use fence_policy::{FencePolicySpec, FencePolicyStatus, Power, Watchdog, check_fence_option};
+pub use fencing::{
+    FenceNote, Fencer, OWN_FENCE_ANNOTATION, PowerOff, Promise, Renewal, SwitchAction, SwitchAnswer, SwitchCheck,
+    SwitchOrder, WatchdogCheck, WatchdogOrder, whole_millis,
+};
 pub use id::{AllocationId, AttachmentId, DiskId, SnapshotId, StorageNodeId};
 pub use job::{
     JobSpec, JobStatus, JobType, JobVersionSpec, Run, RunPhase, Spread, TEMPLATE_DIGEST_ANNOTATION, Tasks,
@@ -84,8 +92,8 @@ pub use plugin::{
 };
 pub use quantity::{Cpu, Size};
 pub use record::{
-    Allocation, Attachment, Backup, Epoch, Event, Job, JobVersion, Kind, Node, Object, PlainStatus, Plugin, Record,
-    Repository, Secret, Snapshot, Spec, Status, Token, Transfer, Volume,
+    Allocation, Attachment, Backup, Epoch, Event, FencePolicy, Job, JobVersion, Kind, Node, Object, PlainStatus,
+    Plugin, Record, Repository, Secret, Snapshot, Spec, Status, Token, Transfer, Volume,
 };
 pub use repository::{RecordsSchedule, RepositorySpec, RepositoryStatus, folder_of_url};
 pub use retained::{RETAINED_LABEL, Retained};

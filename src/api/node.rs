@@ -4,7 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Conditions, Driver, Features, Labels, Name, Node, Reason, Resources, StorageNode, Timestamp, is_default, lenient,
+    Conditions, Driver, Features, FenceNote, Fencer, Labels, Name, Node, PowerOff, Promise, Reason, Resources,
+    StorageNode, SwitchCheck, Timestamp, WatchdogCheck, WatchdogOrder, is_default, lenient,
 };
 
 /// A machine. It appears when its agent joins.
@@ -40,6 +41,24 @@ pub struct NodeStatus {
     /// Since when the node has been silent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub silent_since: Option<Timestamp>,
+    /// Differs after every restart of the machine.
+    #[serde(skip_serializing_if = "is_default")]
+    pub boot: Name,
+    /// Who has fenced the node, when, and which boot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fence: Option<Box<FenceNote>>,
+    /// Present while Berth tries to switch the machine off.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub power_off: Option<Box<PowerOff>>,
+    /// What the last check of the machine's power switch has found.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub switch: Option<Box<SwitchCheck>>,
+    /// What the leader asks of the machine's watchdog.
+    #[serde(skip_serializing_if = "is_default")]
+    pub watchdog: WatchdogOrder,
+    /// Present while the node has confirmed that its watchdog is armed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub armed: Option<Promise>,
     /// The node plugins that have answered here.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub plugins: Vec<NodePlugin>,
@@ -63,6 +82,9 @@ pub struct Machine {
     /// The agent has begun to stop its tasks because the machine is going down. That is no proof that they have stopped.
     #[serde(skip_serializing_if = "is_default")]
     pub shutting_down: bool,
+    /// What the agent has found of the watchdog device that a FencePolicy names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub watchdog_check: Option<Box<WatchdogCheck>>,
     /// From the agent's `--label` flags. They are copied to `metadata.labels`.
     #[serde(skip_serializing_if = "is_default")]
     pub agent_labels: Labels,
@@ -142,6 +164,15 @@ impl Node {
     /// Deleting a Node drains it first.
     pub fn is_draining(&self) -> bool {
         self.spec.drain || self.is_deleting()
+    }
+
+    /// Whether Berth has set the fence, and so will lift it.
+    pub fn is_fenced_by_policy(&self) -> bool {
+        self.spec.fenced && self.status.fence.as_ref().is_some_and(|fence| fence.by != Fencer::Person)
+    }
+
+    pub fn is_fenced_by_person(&self) -> bool {
+        self.spec.fenced && !self.is_fenced_by_policy()
     }
 
     pub fn is_lost(&self) -> bool {

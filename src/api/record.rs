@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     API_VERSION, AllocationSpec, AllocationStatus, AttachmentSpec, AttachmentStatus, Attempts, BackupSpec,
-    BackupStatus, ConditionType, Conditions, EpochSpec, EventSpec, JobSpec, JobStatus, JobVersionSpec, Key, Metadata,
-    Name, NodeSpec, NodeStatus, PluginSpec, PluginStatus, Ref, RepositorySpec, RepositoryStatus, SecretSpec,
-    SnapshotSpec, SnapshotStatus, Timestamp, TokenSpec, TransferSpec, TransferStatus, Uid, VolumeSpec, VolumeStatus,
-    is_default, shown_by_name,
+    BackupStatus, ConditionType, Conditions, EpochSpec, EventSpec, FencePolicySpec, FencePolicyStatus, JobSpec,
+    JobStatus, JobVersionSpec, Key, Metadata, Name, NodeSpec, NodeStatus, PluginSpec, PluginStatus, Ref,
+    RepositorySpec, RepositoryStatus, SecretSpec, SnapshotSpec, SnapshotStatus, Timestamp, TokenSpec, TransferSpec,
+    TransferStatus, Uid, VolumeSpec, VolumeStatus, is_default, shown_by_name,
 };
 
 /// A kind's `spec`, which stands for the kind in generic code.
@@ -136,7 +136,8 @@ statuses!(
     NodeStatus,
     TransferStatus,
     BackupStatus,
-    RepositoryStatus
+    RepositoryStatus,
+    FencePolicyStatus
 );
 
 macro_rules! kinds {
@@ -249,6 +250,7 @@ kinds! {
     Transfer(TransferSpec, TransferStatus) "transfer" "transfers" namespaced: true;
     Backup(BackupSpec, BackupStatus) "backup" "backups" namespaced: true;
     Repository(RepositorySpec, RepositoryStatus) "repository" "repositories" namespaced: false;
+    FencePolicy(FencePolicySpec, FencePolicyStatus) "fencepolicy" "fencepolicies" namespaced: false;
 }
 
 shown_by_name!(Kind);

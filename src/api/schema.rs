@@ -7,13 +7,13 @@ use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
 
 use super::{
-    API_VERSION, AllocationSpec, AttachmentSpec, BackupSpec, EpochSpec, EventSpec, GROUP, JobSpec, JobVersionSpec,
-    Kind, Metadata, NodeSpec, PluginSpec, PullPolicy, RepositorySpec, SecretSpec, SnapshotSpec, Spec, TokenSpec,
-    TransferSpec, VolumeSpec,
+    API_VERSION, AllocationSpec, AttachmentSpec, BackupSpec, EpochSpec, EventSpec, FencePolicySpec, GROUP, JobSpec,
+    JobVersionSpec, Kind, Metadata, NodeSpec, PluginSpec, PullPolicy, RepositorySpec, SecretSpec, SnapshotSpec, Spec,
+    TokenSpec, TransferSpec, VolumeSpec,
 };
 
 /// The kinds that people write manifests for.
-pub const WRITTEN: [Kind; 9] = [
+pub const WRITTEN: [Kind; 10] = [
     Kind::Job,
     Kind::Plugin,
     Kind::Volume,
@@ -23,6 +23,7 @@ pub const WRITTEN: [Kind; 9] = [
     Kind::Repository,
     Kind::Secret,
     Kind::Node,
+    Kind::FencePolicy,
 ];
 
 /// A whole record of `kind`. Everything is inline, and each node has at most one `type`, as kubectl needs.
@@ -44,6 +45,7 @@ pub fn of(kind: Kind) -> &'static Value {
         Kind::Transfer => record::<TransferSpec>(),
         Kind::Backup => record::<BackupSpec>(),
         Kind::Repository => record::<RepositorySpec>(),
+        Kind::FencePolicy => record::<FencePolicySpec>(),
     })
 }
 

@@ -7,8 +7,8 @@ use clap::Parser;
 use tracing::Level;
 
 use super::commands::{
-    abandon, about, agent, apply, backup, check, controller, cp, create, delete, describe, dev, diff, drain, events,
-    exec, get, jobs, logs, nodes, store, token, transfer, ui, undelete, wait, why,
+    abandon, about, agent, apply, backup, check, controller, cp, create, delete, describe, dev, diff, disarm, drain,
+    events, exec, get, jobs, logs, nodes, store, token, transfer, ui, undelete, wait, why,
 };
 use super::connect;
 use super::terminal::{exit, logging};
@@ -59,6 +59,10 @@ enum Command {
     /// Let a fenced node take work again
     #[command(after_help = "Examples:\n  berth unfence node-2")]
     Unfence(nodes::Nodes),
+    Disarm(disarm::Disarm),
+    /// Let FencePolicies fence nodes again, after `berth disarm`
+    #[command(after_help = "Examples:\n  berth arm")]
+    Arm(disarm::Policies),
     Abandon(abandon::Options),
     Controller(controller::Options),
     Token(token::Options),
@@ -104,6 +108,8 @@ impl Command {
             Self::Uncordon(options) => nodes::uncordon(options).await,
             Self::Fence(options) => nodes::fence(options).await,
             Self::Unfence(options) => nodes::unfence(options).await,
+            Self::Disarm(options) => disarm::disarm(options).await,
+            Self::Arm(options) => disarm::arm(options).await,
             Self::Abandon(options) => abandon::run(options).await,
             Self::Controller(options) => controller::run(options).await,
             Self::Token(options) => token::run(options).await,

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::api::{CallError, ControllerCall, Down, Key, Kind, Name, Orders, Reply};
+use crate::api::{CallError, ControllerCall, Down, Key, Kind, Name, Orders, Reply, Up};
 use crate::reconcile::{self, Audience, Facts, Item};
 use crate::view::View;
 
@@ -27,6 +27,8 @@ struct Outbox {
     stale: BTreeSet<Item>,
     calls: Vec<Down>,
     answers: BTreeMap<u64, oneshot::Sender<Answer>>,
+    /// Those who wait for an answer about a fence agent.
+    questions: BTreeMap<u64, oneshot::Sender<Up>>,
     follows: BTreeSet<Key>,
     has_mail: Arc<Notify>,
     _ends_the_session: DropGuard,
@@ -70,6 +72,7 @@ impl Links {
             stale: BTreeSet::new(),
             calls: Vec::new(),
             answers: BTreeMap::new(),
+            questions: BTreeMap::new(),
             follows: BTreeSet::new(),
             has_mail: ticket.has_mail.clone(),
             _ends_the_session: ticket.closed.clone().drop_guard(),
@@ -131,6 +134,24 @@ impl Links {
     pub fn answer(&mut self, node: &Name, id: u64, answer: Answer) {
         if let Some(caller) = self.by_node.get_mut(node).and_then(|link| link.answers.remove(&id)) {
             let _ = caller.send(answer);
+        }
+    }
+
+    /// As [`Self::call`], for a message that carries its own deadline or needs none.
+    pub fn ask(&mut self, node: &Name, question: impl FnOnce(u64) -> Down) -> Option<oneshot::Receiver<Up>> {
+        let link = self.by_node.get_mut(node)?;
+        self.last_id += 1;
+        let (sender, answer) = oneshot::channel();
+        link.questions.retain(|_, asker| !asker.is_closed());
+        link.questions.insert(self.last_id, sender);
+        link.calls.push(question(self.last_id));
+        link.has_mail.notify_one();
+        Some(answer)
+    }
+
+    pub fn reply(&mut self, node: &Name, id: u64, answer: Up) {
+        if let Some(asker) = self.by_node.get_mut(node).and_then(|link| link.questions.remove(&id)) {
+            let _ = asker.send(answer);
         }
     }
 

@@ -7,12 +7,14 @@ mod agenda;
 mod call_limits;
 mod calls;
 mod event_budget;
+mod leases;
 mod links;
 mod liveness;
 mod session;
 mod state;
 mod steps;
 mod sweep;
+mod switches;
 mod term;
 
 use std::sync::Arc;

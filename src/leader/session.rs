@@ -4,11 +4,13 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::{BoxFuture, OptionFuture};
 use tokio::sync::mpsc;
 
+use super::leases;
 use super::links::Ticket;
 use super::state::{Leader, State};
-use crate::api::{Down, Feature, Features, Hello, Key, Kind, Name, Object, Ref, Span, Txn, Up};
+use crate::api::{Down, Feature, Features, Hello, Key, Kind, Name, Object, Ref, Renewal, Span, Txn, Up};
 use crate::link::Arrival;
 use crate::reconcile::{self, Journal, Notice, Recognition, Refusal, Verdict, Wakes};
 use crate::store::Outcome;
@@ -177,6 +179,8 @@ async fn exchange_messages(
     let heartbeat = Span(Duration::from_millis(u64::try_from(millis).ok()?));
     down.send(Down::Welcome { term: leader.term, heartbeat, features: Features::ours() }).await.ok()?;
     let mut is_first = true;
+    // One renewal at a time waits for the store, while the link goes on. Others are dropped, and the agent asks again.
+    let mut renewing: Option<BoxFuture<Option<Renewal>>> = None;
     loop {
         tokio::select! {
                     biased;
@@ -190,7 +194,13 @@ async fn exchange_messages(
                             down.send(message).await.ok()?;
                         }
                     }
-                    message = up.recv() => match message? {
+                    Some(granted) = OptionFuture::from(renewing.as_mut()) => {
+                renewing = None;
+                if let Some(renewal) = granted {
+                    down.send(Down::Renewed(renewal)).await.ok()?;
+                }
+            }
+            message = up.recv() => match message? {
                         // Only the first message on a link can end a fault, and the others need not wake the leader's loop.
         Up::Heartbeat => {
         if std::mem::replace(&mut is_first, false) {
@@ -200,7 +210,11 @@ async fn exchange_messages(
         }
                             down.send(Down::Heartbeat).await.ok()?;
                         }
-                        message => leader.update(|view, state| {
+                        Up::Renew(renewal) => {
+                    note_heard(&mut leader.state(), node, ticket.id)?;
+                    renewing.get_or_insert_with(|| Box::pin(leases::renew(leader, node, ticket.id, renewal)));
+                }
+                message => leader.update(|view, state| {
                             hear(view, state, node, ticket.id).map(|()| take_in(view, state, node, message))
                         })?,
                     },
@@ -233,7 +247,8 @@ fn hear(view: &View, state: &mut State, node: &Name, link: u64) -> Option<()> {
 fn take_in(view: &View, state: &mut State, node: &Name, message: Up) {
     let own_allocation = |key: &Key| view.allocations.get(key).filter(|allocation| allocation.spec.node == *node);
     match message {
-        Up::Heartbeat => {}
+        Up::Heartbeat | Up::Renew(_) => {}
+        Up::Clock { id, .. } | Up::Switched { id, .. } => state.links.reply(node, id, message),
         Up::Machine(machine) => {
             state.facts.nodes.entry(node.clone()).and_modify(|presence| presence.machine = Some(*machine));
             state.reachability_changed(view, node);

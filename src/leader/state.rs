@@ -17,7 +17,7 @@ use super::sweep::Sweep;
 use crate::api::{Change, Name, Node, Object, Ref, Revision, Term};
 use crate::cache::Cluster;
 use crate::reconcile::{Facts, Notice, Presence, Topic, Wakes};
-use crate::store::Fence;
+use crate::store::{Fence, Guard, Outcome, Txn};
 use crate::view::{View, global};
 
 pub struct Leader {
@@ -71,6 +71,12 @@ impl Leader {
         state
     }
 
+    /// Asks the store, and writes nothing. If this is true, any later leader is elected after the call began.
+    pub async fn still_leads(&self) -> bool {
+        let question = Txn { guards: vec![Guard::Leader(self.fence)], writes: Vec::new() };
+        matches!(self.cluster.store().commit(question).await, Ok(Outcome::Committed(_)))
+    }
+
     /// Changes the state, and wakes the leader's loop.
     pub fn update<T>(&self, change: impl FnOnce(&View, &mut State) -> T) -> T {
         let result = change(&self.cluster.view(), &mut self.state());
@@ -96,6 +102,7 @@ impl State {
             }
             (Some(Object::Node(node)), None) => {
                 facts.nodes.remove(node.name());
+                facts.switches.forget(node.name());
                 self.links.close(node.name());
             }
             (Some(Object::Allocation(allocation)), None) => drop(facts.allocations.remove(&allocation.id())),

@@ -6,13 +6,13 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use super::calls;
 use super::state::{Leader, State};
 use super::sweep::SweepSettings;
+use super::{calls, switches};
 use crate::api::{Allocation, Kind, Object, Ref, Timestamp, Txn, Write};
 use crate::cache::Next;
 use crate::metrics;
-use crate::reconcile::{self, Call, Step, Topic, Wakes};
+use crate::reconcile::{self, Call, Step, SwitchCall, Topic, Wakes};
 use crate::store::{Outcome, StoreError};
 use crate::view::View;
 
@@ -78,6 +78,7 @@ struct Work {
     subject: Ref,
     txn: Txn,
     call: Option<Call>,
+    switch: Option<Box<SwitchCall>>,
     /// Allocations that count as placed until the transaction has ended.
     assumed: Vec<Arc<Allocation>>,
     /// The step has taken in the outcome of a call, so the outcome can be forgotten once the step is stored.
@@ -88,7 +89,7 @@ struct Work {
 /// Registers the step's subscriptions and reservations. This must happen before the view advances, so that no wake-up
 /// and no reservation is missed.
 fn begin(view: &View, state: &mut State, subject: Ref, step: Step, now: Timestamp) -> Option<Work> {
-    let Step { mut txn, mut notices, call, topics, wake_at, rest } = step;
+    let Step { mut txn, mut notices, call, switch, topics, wake_at, rest } = step;
     state.agenda.subscribe(view, &subject, topics);
     let next = Next {
         at: wake_at.map(|time| Instant::now() + time.since(now)),
@@ -104,7 +105,7 @@ fn begin(view: &View, state: &mut State, subject: Ref, step: Step, now: Timestam
     }
 
     let has_outcome = state.facts.calls.get(&subject).is_some_and(|call| call.result.is_some());
-    if txn.is_empty() && call.is_none() {
+    if txn.is_empty() && call.is_none() && switch.is_none() {
         if has_outcome {
             state.facts.calls.remove(&subject);
         }
@@ -116,8 +117,11 @@ fn begin(view: &View, state: &mut State, subject: Ref, step: Step, now: Timestam
     if let Some(call) = &call {
         calls::reserve(state, &subject, call);
     }
+    if let Some(switch) = &switch {
+        state.facts.switches.begin(switch);
+    }
     state.commits_in_flight += 1;
-    Some(Work { subject, txn, call, assumed, has_outcome, next })
+    Some(Work { subject, txn, call, switch, assumed, has_outcome, next })
 }
 
 fn new_allocation(write: &Write) -> Option<&Arc<Allocation>> {
@@ -129,7 +133,7 @@ fn new_allocation(write: &Write) -> Option<&Arc<Allocation>> {
 
 impl Work {
     async fn carry_out(self, leader: Arc<Leader>) {
-        let Self { subject, txn, call, assumed, has_outcome, mut next } = self;
+        let Self { subject, txn, call, switch, assumed, has_outcome, mut next } = self;
         let outcome = if txn.is_empty() {
             Ok(Outcome::Committed(0))
         } else {
@@ -157,6 +161,9 @@ impl Work {
                 if let Some(call) = &call {
                     calls::release(state, &subject, call);
                 }
+                if let Some(switch) = &switch {
+                    state.facts.switches.release(switch);
+                }
                 if !assumed.is_empty() {
                     state.agenda.publish(Topic::Capacity);
                 }
@@ -172,6 +179,9 @@ impl Work {
         leader.nudge.notify_one();
         if let Some(call) = call {
             calls::make(&leader, subject, call).await;
+        }
+        if let Some(switch) = switch.filter(|_| is_stored) {
+            switches::make(&leader, *switch).await;
         }
     }
 }

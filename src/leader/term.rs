@@ -25,6 +25,7 @@ fn follow(leader: &Arc<Leader>) -> Observation {
         let store = leader.cluster.store();
         let records = store.max_operations().saturating_sub(2).min(MOST_RECORDS_PER_TXN);
         state.facts.term = leader.term;
+        state.facts.node_timeout = leader.node_timeout;
         state.facts.txn_limit = TxnLimit(Cost { records, bytes: store.max_bytes() });
         for object in [Kind::Node, Kind::Allocation].into_iter().flat_map(|kind| view.list(kind, None, None)) {
             state.remember(&Change { old: None, new: Some(object) });

@@ -259,7 +259,8 @@ async fn receive(
     }
 }
 
-fn address_of(server: &str) -> Result<String, DialError> {
+/// The `host:port` of a controller that is given as a URL.
+pub fn address_of(server: &str) -> Result<String, DialError> {
     let plain = |uri: &Uri| matches!(uri.scheme_str(), None | Some("https")) && matches!(uri.path(), "" | "/");
     let uri = server.parse().ok().filter(plain);
     let address = uri.as_ref().and_then(Uri::authority).and_then(|authority| match authority.port_u16() {

@@ -77,6 +77,7 @@ fn readable_orders(orders: &Value) -> Orders {
         complete: orders["complete"] == true && allocations.are_all_named && volumes.are_all_named,
         complete_without_storage: orders["complete_without_storage"] == true && allocations.are_all_named,
         labels: read(&orders["labels"]),
+        watchdog: read(&orders["watchdog"]),
         allocations: allocations.readable,
         volumes: volumes.readable,
         endpoints: items(&orders["endpoints"]).iter().filter_map(read).collect(),

@@ -16,7 +16,7 @@ mod wire;
 
 use async_trait::async_trait;
 pub use desk::{PASS_VARIABLE, Pass};
-pub use dialer::TlsDialer;
+pub use dialer::{TlsDialer, address_of};
 pub use hub::{Hub, TunnelError};
 pub use line::Line;
 use tokio::sync::mpsc;

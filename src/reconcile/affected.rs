@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::events::{EVENTS_KEPT, EVENTS_SLACK};
 use super::{Topic, reach};
 use crate::api::{
-    Allocation, AllocationPhase, Attachment, AttachmentSpec, BackupSpec, Change, Epoch, JOB_LABEL, Job, JobSpec, Key,
-    Kind, Name, Node, NodeSpec, Object, Plugin, Record, Ref, RepositorySpec, SCHEDULE_LABEL, Snapshot, SnapshotSpec,
-    Spec, Topology, Volume, VolumeSpec, plugin_of, reaches,
+    Allocation, AllocationPhase, Attachment, AttachmentSpec, BackupSpec, Change, ConditionType, Epoch, FencePolicy,
+    JOB_LABEL, Job, JobSpec, Key, Kind, Name, Node, NodeSpec, Object, Plugin, Record, Ref, RepositorySpec,
+    SCHEDULE_LABEL, Snapshot, SnapshotSpec, Spec, Topology, Volume, VolumeSpec, plugin_of, reaches,
 };
 use crate::view::{View, global, segment_key, storage_node_key, uid_key};
 
@@ -89,9 +89,18 @@ pub fn affected(view: &View, change: &Change, wakes: &mut impl Wakes) {
             let repositories = change.sides().filter_map(RepositorySpec::find_in);
             repositories.for_each(|repository| wakes.plan(Ref::new(Kind::Secret, &repository.secret())));
         }
+        Object::FencePolicy(_) if change.alters(|policy: &FencePolicy| (&policy.spec, policy.is_deleting())) => {
+            fencing(view, wakes)
+        }
+        Object::Secret(secret) if !view.fence_policies_using_secret(&secret.key()).is_empty() => fencing(view, wakes),
         Object::Epoch(_) if change.alters(|epoch: &Epoch| epoch.spec.recovering) => everything(view, wakes),
         _ => {}
     }
+}
+
+fn fencing(view: &View, wakes: &mut impl Wakes) {
+    view.nodes.iter().for_each(|node| wakes.plan(node.reference()));
+    view.fence_policies.iter().for_each(|policy| wakes.plan(policy.reference()));
 }
 
 fn plugin(name: &Name) -> Ref {
@@ -119,6 +128,12 @@ fn volume(view: &View, change: &Change, volume: &Volume, wakes: &mut impl Wakes)
 fn attachment(view: &View, change: &Change, attachment: &Attachment, wakes: &mut impl Wakes) {
     if change.old.is_none() || change.new.is_none() {
         plan_if_draining(view, &attachment.spec.node, wakes);
+        if view.count(Kind::FencePolicy) > 0 {
+            wakes.plan(Ref::new(Kind::Node, &global(&attachment.spec.node)));
+        }
+        let jobs = view.allocations_using_volume(&attachment.volume_key()).iter().map(|user| job_of(user));
+        jobs.filter(|job| view.jobs.get(&job.key()).is_some_and(|job| job.spec.start_offline))
+            .for_each(|job| wakes.plan(job));
         wakes.publish(Topic::Holdings(attachment.spec.plugin.clone()));
     }
     if change.new.is_none() {
@@ -281,12 +296,15 @@ fn plan_instances_with_same_id(view: &View, instance: &Allocation, wakes: &mut i
 }
 
 fn node(view: &View, change: &Change, node: &Node, wakes: &mut impl Wakes) {
+    view.fence_policies.iter().for_each(|policy| wakes.plan(policy.reference()));
     if change.alters(|n: &Node| (n.is_heard(), n.is_draining(), &n.status.plugins)) {
         reach_changed(view, change, wakes);
     }
     let allocations = view.allocations_on_node(&node.key());
     if change.alters(|n: &Node| {
-        (&n.spec, n.is_deleting(), &n.metadata.labels, n.standing(), n.status.mute, &n.status.machine)
+        // The records on a node that is not ready quote its message.
+        let message = n.status.conditions.get(ConditionType::Ready).map(|ready| &ready.message);
+        (&n.spec, n.is_deleting(), &n.metadata.labels, n.standing(), message, n.status.mute, &n.status.machine)
     }) {
         everything_on_node(view, node.name(), wakes);
         if let Some(epoch) = view.epoch().filter(|_| view.is_recovering()) {

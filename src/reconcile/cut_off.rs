@@ -5,15 +5,16 @@ use std::time::Duration;
 use super::draft::Draft;
 use super::liveness::is_off;
 use super::{Facts, Topic, Verdict, moments};
-use crate::api::{Attachment, AttachmentSpec, Kind, Node, OnNodeLoss, Reason, Ref, Wait};
-use crate::view::global;
+use crate::api::{Attachment, AttachmentSpec, Kind, Node, OnNodeLoss, Reason, Ref, Span, Wait};
+use crate::view::{View, global};
 
 /// Succeeds if the node of `attachment` is cut off from the disk, so that the Attachment may be undone without the
 /// node's confirmation.
 ///
 /// There are exactly two ways:
 ///
-/// - An operator has fenced the node, and this leader has found it silent. This assumes that the machine really is off.
+/// - The node is fenced, and this leader has found it silent. `fencing` sets a fence only on proof, while an operator's is
+///   taken on trust.
 /// - The node is lost, it has been silent for `detachAfter`, and the Plugin says `onNodeLoss: Detach`. This assumes
 ///   that the storage refuses the node's writes once the disk is detached, so it holds only where there is an attach
 ///   step.
@@ -21,7 +22,7 @@ use crate::view::global;
 /// A step that acts on the answer must guard the returned Node with [`Draft::rest_on`]. The step then fails if the node
 /// comes back first.
 pub fn check_cut_off<'a>(draft: &mut Draft<'a>, attachment: &Attachment) -> Result<&'a Node, Wait> {
-    let AttachmentSpec { node: name, volume, plugin, attach, .. } = &attachment.spec;
+    let AttachmentSpec { node: name, volume, plugin, .. } = &attachment.spec;
     let wait = |reason, message: String| Err(Wait::new(reason, message).on(Ref::new(Kind::Node, &global(name))));
     let Some(node) = draft.view.node(name) else {
         return wait(Reason::NeverJoined, format!("node {name} has no record, and may still have the volume mounted"));
@@ -33,13 +34,10 @@ pub fn check_cut_off<'a>(draft: &mut Draft<'a>, attachment: &Attachment) -> Resu
         return wait(Reason::WaitingForUnmount, format!("node {name} has not unmounted the volume yet"));
     };
     draft.watch(Topic::Record(Ref::new(Kind::Plugin, &global(plugin))));
-    let detach_after = match draft.view.plugin(plugin) {
-        Some(plugin) if *attach && plugin.spec.on_node_loss == OnNodeLoss::Detach => plugin.spec.detach_after,
-        _ => {
-            let message =
-                format!("node {name} is lost and may still write to volume {volume}; it must return or be fenced");
-            return wait(Reason::NodeLost, message);
-        }
+    let Some(detach_after) = detach_after(draft.view, attachment) else {
+        let message =
+            format!("node {name} is lost and may still write to volume {volume}; it must return or be fenced");
+        return wait(Reason::NodeLost, message);
     };
     if silence >= detach_after.0 {
         return Ok(node);
@@ -47,6 +45,12 @@ pub fn check_cut_off<'a>(draft: &mut Draft<'a>, attachment: &Attachment) -> Resu
     moments::wake_after(draft, detach_after.0 - silence);
     let message = format!("node {name} is lost; volume {volume} is taken from it after {detach_after} of silence");
     wait(Reason::NodeLost, message)
+}
+
+/// After how much silence the volume is taken from its node without a fence, if it ever is.
+pub fn detach_after(view: &View, attachment: &Attachment) -> Option<Span> {
+    let plugin = view.plugin(&attachment.spec.plugin)?;
+    (attachment.spec.attach && plugin.spec.on_node_loss == OnNodeLoss::Detach).then_some(plugin.spec.detach_after)
 }
 
 /// How long the node has been silent, if both this leader and the stored record say that it is lost.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::budget::{Budget, Cost};
-use super::{Call, Facts, Notice};
+use super::{Call, Facts, Notice, SwitchCall};
 use crate::api::{
     ConditionType, EventType, FINALIZER, Key, Name, Object, Reason, Record, Ref, Spec, Status, Timestamp, Txn, Uid,
     Wait, digest,
@@ -21,6 +21,8 @@ pub struct Step {
     pub txn: Txn,
     pub notices: Vec<Notice>,
     pub call: Option<Call>,
+    /// A run of a fence agent. Like a call, it follows only if the transaction commits.
+    pub switch: Option<Box<SwitchCall>>,
     /// Plan again when one of these changes.
     pub topics: Vec<Topic>,
     /// Plan again at this time, even if nothing changes.
@@ -32,7 +34,7 @@ pub struct Step {
 impl Step {
     /// It stores nothing and calls nothing, as every step of a settled cluster does.
     pub fn is_idle(&self) -> bool {
-        self.txn.is_empty() && self.notices.is_empty() && self.call.is_none()
+        self.txn.is_empty() && self.notices.is_empty() && self.call.is_none() && self.switch.is_none()
     }
 }
 
@@ -247,6 +249,14 @@ impl<'a> Draft<'a> {
     /// The call that this step makes, if one has been planned.
     pub fn call(&self) -> Option<&Call> {
         self.step.call.as_ref()
+    }
+
+    pub fn has_switch(&self) -> bool {
+        self.step.switch.is_some()
+    }
+
+    pub(super) fn set_switch(&mut self, call: SwitchCall) {
+        self.step.switch = Some(call.into());
     }
 
     /// For `call::attempt`, which has noted the intent.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 
 use super::pools::Pools;
-use super::{Call, Loads, Moments, Presence, TxnLimit};
+use super::{Call, Loads, Moments, Presence, Switches, TxnLimit};
 use crate::api::{
     AllocationId, AllocationReport, AttachmentId, CallError, Key, Method, Name, Ref, Reply, Revision, StorageNodeId,
     Term, VolumeReport,
@@ -17,6 +17,8 @@ pub struct Facts {
     pub uptime: Duration,
     /// The term that `uptime` belongs to. The uptimes of different terms cannot be compared.
     pub term: Term,
+    /// How long a node may be silent before it is lost.
+    pub node_timeout: Duration,
     pub txn_limit: TxnLimit,
     /// How many records wait for their turn, for the store or for a call slot.
     pub backlog: usize,
@@ -31,6 +33,7 @@ pub struct Facts {
     pub loads: Loads,
     pub moments: Moments,
     pub pools: Pools,
+    pub switches: Switches,
     /// The call of each planned record, which has at most one. An Attachment's call is listed under its Volume.
     pub calls: HashMap<Ref, CallState>,
     /// The call slots of each plugin.

@@ -29,15 +29,15 @@ fn identity(hello: &Hello) -> Name {
     short_digest(&hello.key, 32)
 }
 
-/// The Node to store when a fenced node that was silent links again. A step that relies on the node's silence is
-/// guarded by the Node's revision, so this write makes that step fail.
-fn on_return(stored: &Node) -> Option<Node> {
-    if !stored.spec.fenced || stored.status.heartbeating {
-        return None;
-    }
+/// The Node to store when its own agent links again, if anything could otherwise rest on what is no longer true.
+fn on_return(view: &View, stored: &Node, hello: &Hello) -> Option<Node> {
     let mut node = stored.clone();
-    node.status.heartbeating = true;
-    Some(node)
+    // A step that relies on the node's silence is guarded by the Node's revision, so this write makes that step fail.
+    node.status.heartbeating |=
+        stored.spec.fenced || stored.status.armed.is_some() || view.count(Kind::FencePolicy) > 0;
+    // The agent may have lost its journal, or the record may come from a backup.
+    node.status.armed.take_if(|promise| Some(*promise) != hello.promise);
+    (node != *stored).then_some(node)
 }
 
 /// The Node to store before the agent is welcomed, if any. `recognition` is present if the agent has the Node's key.
@@ -50,9 +50,17 @@ pub fn admit(
     uid: Uid,
 ) -> Result<Option<Node>, Refusal> {
     let name = &hello.node;
-    let is_fenced = view.node(name).is_some_and(|node| node.spec.fenced);
+    // Berth's own fence says that the machine does not write, and not that it has given up its name.
+    let is_fenced = view.node(name).is_some_and(|node| node.is_fenced_by_person());
+    let intent = view.node(name).and_then(|node| node.status.power_off.as_ref());
+    if intent.is_some_and(|intent| intent.may_land.is_some()) {
+        return Err(format!(
+            "node {name} was lost, and an order to switch it off may still land; it is let in once none can"
+        )
+        .into());
+    }
     match recognition {
-        Some(Recognition::Owner) => Ok(view.node(name).and_then(|node| on_return(node))),
+        Some(Recognition::Owner) => Ok(view.node(name).and_then(|node| on_return(view, node, hello))),
         Some(Recognition::Moved) => Ok(view.node(name).map(|stored| {
             let mut node = Node::clone(stored);
             node.status.refused_copies.clear();
@@ -92,7 +100,7 @@ fn take_name(view: &View, hello: &Hello, invited: bool, now: Timestamp, uid: Uid
             node
         }
         Some(node) if node.status.identity.is_empty() => Node::clone(node),
-        Some(node) if !node.spec.fenced => {
+        Some(node) if !node.is_fenced_by_person() => {
             return Err(format!(
                 "the name {name} belongs to another agent's data folder; choose another --name, \
                  or, if that machine is off for good, run `berth fence {name}`"
@@ -115,6 +123,9 @@ fn take_name(view: &View, hello: &Hello, invited: bool, now: Timestamp, uid: Uid
         }
     };
     node.status.identity = identity(hello);
+    node.status.boot = hello.boot.clone();
+    node.status.fence = None;
+    node.status.armed = None;
     node.status.refused_copies.clear();
     node.status.machine.place = Name::default();
     take_machine(&mut node, &hello.machine);

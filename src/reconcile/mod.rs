@@ -16,6 +16,7 @@ mod deadline;
 mod draft;
 mod events;
 mod facts;
+mod fencing;
 mod halt;
 mod identity;
 #[cfg(test)]
@@ -56,6 +57,7 @@ use draft::Draft;
 pub use draft::{Step, Topic};
 pub use events::Notice;
 pub use facts::{CallSlots, CallState, Facts, Sighting};
+pub use fencing::{Purpose, SwitchCall, Switches};
 pub use join::{Refusal, admit, node_with_key};
 pub use liveness::{Journal, Presence, Verdict, judge};
 pub use loads::Loads;
@@ -74,6 +76,9 @@ pub fn plan(view: &View, facts: &Facts, subject: &Ref, now: Timestamp, seed: Uid
         (Kind::Event, _) => events::trim(&mut draft),
         (_, Some(Object::Epoch(epoch))) => recovery::plan(&mut draft, &epoch),
         (_, Some(Object::Node(node))) => node::plan(&mut draft, &node),
+        (_, Some(Object::FencePolicy(policy))) if !is_orphan(view, &Object::FencePolicy(policy.clone())) => {
+            fencing::policy::plan(&mut draft, &policy)
+        }
         (_, object) if view.is_recovering() && !object.as_ref().is_some_and(|it| recovery::leaves_alone(view, it)) => {
             recovery_status::plan(&mut draft, object);
         }

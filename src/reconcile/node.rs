@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::draft::{Draft, release};
 use super::liveness::is_off;
-use super::{Presence, Verdict, clones};
+use super::{Presence, Verdict, clones, fencing};
 use crate::api::{
     ConditionStatus, ConditionType, Machine, NODE_LABEL, Name, Node, NodePlugin, Reason, Standing, Timestamp, Wait,
     check_label,
@@ -18,7 +18,14 @@ pub fn plan(draft: &mut Draft, stored: &Node) {
         take_machine(&mut node, machine);
     }
     label_with_name(&mut node);
-    let verdict = liveness(draft, &mut node, presence);
+    if let Some(presence) = presence.filter(|presence| presence.machine.is_some()) {
+        node.status.boot = presence.boot.clone();
+    }
+    let news = fencing::plan(draft, stored, &mut node);
+    let verdict = liveness(draft, &mut node, presence).map_err(|mut wait| {
+        wait.message.extend(news.map(|news| format!("; {news}")));
+        wait
+    });
     node.status.plugins = plugins(draft, stored);
     draft.set_ready(&mut node, verdict);
     clones::report(draft, &mut node, presence);
@@ -96,7 +103,10 @@ fn liveness(draft: &Draft, node: &mut Node, presence: Option<&Presence>) -> Resu
             "node {name} is fenced but has not been found silent, so each volume stays until the node has \
              stopped its tasks and unmounted it"
         ),
-        Standing::Fenced => format!("node {name} is fenced"),
+        Standing::Fenced => match node.status.fence.as_ref().filter(|_| node.is_fenced_by_policy()) {
+            Some(fence) => format!("node {name} is fenced {}", fence.how()),
+            None => format!("node {name} is fenced"),
+        },
     };
     Err(Wait::new(standing.stored_as(), message))
 }

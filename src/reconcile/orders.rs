@@ -2,8 +2,8 @@
 
 use super::facts::Facts;
 use crate::api::{
-    Allocation, AllocationId, AllocationOrder, Attachment, AttachmentId, Change, CsiPlugin, Endpoint, Epoch, Key,
-    Labels, Name, Node, Object, Orders, Plugin, Secret, SecretData, Task, Volume, VolumeOrder,
+    Allocation, AllocationId, AllocationOrder, Attachment, AttachmentId, Change, CsiPlugin, Endpoint, Epoch, Job, Key,
+    Labels, Name, Node, Object, Orders, Plugin, Secret, SecretData, Task, Volume, VolumeOrder, WatchdogOrder,
 };
 use crate::view::{View, global};
 
@@ -13,6 +13,7 @@ pub enum Item {
     Allocation(Key, AllocationId),
     Volume(Key, AttachmentId),
     Labels,
+    Watchdog,
     Endpoints(Key),
     /// Every allocation and volume on the node, and its labels.
     Everything,
@@ -21,6 +22,7 @@ pub enum Item {
 pub fn orders(view: &View, facts: &Facts, node: &Name, items: impl IntoIterator<Item = Item>) -> Orders {
     let mut orders = Orders::default();
     let labels = || view.node(node).map(|node| Labels::clone(&node.metadata.labels));
+    let watchdog = || view.node(node).map(|node| node.status.watchdog.clone());
     // During recovery a node is sent no volume, and only the allocations that it has or that are free of storage. That
     // lets it report on them, and starts nothing that could harm a disk.
     let journal = facts.nodes.get(node).and_then(|presence| presence.journal.as_ref());
@@ -44,9 +46,11 @@ pub fn orders(view: &View, facts: &Facts, node: &Name, items: impl IntoIterator<
                 orders.volumes.push((uid, attachment.map(|attachment| volume_order(view, attachment))));
             }
             Item::Labels => orders.labels = labels(),
+            Item::Watchdog => orders.watchdog = watchdog(),
             Item::Everything => {
                 let allocations = view.allocations_on_node(&global(node)).iter().filter(|it| may_send(it));
                 orders.labels = labels();
+                orders.watchdog = watchdog().filter(|order| *order != WatchdogOrder::default() || view.is_recovering());
                 orders.allocations = allocations.map(|a| (a.id(), Some(allocation_order(view, a)))).collect();
                 if view.is_recovering() {
                     orders.complete_without_storage = true;
@@ -74,6 +78,7 @@ fn allocation_order(view: &View, allocation: &Allocation) -> AllocationOrder {
         settings.timeouts.create = None;
         Box::new(settings)
     };
+    let job = view.jobs.get(&key.sibling(&allocation.spec.job));
     AllocationOrder {
         spec: allocation.spec.clone(),
         stop: allocation.must_stop(),
@@ -81,6 +86,7 @@ fn allocation_order(view: &View, allocation: &Allocation) -> AllocationOrder {
         plugin: allocation.spec.plugin().map(settings),
         secrets: secrets.collect(),
         pause: allocation.wanted_pause(),
+        start_offline: job.is_some_and(|job| job.spec.start_offline && allocation.metadata.is_owned_by(job.uid())),
         key,
     }
 }
@@ -102,6 +108,7 @@ fn volume_order(view: &View, attachment: &Attachment) -> VolumeOrder {
         spec: attachment.spec.clone(),
         phase: attachment.status.phase,
         claims: if is_fenced { Vec::new() } else { attachment.status.claims.clone() },
+        local: volume.is_some_and(|volume| attachment.is_local(&volume.status.topology)),
         provider: view.plugin(&attachment.spec.plugin).map(|plugin| plugin.status.provider.clone()).unwrap_or_default(),
         context: volume.map(|volume| volume.status.context.clone()).unwrap_or_default(),
         publish_context: attachment.status.publish_context.clone(),
@@ -158,10 +165,20 @@ pub fn stale_orders(view: &View, change: &Change, tell: &mut impl FnMut(Audience
             }
             Object::Volume(volume)
                 if change.alters(|v: &Volume| {
-                    (v.status.growing_to, &v.status.context, &v.spec.owner, &v.spec.mount_flags, v.node_secret())
+                    (
+                        v.status.growing_to,
+                        &v.status.context,
+                        &v.spec.owner,
+                        &v.spec.mount_flags,
+                        v.node_secret(),
+                        &v.status.topology,
+                    )
                 }) =>
             {
                 attachments(view.attachments_of_volume(&volume.key()), tell);
+            }
+            Object::Job(job) if job.spec.start_offline && change.alters(|job: &Job| job.spec.start_offline) => {
+                allocations(view.allocations_of_job(&job.key()), tell);
             }
             Object::Secret(secret) if change.alters(|secret: &Secret| &secret.spec) => {
                 allocations(view.allocations_using_secret(&secret.key()), tell);
@@ -181,6 +198,9 @@ pub fn stale_orders(view: &View, change: &Change, tell: &mut impl FnMut(Audience
             Object::Node(node) => {
                 if change.alters(|node: &Node| &node.metadata.labels) {
                     tell(Audience::Node(node.name()), Item::Labels);
+                }
+                if change.alters(|node: &Node| &node.status.watchdog) {
+                    tell(Audience::Node(node.name()), Item::Watchdog);
                 }
                 if change.alters(|node: &Node| node.spec.fenced) {
                     attachments(view.attachments_on_node(&node.key()), tell);

@@ -1,6 +1,7 @@
 //! An agent in this process.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +19,8 @@ pub const DEFAULT_DNS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127
 
 /// systemd cuts the power 30 minutes into a shutdown, whatever is left.
 const LONGEST_SHUTDOWN: Duration = Duration::from_secs(25 * 60);
+/// Well below the time that systemd gives a unit to stop.
+const LONGEST_PLAIN_STOP: Duration = Duration::from_secs(10);
 
 /// A running agent. Dropping it has the effect of a crash, so the agent's tasks keep running.
 pub struct Running {
@@ -51,7 +54,11 @@ impl Running {
 
     /// Stops the agent alone. Its tasks and mounts stay for the next one to adopt.
     pub async fn leave(self) {
-        self.stop(Shutdown::Leave).await;
+        let mut stopping = pin!(timeout(LONGEST_SHUTDOWN, self.stop(Shutdown::Leave)));
+        // Disarming a watchdog without a leader can take a whole lease.
+        if timeout(LONGEST_PLAIN_STOP, &mut stopping).await.is_err() {
+            systemd::with_more_time(stopping).await.ok();
+        }
     }
 
     async fn stop(self, mode: Shutdown) -> Vec<String> {

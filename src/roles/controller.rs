@@ -6,17 +6,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use futures::future::OptionFuture;
 use tokio::net::TcpSocket;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use super::data_folder;
-use crate::api::{Kind, Span};
-use crate::cache::{self, Clock, Cluster};
+use super::member::{self, Etcd, Member};
+use super::{data_folder, sealing};
+use crate::api::Span;
+use crate::cache::{Clock, Cluster};
 use crate::credentials::Connector;
 use crate::link::Hub;
-use crate::server::access::{self, Authority, CredentialFiles, Gate, Tokens};
-use crate::store::{Key, Location, Sealed};
+use crate::server::access::{self, Authority, Controllers, CredentialFiles, Gate, Tokens};
+use crate::store::{Key, Location};
 use crate::{leader, server};
 
 pub const DEFAULT_NODE_TIMEOUT: Span = Span::seconds(10);
@@ -28,6 +30,8 @@ pub struct Setup {
     /// Holds the kubeconfig and the join token.
     pub data_dir: PathBuf,
     pub location: Location,
+    /// For a controller that runs its own etcd member, which then takes the place of the embedded store.
+    pub member: member::Options,
     /// Encrypts Secrets and the CA's key in the store.
     pub secrets_key: Option<Key>,
     pub listen: SocketAddr,
@@ -48,6 +52,7 @@ pub struct Running {
     /// The tasks that those in `orderly` depend on, which are therefore stopped last.
     background: JoinSet<anyhow::Result<()>>,
     shutdown: CancellationToken,
+    etcd: Option<Etcd>,
     _lock: std::fs::File,
 }
 
@@ -55,9 +60,10 @@ impl Running {
     /// Resolves only if the controller fails. Cancel safe.
     pub async fn wait(&mut self) -> anyhow::Error {
         let ended = tokio::select! {
-            ended = self.orderly.join_next() => ended,
-            ended = self.background.join_next() => ended,
-        };
+                    ended = self.orderly.join_next() => ended,
+                    ended = self.background.join_next() => ended,
+        Some(error) = OptionFuture::from(self.etcd.as_mut().map(Etcd::failure)) => return error,
+                };
         match ended {
             Some(Ok(Err(error))) => error,
             Some(Err(crash)) => crash.into(),
@@ -71,6 +77,7 @@ impl Running {
         let _ = tokio::time::timeout(STOP_TIMEOUT, async { while self.orderly.join_next().await.is_some() {} }).await;
         self.orderly.shutdown().await;
         self.background.shutdown().await;
+        OptionFuture::from(self.etcd.take().map(Etcd::stop)).await;
     }
 }
 
@@ -81,19 +88,56 @@ impl Drop for Running {
 }
 
 /// Returns once the credentials are written and the port is open. It waits for an etcd that is still starting.
-pub async fn start(setup: Setup) -> anyhow::Result<Running> {
-    let Setup { data_dir, location, secrets_key, listen, advertise, other_hosts: mut hosts, node_timeout } = setup;
-    let _lock = data_folder::lock(&data_dir)?;
-    // The port is bound now, so that a busy port fails at once. It listens only once the controller can serve, so that
-    // until then callers are refused and move on rather than hang.
-    let busy = || format!("cannot listen on {listen}; stop what uses that address, or choose another with --listen");
-    let socket = bind(listen).with_context(busy)?;
-    let address = socket.local_addr()?;
-    let (server, advertise) = advertise.map_or_else(|| default_addresses(address), |given| (given.clone(), given));
+pub async fn start(mut setup: Setup) -> anyhow::Result<Running> {
+    let lock = data_folder::lock(&setup.data_dir)?;
+    let port = Port::bind(setup.listen, setup.advertise.clone())?;
+    let place = member::Place { data_dir: &setup.data_dir, listen: port.address, advertise: &port.advertise };
+    let member = match setup.location {
+        Location::Embedded(_) => member::start(&setup.member, &place, setup.secrets_key.as_ref()).await?,
+        Location::Etcd(_) => None,
+    };
+    let Some(Member { mut etcd, connection, upkeep }) = member else { return serve(setup, port, None, lock).await };
+    setup.location = Location::Etcd(connection);
+    let mut running = etcd.during(serve(setup, port, Some(upkeep), lock)).await?;
+    running.etcd = Some(etcd);
+    Ok(running)
+}
 
+/// It is bound at once, so that a busy port fails at once. It listens only once the controller can serve, so that until
+/// then callers are refused and move on rather than hang.
+struct Port {
+    socket: TcpSocket,
+    address: SocketAddr,
+    /// Where the controller is reached from this machine.
+    server: String,
+    /// Where it is reached from others.
+    advertise: String,
+}
+
+impl Port {
+    fn bind(listen: SocketAddr, advertise: Option<String>) -> anyhow::Result<Self> {
+        let socket = bind(listen).with_context(|| busy(listen))?;
+        let address = socket.local_addr()?;
+        let (server, advertise) = advertise.map_or_else(|| default_addresses(address), |given| (given.clone(), given));
+        Ok(Self { socket, address, server, advertise })
+    }
+}
+
+fn busy(listen: SocketAddr) -> String {
+    format!("cannot listen on {listen}; stop what uses that address, or choose another with --listen")
+}
+
+async fn serve(
+    setup: Setup,
+    port: Port,
+    upkeep: Option<member::Upkeep>,
+    _lock: std::fs::File,
+) -> anyhow::Result<Running> {
+    let Setup { data_dir, location, secrets_key, other_hosts: mut hosts, node_timeout, .. } = setup;
+    let Port { socket, address, server, advertise } = port;
     let raw = location.open().await?;
-    let sealed = Sealed::new(raw.clone(), secrets_key, &[access::ACCESS_KEYS, &cache::prefix_of(Kind::Secret)]);
-    access::persist("check the stored secrets", || async { sealed.seal_existing().await.map(Some) }).await?;
+    let key_fingerprint = secrets_key.as_ref().map(Key::fingerprint);
+    let sealed = sealing::open(raw.clone(), secrets_key).await?;
     let authority = Arc::new(Authority::open(&sealed).await?);
     let (cluster, follow) = Cluster::open(Arc::new(sealed), Clock::system()).await?;
     let mut background = JoinSet::new();
@@ -105,11 +149,18 @@ pub async fn start(setup: Setup) -> anyhow::Result<Running> {
     let tokens = Arc::new(Tokens::new(cluster.clone(), authority.clone()));
     let files = Arc::new(CredentialFiles::new(&data_dir, server, tokens.clone(), raw.candidates()));
     let hub = Arc::new(Hub::new(advertise.clone(), raw.candidates()));
+    let members = upkeep.as_ref().map(|upkeep| upkeep.members.clone());
+    let controllers =
+        Controllers { cluster: cluster.clone(), authority: authority.clone(), members, secrets_key: key_fingerprint };
+    if let Some(upkeep) = upkeep {
+        background.spawn(futures::FutureExt::map(upkeep.run(raw.clone(), authority.clone()), Ok));
+    }
     let api = server::router(cluster.clone())
         .merge(server::streams::routes(cluster.clone(), hub.clone(), Connector::new(authority.pin())?))
-        .merge(access::routes(tokens.clone(), files.clone(), raw.clone()));
+        .merge(access::routes(tokens.clone(), files.clone(), raw.clone()))
+        .merge(controllers.routes());
     files.write().await?;
-    let listener = socket.listen(BACKLOG).with_context(busy)?;
+    let listener = socket.listen(BACKLOG).with_context(|| busy(address))?;
 
     let kubeconfig = files.kubeconfig.clone();
     let join_token = files.join_token.clone();
@@ -127,7 +178,7 @@ pub async fn start(setup: Setup) -> anyhow::Result<Running> {
         tokio::join!(hub.announce(), files.keep_current());
         Ok(())
     });
-    Ok(Running { address, kubeconfig, join_token, orderly, background, shutdown, _lock })
+    Ok(Running { address, kubeconfig, join_token, orderly, background, shutdown, etcd: None, _lock })
 }
 
 fn bind(address: SocketAddr) -> std::io::Result<TcpSocket> {

@@ -2,7 +2,7 @@
 
 use std::fs::{DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 
@@ -12,7 +12,11 @@ const STORE_FILE: &str = "store.redb";
 const LOCK_FILE: &str = "controller.lock";
 
 pub fn embedded_store(folder: &Path) -> Location {
-    Location::Embedded(folder.join(STORE_FILE))
+    Location::Embedded(store_file(folder))
+}
+
+pub fn store_file(folder: &Path) -> PathBuf {
+    folder.join(STORE_FILE)
 }
 
 /// Locks the folder for this process until the returned file is dropped. It makes the folder if that is missing.

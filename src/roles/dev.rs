@@ -33,6 +33,7 @@ impl DevCluster {
             data_dir: folder.clone(),
             location: data_folder::embedded_store(&folder),
             secrets_key: None,
+            member: Default::default(),
             listen,
             advertise: None,
             other_hosts: Vec::new(),

@@ -6,5 +6,7 @@ pub mod agent;
 pub mod controller;
 pub mod data_folder;
 pub mod dev;
+pub mod member;
 pub mod restore;
+mod sealing;
 pub mod systemd;

@@ -34,6 +34,8 @@ pub enum Verb {
     BackUp,
     /// Link an agent that the cluster does not know yet.
     Join,
+    /// Add a controller with its etcd member.
+    AddController,
 }
 
 impl Verb {
@@ -77,6 +79,11 @@ pub fn check_api_user(caller: &Caller) -> Result<()> {
 
 fn refusal(caller: &Caller, verb: Verb, target: Target) -> Option<&'static str> {
     match (caller.role, verb) {
+        (Role::Controller, Verb::AddController) => None,
+        (Role::Controller, _) => Some("this token only lets a controller join"),
+        (Role::Admin | Role::ReadOnly | Role::Join, Verb::AddController) => {
+            Some("a controller joins with a token from `berth token create NAME --role controller`")
+        }
         (Role::Join, Verb::Join) => None,
         (Role::Join, _) => Some("a join token only lets an agent join; use a kubeconfig"),
         (Role::Admin | Role::ReadOnly, Verb::Join) => Some("an agent needs a join token"),

@@ -17,7 +17,9 @@ const LISTED: usize = 3;
 /// The most characters of one topology that a cell shows.
 const PLACE_WIDTH: usize = 40;
 /// A record can be Ready while one of these is false.
-const BESIDE_READY: [ConditionType; 5] = [
+const BESIDE_READY: [ConditionType; 7] = [
+    ConditionType::Fenceable,
+    ConditionType::StartsOffline,
     ConditionType::BackedUp,
     ConditionType::Consistent,
     ConditionType::Healthy,
@@ -53,6 +55,7 @@ fn headings(kind: Kind) -> (&'static [&'static str], &'static [&'static str]) {
             &["Added", "Reclaim", "ID", "Message"],
         ),
         Kind::Repository => (&["Name", "URL", "Records", "Status", "Age"], &["Secret", "Message"]),
+        Kind::FencePolicy => (&["Name", "Power", "Watchdog", "Nodes", "Armed", "Status", "Age"], &["Message"]),
         Kind::Secret => (&["Name", "Keys", "Age"], &[]),
         Kind::Node => {
             (&["Name", "Status", "Address", "Plugins", "Age"], &["CPU", "Memory", "Drivers", "Version", "Message"])
@@ -173,6 +176,11 @@ pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
         }
         Object::Repository(it) => {
             row![name, &it.spec.url, ago(it.status.last_records_time), state, age, it.secret(), message]
+        }
+        Object::FencePolicy(it) => {
+            let power = optional(it.spec.power.as_ref().and_then(|power| power.command.last()));
+            let watchdog = optional(it.spec.watchdog.as_ref().map(|watchdog| watchdog.lease));
+            row![name, power, watchdog, it.status.nodes, it.status.armed, state, age, message]
         }
         Object::Secret(secret) => row![name, list(secret.spec.data.keys()), age],
         Object::Node(node) => {

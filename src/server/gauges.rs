@@ -17,7 +17,8 @@ use crate::cache::Cluster;
 use crate::view::View;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-const WITH_READINESS: [Kind; 10] = [
+const WITH_READINESS: [Kind; 11] = [
+    Kind::FencePolicy,
     Kind::Transfer,
     Kind::Backup,
     Kind::Repository,

@@ -219,6 +219,7 @@ impl World {
             Kind::Transfer,
             Kind::Backup,
             Kind::Repository,
+            Kind::FencePolicy,
         ];
         let records = kinds.into_iter().flat_map(|kind| view.list(kind, None, None));
         // Berth itself must remove a Plugin that no user applied, and any record that is already being deleted.

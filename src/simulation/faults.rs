@@ -29,10 +29,18 @@ pub enum Fault {
     JournalFails,
     TaskIgnoresStop,
     WorkFails,
+    SwitchIsSlow,
+    SwitchFails,
+    /// The switch says that it has cut the power, and has not.
+    SwitchLies,
+    /// The fence agent fails, and the power goes off afterwards.
+    SwitchActsLate,
 }
 
+const LONG_PARTITION: Duration = Duration::from_secs(55);
+
 /// Each fault, with the highest chance that a run may give it of striking at each opportunity.
-pub const WEATHER: [(Fault, f64); 17] = [
+pub const WEATHER: [(Fault, f64); 21] = [
     (Fault::WriteLost, 0.04),
     (Fault::WriteReplyLost, 0.04),
     (Fault::WriteLandsLate, 0.04),
@@ -50,6 +58,10 @@ pub const WEATHER: [(Fault, f64); 17] = [
     (Fault::JournalFails, 0.03),
     (Fault::TaskIgnoresStop, 0.5),
     (Fault::WorkFails, 0.3),
+    (Fault::SwitchIsSlow, 0.6),
+    (Fault::SwitchFails, 0.4),
+    (Fault::SwitchLies, 0.9),
+    (Fault::SwitchActsLate, 0.9),
 ];
 
 /// A fault that the run triggers at a time of its choosing, unlike a [`Fault`], which strikes during an operation.
@@ -85,10 +97,16 @@ pub enum Incident {
     MountDies,
     MountHangs,
     MountTurnsReadOnly,
+    /// The agent is stopped in good order, as for an upgrade.
+    AgentLeaves,
+    AgentFreezes,
+    ControllerFreezes,
+    /// A partition that outlasts a watchdog's lease.
+    LongPartition,
 }
 
 impl Incident {
-    pub const ALL: [Self; 28] = [
+    pub const ALL: [Self; 32] = [
         Self::ControllerCrashes,
         Self::AgentCrashes,
         Self::WatchLags,
@@ -117,11 +135,18 @@ impl Incident {
         Self::MountDies,
         Self::MountHangs,
         Self::MountTurnsReadOnly,
+        Self::AgentLeaves,
+        Self::AgentFreezes,
+        Self::ControllerFreezes,
+        Self::LongPartition,
     ];
 }
 
 impl World {
     pub fn pick_weather(&mut self) {
+        for node in NODES {
+            self.machine(node).hardware.pace = 0.96 + 0.08 * self.dice.f64();
+        }
         for (fault, most) in WEATHER {
             if self.chance(0.35) {
                 self.weather.insert(fault, most * self.dice.f64());
@@ -231,6 +256,7 @@ impl World {
             Incident::ControllerClockSteps => self.step_clock(&name),
             Incident::WatchLags => controller.lags_until = until,
             Incident::StoreOutOfReach => controller.cut_off_until = until,
+            Incident::ControllerFreezes => (controller.cut_off_until, controller.frozen_until) = (until, until),
             Incident::WatchIsCompacted => {
                 controller.lags_until = until;
                 tokio::spawn(async move {
@@ -256,6 +282,11 @@ impl World {
         machine.power.as_ref()?;
         match incident {
             Incident::AgentCrashes => machine.agent.crash_after(steps),
+            Incident::AgentLeaves => machine.agent_told_to_leave.cancel(),
+            Incident::AgentFreezes => machine.hardware.frozen_until = until,
+            Incident::LongPartition => {
+                machine.cut_off_until = machine.cut_off_until.max(Instant::now() + LONG_PARTITION)
+            }
             Incident::Partition => machine.cut_off_until = machine.cut_off_until.max(until),
             Incident::PowerOff => self.power_off(node),
             Incident::AgentClockSteps => self.step_clock(node),

@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::ailments::Ailments;
 use super::faults::Fault;
+use super::fencing::Hardware;
 use super::manifests::DETACH_AFTER;
 use super::mounts::{Mount, MountState};
 use super::process::{Life, Process};
@@ -38,14 +39,18 @@ pub struct Machine {
     /// How many machines have had this name before.
     pub predecessors: u32,
     pub agent: Life,
+    /// Cancelling it stops the agent in good order.
+    pub agent_told_to_leave: CancellationToken,
     /// If set, the machine's orders get a field that its agent does not know.
     pub agent_is_outdated: bool,
     pub cut_off_until: Instant,
     pub ailments: Ailments,
+    pub hardware: Hardware,
     pub tasks: BTreeMap<TaskId, Task>,
     pub task_started: Arc<Notify>,
     pub mounts: BTreeMap<PathBuf, Mount>,
     pub journal: Vec<u8>,
+    offline_kit: Vec<u8>,
     /// How many bytes of the journal are sure to survive a power cut.
     synced: usize,
     heard: Instant,
@@ -88,13 +93,16 @@ impl Machine {
             booted: Instant::now(),
             predecessors,
             agent: Life::default(),
+            agent_told_to_leave: CancellationToken::new(),
             agent_is_outdated: false,
             cut_off_until: Instant::now(),
             ailments: Ailments::default(),
+            hardware: Hardware::new(),
             tasks: BTreeMap::new(),
             task_started: Arc::default(),
             mounts: BTreeMap::new(),
             journal: Vec::new(),
+            offline_kit: Vec::new(),
             synced: 0,
             heard: Instant::now(),
             may_be_detached_until: Instant::now(),
@@ -169,6 +177,7 @@ impl World {
         }
         let machine = self.machines.get_mut(node).unwrap();
         machine.mounts.clear();
+        machine.hardware.lose_power();
         machine.synced = self.dice.usize(machine.synced..=machine.journal.len());
         machine.journal.truncate(machine.synced);
     }
@@ -340,6 +349,7 @@ impl Runtime for Process {
     }
 
     async fn stop(&self, id: &TaskId, grace: Duration) -> workload::Result<State> {
+        self.thaw().await;
         self.inspect(id).await?;
         let delay = {
             let mut world = self.world.lock();
@@ -411,6 +421,14 @@ impl Host for Process {
             machine.journal = bytes;
         })
         .await
+    }
+
+    async fn read_offline_kit(&self) -> io::Result<Vec<u8>> {
+        Ok(self.world.lock().machine(&self.name).offline_kit.clone())
+    }
+
+    async fn replace_offline_kit(&self, bytes: Vec<u8>) -> io::Result<()> {
+        self.write_journal(|machine| machine.offline_kit = bytes).await
     }
 
     async fn make_folder(&self, _: &Path) -> io::Result<()> {

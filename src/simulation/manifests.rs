@@ -99,3 +99,8 @@ pub fn job_spec(r#type: JobType, count: u32, mounts: Vec<Value>) -> Value {
 pub fn mount(volume: &str, read_only: bool) -> Value {
     json!({"volume": volume, "path": volume, "readOnly": read_only})
 }
+
+/// A FencePolicy's `power`.
+pub fn power(power_on: bool) -> Value {
+    json!({"command": ["fence_simulated"], "options": {"plug": "$(BERTH_NODE)"}, "timeout": "10s", "powerOn": power_on})
+}

@@ -13,6 +13,7 @@ mod data;
 mod data_users;
 mod ending;
 mod faults;
+mod fencing;
 mod ledger;
 mod live_fence;
 mod machine;

@@ -19,13 +19,17 @@ pub const LONGEST_CALL_DELAY: Duration = Duration::from_secs(2);
 #[async_trait]
 impl Dialer for Process {
     async fn dial(&self, hello: Hello) -> Result<Link, DialError> {
+        self.thaw().await;
         self.wait().await;
         let unreachable = || DialError::Unreachable("no leader answers".into());
         let mut world = self.world.lock();
         if world.machine(&self.name).cut_off_until > Instant::now() {
             return Err(unreachable());
         }
-        let leaders = world.controllers.iter().filter(|(_, controller)| !controller.life.ended.is_cancelled());
+        let leaders = world
+            .controllers
+            .iter()
+            .filter(|(_, it)| !it.life.ended.is_cancelled() && it.frozen_until <= Instant::now());
         let leaders = leaders.filter_map(|(name, controller)| Some((name.clone(), controller.arrivals.clone()?)));
         let leaders: Vec<_> = leaders.filter(|(_, arrivals)| !arrivals.is_closed()).collect();
         let (leader, arrivals) = world.pick(leaders).ok_or_else(unreachable)?;
@@ -40,7 +44,11 @@ impl Dialer for Process {
         world.hear(&self.name, &leader);
         let wire = Wire { agent: self.clone(), leader };
         tokio::spawn(async move {
-            let heard = |world: &mut World| world.hear(&wire.agent.name, &wire.leader);
+            let heard = |world: &mut World| {
+                if world.hear(&wire.agent.name, &wire.leader) {
+                    world.machine(&wire.agent.name).hardware.attended = Some(Instant::now());
+                }
+            };
             tokio::select! {
                 biased;
                 _ = wire.carry(leader_says, to_agent, World::transmit_down, |message| matches!(message, Down::Call { .. }), |_| ()) => {}
@@ -82,7 +90,9 @@ impl Wire {
                     return None;
                 }
                 let longest = if world.strikes(Fault::LinkStalls, name) { 1500 } else { 1 };
-                (world.millis(0..=longest), world.machine(name).cut_off_until)
+                let paused_until =
+                    world.controllers[&self.leader].frozen_until.max(world.machine(name).hardware.frozen_until);
+                (world.millis(0..=longest), world.machine(name).cut_off_until.max(paused_until))
             };
             if cut_off_until > Instant::now() {
                 // The far end learns nothing during a partition, even if the near end hangs up.
@@ -104,10 +114,12 @@ impl Wire {
 
 impl World {
     /// Notes that `controller` has heard the node. That ends the node's silence only if the controller holds the
-    /// current term.
-    fn hear(&mut self, node: &Name, controller: &Name) {
-        if self.records.term == Some(self.controllers[controller].term) {
+    /// current term, which it returns.
+    fn hear(&mut self, node: &Name, controller: &Name) -> bool {
+        let leads = self.records.term == Some(self.controllers[controller].term);
+        if leads {
             self.machine(node).end_silence();
         }
+        leads
     }
 }

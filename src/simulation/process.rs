@@ -24,6 +24,10 @@ pub struct Life {
 }
 
 impl Life {
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.fuse, &other.fuse)
+    }
+
     pub fn crash_after(&self, steps: u32) {
         self.fuse.store(steps, Relaxed);
     }

@@ -2,6 +2,7 @@
 //! same.
 
 mod data;
+mod failover;
 mod hazards;
 mod lasting_faults;
 

@@ -57,6 +57,10 @@ impl Site {
         for part in plugin {
             self.send(&Request::Apply(part)).await;
         }
+        if !is_left_out("ApplyFencePolicy") && self.world.lock().chance(0.6) {
+            sleep(std::time::Duration::from_millis(100)).await;
+            self.act(Action::ApplyFencePolicy).await;
+        }
         for action in [Action::ApplyVolume, Action::ApplyJob, Action::ApplyJob] {
             self.act(action).await;
             self.pause().await;

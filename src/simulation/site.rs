@@ -20,7 +20,8 @@ use super::storage::Traits;
 use super::store::{BY_USER, FaultyStore, Records};
 use super::world::{Check, Counts, NODES, Shared, Violation, World};
 use crate::api::{
-    ConditionType, Epoch, EpochSpec, Key, Kind, Labels, Name, Object, Ref, Resources, Write, short_digest,
+    ConditionType, Epoch, EpochSpec, Key, Kind, Labels, Name, OWN_FENCE_ANNOTATION, Object, Ref, Resources, Write,
+    short_digest,
 };
 use crate::cache::{self, Cluster};
 use crate::link::Arrival;
@@ -48,6 +49,8 @@ pub struct Controller {
     pub lags_until: Instant,
     /// The controller cannot reach the store until this time.
     pub cut_off_until: Instant,
+    /// Its links carry nothing until this time.
+    pub frozen_until: Instant,
 }
 
 pub struct Report {
@@ -62,6 +65,8 @@ pub enum Request {
     /// Replaces the record, unless it has changed since it was read.
     Update(Object),
     Patch(Ref, Value),
+    /// Does what `berth fence` does.
+    Fence(Ref),
     PatchStatus(Ref, Value),
     Delete(Ref),
     /// Has the volume mounted for a command.
@@ -131,7 +136,7 @@ where
         while !host.is_cancelled() {
             let process = Process::new(&world, &name, &host);
             process.run(role(process.clone())).await;
-            let downtime = world.lock().outage();
+            let downtime = world.lock().downtime();
             sleep(downtime).await;
         }
     });
@@ -141,7 +146,15 @@ async fn run_controller(process: Process) -> String {
     let Process { world, name, life } = &process;
     let life = life.clone();
     let now = Instant::now();
-    let controller = Controller { life, cluster: None, arrivals: None, term: 0, lags_until: now, cut_off_until: now };
+    let controller = Controller {
+        life,
+        cluster: None,
+        arrivals: None,
+        term: 0,
+        lags_until: now,
+        cut_off_until: now,
+        frozen_until: now,
+    };
     let clock = world.lock().new_clock(name);
     world.lock().controllers.insert(name.clone(), controller);
     let (cluster, following) = match Cluster::open(Arc::new(FaultyStore::new(&process)), clock).await {
@@ -182,11 +195,12 @@ fn describe(step: &Step) -> String {
 
 async fn run_agent(process: Process) -> String {
     let clock = process.world.lock().new_clock(&process.name);
-    let (name, key, place) = {
+    let (name, key, place, told_to_leave) = {
         let mut world = process.world.lock();
         let machine = world.machine(&process.name);
         machine.agent = process.life.clone();
-        (machine.node.clone(), machine.key(), machine.place.clone())
+        machine.agent_told_to_leave = CancellationToken::new();
+        (machine.node.clone(), machine.key(), machine.place.clone(), machine.agent_told_to_leave.clone())
     };
     let config = agent::Config {
         name,
@@ -198,8 +212,24 @@ async fn run_agent(process: Process) -> String {
         layout: agent::Layout { volumes: "/volumes".into(), sockets: "/sockets".into(), shared: "/shared".into() },
     };
     let all = Arc::new(process);
-    let parts = agent::Parts { runtime: all.clone(), connector: all.clone(), dialer: all.clone(), host: all, clock };
-    format!("{:?}", agent::run(config, parts, std::future::pending()).await)
+    let parts = agent::Parts {
+        runtime: all.clone(),
+        connector: all.clone(),
+        dialer: all.clone(),
+        host: all.clone(),
+        fencing: all.clone(),
+        clock,
+    };
+    let shutdown = async {
+        told_to_leave.cancelled().await;
+        agent::Shutdown::Leave
+    };
+    let ended = agent::run(config, parts, shutdown).await;
+    if told_to_leave.is_cancelled() {
+        all.life.ended.cancel();
+        all.step().await;
+    }
+    format!("{ended:?}")
 }
 
 pub fn power_on(shared: &Shared, node: &str) {
@@ -262,6 +292,11 @@ impl Site {
                     self.note(format_args!("patches {target} {spec}"));
                     admission::patch(&cluster, target, &Patch::Merge(serde_json::json!({"spec": spec})), options).await
                 }
+                Request::Fence(target) => {
+                    self.note(format_args!("fences {target}"));
+                    let patch = serde_json::json!({"metadata": {"annotations": {OWN_FENCE_ANNOTATION: "true"}}, "spec": {"fenced": true}});
+                    admission::patch(&cluster, target, &Patch::Merge(patch), options).await
+                }
                 Request::PatchStatus(target, status) => {
                     self.note(format_args!("patches the status of {target} {status}"));
                     let patch = Patch::Merge(serde_json::json!({"status": status}));
@@ -295,8 +330,7 @@ impl Site {
         self.world.lock().power_off(node);
         self.world.lock().throw_away_clone(node);
         let target = target(Kind::Node, node);
-        let spec = serde_json::json!({"fenced": true});
-        let request = Request::Patch(target.clone(), spec);
+        let request = Request::Fence(target.clone());
         if self.read(|view, _| view.object(&target).is_none()).await {
             return;
         }

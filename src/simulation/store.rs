@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::faults::Fault;
 use super::process::Process;
 use super::world::{Check, Milestone, Shared, World};
-use crate::api::{Backup, Kind, Reclaim, Revision, Snapshot, Volume};
+use crate::api::{Backup, Controller, Features, Fencer, Kind, Node, Reclaim, Revision, Snapshot, Volume};
 use crate::cache::{RECORDS, prefix_of};
 use crate::store::{Batch, Entry, Leadership, Memory, Outcome, Page, Result, Store, StoreError, Txn, Write};
 
@@ -144,6 +144,11 @@ impl Store for FaultyStore {
         Ok(leadership)
     }
 
+    async fn controllers(&self) -> Result<Vec<Controller>> {
+        let addresses = self.memory.candidates().borrow().clone();
+        Ok(addresses.into_iter().map(|address| Controller { address, features: Features::ours() }).collect())
+    }
+
     fn candidates(&self) -> watch::Receiver<Vec<String>> {
         self.memory.candidates()
     }
@@ -153,10 +158,12 @@ impl Store for FaultyStore {
 /// user.
 async fn land(world: Shared, memory: Memory, who: String, term: Option<u64>, txn: Txn) -> Result<Outcome> {
     let writes = txn.writes.clone();
+    let fenced = newly_fenced(&memory, &writes).await;
     let outcome = memory.commit(txn).await;
     let mut world = world.lock();
     match &outcome {
-        Ok(Outcome::Committed(_)) => {}
+        Ok(Outcome::Committed(_)) if writes.is_empty() => return outcome,
+        Ok(Outcome::Committed(_)) => fenced.into_iter().for_each(|milestone| world.count(&who, milestone)),
         Ok(Outcome::Conflict) => return outcome,
         Ok(Outcome::Deposed) => {
             world.count(&who, Milestone::DeposedCommitRefused);
@@ -182,6 +189,20 @@ async fn land(world: Shared, memory: Memory, who: String, term: Option<u64>, txn
         world.violate(Check::DeposedLeaderIsMute, format_args!("{who} wrote {}", writes[0].key()));
     }
     outcome
+}
+
+async fn newly_fenced(memory: &Memory, writes: &[Write]) -> Option<Milestone> {
+    let (key, value) = writes.iter().find_map(|write| match write {
+        Write::Put { key, value } if key.starts_with(&prefix_of(Kind::Node)) => Some((key, value)),
+        _ => None,
+    })?;
+    let parse = |record: &[u8]| serde_json::from_slice::<Node>(record).unwrap();
+    let milestone = match parse(value).status.fence?.by {
+        Fencer::Person => return None,
+        Fencer::Power => Milestone::FencedBySwitch,
+        Fencer::Watchdog => Milestone::FencedByWatchdog,
+    };
+    (!parse(&memory.get(key).await.unwrap()?.value).spec.fenced).then_some(milestone)
 }
 
 /// Notes which disks and snapshots a user has given up, and which are to be kept.
@@ -229,6 +250,9 @@ fn describe(write: &Write) -> Option<String> {
         "/status/dismissed",
         "/status/plugin/healthy",
         "/status/mayLandUntil",
+        "/status/armed/lease",
+        "/status/watchdog/wanted",
+        "/status/fence/by",
     ];
     for path in shown {
         match (path.rsplit('/').next()?, record.pointer(path)) {

@@ -62,10 +62,11 @@ pub enum Action {
     ScheduleBackups,
     DeleteBackup,
     VisitVolume,
+    ApplyFencePolicy,
 }
 
 /// Each action, with a weight that says how often it is picked.
-pub const ACTIONS: [(Action, usize); 38] = [
+pub const ACTIONS: [(Action, usize); 39] = [
     (Action::ApplyJob, 4),
     (Action::ScaleJob, 2),
     (Action::UpdateJob, 3),
@@ -104,6 +105,7 @@ pub const ACTIONS: [(Action, usize); 38] = [
     (Action::ScheduleBackups, 1),
     (Action::DeleteBackup, 1),
     (Action::VisitVolume, 1),
+    (Action::ApplyFencePolicy, 1),
 ];
 
 impl Site {
@@ -169,6 +171,7 @@ impl World {
             Action::BackUpVolume => self.backup(view)?,
             Action::ScheduleBackups => self.backup_schedule(view)?,
             Action::VisitVolume => Request::Visit(target(Kind::Volume, &self.some_volume(view)?)),
+            Action::ApplyFencePolicy => Request::Apply(self.fence_policy()),
             Action::Cordon => patch(any(Kind::Node)?, json!({"unschedulable": true})),
             Action::Drain => patch(target(Kind::Node, self.busy_node()), json!({"drain": true})),
             Action::Correct => self.next_correction(view)?,
@@ -255,11 +258,20 @@ impl World {
     pub fn return_node(&mut self, view: &View) -> Option<Request> {
         let returned = |stored: &std::sync::Arc<Node>| {
             let key = self.machines[stored.name()].key();
-            let spec = NodeSpec { fenced: stored.status.identity != short_digest(&key, 32), ..NodeSpec::default() };
+            // Berth must lift its own fence.
+            let fenced = stored.status.identity != short_digest(&key, 32) || stored.is_fenced_by_policy();
+            let spec = NodeSpec { fenced, ..NodeSpec::default() };
             (spec != stored.spec).then(|| Node { spec, ..Node::clone(stored) })
         };
         let nodes: Vec<_> = view.nodes.iter().filter_map(returned).collect();
         self.pick(nodes).map(|node| Request::Update(node.into()))
+    }
+
+    pub fn fence_policy(&mut self) -> Object {
+        let method = self.dice.usize(..5);
+        let power = (method >= 2).then(|| manifests::power(self.chance(0.6)));
+        let watchdog = (method <= 2).then(|| json!({"lease": self.pick(["8s", "12s", "20s"])}));
+        record(Kind::FencePolicy, "all", json!({"power": power, "watchdog": watchdog, "disarmed": self.chance(0.1)}))
     }
 
     fn consumer<'a>(&mut self, view: &'a View) -> Option<&'a Job> {
@@ -357,6 +369,7 @@ impl World {
         let count = if r#type == JobType::Service && self.chance(0.3) { 2 } else { 1 };
         let mut spec = manifests::job_spec(r#type, count, mounts);
         spec["volumeTemplates"] = templates.into();
+        spec["startOffline"] = (r#type != JobType::Batch && self.chance(0.3)).into();
         Some(record(Kind::Job, name, spec))
     }
 }

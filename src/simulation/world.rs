@@ -53,6 +53,8 @@ pub enum Check {
     LastBackupKept,
     /// A round of upkeep is told that it is alone in the repository only if it is.
     OnlyStaleLocksAreCleared,
+    /// A switch cuts no machine's power within a node timeout of its last being in service.
+    OnlyLostNodesAreSwitchedOff,
     /// A message arrives as it was sent, and an order that cannot be read fails alone.
     MessagesAreRead,
     DeposedLeaderIsMute,
@@ -103,10 +105,16 @@ pub enum Milestone {
     SwitchedAfterRestore,
     BackupStored,
     BackupPruned,
+    SwitchedOff,
+    SwitchedOn,
+    MachineReset,
+    MachineSpared,
+    FencedBySwitch,
+    FencedByWatchdog,
 }
 
 impl Milestone {
-    pub const ALL: [Self; 20] = [
+    pub const ALL: [Self; 26] = [
         Self::VolumeMoved,
         Self::VolumeShared,
         Self::NodeCutOff,
@@ -127,6 +135,12 @@ impl Milestone {
         Self::SwitchedAfterRestore,
         Self::BackupStored,
         Self::BackupPruned,
+        Self::SwitchedOff,
+        Self::SwitchedOn,
+        Self::MachineReset,
+        Self::MachineSpared,
+        Self::FencedBySwitch,
+        Self::FencedByWatchdog,
     ];
 }
 
@@ -145,6 +159,8 @@ pub struct World {
     /// The faults that may strike, each with its chance at every opportunity.
     pub weather: BTreeMap<Fault, f64>,
     pub faults_have_ended: bool,
+    /// How long a process stays down, if that is not left to chance.
+    pub fixed_downtime: Option<Duration>,
     /// The fate of the next call of each method, which overrides the random faults in `weather`.
     pub script: Vec<(&'static str, Fate)>,
     pub counts: Counts,
@@ -167,6 +183,7 @@ impl World {
             wall_clocks: BTreeMap::new(),
             weather: BTreeMap::new(),
             faults_have_ended: false,
+            fixed_downtime: None,
             script: Vec::new(),
             counts: Counts::new(),
             trace: is_traced.then(Vec::new),
@@ -197,6 +214,10 @@ impl World {
     pub fn outage(&mut self) -> Duration {
         let longest = [100, 3000, 15_000, 60_000][self.dice.usize(..4)];
         self.millis(longest / 4..=longest)
+    }
+
+    pub fn downtime(&mut self) -> Duration {
+        self.fixed_downtime.unwrap_or_else(|| self.outage())
     }
 
     pub fn pick<T>(&mut self, choices: impl IntoIterator<Item = T>) -> Option<T> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use secrecy::SecretString;
 
 use super::embedded::Embedded;
-use super::{Result, Store, backup};
+use super::{Members, Result, Store, backup};
 
 #[derive(Clone, Debug)]
 pub enum Location {
@@ -64,9 +64,22 @@ impl Location {
             #[cfg(feature = "etcd")]
             Location::Etcd(options) => Ok(Arc::new(super::etcd::Etcd::open(options).await?)),
             #[cfg(not(feature = "etcd"))]
-            Location::Etcd(_) => Err(super::StoreError::Invalid(
-                "this berth was built without etcd support; build it with `--features etcd`".into(),
-            )),
+            Location::Etcd(_) => Err(without_etcd()),
         }
     }
+}
+
+impl EtcdOptions {
+    /// For an etcd that Berth runs itself. It connects at its first call.
+    pub fn members(&self) -> Result<Arc<dyn Members>> {
+        #[cfg(feature = "etcd")]
+        return Ok(Arc::new(super::etcd::EtcdMembers::new(self)?));
+        #[cfg(not(feature = "etcd"))]
+        Err(without_etcd())
+    }
+}
+
+#[cfg(not(feature = "etcd"))]
+fn without_etcd() -> super::StoreError {
+    super::StoreError::Invalid("this berth was built without etcd support; build it with `--features etcd`".into())
 }

@@ -21,6 +21,7 @@ const FORMAT: u8 = 1;
 const OVERHEAD: usize = MARKER.len() + 1 + NONCE_LEN + MAX_TAG_LEN;
 const KEY_BYTES: usize = 32;
 
+#[derive(Clone)]
 pub struct Key(LessSafeKey);
 
 impl Key {
@@ -36,6 +37,13 @@ impl Key {
                  make one with `head -c {KEY_BYTES} /dev/urandom`"
             ))
         })
+    }
+
+    /// The same for equal keys, and of no use in finding the key.
+    pub fn fingerprint(&self) -> String {
+        let nothing =
+            self.0.seal_in_place_separate_tag(Nonce::assume_unique_for_key([0; NONCE_LEN]), Aad::empty(), &mut []);
+        nothing.map(hex::encode).unwrap_or_default()
     }
 
     fn parse(content: &[u8]) -> Option<Self> {

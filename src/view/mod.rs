@@ -15,10 +15,10 @@ pub use table::Table;
 
 use crate::api::{
     Allocation, AllocationSpec, Attachment, AttachmentSpec, Backup, BackupSpec, Change, CreateOn, DiskId, Epoch,
-    EpochSpec, Event, EventSpec, JOB_LABEL, Job, JobSpec, JobType, JobVersion, JobVersionSpec, Key, Kind, Metadata,
-    Name, Node, NodeSpec, Object, Plugin, PluginSpec, RETAINED_LABEL, Record, Ref, Repository, RepositorySpec,
-    Revision, SecretSpec, Snapshot, SnapshotId, SnapshotSpec, Spec, Task, Timestamp, TokenSpec, Topology, Transfer,
-    TransferSpec, Uid, Volume, VolumeSpec, plugin_of, reaches,
+    EpochSpec, Event, EventSpec, FencePolicy, FencePolicySpec, JOB_LABEL, Job, JobSpec, JobType, JobVersion,
+    JobVersionSpec, Key, Kind, Metadata, Name, Node, NodeSpec, Object, Plugin, PluginSpec, RETAINED_LABEL, Record, Ref,
+    Repository, RepositorySpec, Revision, SecretSpec, Snapshot, SnapshotId, SnapshotSpec, Spec, Task, Timestamp,
+    TokenSpec, Topology, Transfer, TransferSpec, Uid, Volume, VolumeSpec, plugin_of, reaches,
 };
 
 macro_rules! view {
@@ -149,6 +149,9 @@ view! {
     }
     repositories: Repository(RepositorySpec) {
         repositories_using_secret: |repository| Some(repository.secret()),
+    }
+    fence_policies: FencePolicy(FencePolicySpec) {
+        fence_policies_using_secret: |policy| policy.spec.power.as_ref()?.secret(),
     }
 }
 

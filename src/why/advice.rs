@@ -71,6 +71,10 @@ pub enum When {
     ForTransfer,
     /// The node has attachments.
     HoldsVolumes,
+    /// A FencePolicy has tried to check or switch the node.
+    HasFencePolicy,
+    /// Berth has set the node's fence.
+    FencedByPolicy,
 }
 
 const fn say(text: &'static str) -> Advice {
@@ -360,6 +364,7 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
         ],
         NodeLost => vec![
             say("Bring the machine or its agent back, and it carries on where it was."),
+            run("If the message says that it cannot be switched off, mend what it names. That is tried again by itself:", "berth get fencepolicies -o wide").when(When::HasFencePolicy),
             FENCE,
             say("If no other node matches the job and reaches its disks, a fence moves nothing.").when(When::NowhereElse),
             say("Never fence a machine that may still be writing: its volumes would get a second writer.").when(When::HoldsVolumes),
@@ -372,7 +377,8 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
             FENCE,
         ],
         Fenced => vec![
-            run("When the machine is back, let it take work again:", "berth unfence {node-name}"),
+            say("If a FencePolicy has fenced it, turn the machine on or mend its network. The fence is then lifted by itself.").when(When::FencedByPolicy),
+            run("When the machine is back, let it take work again:", "berth unfence {node-name}").unless(&[When::FencedByPolicy]),
             run("If it is gone for good, remove the record:", "berth delete {node}").unless(&[When::Leaving]),
         ],
         Draining => vec![
@@ -531,6 +537,27 @@ say("Nothing need be done. A Transfer holds back a volume's users only for its l
         Reason::Pausing => vec![say("It ends once the task's `quiesce` commands have run, or after their `timeout`.")],
         Reason::NotPaused => vec![
             say("The data is as after a power cut, which most databases recover from. Mend the task's `quiesce.before`, or raise its `timeout`, and take another."),
+        ],
+        Reason::SwitchFailed => vec![
+            say("Mend what the message names: the policy's `options`, its Secret, or the device. A change to the first two is tried at once, and anything else within a minute."),
+            say("The fence agent runs on the other nodes, so install it on each, and let each reach the device."),
+            run("See the policies:", "berth get fencepolicies -o wide"),
+        ],
+        Reason::SwitchReadsOff => vec![
+            say("The policy's `options` probably name another machine's plug. Correct them, or the label that they use. The switch is believed again once it reads on."),
+        ],
+        Reason::WatchdogUnusable => vec![
+            say("On the node, mend what the message names. `modprobe softdog` gives any machine a watchdog. The agent looks again within 10 s."),
+            say("If the node cannot have one, leave it out with the policy's `nodeSelector`."),
+        ],
+        Reason::NoNodes => vec![run("Compare the policy's `nodeSelector` with the nodes:", "berth get nodes --show-labels")],
+        Reason::Disarmed => vec![run("Once the maintenance is over, let it fence nodes again:", "berth arm {fencepolicy-name}")],
+        Reason::LeaseLapsed => vec![
+            say("It ends by itself once the node has renewed its lease. If it lasts, the controllers cannot write to their store."),
+            run("See whether they have a quorum:", "berth get controllers"),
+        ],
+        Reason::VolumeNotLocal => vec![
+            say("The job runs as usual, but waits for a leader after a reboot. Take `startOffline` out, or give the job volumes that are local to its node."),
         ],
         SharedFolder => vec![
             say("Set the Volume's `reclaim` to `Retain`. The record then goes and the folder stays; remove by hand the files that nobody needs."),

@@ -63,7 +63,7 @@ impl Severity {
         };
         match reason {
             AsWanted => Self::Good,
-            NotRunYet | WaitingForFirstUse | Finished | Fenced => Self::Resting,
+            NotRunYet | WaitingForFirstUse | Finished | Fenced | Reason::Disarmed => Self::Resting,
             _ if reason.is_failure() || reason.is_failure_of_work() => Self::Bad,
             RolloutStalled | RunFailed | VolumeNameTaken | OwnPluginVolume | PluginUnhealthy | DiskTaken
             | CallFailed | Refused | UnknownAttachment | NodeLost | MassSilence | ClonedAgent => Self::Bad,
@@ -71,6 +71,9 @@ impl Severity {
             | Reason::Unreachable
             | Reason::WrongPlace
             | Reason::TaskBlocked
+            | Reason::SwitchFailed
+            | Reason::SwitchReadsOff
+            | Reason::WatchdogUnusable
             | Reason::SnapshotsOverdue
             | Reason::BackupsOverdue
             | Reason::RunsSkipped
@@ -124,7 +127,7 @@ fn chain(trail: &Trail, home: &Name, records: &mut Records) -> Chain {
 }
 
 fn is_unseen(object: &Object) -> bool {
-    let has_status = object.kind().needs_cleanup() || object.kind() == Kind::Job;
+    let has_status = object.kind().needs_cleanup() || matches!(object.kind(), Kind::Job | Kind::FencePolicy);
     has_status && object.observed_generation() < object.metadata().generation
 }
 

@@ -186,6 +186,10 @@ impl<'a> Scene<'a> {
             When::CouldDetach => self.held.iter().any(Held::could_detach),
             When::Ended => matches!(object, Some(Object::Transfer(_) | Object::Backup(_))),
             When::Temporary => object.and_then(VolumeSpec::find_in).is_some_and(|it| it.scratch_owner().is_some()),
+            When::HasFencePolicy => object.and_then(NodeSpec::find_in).is_some_and(|node| {
+                node.status.power_off.is_some() || node.status.conditions.get(ConditionType::Fenceable).is_some()
+            }),
+            When::FencedByPolicy => object.and_then(NodeSpec::find_in).is_some_and(|node| node.is_fenced_by_policy()),
             When::HoldsVolumes => !self.held.is_empty(),
             When::Changed
             | When::ForTransfer

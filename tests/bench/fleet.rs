@@ -101,6 +101,7 @@ impl SimulatedNode {
             boot: Name::default(),
             displaced: false,
             replaced_in_place: false,
+            promise: None,
             node: self.name.clone(),
             key,
             machine,

@@ -8,6 +8,10 @@ use std::process::Command;
 use rustix::process::Signal;
 
 use crate::support::site::{Site, until};
+use crate::support::switch::Switches;
+
+/// The tutorial needs etcd from this heading on.
+const SURVIVING: &str = "## Survive the loss of any one";
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -87,6 +91,25 @@ impl Reader {
         }
     }
 
+    /// The controller of another machine gets a folder and ports of its own. That of `a` takes the place of the last.
+    fn start_controller(&mut self, command: &str) {
+        let host = ["10.0.0.2:7443", "10.0.0.3:7443"].into_iter().find(|host| command.contains(host));
+        let name = host.map_or("controller".into(), |host| format!("controller-{}", &host[7..8]));
+        let mut command = format!("{command} {}", self.site.member_ports(&name).join(" "));
+        if let Some(host) = host {
+            let own = self.site.address(&name);
+            command = command
+                .replace(host, &own)
+                .replace(&format!("--listen {}", self.site.address("controller")), &format!("--listen {own}"))
+                .replace(&format!("{} ", self.site.path("berth")), &format!("{} ", self.site.path(&name)));
+        }
+        if self.site.is_running(&name) {
+            assert!(self.site.end(&name, Signal::INT).success());
+        }
+        self.site.spawn(&name, &mut self.shell(&format!("exec {command}")));
+        self.site.await_port(&name);
+    }
+
     fn types(&mut self, written: &str) {
         let address = self.site.address("controller");
         let command = written
@@ -105,7 +128,7 @@ impl Reader {
             }
             ["berth", "controller", ..] => {
                 self.stop_dev();
-                self.start("controller", command, "serving on");
+                self.start_controller(command);
             }
             ["berth", "agent", "--name", name, ..] => {
                 let command = command.replace("berth-agent", name) + " --address 127.0.0.1 --dns off";
@@ -133,27 +156,71 @@ impl Reader {
         }
     }
 
-    /// Gives what was printed.
-    fn follows(page: &str) -> String {
+    fn follows(page: &str) -> Self {
         let mut reader = Self::new();
-        commands(&fs::read_to_string(root().join(page)).unwrap()).iter().for_each(|command| reader.types(command));
+        commands(page).iter().for_each(|command| reader.types(command));
         reader.stop_dev();
-        reader.transcript
+        reader
     }
+}
+
+fn read(page: &str) -> String {
+    fs::read_to_string(root().join(page)).unwrap()
 }
 
 #[test]
 fn the_tutorials_commands_do_what_it_says() {
-    let transcript = Reader::follows("docs/tutorial.md");
+    let transcript = Reader::follows(read("docs/tutorial.md").split_once(SURVIVING).unwrap().0).transcript;
     let mut rest = transcript.as_str();
     for seen in ["3/3", " drained", "2/2", "notes-data-1", "started on", "job/reader  ", "started on", "writer-0-"] {
         rest = rest.split_once(seen).unwrap_or_else(|| panic!("no {seen:?} in its turn:\n{transcript}")).1;
     }
 }
 
+/// A pool that all the nodes see stands in for the NFS server, and a switch for the watchdogs, which would be this
+/// machine's. The lab has both for real.
+#[test]
+#[ignore = "needs etcd"]
+fn needs_etcd_the_tutorials_three_machines_survive_the_loss_of_any_one() {
+    let tutorial = read("docs/tutorial.md");
+    let (before, last_part) = tutorial.split_once(SURVIVING).unwrap();
+    let mut reader = Reader::follows(before.split_once("## Three machines").unwrap().1);
+    let switches = Switches::install(reader.site.path("switches"));
+    let command = format!("[berth, csi-local, --pool, {}]", reader.site.path("share"));
+    let task = format!("{{name: plugin, command: {command}, csiPlugin: {{name: nfs, type: Monolith}}}}");
+    let driver = reader
+        .site
+        .write_manifest(&format!("kind: Job\nmetadata: {{name: nfs}}\nspec: {{type: System, tasks: [{task}]}}"));
+    fs::rename(reader.site.path(driver), reader.site.path("nfs.yaml")).unwrap();
+    let last_part = last_part.replace("watchdog: {device: /dev/watchdog}", &format!("power: {}", switches.power()));
+    assert!(!last_part.contains("watchdog: {"));
+    commands(&last_part).iter().for_each(|command| reader.types(command));
+
+    let site = &mut reader.site;
+    let mut machines = vec![("a", "controller"), ("b", "controller-2"), ("c", "controller-3")];
+    let holder = |site: &Site| site.get("volume/shared")["status"]["nodes"][0].as_str().map(str::to_owned);
+    while !machines.is_empty() {
+        site.controllers_read(&["Ready"; 3]);
+        site.ready("job/keeper");
+        let held = holder(site).unwrap();
+        let (node, controller) = machines.remove(machines.iter().position(|it| it.0 == held).unwrap_or(0));
+        site.end(controller, Signal::KILL);
+        site.power_off(node);
+        switches.set(node, false);
+        until("the job runs on another machine", || {
+            let starts = site.attempt(&["exec", "job/keeper", "--", "cat", "data/starts"]).unwrap_or_default();
+            starts.lines().last().is_some_and(|last| last != node) && starts.contains(&held)
+        });
+        switches.set(node, true);
+        site.start_again(controller);
+        site.start_again(node);
+        until("the node is back", || site.attempt(&["wait", "--for=condition=Ready", "nodes", "--all"]).is_ok());
+    }
+}
+
 #[test]
 fn the_readmes_commands_work() {
-    assert!(!Reader::follows("README.md").is_empty());
+    assert!(!Reader::follows(&read("README.md")).transcript.is_empty());
 }
 
 #[test]

@@ -144,6 +144,9 @@ impl NodeState {
             let published = self.still_published(uid, state).filter(|_| !state.is_live());
             return (Aim::Halt, published.map(|volume| self.why_not(volume, MountStep::Unpublish(uid), now)));
         }
+        if let Some(wait) = self.lease_wait(uid) {
+            return (Aim::Halt, Some(wait));
+        }
         match self.check_may_start(uid, state, now) {
             Ok(attachments) => (Aim::Run(attachments), None),
             Err(wait) if self.has_lost_a_volume(uid, state) => (Aim::Halt, Some(wait)),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{
     AllocationId, AllocationOrder, AllocationPhase, AttachmentId, AttachmentSpec, CsiAccessMode, Endpoint, Key, Labels,
-    Name, Strings, TaskStatus, Term, Timestamp, short_digest,
+    Name, Span, Strings, TaskStatus, Term, Timestamp, Watchdog, short_digest,
 };
 
 /// Each entry replaces the previous one of the same kind and key.
@@ -39,6 +39,18 @@ pub struct NodeEntry {
     /// The folder under which plugins were told to mount. Older journals lack it.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub volumes_folder: String,
+    /// Present from before the watchdog is first armed until a leader has released the node from its promise.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<Lease>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lease {
+    pub settings: Watchdog,
+    /// The timeout that the device has taken. Until it is known, nothing has been promised.
+    pub timeout: Option<Span>,
+    /// On the host's `lease_clock`, which begins again with each boot.
+    pub ends_millis: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

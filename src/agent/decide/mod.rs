@@ -21,6 +21,8 @@ mod volume_state;
 mod allocation;
 mod borrowing;
 mod health;
+mod lease;
+mod offline;
 mod orders;
 mod pause;
 mod plugin;
@@ -36,11 +38,12 @@ mod wind_down;
 mod tests;
 
 pub use action::{Action, Hook, Plan};
-pub use entry::Entry;
+pub use entry::{Entry, Lease};
 use index::Subject;
 pub use mount_check::{MountCheck, Target};
 pub use mount_step::{CallFailure, Findings, MountStep, VolumeCall};
 pub use node_state::NodeState;
+pub use offline::OfflineKit;
 pub use plugin_state::Health;
 pub use task::{Exit, Seen, TaskNews, TaskRef};
 

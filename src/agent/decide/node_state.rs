@@ -37,6 +37,8 @@ pub struct NodeState {
     /// The call slots of each plugin.
     pub(super) slots: BTreeMap<Name, Slots>,
     pub(super) winding_down: bool,
+    /// The watchdog's lease has lapsed, so the tasks that it guards must not run.
+    pub(super) is_halted: bool,
     /// The node is winding down, but keeps its plugins running because other nodes may still need them.
     pub(super) keeps_plugins: bool,
     /// The process is about to end, so it begins no start or call that it could not finish.
@@ -88,6 +90,10 @@ impl NodeState {
             spec: volume.entry.spec.clone(),
         };
         self.volumes.iter().map(held).collect()
+    }
+
+    pub fn is_of_this_boot(&self) -> bool {
+        self.is_of_this_boot
     }
 
     pub fn has_heard(&self) -> bool {

@@ -12,7 +12,7 @@ use crate::api::{AllocationId, EventType, PauseReport, Span, Timestamp};
 
 impl NodeState {
     pub(super) fn plan_pause(&mut self, uid: AllocationId, now: Timestamp) {
-        let is_leaving = self.paused || self.winding_down;
+        let is_leaving = self.paused || self.winding_down || self.is_held_by_lease(uid);
         let Some(state) = self.allocations.get_mut(&uid).filter(|state| !state.is_running_hook) else { return };
         let wanted = state.order.pause.filter(|_| state.ordered);
         let stage = state.pause.as_ref().map_or(PauseStage::Ended, |pause| pause.stage);

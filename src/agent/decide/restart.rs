@@ -34,6 +34,7 @@ impl NodeState {
                 *point = MountPoint { state, landing: None, ..*point };
             }
             node.allocations.values_mut().for_each(AllocationState::distrust_unseen_ends);
+            node.entry.lease.iter_mut().for_each(|lease| lease.ends_millis = 0);
         }
         node.next = Plan::default();
         node

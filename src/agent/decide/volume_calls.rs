@@ -33,13 +33,15 @@ impl NodeState {
     pub(super) fn wanted_steps(&self, volume: &VolumeState) -> Vec<MountStep> {
         let entry = &volume.entry;
         let is_staying = |allocation: &AllocationId| {
-            !self.winding_down && self.allocations.get(allocation).is_some_and(|state| !state.stopping)
+            !self.winding_down
+                && !self.is_held_by_lease(*allocation)
+                && self.allocations.get(allocation).is_some_and(|state| !state.stopping)
         };
         let owed = || entry.targets.iter().filter(|(_, target)| target.owes_undo()).map(|(allocation, _)| *allocation);
         let leaving = owed().filter(|allocation| volume.is_taken_from(*allocation) || !is_staying(allocation));
         let mut steps: Vec<_> =
             leaving.filter(|allocation| !self.is_in_use_by(*allocation)).map(MountStep::Unpublish).collect();
-        if volume.is_leaving() || entry.remount || self.winding_down {
+        if volume.is_leaving() || entry.remount || self.winding_down || self.is_unmounted_by_lease(volume) {
             steps.extend((entry.stage.owes_undo() && owed().next().is_none()).then_some(MountStep::Unstage));
             return steps;
         }

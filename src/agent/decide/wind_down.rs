@@ -48,7 +48,16 @@ impl NodeState {
 
     /// Whether a wind-down has got as far as it goes before [`NodeState::release_plugins`].
     pub fn has_only_plugins_left(&self) -> bool {
-        self.keeps_plugins
+        self.keeps_plugins && self.has_wound_down()
+    }
+
+    pub fn is_winding_down(&self) -> bool {
+        self.winding_down
+    }
+
+    /// Whether a wind-down has left nothing running or mounted but plugins.
+    pub fn has_wound_down(&self) -> bool {
+        self.winding_down
             && !self.volumes.values().any(VolumeState::holds_on)
             && self.allocations.values().all(|state| state.order.spec.plugin().is_some() || !state.is_live())
     }

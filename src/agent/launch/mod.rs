@@ -2,7 +2,7 @@
 
 mod registry;
 mod secrets;
-mod variables;
+
 pub(super) mod worker;
 
 use std::collections::BTreeMap;
@@ -12,7 +12,9 @@ pub(super) use self::secrets::LaunchSecrets;
 use super::context::Config;
 use super::decide::{NodeState, TaskRef};
 use super::layout::{SOCKET_NAME, task_id};
-use crate::api::{self, AllocationId, AllocationOrder, AttachmentId, Labels, Name, Sensitive, Strings, Task};
+use crate::api::{
+    self, AllocationId, AllocationOrder, AttachmentId, Labels, Name, Sensitive, Strings, Task, variables,
+};
 use crate::workload::{self, Error, Launch, Result};
 
 /// How much of a job's name goes into the names of its containers.

@@ -25,6 +25,8 @@ use crate::agent::resolver::Resolver;
 use crate::credentials::PrivateFile;
 use crate::workload::Dns;
 
+const OFFLINE_KIT: &str = "offline";
+
 pub(super) struct LocalHost {
     _lock: File,
     boot_id: String,
@@ -85,10 +87,24 @@ impl Host for LocalHost {
     }
 
     async fn read_journal(&self) -> io::Result<Vec<u8>> {
-        match fs::read(&self.journal_path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-            read => read,
-        }
+        read_if_there(&self.journal_path)
+    }
+
+    async fn read_offline_kit(&self) -> io::Result<Vec<u8>> {
+        read_if_there(&self.journal_path.with_file_name(OFFLINE_KIT))
+    }
+
+    async fn replace_offline_kit(&self, bytes: Vec<u8>) -> io::Result<()> {
+        let replace = move |path: &Path| {
+            if bytes.is_empty() {
+                fs::remove_file(path).or_else(|error| ignore_kind(error, io::ErrorKind::NotFound))?;
+                return File::open(path.parent().unwrap_or(path))?.sync_all();
+            }
+            let mut file = PrivateFile::create(path)?;
+            file.append(&bytes)?;
+            file.commit()
+        };
+        on_blocking_thread(&self.journal_path.with_file_name(OFFLINE_KIT), replace).await
     }
 
     async fn append_journal(&self, bytes: Vec<u8>, sync: bool) -> io::Result<()> {
@@ -187,6 +203,10 @@ impl Host for LocalHost {
             None => Dns::default(),
         }
     }
+}
+
+fn read_if_there(path: &Path) -> io::Result<Vec<u8>> {
+    fs::read(path).or_else(|error| ignore_kind(error, io::ErrorKind::NotFound).map(|()| Vec::new()))
 }
 
 fn ignore_kind(error: io::Error, kind: io::ErrorKind) -> io::Result<()> {

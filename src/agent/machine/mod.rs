@@ -2,10 +2,12 @@
 
 mod dns;
 mod facts;
+mod fencing;
 mod local_host;
 mod lost_journal;
 mod mount_check;
 mod own_program;
+mod watchdog;
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -85,7 +87,8 @@ pub async fn open(setup: Setup) -> anyhow::Result<(Config, Parts)> {
     let connector = Arc::new(csi::UnixConnector);
     let dialer = Arc::new(dialer);
     let host = Arc::new(host);
-    Ok((config, Parts { runtime, connector, dialer, host, clock: Clock::system() }))
+    let fencing = Arc::new(fencing::LocalFencing::default());
+    Ok((config, Parts { runtime, connector, dialer, host, fencing, clock: Clock::system() }))
 }
 
 /// A plugin undoes a mount only at the path that it was given.

@@ -11,6 +11,11 @@ pub(super) fn spec(faults: &mut Faults, job: &JobSpec) {
     faults.check("spec.spread.by", names::qualified(&job.spread.by));
     faults.check("spec.update.maxUnavailable", within(job.update.max_unavailable, 1, limits::COUNT));
     batch_fields(faults, job);
+    faults.unless(
+        !job.start_offline || job.r#type != JobType::Batch,
+        "spec.startOffline",
+        "is not for jobs with `type: Batch`",
+    );
     templates(faults, job);
     tasks(faults, job);
     plugin(faults, job);

@@ -5,6 +5,7 @@
 
 mod data;
 mod drain;
+mod fence_policy;
 mod job;
 mod names;
 mod shape;
@@ -57,6 +58,7 @@ pub fn validate(object: &Object) -> Result<(), Vec<FieldError>> {
         Object::Transfer(transfer) => data::transfer(&mut faults, &transfer.spec),
         Object::Backup(backup) => data::backup(&mut faults, &backup.spec),
         Object::Repository(repository) => data::repository(&mut faults, &repository.spec),
+        Object::FencePolicy(policy) => fence_policy::spec(&mut faults, &policy.spec),
         Object::Secret(secret) => {
             for key in secret.spec.data.keys() {
                 faults.check(format_args!("spec.data.{key}"), names::secret_key(key));

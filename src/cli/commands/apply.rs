@@ -20,9 +20,10 @@ use crate::words::counted;
 
 /// The order in which kinds are written. A record comes before those that use it, because a new Volume takes its
 /// Plugin's defaults, and a Job's template uses an existing Volume that has the template's name.
-const ORDER: [Kind; 9] = [
+const ORDER: [Kind; 10] = [
     Kind::Secret,
     Kind::Node,
+    Kind::FencePolicy,
     Kind::Plugin,
     Kind::Repository,
     Kind::Snapshot,

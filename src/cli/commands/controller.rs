@@ -10,6 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::store::Backend;
 use crate::api::Span;
 use crate::roles::controller::{self, DEFAULT_NODE_TIMEOUT, Setup};
+use crate::roles::member::{self, Origin};
 use crate::roles::systemd;
 use crate::store::Key;
 
@@ -18,6 +19,8 @@ use crate::store::Key;
 #[command(mut_arg("data_dir", |arg| arg.required(true)))]
 #[command(after_help = "Examples:
   berth controller --data-dir /var/lib/berth --listen 0.0.0.0:7443 --advertise 10.0.0.1:7443
+  berth controller --data-dir /var/lib/berth --listen 10.0.0.1:7443 --cluster-init
+  berth controller --data-dir /var/lib/berth --listen 10.0.0.2:7443 --join https://10.0.0.1:7443 --token-file token
   berth controller --data-dir /var/lib/berth --listen 10.0.0.2:7443 --etcd http://e1:2379,http://e2:2379")]
 pub struct Options {
     #[command(flatten)]
@@ -37,6 +40,48 @@ pub struct Options {
     /// Encrypt Secrets and the CA's key, in the store and in backups, with the 32 bytes in this file
     #[arg(long, value_name = "FILE")]
     secrets_key_file: Option<PathBuf>,
+    #[command(flatten)]
+    member: MemberFlags,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Several controllers")]
+#[group(conflicts_with = "etcd")]
+struct MemberFlags {
+    /// Run an etcd member, and move the embedded store's records into it, so that other controllers can join
+    #[arg(long, conflicts_with = "join")]
+    cluster_init: bool,
+    /// Add this controller, with an etcd member, to the cluster of that one
+    #[arg(long, value_name = "URL", requires = "token_file")]
+    join: Option<String>,
+    /// For --join: a token from `berth token create NAME --role controller`. It is read only until the join is done
+    #[arg(long, value_name = "FILE", requires = "join")]
+    token_file: Option<PathBuf>,
+    /// What `berth get controllers` calls this one [default: made from --advertise]
+    #[arg(long)]
+    name: Option<String>,
+    /// The etcd to run, 3.4 or later [default: that on the PATH]
+    #[arg(long, value_name = "FILE")]
+    etcd_program: Option<PathBuf>,
+    /// Where the member listens for this controller, on loopback [default: the port after that of --listen]
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    etcd_client_port: Option<u16>,
+    /// Where the member listens for the others [default: two after that of --listen]
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    etcd_peer_port: Option<u16>,
+}
+
+impl From<MemberFlags> for member::Options {
+    fn from(flags: MemberFlags) -> Self {
+        let join = flags.join.zip(flags.token_file).map(|(server, token_file)| Origin::Join { server, token_file });
+        Self {
+            origin: join.or(flags.cluster_init.then_some(Origin::Init)),
+            program: flags.etcd_program,
+            name: flags.name,
+            client_port: flags.etcd_client_port,
+            peer_port: flags.etcd_peer_port,
+        }
+    }
 }
 
 pub fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
@@ -64,6 +109,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         secrets_key: options.secrets_key_file.as_deref().map(Key::read).transpose()?,
         location: options.backend.location()?,
         listen: options.listen,
+        member: options.member.into(),
         advertise: options.advertise,
         other_hosts: options.tls_san,
         node_timeout: options.node_timeout,

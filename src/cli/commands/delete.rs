@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use futures::{StreamExt, TryStreamExt};
 use serde_json::{Value, json};
 
-use super::{in_use, left_behind, retained};
+use super::{controllers, in_use, left_behind, retained};
 use crate::api::{
     ConditionType, Event, FINALIZER, JOB_LABEL, Kind, Object, Reclaim, Retained, Revision, Span, Spec, VolumeSpec,
     plugin_of,
@@ -23,6 +23,7 @@ use crate::client::{self, Call, Client, Mirror, Query, path_of};
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth delete job/db
+  berth delete controller/10.0.0.3
   berth delete -f manifests/ --ignore-not-found
   berth delete snapshots -l purpose=test --wait=false")]
 pub struct Options {
@@ -57,6 +58,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     }
     let session = options.selection.cluster.session()?;
     let client = &session.client;
+    if let Some(names) = controllers::named_by(&options.selection) {
+        return controllers::delete(client, &names, options.dry_run, options.ignore_not_found).await;
+    }
     let (mut found, missing) = options.selection.deliberate_targets(&session, options.all)?.fetch(&session).await?;
     if found.is_empty() && missing.is_empty() {
         note!("No records found.");

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::jsonpath::Template;
-use super::retained;
+use super::{controllers, retained};
 use crate::api::{Kind, Name};
 use crate::cli::connect::Session;
 use crate::cli::select::{Selection, Targets};
@@ -24,6 +24,7 @@ use crate::client::{self, Call, Query, Update, path_of};
   berth get all
   berth get plugins,volumes -w
   berth get allocs -l berth.dev/job=db -o wide
+  berth get controllers
   berth get retained -A
   berth get retained data -o yaml | berth apply -f -
   berth get volume/data -o jsonpath='{.status.externalId}'")]
@@ -75,6 +76,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let session = options.selection.cluster.session()?;
     if let Some(names) = options.selection.names_after(retained::WORD) {
         return get_retained(&options, &session, &names).await;
+    }
+    if let Some(names) = controllers::named_by(&options.selection) {
+        return get_controllers(&options, &session, &names).await;
     }
     let (is_named, calls): (_, Vec<_>) = match options.selection.targets(&session)? {
         Targets::Matching(queries) => {
@@ -131,6 +135,21 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         }
     }
     exit::all_found(missing)
+}
+
+async fn get_controllers(options: &Options, session: &Session, names: &[&str]) -> anyhow::Result<()> {
+    if options.watch || options.show_labels || options.field_selector.is_some() || options.selection.has_selector() {
+        return Err(bad_input("`get controllers` cannot watch, select or show labels"));
+    }
+    let all = controllers::list(&session.client, names).await?;
+    let documents = || all.iter().map(|it| serde_json::json!(it)).collect();
+    match &options.output {
+        None | Some(Format::Wide) => controllers::print_table(&all, !options.no_headers, names.is_empty()),
+        Some(Format::Name) => all.iter().for_each(|it| say!("controller/{}", it.peer.name)),
+        Some(Format::Document(notation)) => notation.print_list(documents()),
+        Some(Format::Path(template)) => out::fragment(&template.fill(&out::list(documents()))),
+    }
+    Ok(())
 }
 
 async fn get_retained(options: &Options, session: &Session, names: &[&str]) -> anyhow::Result<()> {

@@ -3,7 +3,7 @@
 use anyhow::bail;
 use serde_json::{Value, json};
 
-use crate::api::{FORCE_DRAIN_ANNOTATION, Kind, Node};
+use crate::api::{FORCE_DRAIN_ANNOTATION, Kind, Node, OWN_FENCE_ANNOTATION};
 use crate::cli::connect::{Cluster, Session};
 use crate::cli::select;
 use crate::cli::terminal::out::{self, say};
@@ -31,7 +31,8 @@ impl Nodes {
         let (client, nodes) = self.fetch().await?;
         for node in &nodes {
             let patched: Node = client.patch(&node.key(), &patch).await?;
-            say!("{} {}{verb}", node.reference(), if patched.spec == node.spec { "already " } else { "" });
+            let is_same = patched.spec == node.spec && patched.is_fenced_by_policy() == node.is_fenced_by_policy();
+            say!("{} {}{verb}", node.reference(), if is_same { "already " } else { "" });
         }
         Ok(nodes)
     }
@@ -57,7 +58,8 @@ pub async fn uncordon(nodes: Nodes) -> anyhow::Result<()> {
 /// Declare that a machine is off, so that its volumes may move without its word
 ///
 /// Power it off, or cut it from its storage, first. If it still runs and is not heard, a volume can get two writers.
-/// A fenced node that is heard stops its tasks, and keeps each volume until it has unmounted it.
+/// A fenced node that is heard stops its tasks, and keeps each volume until it has unmounted it. This fence stays
+/// until `berth unfence`, also where a FencePolicy had fenced the node first.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth fence node-2")]
@@ -79,7 +81,8 @@ pub async fn fence(options: Fence) -> anyhow::Result<()> {
             alive.name()
         );
     }
-    options.nodes.set(json!({"spec": {"fenced": true}}), "fenced").await.map(drop)
+    let patch = json!({"metadata": {"annotations": {OWN_FENCE_ANNOTATION: "true"}}, "spec": {"fenced": true}});
+    options.nodes.set(patch, "fenced").await.map(drop)
 }
 
 pub async fn unfence(nodes: Nodes) -> anyhow::Result<()> {

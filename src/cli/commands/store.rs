@@ -17,8 +17,10 @@ use crate::store::backup::Backup;
 use crate::store::{EtcdOptions, Location};
 
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+const WHAT_FOLLOWS: &str =
+    "Start a controller. No volume is granted, detached or deleted until every node has reported or is fenced.";
 
-/// Back up or restore the cluster's records (not the volumes' data)
+/// Back up, restore or recover the cluster's records (not the volumes' data)
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   berth store backup cluster.backup
@@ -45,6 +47,18 @@ enum Command {
         file: PathBuf,
         #[command(flatten)]
         backend: Box<Backend>,
+    },
+    /// Make a stopped controller a cluster by itself, after most controllers are lost for good
+    ///
+    /// Its etcd member forgets the others, and may lack their last writes. Never start those again with their old data
+    /// folders; add them anew with --join.
+    Recover {
+        /// The data folder of the controller that is left
+        #[arg(long, value_name = "DIR")]
+        data_dir: PathBuf,
+        /// The etcd to run [default: that on the PATH]
+        #[arg(long, value_name = "FILE")]
+        etcd_program: Option<PathBuf>,
     },
 }
 
@@ -105,6 +119,12 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     match options.command {
         Command::Backup { file, cluster } => take(&file, &cluster).await,
         Command::Restore { file, backend } => restore(&file, *backend).await,
+        Command::Recover { data_dir, etcd_program } => {
+            roles::member::recover(&data_dir, etcd_program.as_deref()).await?;
+            say!("The controller of {} is now the only one.", data_dir.display());
+            say!("{WHAT_FOLLOWS}");
+            Ok(())
+        }
     }
 }
 
@@ -129,6 +149,6 @@ async fn restore(path: &Path, backend: Backend) -> anyhow::Result<()> {
     let data_dir = backend.data_dir.clone();
     roles::restore::restore(&backup, backend.location()?, data_dir.as_deref()).await?;
     say!("Restored {} entries from {}.", backup.count, path.display());
-    say!("Start a controller. No volume is granted, detached or deleted until every node has reported or is fenced.");
+    say!("{WHAT_FOLLOWS}");
     Ok(())
 }

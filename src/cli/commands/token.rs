@@ -53,6 +53,8 @@ enum Grant {
     ReadOnly,
     /// Join agents
     Join,
+    /// Join controllers, which can then read and change everything
+    Controller,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -84,8 +86,11 @@ async fn create(client: &Client, name: Name, grant: Grant, kubeconfig: Option<Pa
     let role = match grant {
         Grant::Admin => Role::Admin,
         Grant::ReadOnly => Role::ReadOnly,
-        Grant::Join if kubeconfig.is_some() => return Err(bad_input("a join token has no use in a kubeconfig")),
+        Grant::Join | Grant::Controller if kubeconfig.is_some() => {
+            return Err(bad_input("a join token has no use in a kubeconfig"));
+        }
         Grant::Join => Role::Join,
+        Grant::Controller => Role::Controller,
     };
     let issue = client.json::<Issued>(Call::post(TOKENS_PATH).body(&NewToken { name: name.clone(), role }));
     let Some(path) = kubeconfig else {

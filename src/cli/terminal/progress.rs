@@ -153,6 +153,7 @@ pub fn readiness(object: &Object) -> Standing {
                 unmet(object, ConditionType::Ready).unwrap_or_default()
             ));
         }
+        _ if conditions.reason() == Some(Reason::Disarmed) => return done("is disarmed"),
         _ if conditions.reason() == Some(Reason::WaitingForFirstUse) => return done("gets its disk at first use"),
         _ => {}
     }

@@ -49,6 +49,15 @@ const HELD_BACK: &[(&str, Feature)] = &[
     ("Job.spec.tasks[] gains quiesce", Feature::Quiesce),
     ("JobVersion.spec.tasks[] gains quiesce", Feature::Quiesce),
     ("Allocation.spec.tasks[] gains quiesce", Feature::Quiesce),
+    ("Kind gains FencePolicy", Feature::Fencing),
+    ("Up gains Renew", Feature::Fencing),
+    ("Up gains Clock", Feature::Fencing),
+    ("Up gains Switched", Feature::Fencing),
+    ("Down gains Renewed", Feature::Fencing),
+    ("Down gains ReadClock", Feature::Fencing),
+    ("Down gains Switch", Feature::Fencing),
+    ("Job.spec gains startOffline", Feature::StartOffline),
+    ("Token.spec.role gains Controller", Feature::ControllerTokens),
 ];
 
 #[track_caller]

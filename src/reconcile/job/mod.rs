@@ -14,7 +14,8 @@ mod templates;
 mod volumes;
 
 pub use allocations::{FAILED_ON_ANNOTATION, failed_on};
-pub use others::{check_could_follow, node_for_worker};
+pub use others::{check_could_follow, could_run_elsewhere, node_for_worker};
+pub use volumes::exclusive_claims;
 
 use super::draft::{Draft, as_count};
 use crate::api::{AllocationPhase, ConditionType, Job, JobType};
@@ -38,6 +39,8 @@ pub fn plan<'a>(draft: &mut Draft<'a>, stored: &'a Job) {
     let kept = volumes::check_kept(draft, &allocations);
     draft.follow(&kept);
     job.status.conditions.set_if_waiting(ConditionType::VolumesKept, kept, draft.now);
+    let offline = volumes::check_starts_offline(draft, &allocations);
+    job.status.conditions.set_if_waiting(ConditionType::StartsOffline, offline, draft.now);
     allocations.finish(draft);
     draft.set_ready(&mut job, verdict);
 

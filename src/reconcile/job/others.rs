@@ -1,4 +1,4 @@
-//! Placement as other records than Jobs need it: a node for a worker, and whether a job could follow its volumes.
+//! Placement as other records than Jobs need it: a node for a worker, and whether a job could go elsewhere.
 
 use std::collections::BTreeMap;
 
@@ -90,8 +90,7 @@ pub fn check_could_follow(
     let promised = Promised::default();
     let index = allocation.spec.index;
     let needs = Needs { job, index, volumes: volumes.collect(), avoid: &[], care: Care::Any, promised: &promised };
-    let others = view.allocations_of_job(&job.key()).iter().filter(|it| it.is_wanted() && it.uid() != allocation.uid());
-    let mut placer = Placer::new(draft, &job.spec.spread, others.map(AsRef::as_ref));
+    let mut placer = placer_without(draft, job, allocation);
     let chosen = match view.node(&allocation.spec.node).filter(|_| job.spec.r#type == JobType::System) {
         Some(node) => placer.check(draft, &needs, node).map_err(|obstacle| BTreeMap::from([(obstacle, 1)])),
         None => placer.choose(draft, &needs).map(drop),
@@ -99,4 +98,29 @@ pub fn check_could_follow(
     draft.watch(Topic::Record(job.reference()));
     chosen
         .map_err(|obstacles| unplaceable(&format!("copy {index} of {} with the new disk", job.reference()), &obstacles))
+}
+
+/// Whether another node could run the replacement of `allocation` now, if its volumes were free.
+pub fn could_run_elsewhere(draft: &mut Draft, allocation: &Allocation) -> bool {
+    let view = draft.view;
+    let key = allocation.key();
+    let Some(job) = view.jobs.get(&key.sibling(&allocation.spec.job)).filter(|_| !allocation.is_worker()) else {
+        return false;
+    };
+    let kept = allocation.spec.volumes.iter().filter(|used| !used.ephemeral);
+    let volumes =
+        kept.filter_map(|used| Some(need(draft, used, view.volumes.get(&key.sibling(&used.name))?))).collect();
+    let avoid = std::slice::from_ref(&allocation.spec.node);
+    let needs =
+        Needs { job, index: allocation.spec.index, volumes, avoid, care: Care::Any, promised: &Promised::default() };
+    let mut placer = placer_without(draft, job, allocation);
+    let chosen = placer.choose(draft, &needs);
+    draft.count_reads(placer.nodes_read);
+    chosen.is_ok()
+}
+
+fn placer_without<'a>(draft: &Draft<'a>, job: &'a Job, allocation: &Allocation) -> Placer<'a> {
+    let all = draft.view.allocations_of_job(&job.key()).iter();
+    let others = all.filter(|other| other.is_wanted() && other.uid() != allocation.uid());
+    Placer::new(draft, &job.spec.spread, others.map(AsRef::as_ref).collect::<Vec<_>>().into_iter())
 }

@@ -8,8 +8,8 @@ use super::fit::VolumeNeed;
 use super::room::NewDisk;
 use super::templates;
 use crate::api::{
-    AccessMode, Allocation, AllocationPhase, Attachment, AttachmentPhase, CreateOn, JobType, Key, Kind, Limit, Name,
-    Node, Reason, Ref, Volume, VolumeTemplate, VolumeUse, Wait, plugin_of, reaches,
+    AccessMode, Allocation, AllocationPhase, Attachment, AttachmentPhase, CreateOn, Feature, JobType, Key, Kind, Limit,
+    Name, Need, Node, Reason, Ref, Volume, VolumeTemplate, VolumeUse, Wait, plugin_of, reaches,
 };
 use crate::reconcile::cause::waiting_on;
 use crate::reconcile::cut_off::check_cut_off;
@@ -233,6 +233,28 @@ pub fn check_kept(draft: &Draft, allocations: &JobAllocations) -> Result<(), Wai
                     allocation.reference()
                 );
                 return Err(Wait::new(Reason::VolumeBeingDeleted, message).on(volume.reference()));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The `StartsOffline` condition, so that nobody learns only in an outage that the field does nothing for this job.
+pub fn check_starts_offline(draft: &Draft, allocations: &JobAllocations) -> Result<(), Wait> {
+    let view = draft.view;
+    for allocation in allocations.wanted().take_while(|_| allocations.job.spec.start_offline) {
+        let need = Need { feature: Feature::StartOffline, action: "startOffline".into() };
+        view.node(&allocation.spec.node).map_or(Ok(()), |node| need.check_agent(node))?;
+        for volume in
+            allocation.spec.volumes.iter().filter_map(|used| view.volumes.get(&allocation.key().sibling(&used.name)))
+        {
+            let mut attachments = view.attachments_of_volume(&volume.key()).iter();
+            if attachments.any(|it| it.spec.node == allocation.spec.node && !it.is_local(&volume.status.topology)) {
+                let message = format!(
+                    "{} is not local to its node, so startOffline does nothing for its copy",
+                    volume.reference()
+                );
+                return Err(Wait::new(Reason::VolumeNotLocal, message));
             }
         }
     }

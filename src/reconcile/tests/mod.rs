@@ -156,6 +156,19 @@ fn nothing_moves_when_most_nodes_vanish_at_once_but_it_does_when_they_go_one_by_
 }
 
 #[test]
+fn a_node_that_was_lost_before_a_mass_silence_is_not_switched_off_during_it() {
+    for (silent, is_switched_off) in [(&["b"][..], true), (&["b", "c"], false)] {
+        let mut world = database_on_a_of(&["a", "b", "c", "d"]);
+        world.unplug("a");
+        world.pass(20);
+        silent.iter().for_each(|node| world.unplug(node));
+        world.pass(20);
+        world.apply(Kind::FencePolicy, "all", "power: {command: [fence_dummy], options: {plug: $(BERTH_NODE)}}");
+        assert_eq!(world.view.node(&"a".into()).unwrap().status.power_off.is_some(), is_switched_off);
+    }
+}
+
+#[test]
 fn a_schedule_runs_once_for_each_time_and_keeps_the_last_runs() {
     let mut world = World::with_nodes(&["a"]);
     world.apply(Kind::Job, "backup", &format!("type: Batch, schedule: {{cron: '* * * * *'}}, {TASK}"));

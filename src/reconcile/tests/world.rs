@@ -90,6 +90,7 @@ impl World {
                 boot: "1".into(),
                 displaced: false,
                 replaced_in_place: false,
+                promise: None,
                 machine,
                 held: vec![],
                 allocations: vec![],
@@ -257,6 +258,9 @@ impl World {
         self.events.extend(step.notices.iter().map(|notice| format!("{}: {}", notice.reason, notice.message)));
         if !step.txn.is_empty() {
             self.commit(step.txn);
+        }
+        if let Some(call) = &step.switch {
+            self.facts.switches.begin(call);
         }
         let Some(call) = step.call else { return };
         let (reply, place) = match &call.call.request {

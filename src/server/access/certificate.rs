@@ -1,4 +1,5 @@
-//! The controller's own certificate. It lives only in memory, and a handshake that finds it old gets a new one.
+//! The certificates that the CA signs. A controller's own lives only in memory, and a handshake that finds it old gets a
+//! new one.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,9 +14,10 @@ use rustls::ServerConfig;
 use rustls::pki_types::ServerName;
 use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
+use serde::{Deserialize, Serialize};
 
 use super::Authority;
-use crate::api::Timestamp;
+use crate::api::{Sensitive, Timestamp};
 use crate::cache::Clock;
 use crate::credentials::{SERVER_NAME, crypto_provider};
 
@@ -86,13 +88,7 @@ impl std::fmt::Debug for Renewing {
 }
 
 fn issue(authority: &Authority, hosts: &[String], now: Timestamp) -> anyhow::Result<Arc<CertifiedKey>> {
-    let mut params = CertificateParams::new(hosts)?;
-    params.distinguished_name = DistinguishedName::new();
-    params.distinguished_name.push(DnType::CommonName, "Berth controller");
-    params.is_ca = IsCa::ExplicitNoCa;
-    params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-    params.use_authority_key_identifier_extension = true;
+    let mut params = parameters("Berth controller", hosts)?;
     let epoch = date_time_ymd(1970, 1, 1);
     let elapsed = now.since(Timestamp::default());
     params.not_before = epoch + elapsed.saturating_sub(BACKDATED);
@@ -101,6 +97,39 @@ fn issue(authority: &Authority, hosts: &[String], now: Timestamp) -> anyhow::Res
     // Agents know only the digest of the CA's certificate, so the chain includes that certificate.
     let chain = vec![params.signed_by(&key, &authority.issuer)?.into(), authority.certificate.clone()];
     Ok(Arc::new(CertifiedKey::from_der(chain, key.into(), &crypto_provider())?))
+}
+
+fn parameters(name: &str, hosts: &[String]) -> Result<CertificateParams, rcgen::Error> {
+    let mut params = CertificateParams::new(hosts)?;
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, name);
+    params.is_ca = IsCa::ExplicitNoCa;
+    params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+    params.use_authority_key_identifier_extension = true;
+    Ok(params)
+}
+
+/// What an etcd member shows to its peers and its controller, and that controller to it. These are the only certificates
+/// of the CA that a client can show, so etcd lets in nobody else.
+#[derive(Serialize, Deserialize)]
+pub struct MemberCredentials {
+    pub authority: String,
+    /// The certificate and its key, in PEM.
+    pub identity: Sensitive,
+}
+
+impl MemberCredentials {
+    pub fn issue(authority: &Authority, hosts: &[String]) -> anyhow::Result<Self> {
+        let mut params = parameters("Berth etcd member", &[hosts, &["127.0.0.1".into()]].concat())?;
+        params.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth);
+        // The CA's key is in etcd, so a cluster that was off when these expired could never start again.
+        params.not_before = date_time_ymd(1970, 1, 1);
+        params.not_after = date_time_ymd(9999, 12, 31);
+        let key = super::authority::new_key()?;
+        let identity = params.signed_by(&key, &authority.issuer)?.pem() + &key.serialize_pem();
+        Ok(Self { authority: authority.pem.clone(), identity: Sensitive::new(identity) })
+    }
 }
 
 #[cfg(test)]

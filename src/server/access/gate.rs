@@ -16,14 +16,14 @@ use http::{HeaderMap, HeaderValue, Request};
 use hyper::body::{Body as _, Frame, Incoming};
 use tower::ServiceExt;
 
-use super::Tokens;
 use super::visit::Visit;
+use super::{CONTROLLERS_PATH, Tokens};
 use crate::api::limits;
 use crate::credentials::Bearer;
 use crate::link::desk::DESK_PATH;
 use crate::link::{Hub, OPEN_PATH, TUNNEL_PATH};
 use crate::server::ApiError;
-use crate::server::authorise::{Caller, Target, Verb, check_api_user, is_allowed};
+use crate::server::authorise::{Caller, Target, Verb, authorise, check_api_user, is_allowed};
 use crate::server::desk::Desk;
 
 pub struct Gate {
@@ -56,7 +56,12 @@ impl Gate {
                 self.api.clone().oneshot(request).await.into_response()
             }
             (_, Some((bearer, caller))) => {
-                if let Err(refusal) = check_api_user(&caller).and_then(|()| visit.welcome_client(&caller)) {
+                let is_joining = request.method() == http::Method::POST && request.uri().path() == CONTROLLERS_PATH;
+                let allowed = match is_joining {
+                    true => authorise(&caller, Verb::AddController, Target::Cluster),
+                    false => check_api_user(&caller),
+                };
+                if let Err(refusal) = allowed.and_then(|()| visit.welcome_client(&caller)) {
                     return refusal.into_response();
                 }
                 request.extensions_mut().insert(caller);

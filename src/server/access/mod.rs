@@ -5,6 +5,7 @@
 
 mod authority;
 mod certificate;
+mod controllers;
 #[cfg(test)]
 mod crowding;
 mod files;
@@ -19,7 +20,8 @@ mod visit;
 use std::time::Duration;
 
 pub use authority::{ACCESS_KEYS, Authority};
-pub use certificate::tls_config;
+pub use certificate::{MemberCredentials, tls_config};
+pub use controllers::{Acceptance, Application, CONTROLLERS_PATH, Controllers, Listed, Listing, Peer, PeerStatus};
 pub use files::CredentialFiles;
 pub use gate::Gate;
 pub use listener::serve;

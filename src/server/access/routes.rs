@@ -13,18 +13,19 @@ use http::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
 
 use super::{CredentialFiles, Tokens};
-use crate::api::{Key, Kind, Name, Ref, Role, Sensitive, limits};
+use crate::api::{Feature, Key, Kind, Name, Need, Ref, Role, Sensitive, limits};
 use crate::credentials::{Bearer, Digest, JoinToken, random};
 use crate::server::ApiError;
+use crate::server::admission::check_needs;
 use crate::server::authorise::{Caller, Target, Verb, authorise};
 use crate::store::{Store, backup};
 
 pub const TOKENS_PATH: &str = "/berth/v1/tokens";
 pub const JOIN_TOKEN_PATH: &str = "/berth/v1/join-token";
 pub const BACKUP_PATH: &str = "/berth/v1/backup";
-const CONTROLLERS_PATH: &str = "/berth/v1/controllers";
-/// The body holds only a name and a role. It is too small to need counting against the memory limit for all bodies.
-const NEW_TOKEN_BYTES: usize = 4096;
+
+/// These bodies hold only a few names. They are too small to need counting against the memory limit for all bodies.
+pub(super) const SMALL_BODY_BYTES: usize = 4096;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -37,7 +38,7 @@ pub struct NewToken {
 #[derive(Serialize, Deserialize)]
 pub struct Issued {
     pub token: Sensitive,
-    /// Absent for a join token.
+    /// Absent for a token that only joins.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubeconfig: Option<Sensitive>,
 }
@@ -52,10 +53,9 @@ struct Shared {
 /// `store` must be the back end without its decrypting wrapper, so that encrypted values stay encrypted in a backup.
 pub fn routes(tokens: Arc<Tokens>, files: Arc<CredentialFiles>, store: Arc<dyn Store>) -> Router {
     Router::new()
-        .route(TOKENS_PATH, post(create_token).layer(DefaultBodyLimit::max(NEW_TOKEN_BYTES)))
+        .route(TOKENS_PATH, post(create_token).layer(DefaultBodyLimit::max(SMALL_BODY_BYTES)))
         .route(JOIN_TOKEN_PATH, post(rotate_join_token))
         .route(BACKUP_PATH, get(take_backup))
-        .route(CONTROLLERS_PATH, get(list_controllers))
         .with_state(Shared { tokens, files, store })
 }
 
@@ -65,9 +65,9 @@ async fn create_token(
     request: Request,
 ) -> Result<(StatusCode, Json<Issued>), ApiError> {
     authorise(&caller, Verb::IssueToken, Target::Records { kind: Kind::Token, namespace: None })?;
-    let wanted = tokio::time::timeout(limits::REQUEST_TIME, Json::<NewToken>::from_request(request, &())).await;
-    let wanted = wanted.map_err(|_| ApiError::too_slow("the body did not arrive in time"))?;
-    let Json(NewToken { name, role }) = wanted.map_err(|error| ApiError::bad_request(error.body_text()))?;
+    let NewToken { name, role } = small_body(request).await?;
+    let need = Need { feature: Feature::ControllerTokens, action: "a token for controllers".into() };
+    check_needs(&*shared.store, (role == Role::Controller).then_some(need).into_iter().collect()).await?;
     let secret = Digest(random().map_err(|error| ApiError::unavailable(error.to_string()))?);
     let bearer = Bearer::new(&name, secret).ok_or_else(|| {
         ApiError::bad_request("a token's name has up to 63 lower-case letters and digits, with dashes only inside")
@@ -77,7 +77,7 @@ async fn create_token(
     }
     tracing::info!("created token/{name} with the role {role}");
     let (token, kubeconfig) = match role {
-        Role::Join => (JoinToken { bearer, pin: shared.tokens.authority().pin() }.expose(), None),
+        Role::Join | Role::Controller => (JoinToken { bearer, pin: shared.tokens.authority().pin() }.expose(), None),
         Role::Admin | Role::ReadOnly => (bearer.expose(), Some(shared.files.kubeconfig_for(&bearer))),
     };
     Ok((StatusCode::CREATED, Json(Issued { token: Sensitive::new(token), kubeconfig: kubeconfig.map(Sensitive::new) })))
@@ -107,10 +107,8 @@ async fn take_backup(
     Ok(([(CONTENT_TYPE, "application/octet-stream")], body))
 }
 
-async fn list_controllers(
-    State(shared): State<Shared>,
-    Extension(caller): Extension<Caller>,
-) -> Result<Json<serde_json::Value>, ApiError> {
-    authorise(&caller, Verb::Read, Target::Cluster)?;
-    Ok(Json(serde_json::json!({ "controllers": *shared.store.candidates().borrow() })))
+pub(super) async fn small_body<T: serde::de::DeserializeOwned>(request: Request) -> Result<T, ApiError> {
+    let read = tokio::time::timeout(limits::REQUEST_TIME, Json::<T>::from_request(request, &())).await;
+    let read = read.map_err(|_| ApiError::too_slow("the body did not arrive in time"))?;
+    Ok(read.map_err(|error| ApiError::bad_request(error.body_text()))?.0)
 }

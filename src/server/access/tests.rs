@@ -108,6 +108,7 @@ fn hello(node: &str) -> Hello {
         boot: Name::default(),
         displaced: false,
         replaced_in_place: false,
+        promise: None,
         machine: Machine::default(),
         held: Vec::new(),
         allocations: Vec::new(),

@@ -3,6 +3,7 @@
 //! It knows nothing of HTTP or of who is asking, so the simulation runs the same code as the API.
 
 mod apply;
+mod fencing;
 mod neighbours;
 mod patch;
 mod rules;
@@ -14,7 +15,7 @@ pub use rules::place;
 use super::error::{ApiError, Result};
 use crate::api::{Metadata, Need, Object, Ref, Revision, Txn, Uid, parse, parse_with_status};
 use crate::cache::Cluster;
-use crate::store::{Outcome, StoreError};
+use crate::store::{Outcome, Store, StoreError};
 
 /// How often a write is tried. It is repeated only when another write to the record was stored first, so only a very
 /// busy record reaches this limit.
@@ -128,6 +129,7 @@ pub async fn edit(
             (Some(old), Half::Spec) => rules::updated(old, new)?,
             (None, Half::Spec) => rules::created(new, cluster.new_uid(), cluster.clock().now())?,
         };
+        fencing::hand_over(old, &mut admitted.object);
         undelete::apply(&cluster.view(), &mut admitted.object)
             .map_err(|fault| ApiError::invalid(target, vec![fault]))?;
         let warnings = neighbours::check(&cluster.view(), old, &admitted.object);
@@ -152,10 +154,11 @@ async fn store(
     for _ in 0..TRIES {
         let old = cluster.view().object(target);
         let mut decision = decide(old.as_ref());
-        if let Ok(admitted) = &decision
-            && let Err(refusal) = check_controllers(cluster, old.as_ref(), &admitted.object).await
-        {
-            decision = Err(refusal);
+        if let Ok(admitted) = &mut decision {
+            match check_controllers(cluster, old.as_ref(), &admitted.object).await {
+                Ok(warnings) => admitted.warnings.extend(warnings),
+                Err(refusal) => decision = Err(refusal),
+            }
         }
         match decision {
             Ok(mut admitted) if !options.dry_run && old.as_ref() != Some(&admitted.object) => {
@@ -173,13 +176,18 @@ async fn store(
     Err(ApiError::conflict(format_args!("{target} is changing too often; try again")))
 }
 
-/// Any controller may become the leader, so a write that needs a feature is refused until all of them have it.
-async fn check_controllers(cluster: &Cluster, old: Option<&Object>, new: &Object) -> Result<()> {
-    let needs = Need::of_write(old, new);
+/// Checks what a write asks of the controllers, and returns warnings about that.
+async fn check_controllers(cluster: &Cluster, old: Option<&Object>, new: &Object) -> Result<Vec<String>> {
+    check_needs(cluster.store().as_ref(), Need::of_write(old, new)).await?;
+    fencing::check_watchdog(cluster, old, new).await
+}
+
+/// Any controller may become the leader, so what needs a feature is refused until all of them have it.
+pub async fn check_needs(store: &dyn Store, needs: Vec<Need>) -> Result<()> {
     if needs.is_empty() {
         return Ok(());
     }
-    let controllers = cluster.store().controllers().await?;
+    let controllers = store.controllers().await?;
     for need in needs {
         if let Err(wait) = need.check_controllers(&controllers) {
             return Err(ApiError::unprocessable(format_args!("{}: {}", wait.reason, wait.message)));

@@ -112,6 +112,11 @@ pub fn shows(stored: Option<&Object>, written: &Object, half: Half) -> bool {
         with_ours.take_status_of(Some(written));
         return with_ours == *stored;
     }
+    // A person's fence differs from Berth's own only in the status.
+    if matches!((stored, written), (Object::Node(stored), Object::Node(written)) if written.is_fenced_by_person() && stored.is_fenced_by_policy())
+    {
+        return false;
+    }
     let found = stored.metadata();
     // Version 0 means that the write was a creation. Only that write can have stored this uid, so it succeeded.
     wanted.resource_version == 0

@@ -159,6 +159,7 @@ fn sample(kind: Kind, name: &str) -> Object {
         Kind::Snapshot => json!({"volume": "data"}),
         Kind::Transfer => json!({"volume": "data", "to": {"node": "n"}}),
         Kind::Backup => json!({"volume": "data", "repository": "offsite"}),
+        Kind::FencePolicy => json!({"power": {"command": ["fence_dummy"]}}),
         Kind::Repository => json!({"url": "/backups", "secret": "default/keys"}),
         Kind::Attachment => json!({
             "volume": "data", "node": "n", "volumeUid": uid, "plugin": "p", "externalId": "d", "storageNode": "s",

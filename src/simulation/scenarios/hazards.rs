@@ -16,7 +16,7 @@ use crate::simulation::storage::Traits;
 use crate::simulation::world::NODES;
 
 /// Without an attach step, nothing but Berth keeps a second machine from mounting the disk.
-const UNATTACHED: Traits = Traits { attaches: false, ..Traits::PLAIN };
+pub(super) const UNATTACHED: Traits = Traits { attaches: false, ..Traits::PLAIN };
 
 impl Site {
     fn set_controllers_clocks(&self, hours_ahead: i64) {
@@ -25,7 +25,7 @@ impl Site {
         }
     }
 
-    fn restart_agent(&self, node: &str) {
+    pub(super) fn restart_agent(&self, node: &str) {
         self.world.lock().machine(node).agent.ended.cancel();
     }
 
@@ -40,7 +40,7 @@ impl Site {
     }
 
     /// A token that is cancelled when the task that writes to the disk ends.
-    fn writers_life(&self) -> CancellationToken {
+    pub(super) fn writers_life(&self) -> CancellationToken {
         let node = self.writer();
         let mut world = self.world.lock();
         world.machine(&node).running().find(|task| task.job == "db").unwrap().ended.clone()

@@ -4,8 +4,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use etcd_client::{
-    Certificate, Client, ConnectOptions, GetOptions, GetResponse, Identity, KvClient, LeaseClient, TlsOptions,
-    WatchClient,
+    Certificate, Client, ClusterClient, ConnectOptions, GetOptions, GetResponse, Identity, KvClient, LeaseClient,
+    MaintenanceClient, TlsOptions, WatchClient,
 };
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -41,6 +41,8 @@ pub struct Member {
     pub kv: KvClient,
     pub lease: LeaseClient,
     pub watch: WatchClient,
+    pub cluster: ClusterClient,
+    pub maintenance: MaintenanceClient,
     /// Cancelled by the first caller to find that this member has failed, so that all callers move to another together.
     pub abandoned: CancellationToken,
 }
@@ -184,6 +186,8 @@ impl Connection {
         Ok(Member {
             kv,
             lease: client.lease_client(),
+            cluster: client.cluster_client(),
+            maintenance: client.maintenance_client(),
             watch: client.watch_client().max_decoding_message_size(MAX_WATCH_BYTES),
             abandoned: CancellationToken::new(),
         })

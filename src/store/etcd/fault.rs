@@ -63,6 +63,12 @@ impl From<etcd_client::Error> for Fault {
             StoreError::Invalid(format!("TLS with etcd failed: {text}; check the CA and the client certificate"))
         } else if says(&["too many requests"]) {
             StoreError::Unavailable(format!("{text}; etcd is overloaded"))
+        } else if says(&["unhealthy cluster", "not enough started members"]) {
+            StoreError::Unavailable(format!("{text}: a controller is down, or has only just started"))
+        } else if says(&["too many learner members"]) {
+            StoreError::Unavailable("another controller is still joining".into())
+        } else if says(&["can only promote a learner member"]) {
+            StoreError::Unavailable(text)
         } else if never_sent || says(&["no leader", "invalid auth token", "auth store is old"]) {
             return Fault::Undelivered(text);
         } else {

@@ -9,6 +9,7 @@ mod compaction;
 mod connection;
 mod election;
 mod fault;
+mod members;
 #[cfg(test)]
 mod needs_etcd;
 mod reading;
@@ -23,6 +24,7 @@ use tokio::sync::watch;
 
 use self::connection::{Connection, Patience};
 use self::election::Election;
+pub use self::members::EtcdMembers;
 use super::{
     Batch, Entry, EtcdOptions, Guard, Leadership, Outcome, Page, Result, Revision, Store, StoreError, Txn, Write,
 };

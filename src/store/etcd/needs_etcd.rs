@@ -290,3 +290,28 @@ async fn tls_checks_both_ends() {
         assert!(error.contains(complaint), "{error}");
     }
 }
+
+#[tokio::test]
+#[ignore = "needs etcd"]
+async fn a_member_is_defragmented_once_most_of_its_file_is_free() {
+    use crate::store::Members;
+
+    let (cluster, store) = fresh().await;
+    let members = super::members::EtcdMembers::new(&cluster.options()).unwrap();
+    for _ in 0..80 {
+        put(&*store, "large", "x".repeat(512 << 10)).await;
+    }
+    put(&*store, "large", "small").await;
+    assert_eq!(members.defragment().await.unwrap(), 0, "the history is still in use");
+
+    let mut client = cluster.client(0).await;
+    let revision = client.get("any", None).await.unwrap().header().unwrap().revision();
+    client.compact(revision, Some(etcd_client::CompactionOptions::new().with_physical())).await.unwrap();
+    // etcd counts pages as free only at a later commit.
+    until(async || {
+        put(&*store, "later", "").await;
+        members.defragment().await.unwrap() > 32 << 20
+    })
+    .await;
+    assert_eq!(store.get("large").await.unwrap().unwrap().value, "small");
+}

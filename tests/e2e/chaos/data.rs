@@ -14,10 +14,10 @@ use crate::support::site::until;
 /// Seconds for which one is followed. It goes on by itself after that.
 const PATIENCE: u64 = 20;
 
-fn create(fleet: &Fleet, kind: &str, name: &str, spec: Value) -> Option<String> {
+fn create(fleet: &Fleet, kind: &str, name: &str, spec: Value) {
     let record = json!({"apiVersion": "berth.dev/v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
     let collection = path_of(&format!("{}s", kind.to_lowercase()));
-    fleet.ask_any(Call::post(collection.clone()).body(&record)).map(|_| format!("{collection}/{name}"))
+    fleet.ask_any(Call::post(collection).body(&record));
 }
 
 fn is_under_way(record: &Value) -> bool {

@@ -11,7 +11,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
 use super::data;
-use super::fleet::{CONTROLLERS, Fleet, MEMBERS, NODES, holds, path_of, within};
+use super::fleet::{CONTROLLERS, Fleet, NODES, holds, path_of, within};
 use super::records::Writers;
 use crate::support::site::until;
 
@@ -24,11 +24,11 @@ const PATIENCE: u64 = 15;
 pub enum Fault {
     KillMember,
     PauseMember,
-    CutMemberFromPeers,
+    CutFollowerFromPeers,
     LoseQuorum,
     KillLeader,
     PauseLeader,
-    CutLeaderFromEtcd,
+    CutLeaderFromPeers,
     KillAllControllers,
     KillAgent,
     PauseAgent,
@@ -36,16 +36,17 @@ pub enum Fault {
     KillPlugin,
     Drain,
     Reboot,
-    PowerOffAndFence,
+    PowerOff,
+    CutUntilSwitchedOff,
     DeleteCopy,
     Transfer,
     BackUp,
 }
 
 use Fault::{
-    BackUp, CutAgent, CutLeaderFromEtcd, CutMemberFromPeers, DeleteCopy, Drain, KillAgent, KillAllControllers,
-    KillLeader, KillMember, KillPlugin, LoseQuorum, PauseAgent, PauseLeader, PauseMember, PowerOffAndFence, Reboot,
-    Transfer,
+    BackUp, CutAgent, CutFollowerFromPeers, CutLeaderFromPeers, CutUntilSwitchedOff, DeleteCopy, Drain, KillAgent,
+    KillAllControllers, KillLeader, KillMember, KillPlugin, LoseQuorum, PauseAgent, PauseLeader, PauseMember, PowerOff,
+    Reboot, Transfer,
 };
 
 /// The faults of one lane follow each other, and the lanes run at once.
@@ -56,10 +57,13 @@ pub struct Lane {
 }
 
 pub static LANES: [Lane; 7] = [
-    Lane { faults: &[KillMember, PauseMember, CutMemberFromPeers, LoseQuorum], rest: 1000..9000 },
-    Lane { faults: &[KillLeader, PauseLeader, CutLeaderFromEtcd, KillAllControllers], rest: 1000..9000 },
+    Lane { faults: &[KillMember, PauseMember], rest: 1000..9000 },
+    Lane {
+        faults: &[KillLeader, PauseLeader, CutLeaderFromPeers, CutFollowerFromPeers, LoseQuorum, KillAllControllers],
+        rest: 1000..9000,
+    },
     Lane { faults: &[KillAgent, PauseAgent, CutAgent, KillPlugin], rest: 500..4000 },
-    Lane { faults: &[Drain, Reboot, PowerOffAndFence], rest: 500..4000 },
+    Lane { faults: &[Drain, Reboot, PowerOff, CutUntilSwitchedOff], rest: 500..4000 },
     Lane { faults: &[DeleteCopy], rest: 200..1500 },
     Lane { faults: &[Transfer], rest: 500..3000 },
     Lane { faults: &[BackUp], rest: 500..3000 },
@@ -109,13 +113,17 @@ impl<'a> Storm<'a> {
         let what = format!("{fault:?} {}", victims.join(" "));
         self.tell(&what);
         let counts = match fault {
-            KillMember => self.killed(&victims, || linger(dice, 500..4000)),
-            PauseMember => self.paused(victim, || linger(dice, 1500..4000)),
-            CutMemberFromPeers => self.cut(victim, &MEMBERS, || linger(dice, 2000..5000)),
+            KillMember => self.signal_member(victim, Signal::KILL),
+            PauseMember => {
+                self.signal_member(victim, Signal::STOP)
+                    && linger(dice, 1500..4000)
+                    && self.signal_member(victim, Signal::CONT)
+            }
+            CutFollowerFromPeers => self.cut(victim, &CONTROLLERS, || linger(dice, 2000..5000)),
             LoseQuorum => self.killed(&victims, || linger(dice, 1000..4000)),
             KillLeader => self.killed(&victims, || self.is_replaced(victim)),
             PauseLeader => self.paused(victim, || self.is_replaced(victim) && linger(dice, 0..1500)),
-            CutLeaderFromEtcd => self.cut(victim, &MEMBERS, || self.is_replaced(victim) && linger(dice, 0..1500)),
+            CutLeaderFromPeers => self.cut(victim, &CONTROLLERS, || self.is_replaced(victim) && linger(dice, 0..1500)),
             KillAllControllers => self.killed(&victims, || linger(dice, 0..2000)),
             KillAgent => self.killed(&victims, || linger(dice, 0..4000)),
             PauseAgent => self.paused(victim, || linger(dice, 1000..5000)),
@@ -125,8 +133,9 @@ impl<'a> Storm<'a> {
                 plugin.is_some_and(|pid| kill_process(pid, Signal::KILL).is_ok())
             }
             Drain => self.drain(victim),
-            Reboot => self.power_cycle(victim, || linger(dice, 0..4000), || {}),
-            PowerOffAndFence => self.fence(victim, dice),
+            Reboot => self.power_cycle(victim, || linger(dice, 0..4000)),
+            PowerOff => self.power_cycle(victim, || self.is_fenced_and_left(victim)),
+            CutUntilSwitchedOff => self.cut(victim, &CONTROLLERS, || self.is_fenced_and_left(victim)),
             DeleteCopy => self.delete_copy(victim),
             Transfer => data::transfer(fleet, dice),
             BackUp => data::back_up(fleet, dice),
@@ -140,20 +149,20 @@ impl<'a> Storm<'a> {
 
     /// A node is chosen only while a volume is attached to it.
     fn choose(&self, fault: Fault, dice: &mut Rng) -> Option<Vec<&'static str>> {
-        let mut members = MEMBERS.to_vec();
-        dice.shuffle(&mut members);
+        let mut controllers = CONTROLLERS.to_vec();
+        dice.shuffle(&mut controllers);
+        let leader = self.fleet.leader_seen_by(dice.usize(..CONTROLLERS.len())).map(|leader| CONTROLLERS[leader]);
         let busy: BTreeSet<_> = self.fleet.cloud.disks().into_iter().flat_map(|disk| disk.attached).collect();
         let mut nodes: Vec<_> = NODES.into_iter().filter(|node| busy.contains(*node)).collect();
         Some(match fault {
-            KillMember | PauseMember | CutMemberFromPeers => members[..1].into(),
-            LoseQuorum => members[..2].into(),
-            KillLeader | PauseLeader | CutLeaderFromEtcd => {
-                vec![CONTROLLERS[self.fleet.leader_seen_by(dice.usize(..CONTROLLERS.len()))?]]
-            }
+            KillMember | PauseMember => controllers[..1].into(),
+            CutFollowerFromPeers => vec![controllers.into_iter().find(|name| leader.is_some_and(|it| it != *name))?],
+            LoseQuorum => controllers[..2].into(),
+            KillLeader | PauseLeader | CutLeaderFromPeers => vec![leader?],
             KillAllControllers => CONTROLLERS.into(),
             DeleteCopy => vec![dice.choice(nodes)?],
             Transfer | BackUp => vec!["a volume"],
-            KillAgent | PauseAgent | CutAgent | KillPlugin | Drain | Reboot | PowerOffAndFence => {
+            KillAgent | PauseAgent | CutAgent | KillPlugin | Drain | Reboot | PowerOff | CutUntilSwitchedOff => {
                 let mut taken = self.taken.lock();
                 nodes.retain(|node| !taken.contains(node));
                 let node = dice.choice(nodes)?;
@@ -164,20 +173,22 @@ impl<'a> Storm<'a> {
     }
 
     fn killed(&self, daemons: &[&str], meanwhile: impl FnOnce() -> bool) -> bool {
-        for daemon in daemons {
-            self.fleet.assert_running(daemon);
-            self.fleet.site.lock().end(daemon, Signal::KILL);
-        }
+        daemons.iter().for_each(|daemon| self.fleet.kill(daemon));
         let counts = meanwhile();
-        daemons.iter().for_each(|daemon| self.fleet.site.lock().start_again(daemon));
+        daemons.iter().for_each(|daemon| self.fleet.revive(daemon));
         counts
     }
 
     fn paused(&self, daemon: &str, meanwhile: impl FnOnce() -> bool) -> bool {
-        self.fleet.site.lock().signal(daemon, Signal::STOP);
+        self.fleet.signal(daemon, Signal::STOP);
         let counts = meanwhile();
-        self.fleet.site.lock().signal(daemon, Signal::CONT);
+        self.fleet.signal(daemon, Signal::CONT);
         counts
+    }
+
+    /// It is for the controller to start a member again that was killed.
+    fn signal_member(&self, controller: &str, signal: Signal) -> bool {
+        self.fleet.site.lock().member_of(controller).is_some_and(|member| kill_process(member, signal).is_ok())
     }
 
     fn cut(&self, machine: &str, others: &[&str], meanwhile: impl FnOnce() -> bool) -> bool {
@@ -206,26 +217,21 @@ impl<'a> Storm<'a> {
         drained
     }
 
-    fn fence(&self, node: &str, dice: &mut Rng) -> bool {
-        let while_off = || {
-            self.fleet.edit_node(node, json!({"fenced": true}));
-            within(PATIENCE, || self.fleet.cloud.disks().iter().all(|disk| !disk.attached.contains(node)))
-        };
-        self.power_cycle(node, while_off, || {
-            linger(dice, 0..2000);
-            self.fleet.edit_node(node, json!({"fenced": false}));
-        })
+    /// Nobody types a fence, so this is the FencePolicy's work.
+    fn is_fenced_and_left(&self, node: &str) -> bool {
+        let is_fenced = || self.fleet.node(node).is_some_and(|node| node["status"]["fence"]["by"] == "Power");
+        let is_left = || self.fleet.cloud.disks().iter().all(|disk| !disk.attached.contains(node));
+        within(PATIENCE, is_fenced) && within(PATIENCE, is_left)
     }
 
-    fn power_cycle(&self, node: &str, while_off: impl FnOnce() -> bool, once_on: impl FnOnce()) -> bool {
+    fn power_cycle(&self, node: &str, while_off: impl FnOnce() -> bool) -> bool {
         // Cut first, because a machine that loses power closes no connection.
         let counts = self.cut(node, &CONTROLLERS, || {
             self.fleet.assert_running(node);
-            self.fleet.site.lock().power_off(node);
+            self.fleet.cut_power(node);
             while_off()
         });
-        self.fleet.site.lock().start_again(node);
-        once_on();
+        self.fleet.restore_power(node);
         until(&format!("{node} runs its plugin again"), || self.fleet.plugin_on(node).is_some());
         counts
     }

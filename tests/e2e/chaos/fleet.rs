@@ -1,6 +1,6 @@
 //! The cluster under test, and an operator's view of it.
 
-use std::path::Path;
+use crate::support::switch::Switches;
 use std::time::{Duration, Instant};
 
 use berth::client::{Call, Client, Config, items};
@@ -12,7 +12,6 @@ use super::network::Network;
 use crate::support::cloud::Cloud;
 use crate::support::site::{Site, found, until};
 
-pub const MEMBERS: [&str; 3] = ["e1", "e2", "e3"];
 pub const CONTROLLERS: [&str; 3] = ["c1", "c2", "c3"];
 pub const NODES: [&str; 5] = ["n1", "n2", "n3", "n4", "n5"];
 
@@ -23,6 +22,7 @@ pub struct Fleet {
     pub site: Mutex<Site>,
     pub cloud: Cloud,
     pub network: Network,
+    pub switches: Switches,
     /// One for each controller, which never turns to another.
     clients: [Client; 3],
     runtime: Runtime,
@@ -33,27 +33,26 @@ impl Fleet {
     pub fn start(network: Network) -> Self {
         let mut site = Site::new();
         let berth = env!("CARGO_BIN_EXE_berth");
-        let url = |member: &str, port: u16| format!("http://{}:{port}", network.address(member));
         let api = |controller: &str| format!("{}:7443", network.address(controller));
-
-        let peers = MEMBERS.map(|member| format!("{member}={}", url(member, 2380))).join(",");
-        for member in MEMBERS {
-            let mut etcd = network.command(member, "etcd");
-            let client = url(member, 2379);
-            let peer = url(member, 2380);
-            etcd.args(["--name", member, "--data-dir", &site.path(member), "--initial-cluster", &peers]);
-            etcd.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
-            site.spawn(member, etcd.args(["--listen-peer-urls", &peer, "--initial-advertise-peer-urls", &peer]));
-        }
-        let members = MEMBERS.map(|member| url(member, 2379)).join(",");
+        site.kubeconfig = site.path("c1/kubeconfig").into();
         for name in CONTROLLERS {
             let mut controller = network.command(name, berth);
-            controller.args(["controller", "--listen", &api(name), "--data-dir", &site.path(name), "--etcd", &members]);
-            site.spawn(name, controller.args(["--node-timeout", "3s", "--etcd-compact-every", "5s"]));
+            controller.args(["controller", "--listen", &api(name), "--data-dir", &site.path(name), "--name", name]);
+            controller.args(["--node-timeout", "3s"]);
+            if name == CONTROLLERS[0] {
+                site.spawn(name, controller.arg("--cluster-init"));
+                let token =
+                    found("it answers", || site.attempt(&["token", "create", "peers", "--role=controller"]).ok());
+                std::fs::write(site.path("peers"), token).unwrap();
+            } else {
+                site.spawn(
+                    name,
+                    controller.args(["--join", &api(CONTROLLERS[0]), "--token-file", &site.path("peers")]),
+                );
+            }
         }
+        site.controllers_read(&["Ready"; 3]);
         let token = site.path("c1/join-token");
-        site.kubeconfig = site.path("c1/kubeconfig").into();
-        until("the credentials are written", || Path::new(&token).exists() && site.kubeconfig.exists());
         for node in NODES {
             let mut agent = network.command(node, berth);
             agent.args(["agent", "--name", node, "--data-dir", &site.path(node), "--token-file", &token]);
@@ -66,7 +65,8 @@ impl Fleet {
         let clients =
             CONTROLLERS.map(|name| Client::new(&Config { servers: vec![api(name)], ..config.clone() }).unwrap());
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        let fleet = Self { cloud: site.cloud.clone(), site: Mutex::new(site), network, clients, runtime };
+        let switches = Switches::install(site.path("switches"));
+        let fleet = Self { cloud: site.cloud.clone(), site: Mutex::new(site), network, switches, clients, runtime };
         for node in NODES {
             until(&format!("{node} is ready"), || fleet.node(node).is_some_and(|node| holds(&node, "Ready")));
         }
@@ -76,7 +76,7 @@ impl Fleet {
     /// No fault excuses a daemon that exits by itself.
     pub fn assert_running(&self, daemon: &str) {
         let mut site = self.site.lock();
-        assert!(site.is_running(daemon), "{daemon} exited by itself");
+        assert!(site.is_running(daemon) || self.switches.is_off(daemon), "{daemon} exited by itself");
     }
 
     /// One try. Without an answer, a write may or may not have taken effect.
@@ -98,7 +98,7 @@ impl Fleet {
     }
 
     /// Insists until it is acknowledged. Each try names the version that it read, so that one which a frozen controller
-    /// holds cannot land after the next edit, and fence a node that is running again.
+    /// holds cannot land after the next edit, and drain a node for good.
     pub fn edit_node(&self, name: &str, spec: Value) {
         found(&format!("{name} takes {spec}"), || {
             let version = self.node(name)?["metadata"]["resourceVersion"].take();

@@ -1,4 +1,4 @@
-//! Three etcd members, three controllers and five agents under real faults. `hack/chaos` runs it for longer.
+//! Three controllers with their etcd members, and five agents, under real faults. `hack/chaos` runs it for longer.
 //!
 //! The seed picks the faults, their victims and their lengths. Timing is the machine's, so a run does not replay.
 
@@ -7,15 +7,17 @@ mod faults;
 mod fleet;
 mod ledger;
 mod network;
+mod power;
 mod records;
 
+use crate::support::records::with;
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use faults::{LANES, Storm};
-use fleet::{CONTROLLERS, Fleet, MEMBERS, NODES, holds};
+use fleet::{CONTROLLERS, Fleet, NODES, holds};
 use ledger::Ledger;
 use network::Network;
 use records::{COPIES, Writers};
@@ -32,25 +34,30 @@ fn needs_etcd_needs_root_needs_data_nothing_is_lost_or_stuck_after_kills_pauses_
     let length = Duration::from_secs(setting("CHAOS_SECONDS").unwrap_or(30));
     let seed = setting("CHAOS_SEED").unwrap_or(1);
     eprintln!("seed {seed}, for {length:?}");
-    Network::around(&[&MEMBERS[..], &CONTROLLERS, &NODES].concat(), |network| {
+    Network::around(&[&CONTROLLERS[..], &NODES].concat(), |network| {
         let fleet = Fleet::start(network);
-        let writers = deploy(&fleet);
-        let ledger = Ledger::open(&fleet);
-        settle(&fleet, &writers);
-
-        rage(&fleet, &writers, &ledger, length, seed);
-        let healed = Instant::now();
-        data::conclude(&fleet);
-        settle(&fleet, &writers);
-        eprintln!("settled {:.1?} after the last fault", healed.elapsed());
-
-        eprintln!("{} acknowledged API writes, none lost", ledger.audit(&fleet));
-        audit_volumes(&fleet, &writers);
-        data::audit_backups(&fleet);
-        dismantle(&fleet);
-        eprintln!("{} CSI calls, {} violations", fleet.cloud.calls().len(), fleet.cloud.violations().len());
-        [&MEMBERS[..], &CONTROLLERS, &NODES].concat().iter().for_each(|daemon| fleet.assert_running(daemon));
+        thread::scope(|scope| {
+            let trial = scope.spawn(|| put_to_trial(&fleet, length, seed));
+            fleet.work_switches(|| trial.is_finished());
+        });
     });
+}
+
+fn put_to_trial(fleet: &Fleet, length: Duration, seed: u64) {
+    let writers = deploy(fleet);
+    let ledger = Ledger::open(fleet);
+    settle(fleet, &writers);
+    rage(fleet, &writers, &ledger, length, seed);
+    let healed = Instant::now();
+    data::conclude(fleet);
+    settle(fleet, &writers);
+    eprintln!("settled {:.1?} after the last fault", healed.elapsed());
+    eprintln!("{} acknowledged API writes, none lost", ledger.audit(fleet));
+    audit_volumes(fleet, &writers);
+    data::audit_backups(fleet);
+    dismantle(fleet);
+    eprintln!("{} CSI calls, {} violations", fleet.cloud.calls().len(), fleet.cloud.violations().len());
+    CONTROLLERS.iter().chain(&NODES).for_each(|daemon| fleet.assert_running(daemon));
 }
 
 fn deploy(fleet: &Fleet) -> Writers {
@@ -64,6 +71,8 @@ fn deploy(fleet: &Fleet) -> Writers {
     // A call that gets no answer holds its volume up for this long.
     site.apply("Plugin", "disks", json!({"timeouts": {"default": "5s", "attach": "5s", "detach": "5s"}}));
     site.run_plugin(&[]);
+    let power = with(fleet.switches.power(), json!({"timeout": "5s", "powerOn": true}));
+    site.apply("FencePolicy", "all", json!({"power": power}));
     site.repository(&site.path("repository"), json!({}));
     Writers::start(&site)
 }
@@ -136,6 +145,8 @@ fn without_ended_workers(mut records: Vec<Value>) -> Vec<Value> {
 
 /// Stops the writers, and reads their disks behind Berth's back.
 fn audit_volumes(fleet: &Fleet, writers: &Writers) {
+    // What follows holds the site, so no switch could be worked.
+    fleet.site.lock().run("delete fencepolicy/all");
     let site = fleet.site.lock();
     site.run("delete job/writer");
     until("every disk is detached", || fleet.cloud.disks().iter().all(|disk| disk.attached.is_empty()));

@@ -66,7 +66,9 @@ impl Site {
 
     /// Ends the agent with its tasks and mounts, as a loss of power does. [`Site::start_again`] boots it.
     pub fn power_off(&mut self, node: &str) {
-        self.end(node, Signal::KILL);
+        if self.is_running(node) {
+            self.end(node, Signal::KILL);
+        }
         remains::end_all(Path::new(&self.path(node)));
         self.cloud.reboot(node);
         forget_boot(Path::new(&self.path(&format!("{node}/journal"))));

@@ -10,10 +10,12 @@ pub mod https;
 pub mod image;
 
 pub mod lone_plugin;
+pub mod members;
 pub mod podman;
 pub mod records;
 pub mod remains;
 pub mod s3;
 pub mod site;
+pub mod switch;
 mod test_plugin;
 mod writer;

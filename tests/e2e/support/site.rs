@@ -177,8 +177,12 @@ impl Site {
         self.ready(&format!("node/{name}"));
     }
 
+    pub fn pid(&self, name: &str) -> Pid {
+        Pid::from_child(&self.daemons[name])
+    }
+
     pub fn signal(&self, name: &str, signal: Signal) {
-        kill_process(Pid::from_child(&self.daemons[name]), signal).unwrap();
+        kill_process(self.pid(name), signal).unwrap();
     }
 
     /// Sends the signal, and waits for the daemon to exit.

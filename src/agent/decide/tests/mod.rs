@@ -46,7 +46,16 @@ fn task(name: &str) -> Task {
 fn job(name: &str, tasks: Vec<Task>) -> AllocationOrder {
     let spec = AllocationSpec { job: name.into(), tasks: tasks.into(), ..AllocationSpec::default() };
     let key = Key::new("default", name);
-    AllocationOrder { key, spec, stop: false, retiring: false, plugin: None, secrets: BTreeMap::new(), pause: None }
+    AllocationOrder {
+        key,
+        spec,
+        stop: false,
+        retiring: false,
+        plugin: None,
+        secrets: BTreeMap::new(),
+        pause: None,
+        start_offline: false,
+    }
 }
 
 fn consumer(name: &str, volume: &str) -> AllocationOrder {
@@ -90,6 +99,7 @@ fn attached(volume: &str, allocations: &[u128]) -> VolumeOrder {
             abandoned: false,
         },
         phase: AttachmentPhase::Attached,
+        local: false,
         claims: allocations
             .iter()
             .map(|allocation| Claim { allocation: "a".into(), uid: uid(*allocation), read_only: false })

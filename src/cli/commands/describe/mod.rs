@@ -3,6 +3,7 @@
 //! It only reads from the API. `work`, `storage` and `data` choose what to show of each kind, and `sheet` lays it out.
 
 mod data;
+mod fencing;
 mod sheet;
 mod storage;
 mod work;
@@ -53,6 +54,7 @@ async fn describe(client: &Client, object: &Object) -> client::Result<Sheet> {
         Object::Allocation(allocation) => work::allocation(&mut sheet, allocation),
         Object::Node(node) => {
             let here = |kind| Query::all(kind).field("spec.node", node.name());
+            fencing::node(&mut sheet, node);
             work::node(&mut sheet, node, client.list(&here(Kind::Allocation)).await?);
             storage::attachments(&mut sheet, client.list(&here(Kind::Attachment)).await?);
         }
@@ -74,6 +76,7 @@ async fn describe(client: &Client, object: &Object) -> client::Result<Sheet> {
             let query = Query::all(Kind::Backup).field("spec.repository", repository.name());
             data::repository(&mut sheet, repository, client.list(&query).await?);
         }
+        Object::FencePolicy(policy) => fencing::policy(&mut sheet, policy),
         Object::Secret(secret) => sheet.field("Keys", listed(secret.spec.data.keys())),
         Object::Token(token) => sheet.field("Role", token.spec.role),
         Object::Event(event) => {

@@ -369,6 +369,7 @@ fn every_reason_gets_a_remedy_on_the_kind_of_record_that_reports_it() {
         let name = match reason {
             NeverJoined | NodeLost | MassSilence | Fenced | Draining => "node/n1",
             AllocationNotReady | RollingOut | RunInProgress | RunFailed | NotRunYet => "job/db",
+            Reason::Disarmed => "fencepolicy/all",
             _ => "allocation/db-0",
         };
         let on = (reason == VolumeNotReady).then_some("volume/data");

@@ -1,4 +1,4 @@
-//! `$(NAME)` in a task's command, arguments and environment.
+//! `$(NAME)` in a task's command, arguments and environment, and in a fence agent's options.
 
 use crate::api::Strings;
 
@@ -7,13 +7,13 @@ use crate::api::Strings;
 const MAX_TEXT_BYTES: usize = 128 << 10;
 
 /// `rack` becomes `BERTH_LABEL_RACK`, and `example.com/disk-type` `BERTH_LABEL_EXAMPLE_COM_DISK_TYPE`.
-pub(super) fn of_label(name: &str) -> String {
+pub fn of_label(name: &str) -> String {
     let plain = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_uppercase() } else { '_' };
     "BERTH_LABEL_".chars().chain(name.chars().map(plain)).collect()
 }
 
 /// Returns all of a task's variables. Those in `env` may refer to any other, and a circular reference stays as typed.
-pub(super) fn resolve(fixed: Strings, env: &Strings) -> Result<Strings, String> {
+pub fn resolve(fixed: Strings, env: &Strings) -> Result<Strings, String> {
     let mut resolved = fixed;
     let mut open: Vec<_> = env.iter().filter(|(name, _)| !resolved.contains_key(*name)).collect();
     while !open.is_empty() {
@@ -30,11 +30,11 @@ pub(super) fn resolve(fixed: Strings, env: &Strings) -> Result<Strings, String> 
     Ok(resolved)
 }
 
-pub(super) fn expand_all(words: &[String], variables: &Strings) -> Result<Vec<String>, String> {
+pub fn expand_all(words: &[String], variables: &Strings) -> Result<Vec<String>, String> {
     words.iter().map(|word| expand(word, variables)).collect()
 }
 
-fn expand(text: &str, variables: &Strings) -> Result<String, String> {
+pub fn expand(text: &str, variables: &Strings) -> Result<String, String> {
     let mut expanded = String::new();
     for piece in pieces(text) {
         expanded += name_in(piece).and_then(|name| variables.get(name)).map_or(piece, String::as_str);
@@ -43,6 +43,11 @@ fn expand(text: &str, variables: &Strings) -> Result<String, String> {
         }
     }
     Ok(expanded)
+}
+
+/// The names of the variables that `text` refers to.
+pub fn references(text: &str) -> impl Iterator<Item = &str> {
+    pieces(text).filter_map(name_in)
 }
 
 /// Cuts before each `$` and after each `)`, so that a reference is a piece of its own.
