@@ -49,6 +49,8 @@ pub(super) struct Shared {
     pub disk_in_doubt: tokio::sync::Notify,
     /// While the node has a lease, its link is watched at least this closely, so that it finds a new leader in time.
     pub longest_heartbeat: parking_lot::Mutex<Option<Duration>>,
+    /// While the lease has lapsed, the most time that a guarded task is given to stop.
+    pub grace_after_lapse: tokio::sync::watch::Sender<Option<Duration>>,
 }
 
 #[derive(Clone)]

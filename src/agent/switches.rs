@@ -59,10 +59,10 @@ async fn run(context: &Context, order: &SwitchOrder) -> SwitchAnswer {
     answer
 }
 
-/// The action comes last, since of two lines with one name the later wins.
+/// Of two lines for one option the later wins. The Secret comes first, so that it cannot point every node at one switch.
 fn input(order: &SwitchOrder, action: SwitchAction) -> Sensitive {
     let plain = order.options.iter().map(|(name, value)| (name, value.as_str()));
-    let options = plain.chain(order.secret.iter().map(|(name, value)| (name, value.expose())));
+    let options = order.secret.iter().map(|(name, value)| (name, value.expose())).chain(plain);
     let lines: String = options.map(|(name, value)| format!("{name}={value}\n")).collect();
     Sensitive::new(format!("{lines}action={action}\n"))
 }
@@ -74,4 +74,21 @@ fn quotable(order: &SwitchOrder, output: &str) -> String {
     let redacted = redactor.redact(output).replace(char::is_control, " ");
     let line = redacted.split_whitespace().collect::<Vec<_>>().join(" ");
     line[line.ceil_char_boundary(line.len().saturating_sub(OUTPUT_BYTES))..].to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_nodes_own_options_win_over_the_secrets_and_the_action_over_both() {
+        let order = SwitchOrder {
+            command: Vec::new(),
+            options: [("ip".into(), "own".into())].into(),
+            secret: [("ipaddr".into(), Sensitive::new("shared"))].into(),
+            actions: Vec::new(),
+            until_millis: 0,
+        };
+        assert_eq!(input(&order, SwitchAction::Off).expose(), "ipaddr=shared\nip=own\naction=off\n");
+    }
 }

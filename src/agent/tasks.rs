@@ -94,8 +94,21 @@ impl Tasks {
 
     pub fn stop(&self, jobs: &mut JoinSet<()>, node: &NodeState, task: TaskRef) {
         let Some((id, grace)) = find(node, task).map(|(id, spec)| (id, spec.stop_timeout().0)) else { return };
-        let grace = grace.min(node.longest_grace(task.allocation));
-        self.spawn(jobs, task, |context| async move { context.parts.runtime.stop(&id, grace).await.map(found) });
+        let is_bound_by_lease = node.is_bound_by_lease(task.allocation);
+        self.spawn(jobs, task, move |context| async move {
+            // The lease may lapse at any time during the stop, and a task that outlives it gets the machine reset.
+            let kill_after_lapse = async {
+                let shorter =
+                    context.grace_after_lapse.subscribe().wait_for(Option::is_some).await.ok().and_then(|it| *it);
+                tokio::time::sleep(shorter.unwrap_or(grace)).await;
+                context.parts.runtime.stop(&id, Duration::ZERO).await
+            };
+            tokio::select! {
+                biased;
+                stopped = context.parts.runtime.stop(&id, grace) => stopped.map(found),
+                killed = kill_after_lapse, if is_bound_by_lease => killed.map(found),
+            }
+        });
     }
 
     pub fn pull(&mut self, jobs: &mut JoinSet<()>, node: &NodeState, task: TaskRef) {

@@ -166,6 +166,7 @@ impl Watchdog {
         let feed = until.map(|until| Feed { until, every });
         self.feed.send_if_modified(|old| std::mem::replace(old, feed) != feed);
         *self.context.longest_heartbeat.lock() = lease.map(Lease::beat);
+        self.context.grace_after_lapse.send_replace(lease.filter(|_| node.is_halted()).map(Lease::beat));
         if lease.is_none() {
             node.end_halt();
         }
@@ -234,7 +235,7 @@ impl Watchdog {
                 self.stage = Stage::Private;
             }
             Stage::Promised | Stage::Releasing
-                if is_fresh && self.device == Device::Armed && !node.has_wound_down() =>
+                if is_fresh && matches!(self.device, Device::Armed | Device::Stuck) && !node.has_wound_down() =>
             {
                 node.end_halt()
             }

@@ -129,10 +129,12 @@ impl Attachment {
     }
 
     /// Whether a disk in `places` can be used on no other node, now or later. A zone that has one node today is not
-    /// enough, so each place must name the node itself.
+    /// enough, even if it has that node's name, so each place must name the node under a key that stands for hosts.
     pub fn is_local(&self, places: &[Topology]) -> bool {
-        let is_this_node = |value: &String| self.spec.node == *value || self.spec.storage_node.as_name() == value;
-        !places.is_empty() && places.iter().all(|place| place.values().any(is_this_node))
+        let is_this_node = |(key, value): (&String, &String)| {
+            stands_for_hosts(key) && (self.spec.node == *value || self.spec.storage_node.as_name() == value)
+        };
+        !places.is_empty() && places.iter().all(|place| place.iter().any(is_this_node))
     }
 
     pub fn volume_key(&self) -> Key {
@@ -142,4 +144,10 @@ impl Attachment {
     pub fn is_claimed_by(&self, allocation: AllocationId) -> bool {
         self.status.claims.iter().any(|claim| claim.uid == allocation)
     }
+}
+
+/// CSI leaves the keys of a topology to each driver. Those of local storage end with one of these words.
+fn stands_for_hosts(key: &str) -> bool {
+    let word = key.rsplit('/').next().unwrap_or(key).to_ascii_lowercase();
+    ["node", "nodename", "nodeid", "host", "hostname"].contains(&word.as_str())
 }

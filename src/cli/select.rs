@@ -196,6 +196,9 @@ fn kind_named(word: &str) -> Result<Kind, String> {
     let name = word.strip_suffix(GROUP).and_then(|rest| rest.split('.').next()).unwrap_or(word);
     Kind::from_name(name).ok_or_else(|| match manifest::nearest_kind(name) {
         Some(meant) => format!("unknown kind {word:?}; did you mean {}?", meant.plural()),
+        None if name.trim_end_matches('s') == "controller" => {
+            "controllers are not records; see `berth get controllers`, and the log of one that is down".into()
+        }
         None => {
             let served = Kind::ALL.iter().map(|kind| kind.plural()).filter(|name| Kind::from_name(name).is_some());
             format!("unknown kind {word:?}; the kinds are {}", listed(served))

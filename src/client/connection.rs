@@ -92,7 +92,11 @@ impl Client {
         loop {
             match self.send(&call, Full::new(call.body.clone()).boxed_unsync()).await {
                 Err(error) if retries > 0 && error.is_transient() && !matches!(error, Error::Unreachable(_)) => {
-                    retries -= 1
+                    retries -= 1;
+                    // Each controller takes seconds to find that it has no quorum.
+                    if error.code() == Some(503) && retries > 0 {
+                        (self.warn)(&format!("{error}; asking again"));
+                    }
                 }
                 outcome => return outcome,
             }

@@ -1,5 +1,6 @@
 //! Has a node run a fence agent, and hands the answer back to the reconciler.
 
+use crate::reconcile::NoAnswer;
 use std::time::Duration;
 
 use tokio::time::timeout;
@@ -21,13 +22,28 @@ pub async fn make(leader: &Leader, call: SwitchCall) {
     });
 }
 
+async fn send(leader: &Leader, call: &SwitchCall) -> Result<SwitchAnswer, NoAnswer> {
+    let (order, left) = prepare(leader, call).await.map_err(NoAnswer::NotSent)?;
+    match ask(leader, &call.through, left + ANSWER_GRACE, |id| Down::Switch { id, order: order.into() }).await {
+        Ok(Up::Switched { answer, .. }) => Ok(*answer),
+        Ok(_) => Err(NoAnswer::Lost(unreadable(&call.through))),
+        Err(why) => Err(NoAnswer::Lost(why)),
+    }
+}
+
+fn unreadable(node: &Name) -> String {
+    format!("node {node} answered something else")
+}
+
+/// Returns the order with its deadline, and the time until then.
+///
 /// The deadline is given on the clock of the agent, as it read before this controller last made sure that it leads.
 /// However long either of them is paused, the run therefore ends within the timeout of any later leader's election.
-async fn send(leader: &Leader, call: &SwitchCall) -> Result<SwitchAnswer, String> {
+async fn prepare(leader: &Leader, call: &SwitchCall) -> Result<(SwitchOrder, Duration), String> {
     let through = &call.through;
-    let unreadable = || format!("node {through} answered something else");
+
     let Up::Clock { millis, .. } = ask(leader, through, CLOCK_TIMEOUT, |id| Down::ReadClock { id }).await? else {
-        return Err(unreadable());
+        return Err(unreadable(through));
     };
     let left = call.ends.saturating_sub(leader.state().facts.uptime);
     if call.purpose == Purpose::Off {
@@ -41,11 +57,7 @@ async fn send(leader: &Leader, call: &SwitchCall) -> Result<SwitchAnswer, String
     }
     // The agent's clock may run slower than this one.
     let until_millis = millis.saturating_add(whole_millis(left - left / 20));
-    let order = SwitchOrder { until_millis, ..call.order.clone() }.into();
-    match ask(leader, through, left + ANSWER_GRACE, |id| Down::Switch { id, order }).await? {
-        Up::Switched { answer, .. } => Ok(*answer),
-        _ => Err(unreadable()),
-    }
+    Ok((SwitchOrder { until_millis, ..call.order.clone() }, left))
 }
 
 async fn ask(leader: &Leader, node: &Name, limit: Duration, question: impl FnOnce(u64) -> Down) -> Result<Up, String> {

@@ -57,7 +57,7 @@ use draft::Draft;
 pub use draft::{Step, Topic};
 pub use events::Notice;
 pub use facts::{CallSlots, CallState, Facts, Sighting};
-pub use fencing::{Purpose, SwitchCall, Switches};
+pub use fencing::{NoAnswer, Purpose, SwitchCall, Switches};
 pub use join::{Refusal, admit, node_with_key};
 pub use liveness::{Journal, Presence, Verdict, judge};
 pub use loads::Loads;

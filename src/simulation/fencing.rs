@@ -102,7 +102,7 @@ impl Process {
 
     async fn switch(&self, action: &str, plug: &Name) -> i32 {
         let strikes = |fault| self.world.lock().strikes(fault, &self.name);
-        let longest = if strikes(Fault::SwitchIsSlow) { 14_000 } else { 300 };
+        let longest = if strikes(Fault::SwitchIsSlow) { 30_000 } else { 300 };
         let delay = self.world.lock().millis(1..=longest);
         sleep(delay).await;
         self.step().await;

@@ -365,6 +365,7 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
         NodeLost => vec![
             say("Bring the machine or its agent back, and it carries on where it was."),
             run("If the message says that it cannot be switched off, mend what it names. That is tried again by itself:", "berth get fencepolicies -o wide").when(When::HasFencePolicy),
+            run("If it says that the policy is disarmed, and the maintenance is over:", "berth arm").when(When::HasFencePolicy),
             FENCE,
             say("If no other node matches the job and reaches its disks, a fence moves nothing.").when(When::NowhereElse),
             say("Never fence a machine that may still be writing: its volumes would get a second writer.").when(When::HoldsVolumes),
@@ -539,7 +540,7 @@ say("Nothing need be done. A Transfer holds back a volume's users only for its l
             say("The data is as after a power cut, which most databases recover from. Mend the task's `quiesce.before`, or raise its `timeout`, and take another."),
         ],
         Reason::SwitchFailed => vec![
-            say("Mend what the message names: the policy's `options`, its Secret, or the device. A change to the first two is tried at once, and anything else within a minute."),
+            say("Mend what the message names: the policy's `options`, its Secret, a node's label, or the device. A change to a record is tried at once, and anything else within a minute."),
             say("The fence agent runs on the other nodes, so install it on each, and let each reach the device."),
             run("See the policies:", "berth get fencepolicies -o wide"),
         ],

@@ -127,8 +127,8 @@ fn needs_etcd_a_crash_at_any_stage_of_the_conversion_loses_nothing() {
         site.end(CONTROLLER, Signal::KILL);
     }
     site.start_again(CONTROLLER);
-    let member = found("its member runs", || site.member_of(CONTROLLER));
     site.await_port(CONTROLLER);
+    let member = found("its member runs", || site.member_of(CONTROLLER));
     kill_process(member, Signal::KILL).unwrap();
     until("another has taken its place", || site.member_of(CONTROLLER).is_some_and(|now| now != member));
     until("it takes writes", || site.attempt(&["cordon", "a"]).and(site.attempt(&["uncordon", "a"])).is_ok());
@@ -158,6 +158,20 @@ fn needs_etcd_a_join_that_cannot_work_ends_with_one_line_and_adds_no_member() {
     refused(&mut site, "j4", "token", &["--secrets-key-file", "key"], "the same --secrets-key-file");
     site.controllers_read(&["Ready"]);
     site.refuses(&["delete", "controller/c"], "the last one");
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn needs_etcd_a_controller_that_has_lost_its_member_begins_no_empty_cluster() {
+    let mut site = Site::cluster(&[]);
+    convert(&mut site);
+    site.end(CONTROLLER, Signal::TERM);
+    fs::remove_dir_all(site.path("c/etcd-member")).unwrap();
+    for flags in [&["--cluster-init"][..], &[]] {
+        spawn_member(&mut site, CONTROLLER, flags);
+        assert!(!site.exit(CONTROLLER).success());
+        assert_says(site.log(CONTROLLER).lines().last().unwrap(), &["is missing", "--join"]);
+    }
 }
 
 #[test]

@@ -70,9 +70,9 @@ impl NodeState {
         self.is_halted
     }
 
-    /// The most time that a task is given to stop, whatever its `stopTimeout`.
-    pub fn longest_grace(&self, uid: AllocationId) -> Duration {
-        self.lease().filter(|_| self.is_held_by_lease(uid)).map_or(Duration::MAX, Lease::beat)
+    /// Whether the allocation must stop when the lease lapses.
+    pub fn is_bound_by_lease(&self, uid: AllocationId) -> bool {
+        self.allocations.get(&uid).is_none_or(|state| self.is_guarded(uid, state))
     }
 
     fn is_guarded(&self, uid: AllocationId, state: &AllocationState) -> bool {
@@ -81,7 +81,7 @@ impl NodeState {
     }
 
     pub(super) fn is_held_by_lease(&self, uid: AllocationId) -> bool {
-        self.is_halted && self.allocations.get(&uid).is_none_or(|state| self.is_guarded(uid, state))
+        self.is_halted && self.is_bound_by_lease(uid)
     }
 
     pub(super) fn lease_wait(&self, uid: AllocationId) -> Option<Wait> {

@@ -98,13 +98,14 @@ impl Fencing for LocalFencing {
             ended.ok().transpose()?
         };
         let output = String::from_utf8_lossy(&output).into_owned();
+        let said = if output.trim().is_empty() { String::new() } else { format!("{output}, and then ") };
         match ended.map(|status| (status.code(), status.signal())) {
             Some((Some(code), _)) => Ok(FenceAgentRun { code, output }),
             None | Some((_, Some(libc::SIGALRM))) => {
-                Err(io::Error::other(format!("{output} (it did not end within the timeout)")))
+                Err(io::Error::other(format!("{said}it did not end within the timeout")))
             }
             Some((None, signal)) => {
-                Err(io::Error::other(format!("{output} (it was ended by signal {})", signal.unwrap_or(0))))
+                Err(io::Error::other(format!("{said}it was ended by signal {}", signal.unwrap_or(0))))
             }
         }
     }

@@ -32,7 +32,7 @@ pub fn plan(draft: &mut Draft, node: &mut Node, methods: &Methods) {
         return;
     }
     let due = last.map_or(Duration::ZERO, |last| match last.reading {
-        Reading::Failed(_) | Reading::Unanswered(_) => last.retry_at(FIRST_RETRY, LONGEST_RETRY),
+        Reading::Failed(_) | Reading::NoAnswer(_) => last.retry_at(FIRST_RETRY, LONGEST_RETRY),
         Reading::Off if node.status.heartbeating => last.at + facts.node_timeout * 2,
         Reading::On | Reading::Off => last.at + CHECK_EVERY,
     });
@@ -53,7 +53,7 @@ fn take_in(draft: &mut Draft, node: &mut Node, last: &Ended) {
         Reading::On => node.status.switch = Some(found.into()),
         Reading::Failed(error) => store(node, SwitchCheck { error: error.clone(), ..found }),
         // This says more about the node that was asked than about the switch, and the next try asks another.
-        Reading::Unanswered(_) => {}
+        Reading::NoAnswer(_) => {}
         Reading::Off if !node.status.heartbeating => store(node, found),
         // The machine may have died a moment ago, so only a later message from the same boot shows the switch wrong.
         Reading::Off => {
@@ -85,7 +85,10 @@ pub fn verdict(view: &View, node: &Node, methods: &Methods) -> Result<bool, Wait
 
 fn of_switch(view: &View, node: &Node, switch: &Switch) -> Result<bool, Wait> {
     let failed = |why: &str| {
-        Err(Wait::new(Reason::SwitchFailed, format!("node {} could not be switched off: {why}", node.name())))
+        Err(Wait::new(
+            Reason::SwitchFailed,
+            format!("node {} could not be switched off if it were lost: {why}", node.name()),
+        ))
     };
     match node.status.switch.as_deref().filter(|check| check.settings == switch.digest) {
         Some(check) if check.reads_off => Err(Wait::new(

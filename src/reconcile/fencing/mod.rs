@@ -16,7 +16,7 @@ mod watchdog;
 
 use std::time::Duration;
 
-pub use switches::{Purpose, SwitchCall, Switches};
+pub use switches::{NoAnswer, Purpose, SwitchCall, Switches};
 
 use self::settings::Methods;
 use super::draft::Draft;

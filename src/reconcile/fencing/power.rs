@@ -1,5 +1,6 @@
 //! Switching a lost node off, and on again.
 
+use super::NoAnswer;
 use std::time::Duration;
 
 use super::settings::{Methods, Switch};
@@ -32,8 +33,8 @@ pub fn take_outcome(draft: &mut Draft, node: &mut Node) {
         intent.attempt = None;
         intent.error = ended.error().cloned().unwrap_or_default();
         match &ended.reading {
-            Reading::Off => intent.may_land = call.earlier,
-            Reading::Unanswered(_) => {}
+            Reading::Off | Reading::NoAnswer(NoAnswer::NotSent(_)) => intent.may_land = call.earlier,
+            Reading::NoAnswer(NoAnswer::Lost(_)) => {}
             Reading::On | Reading::Failed(_) => {
                 intent.may_land = Some(timer(draft, GRACE.max(left(draft, call.earlier))))
             }

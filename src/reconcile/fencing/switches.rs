@@ -41,8 +41,15 @@ pub(super) enum Reading {
     On,
     Off,
     Failed(String),
+    NoAnswer(NoAnswer),
+}
+
+/// Why a call has no answer.
+#[derive(Clone, Debug, PartialEq)]
+pub enum NoAnswer {
+    NotSent(String),
     /// The fence agent may still be running.
-    Unanswered(String),
+    Lost(String),
 }
 
 pub(super) struct Ended {
@@ -57,7 +64,7 @@ pub(super) struct Ended {
 impl Ended {
     pub fn error(&self) -> Option<&String> {
         match &self.reading {
-            Reading::Failed(error) | Reading::Unanswered(error) => Some(error),
+            Reading::Failed(error) | Reading::NoAnswer(NoAnswer::NotSent(error) | NoAnswer::Lost(error)) => Some(error),
             Reading::On | Reading::Off => None,
         }
     }
@@ -96,8 +103,7 @@ impl Switches {
         calls.is_some_and(|calls| calls.under_way.take_if(|(id, _)| *id == call.id).is_some())
     }
 
-    /// An error says why there is no answer.
-    pub fn end(&mut self, call: SwitchCall, answer: Result<SwitchAnswer, String>, uptime: Duration) {
+    pub fn end(&mut self, call: SwitchCall, answer: Result<SwitchAnswer, NoAnswer>, uptime: Duration) {
         if !self.release(&call) {
             return;
         }
@@ -130,11 +136,11 @@ impl Switches {
 }
 
 /// Only `status` says whether a machine is off, with the code 2. From any other action, 2 means bad arguments.
-fn read(call: &SwitchCall, answer: Result<SwitchAnswer, String>) -> Reading {
+fn read(call: &SwitchCall, answer: Result<SwitchAnswer, NoAnswer>) -> Reading {
     let through = &call.through;
     let SwitchAnswer { action, code, output } = match answer {
         Ok(answer) => answer,
-        Err(why) => return Reading::Unanswered(why),
+        Err(why) => return Reading::NoAnswer(why),
     };
     let program = call.order.command.last().map_or("", String::as_str);
     let what = match (call.purpose, action, code) {

@@ -169,6 +169,15 @@ fn a_node_that_was_lost_before_a_mass_silence_is_not_switched_off_during_it() {
 }
 
 #[test]
+fn a_zone_that_has_a_nodes_name_does_not_make_a_disk_local() {
+    let world = database_on_a_of(&["a", "b"]);
+    let attachment = world.view.attachments.iter().next().unwrap();
+    let is_local = |key: &str, value: &str| attachment.is_local(&[[(key.into(), value.into())].into()]);
+    assert!(is_local("local.csi.berth.dev/node", "a") && is_local("kubernetes.io/hostname", "a"));
+    assert!(!is_local("topology.kubernetes.io/zone", "a") && !is_local("local.csi.berth.dev/node", "b"));
+}
+
+#[test]
 fn a_schedule_runs_once_for_each_time_and_keeps_the_last_runs() {
     let mut world = World::with_nodes(&["a"]);
     world.apply(Kind::Job, "backup", &format!("type: Batch, schedule: {{cron: '* * * * *'}}, {TASK}"));

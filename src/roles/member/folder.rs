@@ -17,6 +17,8 @@ use crate::server::access::{MemberCredentials, Peer};
 use crate::store::EtcdOptions;
 
 const FORMAT: u64 = 1;
+pub const HOW_TO_REPLACE: &str = "if its files are damaged or lost, run `berth delete controller/NAME` through another \
+    controller, and start this one with --join and an empty data folder; if there is no other, restore a backup";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Note {
@@ -28,6 +30,8 @@ pub struct Note {
     pub listen: SocketAddr,
     /// The members when it was made, as etcd's `--initial-cluster`. etcd ignores this once it has data.
     pub members: String,
+    /// Makes the id of the cluster that it has begun unique. etcd ignores this in a member that joins or has data.
+    pub cluster: String,
 }
 
 #[derive(Clone)]
@@ -92,7 +96,7 @@ impl Folder {
 
     pub fn read_note(&self) -> anyhow::Result<Note> {
         let read = || parse(&fs::read(self.note())?);
-        read().with_context(|| format!("cannot read {}", self.note().display()))
+        read().with_context(|| format!("cannot read {} ({HOW_TO_REPLACE})", self.note().display()))
     }
 
     pub async fn write_note(&self, note: &Note) -> anyhow::Result<()> {
@@ -135,7 +139,7 @@ mod tests {
     #[test]
     fn a_note_of_format_1_is_read_and_a_later_one_is_refused() {
         let stored = r#"{"format":1,"name":"a","address":"10.0.0.1:7443","peerUrl":"https://10.0.0.1:7445",
-            "client":"127.0.0.1:7444","listen":"0.0.0.0:7445","members":"a=https://10.0.0.1:7445"}"#;
+            "client":"127.0.0.1:7444","listen":"0.0.0.0:7445","members":"a=https://10.0.0.1:7445","cluster":"5e1f"}"#;
         assert_eq!(super::parse(stored.as_bytes()).unwrap().peer.host().unwrap(), "10.0.0.1");
         let later = super::parse(stored.replace(":1,", ":2,").as_bytes());
         assert!(later.unwrap_err().to_string().contains("use a newer berth"));

@@ -7,6 +7,9 @@ mod process;
 mod recovery;
 mod upkeep;
 
+use self::folder::HOW_TO_REPLACE;
+use crate::credentials::random;
+use crate::roles::data_folder;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
@@ -65,6 +68,14 @@ pub fn exists_in(data_dir: &Path) -> bool {
 /// and is not asked to make one.
 pub async fn start(options: &Options, place: &Place<'_>, secrets_key: Option<&Key>) -> anyhow::Result<Option<Member>> {
     let folder = Folder::of(place.data_dir);
+    // A controller that has lost its member must not begin an empty cluster in place of the one that it belongs to.
+    let mark = place.data_dir.join("has-etcd-member");
+    let has_records = folder.exists() || data_folder::store_file(place.data_dir).exists();
+    ensure!(
+        has_records || !mark.exists() || matches!(options.origin, Some(Origin::Join { .. })),
+        "{} is missing; {HOW_TO_REPLACE}",
+        folder.path().display()
+    );
     if options.origin.is_none() && !folder.exists() {
         return Ok(None);
     }
@@ -89,6 +100,7 @@ pub async fn start(options: &Options, place: &Place<'_>, secrets_key: Option<&Ke
         "a recovery in this data folder has not finished; run `berth store recover` again"
     );
     folder.write_note(&note).await?;
+    folder::write(&mark, String::new()).await?;
     creation::retire_embedded_store(place.data_dir)?;
     let connection = folder.connection(&note);
     let upkeep = Upkeep::new(connection.members()?, folder.clone(), note.peer.clone());
@@ -113,6 +125,10 @@ fn note(options: &Options, place: &Place, stored: Option<&Note>) -> anyhow::Resu
     let peer = Peer { name, address: place.advertise.into(), peer_url: format!("https://{host}:{peer_port}") };
     Ok(Note {
         members: stored.map_or_else(|| format!("{}={}", peer.name, peer.peer_url), |stored| stored.members.clone()),
+        cluster: match stored {
+            Some(stored) => stored.cluster.clone(),
+            None => format!("{:x}", u64::from_le_bytes(random()?)),
+        },
         client: SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), client_port),
         listen: SocketAddr::new(place.listen.ip(), peer_port),
         peer,

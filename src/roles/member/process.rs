@@ -1,5 +1,6 @@
 //! Runs the `etcd` program, and starts it again when it ends.
 
+use super::folder::HOW_TO_REPLACE;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
@@ -149,6 +150,8 @@ fn arguments(program: &Program, folder: &Folder, note: &Note, start: Start) -> V
     // With pre-votes, a member that was cut off does not unseat etcd's leader when it returns.
     let fixed = ["--client-cert-auth", "--peer-client-cert-auth", "--pre-vote", "--logger=zap", "--log-level=warn"];
     arguments.extend(fixed.map(OsString::from));
+    // Without this, a cluster that is restored at the same address would take the old one's members for its own.
+    arguments.push(format!("--initial-cluster-token={}", note.cluster).into());
     // etcd keeps this many entries of its log in memory, and its own default takes hundreds of MiB.
     arguments.push("--snapshot-count=10000".into());
     for (flag, path) in [
@@ -188,7 +191,7 @@ async fn supervise(mut command: Command, folder: Folder, stop: CancellationToken
         }
         // An etcd that was killed, as for lack of memory, has not given up.
         failures = if status.code().is_some() && began.elapsed() < STEADY { failures + 1 } else { 0 };
-        ensure!(failures < MOST_FAILURES, "etcd keeps ending ({status}): {}", last_words.line);
+        ensure!(failures < MOST_FAILURES, "etcd keeps ending ({status}): {}; {HOW_TO_REPLACE}", last_words.line);
         tracing::warn!("etcd has ended ({status}); starting it again");
         sleep(RESTART_AFTER).await;
     }
@@ -217,6 +220,10 @@ async fn watch(child: &mut Child, last_words: &mut LastWords) -> std::io::Result
                 }
                 None => continue,
             };
+            // That is about etcd's passwords, which Berth does not use.
+            if text.starts_with("simple token is not cryptographically signed") {
+                continue;
+            }
             // etcd has no exit code for this.
             last_words.is_removed |= text.contains("permanently removed from the cluster");
             last_words.line = text.trim().replace(char::is_control, " ");

@@ -169,8 +169,7 @@ async fn list(
     Extension(caller): Extension<Caller>,
 ) -> Result<Json<Listing>, ApiError> {
     authorise(&caller, Verb::Read, Target::Cluster)?;
-    let advice = "if most controllers are gone for good, see `berth store recover --help`";
-    shared.listing().await.map(Json).map_err(|error| ApiError::unavailable(format_args!("{error}; {advice}")))
+    Ok(Json(shared.listing().await?))
 }
 
 /// Adds a learner, which does not count towards the quorum until it has caught up. Asking again does no harm.

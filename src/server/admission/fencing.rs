@@ -25,7 +25,8 @@ pub async fn check_watchdog(cluster: &Cluster, old: Option<&Object>, new: &Objec
     let Some(Watchdog { lease, .. }) = policy.spec.watchdog.as_ref().filter(|_| is_changed) else {
         return Ok(Vec::new());
     };
-    if !old.is_some_and(FencePolicySpec::arms_watchdogs) && cluster.store().controllers().await?.len() < 2 {
+    let controllers = cluster.store().controllers().await?.len();
+    if !old.is_some_and(FencePolicySpec::arms_watchdogs) && controllers < 2 {
         let why = "needs several controllers, or the loss of this one would stop every task that the watchdogs guard; \
                    add two with `berth controller --join`, or use `power`";
         return Err(ApiError::invalid_field(&policy.reference(), "spec.watchdog", why));
@@ -35,6 +36,9 @@ pub async fn check_watchdog(cluster: &Cluster, old: Option<&Object>, new: &Objec
          That includes the loss of every controller, or of their quorum, so run `berth disarm` before such maintenance",
         policy.reference()
     )];
+    if controllers == 2 {
+        warnings.push("only two controllers serve, and the loss of either may stop both; add a third".into());
+    }
     if *lease < Watchdog::USUAL_LEASE {
         warnings
             .push(format!("a lease under {} may run out during an ordinary change of leader", Watchdog::USUAL_LEASE));

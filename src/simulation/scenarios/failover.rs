@@ -232,6 +232,25 @@ fn a_node_that_stops_its_tasks_in_time_is_spared() {
 }
 
 #[test]
+fn a_task_that_was_already_stopping_is_killed_in_time_to_spare_the_machine() {
+    play(UNATTACHED, async |site| {
+        let tasks =
+            site.read(|view, _| view.jobs.iter().find(|job| job.name() == "db").unwrap().spec.tasks.clone()).await;
+        let mut slow = json!(tasks.first());
+        slow["stopTimeout"] = "2m".into();
+        site.patch(Kind::Job, "db", json!({"tasks": [slow]})).await;
+        site.settle().await;
+        site.guard_with(watchdog()).await;
+        site.world.lock().weather.insert(Fault::TaskIgnoresStop, 1.0);
+        site.patch(Kind::Job, "db", json!({"count": 0})).await;
+        sleep(seconds(1)).await;
+        site.lose_controllers(60);
+        sleep(seconds(50)).await;
+        assert_eq!((site.times(Milestone::MachineSpared), site.times(Milestone::MachineReset)), (1, 0));
+    });
+}
+
+#[test]
 fn a_node_that_cannot_unmount_is_reset_before_its_volume_moves() {
     play(UNATTACHED, async |site| {
         let node = site.guard_with(watchdog()).await;
@@ -250,14 +269,15 @@ fn an_agent_that_is_paused_again_and_again_cannot_outlast_the_margin() {
     play(UNATTACHED, async |site| {
         let node = site.guard_with(watchdog()).await;
         site.world.lock().machine(&node).hardware.pace = 0.96;
+        site.world.lock().weather.insert(Fault::EngineFails, 1.0);
         site.cut_off(&node, 90);
-        // It is paused before it would stop its tasks, feeds the device when it wakes, is paused again, and dies.
-        sleep(seconds(12)).await;
-        for _ in 0..2 {
-            site.world.lock().machine(&node).hardware.frozen_until = Instant::now() + seconds(4);
-            sleep(seconds(4) + seconds(1) / 1000).await;
+        // It cannot stop its task, is paused on its way to the last feed, makes that when it wakes, is paused again, and dies.
+        sleep(seconds(17)).await;
+        for paused in [seconds(9) / 2, seconds(60)] {
+            site.world.lock().machine(&node).hardware.frozen_until = Instant::now() + paused;
+            sleep(seconds(9) / 2 + seconds(1) / 1000).await;
+            site.world.lock().weather.clear();
         }
-        site.world.lock().machine(&node).hardware.frozen_until = Instant::now() + seconds(60);
         site.restart_agent(&node);
         site.until_moved_from(&node).await;
     });

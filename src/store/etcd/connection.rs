@@ -145,7 +145,8 @@ impl Connection {
             }
         }
         Err(StoreError::Unavailable(format!(
-            "etcd is unavailable ({}); check that most of its members are up and reachable",
+            "etcd is unavailable ({}); check that most of its members are up and reachable, or see `berth store recover --help` \
+             if the controllers run them and most are gone for good",
             trouble.as_deref().unwrap_or("no answer in time")
         )))
     }
