@@ -14,6 +14,7 @@ mod settings;
 mod switches;
 mod watchdog;
 
+use crate::api::{Allocation, AllocationPhase, TaskState};
 use std::time::Duration;
 
 pub use switches::{NoAnswer, Purpose, SwitchCall, Switches};
@@ -102,14 +103,20 @@ fn keep_note(draft: &Draft, node: &mut Node) {
     }
 }
 
-/// Lifts Berth's own fence once the node is heard, and has ended what it ran. Its plugins are left out, since they may
-/// have to stay for undos that need the node to be in service.
+/// Lifts Berth's own fence once the node is heard, and has ended what it ran. Its plugins and its unmounts are not
+/// waited for, since an unmount may need a plugin that is placed only on a node in service.
 fn lift_if_back(draft: &mut Draft, node: &mut Node) {
     if !node.is_fenced_by_policy() || !node.status.heartbeating || !draft.facts.is_linked(node.name()) {
         return;
     }
     let here = draft.view.allocations_on_node(&node.key());
-    if here.iter().all(|allocation| allocation.spec.plugin().is_some() || allocation.status.phase.is_finished()) {
+    let has_ended = |it: &Allocation| {
+        let only_unmounts = it.is_deleting()
+            && it.status.phase == AllocationPhase::Stopping
+            && it.status.tasks.iter().all(|task| task.state != TaskState::Running);
+        it.status.phase.is_finished() || only_unmounts
+    };
+    if here.iter().all(|allocation| allocation.spec.plugin().is_some() || has_ended(allocation)) {
         node.spec.fenced = false;
         node.metadata.generation += 1;
         node.status.fence = None;

@@ -1,5 +1,6 @@
 //! Who may use a volume. A grant is a claim on an Attachment, and the access mode is enforced where it is written.
 
+use crate::api::Assignment;
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -225,7 +226,17 @@ fn check_access_mode(
     allocation: &Allocation,
     existing: &Attachment,
 ) -> Result<(), Wait> {
-    let mode = if is_reserved(volume) { AccessMode::SingleNodeWriter } else { volume.spec.access_mode };
+    // A worker that has reported the disk filled keeps it to itself until it has exited.
+    let fills = |claim: &Claim| {
+        let holder = draft.view.allocations.get(&volume.key().sibling(&claim.allocation));
+        let work = holder.and_then(|holder| holder.spec.work.as_ref());
+        work.is_some_and(|work| matches!(work.assignment, Assignment::Restore { .. } | Assignment::Receive { .. }))
+    };
+    let mode = if is_reserved(volume) || existing.status.claims.iter().any(fills) {
+        AccessMode::SingleNodeWriter
+    } else {
+        volume.spec.access_mode
+    };
     let access = mode.access();
     let node = &existing.spec.node;
     let is_same_node = *node == allocation.spec.node;
