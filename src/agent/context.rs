@@ -45,6 +45,7 @@ pub(super) struct Shared {
     pub clock: SteadyClock,
     pub inbox: Inbox,
     pub examiner: Examiner,
+    pub last_logs: parking_lot::Mutex<super::last_logs::LastLogs>,
     /// Something has failed that a full disk would explain.
     pub disk_in_doubt: tokio::sync::Notify,
     /// While the node has a lease, its link is watched at least this closely, so that it finds a new leader in time.

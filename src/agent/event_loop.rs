@@ -115,6 +115,7 @@ impl EventLoop {
             examiner: Default::default(),
             disk_in_doubt: Default::default(),
             longest_heartbeat: Default::default(),
+            last_logs: Default::default(),
             grace_after_lapse: Default::default(),
         });
         Ok(Self {

@@ -38,6 +38,11 @@ pub trait Host: Send + Sync {
         Ok(OwnProgram::default())
     }
 
+    /// What the machine uses, with the disk that has `folder`.
+    async fn consumption(&self, _folder: &Path) -> io::Result<crate::api::MachineConsumption> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// Returns no bytes if there is no journal yet.
     async fn read_journal(&self) -> io::Result<Vec<u8>>;
 

@@ -120,7 +120,7 @@ mod tests {
     #[test]
     fn a_miss_asks_the_leader_once_and_the_answer_outlives_link_and_process() {
         let job = Key::new("default", "db");
-        let endpoints = vec![Endpoint { index: 0, address: "10.0.0.1".into(), ready: true }];
+        let endpoints = vec![Endpoint { index: 0, address: "10.0.0.1".into(), ready: true, ports: Vec::new() }];
         let mut directory = Directory::default();
         directory.set_linked(true);
         let waiting = [ask(&mut directory, &job), ask(&mut directory, &job)];

@@ -1,5 +1,7 @@
 //! Carries out the plan's actions on tasks.
 
+use super::checks::run_command;
+use super::last_logs;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -93,7 +95,8 @@ impl Tasks {
     }
 
     pub fn stop(&self, jobs: &mut JoinSet<()>, node: &NodeState, task: TaskRef) {
-        let Some((id, grace)) = find(node, task).map(|(id, spec)| (id, spec.stop_timeout().0)) else { return };
+        let Some((id, spec)) = find(node, task) else { return };
+        let (grace, pre_stop) = (spec.stop_timeout().0, spec.pre_stop.clone());
         let is_bound_by_lease = node.is_bound_by_lease(task.allocation);
         self.spawn(jobs, task, move |context| async move {
             // The lease may lapse at any time during the stop, and a task that outlives it gets the machine reset.
@@ -105,7 +108,7 @@ impl Tasks {
             };
             tokio::select! {
                 biased;
-                stopped = context.parts.runtime.stop(&id, grace) => stopped.map(found),
+                stopped = stop_gently(&context, &id, &pre_stop, grace) => stopped.map(found),
                 killed = kill_after_lapse, if is_bound_by_lease => killed.map(found),
             }
         });
@@ -232,7 +235,13 @@ impl Tasks {
         if is_plugin {
             self.instances.remove(&task.allocation);
         }
+        let heading = node
+            .order(task.allocation)
+            .and_then(|order| last_logs::heading(order, task.index, self.context.parts.clock.now()));
         self.spawn(jobs, task, |context| async move {
+            if let Some(heading) = heading {
+                last_logs::keep(&context.last_logs, &*context.parts.runtime, &id, heading).await;
+            }
             context.parts.runtime.remove(&id).await?;
             let layout = &context.config.layout;
             if is_plugin {
@@ -259,6 +268,26 @@ impl Tasks {
             });
         }
     }
+}
+
+/// Runs `pre_stop` if the task is running, and gives it what is then left of `grace`.
+async fn stop_gently(
+    context: &Context,
+    id: &TaskId,
+    pre_stop: &[String],
+    grace: Duration,
+) -> workload::Result<workload::State> {
+    /// So that a `preStop` that hangs does not cost the task its chance to end in order.
+    const LEAST_GRACE: Duration = Duration::from_secs(2);
+    let (runtime, began) = (&context.parts.runtime, Instant::now());
+    if pre_stop.is_empty() || !matches!(runtime.inspect(id).await, Ok(workload::State::Running { .. })) {
+        return runtime.stop(id, grace).await;
+    }
+    let ran = tokio::time::timeout(grace, run_command(context, id, pre_stop)).await;
+    if let Err(why) = ran.unwrap_or(Err("it did not end within stopTimeout".into())) {
+        warn!(node = %context.config.name, "the preStop of task {id} has failed: {why}");
+    }
+    runtime.stop(id, grace.saturating_sub(began.elapsed()).max(LEAST_GRACE.min(grace))).await
 }
 
 async fn stop_and_remove(runtime: &dyn Runtime, id: &TaskId) -> workload::Result<()> {

@@ -1,6 +1,8 @@
-//! Logs and exec, each over a stream of its own.
+//! Logs, exec, forwarded ports and measurements, each over a stream of its own.
 
+use crate::workload::Error;
 use std::sync::Arc;
+use tokio::net::TcpStream;
 
 use bytes::Bytes;
 use futures::stream::TryReadyChunksError;
@@ -17,6 +19,7 @@ use crate::link::{Frame, Tunnel};
 use crate::workload::{Exec, ExecOutput, ExecRequest, LogOptions, Result, Runtime, TaskId, TerminalSize};
 
 const MAX_TUNNELS: usize = 512;
+const CONNECT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
 const FRAME_BYTES: usize = 64 << 10;
 /// A container engine sends each line of a log separately, so up to this many chunks are merged.
 const CHUNKS_MERGED: usize = 64;
@@ -34,7 +37,9 @@ impl Tunnels {
     }
 
     pub fn open(&self, jobs: &mut JoinSet<()>, id: Uid, order: Option<&AllocationOrder>, request: TunnelRequest) {
-        let is_known = order.is_some_and(|order| order.spec.tasks.iter().any(|task| task.name == request.task));
+        let is_of_node = matches!(request.purpose, TunnelPurpose::Measure { .. } | TunnelPurpose::LastLogs { .. });
+        let is_known =
+            is_of_node || order.is_some_and(|order| order.spec.tasks.iter().any(|task| task.name == request.task));
         let admission = match self.room.clone().try_acquire_owned() {
             _ if !is_known => Err(format!("the node does not have task {} of this allocation", request.task)),
             Ok(permit) => Ok(permit),
@@ -51,7 +56,7 @@ impl Tunnels {
                 Ok(_permit) => tokio::select! {
                     biased;
                     () = outgoing.closed() => return,
-                    end = serve(&*context.parts.runtime, request, &outgoing, incoming) => match end {
+                    end = serve(&context, request, &outgoing, incoming) => match end {
                         Ok(Some(code)) => Frame::Exit(code),
                         Ok(None) => return,
                         Err(error) => Frame::Error(error.to_string()),
@@ -65,12 +70,12 @@ impl Tunnels {
 
 /// Gives the exit code, or nothing if the reader has left.
 async fn serve(
-    runtime: &dyn Runtime,
+    context: &Context,
     request: TunnelRequest,
     outgoing: &mpsc::Sender<Frame>,
     mut incoming: mpsc::Receiver<Frame>,
 ) -> Result<Option<i32>> {
-    let id = task_id(request.allocation, &request.task);
+    let (runtime, id) = (&*context.parts.runtime, task_id(request.allocation, &request.task));
     match request.purpose {
         TunnelPurpose::Logs { follow, tail, previous } => tokio::select! {
             biased;
@@ -82,6 +87,59 @@ async fn serve(
             send(outgoing, Frame::Opened).await;
             exec(started, outgoing, incoming).await
         }
+        TunnelPurpose::Connect { port } => {
+            let address = runtime.check_address(&id, port).await?;
+            let failed = |error| Error::Failed(format!("the connection to {address} has failed: {error}"));
+            let socket = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await;
+            let socket = socket.unwrap_or_else(|late| Err(late.into())).map_err(failed)?;
+            send(outgoing, Frame::Opened).await;
+            forward(socket, outgoing, incoming).await.map_err(failed)
+        }
+        TunnelPurpose::Measure { tasks } => {
+            let tasks = tasks.iter().map(|(allocation, task)| task_id(*allocation, task)).collect();
+            answer(outgoing, &super::measure::measure(context, tasks).await?).await
+        }
+        TunnelPurpose::LastLogs { of } => {
+            let logs = context.last_logs.lock().of(&of);
+            answer(outgoing, &logs).await
+        }
+    }
+}
+
+async fn answer(outgoing: &mpsc::Sender<Frame>, value: &impl serde::Serialize) -> Result<Option<i32>> {
+    send_data(outgoing, Frame::Stdout, serde_json::to_vec(value).unwrap_or_default().into()).await;
+    Ok(Some(0))
+}
+
+/// The connection ends when the task has closed its side.
+async fn forward(
+    socket: TcpStream,
+    outgoing: &mpsc::Sender<Frame>,
+    mut incoming: mpsc::Receiver<Frame>,
+) -> std::io::Result<Option<i32>> {
+    socket.set_nodelay(true)?;
+    let (reader, mut writer) = socket.into_split();
+    let from_task = async {
+        let mut chunks = tokio_util::io::ReaderStream::with_capacity(reader, FRAME_BYTES);
+        while let Some(chunk) = chunks.try_next().await? {
+            send(outgoing, Frame::Stdout(chunk)).await;
+        }
+        Ok(Some(0))
+    };
+    let to_task = async {
+        // Errors are ignored, because a task that reads no more may still have an answer on its way.
+        while let Some(frame) = incoming.recv().await {
+            match frame {
+                Frame::Stdin(data) => drop(writer.write_all(&data).await),
+                Frame::StdinClosed => drop(writer.shutdown().await),
+                _ => {}
+            }
+        }
+        Ok(None)
+    };
+    tokio::select! {
+    ended = from_task => ended,
+    ended = to_task => ended,
     }
 }
 

@@ -1,5 +1,6 @@
 //! Records about the cluster itself: its tokens and its epoch.
 
+use super::{Name, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -12,11 +13,19 @@ pub struct TokenSpec {
     pub role: Role,
     /// The SHA-256 of the token, in hex. The token itself is stored nowhere.
     pub hash: String,
+    /// The one namespace that the token is for. Without it, the token is for the whole cluster.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<Name>,
+    /// When the token stops working.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Role {
     Admin,
+    /// Runs containers with volumes in one namespace.
+    Editor,
     ReadOnly,
     /// Lets an agent join, and nothing else.
     Join,

@@ -53,6 +53,14 @@ features! {
     StartOffline,
     /// Reads tokens with the role `Controller`.
     ControllerTokens,
+    /// Reads tokens that have a namespace or expire, and keeps to those limits.
+    ScopedTokens,
+    /// Reads the task fields that [`Task::later_option`](super::Task::later_option) lists. As an agent, applies them.
+    TaskOptions,
+    /// Reads a Job's `deadline`.
+    RunDeadline,
+    /// As an agent, forwards ports, measures what tasks use, and keeps the last logs of tasks that are gone.
+    Inspection,
 }
 
 super::shown_by_name!(Feature);
@@ -208,6 +216,12 @@ fn fields_of_later_releases(object: &Object) -> Vec<(Feature, &'static str)> {
     }
     if matches!(object, Object::Job(job) if job.spec.tasks.iter().any(|task| task.quiesce.is_some())) {
         fields.push((Feature::Quiesce, "quiesce"));
+    }
+    if let Object::Job(job) = object {
+        fields.extend(
+            job.spec.tasks.iter().find_map(|task| task.later_option()).map(|field| (Feature::TaskOptions, field)),
+        );
+        fields.extend(job.spec.deadline.map(|_| (Feature::RunDeadline, "deadline")));
     }
     if matches!(object, Object::Job(job) if job.spec.start_offline) {
         fields.push((Feature::StartOffline, "startOffline"));

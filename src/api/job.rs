@@ -30,6 +30,9 @@ pub struct JobSpec {
     /// Batch only: how often a failed allocation is tried again in one run. The default is 3.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retries: Option<u32>,
+    /// Batch only: a run that takes longer than this, with its waits and retries, is stopped and has failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deadline: Option<Span>,
     /// The pace of updates and drains.
     #[serde(skip_serializing_if = "is_default")]
     pub update: UpdatePolicy,
@@ -66,6 +69,7 @@ impl Default for JobSpec {
             spread: Spread::default(),
             schedule: None,
             retries: None,
+            deadline: None,
             update: UpdatePolicy::default(),
             start_offline: false,
             volume_templates: Vec::new(),
@@ -201,6 +205,12 @@ pub struct Run {
     /// The nodes on which the storage has refused this run's volumes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub refused_on: Vec<Name>,
+    /// When the job's `deadline` ends.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deadline: Option<super::Timer>,
+    /// The run was stopped at its deadline.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub timed_out: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -239,6 +239,16 @@ pub struct Endpoint {
     pub index: u32,
     pub address: Name,
     pub ready: bool,
+    /// The ports that have names.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<EndpointPort>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EndpointPort {
+    pub name: Name,
+    pub protocol: super::Protocol,
+    pub on_node: u16,
 }
 
 /// Sent only for allocations that the node has an order for. A finished phase is final, so the agent writes it to the
@@ -311,6 +321,26 @@ pub struct TunnelRequest {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum TunnelPurpose {
-    Logs { follow: bool, tail: Option<u64>, previous: bool },
-    Exec { command: Vec<String>, tty: bool, stdin: bool },
+    Logs {
+        follow: bool,
+        tail: Option<u64>,
+        previous: bool,
+    },
+    Exec {
+        command: Vec<String>,
+        tty: bool,
+        stdin: bool,
+    },
+    /// A TCP connection to a port, as the task itself numbers it.
+    Connect {
+        port: u16,
+    },
+    /// A `Measurement`, as JSON. Like the next, it is about no one task, so the request names none.
+    Measure {
+        tasks: Vec<(AllocationId, Name)>,
+    },
+    /// The `LastLog`s of the job or the allocation with this name, as JSON.
+    LastLogs {
+        of: Key,
+    },
 }

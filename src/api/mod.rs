@@ -10,6 +10,7 @@ mod backup;
 mod call;
 mod cluster;
 mod condition;
+mod consumption;
 mod correction;
 mod deadline;
 mod disk;
@@ -28,6 +29,7 @@ mod naming;
 mod node;
 mod pause;
 mod plugin;
+mod port;
 mod quantity;
 mod record;
 mod repository;
@@ -44,6 +46,7 @@ mod task;
 mod time;
 mod transfer;
 mod txn;
+mod ulimit;
 mod validate;
 pub mod variables;
 mod volume;
@@ -57,6 +60,10 @@ pub use backup::{BackupMethod, BackupOrigin, BackupPhase, BackupSchedule, Backup
 pub use call::{CallError, Code, ControllerCall, Creation, Reply, Request, Shape, landing_window};
 pub use cluster::{EpochSpec, Role, Term, TokenSpec};
 pub use condition::{Condition, ConditionStatus, ConditionType, Conditions, Reason, Wait};
+pub use consumption::{
+    ClusterConsumption, Consumption, LastLog, LastLogs, MachineConsumption, Measurement, NodeConsumption,
+    TaskConsumption,
+};
 #[cfg(test)]
 pub use correction::uid_after_corrections;
 pub use deadline::{Deadline, Timer};
@@ -74,8 +81,8 @@ pub use job::{
     UpdatePolicy, VolumeTemplate,
 };
 pub use message::{
-    AllocationOrder, AllocationReport, Down, Endpoint, HeldVolume, Hello, Orders, TunnelPurpose, TunnelRequest,
-    UnreadableOrder, Up, VolumeOrder, VolumeReport,
+    AllocationOrder, AllocationReport, Down, Endpoint, EndpointPort, HeldVolume, Hello, Orders, TunnelPurpose,
+    TunnelRequest, UnreadableOrder, Up, VolumeOrder, VolumeReport,
 };
 pub use meta::{
     ABANDON_ANNOTATION, EXTRA_METADATA_ANNOTATION, FINALIZER, JOB_LABEL, Key, LAST_APPLIED, Labels, Metadata,
@@ -90,6 +97,7 @@ pub use plugin::{
     Pool, SNAPSHOT_COST_KEY, Service, SnapshotDefaults, StorageNode, Timeouts, Topology, VolumeDefaults, overlap,
     reaches,
 };
+pub use port::{HostPort, Port, Protocol};
 pub use quantity::{Cpu, Size};
 pub use record::{
     Allocation, Attachment, Backup, Epoch, Event, FencePolicy, Job, JobVersion, Kind, Node, Object, PlainStatus,
@@ -98,13 +106,14 @@ pub use record::{
 pub use repository::{RecordsSchedule, RepositorySpec, RepositoryStatus, folder_of_url};
 pub use retained::{RETAINED_LABEL, Retained};
 pub use schedule::{Schedule, ScheduleError, next_occurrence};
-pub use secret::{MountFlags, REDACTED, SecretData, SecretSpec, Sensitive};
+pub use secret::{MountFlags, REDACTED, SecretData, SecretSpec, SecretStatus, Sensitive};
 pub use shared::Shared;
 pub use snapshot::{SnapshotOrigin, SnapshotSpec, SnapshotStatus};
+pub use ulimit::Ulimit;
 
 pub use task::{
-    Check, ConfigFile, CsiPlugin, Driver, HostMount, HttpCheck, Mount, Network, PluginType, Port, PortRef, Propagation,
-    Protocol, PullPolicy, Resources, SecretKey, Task, plugin_of,
+    Check, ConfigFile, CsiPlugin, Driver, EnvSource, HostMount, HttpCheck, Mount, Network, PluginType, PortRef,
+    Propagation, PullPolicy, Resources, SecretKey, Task, plugin_of,
 };
 pub use time::{Span, Timestamp, backoff};
 pub use transfer::{TransferPhase, TransferSource, TransferSpec, TransferStatus, TransferTarget, Turn};

@@ -12,8 +12,8 @@ use super::{
     API_VERSION, AllocationSpec, AllocationStatus, AttachmentSpec, AttachmentStatus, Attempts, BackupSpec,
     BackupStatus, ConditionType, Conditions, EpochSpec, EventSpec, FencePolicySpec, FencePolicyStatus, JobSpec,
     JobStatus, JobVersionSpec, Key, Metadata, Name, NodeSpec, NodeStatus, PluginSpec, PluginStatus, Ref,
-    RepositorySpec, RepositoryStatus, SecretSpec, SnapshotSpec, SnapshotStatus, Timestamp, TokenSpec, TransferSpec,
-    TransferStatus, Uid, VolumeSpec, VolumeStatus, is_default, shown_by_name,
+    RepositorySpec, RepositoryStatus, SecretSpec, SecretStatus, SnapshotSpec, SnapshotStatus, Timestamp, TokenSpec,
+    TransferSpec, TransferStatus, Uid, VolumeSpec, VolumeStatus, is_default, shown_by_name,
 };
 
 /// A kind's `spec`, which stands for the kind in generic code.
@@ -126,6 +126,7 @@ macro_rules! statuses {
 }
 
 statuses!(
+    SecretStatus,
     PlainStatus,
     JobStatus,
     AllocationStatus,
@@ -242,7 +243,7 @@ kinds! {
     Volume(VolumeSpec, VolumeStatus) "volume" "volumes" namespaced: true;
     Attachment(AttachmentSpec, AttachmentStatus) "attachment" "attachments" namespaced: true;
     Snapshot(SnapshotSpec, SnapshotStatus) "snapshot" "snapshots" namespaced: true;
-    Secret(SecretSpec, PlainStatus) "secret" "secrets" namespaced: true;
+    Secret(SecretSpec, SecretStatus) "secret" "secrets" namespaced: true;
     Node(NodeSpec, NodeStatus) "node" "nodes" namespaced: false;
     Event(EventSpec, PlainStatus) "event" "events" namespaced: true;
     Token(TokenSpec, PlainStatus) "token" "tokens" namespaced: false;

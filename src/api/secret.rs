@@ -18,6 +18,18 @@ pub struct SecretSpec {
     pub data: SecretData,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct SecretStatus {
+    #[serde(skip_serializing_if = "super::is_default")]
+    pub observed_generation: u64,
+    /// When `data` last changed, if it has since the Secret was created.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub changed_at: Option<super::Timestamp>,
+    #[serde(skip_serializing_if = "super::is_default")]
+    pub conditions: super::Conditions,
+}
+
 pub type SecretData = BTreeMap<String, Sensitive>;
 /// Mount flags may hold passwords, so they are protected as secrets are.
 pub type MountFlags = Vec<Sensitive>;

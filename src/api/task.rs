@@ -1,5 +1,6 @@
 //! Task: one process or container of a job.
 
+use super::{HostPort, Port, Ulimit};
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
@@ -37,6 +38,16 @@ pub struct Task {
     /// Environment variables whose values come from Secrets.
     #[serde(default, skip_serializing_if = "is_default")]
     pub secret_env: BTreeMap<String, SecretKey>,
+    /// Secrets whose keys all become variables. `env` and `secretEnv` win over them, and a later one over an earlier.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub env_from: Vec<EnvSource>,
+    /// The folder in which the task starts. In a container it is absolute, and the default is the image's. For a process it
+    /// may be relative to the task's own folder, which is the default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub working_dir: Option<String>,
+    /// Limits such as `nofile: 65536`. A value is a number, `unlimited`, or `SOFT:HARD`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ulimits: BTreeMap<String, Ulimit>,
     /// `name`, `uid` or `uid:gid`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
@@ -49,6 +60,9 @@ pub struct Task {
     /// The default is the image's, else SIGTERM.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stop_signal: Option<String>,
+    /// A command that is run inside the task before it gets `stopSignal`. Its time counts towards `stopTimeout`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pre_stop: Vec<String>,
     /// Published on the node's address.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ports: Vec<Port>,
@@ -79,6 +93,15 @@ pub struct Task {
     /// Containers only: Linux capabilities to add, such as `SYS_ADMIN`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub capabilities: Vec<String>,
+    /// Containers only: Linux capabilities to take away, or `ALL`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub drop_capabilities: Vec<String>,
+    /// Containers only: the image's file system cannot be written.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub read_only_root: bool,
+    /// Containers only: settings of the container's own kernel namespaces, such as `net.core.somaxconn`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sysctls: Strings,
     /// Containers only: see the host's processes.
     #[serde(default, skip_serializing_if = "is_default", rename = "hostPID")]
     pub host_pid: bool,
@@ -126,7 +149,24 @@ impl Task {
     /// The Secrets that the task reads. Only a worker can name one in another namespace.
     pub fn secrets(&self) -> impl Iterator<Item = &Name> {
         let in_env = self.secret_env.values().map(|source| &source.secret);
-        in_env.chain(self.files.iter().filter_map(|file| file.secret.as_ref())).chain(&self.pull_secret)
+        let whole = self.env_from.iter().map(|source| &source.secret);
+        in_env.chain(whole).chain(self.files.iter().filter_map(|file| file.secret.as_ref())).chain(&self.pull_secret)
+    }
+
+    /// The first field that it sets of those that need [`Feature::TaskOptions`](super::Feature::TaskOptions).
+    pub fn later_option(&self) -> Option<&'static str> {
+        let options = [
+            ("envFrom", !self.env_from.is_empty()),
+            ("workingDir", self.working_dir.is_some()),
+            ("ulimits", !self.ulimits.is_empty()),
+            ("preStop", !self.pre_stop.is_empty()),
+            ("dropCapabilities", !self.drop_capabilities.is_empty()),
+            ("readOnlyRoot", self.read_only_root),
+            ("sysctls", !self.sysctls.is_empty()),
+            ("hostIP", self.ports.iter().any(|port| port.host_ip.is_some())),
+            ("hostPort: auto", self.ports.iter().any(|port| port.host_port == Some(HostPort::Auto))),
+        ];
+        options.into_iter().find_map(|(field, is_set)| is_set.then_some(field))
     }
 }
 
@@ -165,6 +205,16 @@ pub struct SecretKey {
     pub key: String,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct EnvSource {
+    /// A Secret in the job's namespace.
+    pub secret: Name,
+    /// Put before each key.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub prefix: String,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Resources {
@@ -174,36 +224,6 @@ pub struct Resources {
     /// Such as `1Gi`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub memory: Option<Size>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct Port {
-    /// What checks call it.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub name: Name,
-    /// Where the task listens.
-    pub port: u16,
-    /// Bridge network only: the port on the node, if not `port`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub host_port: Option<u16>,
-    /// The default is `TCP`.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub protocol: Protocol,
-}
-
-impl Port {
-    pub fn on_node(&self) -> u16 {
-        self.host_port.unwrap_or(self.port)
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "UPPERCASE")]
-pub enum Protocol {
-    #[default]
-    Tcp,
-    Udp,
 }
 
 /// One of the task's ports by name, or a number.

@@ -12,6 +12,11 @@ pub fn of_label(name: &str) -> String {
     "BERTH_LABEL_".chars().chain(name.chars().map(plain)).collect()
 }
 
+/// `http` becomes `BERTH_PORT_HTTP`.
+pub fn of_port(name: &str) -> String {
+    format!("BERTH_PORT_{}", name.to_ascii_uppercase().replace('-', "_"))
+}
+
 /// Returns all of a task's variables. Those in `env` may refer to any other, and a circular reference stays as typed.
 pub fn resolve(fixed: Strings, env: &Strings) -> Result<Strings, String> {
     let mut resolved = fixed;

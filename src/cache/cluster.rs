@@ -100,8 +100,19 @@ impl Cluster {
     /// Commits `txn`, as the leader if a fence is given. It returns once the view shows either the transaction or the
     /// write that it conflicted with.
     pub async fn commit(&self, txn: Txn, fence: Option<Fence>) -> Result<Outcome, StoreError> {
+        self.commit_with(txn, fence, Vec::new()).await
+    }
+
+    /// As [`Self::commit`], with further writes to keys that are not records.
+    pub async fn commit_with(
+        &self,
+        txn: Txn,
+        fence: Option<Fence>,
+        beside: Vec<crate::store::Write>,
+    ) -> Result<Outcome, StoreError> {
         let mut encoded = codec::encode_txn(&txn);
         let _expected = self.own_writes.expect(txn.writes, &encoded.writes);
+        encoded.writes.extend(beside);
         encoded.guards.extend(fence.map(Guard::Leader));
         let began = Instant::now();
         let outcome = self.store.commit(encoded).await;

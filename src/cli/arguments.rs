@@ -1,5 +1,8 @@
 //! The list of commands, and the async runtime that each command runs on.
 
+use super::commands::{audit, label};
+use super::commands::{port_forward, top};
+use super::flag_order;
 use std::process::ExitCode;
 
 use anyhow::Context;
@@ -10,7 +13,7 @@ use super::commands::{
     abandon, about, agent, apply, backup, check, controller, cp, create, delete, describe, dev, diff, disarm, drain,
     events, exec, get, jobs, logs, nodes, store, token, transfer, ui, undelete, wait, why,
 };
-use super::connect;
+
 use super::terminal::{exit, logging};
 
 #[derive(Parser)]
@@ -34,11 +37,15 @@ enum Command {
     Check(check::Options),
     Ui(ui::Options),
     Events(events::Options),
+    Audit(audit::Options),
     Logs(logs::Options),
     Exec(exec::Options),
+    PortForward(port_forward::Options),
+    Top(top::Options),
     Cp(cp::Options),
     Wait(wait::Options),
     Create(create::Options),
+    Label(label::Options),
     Delete(delete::Options),
     Undelete(undelete::Options),
     Scale(jobs::Scale),
@@ -88,8 +95,12 @@ impl Command {
             Self::Why(options) => why::run(options).await,
             Self::Check(options) => check::run(options).await,
             Self::Events(options) => events::run(options).await,
+            Self::Audit(options) => audit::run(options).await,
+            Self::Label(options) => label::run(options).await,
             Self::Logs(options) => logs::run(options).await,
             Self::Exec(options) => exec::run(options).await,
+            Self::PortForward(options) => port_forward::run(options).await,
+            Self::Top(options) => top::run(options).await,
             Self::Cp(options) => cp::run(options).await,
             Self::Move(options) => transfer::relocate(options).await,
             Self::Backup(options) => backup::run(options).await,
@@ -143,7 +154,9 @@ pub fn main() -> ExitCode {
 /// Parses the command line, and returns the command's name with the arguments.
 fn parse() -> (String, Arguments) {
     use clap::{CommandFactory, FromArgMatches};
-    let matches = Arguments::command().get_matches_from(connect::after_command(std::env::args_os().collect()));
+    let command = Arguments::command();
+    let words = flag_order::commands_first(&command, std::env::args_os().collect());
+    let matches = command.get_matches_from(words);
     let name = matches.subcommand_name().unwrap_or_default().to_owned();
     (name, Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()))
 }

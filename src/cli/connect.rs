@@ -1,7 +1,6 @@
 //! The flags that say which cluster and namespace a command is about.
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
@@ -57,34 +56,5 @@ pub fn warn_once(warning: &str) {
     static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if GIVEN.lock().insert(warning.into()) {
         crate::cli::terminal::out::warn(warning);
-    }
-}
-
-/// Moves the command's name in front of any cluster or logging flags. As with kubectl, users may write those flags
-/// first, but only the commands that call a cluster declare the cluster flags.
-pub fn after_command(mut arguments: Vec<OsString>) -> Vec<OsString> {
-    let mut at = 1;
-    while let Some(flag) = arguments.get(at).map(|flag| flag.to_string_lossy()) {
-        match flag.split_once('=').map_or((&*flag, 2), |(flag, _)| (flag, 1)) {
-            ("--kubeconfig" | "--namespace" | "-n" | "--log-level" | "--log-format", words) => at += words,
-            _ => {
-                arguments[1..=at].rotate_right(1);
-                break;
-            }
-        }
-    }
-    arguments
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn cluster_flags_may_come_before_the_command() {
-        let moved = |line: &str| after_command(line.split(' ').map(OsString::from).collect()).join(" ".as_ref());
-        assert_eq!(moved("berth -n a --kubeconfig=k get jobs"), "berth get -n a --kubeconfig=k jobs");
-        assert_eq!(moved("berth get -n a"), "berth get -n a");
-        assert_eq!(moved("berth -n"), "berth -n");
     }
 }

@@ -4,6 +4,7 @@
 mod arguments;
 mod commands;
 mod connect;
+mod flag_order;
 #[cfg(test)]
 mod manual;
 mod select;

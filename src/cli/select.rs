@@ -125,6 +125,15 @@ impl Selection {
         }
     }
 
+    /// Takes out the words that are not about records.
+    pub fn take_words(&mut self, is_other: impl Fn(&str) -> bool) -> Vec<String> {
+        self.words.extract_if(.., |word| is_other(word)).collect()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.words.is_empty() && self.files.paths.is_empty()
+    }
+
     pub fn has_selector(&self) -> bool {
         self.selector.is_some()
     }

@@ -30,9 +30,16 @@ pub fn records(mut document: Element) -> Vec<Element> {
     }
     match document.content {
         _ if document.is_null() => Vec::new(),
+        // Namespaces are not stored, so there is nothing to apply.
+        _ if is_namespace(&document) => Vec::new(),
         Content::List(items) => items.into_iter().flat_map(records).collect(),
         _ => vec![document],
     }
+}
+
+fn is_namespace(document: &Element) -> bool {
+    let field = |name| document.get(name).and_then(Element::text);
+    field("kind") == Some("Namespace") && matches!(field("apiVersion"), Some("v1" | API_VERSION))
 }
 
 pub fn read(origin: Origin, namespace: &Namespace) -> Result<Manifest, Vec<Fault>> {

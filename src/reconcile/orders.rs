@@ -1,6 +1,7 @@
 //! What a node is told. An order carries the secrets that it needs, so a node learns no others.
 
 use super::facts::Facts;
+use crate::api::EndpointPort;
 use crate::api::{
     Allocation, AllocationId, AllocationOrder, Attachment, AttachmentId, Change, CsiPlugin, Endpoint, Epoch, Job, Key,
     Labels, Name, Node, Object, Orders, Plugin, Secret, SecretData, Task, Volume, VolumeOrder, WatchdogOrder,
@@ -124,7 +125,14 @@ fn endpoints(view: &View, job: &Key) -> Vec<Endpoint> {
     let wanted = view.allocations_of_job(job).iter().filter(|allocation| allocation.is_wanted());
     let endpoint = |allocation: &std::sync::Arc<Allocation>| {
         let address = view.node(&allocation.spec.node)?.status.machine.address.clone();
-        Some(Endpoint { index: allocation.spec.index, address, ready: allocation.is_ready() })
+        let all = allocation.spec.tasks.iter().filter(|task| !task.init).flat_map(|task| &task.ports);
+        let named = all.filter(|port| !port.name.is_empty() && port.is_on(&address));
+        let ports = named
+            .filter_map(|port| {
+                Some(EndpointPort { name: port.name.clone(), protocol: port.protocol, on_node: port.on_node()? })
+            })
+            .collect();
+        Some(Endpoint { index: allocation.spec.index, address, ready: allocation.is_ready(), ports })
     };
     wanted.filter_map(endpoint).collect()
 }

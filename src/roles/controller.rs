@@ -155,10 +155,12 @@ async fn serve(
     if let Some(upkeep) = upkeep {
         background.spawn(futures::FutureExt::map(upkeep.run(raw.clone(), authority.clone()), Ok));
     }
+    let trail = server::audit::Trail::new(cluster.clone());
     let api = server::router(cluster.clone())
         .merge(server::streams::routes(cluster.clone(), hub.clone(), Connector::new(authority.pin())?))
         .merge(access::routes(tokens.clone(), files.clone(), raw.clone()))
-        .merge(controllers.routes());
+        .merge(controllers.routes())
+        .merge(trail.clone().routes());
     files.write().await?;
     let listener = socket.listen(BACKLOG).with_context(|| busy(address))?;
 
@@ -167,7 +169,12 @@ async fn serve(
     let shutdown = CancellationToken::new();
     let mut orderly = JoinSet::new();
     let desk = server::desk::Desk::new(cluster.clone(), hub.clone(), raw);
-    let serving = access::serve(listener, tls, Gate { api, hub: hub.clone(), desk, tokens }, shutdown.clone());
+    let serving = access::serve(
+        listener,
+        tls,
+        Gate { api, hub: hub.clone(), desk, tokens, trail: trail.clone() },
+        shutdown.clone(),
+    );
     orderly.spawn(futures::FutureExt::map(serving, Ok));
     let settings =
         leader::Settings { advertise, node_timeout: node_timeout.0, sweep: leader::SweepSettings::default() };
@@ -175,7 +182,7 @@ async fn serve(
     let leading = leader::run(cluster.clone(), settings, move || links.open(), shutdown.clone());
     orderly.spawn(async { Ok(leading.await?) });
     background.spawn(async move {
-        tokio::join!(hub.announce(), files.keep_current());
+        tokio::join!(hub.announce(), files.keep_current(), trail.keep_bounded());
         Ok(())
     });
     Ok(Running { address, kubeconfig, join_token, orderly, background, shutdown, etcd: None, _lock })

@@ -11,23 +11,36 @@ pub struct Caller {
     /// The name of the token that was shown.
     pub token: Name,
     pub role: Role,
+    /// The one namespace that the token is for.
+    pub namespace: Option<Name>,
 }
 
 impl Caller {
+    /// A caller for the whole cluster.
+    #[cfg(test)]
+    pub fn new(token: impl Into<Name>, role: Role) -> Self {
+        Self { token: token.into(), role, namespace: None }
+    }
+
     pub fn of(extensions: &Extensions) -> Result<&Self> {
-        extensions.get().ok_or_else(|| ApiError::unauthorized("this needs an admin or read-only token"))
+        extensions.get().ok_or_else(|| ApiError::unauthorized("this needs a token"))
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verb {
-    /// Get, list or watch records, or read a document about the cluster, such as its metrics.
+    /// Get, list or watch records, or read a document that says what the API serves.
     Read,
-    /// Create, change or delete a record.
+    ReadMetrics,
+    ReadAudit,
+    /// Create or change a record.
     Write,
+    Delete,
+    WriteStatus,
     /// Read a record with its mount flags. Nobody reads a Secret's values.
     ReadMountFlags,
     ReadLogs,
+    /// Run a command in a task or a volume, or connect to a task's port.
     Exec,
     IssueToken,
     RotateJoinToken,
@@ -40,7 +53,11 @@ pub enum Verb {
 
 impl Verb {
     pub fn of(method: &Method) -> Self {
-        if method == Method::GET { Self::Read } else { Self::Write }
+        match *method {
+            Method::GET => Self::Read,
+            Method::DELETE => Self::Delete,
+            _ => Self::Write,
+        }
     }
 }
 
@@ -50,11 +67,7 @@ pub enum Target<'a> {
     /// The cluster as a whole, and no record in it.
     Cluster,
     /// Records of one kind. There is no namespace for a cluster-wide kind, or for a list across all namespaces.
-    Records {
-        kind: Kind,
-        #[expect(dead_code, reason = "every role applies to all namespaces alike")]
-        namespace: Option<&'a str>,
-    },
+    Records { kind: Kind, namespace: Option<&'a str> },
 }
 
 impl<'a> Target<'a> {
@@ -77,29 +90,59 @@ pub fn check_api_user(caller: &Caller) -> Result<()> {
     authorise(caller, Verb::Read, Target::Cluster)
 }
 
-fn refusal(caller: &Caller, verb: Verb, target: Target) -> Option<&'static str> {
-    match (caller.role, verb) {
+fn refusal(caller: &Caller, verb: Verb, target: Target) -> Option<String> {
+    let outside = || caller.namespace.as_ref().and_then(|own| refusal_outside(own, verb, target));
+    refusal_of_role(caller.role, verb, target).map(String::from).or_else(outside)
+}
+
+fn refusal_of_role(role: Role, verb: Verb, target: Target) -> Option<&'static str> {
+    let kind = match target {
+        Target::Records { kind, .. } => Some(kind),
+        Target::Cluster => None,
+    };
+    match (role, verb) {
         (Role::Controller, Verb::AddController) => None,
         (Role::Controller, _) => Some("this token only lets a controller join"),
-        (Role::Admin | Role::ReadOnly | Role::Join, Verb::AddController) => {
+        (_, Verb::AddController) => {
             Some("a controller joins with a token from `berth token create NAME --role controller`")
         }
         (Role::Join, Verb::Join) => None,
         (Role::Join, _) => Some("a join token only lets an agent join; use a kubeconfig"),
-        (Role::Admin | Role::ReadOnly, Verb::Join) => Some("an agent needs a join token"),
+        (_, Verb::Join) => Some("an agent needs a join token"),
         (Role::Admin, _) => None,
-        (Role::ReadOnly, Verb::Read) => match target {
-            Target::Records { kind: Kind::Token, .. } => Some("only an admin token may see tokens"),
-            Target::Records { .. } | Target::Cluster => None,
-        },
-        (Role::ReadOnly, Verb::ReadLogs) => None,
-        (Role::ReadOnly, Verb::Write) => Some("this token is read-only"),
-        (Role::ReadOnly, Verb::ReadMountFlags) => Some("only an admin token may see mount flags"),
-        (Role::ReadOnly, Verb::Exec) => Some("only an admin token may run a command in a task"),
-        (Role::ReadOnly, Verb::IssueToken) => Some("only an admin token may create tokens"),
-        (Role::ReadOnly, Verb::RotateJoinToken) => Some("only an admin token may rotate the join token"),
-        (Role::ReadOnly, Verb::BackUp) => Some("only an admin token may take a backup"),
+        (_, Verb::Read) if kind == Some(Kind::Token) => Some("only an admin token may see tokens"),
+        (_, Verb::Read | Verb::ReadLogs | Verb::ReadMetrics) => None,
+        (Role::ReadOnly, Verb::Write | Verb::Delete | Verb::WriteStatus) => Some("this token is read-only"),
+        (Role::ReadOnly, Verb::Exec) => Some("a read-only token may not run a command in a task, or connect to it"),
+        (Role::Editor, Verb::Write | Verb::Delete) if kind.is_some_and(|kind| EDITED.contains(&kind)) => None,
+        (Role::Editor, Verb::Delete | Verb::Exec) if kind == Some(Kind::Allocation) => None,
+        (Role::Editor, Verb::Write | Verb::Delete) => {
+            Some("an editor may change only jobs, volumes, snapshots, backups, transfers and secrets")
+        }
+        (Role::Editor, Verb::Exec) => Some(
+            "a command in a volume runs on the host, so it needs an admin token; run it in a task that mounts the volume",
+        ),
+        (_, Verb::WriteStatus) => Some("only an admin token may write a status"),
+        (_, Verb::ReadAudit) => Some("only an admin token may read the audit trail"),
+        (_, Verb::ReadMountFlags) => Some("only an admin token may see mount flags"),
+        (_, Verb::IssueToken) => Some("only an admin token may create tokens"),
+        (_, Verb::RotateJoinToken) => Some("only an admin token may rotate the join token"),
+        (_, Verb::BackUp) => Some("only an admin token may take a backup"),
     }
+}
+
+/// The kinds that an editor may write. `admission::editors` says which of their fields.
+const EDITED: [Kind; 6] = [Kind::Job, Kind::Volume, Kind::Snapshot, Kind::Backup, Kind::Transfer, Kind::Secret];
+/// The cluster-wide kinds that a namespace's records wait for, and that its tokens may therefore read.
+const SEEN_FROM_A_NAMESPACE: [Kind; 3] = [Kind::Node, Kind::Plugin, Kind::Repository];
+
+fn refusal_outside(own: &str, verb: Verb, target: Target) -> Option<String> {
+    let is_within = match target {
+        Target::Records { kind, namespace } if kind.is_namespaced() => namespace == Some(own),
+        Target::Records { kind, .. } => verb == Verb::Read && SEEN_FROM_A_NAMESPACE.contains(&kind),
+        Target::Cluster => verb == Verb::Read,
+    };
+    (!is_within).then(|| format!("this token is only for the namespace {own}"))
 }
 
 #[cfg(test)]
@@ -119,7 +162,7 @@ mod tests {
     ];
 
     fn allowed(role: Role, kind: Kind) -> Vec<Verb> {
-        let caller = Caller { token: "any".into(), role };
+        let caller = Caller::new("any", role);
         VERBS.into_iter().filter(|verb| is_allowed(&caller, *verb, Target::Records { kind, namespace: None })).collect()
     }
 
@@ -129,5 +172,20 @@ mod tests {
         assert_eq!(allowed(Role::ReadOnly, Kind::Allocation), [Verb::Read, Verb::ReadLogs]);
         assert!(!allowed(Role::ReadOnly, Kind::Token).contains(&Verb::Read));
         assert_eq!(allowed(Role::Join, Kind::Node), [Verb::Join]);
+    }
+
+    #[test]
+    fn a_token_for_a_namespace_reaches_nothing_of_another() {
+        let editor = Caller { namespace: Some("own".into()), ..Caller::new("any", Role::Editor) };
+        for kind in Kind::ALL.iter().copied() {
+            for namespace in [None, Some("other")] {
+                let allowed = VERBS
+                    .into_iter()
+                    .chain([Verb::Delete])
+                    .filter(|verb| is_allowed(&editor, *verb, Target::Records { kind, namespace }));
+                assert_eq!(allowed.count(), usize::from(SEEN_FROM_A_NAMESPACE.contains(&kind)), "{kind}");
+            }
+        }
+        assert!(!is_allowed(&editor, Verb::ReadMetrics, Target::Cluster));
     }
 }

@@ -122,7 +122,7 @@ pub fn cells(object: &Object, now: Timestamp) -> Vec<String> {
             let spec = &allocation.spec;
             let status = &allocation.status;
             let restarts: u64 = status.tasks.iter().map(|task| u64::from(task.restarts)).sum();
-            let ports = list(status.ports.iter().map(Port::on_node));
+            let ports = list(status.ports.iter().filter_map(Port::on_node));
             let volumes = list(spec.volumes.iter().map(|used| &used.name));
             let job = &spec.job;
             let node = &spec.node;

@@ -1,11 +1,8 @@
 //! The documents from which kubectl learns what is served.
 
-use std::collections::BTreeSet;
-
 use serde_json::{Map, Value, json};
 
-use crate::api::{API_VERSION, DEFAULT_NAMESPACE, GROUP, Key, Kind, Name, schema};
-use crate::view::View;
+use crate::api::{API_VERSION, GROUP, Kind, schema};
 
 /// The Kubernetes release whose conventions are followed. kubectl warns if it is far from its own.
 const KUBERNETES_MINOR: &str = "34";
@@ -25,13 +22,10 @@ pub fn document(path: &[&str]) -> Option<Value> {
         ["api", "v1"] => {
             let namespaces = json!({
                 "name": "namespaces", "singularName": "namespace", "kind": "Namespace", "namespaced": false,
-                "verbs": ["get", "list"], "shortNames": ["ns"],
+                "verbs": ["create", "get", "list", "patch", "update"], "shortNames": ["ns"],
             });
             resource_list("v1", vec![resource(Kind::Event), namespaces])
         }
-        // Every namespace is said to exist. After a 404, kubectl would report a missing namespace instead of the
-        // missing record.
-        ["api", "v1", "namespaces", name] => namespace(name),
         ["apis"] => json!({"apiVersion": "v1", "kind": "APIGroupList", "groups": [group]}),
         ["apis", GROUP] => group,
         ["apis", GROUP, "v1"] => resource_list(API_VERSION, kinds().flat_map(with_subresources).collect()),
@@ -44,26 +38,8 @@ pub fn document(path: &[&str]) -> Option<Value> {
     })
 }
 
-/// The namespaces that hold a record.
-pub fn namespaces(view: &View) -> Value {
-    let mut names = BTreeSet::from([Name::new_static(DEFAULT_NAMESPACE)]);
-    for kind in kinds().filter(|kind| kind.is_namespaced()) {
-        let mut after = None;
-        while let Some(object) = view.list(kind, None, after.as_ref()).next() {
-            names.insert(object.metadata().namespace.clone());
-            after = Some(Key::new(object.metadata().namespace.clone(), char::MAX.to_string()));
-        }
-    }
-    let items: Vec<_> = names.iter().map(|name| namespace(name)).collect();
-    json!({"apiVersion": "v1", "kind": "NamespaceList", "metadata": {}, "items": items})
-}
-
-fn namespace(name: &str) -> Value {
-    json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}, "status": {"phase": "Active"}})
-}
-
 /// The kinds that are served in Berth's own API group.
-fn kinds() -> impl Iterator<Item = Kind> {
+pub fn kinds() -> impl Iterator<Item = Kind> {
     Kind::ALL.iter().copied().filter(|kind| !matches!(kind, Kind::Event | Kind::Epoch))
 }
 

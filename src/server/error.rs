@@ -19,13 +19,15 @@ pub struct ApiError {
     reason: &'static str,
     message: String,
     details: Option<Box<Value>>,
+    /// For the audit trail, where the request's path does not name the record.
+    record: Option<Box<Ref>>,
 }
 
 macro_rules! refusals {
     ($($name:ident: $code:ident $reason:literal,)+) => {
         impl ApiError {$(
             pub fn $name(message: impl Display) -> Self {
-                Self { code: StatusCode::$code, reason: $reason, message: message.to_string(), details: None }
+                Self { code: StatusCode::$code, reason: $reason, message: message.to_string(), details: None, record: None }
             }
         )+}
     };
@@ -76,6 +78,11 @@ impl ApiError {
         Self::invalid(target, vec![FieldError::new(path, message)])
     }
 
+    pub fn forbidden_on(record: Ref, message: impl Display) -> Self {
+        let error = Self::forbidden(format_args!("{record}: {message}"));
+        Self { record: Some(record.into()), ..error }
+    }
+
     fn about(self, target: &Ref) -> Self {
         let details = json!({"group": GROUP, "kind": target.kind.plural(), "name": target.name});
         Self { details: Some(Box::new(details)), ..self }
@@ -108,6 +115,9 @@ impl From<StoreError> for ApiError {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.code, Json(self.status())).into_response();
+        if let Some(record) = self.record {
+            response.extensions_mut().insert(*record);
+        }
         if self.code == StatusCode::TOO_MANY_REQUESTS {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }

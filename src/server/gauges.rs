@@ -16,7 +16,7 @@ use crate::api::{
 use crate::cache::Cluster;
 use crate::view::View;
 
-const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+pub const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const WITH_READINESS: [Kind; 11] = [
     Kind::FencePolicy,
     Kind::Transfer,

@@ -1,5 +1,6 @@
 //! Gets, creates, replaces, patches and deletes one record.
 
+use crate::api::Role;
 use axum::response::{IntoResponse, Response};
 use http::{HeaderValue, StatusCode, header};
 use serde::Deserialize;
@@ -31,7 +32,8 @@ pub async fn create(
     call: &Call,
     body: &[u8],
 ) -> Result<Response> {
-    let body = call.json(body)?;
+    let mut body = call.json(body)?;
+    generate_name(cluster, &mut body);
     let name = body["metadata"]["name"].as_str().unwrap_or_default();
     let target = Ref::new(kind, &Key::new(namespace.unwrap_or_default(), name));
     let mut object = parse(kind, body).map_err(|faults| ApiError::invalid(&target, faults))?;
@@ -39,6 +41,17 @@ pub async fn create(
         admission::place(&mut object, &target)?;
     }
     Ok(answer(cluster, call, admission::create(cluster, object, options(call, Half::Spec)?).await?))
+}
+
+/// Turns `metadata.generateName` into a name, unless the record has one.
+fn generate_name(cluster: &Cluster, record: &mut Value) {
+    let Some(Value::Object(metadata)) = record.get_mut("metadata") else { return };
+    if let Some(Value::String(stem)) = metadata.remove("generateName")
+        && metadata.get("name").is_none_or(|name| name == "")
+    {
+        // The stem is cut so that the name fits every kind.
+        metadata.insert("name".into(), format!("{stem:.55}{:08x}", cluster.new_uid().bits() as u32).into());
+    }
 }
 
 pub async fn replace(cluster: &Cluster, target: &Ref, half: Half, call: &Call, body: &[u8]) -> Result<Response> {
@@ -88,15 +101,21 @@ pub async fn delete(cluster: &Cluster, target: &Ref, call: &Call, body: &[u8]) -
     }
     let dry_run = call.is_dry_run()? || asked.dry_run.is_some_and(|stages| !stages.is_empty());
     let expected = Preconditions::from(&asked.preconditions.unwrap_or_default());
-    let mut admitted = admission::delete(cluster, target, expected, Options { dry_run, half: Half::Spec }).await?;
+    let mut admitted =
+        admission::delete(cluster, target, expected, Options { dry_run, ..options(call, Half::Spec)? }).await?;
     if policy == Some("Foreground") {
         admitted.warnings.push("Berth removes what a record owns in the background".into());
     }
     Ok(answer(cluster, call, admitted))
 }
 
-pub fn options(call: &Call, half: Half) -> Result<Options> {
-    Ok(Options { dry_run: call.is_dry_run()?, half })
+pub fn options(call: &Call, half: Half) -> Result<Options<'_>> {
+    Ok(Options {
+        dry_run: call.is_dry_run()?,
+        half,
+        by_editor: call.caller.role == Role::Editor,
+        witness: call.witness.as_ref(),
+    })
 }
 
 fn answer(cluster: &Cluster, call: &Call, admitted: Admitted) -> Response {

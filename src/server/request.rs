@@ -1,5 +1,6 @@
 //! Reads a request's query and headers, and makes sense of its body.
 
+use super::audit::Witness;
 use axum::extract::Query;
 use http::header;
 use http::request::Parts;
@@ -14,6 +15,7 @@ use crate::api::{FEATURES_HEADER, Features};
 /// A request, less its body.
 pub struct Call {
     pub caller: Caller,
+    pub witness: Option<Witness>,
     pub query: Parameters,
     pub accept: String,
     pub content_type: String,
@@ -39,6 +41,7 @@ pub struct Parameters {
     pub field_manager: String,
     pub force: Flag,
     pub propagation_policy: Option<String>,
+    pub port: Option<String>,
 }
 
 /// As in Kubernetes, any value but `0` and `false` sets it.
@@ -65,7 +68,14 @@ impl Call {
         } else {
             Features::ours()
         };
-        Ok(Self { caller, query, accept: text(header::ACCEPT).into(), content_type, features })
+        Ok(Self {
+            caller,
+            witness: parts.extensions.get().cloned(),
+            query,
+            accept: text(header::ACCEPT).into(),
+            content_type,
+            features,
+        })
     }
 
     /// Refuses an unknown value, so that a misspelling cannot turn a dry run into a real write.

@@ -1,5 +1,8 @@
 //! Routes each request by its method and path, and checks that the caller may make it.
 
+use super::audit::Subject;
+use super::targets;
+use super::{namespaces, review};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -97,10 +100,7 @@ async fn admit(server: &Server, request: Request) -> Result<Response> {
     let share = if is_watch { server.watches.take(&call.caller)? } else { server.requests.take(&call.caller)? };
     let mut response = match resource {
         Some(resource) => route(server, resource, &parts, &call, body).await?,
-        None => {
-            authorise(&call.caller, Verb::Read, Target::Cluster)?;
-            fixed(&server.cluster, &parts.method, &path)?
-        }
+        None => beside_records(server, &parts.method, &path, &call, body).await?,
     };
     if is_watch {
         response.extensions_mut().insert(SendWithin(limits::WATCH_TIME + limits::REPLY_TIME));
@@ -112,7 +112,11 @@ async fn route(server: &Server, resource: Resource<'_>, parts: &Parts, call: &Ca
     let Resource { kind, namespace, rest } = resource;
     let cluster = &*server.cluster;
     let method = &parts.method;
-    authorise(&call.caller, Verb::of(method), Target::Records { kind, namespace })?;
+    // For a token of one namespace, all namespaces are that one.
+    let namespace = namespace.or(call.caller.namespace.as_deref().filter(|_| kind.is_namespaced()));
+    let verb =
+        if method != Method::GET && matches!(rest, [_, "status"]) { Verb::WriteStatus } else { Verb::of(method) };
+    authorise(&call.caller, verb, Target::Records { kind, namespace })?;
     if matches!(kind, Kind::Token | Kind::Event) && !matches!(*method, Method::GET | Method::DELETE) {
         return Err(not_allowed(method, kind));
     }
@@ -145,19 +149,53 @@ async fn route(server: &Server, resource: Resource<'_>, parts: &Parts, call: &Ca
 }
 
 /// The routes that are about no record.
-fn fixed(cluster: &Cluster, method: &Method, path: &[&str]) -> Result<Response> {
+async fn beside_records(server: &Server, method: &Method, path: &[&str], call: &Call, body: Body) -> Result<Response> {
+    let caller = &call.caller;
+    authorise(caller, Verb::Read, Target::Cluster)?;
+    let mut room = server.body_bytes.empty_share(caller);
+    let body = if method == Method::GET { Vec::new() } else { read_body(body, &mut room).await? };
     let document = match path {
-        ["api", "v1", "namespaces"] | ["api", "v1", "namespaces", _] if method != Method::GET => {
-            return Err(ApiError::not_allowed("namespaces need no creating or deleting; just name one in a record"));
+        ["api", "v1", "namespaces", name @ ..] if name.len() < 2 => {
+            return namespaces::serve(&server.cluster, method, name.first().copied(), call, &body);
         }
+        ["apis", review::GROUP, "v1", review::PLURAL] if method == Method::POST => return review::serve(call, &body),
         _ if method != Method::GET => return Err(no_such_path()),
-        ["metrics"] => return gauges::serve(cluster),
+        ["berth", "v1", "discovery", format @ ("prometheus" | "traefik")] => {
+            let filter = Filter::new(Kind::Allocation, caller.namespace.as_deref(), &call.query)?;
+            authorise(caller, Verb::Read, filter.target())?;
+            // A controller that is cut off must not pass an old list for the present one.
+            server.cluster.catch_up().await?;
+            match *format {
+                "prometheus" => targets::for_prometheus(&server.cluster.view(), &filter, call.query.port.as_deref()),
+                _ => targets::for_traefik(&server.cluster.view(), &filter),
+            }
+        }
+        ["metrics"] => {
+            authorise(caller, Verb::ReadMetrics, Target::Cluster)?;
+            return gauges::serve(&server.cluster);
+        }
         // kubectl reads this document as protobuf, in which an empty body is an empty document.
         ["openapi", "v2"] => return Ok([(header::CONTENT_TYPE, "application/octet-stream")].into_response()),
-        ["api", "v1", "namespaces"] => discovery::namespaces(&cluster.view()),
         path => discovery::document(path).ok_or_else(no_such_path)?,
     };
     Ok(Json(document).into_response())
+}
+
+/// The verb and the record of a request, as the audit trail gives them.
+pub fn subject_of(method: &Method, path: &str) -> (String, Subject) {
+    let segments: Vec<_> = path.split('/').filter(|segment| !segment.is_empty()).take(10).collect();
+    let resource = Resource::at(&segments);
+    let verb = match (method, resource.as_ref().and_then(|resource| resource.rest.get(1))) {
+        (&Method::POST, Some(action)) => (*action).to_owned(),
+        (&Method::POST, None) => "create".into(),
+        (&Method::PUT | &Method::PATCH, _) => "update".into(),
+        _ => method.as_str().to_lowercase(),
+    };
+    let subject = resource.map_or(Subject::named(path), |Resource { kind, namespace, rest }| Subject {
+        namespace: namespace.unwrap_or_default().into(),
+        record: rest.first().map_or(kind.plural().into(), |name| format!("{}/{name}", kind.singular())),
+    });
+    (verb, subject)
 }
 
 async fn ready(cluster: &Cluster) -> Result<Response> {

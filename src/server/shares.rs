@@ -63,7 +63,7 @@ impl Pool {
         let refusal = if own + amount > own_limit {
             format!("token/{} has reached its limit of {own_limit} {unit}", caller.token)
         } else if caller.role != Role::Admin && taken.by_readers + amount > three_quarters {
-            format!("read-only tokens have reached their limit of {three_quarters} {unit}")
+            format!("editor and read-only tokens have reached their limit of {three_quarters} {unit}")
         } else if taken.by_all + amount > total {
             format!("this controller has reached its limit of {total} {unit}")
         } else {
@@ -113,7 +113,7 @@ mod tests {
     use super::*;
 
     fn take_all(pool: &Arc<Pool>, scope: &str, token: &str, role: Role) -> Vec<Share> {
-        let caller = Caller { token: token.into(), role };
+        let caller = Caller::new(token, role);
         std::iter::from_fn(|| pool.take_in(&scope.into(), &caller).ok()).collect()
     }
 

@@ -1,5 +1,9 @@
-//! A task's logs, and commands run in it. Both pass through the leader, which holds the node's link.
+//! A task's logs, commands run in it, and connections to its ports. All pass through the leader, which holds the node's link.
 
+use super::admission::editors;
+use super::audit::{Action, Witness};
+use crate::api::Role;
+use crate::api::{Feature, Need};
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,13 +34,13 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// This is longer than all the waits that the leader may make for one request.
 const FORWARD_TIMEOUT: Duration = Duration::from_secs(45);
 
-struct Streams {
-    cluster: Arc<Cluster>,
-    hub: Arc<Hub>,
+pub(super) struct Streams {
+    pub cluster: Arc<Cluster>,
+    pub hub: Arc<Hub>,
     peers: Connector,
     /// The open streams, counted for each node. An agent has the same limit, but cannot divide it among tokens, because
     /// it does not know whose streams it serves.
-    open_streams: Arc<Pool>,
+    pub open_streams: Arc<Pool>,
 }
 
 pub fn routes(cluster: Arc<Cluster>, hub: Arc<Hub>, peers: Connector) -> Router {
@@ -45,6 +49,8 @@ pub fn routes(cluster: Arc<Cluster>, hub: Arc<Hub>, peers: Connector) -> Router 
     Router::new()
         .route(&format!("{allocation}/log"), get(log))
         .route(&format!("{allocation}/exec"), post(exec))
+        .route(&format!("{allocation}/port-forward"), post(connect))
+        .merge(super::inspection::routes())
         .route(&format!("/apis/{API_VERSION}/namespaces/{{namespace}}/volumes/{{name}}/visit"), post(visit))
         .with_state(Arc::new(Streams { cluster, hub, peers, open_streams }))
 }
@@ -97,11 +103,13 @@ async fn log(
 async fn exec(
     State(streams): State<Arc<Streams>>,
     Extension(caller): Extension<Caller>,
+    Extension(witness): Extension<Witness>,
     Path((namespace, name)): Path<(Name, Name)>,
     Query(asked): Query<Parameters>,
     request: Request,
 ) -> Result<Response, ApiError> {
-    authorise(&caller, Verb::Exec, Target::Records { kind: Kind::Allocation, namespace: Some(&namespace) })?;
+    let key = Key::new(namespace, name);
+    streams.check_entry(&caller, &key)?;
     let command: Vec<_> = asked.all("command").cloned().collect();
     if command.is_empty() {
         return Err(ApiError::bad_request("give the command, as one `command` parameter for each word"));
@@ -110,13 +118,38 @@ async fn exec(
     if let Some(leader) = streams.hub.leader_elsewhere().await {
         return streams.forward(&leader, request).await;
     }
-    let key = Key::new(namespace, name);
-    let (Tunnel { outgoing, incoming }, share) = streams.open(&caller, key.clone(), &asked, purpose).await?;
-    tracing::info!("running a command in the allocation {key}");
+    let (action, record) = streams.what_runs(&key, &asked);
+    witness.note(action, &(&record).into()).await;
+    let (tunnel, share) = streams.open(&caller, key, &asked, purpose).await?;
+    Ok(holding(relay(tunnel, request.into_body()), share))
+}
 
+async fn connect(
+    State(streams): State<Arc<Streams>>,
+    Extension(caller): Extension<Caller>,
+    Extension(witness): Extension<Witness>,
+    Path((namespace, name)): Path<(Name, Name)>,
+    Query(asked): Query<Parameters>,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let key = Key::new(namespace, name);
+    streams.check_entry(&caller, &key)?;
+    let port = asked.get("port", "a port's number")?.ok_or_else(|| ApiError::bad_request("give the parameter port"))?;
+    if let Some(leader) = streams.hub.leader_elsewhere().await {
+        return streams.forward(&leader, request).await;
+    }
+    let node = streams.cluster.view().allocations.get(&key).map(|allocation| allocation.spec.node.clone());
+    node.map_or(Ok(()), |node| streams.check_inspection(&node, "port-forward"))?;
+    witness.note(Action::PortForward, &(&Ref::new(Kind::Allocation, &key)).into()).await;
+    let (tunnel, share) = streams.open(&caller, key, &asked, TunnelPurpose::Connect { port }).await?;
+    Ok(holding(relay(tunnel, request.into_body()), share))
+}
+
+/// Passes frames both ways, until the node's side ends or the response is dropped.
+fn relay(Tunnel { outgoing, incoming }: Tunnel, input: Body) -> Response {
     // The response holds the tunnel open, so a caller may end its request and still read the output.
     let (held, released) = tokio::sync::oneshot::channel::<()>();
-    let mut input = Reader::new(request.into_body());
+    let mut input = Reader::new(input);
     tokio::spawn(async move {
         let pump = async {
             while let Ok(Some(frame)) = input.frame().await {
@@ -133,7 +166,7 @@ async fn exec(
         let rest = (!matches!(frame, Frame::Exit(_) | Frame::Error(_))).then_some((incoming, held));
         Some((Ok::<_, std::convert::Infallible>(frame.encode()), rest))
     });
-    Ok(holding(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(output)).into_response(), share))
+    ([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(output)).into_response()
 }
 
 /// Answers with the worker in which commands can reach the volume. It ends by itself once they have.
@@ -148,6 +181,33 @@ async fn visit(
 }
 
 impl Streams {
+    /// Succeeds if the caller may run a command in the allocation, or connect to it.
+    fn check_entry(&self, caller: &Caller, key: &Key) -> Result<(), ApiError> {
+        let record = Ref::new(Kind::Allocation, key);
+        authorise(caller, Verb::Exec, Target::record(&record))?;
+        if caller.role != Role::Editor {
+            return Ok(());
+        }
+        let view = self.cluster.view();
+        editors::check_use(&view, &view.object(&record).ok_or_else(|| ApiError::not_found(&record))?)
+    }
+
+    pub fn check_inspection(&self, node: &Name, action: &str) -> Result<(), ApiError> {
+        let need = Need { feature: Feature::Inspection, action: action.into() };
+        let checked = self.cluster.view().node(node).map_or(Ok(()), |node| need.check_agent(node));
+        checked.map_err(|wait| ApiError::unprocessable(wait.message))
+    }
+
+    /// A command in the worker that visits a volume is noted as one in that volume.
+    fn what_runs(&self, key: &Key, asked: &Parameters) -> (Action, Ref) {
+        let view = self.cluster.view();
+        let owner = view.allocations.get(key).and_then(|allocation| allocation.metadata.owner_references.first());
+        let volume = owner.filter(|owner| owner.kind == Kind::Volume).map(|owner| owner.target(&key.namespace));
+        let is_copy = volume.is_some()
+            && asked.all("command").nth(2).is_some_and(|errand| errand == "pack" || errand == "unpack");
+        (if is_copy { Action::Copy } else { Action::Exec }, volume.unwrap_or_else(|| Ref::new(Kind::Allocation, key)))
+    }
+
     /// Returns once the agent has said that the stream is open.
     async fn open(
         &self,
@@ -173,7 +233,7 @@ impl Streams {
     }
 
     /// Passes the request on to the leader with the caller's token, which the leader checks again.
-    async fn forward(&self, leader: &str, request: Request) -> Result<Response, ApiError> {
+    pub async fn forward(&self, leader: &str, request: Request) -> Result<Response, ApiError> {
         let (parts, body) = request.into_parts();
         if parts.headers.contains_key(FORWARDED) {
             return Err(ApiError::unavailable("the controllers are changing leader; try again"));

@@ -124,7 +124,13 @@ impl Feed {
     }
 
     async fn list(&self, client: &Client) -> client::Result<Updates> {
-        let watch = |kind: Kind| client.watch(Query::all(kind).call()).map(move |update| (kind, update)).into_future();
+        // A token for one namespace may not see every kind.
+        let is_seen = |update: &client::Result<Update>| {
+            std::future::ready(!matches!(update, Err(error) if error.code() == Some(403)))
+        };
+        let watch = |kind: Kind| {
+            client.watch(Query::all(kind).call()).take_while(is_seen).map(move |update| (kind, update)).into_future()
+        };
         let (lists, watches): (Vec<_>, Vec<_>) = futures::future::join_all(SHOWN.map(watch)).await.into_iter().unzip();
         self.take(lists.into_iter().flatten())?;
         Ok(futures::stream::select_all(watches).boxed())

@@ -5,6 +5,7 @@
 
 mod access;
 mod feed;
+mod readings;
 mod routes;
 mod rows;
 

@@ -70,12 +70,16 @@ impl Site {
             (&Method::POST, "/key") => {
                 self.access.redeem(headers).map_or_else(shut, |key| key.to_string().into_response())
             }
-            (&Method::GET, "/feed" | "/why") if !self.access.admits(headers) => shut(),
+            (&Method::GET, "/feed" | "/why" | "/readings") if !self.access.admits(headers) => shut(),
             (&Method::GET, "/feed") => {
                 let lines = Body::from_stream(self.feed.subscribe().map(Ok::<_, Infallible>));
                 ([(header::CONTENT_TYPE, "application/x-ndjson")], lines).into_response()
             }
             (&Method::GET, "/why") => self.why(request).await,
+            (&Method::GET, "/readings") => match Query::<Ref>::try_from_uri(&request.uri) {
+                Ok(Query(record)) => axum::Json(super::readings::of(&self.client, &record).await).into_response(),
+                Err(_) => (StatusCode::BAD_REQUEST, "name a record").into_response(),
+            },
             (&Method::GET, _) => match FILES.iter().find(|(name, ..)| *name == path) {
                 Some((_, media_type, text)) => ([(header::CONTENT_TYPE, *media_type)], *text).into_response(),
                 None => StatusCode::NOT_FOUND.into_response(),

@@ -54,5 +54,8 @@ fn pulls_the_same(old: &Task, new: &Task) -> bool {
 }
 
 fn has_the_same_secrets(old: &Task, new: &Task) -> bool {
-    old.secret_env == new.secret_env && old.files == new.files && old.pull_secret == new.pull_secret
+    old.secret_env == new.secret_env
+        && old.env_from == new.env_from
+        && old.files == new.files
+        && old.pull_secret == new.pull_secret
 }

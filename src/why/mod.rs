@@ -31,7 +31,27 @@ pub async fn investigate(client: &Client, record: &Ref, home: &Name) -> anyhow::
             })
         });
         let Some(question) = open else { return Ok(answer) };
-        let records = client.objects(&question.query()).await?;
+        let records = match client.objects(&question.query()).await {
+            // The explanation ends where the token's namespace does.
+            Err(error) if error.code() == Some(403) && !known.is_empty() => {
+                if let Question::Record(hidden) = &question {
+                    for object in known.values_mut().flatten() {
+                        *object = without_waits_for(object, hidden)?;
+                    }
+                }
+                Vec::new()
+            }
+            records => records?,
+        };
         known.insert(question, records);
     }
+}
+
+fn without_waits_for(object: &Object, hidden: &Ref) -> anyhow::Result<Object> {
+    let mut record = serde_json::json!(object.to_exact_json());
+    let conditions = record.pointer_mut("/status/conditions").and_then(serde_json::Value::as_array_mut);
+    for condition in conditions.into_iter().flatten().filter_map(serde_json::Value::as_object_mut) {
+        condition.retain(|field, value| field != "waitingFor" || *value != serde_json::json!(hidden));
+    }
+    Ok(crate::client::decode(object.kind(), record)?)
 }

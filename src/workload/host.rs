@@ -205,6 +205,20 @@ impl Runtime for HostRuntime {
         }
     }
 
+    async fn usage(&self, id: &TaskId) -> Result<super::Usage> {
+        match self.find(id).await? {
+            Task::Process(folder) => process::usage(&folder).await,
+            Task::Container(folder) => self.containers.usage(&folder).await,
+        }
+    }
+
+    async fn disk_usage(&self, id: &TaskId) -> Result<u64> {
+        match self.find(id).await? {
+            Task::Process(folder) => process::disk_usage(folder).await,
+            Task::Container(folder) => self.containers.disk_usage(&folder).await,
+        }
+    }
+
     async fn check_address(&self, id: &TaskId, port: u16) -> Result<SocketAddr> {
         match self.find(id).await? {
             Task::Process(folder) => process::check_address(&folder, port).await,

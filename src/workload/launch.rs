@@ -12,6 +12,9 @@ use serde::{Deserialize, Serialize};
 /// Where a plugin in a container finds [`PluginPaths::socket_dir`].
 pub const CONTAINER_SOCKET_DIR: &str = "/csi";
 
+/// A process's `PATH`, and that of a container whose image sets none.
+pub(super) const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
 /// Names one task of one allocation. Safe as a file name and as part of a container's name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TaskId(String);
@@ -68,6 +71,9 @@ pub struct Launch {
     pub env: BTreeMap<String, String>,
     /// `user` or `user:group`, each a name or a number.
     pub user: Option<String>,
+    /// For a process, a relative one starts from its working folder.
+    pub working_dir: Option<PathBuf>,
+    pub ulimits: Vec<Ulimit>,
     pub limits: Limits,
     pub mounts: Vec<Mount>,
     pub files: Vec<ConfigFile>,
@@ -96,6 +102,8 @@ impl Launch {
             args: Vec::new(),
             env: BTreeMap::new(),
             user: None,
+            working_dir: None,
+            ulimits: Vec::new(),
             limits: Limits::default(),
             mounts: Vec::new(),
             files: Vec::new(),
@@ -108,6 +116,11 @@ impl Launch {
             runs_to_end: false,
             container: ContainerOptions::default(),
         }
+    }
+
+    /// The task's own `PATH`, with `usual` in place of `$(PATH)`.
+    pub(super) fn path(&self, usual: Option<&str>) -> Option<String> {
+        Some(self.env.get("PATH")?.replace("$(PATH)", usual.unwrap_or(DEFAULT_PATH)))
     }
 }
 
@@ -137,6 +150,14 @@ pub struct Credentials {
 pub struct Limits {
     pub cpu_millis: Option<u64>,
     pub memory_bytes: Option<u64>,
+}
+
+/// An absent bound means no limit.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Ulimit {
+    pub name: String,
+    pub soft: Option<u64>,
+    pub hard: Option<u64>,
 }
 
 /// A published volume.
@@ -209,6 +230,9 @@ pub struct ContainerOptions {
     pub privileged: bool,
     /// Added to the engine's default set.
     pub capabilities: Vec<String>,
+    pub dropped_capabilities: Vec<String>,
+    pub read_only_root: bool,
+    pub sysctls: BTreeMap<String, String>,
     pub host_pid: bool,
     pub host_ipc: bool,
     /// Host devices, each shown at its own path.
@@ -220,6 +244,8 @@ pub struct ContainerOptions {
 pub struct Port {
     pub task: u16,
     pub host: u16,
+    /// Where it is published, if not on [`Launch::address`].
+    pub address: Option<IpAddr>,
     pub udp: bool,
 }
 

@@ -22,7 +22,7 @@ pub use host::HostRuntime;
 use jiff::Timestamp;
 pub use launch::{
     CONTAINER_SOCKET_DIR, ConfigFile, ContainerOptions, Credentials, Dns, HostMount, Image, Launch, Limits, Mount,
-    PluginPaths, Port, Propagation, PullPolicy, TaskId, Tmpfs,
+    PluginPaths, Port, Propagation, PullPolicy, TaskId, Tmpfs, Ulimit,
 };
 pub use mount_table::mount_points;
 pub use process::{CgroupGuard, run_helper_if_asked};
@@ -78,12 +78,29 @@ pub trait Runtime: Send + Sync {
     /// Runs a command beside a running task, with its user, environment, mounts and limits.
     async fn exec(&self, id: &TaskId, request: ExecRequest) -> Result<Exec>;
 
+    /// What a running task uses.
+    async fn usage(&self, _: &TaskId) -> Result<Usage> {
+        Err(not_running())
+    }
+
+    /// The bytes that a task has written outside its volumes. It may take as long as a walk through those files.
+    async fn disk_usage(&self, _: &TaskId) -> Result<u64> {
+        Err(not_running())
+    }
+
     /// Where a TCP or HTTP check reaches `port`, as the task itself numbers it.
     async fn check_address(&self, id: &TaskId, port: u16) -> Result<SocketAddr>;
 
     /// This machine's address on the engine's bridge. Containers on the bridge and on the host's network both reach
     /// it, so a DNS server on its port 53 can go first in [`Dns::servers`]. `None` if the engine has no bridge.
     async fn container_gateway(&self) -> Result<Option<IpAddr>>;
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    /// Since the run began.
+    pub cpu: std::time::Duration,
+    pub memory_bytes: u64,
 }
 
 /// What is known of a task apart from the runtime's record of it.

@@ -266,3 +266,49 @@ fn needs_kubectl_waits_for_conditions_and_shows_events() {
     }
     assert!(!kubectl.run("describe job db").contains("NeverJoined"));
 }
+
+#[test]
+#[ignore = "needs kubectl"]
+fn needs_kubectl_namespaces_generated_names_and_can_i_work() {
+    let mut kubectl = Kubectl::start();
+    let namespace = "{apiVersion: v1, kind: Namespace, metadata: {name: staging}}";
+    kubectl.run("create namespace staging");
+    assert!(kubectl.output("apply -f -", &format!("---\n{namespace}")).status.success());
+    kubectl.0.berth(&["apply", "-f", kubectl.0.write_manifest(&format!("---\n{namespace}\n---{JOB}"))]);
+    has(&kubectl.fails("create namespace Not_Valid", ""), &["Not_Valid"]);
+
+    let generated = JOB.replace("name: db", "generateName: run-");
+    let names = [(); 2].map(|()| kubectl.feed("create -o name -f -", &generated));
+    assert!(names[0].starts_with("job.berth.dev/run-") && names[0] != names[1], "{names:?}");
+
+    kubectl.0.run("token create ann --role editor -n staging --write-kubeconfig ann");
+    kubectl.0.kubeconfig = kubectl.0.path("ann").into();
+    assert_eq!(kubectl.run("auth can-i create jobs"), "yes\n");
+    has(
+        &kubectl.fails("auth can-i create jobs -n default", ""),
+        &["no - this token is only for the namespace staging"],
+    );
+    has(&kubectl.fails("auth can-i delete nodes", ""), &["no - "]);
+}
+
+#[test]
+#[ignore = "needs kubectl"]
+fn needs_kubectl_kustomize_follows_images_and_names() {
+    let kubectl = Kubectl::start();
+    let job = "{apiVersion: berth.dev/v1, kind: Job, metadata: {name: db}, spec: {tasks: [{
+        name: main, image: 'postgres:16', envFrom: [{secret: keys}], mounts: [{volume: data, path: /data}]}]}}";
+    let volume = "{apiVersion: berth.dev/v1, kind: Volume, metadata: {name: data}, spec: {plugin: elsewhere}}";
+    let kustomization = "{resources: [all.yaml], configurations: [berth.yaml], namePrefix: blue-, images: [{name: postgres, newTag: '17'}]}";
+    for (file, text) in [
+        ("all.yaml", &*format!("{SECRET}---\n{job}\n---\n{volume}\n")),
+        ("berth.yaml", include_str!("../../hack/package/kustomize.yaml")),
+        ("kustomization.yaml", kustomization),
+    ] {
+        std::fs::write(kubectl.0.path(file), text).unwrap();
+    }
+    kubectl.run(&format!("apply -k {}", kubectl.0.path("")));
+    let fields = ["image", "envFrom[0].secret", "mounts[0].volume"]
+        .map(|field| kubectl.field("job/blue-db", &format!(".spec.tasks[0].{field}")));
+    assert_eq!(fields, ["postgres:17", "blue-keys", "blue-data"]);
+    assert_eq!(kubectl.field("volume/blue-data", ".spec.plugin"), "elsewhere");
+}

@@ -185,4 +185,17 @@ mod needs_browser {
         until("one row matches", || drawn(&mut browser) == Some(1));
         assert_eq!(browser.complaints, [""; 0]);
     }
+
+    #[test]
+    #[ignore = "needs chromium"]
+    fn an_allocation_shows_what_it_uses_and_its_log_as_text() {
+        let mut site = Site::cluster(&["a"]);
+        site.job("web", crate::support::records::shell("echo '<b>hello</b>'; exec sleep 600"), json!({}));
+        site.ready("job/web");
+        let name = site.allocations("web")[0]["metadata"]["name"].as_str().unwrap().to_owned();
+        let (mut browser, _) = open(&mut site);
+        browser.evaluate(&format!("location.hash = 'open=Allocation/default/{name}'"));
+        browser.shows("#detail .log", "<b>hello</b>");
+        browser.shows("#detail", "m CPU, ");
+    }
 }

@@ -151,7 +151,7 @@ mod needs_docker {
         let fixture = Fixture::for_containers();
         let host = free_port();
         let mut launch = fixture.script("server", "exec nc -ll -p 8000 -e echo hello");
-        launch.container.ports = vec![Port { task: 8000, host, udp: false }];
+        launch.container.ports = vec![Port { task: 8000, host, udp: false, address: None }];
         fixture.runtime.start(&launch).await.unwrap();
 
         let own = fixture.runtime.check_address(&launch.id, 8000).await.unwrap();

@@ -145,7 +145,8 @@ impl AllocationState {
     pub fn missing_secret(&self, task: &Task) -> Option<Wait> {
         let in_env = task.secret_env.values().map(|source| (&source.secret, Some(&source.key)));
         let in_files = task.files.iter().filter_map(|file| Some((file.secret.as_ref()?, file.key.as_ref())));
-        let mut wanted = task.pull_secret.iter().map(|name| (name, None)).chain(in_env).chain(in_files);
+        let whole = task.pull_secret.iter().chain(task.env_from.iter().map(|source| &source.secret));
+        let mut wanted = whole.map(|name| (name, None)).chain(in_env).chain(in_files);
         wanted.find_map(|(name, key)| {
             let message = match self.order.secrets.get(name) {
                 None => format!("task {} needs secret/{name}, which does not exist", task.name),

@@ -38,7 +38,11 @@ pub(super) fn exclusive(order: &AllocationOrder) -> Vec<Group> {
     }
     let job_index =
         Group::JobIndex(order.key.sibling(&spec.job), (spec.r#type != JobType::System).then_some(spec.index));
-    let ports = spec.tasks.iter().flat_map(|task| &task.ports).map(|port| Group::Port(port.protocol, port.on_node()));
+    let ports = spec
+        .tasks
+        .iter()
+        .flat_map(|task| &task.ports)
+        .filter_map(|port| Some(Group::Port(port.protocol, port.on_node()?)));
     let node_role = spec.plugin().filter(|plugin| plugin.r#type.serves_node());
     [job_index].into_iter().chain(ports).chain(node_role.map(|plugin| Group::NodeRole(plugin.name.clone()))).collect()
 }

@@ -53,6 +53,12 @@ impl<'a> Blueprint<'a> {
             command: expand(&task.command)?,
             args: expand(&task.args)?,
             user: task.user.clone(),
+            working_dir: task.working_dir.clone().map(PathBuf::from),
+            ulimits: task
+                .ulimits
+                .iter()
+                .map(|(name, limit)| workload::Ulimit { name: name.clone(), soft: limit.soft, hard: limit.hard })
+                .collect(),
             limits: workload::Limits {
                 cpu_millis: task.resources.cpu.map(|cpu| cpu.0.into()),
                 memory_bytes: task.resources.memory.map(api::Size::bytes),
@@ -100,6 +106,11 @@ impl<'a> Blueprint<'a> {
         let key = &self.order.key;
         let spec = &self.order.spec;
         let mut variables = Strings::new();
+        for source in &self.task.env_from {
+            let data = self.order.secrets.get(&source.secret).into_iter().flatten();
+            let named = data.map(|(key, value)| (format!("{}{key}", source.prefix), value.expose().to_owned()));
+            variables.extend(named.filter(|(name, _)| !self.task.env.contains_key(name)));
+        }
         for (name, source) in &self.task.secret_env {
             variables.insert(name.clone(), self.secret(&source.secret, &source.key)?.into());
         }
@@ -158,7 +169,8 @@ impl<'a> Blueprint<'a> {
         let host_network = task.network() == api::Network::Host;
         let port = |port: &api::Port| workload::Port {
             task: port.port,
-            host: port.on_node(),
+            host: port.on_node().unwrap_or(port.port),
+            address: port.host_ip,
             udp: port.protocol == api::Protocol::Udp,
         };
         let labels =
@@ -175,6 +187,9 @@ impl<'a> Blueprint<'a> {
             labels: labels.iter().map(|(name, value)| (format!("{}/{name}", api::GROUP), value.to_string())).collect(),
             privileged: task.privileged,
             capabilities: task.capabilities.clone(),
+            dropped_capabilities: task.drop_capabilities.clone(),
+            read_only_root: task.read_only_root,
+            sysctls: task.sysctls.clone(),
             host_pid: task.host_pid,
             host_ipc: task.host_ipc,
             devices: task.devices.iter().map(PathBuf::from).collect(),

@@ -17,7 +17,11 @@ impl LaunchSecrets {
     /// Secret files are left out: neither an engine nor a supervisor is told what is in them.
     pub fn of(task: &Task, launch: &Launch) -> Self {
         let mut secrets = Self::default();
-        let values: Vec<&String> = task.secret_env.keys().filter_map(|name| launch.env.get(name)).collect();
+        let is_from_whole_secret =
+            |name: &String| !task.env_from.is_empty() && !task.env.contains_key(name) && !name.starts_with("BERTH_");
+        let secret_variables =
+            launch.env.iter().filter(|(name, _)| task.secret_env.contains_key(*name) || is_from_whole_secret(name));
+        let values: Vec<&String> = secret_variables.map(|(_, value)| value).collect();
         for value in &values {
             secrets.values.add(value);
         }

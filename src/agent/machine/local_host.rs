@@ -86,6 +86,11 @@ impl Host for LocalHost {
         super::own_program::find()
     }
 
+    async fn consumption(&self, folder: &Path) -> io::Result<crate::api::MachineConsumption> {
+        let folder = folder.to_owned();
+        tokio::task::spawn_blocking(move || super::consumption::read(&folder)).await?
+    }
+
     async fn read_journal(&self) -> io::Result<Vec<u8>> {
         read_if_there(&self.journal_path)
     }

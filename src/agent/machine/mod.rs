@@ -1,5 +1,6 @@
 //! The agent on a real machine: its data folder, and the real adapter behind each of its [`Parts`].
 
+mod consumption;
 mod dns;
 mod facts;
 mod fencing;

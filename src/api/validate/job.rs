@@ -31,6 +31,7 @@ fn batch_fields(faults: &mut Faults, job: &JobSpec) {
     let fields = [
         ("spec.schedule", job.schedule.is_some()),
         ("spec.retries", job.retries.is_some()),
+        ("spec.deadline", job.deadline.is_some()),
         ("spec.runRequestedAt", job.run_requested_at.is_some()),
     ];
     for (field, is_set) in fields {
@@ -39,6 +40,7 @@ fn batch_fields(faults: &mut Faults, job: &JobSpec) {
     if let Some(Schedule { cron, time_zone }) = &job.schedule {
         schedule(faults, "spec.schedule", cron, time_zone.as_deref());
     }
+    faults.check("spec.deadline", job.deadline.map_or(Ok(()), |deadline| super::at_least(deadline, 1000)));
     faults.check("spec.retries", within(job.retries.unwrap_or(0), 0, limits::RETRIES));
 }
 
@@ -106,10 +108,11 @@ fn ports(faults: &mut Faults, job: &JobSpec) {
     let mut taken = BTreeSet::new();
     for (index, task) in job.tasks.iter().enumerate().filter(|(_, task)| !task.init) {
         for (nth, port) in task.ports.iter().enumerate() {
+            let Some(on_node) = port.on_node() else { continue };
             faults.unless(
-                taken.insert((port.on_node(), port.protocol)),
+                taken.insert((on_node, port.protocol)),
                 format_args!("spec.tasks[{index}].ports[{nth}]"),
-                format_args!("the job already publishes port {}", port.on_node()),
+                format_args!("the job already publishes port {on_node}"),
             );
         }
     }

@@ -182,6 +182,9 @@ fn spelling(text: &str, schema: &Value) -> Verdict {
     match schema["format"].as_str() {
         Some("span") => text.parse::<Span>().map(drop),
         Some("size") => text.parse::<Size>().map(drop),
+        Some("hostport") => text.parse::<crate::api::HostPort>().map(drop),
+        Some("ulimit") => text.parse::<crate::api::Ulimit>().map(drop),
+        Some("ip") => text.parse::<std::net::IpAddr>().map(drop).map_err(|_| format!("{text:?} is not an IP address")),
         Some("cpu") => text.parse::<Cpu>().map(drop),
         Some("timestamp") => text.parse::<Timestamp>().map(drop),
         Some("uid") => text.parse::<Uid>().map(drop),

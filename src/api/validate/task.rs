@@ -1,5 +1,6 @@
 //! One task's rules.
 
+use crate::api::{HostPort, Ulimit};
 use std::collections::BTreeSet;
 use std::fmt;
 use std::fmt::Display;
@@ -37,6 +38,14 @@ pub(super) fn check(faults: &mut Faults, at: &str, task: &Task, job: &JobSpec) {
         if let Some(check) = check {
             health_check(faults, &format!("{at}.{field}"), check, task);
         }
+    }
+    arguments(faults, format_args!("{at}.preStop"), &task.pre_stop);
+    faults.check_set(format_args!("{at}.workingDir"), &task.working_dir, |path| match task.driver() {
+        Driver::Container => names::absolute_path(path),
+        Driver::Process => names::line(path, limits::PATH_BYTES),
+    });
+    for name in task.ulimits.keys().filter(|name| !Ulimit::NAMES.contains(&name.as_str())) {
+        faults.add(format_args!("{at}.ulimits.{name}"), format_args!("is not one of {}", Ulimit::NAMES.join(", ")));
     }
     if let Some(hooks) = &task.quiesce {
         quiesce(faults, &format!("{at}.quiesce"), hooks, task);
@@ -88,6 +97,12 @@ fn environment(faults: &mut Faults, at: &str, task: &Task) {
     for (name, value) in &task.env {
         faults.check(format_args!("{at}.env.{name}"), variable(name).and(passable(value)));
     }
+    for (index, source) in task.env_from.iter().enumerate() {
+        faults.check(format_args!("{at}.envFrom[{index}].secret"), names::dns_name(&source.secret));
+        if !source.prefix.is_empty() {
+            faults.check(format_args!("{at}.envFrom[{index}].prefix"), variable(&source.prefix));
+        }
+    }
     for (name, source) in &task.secret_env {
         let at = format_args!("{at}.secretEnv.{name}");
         faults.check(at, variable(name));
@@ -129,15 +144,32 @@ fn ports(faults: &mut Faults, at: &str, task: &Task) {
     for (index, port) in task.ports.iter().enumerate() {
         let at = format_args!("{at}.ports[{index}]");
         let name = &port.name;
-        faults.check(format_args!("{at}.port"), within(port.port.into(), 1, 65535));
-        if let Some(host_port) = port.host_port {
+        let is_bridged = task.network() == Network::Bridge;
+        let is_auto = port.host_port == Some(HostPort::Auto);
+        match port.port {
+            0 if is_auto => {
+                faults.unless(!name.is_empty(), at, "needs a `port`, or a `name` under which the task is told its port")
+            }
+            0 => faults.add(format_args!("{at}.port"), "is required, from 1 to 65535"),
+            _ => faults.unless(
+                !is_auto || is_bridged,
+                format_args!("{at}.port"),
+                "must be left out, since off the Bridge network the task listens on the port that `auto` gives it",
+            ),
+        }
+        if let Some(HostPort::Fixed(host_port)) = port.host_port {
             faults.check(format_args!("{at}.hostPort"), within(host_port.into(), 1, 65535));
             faults.unless(
-                host_port == port.port || task.network() == Network::Bridge,
+                host_port == port.port || is_bridged,
                 format_args!("{at}.hostPort"),
                 "can differ from `port` only for a container on the Bridge network",
             );
         }
+        faults.unless(
+            port.host_ip.is_none() || is_bridged,
+            format_args!("{at}.hostIP"),
+            "is only for a container on the Bridge network; any other task chooses its own address",
+        );
         if !name.is_empty() {
             let at = format_args!("{at}.name");
             faults.check(at, names::dns_label(name));
@@ -170,6 +202,8 @@ fn health_check(faults: &mut Faults, at: &str, check: &Check, task: &Task) {
 
 fn checked_port(port: &PortRef, task: &Task) -> Verdict {
     match port.resolve(&task.ports) {
+        // A named port is checked where it is declared.
+        Some(_) if matches!(port, PortRef::Name(_)) => Ok(()),
         Some(number) => within(number.into(), 1, 65535),
         None => Err(format!("{:?} is neither a port's number nor a name in this task's `ports`", port.to_string())),
     }
@@ -239,12 +273,26 @@ fn container(faults: &mut Faults, at: &str, task: &Task) {
         if is_reference { Ok(()) } else { Err(format!("{image:?} is not an image; write it like postgres:17")) }
     });
     faults.check_set(format_args!("{at}.pullSecret"), &task.pull_secret, names::dns_name);
-    for (index, name) in task.capabilities.iter().enumerate() {
+    for (field, names) in [("capabilities", &task.capabilities), ("dropCapabilities", &task.drop_capabilities)] {
+        for (index, name) in names.iter().enumerate() {
+            faults.unless(
+                !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_'),
+                format_args!("{at}.{field}[{index}]"),
+                format_args!("{name:?} is not a capability; write it like SYS_ADMIN"),
+            );
+        }
+    }
+    for (name, value) in &task.sysctls {
+        let is_own =
+            ["kernel.shm", "kernel.msg", "kernel.sem", "fs.mqueue."].iter().any(|start| name.starts_with(start))
+                && !task.host_ipc
+                || name.starts_with("net.") && task.network() == Network::Bridge;
         faults.unless(
-            !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_'),
-            format_args!("{at}.capabilities[{index}]"),
-            format_args!("{name:?} is not a capability; write it like SYS_ADMIN"),
+            is_own,
+            format_args!("{at}.sysctls.{name}"),
+            "is not a setting of this container's own namespaces; set it on the node",
         );
+        faults.check(format_args!("{at}.sysctls.{name}"), names::line(value, limits::PATH_BYTES));
     }
     for (index, mount) in task.host_mounts.iter().enumerate() {
         faults.check(format_args!("{at}.hostMounts[{index}].source"), names::absolute_path(&mount.source));
@@ -265,6 +313,9 @@ fn process(faults: &mut Faults, at: &str, task: &Task) {
         ("network", task.network == Some(Network::Bridge)),
         ("privileged", task.privileged),
         ("capabilities", !task.capabilities.is_empty()),
+        ("dropCapabilities", !task.drop_capabilities.is_empty()),
+        ("readOnlyRoot", task.read_only_root),
+        ("sysctls", !task.sysctls.is_empty()),
         ("hostPID", task.host_pid),
         ("hostIPC", task.host_ipc),
         ("hostMounts", !task.host_mounts.is_empty()),

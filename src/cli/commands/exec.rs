@@ -34,6 +34,9 @@ pub struct Options {
     /// The task to enter
     #[arg(short = 'c', long, alias = "container")]
     task: Option<Name>,
+    /// The index of the allocation to enter
+    #[arg(long, value_name = "N")]
+    index: Option<u32>,
     /// Pass standard input to the command
     #[arg(short = 'i', long)]
     stdin: bool,
@@ -49,7 +52,7 @@ pub struct Options {
 
 /// The allocation and the task to enter.
 async fn choose_task(session: &Session, options: &Options) -> anyhow::Result<(Ref, Name)> {
-    let selected = Selection::find(session, std::slice::from_ref(&options.record)).await?;
+    let selected = Selection::find(session, std::slice::from_ref(&options.record), options.index).await?;
     selected.check_task(options.task.as_ref())?;
     let is_wanted = |task: &&TaskStatus| {
         task.state == TaskState::Running && options.task.as_ref().is_none_or(|name| *name == task.name)

@@ -1,5 +1,9 @@
 //! `berth logs`.
 
+use crate::api::{LastLogs, check_name};
+use crate::client::Call;
+use crate::server::LAST_LOGS_PATH;
+use anyhow::ensure;
 use std::io::IsTerminal;
 
 use anyhow::{anyhow, bail};
@@ -36,6 +40,9 @@ pub struct Options {
     /// Only this task
     #[arg(short = 'c', long, alias = "container")]
     task: Option<Name>,
+    /// Only the allocation with this index
+    #[arg(long, value_name = "N")]
+    index: Option<u32>,
     /// Go on printing, through restarts and moves
     #[arg(short, long)]
     follow: bool,
@@ -45,6 +52,9 @@ pub struct Options {
     /// The run before the latest
     #[arg(short, long, conflicts_with = "follow")]
     previous: bool,
+    /// The last lines of allocations that were removed within the past hour
+    #[arg(long, conflicts_with_all = ["follow", "previous"])]
+    stopped: bool,
     /// Begin each line with its source even if there is only one
     #[arg(long)]
     prefix: bool,
@@ -61,7 +71,7 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub async fn find(session: &Session, words: &[String]) -> anyhow::Result<Self> {
+    pub async fn find(session: &Session, words: &[String], index: Option<u32>) -> anyhow::Result<Self> {
         let mut record = select::one(words, &KINDS, &session.namespace)?;
         let as_allocation = Ref { kind: Kind::Allocation, ..record.clone() };
         if words == [record.name.as_str()] && session.client.find(&as_allocation).await?.is_some() {
@@ -75,6 +85,16 @@ impl Selection {
         let mut allocations: Vec<Allocation> = session.client.list(&query).await?;
         if allocations.is_empty() {
             session.client.object(&record).await?;
+        }
+        if let Some(index) = index.filter(|_| !allocations.is_empty()) {
+            let indexes: std::collections::BTreeSet<_> =
+                allocations.iter().map(|allocation| allocation.spec.index).collect();
+            allocations.retain(|allocation| allocation.spec.index == index);
+            ensure!(
+                !allocations.is_empty(),
+                "{record} has no allocation with the index {index}; it has {}",
+                listed(indexes)
+            );
         }
         allocations.sort_by_key(|allocation| {
             (allocation.spec.run, allocation.spec.index, allocation.metadata.creation_timestamp)
@@ -101,7 +121,17 @@ impl Selection {
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let session = options.cluster.session()?;
-    let selected = Selection::find(&session, &options.words).await?;
+    if options.stopped {
+        return print_stopped(&session, &options).await;
+    }
+    let selected = match Selection::find(&session, &options.words, options.index).await {
+        // The record may have gone only a moment ago.
+        Err(error) if error.downcast_ref().is_some_and(crate::client::Error::is_not_found) => {
+            let has_stopped = last_logs(&session, &options).await.is_ok_and(|last| !last.logs.is_empty());
+            return Err(if has_stopped { anyhow!("{error}; --stopped prints its last lines") } else { error });
+        }
+        found => found?,
+    };
     selected.check_task(options.task.as_ref())?;
     let tail = options.tail.and_then(|lines| u64::try_from(lines).ok());
     if options.follow {
@@ -120,7 +150,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         let mut pieces = source.read(&session.client, Reading { follow: false, tail, previous: options.previous });
         while let Some(piece) = out::unless_closed(pieces.next()).await.flatten() {
             match piece {
-                Ok(lines) => print(has_prefix.then_some(&source), &lines),
+                Ok(lines) => print(has_prefix.then_some(&source.label), &lines),
                 Err(error) => outcome = Err(report(&source, &error)),
             }
         }
@@ -128,11 +158,37 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     outcome
 }
 
+async fn last_logs(session: &Session, options: &Options) -> anyhow::Result<LastLogs> {
+    let Ref { namespace, name, .. } = select::one(&options.words, &KINDS[..2], &session.namespace)?;
+    [&namespace, &name].into_iter().try_for_each(|name| check_name(Kind::Allocation, name)).map_err(bad_input)?;
+    let mut last: LastLogs = session.client.json(Call::get(format!("{LAST_LOGS_PATH}/{namespace}/{name}"))).await?;
+    last.logs.retain(|log| {
+        options.index.is_none_or(|index| log.index == index)
+            && options.task.as_ref().is_none_or(|task| log.task == *task)
+    });
+    Ok(last)
+}
+
+async fn print_stopped(session: &Session, options: &Options) -> anyhow::Result<()> {
+    let LastLogs { logs, missing } = last_logs(session, options).await?;
+    missing.iter().for_each(out::warn);
+    ensure!(!logs.is_empty(), "no node has such a log; each keeps them for an hour, or until its agent restarts");
+    let tail = options.tail.and_then(|lines| usize::try_from(lines).ok()).unwrap_or(usize::MAX);
+    for log in &logs {
+        let label = (options.prefix || logs.len() > 1).then(|| format!("{}/{}", log.allocation, log.task));
+        let lines: Vec<_> = log.text.split_inclusive('\n').collect();
+        lines[lines.len().saturating_sub(tail)..].iter().for_each(|line| print(label.as_deref(), line.as_bytes()));
+    }
+    Ok(())
+}
+
 impl Options {
     fn tasks<'a>(
         &self,
         allocations: impl Iterator<Item = &'a Allocation>,
     ) -> impl Iterator<Item = (&'a Allocation, &'a TaskStatus)> {
+        let allocations =
+            allocations.filter(|allocation| self.index.is_none_or(|index| allocation.spec.index == index));
         let tasks =
             allocations.flat_map(|allocation| allocation.status.tasks.iter().map(move |task| (allocation, task)));
         tasks.filter(|(_, task)| self.task.as_ref().is_none_or(|wanted| *wanted == task.name))
@@ -171,7 +227,7 @@ async fn follow(
                 tokio::select! {
                     changed = mirror.changed() => return changed.map(drop),
                     next = follower.next() => match next {
-                        Some((source, Ok(lines))) => print(has_prefix.then_some(&source), &lines),
+                        Some((source, Ok(lines))) => print(has_prefix.then_some(&source.label), &lines),
                         Some((_, Err(error))) if error.is_not_found() => {}
                         Some((source, Err(error))) if error.is_transient() => {
                             warn_once(&format!("lines of {} are being missed until it can be reached: {error}", source.label));
@@ -214,8 +270,8 @@ fn report(source: &Source, error: &crate::client::Error) -> anyhow::Error {
 }
 
 /// A file or a pipe gets the task's bytes as they are.
-fn print(source: Option<&Source>, lines: &[u8]) {
-    let prefix = source.map(|source| format!("[{}] ", source.label)).unwrap_or_default();
+fn print(source: Option<&str>, lines: &[u8]) {
+    let prefix = source.map(|source| format!("[{source}] ")).unwrap_or_default();
     if std::io::stdout().is_terminal() {
         for line in String::from_utf8_lossy(lines).lines() {
             out::print(&Line::new(Tone::Accent, &prefix).and(Tone::Plain, line));

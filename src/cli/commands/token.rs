@@ -1,5 +1,6 @@
 //! `berth token`: who may call the cluster, and which agents may join it.
 
+use crate::api::Span;
 use std::path::PathBuf;
 
 use anyhow::Context;
@@ -17,6 +18,7 @@ use crate::server::access::{Issued, JOIN_TOKEN_PATH, NewToken, TOKENS_PATH};
 #[command(after_help = "Examples:
   berth token create dashboard
   berth token create ci --role admin --write-kubeconfig ci.kubeconfig
+  berth token create ann --role editor -n staging --expires 30d --write-kubeconfig ann.kubeconfig
   berth token revoke ci")]
 pub struct Options {
     #[command(subcommand)]
@@ -28,11 +30,16 @@ pub struct Options {
 #[derive(Debug, clap::Subcommand)]
 enum Command {
     /// Make a token and print it; it cannot be shown again
+    ///
+    /// With -n, an editor's or a read-only token is for that namespace alone.
     Create {
         name: Name,
         /// What the token may do
         #[arg(long, value_enum, default_value = "read-only")]
         role: Grant,
+        /// How long the token works, such as 30d [default: until it is revoked]
+        #[arg(long, value_name = "DURATION")]
+        expires: Option<Span>,
         /// Write a kubeconfig with the token to this file, instead of printing it
         #[arg(long, value_name = "FILE")]
         write_kubeconfig: Option<PathBuf>,
@@ -49,6 +56,8 @@ enum Command {
 enum Grant {
     /// Everything
     Admin,
+    /// Run containers with volumes in one namespace
+    Editor,
     /// Read records and logs
     ReadOnly,
     /// Join agents
@@ -60,12 +69,23 @@ enum Grant {
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = options.cluster.client()?;
     match options.command {
-        Command::Create { name, role, write_kubeconfig } => create(&client, name, role, write_kubeconfig).await?,
+        Command::Create { name, role, expires, write_kubeconfig } => {
+            let asked = NewToken { name, role: role.into(), namespace: options.cluster.namespace.clone(), expires };
+            create(&client, asked, write_kubeconfig).await?;
+        }
         Command::List => {
-            let mut table = Table::new(["NAME", "ROLE", "CREATED"]);
+            let mut table = Table::new(["NAME", "ROLE", "CREATED", "NAMESPACE", "EXPIRES"]);
             for token in client.list::<TokenSpec>(&Query::all(Kind::Token)).await? {
                 let created = token.metadata.creation_timestamp.unwrap_or_default();
-                table.row([token.name().to_string(), token.spec.role.to_string(), created.to_string()]);
+                let namespace = token.spec.namespace.as_deref().unwrap_or("<all>").into();
+                let expires = token.spec.expires.map_or("<never>".into(), |time| time.to_string());
+                table.row([
+                    token.name().to_string(),
+                    token.spec.role.to_string(),
+                    created.to_string(),
+                    namespace,
+                    expires,
+                ]);
             }
             table.print();
         }
@@ -82,17 +102,25 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn create(client: &Client, name: Name, grant: Grant, kubeconfig: Option<PathBuf>) -> anyhow::Result<()> {
-    let role = match grant {
-        Grant::Admin => Role::Admin,
-        Grant::ReadOnly => Role::ReadOnly,
-        Grant::Join | Grant::Controller if kubeconfig.is_some() => {
-            return Err(bad_input("a join token has no use in a kubeconfig"));
+impl From<Grant> for Role {
+    fn from(grant: Grant) -> Self {
+        match grant {
+            Grant::Admin => Self::Admin,
+            Grant::Editor => Self::Editor,
+            Grant::ReadOnly => Self::ReadOnly,
+            Grant::Join => Self::Join,
+            Grant::Controller => Self::Controller,
         }
-        Grant::Join => Role::Join,
-        Grant::Controller => Role::Controller,
-    };
-    let issue = client.json::<Issued>(Call::post(TOKENS_PATH).body(&NewToken { name: name.clone(), role }));
+    }
+}
+
+async fn create(client: &Client, asked: NewToken, kubeconfig: Option<PathBuf>) -> anyhow::Result<()> {
+    asked.check().map_err(bad_input)?;
+    if matches!(asked.role, Role::Join | Role::Controller) && kubeconfig.is_some() {
+        return Err(bad_input("a join token has no use in a kubeconfig"));
+    }
+    let name = &asked.name;
+    let issue = client.json::<Issued>(Call::post(TOKENS_PATH).body(&asked));
     let Some(path) = kubeconfig else {
         say!("{}", issue.await?.token.expose());
         return Ok(());

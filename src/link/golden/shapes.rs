@@ -58,11 +58,32 @@ const HELD_BACK: &[(&str, Feature)] = &[
     ("Down gains Switch", Feature::Fencing),
     ("Job.spec gains startOffline", Feature::StartOffline),
     ("Token.spec.role gains Controller", Feature::ControllerTokens),
+    ("Token.spec.role gains Editor", Feature::ScopedTokens),
+    ("Token.spec gains namespace", Feature::ScopedTokens),
+    ("Token.spec gains expires", Feature::ScopedTokens),
+    ("Job.spec gains deadline", Feature::RunDeadline),
+    ("TunnelPurpose gains Connect", Feature::Inspection),
+    ("TunnelPurpose gains Measure", Feature::Inspection),
+    ("TunnelPurpose gains LastLogs", Feature::Inspection),
+    // These are in Jobs, JobVersions and Allocations alike.
+    (".spec.tasks[] gains envFrom", Feature::TaskOptions),
+    (".spec.tasks[] gains workingDir", Feature::TaskOptions),
+    (".spec.tasks[] gains ulimits", Feature::TaskOptions),
+    (".spec.tasks[] gains preStop", Feature::TaskOptions),
+    (".spec.tasks[] gains dropCapabilities", Feature::TaskOptions),
+    (".spec.tasks[] gains readOnlyRoot", Feature::TaskOptions),
+    (".spec.tasks[] gains sysctls", Feature::TaskOptions),
+    (".ports[] gains hostIP", Feature::TaskOptions),
+    // A number is still written as one, and a port that was left out is written as 0.
+    (".ports[].hostPort changes its type", Feature::TaskOptions),
+    (".ports[] requires loses port", Feature::TaskOptions),
 ];
 
 #[track_caller]
 fn assert_all_held_back(mut changes: Vec<String>) {
-    changes.retain(|change| !HELD_BACK.iter().any(|(held, _)| held == change));
+    changes.retain(|change| {
+        !HELD_BACK.iter().any(|(held, _)| held == change || held.starts_with('.') && change.ends_with(held))
+    });
     assert!(changes.is_empty(), "release 1 cannot read these; see docs/upgrades.md: {changes:#?}");
 }
 

@@ -224,6 +224,10 @@ impl<'a> JobAllocations<'a> {
             work: None,
         };
         let mut allocation = draft.make(&job.key(), spec);
+        let stored =
+            draft.view.allocations_on_node(&placed.node.key()).iter().chain(draft.facts.loads.assumed_on(node));
+        let (uid, neighbours) = (allocation.uid(), stored.map(AsRef::as_ref).chain(self.placer(draft).placed_on(node)));
+        super::ports::assign(&mut allocation.spec.tasks, uid, neighbours);
         let suffix: String = allocation.uid().to_string().chars().take(5).collect();
         allocation.metadata.name = fitted(job.name(), &format!("{}-{suffix}", vacancy.index));
         allocation.metadata.labels = job.metadata.labels.clone();

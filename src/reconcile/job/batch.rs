@@ -1,5 +1,6 @@
 //! Batch jobs: runs that never overlap, each of `count` allocations that must succeed within a retry limit.
 
+use crate::api::Timer;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,6 +37,7 @@ pub fn plan<'a>(
             allocations.stop(draft, old, "a newer run has begun");
         }
     }
+    keep_deadline(draft, allocations, run);
     let progress = if run.phase == RunPhase::Running { advance(draft, allocations, run) } else { Ok(()) };
     let verdict = match run.phase {
         RunPhase::Running => progress,
@@ -111,8 +113,32 @@ fn begin_if_asked(draft: &mut Draft, allocations: &JobAllocations, status: &mut 
             succeeded: 0,
             failed: 0,
             refused_on: Vec::new(),
+            deadline: None,
+            timed_out: false,
         });
         status.skipped_runs = 0;
+    }
+}
+
+/// Fails a run whose time is up, and stops its allocations. The next run waits for those, as for any that are stopping.
+fn keep_deadline<'a>(draft: &mut Draft<'a>, allocations: &mut JobAllocations<'a>, run: &mut Run) {
+    let (term, uptime) = (draft.facts.term, draft.facts.uptime);
+    let limit = allocations.job.spec.deadline.filter(|_| run.phase == RunPhase::Running);
+    // A changed deadline counts from the change.
+    let timer = limit.map(|limit| Timer::start(term, uptime, limit.0));
+    run.deadline = timer.map(|new| run.deadline.filter(|old| old.length_millis == new.length_millis).unwrap_or(new));
+    match run.deadline.map(|timer| timer.remaining(term, uptime)) {
+        Some(Duration::ZERO) => {
+            (run.phase, run.finished_at, run.timed_out, run.deadline) = (RunPhase::Failed, Some(draft.now), true, None);
+            draft.warn(allocations.job, "RunFailed", failure(draft, allocations, run).message);
+        }
+        Some(left) => moments::wake_after(draft, left),
+        None => {}
+    }
+    for allocation in allocations.all.clone().into_iter().filter(|allocation| run.timed_out && allocation.is_wanted()) {
+        if allocations.has_room(draft) {
+            allocations.stop(draft, allocation, "the run has passed its deadline");
+        }
     }
 }
 
@@ -288,6 +314,10 @@ fn keep_or_stop<'a>(
 }
 
 fn failure(draft: &Draft, allocations: &JobAllocations, run: &Run) -> Wait {
+    if run.timed_out {
+        let advice = "`berth logs --stopped` has its last lines";
+        return Wait::new(Reason::RunFailed, format!("run {} was stopped at the job's deadline; {advice}", run.number));
+    }
     let failed = allocations
         .all
         .iter()

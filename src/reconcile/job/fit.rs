@@ -113,6 +113,10 @@ pub fn fits(draft: &Draft, needs: &Needs, node: &Node, placed: &[Allocation]) ->
     }
     let can_pause = node.status.machine.features.has(Feature::Quiesce);
     refuse(!can_pause && spec.tasks.iter().any(|task| task.quiesce.is_some()), || Obstacle::TooOld(Feature::Quiesce))?;
+    let has_options = || spec.tasks.iter().any(|task| task.later_option().is_some());
+    refuse(!node.status.machine.features.has(Feature::TaskOptions) && has_options(), || {
+        Obstacle::TooOld(Feature::TaskOptions)
+    })?;
     refuse(needs.avoid.contains(node.name()), || Obstacle::FailedHere)?;
 
     let stored = draft.view.allocations_on_node(&node.key());
@@ -186,11 +190,15 @@ fn share<'a>(job: &Job, node: &Node, neighbours: impl Iterator<Item = &'a Alloca
             Obstacle::PluginTaken(role.name.clone())
         })?;
     }
+    let taken = || staying.clone().flat_map(|other| other.spec.tasks.iter()).flat_map(|task| &task.ports);
     for port in tasks.iter().flat_map(|task| &task.ports) {
-        let mut taken = staying.clone().flat_map(|other| other.spec.tasks.iter()).flat_map(|task| &task.ports);
-        let clashes = |other: &Port| (other.on_node(), other.protocol) == (port.on_node(), port.protocol);
-        refuse(taken.any(clashes), || Obstacle::PortTaken(port.on_node()))?;
+        let Some(number) = port.on_node() else { continue };
+        let clashes = |other: &Port| (other.on_node(), other.protocol) == (Some(number), port.protocol);
+        refuse(taken().any(clashes), || Obstacle::PortTaken(number))?;
     }
+    refuse(!super::ports::has_room(tasks, neighbours.clone()), || {
+        Obstacle::PortTaken(super::ports::AUTOMATIC.end - 1)
+    })?;
     let exceeds = |amount: fn(&Resources) -> Option<u64>| {
         let own = demand(tasks, amount);
         let used = || neighbours.clone().fold(own, |sum, other| sum.saturating_add(demand(&other.spec.tasks, amount)));

@@ -7,6 +7,7 @@ mod fit;
 mod history;
 mod others;
 mod placement;
+mod ports;
 mod refusal;
 mod rollout;
 mod room;

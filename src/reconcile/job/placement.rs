@@ -52,7 +52,7 @@ impl<'a> Placer<'a> {
         self.allocations.get(&self.domain(node)).copied().unwrap_or(0)
     }
 
-    fn placed_on(&self, node: &Name) -> &[Allocation] {
+    pub fn placed_on(&self, node: &Name) -> &[Allocation] {
         self.placed.get(node).map_or(&[], Vec::as_slice)
     }
 

@@ -1,5 +1,6 @@
 //! Lists the controllers, and adds and removes those that run their own etcd members.
 
+use crate::server::audit::{Action, Subject, Witness};
 use std::sync::Arc;
 
 use axum::extract::{DefaultBodyLimit, Path, Request, State};
@@ -176,6 +177,7 @@ async fn list(
 async fn add(
     State(shared): State<Controllers>,
     Extension(caller): Extension<Caller>,
+    Extension(witness): Extension<Witness>,
     request: Request,
 ) -> Result<Json<Acceptance>, ApiError> {
     authorise(&caller, Verb::AddController, Target::Cluster)?;
@@ -196,6 +198,7 @@ async fn add(
     if !is_added {
         members.add_learner(&peer.peer_url).await?;
         tracing::info!("controller/{} at {} is joining", peer.name, peer.address);
+        witness.note(Action::Create, &Subject::named(format!("controller/{}", peer.name))).await;
     }
     let entry = |it: &Listed| format!("{}={}", it.peer.name, it.peer.peer_url);
     let members: Vec<_> = shared.listing().await?.items.iter().map(entry).collect();
@@ -227,6 +230,7 @@ struct Removal {
 async fn remove(
     State(shared): State<Controllers>,
     Extension(caller): Extension<Caller>,
+    Extension(witness): Extension<Witness>,
     Path(name): Path<String>,
     axum::extract::Query(removal): axum::extract::Query<Removal>,
 ) -> Result<Json<Listed>, ApiError> {
@@ -239,8 +243,9 @@ async fn remove(
     check_removal(&items, leaving, has_watchdogs)
         .map_err(|why| ApiError::conflict(format_args!("controller/{name} was not removed: {why}")))?;
     if removal.dry_run.is_none() {
+        // This controller may be the one that goes, so the entry is made first.
+        witness.note(Action::Delete, &Subject::named(format!("controller/{name}"))).await;
         members.remove(leaving.member).await?;
-        tracing::info!("removed controller/{name}");
     }
     Ok(Json(leaving.clone()))
 }

@@ -1,5 +1,6 @@
 //! Tests how much of a real port's capacity one client can take, and for how long.
 
+use crate::server::audit::Trail;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -39,7 +40,12 @@ async fn connect(api: Router) -> SendRequest<Body> {
     let connector = Connector::new(authority.pin()).unwrap();
     let tls = tls_config(authority, Vec::new(), Clock::system()).unwrap();
     let desk = Desk::new(cluster.clone(), hub.clone(), cluster.store().clone());
-    tokio::spawn(serve(listener, tls, Gate { api, hub, desk, tokens }, CancellationToken::new()));
+    tokio::spawn(serve(
+        listener,
+        tls,
+        Gate { api, hub, desk, tokens, trail: Trail::new(cluster) },
+        CancellationToken::new(),
+    ));
     connector.connect(&address).await.unwrap()
 }
 
@@ -81,7 +87,7 @@ fn a_connection_past_its_tokens_share_is_closed_and_an_admins_is_not() {
     let clients = Pool::new(4, "connections");
     let visits = [Role::ReadOnly, Role::ReadOnly, Role::ReadOnly, Role::Admin].map(|role| {
         let visit = Visit::new(anonymous_slots.clone().try_acquire_owned().unwrap(), clients.clone());
-        let caller = Caller { token: role.to_string().into(), role };
+        let caller = Caller::new(role.to_string(), role);
         // A second request on the same connection takes no second slot.
         for _ in 0..2 {
             assert_eq!(visit.welcome_client(&caller).is_err(), visit.hang_up.is_cancelled());

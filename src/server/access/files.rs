@@ -1,5 +1,6 @@
 //! The kubeconfig and the join token in a controller's data folder.
 
+use crate::api::Name;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -38,7 +39,7 @@ impl CredentialFiles {
         let write = async |path: &Path, content| {
             write_private(path, content).await.with_context(|| format!("cannot write {}", path.display()))
         };
-        let config = self.kubeconfig_for(&admin);
+        let config = self.kubeconfig_for(&admin, None);
         let token = join.expose() + "\n";
         tokio::try_join!(write(&self.kubeconfig, config), write(&self.join_token, token))?;
         Ok(join)
@@ -60,7 +61,7 @@ impl CredentialFiles {
         }
     }
 
-    pub(super) fn kubeconfig_for(&self, bearer: &Bearer) -> String {
+    pub(super) fn kubeconfig_for(&self, bearer: &Bearer, namespace: Option<&Name>) -> String {
         // Values are written as JSON, which is valid YAML and quotes any character that an address may hold.
         let url = |address: &String| format!("https://{address}");
         let controllers = self.controllers.borrow();
@@ -69,6 +70,7 @@ impl CredentialFiles {
         let others = json!(others);
         let authority = BASE64_STANDARD.encode(&self.tokens.authority().pem);
         let user = json!(bearer.name());
+        let namespace = namespace.map(|name| format!("\n    namespace: {}", json!(name))).unwrap_or_default();
         let token = bearer.expose();
         format!(
             "apiVersion: v1
@@ -78,7 +80,7 @@ contexts:
 - name: berth
   context:
     cluster: berth
-    user: {user}
+    user: {user}{namespace}
 clusters:
 - name: berth
   cluster:

@@ -1,6 +1,10 @@
 //! Every request passes through here. It goes to the hub of agents' links or to the workers' desk, goes to the API
 //! with its [`Caller`], or is refused.
 
+use crate::api::Ref;
+use crate::server::audit::{Trail, Witness};
+use crate::server::routes::subject_of;
+use http::StatusCode;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -31,11 +35,12 @@ pub struct Gate {
     pub hub: Arc<Hub>,
     pub desk: Desk,
     pub tokens: Arc<Tokens>,
+    pub trail: Arc<Trail>,
 }
 
 impl Gate {
     /// Routes one request, and tells `visit` once the peer has shown that it belongs to the cluster.
-    pub(super) async fn pass(&self, mut request: Request<Incoming>, visit: Arc<Visit>) -> Response {
+    pub(super) async fn pass(&self, request: Request<Incoming>, visit: Arc<Visit>) -> Response {
         if header_bytes(&request) > limits::HEADER_BYTES {
             let message = format!("a request's target and headers may be {} KiB", limits::HEADER_BYTES >> 10);
             return ApiError::headers_too_large(message).into_response();
@@ -55,35 +60,49 @@ impl Gate {
             {
                 self.api.clone().oneshot(request).await.into_response()
             }
-            (_, Some((bearer, caller))) => {
-                let is_joining = request.method() == http::Method::POST && request.uri().path() == CONTROLLERS_PATH;
-                let allowed = match is_joining {
-                    true => authorise(&caller, Verb::AddController, Target::Cluster),
-                    false => check_api_user(&caller),
+            (_, identified) => {
+                let (method, uri) = (request.method().clone(), request.uri().clone());
+                let token = identified.as_ref().map(|(_, caller)| caller.token.clone()).unwrap_or_default();
+                let response = match identified {
+                    Some((bearer, caller)) => self.call_api(request, &visit, &bearer, caller).await,
+                    None => refuse_stranger(request.headers()),
                 };
-                if let Err(refusal) = allowed.and_then(|()| visit.welcome_client(&caller)) {
-                    return refusal.into_response();
+                if matches!(response.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
+                    let (verb, subject) = subject_of(&method, uri.path());
+                    let subject = response.extensions().get::<Ref>().map_or(subject, Into::into);
+                    self.trail.note_refusal(token, &verb, &subject, response.status().as_u16()).await;
                 }
-                request.extensions_mut().insert(caller);
-                let request = request.map(|body| self.until_revoked(Body::new(body), &bearer));
-                let Ok(response) = self.api.clone().oneshot(request).await;
-                response.map(|body| self.until_revoked(body, &bearer))
-            }
-            (_, None) => {
-                let refusal = ApiError::unauthorized(if request.headers().contains_key(AUTHORIZATION) {
-                    "this token is unknown or was revoked; a controller's data folder has a kubeconfig that works"
-                } else {
-                    "this needs a bearer token; a controller's data folder has a kubeconfig with one"
-                });
-                ([(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))], refusal).into_response()
+                response
             }
         }
+    }
+
+    async fn call_api(
+        &self,
+        mut request: Request<Incoming>,
+        visit: &Visit,
+        bearer: &Bearer,
+        caller: Caller,
+    ) -> Response {
+        let is_joining = request.method() == http::Method::POST && request.uri().path() == CONTROLLERS_PATH;
+        let allowed = match is_joining {
+            true => authorise(&caller, Verb::AddController, Target::Cluster),
+            false => check_api_user(&caller),
+        };
+        if let Err(refusal) = allowed.and_then(|()| visit.welcome_client(&caller)) {
+            return refusal.into_response();
+        }
+        request.extensions_mut().insert(Witness { trail: self.trail.clone(), token: caller.token.clone() });
+        request.extensions_mut().insert(caller);
+        let request = request.map(|body| self.until_revoked(Body::new(body), bearer));
+        let Ok(response) = self.api.clone().oneshot(request).await;
+        response.map(|body| self.until_revoked(body, bearer))
     }
 
     async fn identify(&self, headers: &HeaderMap) -> Option<(Bearer, Caller)> {
         let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
         let bearer = Bearer::parse(token.trim()).filter(|_| scheme.eq_ignore_ascii_case("bearer"))?;
-        let caller = Caller { token: bearer.name().clone(), role: self.tokens.role_of(&bearer).await? };
+        let caller = self.tokens.caller(&bearer).await?;
         Some((bearer, caller))
     }
 
@@ -95,6 +114,15 @@ impl Gate {
         }
         Body::new(Revocable { body, revoked: Some(self.tokens.clone().revoked(bearer.clone()).boxed()) })
     }
+}
+
+fn refuse_stranger(headers: &HeaderMap) -> Response {
+    let refusal = ApiError::unauthorized(if headers.contains_key(AUTHORIZATION) {
+        "this token is unknown or was revoked, or it has expired; a controller's data folder has a kubeconfig that works"
+    } else {
+        "this needs a bearer token; a controller's data folder has a kubeconfig with one"
+    });
+    ([(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))], refusal).into_response()
 }
 
 /// The size of a request's target and headers. It is checked here because hyper's own limits bound its buffers only
@@ -121,7 +149,7 @@ impl hyper::body::Body for Revocable {
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         if self.revoked.as_mut().is_none_or(|revoked| revoked.poll_unpin(context).is_ready()) {
             self.revoked = None;
-            return Poll::Ready(Some(Err(axum::Error::new("the token was revoked"))));
+            return Poll::Ready(Some(Err(axum::Error::new("the token was revoked or has expired"))));
         }
         Pin::new(&mut self.body).poll_frame(context)
     }

@@ -1,5 +1,8 @@
 //! The routes about the cluster itself, which are not records.
 
+use super::tokens::Grant;
+use crate::api::{Span, check_name};
+use crate::server::audit::{Action, Subject, Witness};
 use std::sync::Arc;
 
 use axum::body::Body;
@@ -32,6 +35,24 @@ pub(super) const SMALL_BODY_BYTES: usize = 4096;
 pub struct NewToken {
     pub name: Name,
     pub role: Role,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<Name>,
+    /// How long from now the token works.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires: Option<Span>,
+}
+
+impl NewToken {
+    /// Fails with a message for a request whose role and namespace do not go together.
+    pub fn check(&self) -> Result<(), String> {
+        match (self.role, &self.namespace) {
+_ if self.expires.is_some_and(|span| span.0.is_zero()) => Err("a token cannot expire at once; leave the expiry out for none".into()),
+(Role::Editor, None) => Err("an editor's token is for one namespace; name it with -n".into()),
+(Role::Editor | Role::ReadOnly, Some(namespace)) => check_name(Kind::Job, namespace).map_err(|why| format!("the namespace {why}")),
+(_, Some(_)) => Err("only an editor's or a read-only token can be limited to a namespace; leave out -n, or choose one of those roles".into()),
+(_, None) => Ok(()),
+}
+    }
 }
 
 /// A new token. This answer is the only time that it is shown.
@@ -62,23 +83,35 @@ pub fn routes(tokens: Arc<Tokens>, files: Arc<CredentialFiles>, store: Arc<dyn S
 async fn create_token(
     State(shared): State<Shared>,
     Extension(caller): Extension<Caller>,
+    Extension(witness): Extension<Witness>,
     request: Request,
 ) -> Result<(StatusCode, Json<Issued>), ApiError> {
     authorise(&caller, Verb::IssueToken, Target::Records { kind: Kind::Token, namespace: None })?;
-    let NewToken { name, role } = small_body(request).await?;
-    let need = Need { feature: Feature::ControllerTokens, action: "a token for controllers".into() };
-    check_needs(&*shared.store, (role == Role::Controller).then_some(need).into_iter().collect()).await?;
+    let asked: NewToken = small_body(request).await?;
+    asked.check().map_err(ApiError::bad_request)?;
+    let NewToken { name, role, namespace, expires } = asked;
+    let needs = [
+        (role == Role::Controller, Feature::ControllerTokens, "a token for controllers"),
+        (namespace.is_some() || expires.is_some(), Feature::ScopedTokens, "a token with a namespace or an expiry"),
+    ];
+    let needs =
+        needs.into_iter().filter(|need| need.0).map(|(_, feature, action)| Need { feature, action: action.into() });
+    check_needs(&*shared.store, needs.collect()).await?;
+    let grant = Grant { role, namespace: namespace.clone(), expires: expires.map(|span| shared.tokens.now() + span.0) };
     let secret = Digest(random().map_err(|error| ApiError::unavailable(error.to_string()))?);
     let bearer = Bearer::new(&name, secret).ok_or_else(|| {
         ApiError::bad_request("a token's name has up to 63 lower-case letters and digits, with dashes only inside")
     })?;
-    if !shared.tokens.create(&bearer, role).await? {
+    if !shared.tokens.create(&bearer, grant).await? {
         return Err(ApiError::already_exists(&Ref::new(Kind::Token, &Key::global(name)), false));
     }
     tracing::info!("created token/{name} with the role {role}");
+    witness.note(Action::Create, &Subject::named(format!("token/{name}"))).await;
     let (token, kubeconfig) = match role {
         Role::Join | Role::Controller => (JoinToken { bearer, pin: shared.tokens.authority().pin() }.expose(), None),
-        Role::Admin | Role::ReadOnly => (bearer.expose(), Some(shared.files.kubeconfig_for(&bearer))),
+        Role::Admin | Role::Editor | Role::ReadOnly => {
+            (bearer.expose(), Some(shared.files.kubeconfig_for(&bearer, namespace.as_ref())))
+        }
     };
     Ok((StatusCode::CREATED, Json(Issued { token: Sensitive::new(token), kubeconfig: kubeconfig.map(Sensitive::new) })))
 }
@@ -86,10 +119,11 @@ async fn create_token(
 async fn rotate_join_token(
     State(shared): State<Shared>,
     Extension(caller): Extension<Caller>,
+    Extension(witness): Extension<Witness>,
 ) -> Result<Json<Issued>, ApiError> {
     authorise(&caller, Verb::RotateJoinToken, Target::Cluster)?;
     shared.tokens.rotate_join().await?;
-    tracing::info!("rotated the join token");
+    witness.note(Action::Update, &Subject::named("token/join")).await;
     let unwritten = |error| ApiError::unavailable(format!("the old join token is revoked, but {error:#}"));
     let token = shared.files.write().await.map_err(unwritten)?;
     Ok(Json(Issued { token: Sensitive::new(token.expose()), kubeconfig: None }))
@@ -98,8 +132,10 @@ async fn rotate_join_token(
 async fn take_backup(
     State(shared): State<Shared>,
     Extension(caller): Extension<Caller>,
+    Extension(witness): Extension<Witness>,
 ) -> Result<impl IntoResponse, ApiError> {
     authorise(&caller, Verb::BackUp, Target::Cluster)?;
+    witness.note(Action::BackUp, &Subject::named("store")).await;
     let mut chunks = backup::take(&*shared.store, "");
     // The first chunk is read before the response begins, so that an early failure can still be sent as an error.
     let first = chunks.try_next().await?;

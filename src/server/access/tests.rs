@@ -1,5 +1,6 @@
 //! Links, tunnels and tokens through a real port. The test plays the leader and the agent.
 
+use crate::server::audit::Trail;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -68,7 +69,12 @@ impl Site {
         let tls = tls_config(authority, Vec::new(), Clock::system()).unwrap();
         let stop = CancellationToken::new();
         let desk = Desk::new(cluster.clone(), hub.clone(), cluster.store().clone());
-        tokio::spawn(serve(listener, tls, Gate { api, hub: hub.clone(), desk, tokens: tokens.clone() }, stop.clone()));
+        tokio::spawn(serve(
+            listener,
+            tls,
+            Gate { api, hub: hub.clone(), desk, tokens: tokens.clone(), trail: Trail::new(cluster.clone()) },
+            stop.clone(),
+        ));
         let announcer = hub.clone();
         tokio::spawn(async move { announcer.announce().await });
         Controller { address, hub, cluster, tokens, files, _folder: folder, _stop: stop.drop_guard() }

@@ -1,5 +1,7 @@
 //! Creates Token records, and identifies a caller by its token.
 
+use crate::api::{Name, Timestamp};
+use crate::server::authorise::Caller;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,6 +23,21 @@ const JOIN: Standing = Standing("join", Role::Join);
 /// Callers with unknown tokens may cause this many reads of the store at a time.
 const MAX_RECHECKS: usize = 8;
 const RECHECK_TIMEOUT: Duration = Duration::from_secs(2);
+/// A token expires by the wall clock, which may be set forward.
+const LOOK_AT_CLOCK: Duration = Duration::from_secs(60);
+
+/// What a token is for.
+pub(super) struct Grant {
+    pub role: Role,
+    pub namespace: Option<Name>,
+    pub expires: Option<Timestamp>,
+}
+
+impl From<Role> for Grant {
+    fn from(role: Role) -> Self {
+        Self { role, namespace: None, expires: None }
+    }
+}
 
 pub struct Tokens {
     cluster: Arc<Cluster>,
@@ -55,32 +72,46 @@ impl Tokens {
         self.cluster.view().tokens.get(&Key::global(name)).cloned()
     }
 
-    fn role_in_view(&self, bearer: &Bearer) -> Option<Role> {
+    fn caller_in_view(&self, bearer: &Bearer) -> Option<Caller> {
         let record = self.record(bearer.name()).filter(|record| !record.is_deleting())?;
-        (Digest::parse(&record.spec.hash)? == bearer.hash()).then_some(record.spec.role)
+        let TokenSpec { role, hash, namespace, expires } = &record.spec;
+        let is_valid =
+            Digest::parse(hash)? == bearer.hash() && expires.is_none_or(|at| self.cluster.clock().now() < at);
+        is_valid.then(|| Caller { token: bearer.name().clone(), role: *role, namespace: namespace.clone() })
     }
 
-    pub(super) async fn role_of(&self, bearer: &Bearer) -> Option<Role> {
-        if let Some(role) = self.role_in_view(bearer) {
-            return Some(role);
+    pub(super) async fn caller(&self, bearer: &Bearer) -> Option<Caller> {
+        if let Some(caller) = self.caller_in_view(bearer) {
+            return Some(caller);
         }
         // Another controller may have made the token a moment ago, so catch up with the store and look again.
         let _recheck = self.rechecks.try_acquire().ok()?;
         tokio::time::timeout(RECHECK_TIMEOUT, self.cluster.catch_up()).await.ok()?.ok()?;
-        self.role_in_view(bearer)
+        self.caller_in_view(bearer)
     }
 
+    /// Resolves when the token has been revoked or has expired.
     pub(super) async fn revoked(self: Arc<Self>, bearer: Bearer) {
         let mut changes = self.changes();
-        while self.role_in_view(&bearer).is_some() && changes.changed().await.is_ok() {}
+        while self.caller_in_view(&bearer).is_some() {
+            let expires = self.record(bearer.name()).and_then(|record| record.spec.expires);
+            let left = expires.map_or(Duration::MAX, |at| at.since(self.now()).min(LOOK_AT_CLOCK));
+            if let Ok(Err(_)) = tokio::time::timeout(left, changes.changed()).await {
+                return;
+            }
+        }
+    }
+
+    pub(super) fn now(&self) -> Timestamp {
+        self.cluster.clock().now()
     }
 
     /// Stores a new token. Returns false if the name is taken.
-    pub(super) async fn create(&self, bearer: &Bearer, role: Role) -> Result<bool, StoreError> {
+    pub(super) async fn create(&self, bearer: &Bearer, grant: Grant) -> Result<bool, StoreError> {
         if [ADMIN.0, JOIN.0].contains(&bearer.name().as_str()) {
             return Ok(false);
         }
-        self.commit(vec![self.new_record(bearer, role, self.cluster.new_uid())]).await
+        self.commit(vec![self.new_record(bearer, grant, self.cluster.new_uid())]).await
     }
 
     /// The admin token and the join token. It first makes whichever is missing.
@@ -107,18 +138,18 @@ impl Tokens {
 
     fn current(&self, Standing(name, role): Standing) -> Option<Bearer> {
         let bearer = Bearer::new(name, self.authority.secret_of(self.record(name)?.uid()))?;
-        (self.role_in_view(&bearer)? == role).then_some(bearer)
+        (self.caller_in_view(&bearer)?.role == role).then_some(bearer)
     }
 
     fn successor(&self, Standing(name, role): Standing) -> Option<Object> {
         let uid = self.cluster.new_uid();
-        let mut record = self.new_record(&Bearer::new(name, self.authority.secret_of(uid))?, role, uid);
+        let mut record = self.new_record(&Bearer::new(name, self.authority.secret_of(uid))?, role.into(), uid);
         record.metadata_mut().resource_version = self.record(name).map_or(0, |old| old.metadata.resource_version);
         Some(record)
     }
 
-    fn new_record(&self, bearer: &Bearer, role: Role, uid: Uid) -> Object {
-        let spec = TokenSpec { role, hash: bearer.hash().to_string() };
+    fn new_record(&self, bearer: &Bearer, Grant { role, namespace, expires }: Grant, uid: Uid) -> Object {
+        let spec = TokenSpec { role, hash: bearer.hash().to_string(), namespace, expires };
         let mut record = Object::from(Token::new(&Key::global(bearer.name().clone()), spec));
         record.stamp(uid, self.cluster.clock().now());
         record

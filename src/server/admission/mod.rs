@@ -1,8 +1,9 @@
 //! Users' writes: each is decided against the view, and stored under a guard on the revision that it rests on.
 //!
-//! It knows nothing of HTTP or of who is asking, so the simulation runs the same code as the API.
+//! It knows nothing of HTTP, so the simulation runs the same code as the API.
 
 mod apply;
+pub(super) mod editors;
 mod fencing;
 mod neighbours;
 mod patch;
@@ -15,6 +16,7 @@ pub use rules::place;
 use super::error::{ApiError, Result};
 use crate::api::{Metadata, Need, Object, Ref, Revision, Txn, Uid, parse, parse_with_status};
 use crate::cache::Cluster;
+use crate::server::audit::{Action, Witness};
 use crate::store::{Outcome, Store, StoreError};
 
 /// How often a write is tried. It is repeated only when another write to the record was stored first, so only a very
@@ -22,10 +24,14 @@ use crate::store::{Outcome, Store, StoreError};
 const TRIES: usize = 256;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Options {
+pub struct Options<'a> {
     /// Decide, and store nothing.
     pub dry_run: bool,
     pub half: Half,
+    /// The write is held to what `editors` allows.
+    pub by_editor: bool,
+    /// Notes the write in the audit trail, in the same transaction.
+    pub witness: Option<&'a Witness>,
 }
 
 /// The part of a record that a write may change. The other part is kept as it is.
@@ -66,7 +72,7 @@ pub struct Admitted {
     pub warnings: Vec<String>,
 }
 
-pub async fn create(cluster: &Cluster, mut object: Object, options: Options) -> Result<Admitted> {
+pub async fn create(cluster: &Cluster, mut object: Object, options: Options<'_>) -> Result<Admitted> {
     rules::default_namespace(&mut object);
     let metadata = object.metadata_mut();
     metadata.uid = Uid::default();
@@ -83,20 +89,28 @@ pub async fn create(cluster: &Cluster, mut object: Object, options: Options) -> 
 }
 
 /// Replaces the record. If `object` carries a resource version, the stored record must still have that version.
-pub async fn update(cluster: &Cluster, mut object: Object, options: Options) -> Result<Admitted> {
+pub async fn update(cluster: &Cluster, mut object: Object, options: Options<'_>) -> Result<Admitted> {
     rules::default_namespace(&mut object);
     let target = object.reference();
     edit(cluster, &target, options, |old| existing(&target, old).map(|_| object.clone())).await
 }
 
-pub async fn patch(cluster: &Cluster, target: &Ref, patch: &Patch, options: Options) -> Result<Admitted> {
+pub async fn patch(cluster: &Cluster, target: &Ref, patch: &Patch, options: Options<'_>) -> Result<Admitted> {
     edit(cluster, target, options, |old| patch.on_record(target, old, options.half)).await
 }
 
 /// Marks the record as deleted. It is removed at once unless it has finalizers.
-pub async fn delete(cluster: &Cluster, target: &Ref, expected: Preconditions, options: Options) -> Result<Admitted> {
+pub async fn delete(
+    cluster: &Cluster,
+    target: &Ref,
+    expected: Preconditions,
+    options: Options<'_>,
+) -> Result<Admitted> {
     store(cluster, target, options, |old| {
         let old = existing(target, old)?;
+        if options.by_editor {
+            editors::check_use(&cluster.view(), old)?;
+        }
         let time = cluster.view().deletion_time(target, cluster.clock().now());
         let admitted = rules::deleted(old, expected, time)?;
         // Deleting a Node drains it, so the same check applies as for a drain. A node that is not heard is exempt,
@@ -118,7 +132,7 @@ pub async fn delete(cluster: &Cluster, target: &Ref, expected: Preconditions, op
 pub async fn edit(
     cluster: &Cluster,
     target: &Ref,
-    options: Options,
+    options: Options<'_>,
     change: impl Fn(Option<&Object>) -> Result<Object>,
 ) -> Result<Admitted> {
     store(cluster, target, options, |old| {
@@ -129,9 +143,14 @@ pub async fn edit(
             (Some(old), Half::Spec) => rules::updated(old, new)?,
             (None, Half::Spec) => rules::created(new, cluster.new_uid(), cluster.clock().now())?,
         };
+        rules::note_secret_change(old, &mut admitted.object, cluster.clock().now());
         fencing::hand_over(old, &mut admitted.object);
         undelete::apply(&cluster.view(), &mut admitted.object)
             .map_err(|fault| ApiError::invalid(target, vec![fault]))?;
+        // This comes first, since a refusal for the sake of a neighbour may name a record of another namespace.
+        if options.by_editor {
+            editors::check_write(&cluster.view(), old, &admitted.object)?;
+        }
         let warnings = neighbours::check(&cluster.view(), old, &admitted.object);
         admitted.warnings.extend(warnings.map_err(|faults| ApiError::invalid(target, faults))?);
         admitted.warnings.extend(cluster.store().warning().map(String::from));
@@ -147,7 +166,7 @@ pub fn existing<'a>(target: &Ref, stored: Option<&'a Object>) -> Result<&'a Obje
 async fn store(
     cluster: &Cluster,
     target: &Ref,
-    options: Options,
+    options: Options<'_>,
     decide: impl Fn(Option<&Object>) -> Result<Admitted>,
 ) -> Result<Admitted> {
     let mut is_current = false;
@@ -162,7 +181,11 @@ async fn store(
         }
         match decision {
             Ok(mut admitted) if !options.dry_run && old.as_ref() != Some(&admitted.object) => {
-                if let Some(revision) = commit(cluster, &admitted.object, options.half, &decide).await? {
+                let action = Action::of_write(old.as_ref(), &admitted.object);
+                let entry = options.witness.map(|witness| witness.entry(action, &target.into()));
+                let beside = entry.iter().map(|entry| entry.as_write(cluster)).collect();
+                if let Some(revision) = commit(cluster, &admitted.object, options.half, beside, &decide).await? {
+                    options.witness.iter().zip(&entry).for_each(|(witness, entry)| witness.note_stored(entry));
                     admitted.object.metadata_mut().resource_version = revision;
                     return Ok(admitted);
                 }
@@ -201,11 +224,12 @@ async fn commit(
     cluster: &Cluster,
     object: &Object,
     half: Half,
+    beside: Vec<crate::store::Write>,
     decide: impl Fn(Option<&Object>) -> Result<Admitted>,
 ) -> Result<Option<Revision>> {
     let mut txn = Txn::default();
     txn.put(object.clone());
-    let doubt = match cluster.commit(txn.clone(), None).await {
+    let doubt = match cluster.commit_with(txn.clone(), None, beside.clone()).await {
         Ok(Outcome::Committed(revision)) => return Ok(Some(revision)),
         Ok(Outcome::Conflict | Outcome::Deposed) => return Ok(None),
         Err(doubt @ StoreError::Unknown(_)) => doubt,
@@ -213,7 +237,7 @@ async fn commit(
     };
     // The outcome is unknown, so the same transaction is sent again. Its guard lets at most one of the two be stored,
     // so once the second is answered the first cannot take effect late.
-    let revision = match cluster.commit(txn, None).await {
+    let revision = match cluster.commit_with(txn, None, beside).await {
         Ok(Outcome::Committed(revision)) => Some(revision),
         Ok(Outcome::Conflict) => {
             let stored = cluster.view().object(&object.reference());

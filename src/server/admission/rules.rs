@@ -78,6 +78,15 @@ pub fn updated(old: &Object, mut new: Object) -> Result<Admitted> {
     Ok(Admitted { warnings, ..plainly(new) })
 }
 
+/// Lets `berth describe` tell which tasks started with an earlier value.
+pub fn note_secret_change(old: Option<&Object>, new: &mut Object, now: Timestamp) {
+    if let (Some(Object::Secret(old)), Object::Secret(new)) = (old, new)
+        && old.spec != new.spec
+    {
+        Arc::make_mut(new).status.changed_at = Some(now);
+    }
+}
+
 pub fn with_status(old: &Object, new: &Object) -> Result<Admitted> {
     require(old, new.metadata().into())?;
     let object = status::accept(old, new).map_err(|faults| ApiError::invalid(&old.reference(), faults))?;

@@ -2,6 +2,7 @@
 
 mod bounds;
 mod crowding;
+mod editors;
 mod lists;
 mod secrets;
 mod status;
@@ -37,6 +38,7 @@ struct Api {
     role: Option<Role>,
     token: &'static str,
     accept: &'static str,
+    namespace: Option<&'static str>,
 }
 
 struct Answer {
@@ -68,7 +70,7 @@ impl Api {
         let (cluster, following) = Cluster::open(store, clock).await.unwrap();
         tokio::spawn(following);
         let router = super::router(cluster.clone());
-        Self { cluster, router, role: Some(Role::Admin), token: "admin", accept: "application/json" }
+        Self { cluster, router, role: Some(Role::Admin), token: "admin", accept: "application/json", namespace: None }
     }
 
     fn read_only(&self) -> Self {
@@ -95,7 +97,9 @@ impl Api {
         let mut request =
             request.header("content-type", content_type).header("accept", self.accept).body(body).unwrap();
         if let Some(role) = self.role {
-            request.extensions_mut().insert(Caller { token: self.token.into(), role });
+            request
+                .extensions_mut()
+                .insert(Caller { namespace: self.namespace.map(Into::into), ..Caller::new(self.token, role) });
         }
         self.router.clone().oneshot(request).await.unwrap()
     }

@@ -85,11 +85,21 @@ function poolsOf(plugin) {
   return section("Pools", pools, item, pools.length);
 }
 
+/** @param {import("./link.js").Readings} readings */
+function readingsOf({ usage, logs, notes }) {
+  return [
+    section("Using now", usage, ({ title, text }) => [box("p", title), box("p.faint", text)]),
+    ...logs.map(({ title, text }) => box("section", box("h3", `Log of ${title}`), box("pre.log", box("span", text)))),
+    section("Not measured", notes, (note) => [box("p.faint", note)]),
+  ];
+}
+
 /**
  * @param {string} id
  * @param {Chain[] | string} answer
+ * @param {import("./link.js").Readings | null} readings
  */
-export function detail(id, answer) {
+export function detail(id, answer, readings) {
   const [kind, namespace, name] = id.split("/");
   const row = find(id);
   const volume = /** @type {import("./model.js").Kinds["Volume"]} */ (row);
@@ -103,6 +113,7 @@ export function detail(id, answer) {
     ),
     box("section.why", box("h3", "Why"), typeof answer === "string" ? box("p.faint", answer) : answer.map(chainOf)),
     row && box("section", box("h3", "Facts"), box("dl", fact(row))),
+    ...(readings ? readingsOf(readings) : []),
     row && kind === "Plugin" && poolsOf(row),
     row && kind === "Volume"
       ? section("Disk → node → task", all("Attachment", id), (attachment) => [path(volume, attachment)])

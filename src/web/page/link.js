@@ -99,3 +99,17 @@ export async function why(id) {
     return "berth ui does not answer.";
   }
 }
+
+/** @typedef {{title: string, text: string}} Titled */
+/** @typedef {{usage: Titled[], logs: Titled[], notes: string[]}} Readings */
+
+/**
+ * What a record uses now, and the end of its tasks' logs.
+ * @param {string} id
+ * @returns {Promise<Readings | null>}
+ */
+export async function readings(id) {
+  const [kind, namespace, name] = id.split("/");
+  const response = await ask(`/readings?${new URLSearchParams({ kind, namespace, name })}`).catch(() => null);
+  return response && response.ok ? response.json().catch(() => null) : null;
+}

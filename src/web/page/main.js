@@ -2,7 +2,7 @@
 
 import { detail } from "./detail.js";
 import { box, byId, patch } from "./dom.js";
-import { enter, follow, why } from "./link.js";
+import { enter, follow, readings, why } from "./link.js";
 import { addressOf, isWaiting, place, plural, take } from "./model.js";
 import { LISTED, ROW_HEIGHT, list, overview, subjectOf, tabs, viewOf } from "./views.js";
 
@@ -11,6 +11,7 @@ import { LISTED, ROW_HEIGHT, list, overview, subjectOf, tabs, viewOf } from "./v
 const VIEWS = ["overview", ...LISTED.map(viewOf)];
 /** In milliseconds: how often an open explanation is asked for again while the cluster changes. */
 const WHY_PACE = 400;
+const READINGS_PACE = 3000;
 /** In pixels: below this, lists drop their lesser columns. */
 const NARROW = 1000;
 const NOTICES = {
@@ -35,6 +36,8 @@ const state = {
   rows: [],
   /** @type {{id: string, answer: import("./link.js").Chain[] | string}} */
   explained: { id: "", answer: "" },
+  /** @type {{id: string, readings: import("./link.js").Readings | null}} */
+  measured: { id: "", readings: null },
   shown: place(),
 };
 
@@ -66,7 +69,8 @@ function draw() {
   state.rows = rows;
   patch(byId("tabs"), tabs());
   patch(view, nodes);
-  patch(aside, open ? detail(open, state.explained.id === open ? state.explained.answer : "…") : []);
+  const answer = state.explained.id === open ? state.explained.answer : "…";
+  patch(aside, open ? detail(open, answer, state.measured.id === open ? state.measured.readings : null) : []);
   document.title = kind ? `${plural(kind)} · Berth` : "Berth";
 }
 
@@ -92,6 +96,18 @@ async function explain() {
     if (id === state.shown.open) await new Promise((resolve) => setTimeout(resolve, WHY_PACE));
   }
   Object.assign(explaining, { isBusy: false });
+}
+
+/** Readings cost the nodes something, so they are taken only of the open record, and only while the page is visible. */
+async function measure() {
+  for (let due = 0; ; await new Promise((resolve) => setTimeout(resolve, WHY_PACE))) {
+    const id = state.shown.open;
+    if (id && !document.hidden && (id !== state.measured.id || performance.now() > due)) {
+      Object.assign(state, { measured: { id, readings: await readings(id) } });
+      due = performance.now() + READINGS_PACE;
+      redraw();
+    }
+  }
 }
 
 function arrive() {
@@ -229,3 +245,4 @@ enter().then(() => {
   });
   arrive();
 });
+measure();

@@ -90,6 +90,7 @@ mod tests {
             full_id: "i",
             image: "m",
             image_signal: None,
+            image_path: None,
             working_dir,
             binds,
         };

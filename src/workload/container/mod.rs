@@ -12,6 +12,7 @@ mod rebuild;
 mod request;
 mod runs;
 mod start;
+mod usage;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;

@@ -45,6 +45,8 @@ pub struct Setting<'a> {
     pub image: &'a str,
     /// The stop signal that the image names.
     pub image_signal: Option<&'a str>,
+    /// The `PATH` that the image sets.
+    pub image_path: Option<&'a str>,
     /// Relative paths in the task start from here.
     pub working_dir: &'a Path,
     pub binds: &'a [Bind],
@@ -60,12 +62,15 @@ pub fn build(launch: &Launch, setting: &Setting) -> ContainerCreateBody {
         let own = stop_signal.replace("SIGKILL".into()).or(setting.image_signal.map(Into::into));
         labels.insert(SIGNAL_LABEL.into(), own.unwrap_or_else(|| "SIGTERM".into()));
     }
+    let mut env = launch.env.clone();
+    env.extend(launch.path(setting.image_path).map(|path| ("PATH".into(), path)));
     let host_config = host_config(launch, setting);
     ContainerCreateBody {
         image: Some(setting.image.into()),
         entrypoint: unless_empty(launch.command.clone()),
         cmd: unless_empty(launch.args.clone()),
-        env: Some(launch.env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
+        env: Some(env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
+        working_dir: launch.working_dir.as_deref().map(text),
         user: launch.user.clone(),
         hostname: options.hostname.clone(),
         labels: Some(labels),
@@ -134,6 +139,10 @@ fn host_config(launch: &Launch, setting: &Setting) -> HostConfig {
         dns_options: (!options.dns.search.is_empty()).then(|| vec!["ndots:2".into()]),
         privileged: Some(options.privileged),
         cap_add: unless_empty([options.capabilities.clone(), for_node_plugin(&["SYS_ADMIN"])].concat()),
+        cap_drop: unless_empty(options.dropped_capabilities.clone()),
+        readonly_rootfs: Some(options.read_only_root),
+        sysctls: Some(options.sysctls.clone().into_iter().collect()),
+        ulimits: (!launch.ulimits.is_empty()).then(|| launch.ulimits.iter().map(ulimit).collect()),
         // The engine's default AppArmor and SELinux policies forbid mounting, whatever the capabilities.
         security_opt: unless_empty(for_node_plugin(&["apparmor=unconfined", "label=disable"])),
         pid_mode: host_if(options.host_pid),
@@ -161,10 +170,18 @@ fn mount(bind: &Bind, working_dir: &Path) -> Mount {
     }
 }
 
+fn ulimit(limit: &crate::workload::Ulimit) -> bollard::models::ResourcesUlimits {
+    let [soft, hard] = [limit.soft, limit.hard].map(|bound| Some(bound.map_or(-1, signed)));
+    bollard::models::ResourcesUlimits { name: Some(limit.name.clone()), soft, hard }
+}
+
 fn ports(launch: &Launch) -> PortMap {
     let mut ports: PortMap = HashMap::new();
     for port in &launch.container.ports {
-        let binding = PortBinding { host_ip: Some(launch.address.to_string()), host_port: Some(port.host.to_string()) };
+        let binding = PortBinding {
+            host_ip: Some(port.address.unwrap_or(launch.address).to_string()),
+            host_port: Some(port.host.to_string()),
+        };
         let key = format!("{}/{}", port.task, if port.udp { "udp" } else { "tcp" });
         ports.entry(key).or_default().get_or_insert_default().push(binding);
     }
@@ -197,6 +214,7 @@ mod tests {
                 full_id: "i",
                 image: "m",
                 image_signal: None,
+                image_path: None,
                 working_dir: "/".as_ref(),
                 binds: &[],
             },

@@ -123,13 +123,15 @@ async fn create_and_start(
     .await?;
 
     let defaults = image::inspect(docker, image).await?.ok_or_else(|| image::absent(image))?.config.unwrap_or_default();
-    let working_dir = Path::new("/").join(defaults.working_dir.unwrap_or_default());
+    let working_dir =
+        launch.working_dir.clone().unwrap_or(Path::new("/").join(defaults.working_dir.unwrap_or_default()));
     let setting = request::Setting {
         brand: driver.engine.brand().await?,
         name: &record.name,
         full_id: &driver.full_id(&launch.id),
         image: &image.reference,
         image_signal: defaults.stop_signal.as_deref(),
+        image_path: defaults.env.iter().flatten().find_map(|variable| variable.strip_prefix("PATH=")),
         working_dir: &working_dir,
         binds: &binds,
     };

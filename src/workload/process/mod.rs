@@ -16,6 +16,7 @@ mod rebuild;
 mod record;
 mod start;
 mod supervisor;
+mod usage;
 mod user;
 
 use std::net::SocketAddr;
@@ -34,6 +35,7 @@ pub(super) use self::logs::logs;
 pub(super) use self::rebuild::{check_records, rebuild};
 use self::record::{Record, Remains};
 pub use self::supervisor::{mark_volumes_folder, run_helper_if_asked};
+pub(super) use self::usage::{disk_usage, usage};
 use super::folder::{Stored, TaskFolder};
 use super::{Context, Drivers, Error, Launch, Result, State, blocking, not_running};
 

@@ -22,6 +22,8 @@ pub struct Orders {
     pub command: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub user: Option<User>,
+    pub working_dir: Option<PathBuf>,
+    pub ulimits: Vec<crate::workload::Ulimit>,
     pub cgroups: Cgroups,
     pub layout: Layout,
 }

@@ -1,5 +1,6 @@
 //! Starts a supervisor and hands it a task. Blocks.
 
+use crate::workload::launch::DEFAULT_PATH;
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -23,7 +24,6 @@ use super::user::User;
 use crate::workload::folder::{FORMAT, TaskFolder, make_folder, replace_file};
 use crate::workload::{Context, Error, Launch, Result, State, ports, signal};
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Only a hung file system makes a start take this long.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -129,7 +129,8 @@ impl ProcessDriver {
         }
         let env = environment(folder, launch, marker);
         let cgroups = Cgroups::plan(marker, launch.limits);
-        Ok(Orders { folder: folder.0.clone(), run, command, env, user, cgroups, layout })
+        let (working_dir, ulimits) = (launch.working_dir.clone(), launch.ulimits.clone());
+        Ok(Orders { folder: folder.0.clone(), run, command, env, user, working_dir, ulimits, cgroups, layout })
     }
 
     fn spawn_supervisor(&self, marker: &str) -> io::Result<(UnixStream, Identity)> {
@@ -167,7 +168,7 @@ fn other_user(launch: &Launch) -> Result<Option<User>> {
 
 fn environment(folder: &TaskFolder, launch: &Launch, marker: &str) -> BTreeMap<String, String> {
     let mut env = launch.env.clone();
-    let path = format!("{}:{}", folder.bin().display(), env.get("PATH").map_or(DEFAULT_PATH, String::as_str));
+    let path = format!("{}:{}", folder.bin().display(), launch.path(None).as_deref().unwrap_or(DEFAULT_PATH));
     env.insert("PATH".into(), path);
     env.insert(MARKER_VARIABLE.into(), marker.into());
     env.entry("HOME".into()).or_insert_with(|| folder.work().display().to_string());

@@ -225,6 +225,9 @@ impl Server {
                 None => zone::reply(&query, ResponseCode::ServFail),
             },
             Question::Settled(code) => zone::reply(&query, code),
+            Question::Port { job, port, protocol } => {
+                zone::answer_port(&query, &job, &port, protocol, resolver.endpoints(&job).await)
+            }
             Question::Job { job, index } => zone::answer(&query, index, resolver.endpoints(&job).await),
         };
         let room = if transport == Transport::Udp { query.max_payload() } else { u16::MAX };

@@ -1,5 +1,7 @@
 //! What the names under `.berth` mean. Pure.
 
+use crate::api::{Name, Protocol};
+use hickory_proto::rr::rdata::SRV;
 use std::net::IpAddr;
 
 use hickory_proto::op::{Message, Metadata, OpCode, ResponseCode};
@@ -18,6 +20,8 @@ pub(super) enum Question {
     Settled(ResponseCode),
     /// `JOB.NAMESPACE.berth`, or with `JOB-INDEX.` before it.
     Job { job: Key, index: Option<u32> },
+    /// `_PORT._tcp.JOB.NAMESPACE.berth`, or with `_udp`.
+    Port { job: Key, port: Name, protocol: Protocol },
 }
 
 pub(super) fn question(query: &Message) -> Question {
@@ -28,13 +32,17 @@ pub(super) fn question(query: &Message) -> Question {
     let labels: Vec<_> = labels.iter().map(String::as_str).collect();
     match labels[..] {
         // Names exist beneath these. A resolver that got NXDOMAIN here would not ask for them.
-        ["berth"] | [_, "berth"] => Question::Settled(ResponseCode::NoError),
+        ["berth"] | [_, "berth"] | ["_tcp" | "_udp", _, _, "berth"] => Question::Settled(ResponseCode::NoError),
         [job, namespace, "berth"] => Question::Job { job: Key::new(namespace, job), index: None },
         [label, job, namespace, "berth"] => {
             match label.strip_prefix(job).and_then(|rest| rest.strip_prefix('-')?.parse().ok()) {
                 Some(index) => Question::Job { job: Key::new(namespace, job), index: Some(index) },
                 None => Question::Settled(ResponseCode::NXDomain),
             }
+        }
+        [port, protocol @ ("_tcp" | "_udp"), job, namespace, "berth"] if port.starts_with('_') => {
+            let protocol = if protocol == "_tcp" { Protocol::Tcp } else { Protocol::Udp };
+            Question::Port { job: Key::new(namespace, job), port: port[1..].into(), protocol }
         }
         [.., "berth"] => Question::Settled(ResponseCode::NXDomain),
         _ => Question::Elsewhere,
@@ -80,6 +88,39 @@ pub(super) fn answer(query: &Message, index: Option<u32>, endpoints: Option<Vec<
     reply
 }
 
+/// An SRV record for each ready allocation that has the port.
+pub(super) fn answer_port(
+    query: &Message,
+    job: &Key,
+    name: &Name,
+    protocol: Protocol,
+    endpoints: Option<Vec<Endpoint>>,
+) -> Message {
+    let (Some(endpoints), Some(asked)) = (endpoints, query.queries.first()) else {
+        return reply(query, ResponseCode::ServFail);
+    };
+    let number_in = |endpoint: &Endpoint| {
+        Some(endpoint.ports.iter().find(|port| port.name == *name && port.protocol == protocol)?.on_node)
+    };
+    if endpoints.iter().all(|endpoint| number_in(endpoint).is_none()) {
+        return reply(query, ResponseCode::NXDomain);
+    }
+    let record = |endpoint: &Endpoint| {
+        let Key { namespace, name: job } = job;
+        let target =
+            hickory_proto::rr::Name::from_ascii(format!("{job}-{}.{job}.{namespace}.berth.", endpoint.index)).ok()?;
+        Some(Record::from_rdata(
+            asked.name.clone(),
+            TTL_SECONDS,
+            RData::SRV(SRV::new(0, 1, number_in(endpoint)?, target)),
+        ))
+    };
+    let is_asked_for = matches!(asked.query_type, RecordType::SRV | RecordType::ANY);
+    let mut reply = reply(query, ResponseCode::NoError);
+    reply.answers.extend(endpoints.iter().filter(|endpoint| endpoint.ready && is_asked_for).filter_map(record));
+    reply
+}
+
 /// Leaves out the records that do not fit, and marks the reply as truncated.
 pub(super) fn encode(mut reply: Message, room: usize) -> Option<Vec<u8>> {
     loop {
@@ -105,7 +146,16 @@ mod tests {
     }
 
     fn endpoint(index: u32, ready: bool) -> Endpoint {
-        Endpoint { index, address: format!("10.0.0.{index}").into(), ready }
+        Endpoint {
+            index,
+            address: format!("10.0.0.{index}").into(),
+            ready,
+            ports: vec![crate::api::EndpointPort {
+                name: "sql".into(),
+                protocol: Protocol::Tcp,
+                on_node: 20_000 + index as u16,
+            }],
+        }
     }
 
     #[test]
@@ -145,5 +195,23 @@ mod tests {
         let bytes = encode(answer(&query("db.default.berth.", RecordType::A), None, Some(endpoints)), 512).unwrap();
         let reply = Message::from_vec(&bytes).unwrap();
         assert!(bytes.len() <= 512 && reply.metadata.truncation && !reply.answers.is_empty());
+    }
+
+    #[test]
+    fn a_named_port_has_a_record_for_each_ready_allocation() {
+        let ask = |name| {
+            let query = query(name, RecordType::SRV);
+            let Question::Port { job, port, protocol } = question(&query) else { panic!("{name}") };
+            let reply = answer_port(&query, &job, &port, protocol, Some(vec![endpoint(0, false), endpoint(1, true)]));
+            (
+                reply.metadata.response_code,
+                reply.answers.iter().map(|record| record.data.to_string()).collect::<Vec<_>>(),
+            )
+        };
+        assert_eq!(
+            ask("_sql._tcp.db.default.berth."),
+            (ResponseCode::NoError, vec!["0 1 20001 db-1.db.default.berth.".into()])
+        );
+        assert_eq!(ask("_sql._udp.db.default.berth."), (ResponseCode::NXDomain, vec![]));
     }
 }

@@ -4,6 +4,7 @@
 
 mod data;
 mod fencing;
+mod secret;
 mod sheet;
 mod storage;
 mod work;
@@ -77,8 +78,12 @@ async fn describe(client: &Client, object: &Object) -> client::Result<Sheet> {
             data::repository(&mut sheet, repository, client.list(&query).await?);
         }
         Object::FencePolicy(policy) => fencing::policy(&mut sheet, policy),
-        Object::Secret(secret) => sheet.field("Keys", listed(secret.spec.data.keys())),
-        Object::Token(token) => sheet.field("Role", token.spec.role),
+        Object::Secret(stored) => secret::describe(&mut sheet, client, stored).await?,
+        Object::Token(token) => {
+            sheet.field("Role", token.spec.role);
+            sheet.optional("For namespace", token.spec.namespace.as_ref());
+            sheet.optional("Expires", token.spec.expires.map(from_now));
+        }
         Object::Event(event) => {
             sheet.field("About", &event.spec.about);
             sheet.table("Event", EVENT_HEADINGS, [events::cells(event)]);

@@ -190,7 +190,8 @@ fn resources(resources: &Resources) -> String {
 
 fn port(port: &Port) -> String {
     let protocol = if port.protocol == Protocol::Udp { "udp" } else { "tcp" };
-    let on_node = port.host_port.map(|on_node| format!(" on the node's {on_node}")).unwrap_or_default();
+    let mut on_node = port.host_port.map(|on_node| format!(" on the node's {on_node}")).unwrap_or_default();
+    on_node.extend(port.host_ip.map(|address| format!(" at {address}")));
     format!("{} {}/{protocol}{on_node}", port.name, port.port).trim_start().into()
 }
 

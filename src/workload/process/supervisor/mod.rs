@@ -87,7 +87,7 @@ struct Supervisor {
 
 impl Supervisor {
     fn start(orders: Orders, folder: &TaskFolder, record: &File, child_signals: File) -> Result<Self> {
-        let Orders { folder: path, run, command, env, user, cgroups, layout } = orders;
+        let Orders { folder: path, run, command, env, user, working_dir, ulimits, cgroups, layout } = orders;
         let visible = TaskFolder(path);
         let commands = Commands::listen(folder).context(|| "cannot listen for commands".into())?;
         let cgroups = cgroups.create()?;
@@ -98,7 +98,12 @@ impl Supervisor {
                 namespace::enter(&visible, placements, binary, &volumes, user.as_ref())?;
             }
         }
-        let spawner = Spawner { env, user, work: visible.work(), cgroups };
+        let work = working_dir.map_or(visible.work(), |folder| visible.work().join(folder));
+        if !work.is_dir() {
+            return Err(crate::workload::Error::Failed(format!("the workingDir {} is not a folder", work.display())));
+        }
+        ulimits.iter().try_for_each(spawn::make_room_for)?;
+        let spawner = Spawner { env, user, work, cgroups, ulimits };
 
         let open_output = || {
             let (output, writer) = io::pipe()?;

@@ -1,5 +1,7 @@
 //! Detaches the supervisor from the agent, and starts processes with the task's user, environment and limits.
 
+use crate::workload::Ulimit;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
@@ -56,6 +58,7 @@ pub struct Spawner {
     pub user: Option<User>,
     pub work: PathBuf,
     pub cgroups: Vec<File>,
+    pub ulimits: Vec<Ulimit>,
 }
 
 impl Spawner {
@@ -72,9 +75,9 @@ impl Spawner {
             command.env("TERM", "xterm");
         }
         let cgroups = self.cgroups.iter().map(File::try_clone).collect::<io::Result<Vec<_>>>().context(failed)?;
-        let user = self.user.clone();
+        let (user, ulimits) = (self.user.clone(), self.ulimits.clone());
         // SAFETY: the supervisor has one thread, so no lock can be held at the fork.
-        unsafe { command.pre_exec(move || prepare_child(&cgroups, user.as_ref(), tty)) };
+        unsafe { command.pre_exec(move || prepare_child(&cgroups, &ulimits, user.as_ref(), tty)) };
         match command.spawn() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 Err(Error::Failed(format!("{}: it, or its interpreter, was not found on this node", failed())))
@@ -96,13 +99,16 @@ impl Spawner {
 }
 
 /// Runs in the new process, before the program does.
-fn prepare_child(cgroups: &[File], user: Option<&User>, tty: bool) -> io::Result<()> {
+fn prepare_child(cgroups: &[File], ulimits: &[Ulimit], user: Option<&User>, tty: bool) -> io::Result<()> {
     rustix::process::setsid()?;
     if tty {
         rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
     }
     for mut cgroup in cgroups {
         cgroup.write_all(b"0")?;
+    }
+    for limit in ulimits {
+        setrlimit(resource(&limit.name)?, Rlimit { current: limit.soft, maximum: limit.hard })?;
     }
     if let Some(user) = user {
         let groups: Vec<_> = user.groups.iter().map(|gid| Gid::from_raw(*gid)).collect();
@@ -113,4 +119,37 @@ fn prepare_child(cgroups: &[File], user: Option<&User>, tty: bool) -> io::Result
     // SAFETY: a zeroed signal set is valid, and empty.
     unsafe { libc::sigprocmask(libc::SIG_SETMASK, &mem::zeroed(), ptr::null_mut()) };
     Ok(())
+}
+
+/// Raises the supervisor's own hard limit to the task's. A refusal in the new process could not say what was refused.
+pub fn make_room_for(limit: &Ulimit) -> Result<()> {
+    let raise = || {
+        let resource = resource(&limit.name)?;
+        let own = getrlimit(resource);
+        let maximum = own.maximum.zip(limit.hard).map(|(own, wanted)| own.max(wanted));
+        io::Result::Ok(setrlimit(resource, Rlimit { maximum, ..own })?)
+    };
+    raise().context(|| {
+        format!("cannot raise the ulimit {} above the agent's; lower it, or raise that of the agent's unit", limit.name)
+    })
+}
+
+fn resource(name: &str) -> io::Result<Resource> {
+    Ok(match name {
+        "core" => Resource::Core,
+        "cpu" => Resource::Cpu,
+        "data" => Resource::Data,
+        "fsize" => Resource::Fsize,
+        "locks" => Resource::Locks,
+        "memlock" => Resource::Memlock,
+        "msgqueue" => Resource::Msgqueue,
+        "nice" => Resource::Nice,
+        "nofile" => Resource::Nofile,
+        "nproc" => Resource::Nproc,
+        "rss" => Resource::Rss,
+        "rtprio" => Resource::Rtprio,
+        "sigpending" => Resource::Sigpending,
+        "stack" => Resource::Stack,
+        _ => return Err(io::ErrorKind::Unsupported.into()),
+    })
 }

@@ -1,0 +1,160 @@
+//! What an editor may put in a record.
+//!
+//! **Guarantee.** An editor's tasks are containers without privileges, and its records name nothing outside their
+//! namespace. The lists say what is allowed, so a new field is refused until it has been added to one.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::apply::APPLIED_FIELDS;
+use crate::api::{Allocation, GROUP, Key, Metadata, Object, Task};
+use crate::server::error::{ApiError, Result};
+use crate::view::View;
+
+/// Each word allows a field with all that is below it, or only the value after `=`. Lists count as their items.
+const TASK: &str = "name init image pullPolicy pullSecret command args env secretEnv user resources.cpu resources.memory \
+    stopTimeout stopSignal ports.name ports.port ports.hostPort ports.protocol readiness liveness quiesce \
+    files.path files.text files.secret files.key files.mode \
+    mounts.volume mounts.template mounts.path mounts.subPath mounts.readOnly network=Bridge tmpfs shmSize \
+    envFrom.secret envFrom.prefix workingDir preStop dropCapabilities readOnlyRoot ports.hostIP=127.0.0.1";
+const JOB: &str = "type count nodeSelector spread.by spread.required schedule.cron schedule.timeZone retries \
+    deadline update.maxUnavailable update.minReady startOffline restartedAt runRequestedAt \
+    volumeTemplates.name volumeTemplates.ephemeral";
+/// `fsType` and `mountFlags` reach the host's `mount`, and with a raw device a task could write any file system for it.
+const VOLUME: &str = "plugin capacity accessMode mode=Filesystem reclaim createOn topology owner \
+    source.snapshot source.volume source.backup snapshots.cron snapshots.timeZone snapshots.keep \
+    backups.repository backups.cron backups.timeZone backups.keep backups.verify backups.method";
+const SNAPSHOT: &str = "volume reclaim";
+const BACKUP: &str = "volume repository reclaim method";
+const TRANSFER: &str = "volume from.backup from.snapshot to.node to.plugin to.capacity";
+const SECRET: &str = "data";
+
+/// Fields by their paths, with their values.
+type Fields = BTreeMap<String, Value>;
+
+pub fn check_write(view: &View, old: Option<&Object>, new: &Object) -> Result<()> {
+    check_use(view, old.unwrap_or(new))?;
+    check_use(view, new)?;
+    // An admin may have set more, as when adopting a disk for the namespace. That stays, and keeps its meaning.
+    let (before, after) = (old.map(settings).unwrap_or_default(), settings(new));
+    let changed = before.keys().chain(after.keys()).find(|path| before.get(*path) != after.get(*path));
+    let is_repointed = match (old, new) {
+        (Some(Object::Volume(old)), Object::Volume(volume)) => {
+            old.spec.plugin != volume.spec.plugin && !unlisted_in_spec(new).is_empty()
+        }
+        _ => false,
+    };
+    let changed =
+        changed.map(String::as_str).or(is_repointed.then_some("spec.plugin on a volume with an admin's settings"));
+    changed.map_or(Ok(()), |path| Err(refusal(new, &format!("may not set or change {path}"))))
+}
+
+/// Succeeds if an editor may touch the record at all.
+pub fn check_use(view: &View, object: &Object) -> Result<()> {
+    let key = object.metadata().key();
+    let (tasks, unlisted) = match object {
+        Object::Job(job) => (&job.spec.tasks[..], unlisted_in_spec(object)),
+        Object::Allocation(allocation) => (&allocation.spec.tasks[..], unlisted_in_tasks(&allocation.spec.tasks)),
+        _ => (&[][..], Fields::new()),
+    };
+    if let Some(process) = tasks.iter().find(|task| task.image.is_none()) {
+        return Err(refusal(object, &format!("runs only containers, and the task {} has no `image`", process.name)));
+    }
+    if let Some(path) = unlisted.keys().next() {
+        return Err(refusal(object, &format!("may not use {path}")));
+    }
+    let own = matches!(object, Object::Secret(_)).then(|| key.clone());
+    let mut secrets = tasks.iter().flat_map(Task::secrets).map(|name| key.resolve(name)).chain(own);
+    match secrets.find(|secret| is_used_outside(view, secret)) {
+        Some(secret) => Err(refusal(
+            object,
+            &format!("may not use secret/{}, which serves more than this namespace's containers", secret.name),
+        )),
+        None => Ok(()),
+    }
+}
+
+fn refusal(object: &Object, what: &str) -> ApiError {
+    ApiError::forbidden_on(object.reference(), format_args!("an editor {what}; that needs an admin token"))
+}
+
+/// Whether a driver, a fence agent, restic or a task on the host is given the Secret. Its keys can steer those.
+fn is_used_outside(view: &View, secret: &Key) -> bool {
+    let is_confined = |it: &Allocation| {
+        it.spec.tasks.iter().all(|task| task.image.is_some()) && unlisted_in_tasks(&it.spec.tasks).is_empty()
+    };
+    let is_a_default = view.plugins.iter().any(|plugin| {
+        let volumes = &plugin.spec.volume_defaults;
+        let mut names =
+            [&volumes.secret, &volumes.node_secret, &plugin.spec.snapshot_defaults.secret].into_iter().flatten();
+        names.any(|name| secret.resolve(name) == *secret)
+    });
+    is_a_default
+        || !view.allocations_using_secret(secret).iter().all(|it| is_confined(it))
+        || !view.volumes_using_secret(secret).is_empty()
+        || !view.volumes_using_node_secret(secret).is_empty()
+        || !view.snapshots_using_secret(secret).is_empty()
+        || !view.repositories_using_secret(secret).is_empty()
+        || !view.fence_policies_using_secret(secret).is_empty()
+}
+
+/// What only an admin or Berth may set.
+fn settings(object: &Object) -> Fields {
+    let mut fields = unlisted_in_spec(object);
+    let Metadata { labels, annotations, owner_references, .. } = object.metadata();
+    let is_berths =
+        |name: &str| name.strip_prefix(GROUP).is_some_and(|rest| rest.starts_with('/')) && name != APPLIED_FIELDS;
+    let labels = labels.iter().map(|(name, value)| ("labels", name.as_str(), value.as_str()));
+    let annotations = annotations.iter().map(|(name, value)| ("annotations", name.as_str(), value.as_str()));
+    let marks = labels.chain(annotations).filter(|(_, name, _)| is_berths(name));
+    fields.extend(marks.map(|(field, name, value)| (format!("metadata.{field}.{name}"), json!(value))));
+    fields.extend(owner_references.first().map(|_| ("metadata.ownerReferences".into(), json!(owner_references))));
+    fields
+}
+
+fn unlisted_in_spec(object: &Object) -> Fields {
+    let below = |prefix: &'static str, list: &'static str| list.split(' ').map(move |word| format!("{prefix}{word}"));
+    let (spec, allowed): (_, Vec<_>) = match object {
+        Object::Job(job) => (
+            json!(job.spec),
+            below("", JOB).chain(below("tasks.", TASK)).chain(below("volumeTemplates.spec.", VOLUME)).collect(),
+        ),
+        Object::Volume(volume) => (json!(volume.spec), below("", VOLUME).collect()),
+        Object::Snapshot(snapshot) => (json!(snapshot.spec), below("", SNAPSHOT).collect()),
+        Object::Backup(backup) => (json!(backup.spec), below("", BACKUP).collect()),
+        Object::Transfer(transfer) => (json!(transfer.spec), below("", TRANSFER).collect()),
+        Object::Secret(secret) => (json!(secret.spec), below("", SECRET).collect()),
+        other => (json!(other)["spec"].take(), Vec::new()),
+    };
+    unlisted(&spec, "spec", &allowed.iter().map(String::as_str).collect::<Vec<_>>())
+}
+
+fn unlisted_in_tasks(tasks: &[Task]) -> Fields {
+    unlisted(&json!(tasks), "spec.tasks", &TASK.split(' ').collect::<Vec<_>>())
+}
+
+/// The fields below `value`, which is at `path`, that no word allows.
+fn unlisted(value: &Value, path: &str, allowed: &[&str]) -> Fields {
+    match value {
+        Value::Array(items) => items
+            .iter()
+            .enumerate()
+            .flat_map(|(index, item)| unlisted(item, &format!("{path}[{index}]"), allowed))
+            .collect(),
+        Value::Object(fields) => {
+            let in_field = |(name, value): (&String, &Value)| {
+                let rests: Vec<_> = allowed.iter().filter_map(|word| word.strip_prefix(name)).collect();
+                let inner: Vec<_> = rests.iter().filter_map(|rest| rest.strip_prefix('.')).collect();
+                let allows = |rest: &&str| rest.is_empty() || rest.strip_prefix('=').is_some_and(|only| value == only);
+                match () {
+                    () if rests.iter().any(allows) => Fields::new(),
+                    () if inner.is_empty() => [(format!("{path}.{name}"), value.clone())].into(),
+                    () => unlisted(value, &format!("{path}.{name}"), &inner),
+                }
+            };
+            fields.iter().flat_map(in_field).collect()
+        }
+        _ => [(path.into(), value.clone())].into(),
+    }
+}
