@@ -17,6 +17,8 @@ pub mod yaml;
 
 mod manifest;
 
+mod import;
+
 mod metrics;
 
 mod view;

@@ -61,6 +61,8 @@ features! {
     RunDeadline,
     /// As an agent, forwards ports, measures what tasks use, and keeps the last logs of tasks that are gone.
     Inspection,
+    /// Trusts two CAs while the cluster's is being replaced.
+    SecondAuthority,
 }
 
 super::shown_by_name!(Feature);

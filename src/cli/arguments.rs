@@ -1,5 +1,6 @@
 //! The list of commands, and the async runtime that each command runs on.
 
+use super::commands::import;
 use super::commands::{audit, label};
 use super::commands::{port_forward, top};
 use super::flag_order;
@@ -31,6 +32,7 @@ enum Command {
     Apply(apply::Options),
     Diff(diff::Options),
     Validate(apply::Validate),
+    Import(import::Options),
     Get(get::Options),
     Describe(describe::Options),
     Why(why::Options),
@@ -112,6 +114,7 @@ impl Command {
             Self::Undelete(options) => undelete::run(options).await,
             Self::Drain(options) => drain::run(options).await,
             Self::Validate(options) => apply::validate(options),
+            Self::Import(options) => import::run(&options),
             Self::Scale(options) => jobs::scale(options).await,
             Self::Run(options) => jobs::run(options).await,
             Self::Rollout(options) => jobs::rollout(options).await,

@@ -77,8 +77,13 @@ pub struct Connector(TlsConnector);
 impl Connector {
     /// Trusts only the CA whose certificate has this digest.
     pub fn new(pin: Digest) -> Result<Self, DialError> {
+        Self::for_any_of(vec![pin])
+    }
+
+    /// There are two while the cluster's CA is being replaced.
+    pub fn for_any_of(pins: Vec<Digest>) -> Result<Self, DialError> {
         let provider = crypto_provider();
-        let verifier = Arc::new(Pinned { pin, algorithms: provider.signature_verification_algorithms });
+        let verifier = Arc::new(Pinned { pins, algorithms: provider.signature_verification_algorithms });
         let mut config = ClientConfig::builder_with_provider(provider)
             .with_protocol_versions(&[&rustls::version::TLS13])
             .map_err(|error| DialError::Misconfigured(format!("cannot set up TLS: {error}")))?
@@ -122,7 +127,7 @@ impl Connector {
 /// A controller sends its CA's certificate along with its own. The pin says whether that is the CA to trust.
 #[derive(Debug)]
 struct Pinned {
-    pin: Digest,
+    pins: Vec<Digest>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
@@ -135,7 +140,7 @@ impl ServerCertVerifier for Pinned {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let authority = chain.iter().find(|certificate| Digest::of(certificate) == self.pin);
+        let authority = chain.iter().find(|certificate| self.pins.contains(&Digest::of(certificate)));
         let mut roots = RootCertStore::empty();
         roots.add(authority.ok_or(CertificateError::UnknownIssuer)?.clone())?;
         let leaf = ParsedCertificate::try_from(leaf)?;

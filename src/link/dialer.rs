@@ -37,12 +37,33 @@ const QUEUE: usize = 64;
 struct Note {
     format: u32,
     pin: String,
+    /// While the cluster's CA is being replaced, the one that does not sign.
+    #[serde(default, rename = "otherPin", skip_serializing_if = "Option::is_none")]
+    other_pin: Option<String>,
     controllers: Vec<String>,
+}
+
+/// The digests of the CAs to trust.
+#[derive(Clone, Copy)]
+struct Pins {
+    signing: Digest,
+    other: Option<Digest>,
+}
+
+impl Pins {
+    fn parse(header: &str) -> Option<Self> {
+        let mut pins = header.split(',').map(Digest::parse);
+        Some(Self { signing: pins.next()??, other: pins.next().flatten() })
+    }
+
+    fn all(self) -> Vec<Digest> {
+        [self.signing].into_iter().chain(self.other).collect()
+    }
 }
 
 struct Memory {
     path: PathBuf,
-    known: Mutex<Option<(Digest, Vec<String>)>>,
+    known: Mutex<Option<(Pins, Vec<String>)>>,
 }
 
 impl Memory {
@@ -57,13 +78,18 @@ impl Memory {
             return Err(format!("it has format {format}, and this berth reads {NOTE_FORMAT}; use a newer berth"));
         }
         let note: Note = serde_json::from_value(json).map_err(|_| damaged)?;
-        let known = (Digest::parse(&note.pin).ok_or(damaged)?, note.controllers);
+        let pins = Pins {
+            signing: Digest::parse(&note.pin).ok_or(damaged)?,
+            other: note.other_pin.as_deref().and_then(Digest::parse),
+        };
+        let known = (pins, note.controllers);
         Ok(Self { path, known: Mutex::new(Some(known)) })
     }
 
-    async fn learn(&self, pin: Digest, controllers: Vec<String>) {
-        let note = Note { format: NOTE_FORMAT, pin: pin.to_string(), controllers: controllers.clone() };
-        *self.known.lock() = Some((pin, controllers));
+    async fn learn(&self, pins: Pins, controllers: Vec<String>) {
+        let (pin, other_pin) = (pins.signing.to_string(), pins.other.map(|pin| pin.to_string()));
+        let note = Note { format: NOTE_FORMAT, pin, other_pin, controllers: controllers.clone() };
+        *self.known.lock() = Some((pins, controllers));
         if let Err(error) = write_private(&self.path, serde_json::to_string(&note).unwrap_or_default()).await {
             tracing::warn!("cannot note the controllers in {}: {error}", self.path.display());
         }
@@ -74,7 +100,7 @@ impl Memory {
 struct Leader {
     address: String,
     connector: Connector,
-    pin: Digest,
+    pins: Pins,
     node_key: Sensitive,
 }
 
@@ -116,18 +142,21 @@ impl Dialer for TlsDialer {
         let known = self.memory.known.lock().clone();
         // A node stays with its cluster whatever the token says, because another cluster would
         // order all its tasks stopped.
-        let (pin, token, learnt) = match known {
-            Some((pin, controllers)) => (pin, self.join_token(Duration::ZERO).await.ok(), controllers),
-            None => self.join_token(Duration::from_secs(1)).await.map(|token| (token.pin, Some(token), Vec::new()))?,
+        let (pins, token, learnt) = match known {
+            Some((pins, controllers)) => (pins, self.join_token(Duration::ZERO).await.ok(), controllers),
+            None => self
+                .join_token(Duration::from_secs(1))
+                .await
+                .map(|token| (Pins { signing: token.pin, other: None }, Some(token), Vec::new()))?,
         };
         let latest = self.leader.lock().as_ref().map(|leader| leader.address.clone());
         let addresses = latest.into_iter().chain(self.servers.iter().cloned()).chain(learnt).collect();
-        let foreign = token.as_ref().is_some_and(|token| token.pin != pin);
+        let foreign = token.as_ref().is_some_and(|token| !pins.all().contains(&token.pin));
         let bearer = token.filter(|_| !foreign).map(|token| format!("Bearer {}", token.bearer.expose()));
-        let connector = Connector::new(pin)?;
+        let connector = Connector::for_any_of(pins.all())?;
 
         let found = find_leader(addresses, |address| open_call(&connector, address, bearer.as_deref())).await;
-        let (address, OpenCall { greeting, up, mut reader }) = found.map_err(|error| match error {
+        let (address, OpenCall { greeting, up, mut reader, pins: announced }) = found.map_err(|error| match error {
             Misconfigured(why) if foreign => Misconfigured(format!(
                 "{why}; the token is not of the cluster that this node joined. To move the node, which stops its \
                  tasks, delete {} and restart the agent",
@@ -144,9 +173,10 @@ impl Dialer for TlsDialer {
             Ok(Err(error)) => return Err(Unreachable(format!("{address}: {error}"))),
             Ok(Ok(None)) | Err(_) => return Err(Unreachable(format!("{address} did not answer the hello"))),
         };
-        *self.leader.lock() = Some(Leader { address, connector, pin, node_key });
+        let pins = announced.unwrap_or(pins);
+        *self.leader.lock() = Some(Leader { address, connector, pins, node_key });
         let (sender, down) = mpsc::channel(QUEUE);
-        tokio::spawn(receive(answer, reader, sender, self.memory.clone(), pin));
+        tokio::spawn(receive(answer, reader, sender, self.memory.clone(), pins));
         Ok(Link { up, down })
     }
 
@@ -174,7 +204,7 @@ impl Dialer for TlsDialer {
         let others = self.memory.known.lock().clone().map(|(_, controllers)| controllers).unwrap_or_default();
         let controllers = [leader.address].into_iter().chain(self.servers.iter().cloned()).chain(others).collect();
         let ticket = Sensitive::new(hub::ticket(uid.uid(), &leader.node_key).to_string());
-        Some(Pass { worker, ticket, pin: leader.pin.to_string(), controllers })
+        Some(Pass { worker, ticket, pin: leader.pins.signing.to_string(), controllers })
     }
 }
 
@@ -183,6 +213,8 @@ struct OpenCall {
     greeting: oneshot::Sender<Hello>,
     up: mpsc::Sender<Up>,
     reader: Reader<Incoming>,
+    /// Absent from the answer of release 1.
+    pins: Option<Pins>,
 }
 
 /// Opens the call without sending the hello yet. Two addresses may reach the same leader, and a second hello would end
@@ -202,7 +234,8 @@ async fn open_call(
     if let Some(leader) = response.headers().get(LEADER_HEADER).and_then(|leader| leader.to_str().ok()) {
         return Ok(Answer::Follows(leader.to_owned()));
     }
-    Ok(Answer::Leads(OpenCall { greeting, up, reader: accepted(&address, response)? }))
+    let pins = response.headers().get(super::PINS_HEADER).and_then(|header| Pins::parse(header.to_str().ok()?));
+    Ok(Answer::Leads(OpenCall { greeting, up, pins, reader: accepted(&address, response)? }))
 }
 
 async fn call(
@@ -227,18 +260,12 @@ fn accepted(address: &str, response: Response<Incoming>) -> Result<Reader<Incomi
     }
 }
 
-async fn receive(
-    first: Down,
-    mut reader: Reader<Incoming>,
-    down: mpsc::Sender<Down>,
-    memory: Arc<Memory>,
-    pin: Digest,
-) {
+async fn receive(first: Down, mut reader: Reader<Incoming>, down: mpsc::Sender<Down>, memory: Arc<Memory>, pins: Pins) {
     let mut message = Some(first);
     let mut has_warned = false;
     loop {
         match message {
-            Some(Down::Controllers(controllers)) => memory.learn(pin, controllers).await,
+            Some(Down::Controllers(controllers)) => memory.learn(pins, controllers).await,
             Some(message) => drop(down.send(message).await),
             None if has_warned => {}
             None => {
@@ -293,7 +320,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join(NOTE_FILE), stored).unwrap();
         let dialer = TlsDialer::new(&[], PathBuf::new(), folder.path()).unwrap();
-        let (pin, controllers) = dialer.memory.known.lock().clone().unwrap();
+        let (Pins { signing: pin, .. }, controllers) = dialer.memory.known.lock().clone().unwrap();
         assert!(stored.contains(&format!(r#""pin":"{pin}""#)));
         assert_eq!(controllers, ["127.0.0.1:17651"]);
     }

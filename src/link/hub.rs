@@ -89,6 +89,10 @@ impl Hub {
         arrivals
     }
 
+    pub fn is_linked(&self, node: &Name) -> bool {
+        self.links.lock().get(node).is_some_and(|link| link.down.upgrade().is_some())
+    }
+
     pub fn is_open(&self) -> bool {
         self.arrival_sender.borrow().as_ref().is_some_and(|sender| !sender.is_closed())
     }

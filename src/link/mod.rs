@@ -55,3 +55,6 @@ pub trait Dialer: Send + Sync {
         None
     }
 }
+
+/// On the answer that opens a link: the digests of the CAs to trust from now on, with commas between them.
+pub const PINS_HEADER: &str = "berth-pins";

@@ -109,7 +109,8 @@ fn foreign(api_version: &str, kind: &str) -> String {
     match counterpart(kind) {
         Some(ours) if is_kubernetes => {
             format!(
-                "{api_version} {kind} is a Kubernetes kind, which Berth does not run; under {API_VERSION}, write {ours}"
+                "{api_version} {kind} is a Kubernetes kind, which Berth does not run; under {API_VERSION}, write {ours}, \
+                 or convert the file with `berth import`"
             )
         }
         _ => format!("must be {API_VERSION}, not {api_version:?}"),

@@ -3,6 +3,7 @@
 //! It uses `api` and `yaml`, and reads files. It stays away from the network and from printing.
 
 mod document;
+mod foreign;
 mod merge;
 mod source;
 #[cfg(test)]
@@ -14,8 +15,10 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use document::nearest_kind;
+pub use document::{nearest_kind, records};
+pub use foreign::Foreign;
 use serde_json::Value;
+pub use source::{load, name as name_of_file};
 
 use crate::api::{DEFAULT_NAMESPACE, Name, Object, Ref};
 use crate::yaml::{self, Content, Element, Place};
@@ -76,7 +79,21 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn file(&mut self, file: Arc<str>, bytes: &[u8]) {
-        match yaml::decode(bytes).and_then(|text| yaml::read(&text)) {
+        let text = yaml::decode(bytes);
+        let of_hcl = text.as_deref().ok().and_then(Foreign::of_hcl);
+        let documents = text.and_then(|text| yaml::read(&text));
+        // A Kubernetes manifest may be a slip of one line, so each of its records gets a message of its own.
+        let foreign = match documents.as_deref() {
+            Ok([first, ..]) if first.get("kind").is_some() => None,
+            Ok([first, ..]) => Foreign::of(first).or(of_hcl),
+            _ => of_hcl,
+        };
+        if let Some(foreign) = foreign {
+            return self
+                .faults
+                .push(Fault::of_file(&file, format_args!("is {foreign}; `berth import` turns it into manifests")));
+        }
+        match documents {
             Ok(documents) => {
                 let earlier_faults = self.faults.len();
                 for element in documents.into_iter().flat_map(document::records) {

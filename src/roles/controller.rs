@@ -155,13 +155,17 @@ async fn serve(
     if let Some(upkeep) = upkeep {
         background.spawn(futures::FutureExt::map(upkeep.run(raw.clone(), authority.clone()), Ok));
     }
+    let streams =
+        server::streams::Streams::new(cluster.clone(), hub.clone(), Connector::for_any_of(authority.pins.clone())?);
     let trail = server::audit::Trail::new(cluster.clone());
     let api = server::router(cluster.clone())
-        .merge(server::streams::routes(cluster.clone(), hub.clone(), Connector::new(authority.pin())?))
+        .merge(server::streams::routes(streams.clone()))
+        .merge(access::replacement::routes(streams))
         .merge(access::routes(tokens.clone(), files.clone(), raw.clone()))
         .merge(controllers.routes())
         .merge(trail.clone().routes());
     files.write().await?;
+    access::replacement::note_start(&*raw, &advertise, &authority).await?;
     let listener = socket.listen(BACKLOG).with_context(|| busy(address))?;
 
     let kubeconfig = files.kubeconfig.clone();

@@ -34,25 +34,31 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// This is longer than all the waits that the leader may make for one request.
 const FORWARD_TIMEOUT: Duration = Duration::from_secs(45);
 
-pub(super) struct Streams {
+pub struct Streams {
     pub cluster: Arc<Cluster>,
     pub hub: Arc<Hub>,
     peers: Connector,
     /// The open streams, counted for each node. An agent has the same limit, but cannot divide it among tokens, because
     /// it does not know whose streams it serves.
-    pub open_streams: Arc<Pool>,
+    pub(super) open_streams: Arc<Pool>,
 }
 
-pub fn routes(cluster: Arc<Cluster>, hub: Arc<Hub>, peers: Connector) -> Router {
+impl Streams {
+    pub fn new(cluster: Arc<Cluster>, hub: Arc<Hub>, peers: Connector) -> Arc<Self> {
+        let open_streams = Pool::new(limits::STREAMS_PER_NODE, "log and exec streams to one node");
+        Arc::new(Self { cluster, hub, peers, open_streams })
+    }
+}
+
+pub fn routes(streams: Arc<Streams>) -> Router {
     let allocation = format!("/apis/{API_VERSION}/namespaces/{{namespace}}/allocations/{{name}}");
-    let open_streams = Pool::new(limits::STREAMS_PER_NODE, "log and exec streams to one node");
     Router::new()
         .route(&format!("{allocation}/log"), get(log))
         .route(&format!("{allocation}/exec"), post(exec))
         .route(&format!("{allocation}/port-forward"), post(connect))
         .merge(super::inspection::routes())
         .route(&format!("/apis/{API_VERSION}/namespaces/{{namespace}}/volumes/{{name}}/visit"), post(visit))
-        .with_state(Arc::new(Streams { cluster, hub, peers, open_streams }))
+        .with_state(streams)
 }
 
 #[derive(serde::Deserialize)]
@@ -192,7 +198,7 @@ impl Streams {
         editors::check_use(&view, &view.object(&record).ok_or_else(|| ApiError::not_found(&record))?)
     }
 
-    pub fn check_inspection(&self, node: &Name, action: &str) -> Result<(), ApiError> {
+    pub(super) fn check_inspection(&self, node: &Name, action: &str) -> Result<(), ApiError> {
         let need = Need { feature: Feature::Inspection, action: action.into() };
         let checked = self.cluster.view().node(node).map_or(Ok(()), |node| need.check_agent(node));
         checked.map_err(|wait| ApiError::unprocessable(wait.message))

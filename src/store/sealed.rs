@@ -22,7 +22,11 @@ const OVERHEAD: usize = MARKER.len() + 1 + NONCE_LEN + MAX_TAG_LEN;
 const KEY_BYTES: usize = 32;
 
 #[derive(Clone)]
-pub struct Key(LessSafeKey);
+pub struct Key {
+    own: LessSafeKey,
+    /// While the key is being replaced, the other one. It only opens values.
+    spare: Option<Box<Key>>,
+}
 
 impl Key {
     /// Reads 32 bytes, given as they are, in hex or in base64.
@@ -39,10 +43,14 @@ impl Key {
         })
     }
 
+    pub fn with_spare(self, spare: Option<Key>) -> Self {
+        Self { spare: spare.map(Box::new), ..self }
+    }
+
     /// The same for equal keys, and of no use in finding the key.
     pub fn fingerprint(&self) -> String {
         let nothing =
-            self.0.seal_in_place_separate_tag(Nonce::assume_unique_for_key([0; NONCE_LEN]), Aad::empty(), &mut []);
+            self.own.seal_in_place_separate_tag(Nonce::assume_unique_for_key([0; NONCE_LEN]), Aad::empty(), &mut []);
         nothing.map(hex::encode).unwrap_or_default()
     }
 
@@ -55,7 +63,7 @@ impl Key {
         } else {
             base64::engine::general_purpose::STANDARD.decode(text).ok()?
         };
-        UnboundKey::new(&CHACHA20_POLY1305, &bytes).ok().map(|key| Self(LessSafeKey::new(key)))
+        UnboundKey::new(&CHACHA20_POLY1305, &bytes).ok().map(|key| Self { own: LessSafeKey::new(key), spare: None })
     }
 
     // The entry's key is authenticated too, so that a value cannot be moved to another record.
@@ -64,7 +72,7 @@ impl Key {
         SystemRandom::new().fill(&mut nonce).ok()?;
         let mut body = value.to_vec();
         let once = Nonce::assume_unique_for_key(nonce);
-        self.0.seal_in_place_append_tag(once, Aad::from(name), &mut body).ok()?;
+        self.own.seal_in_place_append_tag(once, Aad::from(name), &mut body).ok()?;
         Some([MARKER, &[FORMAT], &nonce, &body].concat().into())
     }
 
@@ -72,7 +80,7 @@ impl Key {
         let (nonce, body) = sealed.split_first_chunk()?;
         let mut body = body.to_vec();
         let once = Nonce::assume_unique_for_key(*nonce);
-        let length = self.0.open_in_place(once, Aad::from(name), &mut body).ok()?.len();
+        let length = self.own.open_in_place(once, Aad::from(name), &mut body).ok()?.len();
         body.truncate(length);
         Some(body.into())
     }
@@ -96,7 +104,7 @@ impl Sealed {
         Self { inner, policy: Arc::new(Policy { key, prefixes }) }
     }
 
-    /// Seals the values written before there was a key, and says how many. It first opens the
+    /// Seals the values written before there was a key, or with the spare one, and says how many. It first opens the
     /// sealed ones, so that a wrong key is refused rather than mixed with the right one.
     pub async fn seal_existing(&self) -> Result<usize> {
         let mut plain = Vec::new();
@@ -104,11 +112,9 @@ impl Sealed {
             let mut pages = self.inner.list(prefix);
             while let Some(page) = pages.try_next().await? {
                 for mut entry in page.entries {
-                    if entry.value.starts_with(MARKER) {
-                        self.policy.open(&mut entry)?;
-                    } else if self.policy.key.is_some() {
-                        plain.push(entry.key);
-                    }
+                    let is_due = self.policy.needs_sealing(&entry);
+                    self.policy.open(&mut entry)?;
+                    plain.extend(is_due.then_some(entry.key));
                 }
             }
         }
@@ -117,8 +123,11 @@ impl Sealed {
     }
 
     async fn seal_one(&self, key: String) -> Result<bool> {
-        let entry = self.inner.get(&key).await?.filter(|entry| !entry.value.starts_with(MARKER));
-        let Some(Entry { key, value, revision }) = entry else { return Ok(false) };
+        let Some(mut entry) = self.inner.get(&key).await?.filter(|entry| self.policy.needs_sealing(entry)) else {
+            return Ok(false);
+        };
+        self.policy.open(&mut entry)?;
+        let Entry { key, value, revision } = entry;
         let guards = vec![Guard::Unchanged { key: key.clone(), revision }];
         // A conflict is not retried, because another controller has just written the value anew.
         let outcome = self.commit(Txn { guards, writes: vec![Write::Put { key, value }] }).await?;
@@ -143,6 +152,11 @@ impl Sealed {
 impl Policy {
     fn covers(&self, name: &str) -> bool {
         self.prefixes.iter().any(|prefix| name.starts_with(prefix))
+    }
+
+    fn needs_sealing(&self, entry: &Entry) -> bool {
+        let sealed = entry.value.strip_prefix(MARKER).and_then(|marked| marked.get(1..));
+        self.key.as_ref().is_some_and(|key| sealed.is_none_or(|sealed| key.open(&entry.key, sealed).is_none()))
     }
 
     fn seal(&self, name: &str, value: &mut Bytes) -> Result<()> {
@@ -171,7 +185,7 @@ impl Policy {
         let key = self.key.as_ref().ok_or_else(|| {
             StoreError::Corrupt(format!("{name} is encrypted; give the key file it was written with"))
         })?;
-        entry.value = key.open(name, sealed).ok_or_else(|| {
+        entry.value = key.open(name, sealed).or_else(|| key.spare.as_ref()?.open(name, sealed)).ok_or_else(|| {
             StoreError::Corrupt(format!(
                 "{name} was encrypted with another key, or is damaged; give the key file it was written with"
             ))

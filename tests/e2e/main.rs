@@ -18,6 +18,7 @@ mod docs;
 mod drivers;
 mod fencing;
 mod formats;
+mod import;
 mod inspection;
 mod install;
 mod jobs;

@@ -175,6 +175,36 @@ fn needs_etcd_a_controller_that_has_lost_its_member_begins_no_empty_cluster() {
 }
 
 #[test]
+#[ignore = "needs etcd"]
+fn needs_etcd_the_ca_is_replaced_under_three_controllers_and_a_running_task() {
+    let mut site = three_controllers();
+    let pin = |site: &Site| {
+        serde_json::from_slice::<serde_json::Value>(&fs::read(site.path("a/cluster.json")).unwrap()).unwrap()
+    };
+    let old = pin(&site)["pin"].clone();
+    fs::copy(&site.kubeconfig, site.path("old-kubeconfig")).unwrap();
+    for step in 1..=3 {
+        until("the step is taken", || {
+            site.attempt(&["store", "replace-ca"]).is_ok_and(|said| said.contains(&format!("Step {step} of 3")))
+        });
+        if step == 1 {
+            site.refuses(&["store", "replace-ca"], "has not been restarted");
+        }
+        for name in [CONTROLLER, "d", "e"] {
+            site.end(name, Signal::TERM);
+            site.start_again(name);
+            site.await_port(name);
+            site.controllers_read(&["Ready"; 3]);
+        }
+    }
+    site.prove_led("after");
+    until("the node trusts only the new CA", || pin(&site)["pin"] != old && pin(&site)["otherPin"].is_null());
+    assert_eq!(site.writers(), [("a".into(), true)]);
+    site.refuses(&["get", "nodes", "--kubeconfig", "old-kubeconfig"], "no controller answers");
+    assert_eq!(fs::read_to_string(site.path("d/etcd-member/ca.pem")).unwrap().matches("BEGIN").count(), 1);
+}
+
+#[test]
 fn a_missing_etcd_is_named_and_the_embedded_store_stays() {
     let mut site = Site::cluster(&[]);
     site.apply("Secret", "db", json!({}));

@@ -128,3 +128,43 @@ fn an_index_picks_one_allocation() {
     until("its log is there", || site.run("logs job/web --index 1") == "copy 1\n");
     site.refuses(&["logs", "job/web", "--index", "2"], "it has 0, 1");
 }
+
+#[test]
+fn the_ca_is_not_switched_while_a_node_cannot_know_the_next() {
+    let mut site = Site::cluster(&["a"]);
+    site.end("a", Signal::TERM);
+    site.run("store replace-ca");
+    site.end(CONTROLLER, Signal::TERM);
+    site.start_again(CONTROLLER);
+    site.await_port(CONTROLLER);
+    site.refuses(&["store", "replace-ca"], "node/a may not know the next CA");
+    site.start_again("a");
+    until("the node has learnt it", || site.attempt(&["store", "replace-ca"]).is_ok());
+}
+
+#[test]
+fn the_secrets_key_is_replaced_under_a_running_task() {
+    let mut site = Site::new();
+    for (file, byte) in [("old", 1), ("new", 2)] {
+        std::fs::write(site.path(file), [byte; 32]).unwrap();
+    }
+    site.controller(CONTROLLER, &["--secrets-key-file", "old"]);
+    site.agent("a", CONTROLLER);
+    site.apply("Secret", "db", json!({"data": {"P": "swordfish"}}));
+    let with_secret = |task| crate::support::records::with(task, json!({"envFrom": [{"secret": "db"}]}));
+    site.job("db", with_secret(site.idler("")), json!({}));
+    let first = site.running("db", 1);
+
+    for flags in [&["--secrets-key-file", "new", "--spare-secrets-key-file", "old"][..], &["--secrets-key-file", "new"]]
+    {
+        site.end(CONTROLLER, Signal::TERM);
+        site.controller(CONTROLLER, flags);
+    }
+    site.job("later", with_secret(site.idler("")), json!({}));
+    site.ready("job/later");
+    assert_eq!((site.inside("job/later", "echo $P"), site.running("db", 1)), ("swordfish\n".into(), first));
+    site.end(CONTROLLER, Signal::TERM);
+    site.spawn_controller(CONTROLLER, &["--secrets-key-file", "old"]);
+    assert!(!site.exit(CONTROLLER).success());
+    assert_says(&site.log(CONTROLLER), &["encrypted with another key"]);
+}

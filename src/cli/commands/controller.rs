@@ -40,6 +40,9 @@ pub struct Options {
     /// Encrypt Secrets and the CA's key, in the store and in backups, with the 32 bytes in this file
     #[arg(long, value_name = "FILE")]
     secrets_key_file: Option<PathBuf>,
+    /// While the key is being replaced: the other key, which is only used to decrypt
+    #[arg(long, value_name = "FILE", requires = "secrets_key_file")]
+    spare_secrets_key_file: Option<PathBuf>,
     #[command(flatten)]
     member: MemberFlags,
 }
@@ -104,9 +107,12 @@ fn node_timeout(text: &str) -> Result<Span, String> {
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
+    let [key, spare_key] = [&options.secrets_key_file, &options.spare_secrets_key_file]
+        .map(|file| file.as_deref().map(Key::read).transpose());
+    let spare_key = spare_key?;
     let setup = Setup {
         data_dir: options.backend.data_dir.clone().context("a controller needs --data-dir")?,
-        secrets_key: options.secrets_key_file.as_deref().map(Key::read).transpose()?,
+        secrets_key: key?.map(|key| key.with_spare(spare_key)),
         location: options.backend.location()?,
         listen: options.listen,
         member: options.member.into(),

@@ -24,6 +24,7 @@ pub mod events;
 pub mod exec;
 pub mod get;
 mod growth;
+pub mod import;
 mod in_use;
 pub mod jobs;
 mod jsonpath;

@@ -1,5 +1,7 @@
 //! `berth store`, and the flags that say where a store is.
 
+use crate::server::access::Stage;
+use crate::server::access::replacement::AUTHORITY_PATH;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -20,7 +22,7 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const WHAT_FOLLOWS: &str =
     "Start a controller. No volume is granted, detached or deleted until every node has reported or is fenced.";
 
-/// Back up, restore or recover the cluster's records (not the volumes' data)
+/// Back up, restore or recover the cluster's records (not the volumes' data), or replace its CA
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   berth store backup cluster.backup
@@ -47,6 +49,16 @@ enum Command {
         file: PathBuf,
         #[command(flatten)]
         backend: Box<Backend>,
+    },
+    /// Take the next of the three steps that replace the cluster's CA
+    ///
+    /// After each, restart the controllers one at a time. No task is stopped.
+    ReplaceCa {
+        /// Go on although some nodes or controllers are away. They must then join again
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        cluster: Cluster,
     },
     /// Make a stopped controller a cluster by itself, after most controllers are lost for good
     ///
@@ -119,6 +131,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     match options.command {
         Command::Backup { file, cluster } => take(&file, &cluster).await,
         Command::Restore { file, backend } => restore(&file, *backend).await,
+        Command::ReplaceCa { force, cluster } => replace_ca(&cluster, force).await,
         Command::Recover { data_dir, etcd_program } => {
             roles::member::recover(&data_dir, etcd_program.as_deref()).await?;
             say!("The controller of {} is now the only one.", data_dir.display());
@@ -150,5 +163,20 @@ async fn restore(path: &Path, backend: Backend) -> anyhow::Result<()> {
     roles::restore::restore(&backup, backend.location()?, data_dir.as_deref()).await?;
     say!("Restored {} entries from {}.", backup.count, path.display());
     say!("{WHAT_FOLLOWS}");
+    Ok(())
+}
+
+async fn replace_ca(cluster: &Cluster, force: bool) -> anyhow::Result<()> {
+    let (done, next) = match cluster.client()?.json(Call::post(AUTHORITY_PATH).with("force", force)).await? {
+        Stage::NextIsTrusted => (
+            "Step 1 of 3: a new CA is trusted beside the old one.",
+            "give every kubeconfig the new certificate-authority-data of a controller's own, and run this again",
+        ),
+        Stage::NextSigns => ("Step 2 of 3: the new CA signs, and the old one's key is deleted.", "run this again"),
+        Stage::OneAuthority => {
+            ("Step 3 of 3: the old CA is no longer trusted.", "update the kubeconfigs once more, and take a backup")
+        }
+    };
+    say!("{done}\nRestart the controllers one at a time. Then {next}.");
     Ok(())
 }

@@ -106,8 +106,9 @@ impl Folder {
     }
 
     pub async fn write_credentials(&self, credentials: &MemberCredentials) -> anyhow::Result<()> {
-        write(&self.authority(), credentials.authority.clone()).await?;
-        write(&self.identity(), credentials.identity.expose().into()).await
+        // The CAs come last, since they show whether this has been done.
+        write(&self.identity(), credentials.identity.expose().into()).await?;
+        write(&self.authority(), credentials.authority.clone()).await
     }
 
     pub fn connection(&self, note: &Note) -> EtcdOptions {

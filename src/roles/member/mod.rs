@@ -10,6 +10,9 @@ mod upkeep;
 use self::folder::HOW_TO_REPLACE;
 use crate::credentials::random;
 use crate::roles::data_folder;
+use crate::roles::sealing;
+use crate::server::access::{Authority, MemberCredentials};
+use crate::store::Location;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
@@ -104,7 +107,24 @@ pub async fn start(options: &Options, place: &Place<'_>, secrets_key: Option<&Ke
     creation::retire_embedded_store(place.data_dir)?;
     let connection = folder.connection(&note);
     let upkeep = Upkeep::new(connection.members()?, folder.clone(), note.peer.clone());
-    Ok(Some(Member { etcd: Etcd::run(&program, &folder, &note, Start::Existing), connection, upkeep }))
+    let mut etcd = Etcd::run(&program, &folder, &note, Start::Existing);
+    if etcd.during(follow_authority(&folder, &note, secrets_key)).await? {
+        // etcd reads which CAs to trust only when it starts.
+        etcd.stop().await;
+        etcd = Etcd::run(&program, &folder, &note, Start::Existing);
+    }
+    Ok(Some(Member { etcd, connection, upkeep }))
+}
+
+/// Gives the member new certificates if the CA is being replaced, and returns whether it has.
+async fn follow_authority(folder: &Folder, note: &Note, secrets_key: Option<&Key>) -> anyhow::Result<bool> {
+    let store = Location::Etcd(folder.connection(note)).open().await?;
+    let authority = Authority::open(&sealing::open(store, secrets_key.cloned()).await?).await?;
+    if std::fs::read(folder.authority()).is_ok_and(|trusted| trusted == authority.pem.as_bytes()) {
+        return Ok(false);
+    }
+    folder.write_credentials(&MemberCredentials::issue(&authority, note.peer.host().as_slice())?).await?;
+    Ok(true)
 }
 
 fn note(options: &Options, place: &Place, stored: Option<&Note>) -> anyhow::Result<Note> {

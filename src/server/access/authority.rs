@@ -24,13 +24,59 @@ struct Stored {
     certificate: String,
     key: Sensitive,
     seed: Sensitive,
+    /// The CA that is trusted beside this one while one replaces the other.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    other: Option<Other>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Other {
+    Next { certificate: String, key: Sensitive },
+    Previous { certificate: String },
+}
+
+/// How far the replacement of the CA has come. Each step takes effect in a controller when that is restarted.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Stage {
+    OneAuthority,
+    NextIsTrusted,
+    NextSigns,
+}
+
+impl Stored {
+    fn stage(&self) -> Stage {
+        match self.other {
+            None => Stage::OneAuthority,
+            Some(Other::Next { .. }) => Stage::NextIsTrusted,
+            Some(Other::Previous { .. }) => Stage::NextSigns,
+        }
+    }
+
+    fn advanced(self) -> anyhow::Result<Self> {
+        Ok(match self.other {
+            None => {
+                let Self { certificate, key, .. } = generate()?;
+                Self { other: Some(Other::Next { certificate, key }), ..self }
+            }
+            Some(Other::Next { certificate, key }) => {
+                Self { other: Some(Other::Previous { certificate: self.certificate }), certificate, key, ..self }
+            }
+            Some(Other::Previous { .. }) => Self { other: None, ..self },
+        })
+    }
 }
 
 pub struct Authority {
-    pub(super) pem: String,
+    /// The certificates to trust, with that of the CA that signs first.
+    pub pem: String,
+    /// Their digests, in the same order.
+    pub pins: Vec<Digest>,
+    pub stage: Stage,
     pub(super) certificate: CertificateDer<'static>,
     pub(super) issuer: Issuer<'static, KeyPair>,
     seed: hmac::Key,
+    /// The revision that it was read at.
+    revision: u64,
 }
 
 impl Authority {
@@ -38,14 +84,29 @@ impl Authority {
     pub async fn open(store: &dyn Store) -> Result<Self, StoreError> {
         super::persist("read the cluster's CA", || async {
             if let Some(entry) = store.get(KEY).await? {
-                return Self::decode(&entry.value).map(Some);
+                return Self::read(&entry).map(Some);
             }
-            let value = generate().map_err(|error| StoreError::Invalid(format!("cannot make a CA: {error}")))?;
-            let writes = vec![Write::Put { key: KEY.into(), value: value.into() }];
+            let writes = vec![as_write(generate())?];
             let _either_way = store.commit(Txn { guards: vec![Guard::Absent { key: KEY.into() }], writes }).await?;
-            store.get(KEY).await?.map(|entry| Self::decode(&entry.value)).transpose()
+            store.get(KEY).await?.map(|entry| Self::read(&entry)).transpose()
         })
         .await
+    }
+
+    fn read(entry: &crate::store::Entry) -> Result<Self, StoreError> {
+        Ok(Self { revision: entry.revision, ..Self::decode(&entry.value)? })
+    }
+
+    /// Stores the step that follows this one. Returns none if the stored CA has changed since this was read.
+    pub async fn advance(&self, store: &dyn Store) -> Result<Option<Stage>, StoreError> {
+        let Some(entry) = store.get(KEY).await? else { return Ok(None) };
+        let next = serde_json::from_slice::<Stored>(&entry.value)
+            .map_err(|_| anyhow::anyhow!("it is damaged"))
+            .and_then(Stored::advanced);
+        let stage = next.as_ref().ok().map(Stored::stage);
+        let guards = vec![Guard::Unchanged { key: KEY.into(), revision: self.revision }];
+        let outcome = store.commit(Txn { guards, writes: vec![as_write(next)?] }).await?;
+        Ok(stage.filter(|_| matches!(outcome, crate::store::Outcome::Committed(_))))
     }
 
     fn decode(bytes: &[u8]) -> Result<Self, StoreError> {
@@ -60,13 +121,23 @@ impl Authority {
             let certificate = CertificateDer::from_pem_slice(stored.certificate.as_bytes()).ok()?;
             let issuer = Issuer::from_ca_cert_der(&certificate, KeyPair::from_pem(stored.key.expose()).ok()?).ok()?;
             let seed = hmac::Key::new(hmac::HMAC_SHA256, &Digest::parse(stored.seed.expose())?.0);
-            Some(Self { pem: stored.certificate, certificate, issuer, seed })
+            let stage = stored.stage();
+            let other =
+                stored.other.map(|(Other::Next { certificate, .. } | Other::Previous { certificate })| certificate);
+            let pem = stored.certificate + other.as_deref().unwrap_or_default();
+            let pins = CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().map(Digest::of).collect();
+            Some(Self { pem, pins, stage, certificate, issuer, seed, revision: 0 })
         };
         read().ok_or_else(|| StoreError::Corrupt(format!("the stored CA ({KEY}) is damaged; restore a backup")))
     }
 
     pub fn pin(&self) -> Digest {
         Digest::of(&self.certificate)
+    }
+
+    /// The pins, with commas between them.
+    pub(super) fn spelled_pins(&self) -> String {
+        self.pins.iter().map(Digest::to_string).collect::<Vec<_>>().join(",")
     }
 
     /// Derives a token's secret from its uid. Every controller can thus write the admin and join tokens to its files,
@@ -82,7 +153,13 @@ pub(super) fn new_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
-fn generate() -> anyhow::Result<Vec<u8>> {
+fn as_write(made: anyhow::Result<Stored>) -> Result<Write, StoreError> {
+    let value = made.and_then(|stored| Ok(serde_json::to_vec(&stored)?));
+    let value = value.map_err(|error| StoreError::Invalid(format!("cannot make a CA: {error}")))?;
+    Ok(Write::Put { key: KEY.into(), value: value.into() })
+}
+
+fn generate() -> anyhow::Result<Stored> {
     let key = new_key()?;
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
@@ -95,7 +172,7 @@ fn generate() -> anyhow::Result<Vec<u8>> {
     params.not_after = date_time_ymd(9999, 12, 31);
     let certificate = params.self_signed(&key)?.pem();
     let seed = Sensitive::new(Digest(random()?).to_string());
-    Ok(serde_json::to_vec(&Stored { format: FORMAT, certificate, key: Sensitive::new(key.serialize_pem()), seed })?)
+    Ok(Stored { format: FORMAT, certificate, key: Sensitive::new(key.serialize_pem()), seed, other: None })
 }
 
 #[cfg(test)]

@@ -43,6 +43,16 @@ impl Peer {
         Some(url.host().filter(|_| is_plain)?.trim_matches(['[', ']']).to_owned())
     }
 
+    /// It may include one whose join has failed.
+    pub(super) async fn registered(store: &dyn Store) -> Result<Vec<Self>, StoreError> {
+        let pages: Vec<_> = store.list(REGISTER).try_collect().await?;
+        Ok(pages
+            .iter()
+            .flat_map(|page| &page.entries)
+            .filter_map(|entry| serde_json::from_slice(&entry.value).ok())
+            .collect())
+    }
+
     pub async fn register(&self, store: &dyn Store) -> Result<(), StoreError> {
         let (key, value) = (format!("{REGISTER}{}", self.peer_url), serde_json::to_vec(self).unwrap_or_default());
         if store.get(&key).await?.is_none_or(|stored| stored.value != value) {
@@ -146,9 +156,7 @@ impl Controllers {
                 controllers.iter().map(|address| listed(peer(address), None)).collect()
             }
             Some(members) => {
-                let pages: Vec<_> = store.list(REGISTER).try_collect().await?;
-                let entries = pages.iter().flat_map(|page| &page.entries);
-                let known: Vec<Peer> = entries.filter_map(|entry| serde_json::from_slice(&entry.value).ok()).collect();
+                let known = Peer::registered(store.as_ref()).await?;
                 let peer = |member: &Member| {
                     let unknown = || Peer {
                         name: format!("{:x}", member.id),
@@ -246,6 +254,10 @@ async fn remove(
         // This controller may be the one that goes, so the entry is made first.
         witness.note(Action::Delete, &Subject::named(format!("controller/{name}"))).await;
         members.remove(leaving.member).await?;
+        // This fails if the member was this controller's own. An entry that stays only names a controller that is gone.
+        let writes = vec![Write::Delete { key: format!("{REGISTER}{}", leaving.peer.peer_url) }];
+        let forgotten = shared.cluster.store().commit(Txn { guards: Vec::new(), writes });
+        let _ = tokio::time::timeout(std::time::Duration::from_secs(1), forgotten).await;
     }
     Ok(Json(leaving.clone()))
 }

@@ -49,7 +49,13 @@ impl Gate {
         match (request.uri().path(), identified) {
             (OPEN_PATH, identified) => {
                 let invited = identified.is_some_and(|(_, caller)| is_allowed(&caller, Verb::Join, Target::Cluster));
-                self.hub.serve_link(request.into_body(), invited, move || visit.welcome_agent()).await.map(Body::new)
+                let mut response =
+                    self.hub.serve_link(request.into_body(), invited, move || visit.welcome_agent()).await;
+                let pins = HeaderValue::try_from(self.tokens.authority().spelled_pins()).ok();
+                response
+                    .headers_mut()
+                    .extend(pins.map(|pins| (http::HeaderName::from_static(crate::link::PINS_HEADER), pins)));
+                response.map(Body::new)
             }
             (TUNNEL_PATH, _) => self.hub.serve_tunnel(request, || visit.welcome_agent()).map(Body::new),
             (path, _) if path.starts_with(DESK_PATH) => {

@@ -11,6 +11,7 @@ mod crowding;
 mod files;
 mod gate;
 mod listener;
+pub mod replacement;
 mod routes;
 #[cfg(test)]
 mod tests;
@@ -19,7 +20,7 @@ mod visit;
 
 use std::time::Duration;
 
-pub use authority::{ACCESS_KEYS, Authority};
+pub use authority::{ACCESS_KEYS, Authority, Stage};
 pub use certificate::{MemberCredentials, tls_config};
 pub use controllers::{Acceptance, Application, CONTROLLERS_PATH, Controllers, Listed, Listing, Peer, PeerStatus};
 pub use files::CredentialFiles;

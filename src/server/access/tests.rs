@@ -64,7 +64,11 @@ impl Site {
         files.write().await.unwrap();
         let files = Arc::new(files);
         let hub = Arc::new(Hub::new(address.clone(), self.controllers.subscribe()));
-        let api = streams::routes(cluster.clone(), hub.clone(), Connector::new(authority.pin()).unwrap());
+        let api = streams::routes(streams::Streams::new(
+            cluster.clone(),
+            hub.clone(),
+            Connector::new(authority.pin()).unwrap(),
+        ));
         let api = api.merge(routes(tokens.clone(), files.clone(), cluster.store().clone()));
         let tls = tls_config(authority, Vec::new(), Clock::system()).unwrap();
         let stop = CancellationToken::new();
