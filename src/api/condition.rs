@@ -148,7 +148,7 @@ reasons! {
     OwnPluginVolume,
     /// A run of a Batch job is under way.
     RunInProgress,
-    /// A run of a Batch job has used up its retries.
+    /// A run of a Batch job has used up its retries, or was stopped at its deadline.
     RunFailed,
     /// A Batch job waits for its schedule.
     NotRunYet,

@@ -75,5 +75,5 @@ pub const SWITCH_CHECKS: usize = 16;
 /// The entries of the audit trail that are kept. Refusals have room of their own, so that they push out no action.
 pub const AUDITED_ACTIONS: usize = 100_000;
 pub const AUDITED_REFUSALS: usize = 10_000;
-/// Anyone who can reach the port can cause a refusal, so further ones are only counted.
+/// For tokens and for strangers, each. Refusals cost their caller nothing, so further ones are only counted.
 pub const AUDITED_REFUSALS_PER_SECOND: u32 = 100;

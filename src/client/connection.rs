@@ -180,6 +180,10 @@ impl Client {
                 Err(fault) => faults.push(fault),
             }
         }
+        if faults.iter().any(|fault| fault.contains("UnknownIssuer")) {
+            faults
+                .push("if the CA was replaced, copy certificate-authority-data from a controller's kubeconfig".into());
+        }
         Err(Error::Unreachable(faults.join("; ")))
     }
 

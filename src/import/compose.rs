@@ -1,6 +1,6 @@
 //! Compose files. Each service becomes a Job, and each named volume a Volume.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde_json::{Value, json};
@@ -17,23 +17,24 @@ pub fn convert(file: Field, folder: &Path, records: &mut Records) {
     file.get("networks").replace(NETWORKS);
     file.get("secrets").replace("each service that uses one says how to create it");
     let services = file.get("services").entries();
+    let mut users = BTreeMap::<_, usize>::new();
+    for source in services.iter().flat_map(|service| service.all("volumes")).filter_map(source_of) {
+        *users.entry(source).or_default() += 1;
+    }
     for volume in file.get("volumes").entries() {
         volume.get("driver").expect(&["local"]);
-        let users = services
-            .iter()
-            .flat_map(|service| service.all("volumes"))
-            .filter(|mount| source_of(*mount) == Some(volume.key));
         let origin = volume.or(file.get("volumes"));
         let mut spec = records.assumed_volume(origin);
-        spec["accessMode"] = json!((users.count() > 1).then_some("SingleNodeMultiWriter"));
+        spec["accessMode"] = json!((users.get(volume.key) > Some(&1)).then_some("SingleNodeMultiWriter"));
         records.add(origin, Kind::Volume, json!({"name": volume.key}), spec);
     }
+    let mut needed = BTreeSet::new();
     for service in &services {
-        let is_needed = services.iter().any(|other| {
-            other.get("depends_on").child(service.key).exists()
-                || other.all("depends_on").iter().any(|name| name.short() == Some(service.key))
-        });
-        job(*service, is_needed, folder, records);
+        needed.extend(service.get("depends_on").keys());
+        needed.extend(service.all("depends_on").into_iter().filter_map(Field::short));
+    }
+    for service in &services {
+        job(*service, needed.contains(service.key), folder, records);
     }
     file.pass_over(&file.keys().into_iter().filter(|key| key.starts_with("x-")).collect::<Vec<_>>());
 }
@@ -86,6 +87,15 @@ fn job(service: Field, is_needed: bool, folder: &Path, records: &mut Records) {
         "readiness": health_check(service.get("healthcheck")),
         "ports": ports(service),
     });
+    if service.get("entrypoint").exists() && task["command"] == json!([]) {
+        service.get("entrypoint").lose("the image's entrypoint will run; move `args` to `command` to replace it");
+    }
+    let written = json!([task["command"], task["args"], task["env"]]).to_string();
+    for rest in written.split("$(").skip(1) {
+        if let Some((variable, _)) = rest.split_once(')').filter(|(variable, _)| task["env"].get(variable).is_some()) {
+            service.note(Weight::Lost, format!("Berth replaces $({variable}) with that variable; rename one of them"));
+        }
+    }
     if is_needed && task["ports"] == json!([]) && task["network"].is_null() {
         service.note(
             Weight::Lost,
@@ -154,6 +164,9 @@ fn ports(service: Field) -> Vec<Value> {
     let mut ports: Vec<Value> = service.all("ports").into_iter().filter_map(published).collect();
     for exposed in service.all("expose") {
         let port = published(exposed).filter(|new| ports.iter().all(|old| old["port"] != new["port"]));
+        if port.is_some() {
+            exposed.lose("a port that is only exposed becomes open on the node's address, as all `ports` are");
+        }
         ports.extend(port.map(|port| json!({"port": port["port"], "protocol": port["protocol"]})));
     }
     ports
@@ -174,6 +187,10 @@ fn published(field: Field) -> Option<Value> {
         field.lose(format!("the port {numbers} is left out; list each port by its number"));
         return None;
     };
+    if !["", "tcp", "udp"].contains(&protocol) {
+        field.lose(format!("the port {numbers} is left out, since only TCP and UDP can be published"));
+        return None;
+    }
     if on_node.is_some_and(|on_node| on_node != port) {
         field.note(Weight::Differs, format!("other jobs too reach the port {port} under its published number"));
     }
@@ -224,7 +241,7 @@ fn pairs(field: Field) -> BTreeMap<String, String> {
             None
         })
     };
-    match field.is_list() {
+    match field.is_list() || field.short().is_some() {
         true => field.items().into_iter().filter_map(listed).collect(),
         false => field.entries().into_iter().filter_map(mapped).collect(),
     }

@@ -29,7 +29,13 @@ pub fn read(text: &str) -> Result<Element, Error> {
     let text = &text.replace("\r\n", "\n");
     let body = hcl_edit::parser::parse_body(text).map_err(|error| {
         let place = Place { line: error.location().line(), column: error.location().column() };
-        Error::new(place, format!("not valid HCL: {}", error.message()))
+        Error::new(
+            place,
+            format!(
+                "not valid HCL2: {}; if Nomad reads it, import what `nomad job run -output` prints",
+                error.message()
+            ),
+        )
     })?;
     let mut values = BTreeMap::new();
     for block in body.blocks() {

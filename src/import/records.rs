@@ -65,7 +65,9 @@ impl<'a> Records<'a> {
                 };
             let Some(fault) = fault else { break };
             origin.note(Weight::Lost, format!("in {}/{name}, Berth refuses {fault}", kind.singular()));
-            if !remove(&mut record, &fault.path) {
+            // Without its schedule a job would run at once, and without its address a port would be open more widely.
+            let path = fault.path.strip_suffix(".hostIP").unwrap_or(&fault.path);
+            if path.starts_with("spec.schedule") || !remove(&mut record, path) {
                 break;
             }
         }

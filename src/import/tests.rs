@@ -106,6 +106,31 @@ fn compose_keeps_addresses_and_names_what_it_cannot_know() {
 }
 
 #[test]
+fn compose_names_what_would_quietly_mean_something_else() {
+    for (line, words) in [
+        ("expose: [5432]", "open on the node"),
+        ("ports: [9/sctp]", "only TCP and UDP"),
+        ("entrypoint: []", "entrypoint will run"),
+        ("environment: 5", "5 takes its value"),
+        ("environment: {A: $$(B), B: b}", "replaces $(B)"),
+    ] {
+        let (_, lost) = import(&format!("services:\n  db:\n    image: a\n    {line}\n"));
+        assert!(lost.iter().any(|note| note.contains(words)), "{lost:?}");
+    }
+}
+
+#[test]
+fn a_field_that_holds_something_back_is_never_left_out_alone() {
+    let (specs, _) = import("services: {a: {image: a, ports: ['127.0.0.300:80:80', 81:81]}}");
+    assert_eq!(specs[0]["tasks"][0]["ports"], json!([{"port": 81}]));
+    let (specs, lost) = import(
+        "{apiVersion: batch/v1, kind: CronJob, metadata: {name: a}, spec: {schedule: 0 25 * * *, suspend: true,
+  jobTemplate: {spec: {template: {spec: {containers: [{name: a, image: a}]}}}}}}",
+    );
+    assert!(specs.is_empty() && lost.iter().any(|note| note.contains("cannot be switched off")), "{lost:?}");
+}
+
+#[test]
 fn a_config_map_is_written_into_its_users_and_a_key_that_nobody_uses_is_named() {
     let (specs, lost) = import(
         "{apiVersion: v1, kind: ConfigMap, metadata: {name: settings}, data: {mode: fast,

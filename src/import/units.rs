@@ -5,6 +5,8 @@ use serde_json::{Value, json};
 use super::field::Field;
 use crate::api::Size;
 
+pub const ALWAYS_SCHEDULED: &str = "a schedule cannot be switched off, so this job will run once it is applied";
+
 /// A name that any of Berth's records can have.
 pub fn name(text: &str) -> String {
     let plain = text.to_lowercase().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");

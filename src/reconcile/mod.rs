@@ -63,7 +63,7 @@ pub use liveness::{Journal, Presence, Verdict, judge};
 pub use loads::Loads;
 pub use moments::Moments;
 pub use orders::{Audience, Item, orders, stale_orders};
-pub use volume::{folder_of, sightings};
+pub use volume::{folder_of, mixes_namespaces, sightings};
 pub use worker::visit;
 
 use crate::api::{Kind, Object, Ref, Timestamp, Uid};

@@ -26,6 +26,8 @@ use crate::store::{self, StoreError, Txn, Write};
 pub const AUDIT_PATH: &str = "/berth/v1/audit";
 const ACTIONS: &str = "audit/actions/";
 const REFUSALS: &str = "audit/refusals/";
+/// Anyone who reaches the port can cause these, so they push out no refusal of a token.
+const STRANGERS: &str = "audit/strangers/";
 /// A command must still be possible while the store is failing. Its entry is then only in the controller's log.
 const STORE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Old entries are removed whenever a controller has added this many.
@@ -105,7 +107,11 @@ pub struct Entry {
 
 impl Entry {
     pub fn as_write(&self, cluster: &Cluster) -> Write {
-        let prefix = if self.refused.is_some() { REFUSALS } else { ACTIONS };
+        let prefix = match self.refused {
+            None => ACTIONS,
+            Some(_) if self.token.is_empty() => STRANGERS,
+            Some(_) => REFUSALS,
+        };
         // Keys that rise keep the store's writes to few pages.
         let key = format!("{prefix}{:x}-{:x}", self.time.millis(), cluster.new_uid().bits() as u64);
         Write::Put { key, value: serde_json::to_vec(self).unwrap_or_default().into() }
@@ -117,6 +123,7 @@ pub struct Trail {
     added: AtomicUsize,
     has_grown: Notify,
     refusals: Mutex<RefusalRate>,
+    strangers: Mutex<RefusalRate>,
 }
 
 struct RefusalRate {
@@ -127,13 +134,19 @@ struct RefusalRate {
 
 impl Trail {
     pub fn new(cluster: Arc<Cluster>) -> Arc<Self> {
-        let refusals = RefusalRate { second_began: Instant::now(), kept: 0, skipped: 0 }.into();
-        Arc::new(Self { cluster, added: AtomicUsize::new(0), has_grown: Notify::new(), refusals })
+        let rate = || RefusalRate { second_began: Instant::now(), kept: 0, skipped: 0 }.into();
+        Arc::new(Self {
+            cluster,
+            added: AtomicUsize::new(0),
+            has_grown: Notify::new(),
+            refusals: rate(),
+            strangers: rate(),
+        })
     }
 
     pub async fn note_refusal(&self, token: Name, verb: &str, subject: &Subject, status: u16) {
         let skipped = {
-            let mut rate = self.refusals.lock();
+            let mut rate = if token.is_empty() { &self.strangers } else { &self.refusals }.lock();
             if rate.second_began.elapsed() >= Duration::from_secs(1) {
                 (rate.second_began, rate.kept) = (Instant::now(), 0);
             }
@@ -180,7 +193,8 @@ impl Trail {
     /// Keeps the trail within its limits. It never returns.
     pub async fn keep_bounded(&self) {
         loop {
-            for (prefix, most) in [(ACTIONS, limits::AUDITED_ACTIONS), (REFUSALS, limits::AUDITED_REFUSALS)] {
+            let refusals = limits::AUDITED_REFUSALS;
+            for (prefix, most) in [(ACTIONS, limits::AUDITED_ACTIONS), (REFUSALS, refusals), (STRANGERS, refusals)] {
                 if let Err(error) = self.prune(prefix, most).await {
                     tracing::warn!("cannot remove the oldest entries of the audit trail yet: {error}");
                 }
@@ -286,15 +300,16 @@ mod tests {
         for _ in 0..limits::AUDITED_REFUSALS_PER_SECOND + 7 {
             trail.note_refusal(Name::default(), "get", &Subject::named("/flood"), 401).await;
         }
+        trail.note_refusal("ci".into(), "get", &Subject::named("job/theirs"), 403).await;
         tokio::time::advance(Duration::from_secs(1)).await;
         trail.note_refusal(Name::default(), "get", &Subject::named("/last"), 401).await;
-        trail.prune(REFUSALS, 1).await.unwrap();
+        trail.prune(STRANGERS, 1).await.unwrap();
 
         let kept = trail.oldest_first("audit/").await.unwrap();
         let kept = kept.iter().map(|entry| serde_json::from_slice::<Entry>(&entry.value).unwrap());
         assert_eq!(
             kept.map(|it| (it.record, it.skipped)).collect::<Vec<_>>(),
-            [("job/db".into(), None), ("/last".into(), Some(7))]
+            [("job/db".into(), None), ("job/theirs".into(), None), ("/last".into(), Some(7))]
         );
     }
 }

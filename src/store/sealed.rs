@@ -187,7 +187,7 @@ impl Policy {
         })?;
         entry.value = key.open(name, sealed).or_else(|| key.spare.as_ref()?.open(name, sealed)).ok_or_else(|| {
             StoreError::Corrupt(format!(
-                "{name} was encrypted with another key, or is damaged; give the key file it was written with"
+                "{name} was encrypted with another key, or is damaged; give the key file it was written with, if need be as --spare-secrets-key-file"
             ))
         })?;
         Ok(())

@@ -217,6 +217,7 @@ pub fn advice(reason: Reason) -> Vec<Advice> {
         RunFailed => vec![
             run("Once the cause is mended, start another run:", "berth run {job}"),
             run("Read what the tries have written:", "berth logs {job} --tail 50"),
+            run("After a deadline, read their last lines:", "berth logs {job} --stopped"),
         ],
         NotRunYet => vec![run("Wait for the schedule, or start a run now:", "berth run {job}")],
         WaitingForAgent => vec![

@@ -5,6 +5,7 @@ mod data;
 mod fleet;
 mod rig;
 mod trial;
+mod writes;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -25,6 +26,9 @@ struct Options {
     /// Measure moves and backups instead: all cases, or those whose names begin so. It needs root, rsync, restic and xfsprogs
     #[arg(long, num_args = 0..=1, default_missing_value = "", value_name = "CASE")]
     data: Option<String>,
+    /// Measure single writes instead, in turn with this other build of berth
+    #[arg(long, value_name = "BERTH")]
+    writes: Option<PathBuf>,
     /// Give up on a size after this many seconds
     #[arg(long, default_value_t = 900)]
     patience: u64,
@@ -39,6 +43,10 @@ async fn main() -> anyhow::Result<()> {
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
     let mut columns = Vec::new();
+    if let Some(other) = &options.writes {
+        print(&[("Median".into(), writes::run(&options.berth, other, options.etcd).await?)]);
+        return Ok(());
+    }
     if let Some(chosen) = &options.data {
         for case in data::CASES.iter().filter(|case| case.name.starts_with(chosen)) {
             eprintln!("{}", case.name);

@@ -200,7 +200,7 @@ fn needs_etcd_the_ca_is_replaced_under_three_controllers_and_a_running_task() {
     site.prove_led("after");
     until("the node trusts only the new CA", || pin(&site)["pin"] != old && pin(&site)["otherPin"].is_null());
     assert_eq!(site.writers(), [("a".into(), true)]);
-    site.refuses(&["get", "nodes", "--kubeconfig", "old-kubeconfig"], "no controller answers");
+    site.refuses(&["get", "nodes", "--kubeconfig", "old-kubeconfig"], "copy certificate-authority-data");
     assert_eq!(fs::read_to_string(site.path("d/etcd-member/ca.pem")).unwrap().matches("BEGIN").count(), 1);
 }
 

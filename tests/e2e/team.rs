@@ -24,6 +24,10 @@ fn an_editor_works_in_its_namespace_and_the_trail_says_who_did_what() {
     site.refuses(&["token", "create", "ann", "--role", "editor"], "name it with -n");
     site.run("token create ann --role editor -n staging --expires 30d --write-kubeconfig ann");
     assert_says(&site.run("token list"), &["Editor", "staging"]);
+    let exposed =
+        "{apiVersion: berth.dev/v1, kind: Repository, metadata: {name: r}, spec: {url: /r, secret: staging/keys}}";
+    let applied = output_in_time(&mut site.command(&["apply", "--dry-run", "-f", site.write_manifest(exposed)]));
+    assert_says(&String::from_utf8_lossy(&applied.stderr), &["the tasks of token/ann may get the Secret"]);
     site.job("theirs", shell("exec sleep 600"), json!({}));
     let process = "{apiVersion: berth.dev/v1, kind: Job, metadata: {name: host}, spec: {tasks: [{name: t, command: [sleep, '600']}]}}";
     site.berth(&["apply", "--wait", "-n", "staging", "-f", site.write_manifest(process)]);

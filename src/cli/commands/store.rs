@@ -172,7 +172,10 @@ async fn replace_ca(cluster: &Cluster, force: bool) -> anyhow::Result<()> {
             "Step 1 of 3: a new CA is trusted beside the old one.",
             "give every kubeconfig the new certificate-authority-data of a controller's own, and run this again",
         ),
-        Stage::NextSigns => ("Step 2 of 3: the new CA signs, and the old one's key is deleted.", "run this again"),
+        Stage::NextSigns => (
+            "Step 2 of 3: the new CA signs, and the old one's key is deleted.",
+            "use the new join-token file for machines that join, and run this again",
+        ),
         Stage::OneAuthority => {
             ("Step 3 of 3: the old CA is no longer trusted.", "update the kubeconfigs once more, and take a backup")
         }

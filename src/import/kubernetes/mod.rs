@@ -72,7 +72,9 @@ fn workload<'a>(kind: &str, spec: Field<'a>, namespace: Option<&str>, known: &Kn
     if kind == "CronJob" {
         made["schedule"] = json!({"cron": spec.get("schedule").text(), "timeZone": spec.get("timeZone").text()});
         spec.get("concurrencyPolicy").expect(&["Forbid"]);
-        spec.get("suspend").expect(&["false"]);
+        if spec.get("suspend").flag() {
+            spec.get("suspend").lose(super::units::ALWAYS_SCHEDULED);
+        }
         for key in ["successfulJobsHistoryLimit", "failedJobsHistoryLimit"] {
             spec.get(key).replace("the last three runs are kept");
         }

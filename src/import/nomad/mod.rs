@@ -58,7 +58,9 @@ fn convert_group(job: Field, group: Field, name: &str, records: &mut Records) {
     let inherited = |path| group.get(path).or(job.get(path)).short();
     let periodic = job.get("periodic");
     periodic.get("prohibit_overlap").replace("runs never overlap");
-    periodic.get("enabled").expect(&["true"]);
+    if periodic.get("enabled").text() == Some("false") {
+        periodic.get("enabled").lose(super::units::ALWAYS_SCHEDULED);
+    }
     let times: Vec<_> = periodic.all("cron").into_iter().chain(periodic.all("crons")).collect();
     times.iter().skip(1).for_each(|further| further.lose("a job has only one schedule"));
     let mut spec = json!({

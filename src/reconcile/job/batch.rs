@@ -315,7 +315,7 @@ fn keep_or_stop<'a>(
 
 fn failure(draft: &Draft, allocations: &JobAllocations, run: &Run) -> Wait {
     if run.timed_out {
-        let advice = "`berth logs --stopped` has its last lines";
+        let advice = "`berth logs` with `--stopped` has its last lines";
         return Wait::new(Reason::RunFailed, format!("run {} was stopped at the job's deadline; {advice}", run.number));
     }
     let failed = allocations

@@ -81,6 +81,13 @@ pub fn sub_dir(parameters: &Strings) -> Option<String> {
     Some(folder)
 }
 
+/// Whether volumes of two namespaces that are made with these parameters could get the same folder.
+pub fn mixes_namespaces(parameters: &Strings) -> bool {
+    let [_, (namespace, _), (disk, _)] = PLACEHOLDERS;
+    setting(parameters, "subDir")
+        .is_some_and(|folder| !folder.contains(disk) && !folder.split('/').any(|part| part == namespace))
+}
+
 /// Those drivers ignore the case of keys.
 pub fn setting<'a>(parameters: &'a Strings, key: &str) -> Option<&'a str> {
     let found = parameters.iter().find(|(name, value)| name.eq_ignore_ascii_case(key) && !value.is_empty());

@@ -19,7 +19,7 @@ mod place;
 mod restore;
 mod schedule;
 
-pub use conventions::sub_dir;
+pub use conventions::{mixes_namespaces, sub_dir};
 pub use disk::{has_usable_disk, promised_copy};
 pub use drift::{sightings, survey};
 pub use folder::folder_of;

@@ -24,6 +24,9 @@ struct Stored {
     certificate: String,
     key: Sensitive,
     seed: Sensitive,
+    /// The seeds of earlier CAs, and last that of the next one. They only recognise tokens.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    other_seeds: Vec<Sensitive>,
     /// The CA that is trusted beside this one while one replaces the other.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     other: Option<Other>,
@@ -52,13 +55,17 @@ impl Stored {
         }
     }
 
-    fn advanced(self) -> anyhow::Result<Self> {
+    fn advanced(mut self) -> anyhow::Result<Self> {
         Ok(match self.other {
             None => {
-                let Self { certificate, key, .. } = generate()?;
+                let Self { certificate, key, seed, .. } = generate()?;
+                self.other_seeds.push(seed);
                 Self { other: Some(Other::Next { certificate, key }), ..self }
             }
             Some(Other::Next { certificate, key }) => {
+                if let Some(next) = self.other_seeds.last_mut() {
+                    std::mem::swap(&mut self.seed, next);
+                }
                 Self { other: Some(Other::Previous { certificate: self.certificate }), certificate, key, ..self }
             }
             Some(Other::Previous { .. }) => Self { other: None, ..self },
@@ -75,6 +82,7 @@ pub struct Authority {
     pub(super) certificate: CertificateDer<'static>,
     pub(super) issuer: Issuer<'static, KeyPair>,
     seed: hmac::Key,
+    other_seeds: Vec<hmac::Key>,
     /// The revision that it was read at.
     revision: u64,
 }
@@ -120,13 +128,14 @@ impl Authority {
             let stored: Stored = serde_json::from_value(json).ok()?;
             let certificate = CertificateDer::from_pem_slice(stored.certificate.as_bytes()).ok()?;
             let issuer = Issuer::from_ca_cert_der(&certificate, KeyPair::from_pem(stored.key.expose()).ok()?).ok()?;
-            let seed = hmac::Key::new(hmac::HMAC_SHA256, &Digest::parse(stored.seed.expose())?.0);
+            let as_key = |seed: &Sensitive| Some(hmac::Key::new(hmac::HMAC_SHA256, &Digest::parse(seed.expose())?.0));
+            let (seed, other_seeds) = (as_key(&stored.seed)?, stored.other_seeds.iter().filter_map(as_key).collect());
             let stage = stored.stage();
             let other =
                 stored.other.map(|(Other::Next { certificate, .. } | Other::Previous { certificate })| certificate);
             let pem = stored.certificate + other.as_deref().unwrap_or_default();
             let pins = CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().map(Digest::of).collect();
-            Some(Self { pem, pins, stage, certificate, issuer, seed, revision: 0 })
+            Some(Self { pem, pins, stage, certificate, issuer, seed, other_seeds, revision: 0 })
         };
         read().ok_or_else(|| StoreError::Corrupt(format!("the stored CA ({KEY}) is damaged; restore a backup")))
     }
@@ -143,8 +152,17 @@ impl Authority {
     /// Derives a token's secret from its uid. Every controller can thus write the admin and join tokens to its files,
     /// although their secrets are not stored.
     pub(super) fn secret_of(&self, token: Uid) -> Digest {
-        Digest::of(hmac::sign(&self.seed, &token.bits().to_be_bytes()))
+        derive(&self.seed, token)
     }
+
+    /// The secrets that a token with this uid has, under this CA and under the others.
+    pub(super) fn possible_secrets_of(&self, token: Uid) -> impl Iterator<Item = Digest> {
+        std::iter::once(&self.seed).chain(&self.other_seeds).map(move |seed| derive(seed, token))
+    }
+}
+
+fn derive(seed: &hmac::Key, token: Uid) -> Digest {
+    Digest::of(hmac::sign(seed, &token.bits().to_be_bytes()))
 }
 
 /// Uses P-256 and not the default, P-384, which is far slower: after a restart, thousands of agents make their TLS
@@ -172,7 +190,14 @@ fn generate() -> anyhow::Result<Stored> {
     params.not_after = date_time_ymd(9999, 12, 31);
     let certificate = params.self_signed(&key)?.pem();
     let seed = Sensitive::new(Digest(random()?).to_string());
-    Ok(Stored { format: FORMAT, certificate, key: Sensitive::new(key.serialize_pem()), seed, other: None })
+    Ok(Stored {
+        format: FORMAT,
+        certificate,
+        key: Sensitive::new(key.serialize_pem()),
+        seed,
+        other_seeds: Vec::new(),
+        other: None,
+    })
 }
 
 #[cfg(test)]
@@ -194,5 +219,20 @@ mod tests {
     fn a_newer_or_damaged_authority_is_refused() {
         assert!(matches!(Authority::decode(br#"{"format": 2}"#), Err(StoreError::NewerFormat(_))));
         assert!(matches!(Authority::decode(br#"{"format": 1}"#), Err(StoreError::Corrupt(_))));
+    }
+
+    #[tokio::test]
+    async fn the_old_seed_makes_no_later_token_and_each_step_knows_the_tokens_of_its_neighbours() {
+        let (store, token) = (Memory::new(), Uid::from_random(1));
+        let mut steps = vec![Authority::open(&store).await.unwrap()];
+        for step in 0..3 {
+            steps[step].advance(&store).await.unwrap().unwrap();
+            steps.push(Authority::open(&store).await.unwrap());
+        }
+        let knows = |one: usize, other: usize| {
+            steps[one].possible_secrets_of(token).any(|it| it == steps[other].secret_of(token))
+        };
+        assert!((0..3).all(|step| knows(step, step + 1) && knows(step + 1, step)));
+        assert!(knows(3, 0) && !knows(0, 3));
     }
 }

@@ -101,7 +101,15 @@ impl Gate {
         request.extensions_mut().insert(Witness { trail: self.trail.clone(), token: caller.token.clone() });
         request.extensions_mut().insert(caller);
         let request = request.map(|body| self.until_revoked(Body::new(body), bearer));
-        let Ok(response) = self.api.clone().oneshot(request).await;
+        let is_read = request.method() == http::Method::GET;
+        let call = self.api.clone().oneshot(request);
+        let Ok(response) = match is_read {
+            true => call.await,
+            // A caller who hangs up must not stop a change between its commit and its entry in the trail.
+            false => tokio::spawn(call)
+                .await
+                .unwrap_or_else(|error| Ok(ApiError::unavailable(error.to_string()).into_response())),
+        };
         response.map(|body| self.until_revoked(body, bearer))
     }
 
@@ -124,7 +132,7 @@ impl Gate {
 
 fn refuse_stranger(headers: &HeaderMap) -> Response {
     let refusal = ApiError::unauthorized(if headers.contains_key(AUTHORIZATION) {
-        "this token is unknown or was revoked, or it has expired; a controller's data folder has a kubeconfig that works"
+        "this token is unknown or was revoked, or it has expired; ask an admin for another, or use the kubeconfig in a controller's data folder"
     } else {
         "this needs a bearer token; a controller's data folder has a kubeconfig with one"
     });

@@ -137,8 +137,9 @@ impl Tokens {
     }
 
     fn current(&self, Standing(name, role): Standing) -> Option<Bearer> {
-        let bearer = Bearer::new(name, self.authority.secret_of(self.record(name)?.uid()))?;
-        (self.caller_in_view(&bearer)?.role == role).then_some(bearer)
+        let secrets = self.authority.possible_secrets_of(self.record(name)?.uid());
+        let mut bearers = secrets.filter_map(|secret| Bearer::new(name, secret));
+        bearers.find(|bearer| self.caller_in_view(bearer).is_some_and(|caller| caller.role == role))
     }
 
     fn successor(&self, Standing(name, role): Standing) -> Option<Object> {

@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::apply::APPLIED_FIELDS;
-use crate::api::{Allocation, GROUP, Key, Metadata, Object, Task};
+use crate::api::{GROUP, Key, Metadata, Name, Object, Role, Task, TokenSpec, VolumeTemplate};
+use crate::reconcile;
 use crate::server::error::{ApiError, Result};
 use crate::view::View;
 
@@ -36,6 +37,14 @@ type Fields = BTreeMap<String, Value>;
 pub fn check_write(view: &View, old: Option<&Object>, new: &Object) -> Result<()> {
     check_use(view, old.unwrap_or(new))?;
     check_use(view, new)?;
+    let known = old.map(plugins).unwrap_or_default();
+    if let Some(plugin) = plugins(new).into_iter().find(|it| !known.contains(it) && mixes_namespaces(view, it)) {
+        let what = format!(
+            "may not use plugin/{plugin} until its default subDir has ${{pv.metadata.name}}, or a folder \
+             ${{pvc.metadata.namespace}}, since namespaces could share a folder"
+        );
+        return Err(refusal(new, &what));
+    }
     // An admin may have set more, as when adopting a disk for the namespace. That stays, and keeps its meaning.
     let (before, after) = (old.map(settings).unwrap_or_default(), settings(new));
     let changed = before.keys().chain(after.keys()).find(|path| before.get(*path) != after.get(*path));
@@ -43,11 +52,50 @@ pub fn check_write(view: &View, old: Option<&Object>, new: &Object) -> Result<()
         (Some(Object::Volume(old)), Object::Volume(volume)) => {
             old.spec.plugin != volume.spec.plugin && !unlisted_in_spec(new).is_empty()
         }
+        // A move to another plugin drops the volume's settings.
+        (_, Object::Transfer(transfer)) if transfer.is_move() => {
+            let volume = view.volumes.get(&transfer.key().sibling(&transfer.spec.volume));
+            volume.is_some_and(|volume| {
+                transfer.spec.to.plugin.as_ref().is_some_and(|plugin| *plugin != volume.spec.plugin)
+                    && !unlisted_in_spec(&Object::Volume(volume.clone())).is_empty()
+            })
+        }
         _ => false,
     };
     let changed =
         changed.map(String::as_str).or(is_repointed.then_some("spec.plugin on a volume with an admin's settings"));
     changed.map_or(Ok(()), |path| Err(refusal(new, &format!("may not set or change {path}"))))
+}
+
+/// The plugins that the record asks for disks.
+fn plugins(object: &Object) -> Vec<&Name> {
+    match object {
+        Object::Volume(volume) => vec![&volume.spec.plugin],
+        Object::Job(job) => job.spec.volume_templates.iter().map(|template| &template.spec.plugin).collect(),
+        Object::Transfer(transfer) => transfer.spec.to.plugin.iter().collect(),
+        _ => Vec::new(),
+    }
+}
+
+fn mixes_namespaces(view: &View, plugin: &Name) -> bool {
+    let plugin = view.plugins.get(&Key::global(plugin.clone()));
+    plugin.is_some_and(|plugin| reconcile::mixes_namespaces(&plugin.spec.volume_defaults.parameters))
+}
+
+/// Warns an admin who keeps a Secret of the cluster where an editor's task may have it already, or wait for it.
+pub fn exposure(view: &View, object: &Object) -> Option<String> {
+    let secret = match object {
+        Object::Repository(repository) => Some(repository.secret()),
+        Object::FencePolicy(policy) => policy.spec.power.as_ref()?.secret(),
+        _ => None,
+    }?;
+    let is_editor = |spec: &TokenSpec| spec.role == Role::Editor && spec.namespace.as_ref() == Some(&secret.namespace);
+    let editor = view.tokens.iter().find(|token| is_editor(&token.spec))?;
+    Some(format!(
+        "{}: the tasks of {} may get the Secret {secret}; keep it in a namespace without editors",
+        object.reference(),
+        editor.reference()
+    ))
 }
 
 /// Succeeds if an editor may touch the record at all.
@@ -62,7 +110,7 @@ pub fn check_use(view: &View, object: &Object) -> Result<()> {
         return Err(refusal(object, &format!("runs only containers, and the task {} has no `image`", process.name)));
     }
     if let Some(path) = unlisted.keys().next() {
-        return Err(refusal(object, &format!("may not use {path}")));
+        return Err(refusal(object, &format!("may not write or use what has this {path}")));
     }
     let own = matches!(object, Object::Secret(_)).then(|| key.clone());
     let mut secrets = tasks.iter().flat_map(Task::secrets).map(|name| key.resolve(name)).chain(own);
@@ -81,8 +129,11 @@ fn refusal(object: &Object, what: &str) -> ApiError {
 
 /// Whether a driver, a fence agent, restic or a task on the host is given the Secret. Its keys can steer those.
 fn is_used_outside(view: &View, secret: &Key) -> bool {
-    let is_confined = |it: &Allocation| {
-        it.spec.tasks.iter().all(|task| task.image.is_some()) && unlisted_in_tasks(&it.spec.tasks).is_empty()
+    let is_wanted_outside = |owner: Key, tasks: &[Task], templates: &[VolumeTemplate]| {
+        let is_it = |name: &Name| owner.resolve(name) == *secret;
+        let is_confined = || tasks.iter().all(|task| task.image.is_some()) && unlisted_in_tasks(tasks).is_empty();
+        templates.iter().flat_map(|it| [&it.spec.secret, &it.spec.node_secret]).flatten().any(is_it)
+            || (tasks.iter().flat_map(Task::secrets).any(is_it) && !is_confined())
     };
     let is_a_default = view.plugins.iter().any(|plugin| {
         let volumes = &plugin.spec.volume_defaults;
@@ -91,7 +142,9 @@ fn is_used_outside(view: &View, secret: &Key) -> bool {
         names.any(|name| secret.resolve(name) == *secret)
     });
     is_a_default
-        || !view.allocations_using_secret(secret).iter().all(|it| is_confined(it))
+        || view.jobs.iter().any(|it| is_wanted_outside(it.key(), &it.spec.tasks, &it.spec.volume_templates))
+        || view.job_versions.iter().any(|it| is_wanted_outside(it.key(), &it.spec.tasks, &it.spec.volume_templates))
+        || view.allocations_using_secret(secret).iter().any(|it| is_wanted_outside(it.key(), &it.spec.tasks, &[]))
         || !view.volumes_using_secret(secret).is_empty()
         || !view.volumes_using_node_secret(secret).is_empty()
         || !view.snapshots_using_secret(secret).is_empty()

@@ -153,6 +153,7 @@ pub async fn edit(
         }
         let warnings = neighbours::check(&cluster.view(), old, &admitted.object);
         admitted.warnings.extend(warnings.map_err(|faults| ApiError::invalid(target, faults))?);
+        admitted.warnings.extend(editors::exposure(&cluster.view(), &admitted.object));
         admitted.warnings.extend(cluster.store().warning().map(String::from));
         Ok(admitted)
     })

@@ -104,6 +104,12 @@ async fn what_an_admin_has_put_in_the_namespace_cannot_be_turned_against_the_hos
     admin.create("volumes", "v", json!({"plugin": "p", "externalId": "given", "capacity": "1Gi"})).await.ok();
     editor.merge("volumes/v", json!({"spec": {"capacity": "2Gi"}})).await.ok();
     editor.merge("volumes/v", json!({"spec": {"plugin": "q"}})).await.refused(403, "spec.plugin");
+    editor.create("transfers", "t", json!({"volume": "v", "to": {"plugin": "q"}})).await.refused(403, "spec.plugin");
+
+    let mut later = container(json!({"privileged": true, "envFrom": [{"secret": "settings"}]}));
+    later["count"] = json!(0);
+    admin.create("jobs", "later", later).await.ok();
+    editor.create("secrets", "settings", json!({"data": {"BASH_ENV": "x"}})).await.refused(403, "secret/settings");
 
     admin.create("secrets", "keys", json!({"data": {"RESTIC_PASSWORD": "x"}})).await.ok();
     admin.plant([sample(Kind::Repository, "offsite")]).await;
@@ -128,5 +134,19 @@ async fn a_list_of_all_namespaces_has_only_the_tokens_own() {
             api.get(path).await.refused(403, "only for the namespace default");
         }
         api.get("nodes").await.ok();
+    }
+}
+
+#[tokio::test]
+async fn the_name_of_a_volume_cannot_choose_the_folder_of_another_namespace() {
+    let admin = Api::new().await;
+    for (name, folder, code) in [
+        ("a", "${pvc.metadata.name}", 403),
+        ("b", "${pvc.metadata.namespace}-${pvc.metadata.name}", 403),
+        ("c", "${pvc.metadata.namespace}/${pvc.metadata.name}", 201),
+        ("d", "berth-${pv.metadata.name}", 201),
+    ] {
+        admin.create("plugins", name, json!({"volumeDefaults": {"parameters": {"subDir": folder}}})).await.ok();
+        assert_eq!(admin.editor().create("volumes", name, json!({"plugin": name})).await.code, code, "{folder}");
     }
 }

@@ -14,6 +14,7 @@ mod runs;
 mod start;
 mod usage;
 
+use bollard::models::NetworkSettings;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
@@ -188,13 +189,11 @@ impl ContainerDriver {
     /// port even if the task is not listening.
     pub async fn check_address(&self, folder: &TaskFolder, port: u16) -> Result<SocketAddr> {
         let (record, run) = self.running(folder).await?;
-        let network = run.details.network_settings.unwrap_or_default();
-        let own = network.networks.iter().flatten().find_map(|(_, end)| end.ip_address.as_ref()?.parse().ok());
-        let published =
-            || network.ports.as_ref()?.get(&format!("{port}/tcp"))?.as_ref()?.first()?.host_port.as_ref()?.parse().ok();
-        Ok(match own {
-            Some(own) => SocketAddr::new(own, port),
-            None => SocketAddr::new(record.address, published().unwrap_or(port)),
+        if run.details.host_config.is_some_and(|config| config.network_mode.as_deref() == Some("host")) {
+            return Ok(SocketAddr::new(record.address, port));
+        }
+        address_of(run.details.network_settings.unwrap_or_default(), record.address, port).ok_or_else(|| {
+            Error::Failed(format!("the container has no address of its own; add {port} to the task's `ports`"))
         })
     }
 
@@ -204,6 +203,18 @@ impl ContainerDriver {
         let ranges = bridge.and_then(|bridge| bridge.ipam?.config).unwrap_or_default();
         Ok(ranges.iter().find_map(gateway_of).map(IpAddr::from))
     }
+}
+
+/// Where a container's port is reached. Any other port of the node belongs to someone else.
+fn address_of(network: NetworkSettings, node: IpAddr, port: u16) -> Option<SocketAddr> {
+    let networks = network.networks.unwrap_or_default();
+    let own = networks.values().find_map(|end| end.ip_address.as_ref()?.parse().ok());
+    let published = || {
+        let binding = network.ports.as_ref()?.get(&format!("{port}/tcp"))?.as_ref()?.first()?;
+        let bound = binding.host_ip.as_ref().and_then(|ip| ip.parse::<IpAddr>().ok()).filter(|ip| !ip.is_unspecified());
+        Some(SocketAddr::new(bound.unwrap_or(node), binding.host_port.as_ref()?.parse().ok()?))
+    };
+    own.map(|own| SocketAddr::new(own, port)).or_else(published)
 }
 
 /// Docker leaves the gateway out until its first restart, and uses the subnet's first address.
@@ -262,4 +273,16 @@ async fn remove_containers(docker: &Docker, record: &Record, unwanted: impl Fn(u
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_an_address_of_its_own_only_a_published_port_is_reached() {
+        let network = serde_json::json!({"Ports": {"80/tcp": [{"HostIp": "127.0.0.1", "HostPort": "8080"}]}});
+        let reach = |port| address_of(serde_json::from_value(network.clone()).unwrap(), [10, 0, 0, 1].into(), port);
+        assert_eq!((reach(80), reach(22)), (Some(([127, 0, 0, 1], 8080).into()), None));
+    }
 }
