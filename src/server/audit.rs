@@ -30,8 +30,8 @@ const REFUSALS: &str = "audit/refusals/";
 const STRANGERS: &str = "audit/strangers/";
 /// A command must still be possible while the store is failing. Its entry is then only in the controller's log.
 const STORE_TIMEOUT: Duration = Duration::from_secs(2);
-/// Old entries are removed whenever a controller has added this many.
-const PRUNE_AFTER: usize = 5000;
+/// Old entries are removed whenever a controller has added this many. Finding them means reading the whole trail.
+const PRUNE_AFTER: usize = 25_000;
 const TEXT_BYTES: usize = 300;
 
 #[derive(Clone, Copy, Debug)]

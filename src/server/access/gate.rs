@@ -103,13 +103,8 @@ impl Gate {
         let request = request.map(|body| self.until_revoked(Body::new(body), bearer));
         let is_read = request.method() == http::Method::GET;
         let call = self.api.clone().oneshot(request);
-        let Ok(response) = match is_read {
-            true => call.await,
-            // A caller who hangs up must not stop a change between its commit and its entry in the trail.
-            false => tokio::spawn(call)
-                .await
-                .unwrap_or_else(|error| Ok(ApiError::unavailable(error.to_string()).into_response())),
-        };
+        // A caller who hangs up must not stop a change between its commit and its entry in the trail.
+        let Ok(response) = if is_read { call.await } else { to_the_end(call).await };
         response.map(|body| self.until_revoked(body, bearer))
     }
 
@@ -128,6 +123,26 @@ impl Gate {
         }
         Body::new(Revocable { body, revoked: Some(self.tokens.clone().revoked(bearer.clone()).boxed()) })
     }
+}
+
+/// Runs the work in place, which is cheaper than a task. If this is dropped, a task finishes the work.
+async fn to_the_end<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
+    struct Unfinished<T: Send + 'static>(Option<BoxFuture<'static, T>>);
+    impl<T: Send + 'static> Drop for Unfinished<T> {
+        fn drop(&mut self) {
+            if let (Some(work), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
+                runtime.spawn(work);
+            }
+        }
+    }
+    let mut unfinished = Unfinished(Some(work.boxed()));
+    std::future::poll_fn(move |context| {
+        let Some(mut work) = unfinished.0.take() else { return Poll::Pending };
+        let polled = work.poll_unpin(context);
+        unfinished.0 = polled.is_pending().then_some(work);
+        polled
+    })
+    .await
 }
 
 fn refuse_stranger(headers: &HeaderMap) -> Response {
@@ -170,5 +185,20 @@ impl hyper::body::Body for Revocable {
 
     fn is_end_stream(&self) -> bool {
         self.body.is_end_stream()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::channel::oneshot;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn work_goes_on_when_its_caller_hangs_up() {
+        let ((commit, committed), (note, noted)) = (oneshot::channel::<()>(), oneshot::channel());
+        assert!(to_the_end(async { note.send(committed.await) }).now_or_never().is_none());
+        commit.send(()).unwrap();
+        assert_eq!(noted.await, Ok(Ok(())));
     }
 }

@@ -3,40 +3,55 @@
 //! **Guarantee.** An editor's tasks are containers without privileges, and its records name nothing outside their
 //! namespace. The lists say what is allowed, so a new field is refused until it has been added to one.
 
-use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
+use super::allowed::{Allowed, Fields};
 use super::apply::APPLIED_FIELDS;
 use crate::api::{GROUP, Key, Metadata, Name, Object, Role, Task, TokenSpec, VolumeTemplate};
 use crate::reconcile;
 use crate::server::error::{ApiError, Result};
 use crate::view::View;
 
-/// Each word allows a field with all that is below it, or only the value after `=`. Lists count as their items.
-const TASK: &str = "name init image pullPolicy pullSecret command args env secretEnv user resources.cpu resources.memory \
+static TASK: LazyLock<Allowed> = LazyLock::new(|| {
+    Allowed::of(
+        "name init image pullPolicy pullSecret command args env secretEnv user resources.cpu resources.memory \
     stopTimeout stopSignal ports.name ports.port ports.hostPort ports.protocol readiness liveness quiesce \
     files.path files.text files.secret files.key files.mode \
     mounts.volume mounts.template mounts.path mounts.subPath mounts.readOnly network=Bridge tmpfs shmSize \
-    envFrom.secret envFrom.prefix workingDir preStop dropCapabilities readOnlyRoot ports.hostIP=127.0.0.1";
-const JOB: &str = "type count nodeSelector spread.by spread.required schedule.cron schedule.timeZone retries \
+    envFrom.secret envFrom.prefix workingDir preStop dropCapabilities readOnlyRoot ports.hostIP=127.0.0.1",
+    )
+});
+static JOB: LazyLock<Allowed> = LazyLock::new(|| {
+    Allowed::of(
+        "type count nodeSelector spread.by spread.required schedule.cron schedule.timeZone retries \
     deadline update.maxUnavailable update.minReady startOffline restartedAt runRequestedAt \
-    volumeTemplates.name volumeTemplates.ephemeral";
+    volumeTemplates.name volumeTemplates.ephemeral",
+    )
+    .with("tasks", &TASK)
+    .with("volumeTemplates.spec", &VOLUME)
+});
 /// `fsType` and `mountFlags` reach the host's `mount`, and with a raw device a task could write any file system for it.
-const VOLUME: &str = "plugin capacity accessMode mode=Filesystem reclaim createOn topology owner \
+static VOLUME: LazyLock<Allowed> = LazyLock::new(|| {
+    Allowed::of(
+        "plugin capacity accessMode mode=Filesystem reclaim createOn topology owner \
     source.snapshot source.volume source.backup snapshots.cron snapshots.timeZone snapshots.keep \
-    backups.repository backups.cron backups.timeZone backups.keep backups.verify backups.method";
-const SNAPSHOT: &str = "volume reclaim";
-const BACKUP: &str = "volume repository reclaim method";
-const TRANSFER: &str = "volume from.backup from.snapshot to.node to.plugin to.capacity";
-const SECRET: &str = "data";
-
-/// Fields by their paths, with their values.
-type Fields = BTreeMap<String, Value>;
+    backups.repository backups.cron backups.timeZone backups.keep backups.verify backups.method",
+    )
+});
+static SNAPSHOT: LazyLock<Allowed> = LazyLock::new(|| Allowed::of("volume reclaim"));
+static BACKUP: LazyLock<Allowed> = LazyLock::new(|| Allowed::of("volume repository reclaim method"));
+static TRANSFER: LazyLock<Allowed> =
+    LazyLock::new(|| Allowed::of("volume from.backup from.snapshot to.node to.plugin to.capacity"));
+static SECRET: LazyLock<Allowed> = LazyLock::new(|| Allowed::of("data"));
 
 pub fn check_write(view: &View, old: Option<&Object>, new: &Object) -> Result<()> {
-    check_use(view, old.unwrap_or(new))?;
     check_use(view, new)?;
+    let is_spec_new = !old.is_some_and(|old| old.has_spec_of(new));
+    if let Some(old) = old.filter(|_| is_spec_new) {
+        check_use(view, old)?;
+    }
     let known = old.map(plugins).unwrap_or_default();
     if let Some(plugin) = plugins(new).into_iter().find(|it| !known.contains(it) && mixes_namespaces(view, it)) {
         let what = format!(
@@ -46,6 +61,11 @@ pub fn check_write(view: &View, old: Option<&Object>, new: &Object) -> Result<()
         return Err(refusal(new, &what));
     }
     // An admin may have set more, as when adopting a disk for the namespace. That stays, and keeps its meaning.
+    let settings = |object: &Object| match object {
+        // `check_use` has found nothing unlisted in a Job.
+        Object::Job(_) => marks(object),
+        _ => unlisted_in_spec(object).into_iter().chain(marks(object)).collect(),
+    };
     let (before, after) = (old.map(settings).unwrap_or_default(), settings(new));
     let changed = before.keys().chain(after.keys()).find(|path| before.get(*path) != after.get(*path));
     let is_repointed = match (old, new) {
@@ -152,9 +172,9 @@ fn is_used_outside(view: &View, secret: &Key) -> bool {
         || !view.fence_policies_using_secret(secret).is_empty()
 }
 
-/// What only an admin or Berth may set.
-fn settings(object: &Object) -> Fields {
-    let mut fields = unlisted_in_spec(object);
+/// The metadata that only an admin or Berth may set.
+fn marks(object: &Object) -> Fields {
+    let mut fields = Fields::new();
     let Metadata { labels, annotations, owner_references, .. } = object.metadata();
     let is_berths =
         |name: &str| name.strip_prefix(GROUP).is_some_and(|rest| rest.starts_with('/')) && name != APPLIED_FIELDS;
@@ -167,47 +187,18 @@ fn settings(object: &Object) -> Fields {
 }
 
 fn unlisted_in_spec(object: &Object) -> Fields {
-    let below = |prefix: &'static str, list: &'static str| list.split(' ').map(move |word| format!("{prefix}{word}"));
-    let (spec, allowed): (_, Vec<_>) = match object {
-        Object::Job(job) => (
-            json!(job.spec),
-            below("", JOB).chain(below("tasks.", TASK)).chain(below("volumeTemplates.spec.", VOLUME)).collect(),
-        ),
-        Object::Volume(volume) => (json!(volume.spec), below("", VOLUME).collect()),
-        Object::Snapshot(snapshot) => (json!(snapshot.spec), below("", SNAPSHOT).collect()),
-        Object::Backup(backup) => (json!(backup.spec), below("", BACKUP).collect()),
-        Object::Transfer(transfer) => (json!(transfer.spec), below("", TRANSFER).collect()),
-        Object::Secret(secret) => (json!(secret.spec), below("", SECRET).collect()),
-        other => (json!(other)["spec"].take(), Vec::new()),
+    let (spec, allowed) = match object {
+        Object::Job(job) => (json!(job.spec), &*JOB),
+        Object::Volume(volume) => (json!(volume.spec), &*VOLUME),
+        Object::Snapshot(snapshot) => (json!(snapshot.spec), &*SNAPSHOT),
+        Object::Backup(backup) => (json!(backup.spec), &*BACKUP),
+        Object::Transfer(transfer) => (json!(transfer.spec), &*TRANSFER),
+        Object::Secret(secret) => (json!(secret.spec), &*SECRET),
+        other => (json!(other)["spec"].take(), &Allowed::default()),
     };
-    unlisted(&spec, "spec", &allowed.iter().map(String::as_str).collect::<Vec<_>>())
+    allowed.unlisted(&spec, "spec")
 }
 
 fn unlisted_in_tasks(tasks: &[Task]) -> Fields {
-    unlisted(&json!(tasks), "spec.tasks", &TASK.split(' ').collect::<Vec<_>>())
-}
-
-/// The fields below `value`, which is at `path`, that no word allows.
-fn unlisted(value: &Value, path: &str, allowed: &[&str]) -> Fields {
-    match value {
-        Value::Array(items) => items
-            .iter()
-            .enumerate()
-            .flat_map(|(index, item)| unlisted(item, &format!("{path}[{index}]"), allowed))
-            .collect(),
-        Value::Object(fields) => {
-            let in_field = |(name, value): (&String, &Value)| {
-                let rests: Vec<_> = allowed.iter().filter_map(|word| word.strip_prefix(name)).collect();
-                let inner: Vec<_> = rests.iter().filter_map(|rest| rest.strip_prefix('.')).collect();
-                let allows = |rest: &&str| rest.is_empty() || rest.strip_prefix('=').is_some_and(|only| value == only);
-                match () {
-                    () if rests.iter().any(allows) => Fields::new(),
-                    () if inner.is_empty() => [(format!("{path}.{name}"), value.clone())].into(),
-                    () => unlisted(value, &format!("{path}.{name}"), &inner),
-                }
-            };
-            fields.iter().flat_map(in_field).collect()
-        }
-        _ => [(path.into(), value.clone())].into(),
-    }
+    TASK.unlisted(&json!(tasks), "spec.tasks")
 }

@@ -2,6 +2,7 @@
 //!
 //! It knows nothing of HTTP, so the simulation runs the same code as the API.
 
+mod allowed;
 mod apply;
 pub(super) mod editors;
 mod fencing;
