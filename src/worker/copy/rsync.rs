@@ -74,6 +74,11 @@ impl Rsync<'_> {
     pub fn run(&self, pass: Pass) -> Round<()> {
         let mut command = Command::new(PROGRAM);
         command.args(KEEP).args(self.keeps_holes.then_some("--sparse"));
+        if matches!(pass, Pass::ByContent | Pass::Listed(_)) {
+            // Otherwise a folder or link whose time is right to the second keeps its wrong fraction. The passes that
+            // judge by time go without this, since a disk with coarser times would never match.
+            command.arg("--modify-window=-1");
+        }
         match pass {
             Pass::BySizeAndTime => command.args(["--delete", "--info=progress2"]),
             Pass::ByContent => command.args(["--delete", "--checksum"]),
