@@ -118,7 +118,7 @@ pub(super) fn parse(file: &[u8], boot: &str) -> Result<Vec<Entry>, JournalError>
             let is_of_this_boot = entries.iter().any(|entry| matches!(entry, Entry::Node(node) if node.boot == boot));
             return if was_on_disk || was_written_whole && is_of_this_boot { Err(damaged) } else { Ok(entries) };
         };
-        entries.extend(serde_json::from_slice::<Vec<Entry>>(json).map_err(|_| damaged)?);
+        entries.extend(crate::link::encoding::decode::<Vec<Entry>>(json).map_err(|_| damaged)?);
     }
     Ok(entries)
 }

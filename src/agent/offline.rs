@@ -103,7 +103,7 @@ fn parse(bytes: &[u8]) -> Result<OfflineKit, String> {
     if bytes.is_empty() {
         return Ok(OfflineKit::default());
     }
-    match serde_json::from_slice(bytes) {
+    match crate::link::encoding::decode(bytes) {
         Ok(Stored { format: FORMAT, kit }) => Ok(kit),
         _ => Err("it is damaged, or of a newer release; the next leader's orders replace it".into()),
     }

@@ -9,5 +9,8 @@ mod token;
 pub use private_file::{PrivateFile, write_private};
 pub use random::random;
 pub use read_ahead::ReadAhead;
-pub use tls::{Connector, DialError, FRAME_BYTES, SERVER_NAME, crypto_provider, http2_client, tune_socket};
+pub use tls::{
+    Connection, Connector, DialError, FRAME_BYTES, HTTP2, PLAIN_LINK, SERVER_NAME, crypto_provider, http2_client,
+    tune_socket,
+};
 pub use token::{Bearer, Digest, JoinToken};

@@ -18,11 +18,17 @@ use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 
+use super::read_ahead::ReadAhead;
 use super::token::Digest;
 
 /// Every controller's certificate has this name, so a controller can be verified at any address that reaches it.
 pub const SERVER_NAME: &str = "controller.berth.internal";
+
+/// The names by which the TLS handshake chooses a protocol.
+pub const HTTP2: &[u8] = b"h2";
+pub const PLAIN_LINK: &[u8] = b"berth-link/1";
 
 /// The kernel repeats a lost SYN after a second, and then ever more slowly; a fresh attempt is quicker.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -90,7 +96,7 @@ impl Connector {
             .dangerous()
             .with_custom_certificate_verifier(verifier)
             .with_no_client_auth();
-        config.alpn_protocols = vec![b"h2".to_vec()];
+
         config.resumption = Resumption::disabled();
         Ok(Self(Arc::new(config).into()))
     }
@@ -100,17 +106,27 @@ impl Connector {
     where
         B: Body<Data = Bytes, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + Unpin + 'static,
     {
+        let connection = self.open(address).await?;
+        connection.into_http2().await.map_err(|error| DialError::Unreachable(format!("{address}: {error}")))
+    }
+
+    /// Makes the TLS handshake for HTTP/2.
+    pub async fn open(&self, address: &str) -> Result<Connection, DialError> {
+        self.open_offering(address, &[HTTP2]).await
+    }
+
+    /// As [`Self::open`], but the controller may choose a plain link.
+    pub async fn open_for_link(&self, address: &str) -> Result<Connection, DialError> {
+        self.open_offering(address, &[PLAIN_LINK, HTTP2]).await
+    }
+
+    async fn open_offering(&self, address: &str, protocols: &[&[u8]]) -> Result<Connection, DialError> {
         let connect = async {
             let socket = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
             tune_socket(&socket)?;
             let name = ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?;
-            let (sender, connection) = http2_client()
-                .keep_alive_interval(PING_AFTER)
-                .handshake(TokioIo::new(self.0.connect(name, super::ReadAhead::new(socket)).await?))
-                .await
-                .map_err(io::Error::other)?;
-            tokio::spawn(connection);
-            Ok(sender)
+            let protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
+            Ok(Connection(self.0.with_alpn(protocols).connect(name, ReadAhead::new(socket)).await?.into()))
         };
         connect.await.map_err(|error: io::Error| match error.get_ref().and_then(|inner| inner.downcast_ref()) {
             Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
@@ -121,6 +137,29 @@ impl Connector {
             }
             _ => DialError::Unreachable(format!("{address}: {error}")),
         })
+    }
+}
+
+/// TLS to a controller, with nothing said yet.
+pub struct Connection(Box<TlsStream<ReadAhead>>);
+
+impl Connection {
+    pub fn is_plain_link(&self) -> bool {
+        self.0.get_ref().1.alpn_protocol() == Some(PLAIN_LINK)
+    }
+
+    pub fn into_stream(self) -> Box<TlsStream<ReadAhead>> {
+        self.0
+    }
+
+    pub async fn into_http2<B>(self) -> hyper::Result<SendRequest<B>>
+    where
+        B: Body<Data = Bytes, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + Unpin + 'static,
+    {
+        let (sender, connection) =
+            http2_client().keep_alive_interval(PING_AFTER).handshake(TokioIo::new(self.0)).await?;
+        tokio::spawn(connection);
+        Ok(sender)
     }
 }
 

@@ -6,23 +6,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures::{StreamExt, stream};
-use http::header::{AUTHORIZATION, CONTENT_TYPE, TE};
-use http::{Request, Response, Uri};
-use hyper::body::Incoming;
+use http::Uri;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{OnceCell, mpsc};
 use tokio::time::{Instant, sleep, timeout};
-use tokio_stream::wrappers::ReceiverStream;
-use tonic::Status;
 
-use super::round::{Answer, find_leader};
-use super::wire::{GRPC, LEADER_HEADER, TICKET_HEADER, enclose};
-use super::{Dialer, Frame, Link, OPEN_PATH, Outgoing, Pass, Reader, TUNNEL_PATH, Tunnel, WireError, encoding, hub};
-use crate::api::{AllocationId, Down, Hello, Key, Sensitive, Uid, Up};
+use super::opening::{self, Listener, Opening};
+use super::round::find_leader;
+use super::wire::TICKET_HEADER;
+use super::{Dialer, Frame, Link, Pass, Reader, TUNNEL_PATH, Tunnel, WireError, encoding, hub};
+use crate::api::{AllocationId, Down, Hello, Key, Sensitive, Uid};
 use crate::credentials::DialError::{self, Misconfigured, Unreachable};
-use crate::credentials::{Connector, Digest, JoinToken, SERVER_NAME, write_private};
+use crate::credentials::{Connector, Digest, JoinToken, write_private};
 
 const NOTE_FILE: &str = "cluster.json";
 const NOTE_FORMAT: u32 = 1;
@@ -143,40 +139,46 @@ impl Dialer for TlsDialer {
         // A node stays with its cluster whatever the token says, because another cluster would
         // order all its tasks stopped.
         let (pins, token, learnt) = match known {
-            Some((pins, controllers)) => (pins, self.join_token(Duration::ZERO).await.ok(), controllers),
+            Some((pins, controllers)) => (pins, OnceCell::new(), controllers),
             None => self
                 .join_token(Duration::from_secs(1))
                 .await
-                .map(|token| (Pins { signing: token.pin, other: None }, Some(token), Vec::new()))?,
+                .map(|token| (Pins { signing: token.pin, other: None }, Some(token).into(), Vec::new()))?,
         };
         let latest = self.leader.lock().as_ref().map(|leader| leader.address.clone());
         let addresses = latest.into_iter().chain(self.servers.iter().cloned()).chain(learnt).collect();
-        let foreign = token.as_ref().is_some_and(|token| !pins.all().contains(&token.pin));
-        let bearer = token.filter(|_| !foreign).map(|token| format!("Bearer {}", token.bearer.expose()));
+        // Most rounds during an outage reach nobody, so the file is read only once a controller has answered.
+        let token = || token.get_or_init(|| async { self.join_token(Duration::ZERO).await.ok() });
+        let is_ours = |token: &JoinToken| pins.all().contains(&token.pin);
+        let bearer = || async {
+            token().await.as_ref().filter(|token| is_ours(token)).map(|token| Sensitive::new(token.bearer.expose()))
+        };
         let connector = Connector::for_any_of(pins.all())?;
 
-        let found = find_leader(addresses, |address| open_call(&connector, address, bearer.as_deref())).await;
-        let (address, OpenCall { greeting, up, mut reader, pins: announced }) = found.map_err(|error| match error {
-            Misconfigured(why) if foreign => Misconfigured(format!(
-                "{why}; the token is not of the cluster that this node joined. To move the node, which stops its \
+        let found = find_leader(addresses, |address| opening::open(&connector, address, bearer())).await;
+        let foreign = matches!(found, Err(Misconfigured(_))) && token().await.as_ref().is_some_and(|it| !is_ours(it));
+        let (address, Opening { greeting, up, mut listener, pins: announced }) =
+            found.map_err(|error| match error {
+                Misconfigured(why) if foreign => Misconfigured(format!(
+                    "{why}; the token is not of the cluster that this node joined. To move the node, which stops its \
                  tasks, delete {} and restart the agent",
-                self.memory.path.display()
-            )),
-            error => error,
-        })?;
+                    self.memory.path.display()
+                )),
+                error => error,
+            })?;
 
         let node_key = hello.key.clone();
         let _ = greeting.send(hello);
-        let answer = match timeout(ANSWER_TIMEOUT, reader.greeting::<Down>(MAX_DOWN_BYTES)).await {
+        let answer = match timeout(ANSWER_TIMEOUT, listener.reader.greeting::<Down>(MAX_DOWN_BYTES)).await {
             Ok(Ok(Some(answer))) => answer,
             Ok(Err(error @ WireError::Protocol(_))) => return Err(Misconfigured(format!("{address}: {error}"))),
             Ok(Err(error)) => return Err(Unreachable(format!("{address}: {error}"))),
             Ok(Ok(None)) | Err(_) => return Err(Unreachable(format!("{address} did not answer the hello"))),
         };
-        let pins = announced.unwrap_or(pins);
+        let pins = announced.as_deref().and_then(Pins::parse).unwrap_or(pins);
         *self.leader.lock() = Some(Leader { address, connector, pins, node_key });
         let (sender, down) = mpsc::channel(QUEUE);
-        tokio::spawn(receive(answer, reader, sender, self.memory.clone(), pins));
+        tokio::spawn(receive(answer, listener, sender, self.memory.clone(), pins));
         Ok(Link { up, down })
     }
 
@@ -185,11 +187,14 @@ impl Dialer for TlsDialer {
             self.leader.lock().clone().ok_or_else(|| Unreachable("there is no link".into()))?;
         let (ours, Tunnel { outgoing, incoming }) = Tunnel::pair();
         let ticket = hub::ticket(id, &node_key).to_string();
-        // A tunnel gets its own connection. On the link's, a few stalled readers would use up the
-        // HTTP/2 window that orders need.
-        let call = call(&connector, &address, TUNNEL_PATH, Some((TICKET_HEADER, &ticket)), Frame::body_from(incoming));
+        // A tunnel gets its own connection, so that a stalled reader cannot hold up orders.
+        let call = async {
+            let connection = connector.open(&address).await?;
+            opening::call(connection, &address, TUNNEL_PATH, Some((TICKET_HEADER, &ticket)), Frame::body_from(incoming))
+                .await
+        };
         let late = |_| Unreachable(format!("{address} does not answer"));
-        let mut reader = accepted(&address, timeout(ANSWER_TIMEOUT, call).await.map_err(late)??)?;
+        let mut reader = Reader::new(opening::accepted(&address, timeout(ANSWER_TIMEOUT, call).await.map_err(late)??)?);
         tokio::spawn(async move {
             // Reading to the end keeps the connection open until the last frames sent have arrived.
             while let Ok(Some(frame)) = reader.frame().await {
@@ -208,59 +213,7 @@ impl Dialer for TlsDialer {
     }
 }
 
-/// A call that a leader has taken, and that waits for the hello.
-struct OpenCall {
-    greeting: oneshot::Sender<Hello>,
-    up: mpsc::Sender<Up>,
-    reader: Reader<Incoming>,
-    /// Absent from the answer of release 1.
-    pins: Option<Pins>,
-}
-
-/// Opens the call without sending the hello yet. Two addresses may reach the same leader, and a second hello would end
-/// the link that the first had opened.
-async fn open_call(
-    connector: &Connector,
-    address: String,
-    bearer: Option<&str>,
-) -> Result<Answer<OpenCall>, DialError> {
-    let (greeting, hello) = oneshot::channel::<Hello>();
-    let (up, reports) = mpsc::channel(QUEUE);
-    let hello = stream::once(hello).flat_map(|hello| stream::iter(hello.ok().as_ref().map(enclose)));
-    let body = Outgoing::new(hello.chain(ReceiverStream::new(reports).map(|report: Up| enclose(&report))));
-    let authorization = AUTHORIZATION;
-    let header = bearer.map(|bearer| (authorization.as_str(), bearer));
-    let response = call(connector, &address, OPEN_PATH, header, body).await?;
-    if let Some(leader) = response.headers().get(LEADER_HEADER).and_then(|leader| leader.to_str().ok()) {
-        return Ok(Answer::Follows(leader.to_owned()));
-    }
-    let pins = response.headers().get(super::PINS_HEADER).and_then(|header| Pins::parse(header.to_str().ok()?));
-    Ok(Answer::Leads(OpenCall { greeting, up, pins, reader: accepted(&address, response)? }))
-}
-
-async fn call(
-    connector: &Connector,
-    address: &str,
-    path: &str,
-    header: Option<(&str, &str)>,
-    body: Outgoing,
-) -> Result<Response<Incoming>, DialError> {
-    let request = Request::post(format!("https://{SERVER_NAME}{path}")).header(CONTENT_TYPE, GRPC);
-    let request = header.into_iter().fold(request, |request, (name, value)| request.header(name, value));
-    let request = request.header(TE, "trailers").body(body).map_err(|error| Misconfigured(error.to_string()))?;
-    let response = connector.connect(address).await?.send_request(request).await;
-    response.map_err(|error| Unreachable(format!("{address}: {error}")))
-}
-
-fn accepted(address: &str, response: Response<Incoming>) -> Result<Reader<Incoming>, DialError> {
-    match Status::from_header_map(response.headers()) {
-        Some(status) => Err(Unreachable(format!("{address}: {}", status.message()))),
-        None if response.status().is_success() => Ok(Reader::new(response.into_body())),
-        None => Err(Unreachable(format!("{address} answered {}", response.status()))),
-    }
-}
-
-async fn receive(first: Down, mut reader: Reader<Incoming>, down: mpsc::Sender<Down>, memory: Arc<Memory>, pins: Pins) {
+async fn receive(first: Down, mut listener: Listener, down: mpsc::Sender<Down>, memory: Arc<Memory>, pins: Pins) {
     let mut message = Some(first);
     let mut has_warned = false;
     loop {
@@ -276,7 +229,7 @@ async fn receive(first: Down, mut reader: Reader<Incoming>, down: mpsc::Sender<D
         let next = tokio::select! {
             biased;
             () = down.closed() => return,
-            next = reader.envelope(MAX_DOWN_BYTES) => next,
+            next = listener.reader.envelope(MAX_DOWN_BYTES) => next,
         };
         message = match next {
             Ok(Some(envelope)) => encoding::decode_down(&envelope.json),

@@ -3,8 +3,8 @@
 //! The other end may be of a later release. A part that cannot be read never ends the link, never affects the other
 //! parts of its message, and is never guessed at. serde's own errors may quote a secret, so none is passed on.
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::api::{AllocationReport, CallError, Code, Down, EventType, Key, Orders, UnreadableOrder, Up, VolumeReport};
@@ -14,9 +14,14 @@ pub fn encode(message: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(message).unwrap_or_default()
 }
 
+/// Records and orders are always parsed from a `str`. Each other source would compile a parser of its own for every type.
+pub fn decode<T: DeserializeOwned>(json: &[u8]) -> serde_json::Result<T> {
+    serde_json::from_str(str::from_utf8(json).map_err(serde::de::Error::custom)?)
+}
+
 /// Returns what the agent should act on, or `None` for a message that this release cannot read at all.
 pub fn decode_down(json: &[u8]) -> Option<Down> {
-    if let Ok(message) = serde_json::from_slice(json) {
+    if let Ok(message) = decode(json) {
         return Some(message);
     }
     let message: Value = serde_json::from_slice(json).ok()?;
@@ -28,7 +33,7 @@ pub fn decode_down(json: &[u8]) -> Option<Down> {
 
 /// Returns what the leader should act on, which is nothing for a message that this release cannot read at all.
 pub fn decode_up(json: &[u8]) -> Vec<Up> {
-    if let Ok(message) = serde_json::from_slice(json) {
+    if let Ok(message) = decode(json) {
         return vec![message];
     }
     let message: Value = serde_json::from_slice(json).unwrap_or_default();
@@ -39,7 +44,7 @@ pub fn decode_up(json: &[u8]) -> Vec<Up> {
 }
 
 fn read<T: DeserializeOwned>(value: &Value) -> Option<T> {
-    T::deserialize(value).ok()
+    serde_json::from_str(&value.to_string()).ok()
 }
 
 fn items(list: &Value) -> &[Value] {
@@ -58,7 +63,7 @@ fn sort_orders<Id: DeserializeOwned, Order: DeserializeOwned>(list: &Value) -> S
     let are_all_named = list.is_array() || list.is_null();
     let mut sorted = Sorted { readable: Vec::new(), unreadable: Vec::new(), are_all_named };
     for entry in items(list) {
-        if let Ok(order) = <(Id, Option<Order>)>::deserialize(entry) {
+        if let Some(order) = read(entry) {
             sorted.readable.push(order);
         } else if let Some(uid) = read(&entry[0]) {
             sorted.unreadable.push(UnreadableOrder { uid, key: read(&entry[1]["key"]).unwrap_or_default() });

@@ -1,18 +1,24 @@
 //! The controller's end of every link.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
+use bytes::Bytes;
+use futures::future::{join, maybe_done, pending};
+use futures::{FutureExt, Stream, StreamExt, stream};
 use http::{HeaderValue, Request, Response};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
+use super::plain::{self, Door, Knock, LinkReader, MAX_OPENING_BYTES, TurnedAway};
 use super::wire::{LEADER_HEADER, TICKET_HEADER, enclose};
 use super::{Arrival, Frame, Outgoing, Reader, Tunnel, WireError, encoding};
 use crate::api::{Down, Hello, Name, Sensitive, TunnelRequest, Uid, Up};
@@ -28,6 +34,8 @@ const SMALL_HELLO_BYTES: usize = 8 << 10;
 const LARGE_HELLOS: usize = 16;
 const MAX_UNWELCOMED: usize = 2048;
 const WELCOME_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the last messages of a link that has ended may take.
+const PARTING_TIMEOUT: Duration = Duration::from_secs(1);
 const TUNNEL_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a caller is kept waiting for an election that is under way.
 const ELECTION_TIMEOUT: Duration = Duration::from_secs(1);
@@ -47,6 +55,14 @@ struct Welcomed {
     key: Sensitive,
     /// The sender is weak, so that the link ends when the leader drops its own.
     down: mpsc::WeakSender<Down>,
+}
+
+/// What a link holds until the leader has welcomed it.
+struct Entrance {
+    arrival_sender: mpsc::Sender<Arrival>,
+    down: mpsc::Sender<Down>,
+    welcome: oneshot::Receiver<()>,
+    _unwelcomed: OwnedSemaphorePermit,
 }
 
 pub struct Hub {
@@ -141,33 +157,63 @@ impl Hub {
         invited: bool,
         on_welcome: impl FnOnce() + Send + 'static,
     ) -> Response<Outgoing> {
-        let leader = self.leader_elsewhere().await;
-        let Some(arrival_sender) = self.arrival_sender.borrow().clone().filter(|sender| !sender.is_closed()) else {
-            let mut response = Outgoing::refusal(Status::unavailable("no controller leads yet"));
-            if let Some(leader) = leader.and_then(|leader| HeaderValue::try_from(leader).ok()) {
-                response.headers_mut().insert(LEADER_HEADER, leader);
+        let away = match self.enter().await {
+            Ok((entrance, orders)) => {
+                let hub = self.clone();
+                tokio::spawn(
+                    async move { hub.listen(entrance, &mut plain::read_body(body), invited, on_welcome).await },
+                );
+                return Outgoing::new(orders).into_response();
             }
-            return response;
+            Err(away) => away,
         };
-        let Ok(unwelcomed) = self.unwelcomed.clone().try_acquire_owned() else {
-            return Outgoing::refusal(Status::resource_exhausted("too many nodes are joining at once"));
+        let TurnedAway::NotLeading(leader) = &away else {
+            return Outgoing::refusal(Status::resource_exhausted(away.reason()));
         };
+        let mut response = Outgoing::refusal(Status::unavailable(away.reason()));
+        if let Some(leader) = leader.as_ref().and_then(|leader| HeaderValue::try_from(leader).ok()) {
+            response.headers_mut().insert(LEADER_HEADER, leader);
+        }
+        response
+    }
 
+    /// As [`Self::serve_link`], without HTTP. It returns when the link has ended.
+    pub async fn serve_plain_link<Verdict: Future<Output = bool>>(
+        &self,
+        socket: impl AsyncRead + AsyncWrite + Send + 'static,
+        pins: String,
+        is_invited: impl FnOnce(Option<Sensitive>) -> Verdict,
+        on_welcome: impl FnOnce(),
+    ) {
+        let (input, output) = tokio::io::split(socket);
+        let mut reader = plain::read_socket(input);
+        let Ok(Some(Knock { bearer })) = reader.greeting(MAX_OPENING_BYTES).await else { return };
+        let (invited, entered) = Box::pin(async { (is_invited(bearer).await, self.enter().await) }).await;
+        let (door, entrance, orders) = match entered {
+            Ok((entrance, orders)) => (Door::Open { pins }, Some(entrance), Some(orders)),
+            Err(away) => (Door::Shut(away), None, None),
+        };
+        let messages = stream::iter([enclose(&door)]).chain(stream::iter(orders).flatten());
+        let mut sending = pin!(maybe_done(plain::send_all(output, messages)));
+        if let Some(entrance) = entrance {
+            tokio::select! {
+                biased;
+                () = self.listen(entrance, &mut reader, invited, on_welcome) => {}
+                never = sending.as_mut().then(|()| pending::<Infallible>()) => match never {},
+            }
+        }
+        // Closing with unread input would reset the connection, and the agent might not get to read a refusal.
+        let _ = timeout(PARTING_TIMEOUT, join(sending, reader.discard())).await;
+    }
+
+    /// Makes room for a link, if this controller leads. The stream has the messages for the agent.
+    async fn enter(&self) -> Result<(Entrance, impl Stream<Item = Bytes> + use<>), TurnedAway> {
+        let leader = self.leader_elsewhere().await;
+        let arrival_sender = self.arrival_sender.borrow().clone().filter(|sender| !sender.is_closed());
+        let arrival_sender = arrival_sender.ok_or(TurnedAway::NotLeading(leader))?;
+        let unwelcomed = self.unwelcomed.clone().try_acquire_owned().map_err(|_| TurnedAway::Crowded)?;
         let (down, orders) = mpsc::channel(DOWN_QUEUE);
         let (verdict, welcome) = oneshot::channel();
-        let hub = self.clone();
-        let mut reader = Reader::new(body);
-        tokio::spawn(async move {
-            // The future is boxed, so that the task does not reserve memory for a hello for as long as it lives.
-            let admission =
-                Box::pin(timeout(WELCOME_TIMEOUT, hub.admit(&mut reader, invited, arrival_sender, down, welcome)));
-            if let Ok(Some((node, link, up))) = admission.await {
-                drop(unwelcomed);
-                on_welcome();
-                hub.carry(node, link, reader, up).await;
-            }
-        });
-
         let mut verdict = Some(verdict);
         let orders = ReceiverStream::new(orders).map(move |order| {
             if let Some(verdict) = verdict.take().filter(|_| matches!(order, Down::Welcome { .. })) {
@@ -175,18 +221,27 @@ impl Hub {
             }
             enclose(&order)
         });
-        Outgoing::new(orders).into_response()
+        Ok((Entrance { arrival_sender, down, welcome, _unwelcomed: unwelcomed }, orders))
+    }
+
+    /// Passes the agent's messages to the leader, until either ends the link.
+    async fn listen(&self, entrance: Entrance, reader: &mut LinkReader, invited: bool, on_welcome: impl FnOnce()) {
+        // The future is boxed, so that the task does not reserve memory for a hello for as long as it lives.
+        let admitted = Box::pin(timeout(WELCOME_TIMEOUT, self.admit(entrance, reader, invited))).await;
+        if let Ok(Some((node, link, up))) = admitted {
+            on_welcome();
+            self.carry(node, link, reader, up).await;
+        }
     }
 
     /// Hands the hello to the leader, and returns the link if the leader's first message is a welcome.
     async fn admit(
         &self,
-        reader: &mut Reader<Incoming>,
+        entrance: Entrance,
+        reader: &mut LinkReader,
         invited: bool,
-        arrival_sender: mpsc::Sender<Arrival>,
-        down: mpsc::Sender<Down>,
-        welcome: oneshot::Receiver<()>,
     ) -> Option<(Name, Arc<Welcomed>, mpsc::Sender<Up>)> {
+        let Entrance { arrival_sender, down, welcome, _unwelcomed } = entrance;
         let large = reader.next_size().await.ok()?? > SMALL_HELLO_BYTES;
         let _turn = if large { Some(self.large_hellos.acquire().await.ok()?) } else { None };
         let hello: Hello = match reader.greeting(MAX_HELLO_BYTES).await {
@@ -204,7 +259,7 @@ impl Hub {
         Some((node, Arc::new(link), up))
     }
 
-    async fn carry(&self, node: Name, link: Arc<Welcomed>, mut reader: Reader<Incoming>, up: mpsc::Sender<Up>) {
+    async fn carry(&self, node: Name, link: Arc<Welcomed>, reader: &mut LinkReader, up: mpsc::Sender<Up>) {
         self.links.lock().insert(node.clone(), link.clone());
         self.send_controllers(&link);
         let pump = async {
@@ -228,6 +283,7 @@ impl Hub {
             }
         };
         tokio::select! {
+            biased;
             () = pump => {}
             () = up.closed() => {}
         }

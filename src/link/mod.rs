@@ -1,7 +1,7 @@
 //! Both ends of the link between an agent and the leader, and the tunnels that carry a task's streams.
 //!
-//! To its callers a link is a pair of channels, so a simulation needs no network. This folder touches `api`, HTTP/2 and
-//! the agent's note of where the controllers are. It stays away from the store and from every decision.
+//! To its callers a link is a pair of channels, so a simulation needs no network. This folder touches `api`, TLS, HTTP/2
+//! and the agent's note of where the controllers are. It stays away from the store and from every decision.
 
 pub mod desk;
 mod dialer;
@@ -10,6 +10,8 @@ pub mod encoding;
 mod golden;
 mod hub;
 mod line;
+mod opening;
+mod plain;
 mod round;
 mod tunnel;
 mod wire;

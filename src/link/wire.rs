@@ -121,7 +121,7 @@ impl<B: Body<Data = Bytes, Error: Display> + Unpin> Reader<B> {
     /// Reads a link's first message, which must be readable. The protocol number is used only to explain a failure.
     pub(super) async fn greeting<T: DeserializeOwned>(&mut self, limit: usize) -> Result<Option<T>, WireError> {
         let Some(envelope) = self.envelope(limit).await? else { return Ok(None) };
-        match serde_json::from_slice(&envelope.json) {
+        match encoding::decode(&envelope.json) {
             Ok(message) => Ok(Some(message)),
             Err(_) if envelope.protocol != PROTOCOL => Err(WireError::Protocol(envelope.protocol)),
             // serde's own message may quote a value, and some are secrets.
@@ -135,6 +135,11 @@ impl<B: Body<Data = Bytes, Error: Display> + Unpin> Reader<B> {
     pub(super) async fn envelope(&mut self, limit: usize) -> Result<Option<Envelope>, WireError> {
         let Some(bytes) = self.next(limit).await? else { return Ok(None) };
         Envelope::decode(bytes).map(Some).map_err(WireError::malformed)
+    }
+
+    /// Reads to the end, and keeps nothing.
+    pub(super) async fn discard(&mut self) {
+        while let Some(Ok(_)) = self.body.frame().await {}
     }
 
     /// How long the next message says that it is.

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::Authority;
 use crate::api::{Sensitive, Timestamp};
 use crate::cache::Clock;
-use crate::credentials::{SERVER_NAME, crypto_provider};
+use crate::credentials::{HTTP2, PLAIN_LINK, SERVER_NAME, crypto_provider};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const LIFETIME: Duration = DAY.saturating_mul(90);
@@ -33,7 +33,7 @@ pub fn tls_config(authority: Arc<Authority>, hosts: Vec<String>, clock: Clock) -
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_cert_resolver(Arc::new(Renewing::new(authority, hosts, clock)?));
-    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    config.alpn_protocols = vec![PLAIN_LINK.to_vec(), HTTP2.to_vec(), b"http/1.1".to_vec()];
     // Session resumption is off because no client would use it: each either keeps its connection or exits.
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;

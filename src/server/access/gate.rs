@@ -1,7 +1,6 @@
 //! Every request passes through here. It goes to the hub of agents' links or to the workers' desk, goes to the API
 //! with its [`Caller`], or is refused.
 
-use crate::api::Ref;
 use crate::server::audit::{Trail, Witness};
 use crate::server::routes::subject_of;
 use http::StatusCode;
@@ -18,11 +17,12 @@ use futures::future::BoxFuture;
 use http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, Request};
 use hyper::body::{Body as _, Frame, Incoming};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tower::ServiceExt;
 
 use super::visit::Visit;
 use super::{CONTROLLERS_PATH, Tokens};
-use crate::api::limits;
+use crate::api::{Ref, Sensitive, limits};
 use crate::credentials::Bearer;
 use crate::link::desk::DESK_PATH;
 use crate::link::{Hub, OPEN_PATH, TUNNEL_PATH};
@@ -48,7 +48,7 @@ impl Gate {
         let identified = self.identify(request.headers()).await;
         match (request.uri().path(), identified) {
             (OPEN_PATH, identified) => {
-                let invited = identified.is_some_and(|(_, caller)| is_allowed(&caller, Verb::Join, Target::Cluster));
+                let invited = may_join(identified);
                 let mut response =
                     self.hub.serve_link(request.into_body(), invited, move || visit.welcome_agent()).await;
                 let pins = HeaderValue::try_from(self.tokens.authority().spelled_pins()).ok();
@@ -83,6 +83,15 @@ impl Gate {
         }
     }
 
+    /// Serves a connection that carries one agent's link and no HTTP.
+    pub(super) async fn pass_link(&self, socket: impl AsyncRead + AsyncWrite + Send + 'static, visit: &Visit) {
+        let is_invited = |token: Option<Sensitive>| async move {
+            may_join(self.identify_token(token.unwrap_or_default().expose()).await)
+        };
+        let pins = self.tokens.authority().spelled_pins();
+        self.hub.serve_plain_link(socket, pins, is_invited, || visit.welcome_agent()).await;
+    }
+
     async fn call_api(
         &self,
         mut request: Request<Incoming>,
@@ -98,7 +107,9 @@ impl Gate {
         if let Err(refusal) = allowed.and_then(|()| visit.welcome_client(&caller)) {
             return refusal.into_response();
         }
-        request.extensions_mut().insert(Witness { trail: self.trail.clone(), token: caller.token.clone() });
+        if is_audited() {
+            request.extensions_mut().insert(Witness { trail: self.trail.clone(), token: caller.token.clone() });
+        }
         request.extensions_mut().insert(caller);
         let request = request.map(|body| self.until_revoked(Body::new(body), bearer));
         let is_read = request.method() == http::Method::GET;
@@ -109,8 +120,13 @@ impl Gate {
     }
 
     async fn identify(&self, headers: &HeaderMap) -> Option<(Bearer, Caller)> {
-        let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-        let bearer = Bearer::parse(token.trim()).filter(|_| scheme.eq_ignore_ascii_case("bearer"))?;
+        let header = headers.get(AUTHORIZATION)?.to_str().ok()?;
+        let (_, token) = header.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))?;
+        self.identify_token(token).await
+    }
+
+    async fn identify_token(&self, token: &str) -> Option<(Bearer, Caller)> {
+        let bearer = Bearer::parse(token.trim())?;
         let caller = self.tokens.caller(&bearer).await?;
         Some((bearer, caller))
     }
@@ -123,6 +139,19 @@ impl Gate {
         }
         Body::new(Revocable { body, revoked: Some(self.tokens.clone().revoked(bearer.clone()).boxed()) })
     }
+}
+
+/// Only the build for `hack/bench` can do without the trail, so that it can measure what the trail costs.
+fn is_audited() -> bool {
+    #[cfg(feature = "bench")]
+    if std::env::var_os("BERTH_BENCH_UNAUDITED").is_some() {
+        return false;
+    }
+    true
+}
+
+fn may_join(identified: Option<(Bearer, Caller)>) -> bool {
+    identified.is_some_and(|(_, caller)| is_allowed(&caller, Verb::Join, Target::Cluster))
 }
 
 /// Runs the work in place, which is cheaper than a task. If this is dropped, a task finishes the work.

@@ -1,6 +1,7 @@
 //! The TLS port, and the bounds on the connections that it takes.
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,13 +15,14 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::Gate;
 use super::visit::Visit;
 use crate::api::limits;
-use crate::credentials::{FRAME_BYTES, ReadAhead, tune_socket};
+use crate::credentials::{FRAME_BYTES, HTTP2, PLAIN_LINK, ReadAhead, tune_socket};
 use crate::server::reply::enforce_deadline;
 use crate::server::shares::Pool;
 
@@ -107,21 +109,46 @@ fn connection_limit() -> usize {
 impl Port {
     async fn converse(self: Arc<Self>, socket: TcpStream, anonymous_slot: OwnedSemaphorePermit) {
         let visit = Arc::new(Visit::new(anonymous_slot, self.clients.clone()));
+        // Each stage is boxed, so that the task keeps only the memory of the one that it is in.
+        let greeting = Box::pin(async {
+            tune_socket(&socket).ok()?;
+            let handshake = timeout(HANDSHAKE_TIMEOUT, self.tls.accept(ReadAhead::new(socket)));
+            Some(Box::new(self.shutdown.run_until_cancelled(handshake).await?.ok()?.ok()?))
+        });
+        let Some(stream) = greeting.await else { return };
+        match stream.get_ref().1.alpn_protocol() {
+            Some(PLAIN_LINK) => tokio::select! {
+                () = Box::pin(self.gate.pass_link(stream, &visit)) => {}
+                () = self.closing_time(&visit) => {}
+            },
+            Some(HTTP2) => Box::pin(self.serve_http(&self.http2, stream, &visit)).await,
+            _ => Box::pin(self.serve_http(&self.http1, stream, &visit)).await,
+        }
+    }
+
+    async fn serve_http(
+        self: &Arc<Self>,
+        http: &Builder<TokioExecutor>,
+        stream: Box<TlsStream<ReadAhead>>,
+        visit: &Arc<Visit>,
+    ) {
         let service = service_fn(|request| {
             let port = self.clone();
             let visit = visit.clone();
             let hang_up = visit.hang_up.clone();
             async move { Ok::<_, Infallible>(enforce_deadline(port.gate.pass(request, visit).await, hang_up)) }.boxed()
         });
-        // The future is boxed, so that the task does not keep the memory for a handshake for as long as it lives.
-        let greeting = Box::pin(async {
-            tune_socket(&socket).ok()?;
-            let handshake = timeout(HANDSHAKE_TIMEOUT, self.tls.accept(ReadAhead::new(socket)));
-            let stream = self.shutdown.run_until_cancelled(handshake).await?.ok()?.ok()?;
-            let http = if stream.get_ref().1.alpn_protocol() == Some(b"h2") { &self.http2 } else { &self.http1 };
-            Some(Box::pin(http.serve_connection(TokioIo::new(stream), service)))
-        });
-        let Some(mut connection) = greeting.await else { return };
+        let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
+        tokio::select! {
+            _ = &mut connection => return,
+            () = self.closing_time(visit) => {}
+        }
+        connection.as_mut().graceful_shutdown();
+        let _ = timeout(CLOSING_TIMEOUT, connection).await;
+    }
+
+    /// Resolves when the connection is to be closed from this end.
+    async fn closing_time(&self, visit: &Visit) {
         let overstayed = async {
             sleep(ANONYMOUS_TIMEOUT).await;
             if !visit.is_anonymous() {
@@ -129,12 +156,9 @@ impl Port {
             }
         };
         tokio::select! {
-            _ = &mut connection => return,
             () = overstayed => {}
             () = visit.hang_up.cancelled() => {}
             () = self.shutdown.cancelled() => {}
         }
-        connection.as_mut().graceful_shutdown();
-        let _ = timeout(CLOSING_TIMEOUT, connection).await;
     }
 }

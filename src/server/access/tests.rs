@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -167,6 +168,24 @@ async fn a_link_carries_large_messages_and_ends_when_either_side_lets_go() {
     let (link, mut arrival) = join(&dialer, "a", &mut arrivals).await;
     drop(link);
     assert_eq!(soon(arrival.up.recv()).await, None);
+}
+
+#[tokio::test]
+async fn a_plain_link_that_opens_with_anything_but_a_knock_is_closed_without_a_word() {
+    let controller = Controller::alone().await;
+    let mut arrivals = controller.hub.open();
+    let connector = Connector::new(controller.tokens.authority().pin()).unwrap();
+    // The second says that a message of 1 MiB follows.
+    for opening in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0, 0, 16, 0, 0]] {
+        let connection = connector.open_for_link(&controller.address).await.unwrap();
+        assert!(connection.is_plain_link());
+        let mut socket = connection.into_stream();
+        socket.write_all(opening).await.unwrap();
+        let mut answer = Vec::new();
+        let _ = soon(socket.read_to_end(&mut answer)).await;
+        assert_eq!(answer, b"");
+    }
+    assert!(arrivals.try_recv().is_err());
 }
 
 #[tokio::test]
