@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 
 use schemars::JsonSchema;
+use serde::de::value::{Error as ValueError, StrDeserializer};
 use serde::{Deserialize, Serialize};
 
 use super::{Kind, Node, Object, Reason, Ref, Wait, lenient};
@@ -96,8 +97,8 @@ impl Features {
 
     /// Reads what [`Display`] writes.
     pub fn parse(list: &str) -> Self {
-        let is_listed = |feature: &Feature| list.split(',').any(|name| name.trim() == feature.to_string());
-        Feature::ALL.iter().copied().filter(is_listed).collect()
+        let known = |name: &str| Feature::deserialize(StrDeserializer::<ValueError>::new(name.trim())).ok();
+        list.split(',').filter_map(known).collect()
     }
 }
 

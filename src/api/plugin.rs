@@ -39,6 +39,15 @@ pub struct PluginSpec {
     pub snapshot_defaults: SnapshotDefaults,
 }
 
+impl PluginSpec {
+    /// The Secrets that its volumes and snapshots get unless they name their own.
+    pub fn default_secrets(&self) -> impl Iterator<Item = &Name> {
+        [&self.volume_defaults.secret, &self.volume_defaults.node_secret, &self.snapshot_defaults.secret]
+            .into_iter()
+            .flatten()
+    }
+}
+
 impl Default for PluginSpec {
     fn default() -> Self {
         Self {

@@ -72,5 +72,6 @@ pub fn decode(kind: Kind, served: Value) -> Result<Object> {
     } else {
         served
     };
-    Ok(Object::deserialize_as(kind, record)?)
+    // Through text, so that no further parser is compiled for every kind.
+    Ok(Object::deserialize_as(kind, &mut serde_json::Deserializer::from_str(&record.to_string()))?)
 }

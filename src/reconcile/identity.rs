@@ -16,7 +16,7 @@ pub fn first_holding(view: &View, plugin: &Name) -> Option<Ref> {
     if let Some(volume) = volumes.find(|volume| volume.disk_state().may_exist()) {
         return Some(volume.reference());
     }
-    if let Some(attachment) = view.attachments_of_plugin(&key).first() {
+    if let Some(attachment) = view.attachments_of_plugin(&key).iter().next() {
         return Some(attachment.reference());
     }
     let mut snapshots = view.snapshots_of_plugin(&key).iter();

@@ -150,8 +150,11 @@ pub fn stale_orders(view: &View, change: &Change, tell: &mut impl FnMut(Audience
     fn allocations(records: &[std::sync::Arc<Allocation>], tell: &mut impl FnMut(Audience, Item)) {
         records.iter().for_each(|a| tell(Audience::Node(&a.spec.node), Item::Allocation(a.key(), a.id())));
     }
-    fn attachments(records: &[std::sync::Arc<Attachment>], tell: &mut impl FnMut(Audience, Item)) {
-        records.iter().for_each(|a| tell(Audience::Node(&a.spec.node), Item::Volume(a.key(), a.id())));
+    fn attachments<'a>(
+        records: impl IntoIterator<Item = &'a std::sync::Arc<Attachment>>,
+        tell: &mut impl FnMut(Audience, Item),
+    ) {
+        records.into_iter().for_each(|a| tell(Audience::Node(&a.spec.node), Item::Volume(a.key(), a.id())));
     }
     let job_of = |allocation: &Allocation| Item::Endpoints(allocation.key().sibling(&allocation.spec.job));
     for side in change.sides() {
@@ -200,7 +203,7 @@ pub fn stale_orders(view: &View, change: &Change, tell: &mut impl FnMut(Audience
                     allocations(view.instances_of_plugin(&plugin.key()), tell);
                 }
                 if change.alters(|plugin: &Plugin| &plugin.status.provider) {
-                    attachments(view.attachments_of_plugin(&plugin.key()), tell);
+                    attachments(view.attachments_of_plugin(&plugin.key()).iter(), tell);
                 }
             }
             Object::Node(node) => {

@@ -93,8 +93,8 @@ fn referrer(draft: &mut Draft, plugin: &Key) -> Option<Ref> {
     }
     let view = draft.view;
     let mut referrers = all(view.jobs_running_plugin(plugin))
-        .chain(all(view.volumes_of_plugin(plugin)))
-        .chain(all(view.attachments_of_plugin(plugin)))
+        .chain(view.volumes_of_plugin(plugin).iter().map(|volume| volume.reference()))
+        .chain(view.attachments_of_plugin(plugin).iter().map(|attachment| attachment.reference()))
         .chain(all(view.snapshots_of_plugin(plugin)))
         .chain(all(view.instances_of_plugin(plugin)));
     // Only the status of a Plugin that is being deleted names a referrer, so only then does the choice matter.

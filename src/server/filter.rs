@@ -140,12 +140,12 @@ impl Filter {
             },
             Kind::Volume => match job_label() {
                 Some(job) => group(view.volumes_of_job(&job), after),
-                None => group(view.volumes_of_plugin(&plugin?), after),
+                None => Box::new(view.volumes_of_plugin(&plugin?).after(after).cloned().map(Object::Volume)),
             },
             Kind::Attachment => match (volume, node) {
                 (Some(volume), _) => group(view.attachments_of_volume(&volume), after),
                 (_, Some(node)) => group(view.attachments_on_node(&node), after),
-                _ => group(view.attachments_of_plugin(&plugin?), after),
+                _ => Box::new(view.attachments_of_plugin(&plugin?).after(after).cloned().map(Object::Attachment)),
             },
             Kind::Snapshot => match volume {
                 Some(volume) => group(view.snapshots_of_volume(&volume), after),

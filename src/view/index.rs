@@ -6,6 +6,9 @@ use foldhash::HashMap;
 
 use crate::api::{Key, Record, Spec};
 
+/// The largest group that is searched from end to end.
+const SCANNED: usize = 512;
+
 /// Each group is a vector in key order: most groups hold one record, and a tree for each would take more memory than
 /// the records.
 pub struct Index<S: Spec>(HashMap<Key, Vec<Arc<Record<S>>>>);
@@ -36,7 +39,10 @@ impl<S: Spec> Index<S> {
         let Some(new) = new else { return };
         for key in kept {
             let group = self.0.entry(key).or_insert_with(|| Vec::with_capacity(1));
-            match position(group, new) {
+            // Comparing addresses reads no other record, and a search by name waits for memory at each step.
+            let replaced =
+                old.filter(|_| group.len() <= SCANNED).and_then(|old| group.iter().position(|it| Arc::ptr_eq(it, old)));
+            match replaced.map_or_else(|| position(group, new), Ok) {
                 Ok(at) => group[at] = new.clone(),
                 Err(at) => group.insert(at, new.clone()),
             }

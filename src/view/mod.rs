@@ -4,6 +4,7 @@
 //! iteration is in key order, so what is decided from a view depends on its records alone.
 
 mod index;
+mod roster;
 mod table;
 
 use std::collections::BTreeSet;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use index::Index;
+use roster::{Members, Roster};
 pub use table::Table;
 
 use crate::api::{
@@ -18,16 +20,17 @@ use crate::api::{
     EpochSpec, Event, EventSpec, FencePolicy, FencePolicySpec, JOB_LABEL, Job, JobSpec, JobType, JobVersion,
     JobVersionSpec, Key, Kind, Metadata, Name, Node, NodeSpec, Object, Plugin, PluginSpec, RETAINED_LABEL, Record, Ref,
     Repository, RepositorySpec, Revision, SecretSpec, Snapshot, SnapshotId, SnapshotSpec, Spec, Task, Timestamp,
-    TokenSpec, Topology, Transfer, TransferSpec, Uid, Volume, VolumeSpec, plugin_of, reaches,
+    TokenSpec, Topology, Transfer, TransferSpec, Uid, Volume, VolumeSpec, VolumeTemplate, plugin_of, reaches,
 };
 
 macro_rules! view {
-    ($($table:ident: $kind:ident($spec:ty) { $($index:ident: $keys:expr,)* })+) => {
+    ($($table:ident: $kind:ident($spec:ty) { $($index:ident: $keys:expr,)* } $(rosters { $($roster:ident: $group:expr,)+ })?;)+) => {
         #[derive(Default)]
         pub struct View {
             revision: Revision,
             $(pub $table: Table<$spec>,)+
             $($($index: Index<$spec>,)*)+
+            $($($($roster: Roster,)+)?)+
             /// The records of each owner, by the owner's uid. Allocations and JobVersions are left out, since the
             /// indexes by job already find them.
             dependents: HashMap<Uid, BTreeSet<Ref>>,
@@ -59,12 +62,19 @@ macro_rules! view {
                 }
             )*)+
 
+            $($($(
+                pub fn $roster(&self, key: &Key) -> Members<'_, $spec> {
+                    self.$roster.get(key, &self.$table)
+                }
+            )+)?)+
+
             fn replace(&mut self, target: &Ref, new: Option<&Object>) -> Option<Object> {
                 match target.kind {$(
                     Kind::$kind => {
                         let new = new.and_then(<$spec>::find_in);
                         let old = self.$table.replace(target.key(), new.cloned());
                         $(self.$index.replace(old.as_ref(), new, $keys);)*
+                        $($(self.$roster.replace(old.as_ref(), new, $group);)+)?
                         old.map(Object::$kind)
                     }
                 )+}
@@ -73,15 +83,17 @@ macro_rules! view {
     };
 }
 
-// Each index is a method of the same name. Nodes and plugins are looked up by `Key::global`.
+// Each index and roster is a method of the same name. Nodes and plugins are looked up by `Key::global`.
 view! {
     jobs: Job(JobSpec) {
         jobs_running_plugin: |job| plugin_of(&job.spec.tasks).map(|plugin| global(&plugin.name)),
+        jobs_naming_secret: |job| secrets_named(&job.key(), &job.spec.tasks, &job.spec.volume_templates),
         system_jobs_by: |job| (job.spec.r#type == JobType::System).then(Key::default),
-    }
+    };
     job_versions: JobVersion(JobVersionSpec) {
+        versions_naming_secret: |version| secrets_named(&version.key(), &version.spec.tasks, &version.spec.volume_templates),
         versions_of_job: |version| Some(version.key().sibling(&version.spec.job)),
-    }
+    };
     allocations: Allocation(AllocationSpec) {
         allocations_of_job: |allocation| Some(allocation.key().sibling(&allocation.spec.job)),
         allocations_on_node: |allocation| Some(global(&allocation.spec.node)),
@@ -94,30 +106,32 @@ view! {
         controllers_of_plugin: |allocation| {
             allocation.spec.plugin().filter(|plugin| plugin.r#type.serves_controller()).map(|plugin| global(&plugin.name))
         },
-    }
-    plugins: Plugin(PluginSpec) {}
+    };
+    plugins: Plugin(PluginSpec) {};
     volumes: Volume(VolumeSpec) {
-        volumes_of_plugin: |volume| Some(global(&volume.spec.plugin)),
-        volumes_owing_deletion: |volume| volume.owes_deletion().then(|| global(&volume.spec.plugin)),
         volumes_with_disk: |volume| volume.disk().map(|disk| disk_key(&volume.spec.plugin, disk)),
         volumes_using_secret: |volume| volume.secret(),
         volumes_using_node_secret: |volume| volume.node_secret(),
         volumes_in_place: |volume| place_keys(&volume.spec.plugin, &volume.status.topology),
-        volumes_awaiting_first_use: |volume| awaits_first_use(volume).then(|| global(&volume.spec.plugin)),
         volumes_being_deleted_in: |volume| volume.is_deleting().then(|| global(&volume.metadata.namespace)),
         volumes_of_job: |volume| volume.metadata.labels.get(JOB_LABEL).map(|job| volume.key().sibling(job)),
         volumes_to_restore: |volume| Some(volume.key().sibling(volume.awaited_source()?.snapshot.as_ref()?)),
         volumes_to_clone: |volume| Some(volume.key().sibling(volume.awaited_source()?.volume.as_ref()?)),
         volumes_being_restored: |volume| Some(snapshot_key(&volume.spec.plugin, volume.status.creation.as_ref()?.from_snapshot.as_ref()?)),
         volumes_being_cloned: |volume| Some(disk_key(&volume.spec.plugin, volume.status.creation.as_ref()?.from_disk.as_ref()?)),
-    }
+    } rosters {
+        volumes_of_plugin: |volume| Some(global(&volume.spec.plugin)),
+        volumes_owing_deletion: |volume| volume.owes_deletion().then(|| global(&volume.spec.plugin)),
+        volumes_awaiting_first_use: |volume| awaits_first_use(volume).then(|| global(&volume.spec.plugin)),
+    };
     attachments: Attachment(AttachmentSpec) {
         attachments_of_volume: |attachment| Some(attachment.volume_key()),
         attachments_on_node: |attachment| Some(global(&attachment.spec.node)),
-        attachments_of_plugin: |attachment| Some(global(&attachment.spec.plugin)),
         attachments_with_disk: |attachment| Some(disk_key(&attachment.spec.plugin, &attachment.spec.external_id)),
         attachments_using_secret: |attachment| attachment.spec.secret.clone(),
-    }
+    } rosters {
+        attachments_of_plugin: |attachment| Some(global(&attachment.spec.plugin)),
+    };
     snapshots: Snapshot(SnapshotSpec) {
         snapshots_of_volume: |snapshot| snapshot.spec.volume.as_ref().map(|volume| snapshot.key().sibling(volume)),
         snapshots_of_plugin: |snapshot| snapshot.plugin().map(global),
@@ -128,31 +142,31 @@ view! {
         snapshots_in_place: |snapshot| {
             snapshot.status.origin.as_ref().map(|origin| place_keys(&origin.plugin, &origin.topology)).unwrap_or_default()
         },
-    }
-    secrets: Secret(SecretSpec) {}
+    };
+    secrets: Secret(SecretSpec) {};
     nodes: Node(NodeSpec) {
         nodes_with_segment: segment_keys,
-    }
+    };
     events: Event(EventSpec) {
         events_about_name: |event| Some(event.spec.about.key()),
         events_of_retained: |event| event.metadata.labels.get(RETAINED_LABEL).map(global),
-    }
-    tokens: Token(TokenSpec) {}
-    epochs: Epoch(EpochSpec) {}
+    };
+    tokens: Token(TokenSpec) {};
+    epochs: Epoch(EpochSpec) {};
     transfers: Transfer(TransferSpec) {
         transfers_of_volume: |transfer| Some(transfer.volume_key()),
-    }
+    };
     backups: Backup(BackupSpec) {
         backups_of_volume: |backup| Some(backup.volume_key()),
         backups_in_repository: |backup| Some(global(&backup.spec.repository)),
         backups_to_forget: |backup| backup.is_to_be_forgotten().then(|| global(&backup.spec.repository)),
-    }
+    };
     repositories: Repository(RepositorySpec) {
         repositories_using_secret: |repository| Some(repository.secret()),
-    }
+    };
     fence_policies: FencePolicy(FencePolicySpec) {
         fence_policies_using_secret: |policy| policy.spec.power.as_ref()?.secret(),
-    }
+    };
 }
 
 /// The index key of a Node or Plugin.
@@ -208,7 +222,13 @@ fn owners_of_worker(allocation: &Allocation) -> Vec<Key> {
 }
 
 fn secrets_of(allocation: &Allocation) -> Vec<Key> {
-    allocation.spec.tasks.iter().flat_map(Task::secrets).map(|name| allocation.key().resolve(name)).collect()
+    secrets_named(&allocation.key(), &allocation.spec.tasks, &[])
+}
+
+fn secrets_named(owner: &Key, tasks: &[Task], templates: &[VolumeTemplate]) -> Vec<Key> {
+    let of_volumes =
+        templates.iter().flat_map(|template| [&template.spec.secret, &template.spec.node_secret]).flatten();
+    tasks.iter().flat_map(Task::secrets).chain(of_volumes).map(|name| owner.resolve(name)).collect()
 }
 
 fn siblings<'a>(allocation: &Allocation, names: impl Iterator<Item = &'a Name>) -> Vec<Key> {

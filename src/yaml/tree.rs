@@ -13,7 +13,7 @@ pub struct Place {
 
 impl Place {
     /// Where the next character after `text` stands.
-    pub fn after(text: &str) -> Self {
+    pub(super) fn after(text: &str) -> Self {
         let last_line = text.rsplit('\n').next().unwrap_or_default();
         Self { line: text.matches('\n').count() + 1, column: last_line.chars().count() + 1 }
     }

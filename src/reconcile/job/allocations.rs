@@ -8,6 +8,7 @@ use foldhash::{HashMap, HashSet};
 use super::fit::{Needs, Obstacle, VolumeNeed, unplaceable};
 use super::placement::Placer;
 use super::room::{Care, Promised};
+use super::templates::Digests;
 use crate::api::{
     Allocation, AllocationSpec, AttachmentPhase, ConditionType, JOB_LABEL, Job, Key, Kind, Limit, Name, Node, Object,
     OwnerReference, Reason, Ref, Uid, Wait, fitted,
@@ -45,6 +46,7 @@ pub struct Vacancy {
 pub struct JobAllocations<'a> {
     pub job: &'a Job,
     pub version: Name,
+    pub digests: Digests,
     /// Every Allocation of this job, finished and stopping ones included.
     pub all: Vec<&'a Arc<Allocation>>,
     stopped: HashSet<Uid>,
@@ -58,7 +60,7 @@ pub struct JobAllocations<'a> {
 }
 
 impl<'a> JobAllocations<'a> {
-    pub fn new(draft: &mut Draft<'a>, job: &'a Job, version: Name) -> Self {
+    pub fn new(draft: &mut Draft<'a>, job: &'a Job, version: Name, digests: Digests) -> Self {
         let all = draft.view.allocations_of_job(&job.key());
         draft.count_reads(all.len());
         let all: Vec<_> = all.iter().filter(|allocation| allocation.metadata.is_owned_by(job.uid())).collect();
@@ -75,6 +77,7 @@ impl<'a> JobAllocations<'a> {
         Self {
             job,
             version,
+            digests,
             all,
             stopped: HashSet::default(),
             started: Vec::new(),

@@ -25,9 +25,10 @@ pub fn plan<'a>(draft: &mut Draft<'a>, stored: &'a Job) {
     let mut job = stored.clone();
     job.status.version = stored.spec.version();
     history::record(draft, &mut job);
-    templates::propagate(draft, stored);
+    let digests = templates::Digests::new(stored);
+    templates::propagate(draft, stored, &digests);
 
-    let mut allocations = allocations::JobAllocations::new(draft, stored, job.status.version.clone());
+    let mut allocations = allocations::JobAllocations::new(draft, stored, job.status.version.clone(), digests);
     let verdict = match stored.spec.r#type {
         JobType::Service | JobType::System => rollout::plan(draft, &mut allocations, &mut job.status),
         JobType::Batch => batch::plan(draft, &mut allocations, &mut job.status),

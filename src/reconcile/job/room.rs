@@ -48,7 +48,7 @@ impl Promised {
         let view = draft.view;
         let volumes = view.volumes_awaiting_first_use(&global(plugin));
         draft.count_reads(volumes.len());
-        for volume in volumes {
+        for volume in volumes.iter() {
             let placed = view.allocations_using_volume(&volume.key()).iter().find(|it| it.is_wanted());
             if let Some(node) = placed.and_then(|allocation| view.node(&allocation.spec.node)) {
                 self.add(plugin, node, volume.spec.capacity.unwrap_or_default());

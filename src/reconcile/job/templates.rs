@@ -1,5 +1,7 @@
 //! The Volumes that a job's `volumeTemplates` stand for.
 
+use std::collections::BTreeMap;
+
 use crate::api::{
     Allocation, CreateOn, DiskState, JOB_LABEL, Job, Key, Kind, MAY_REMAIN, Name, OwnerReference, Reason, Reclaim, Ref,
     TEMPLATE_DIGEST_ANNOTATION, TEMPLATE_LABEL, Volume, VolumeSpec, VolumeTemplate, Wait, check_lowered_capacity,
@@ -28,6 +30,7 @@ pub fn spec_of(template: &VolumeTemplate) -> VolumeSpec {
 pub fn ensure(
     draft: &mut Draft,
     job: &Job,
+    digests: &Digests,
     template: &VolumeTemplate,
     key: &Key,
     owner: Option<&Allocation>,
@@ -65,7 +68,7 @@ pub fn ensure(
     };
     let labels = [(JOB_LABEL, job.name()), (TEMPLATE_LABEL, &template.name)];
     volume.metadata.labels.extend(labels.map(|(label, value)| (Name::new_static(label), value.clone())));
-    volume.metadata.annotations.insert(TEMPLATE_DIGEST_ANNOTATION.into(), template_digest(job, template));
+    volume.metadata.annotations.insert(TEMPLATE_DIGEST_ANNOTATION.into(), digests.of(template).clone());
     draft.write(volume);
     Ok(())
 }
@@ -149,6 +152,20 @@ impl Field {
     }
 }
 
+/// The annotation of each of a job's templates. One takes many hashes, and a step may need it for hundreds of Volumes.
+pub struct Digests(BTreeMap<Name, String>);
+
+impl Digests {
+    pub fn new(job: &Job) -> Self {
+        Self(job.spec.volume_templates.iter().map(|it| (it.name.clone(), template_digest(job, it))).collect())
+    }
+
+    fn of(&self, template: &VolumeTemplate) -> &String {
+        static NONE: String = String::new();
+        self.0.get(&template.name).unwrap_or(&NONE)
+    }
+}
+
 /// The annotation in which a Volume records its template's fields as they were last applied to it.
 fn template_digest(job: &Job, template: &VolumeTemplate) -> String {
     let mut digests = vec![short_digest(&(job.key(), &template.spec), 10)];
@@ -168,13 +185,13 @@ fn job_with_template_for(draft: &Draft, volume: &Volume) -> Option<Ref> {
 }
 
 /// Applies a change of a template to its Volumes, including those that a scale-down has left behind.
-pub fn propagate(draft: &mut Draft, job: &Job) {
+pub fn propagate(draft: &mut Draft, job: &Job, digests: &Digests) {
     let volumes = draft.view.volumes_of_job(&job.key());
     draft.count_reads(volumes.len());
     for template in &job.spec.volume_templates {
-        let digest = template_digest(job, template);
+        let digest = digests.of(template);
         for stored in volumes.iter().filter(|volume| is_marked(volume, job, template) && !volume.is_deleting()) {
-            let Some(mut volume) = updated(job, stored, template, &digest) else { continue };
+            let Some(mut volume) = updated(job, stored, template, digest) else { continue };
             let is_unanswered = matches!(stored.disk_state(), DiskState::Creating(_)) && !stored.can_give_up_creation();
             if is_unanswered && volume.spec.asks_for_another_disk_than(&stored.spec) {
                 // The change applies if the creation fails, and not if it succeeds.

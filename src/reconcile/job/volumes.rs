@@ -51,7 +51,7 @@ impl<'a> JobAllocations<'a> {
         let view = draft.view;
         let key = self.job.key().sibling(&name);
         draft.watch(Topic::Record(Ref::new(Kind::Volume, &key)));
-        template.map(|template| templates::ensure(draft, self.job, template, &key, None)).transpose()?;
+        template.map(|template| templates::ensure(draft, self.job, &self.digests, template, &key, None)).transpose()?;
         let is_ephemeral =
             |volume: &Volume| volume.metadata.owner_references.iter().any(|owner| owner.kind == Kind::Allocation);
         let volume = view.volumes.get(&key).filter(|volume| template.is_none() || !is_ephemeral(volume));
@@ -129,6 +129,7 @@ impl<'a> JobAllocations<'a> {
                 let _ = templates::ensure(
                     draft,
                     self.job,
+                    &self.digests,
                     template,
                     &allocation.key().sibling(&used.name),
                     Some(allocation),

@@ -37,10 +37,21 @@ impl Allowed {
         path.split('.').fold(self, |place, name| place.fields.entry(name).or_default())
     }
 
+    fn allows(&self, value: &Value) -> bool {
+        match value {
+            _ if self.everything || self.value.is_some_and(|only| value == only) => true,
+            Value::Array(items) => items.iter().all(|item| self.allows(item)),
+            Value::Object(fields) => fields
+                .iter()
+                .all(|(name, value)| self.fields.get(name.as_str()).is_some_and(|inner| inner.allows(value))),
+            _ => false,
+        }
+    }
+
     /// What is not allowed in `value`, which is at `path`.
     pub fn unlisted(&self, value: &Value, path: &str) -> Fields {
         match value {
-            _ if self.everything || self.value.is_some_and(|only| value == only) => Fields::new(),
+            _ if self.allows(value) => Fields::new(),
             Value::Array(items) => items
                 .iter()
                 .enumerate()
@@ -48,7 +59,6 @@ impl Allowed {
                 .collect(),
             Value::Object(fields) => {
                 let in_field = |(name, value): (&String, &Value)| match self.fields.get(name.as_str()) {
-                    Some(inner) if inner.everything => Fields::new(),
                     Some(inner) => inner.unlisted(value, &format!("{path}.{name}")),
                     None => [(format!("{path}.{name}"), value.clone())].into(),
                 };

@@ -155,15 +155,20 @@ fn is_used_outside(view: &View, secret: &Key) -> bool {
         templates.iter().flat_map(|it| [&it.spec.secret, &it.spec.node_secret]).flatten().any(is_it)
             || (tasks.iter().flat_map(Task::secrets).any(is_it) && !is_confined())
     };
-    let is_a_default = view.plugins.iter().any(|plugin| {
-        let volumes = &plugin.spec.volume_defaults;
-        let mut names =
-            [&volumes.secret, &volumes.node_secret, &plugin.spec.snapshot_defaults.secret].into_iter().flatten();
-        names.any(|name| secret.resolve(name) == *secret)
-    });
+    let is_a_default = view
+        .plugins
+        .iter()
+        .flat_map(|plugin| plugin.spec.default_secrets())
+        .any(|name| secret.resolve(name) == *secret);
     is_a_default
-        || view.jobs.iter().any(|it| is_wanted_outside(it.key(), &it.spec.tasks, &it.spec.volume_templates))
-        || view.job_versions.iter().any(|it| is_wanted_outside(it.key(), &it.spec.tasks, &it.spec.volume_templates))
+        || view
+            .jobs_naming_secret(secret)
+            .iter()
+            .any(|it| is_wanted_outside(it.key(), &it.spec.tasks, &it.spec.volume_templates))
+        || view
+            .versions_naming_secret(secret)
+            .iter()
+            .any(|it| is_wanted_outside(it.key(), &it.spec.tasks, &it.spec.volume_templates))
         || view.allocations_using_secret(secret).iter().any(|it| is_wanted_outside(it.key(), &it.spec.tasks, &[]))
         || !view.volumes_using_secret(secret).is_empty()
         || !view.volumes_using_node_secret(secret).is_empty()

@@ -41,12 +41,7 @@ fn row(record: &Object, secret: &Secret) -> Option<[Line; 3]> {
         }
         Object::Volume(volume) => at_each_use([volume.secret(), volume.node_secret()].contains(&Some(key.clone()))),
         Object::Snapshot(snapshot) => at_each_use(snapshot.secret().as_ref() == Some(&key)),
-        Object::Plugin(plugin) => {
-            let volumes = &plugin.spec.volume_defaults;
-            let mut names =
-                [&volumes.secret, &volumes.node_secret, &plugin.spec.snapshot_defaults.secret].into_iter().flatten();
-            at_each_use(names.any(|name| key.resolve(name) == key))
-        }
+        Object::Plugin(plugin) => at_each_use(plugin.spec.default_secrets().any(|name| key.resolve(name) == key)),
         Object::Repository(repository) => at_each_use(repository.secret() == key),
         Object::FencePolicy(policy) => at_each_use(policy.spec.power.as_ref()?.secret().as_ref() == Some(&key)),
         _ => None,
