@@ -5,19 +5,26 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use bytes::Bytes;
+use futures::future::join_all;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
+use super::gathering::Gathering;
+use super::merge::{self, Note, Part, Room};
 use super::own_writes::OwnWrites;
 use super::{Clock, codec, follow};
 use crate::api::{Change, Object, Ref, Revision, Txn, Uid};
 use crate::metrics;
-use crate::store::{Fence, Guard, Outcome, Store, StoreError};
+use crate::store::{self, Fence, Guard, Outcome, Store, StoreError};
 use crate::view::View;
 
 /// How long a caller waits for the view to reach a revision that the store already has.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// More than one, so that the store has the next group of users' writes at hand when it has finished with one.
+const USERS_TURNS_AT_ONCE: usize = 3;
 
 /// One advance of the view to a later revision.
 pub struct Update<'a> {
@@ -39,6 +46,7 @@ pub struct Cluster {
     waiting: Mutex<BTreeMap<(Revision, u64), oneshot::Sender<()>>>,
     next_id: AtomicU64,
     pub(super) own_writes: OwnWrites,
+    users_writes: Gathering<Part, Result<Outcome, StoreError>>,
 }
 
 /// Dropping it ends the observation.
@@ -67,6 +75,7 @@ impl Cluster {
             waiting: Mutex::default(),
             next_id: AtomicU64::new(0),
             own_writes: OwnWrites::default(),
+            users_writes: Gathering::new(USERS_TURNS_AT_ONCE),
         });
         Ok((cluster.clone(), follow::follow(cluster)))
     }
@@ -100,23 +109,59 @@ impl Cluster {
     /// Commits `txn`, as the leader if a fence is given. It returns once the view shows either the transaction or the
     /// write that it conflicted with.
     pub async fn commit(&self, txn: Txn, fence: Option<Fence>) -> Result<Outcome, StoreError> {
-        self.commit_with(txn, fence, Vec::new()).await
+        let encoded = codec::encode_txn(&txn);
+        let _expected = self.own_writes.expect(txn.writes, &encoded.writes);
+        self.show(self.send(encoded, fence).await).await
     }
 
-    /// As [`Self::commit`], with further writes to keys that are not records.
-    pub async fn commit_with(
-        &self,
-        txn: Txn,
-        fence: Option<Fence>,
-        beside: Vec<crate::store::Write>,
-    ) -> Result<Outcome, StoreError> {
-        let mut encoded = codec::encode_txn(&txn);
-        let _expected = self.own_writes.expect(txn.writes, &encoded.writes);
-        encoded.writes.extend(beside);
+    /// As [`Self::commit`], for a user's write. Those that arrive while the store is busy are sent to it together.
+    pub async fn commit_for_user(&self, txn: Txn, note: Option<Note>) -> Result<Outcome, StoreError> {
+        let part = Part { txn: codec::encode_txn(&txn), note };
+        let _expected = self.own_writes.expect(txn.writes, &part.txn.writes);
+        let outcome = self.users_writes.join(part, |parts| self.send_each(parts, None)).await;
+        outcome.unwrap_or_else(|| Err(StoreError::Unknown("the write was cut off on its way to the store".into())))
+    }
+
+    /// As [`Self::commit`] for each, in as few of the store's transactions as will hold them.
+    pub async fn commit_each(&self, txns: Vec<Txn>, fence: Fence) -> Vec<Result<Outcome, StoreError>> {
+        let parts: Vec<_> = txns.iter().map(|txn| Part { txn: codec::encode_txn(txn), note: None }).collect();
+        let expect = |(txn, part): (Txn, &Part)| self.own_writes.expect(txn.writes, &part.txn.writes);
+        let _expected: Vec<_> = txns.into_iter().zip(&parts).map(expect).collect();
+        self.send_each(parts, Some(fence)).await
+    }
+
+    async fn send_each(&self, parts: Vec<Part>, fence: Option<Fence>) -> Vec<Result<Outcome, StoreError>> {
+        // The rest is for the fence and the head.
+        let room = Room {
+            operations: self.store.max_operations().saturating_sub(1),
+            bytes: self.store.max_bytes().saturating_sub(codec::HEAD.len()),
+        };
+        let groups = merge::groups(&parts, room).into_iter().map(|group| self.send_together(&parts[group], fence));
+        join_all(groups).await.concat()
+    }
+
+    async fn send_together(&self, parts: &[Part], fence: Option<Fence>) -> Vec<Result<Outcome, StoreError>> {
+        match self.send(merge::merged(parts), fence).await {
+            // One of them may be the cause, and must not keep the others from being stored.
+            Ok(Outcome::Conflict) | Err(StoreError::TooLarge(_) | StoreError::Invalid(_)) if parts.len() > 1 => {
+                let alone = |part| async move { self.show(self.send(merge::merged(part), fence).await).await };
+                join_all(parts.chunks(1).map(alone)).await
+            }
+            outcome => vec![self.show(outcome).await; parts.len()],
+        }
+    }
+
+    async fn send(&self, mut encoded: store::Txn, fence: Option<Fence>) -> Result<Outcome, StoreError> {
+        encoded.writes.push(store::Write::Put { key: codec::HEAD.into(), value: Bytes::new() });
         encoded.guards.extend(fence.map(Guard::Leader));
         let began = Instant::now();
         let outcome = self.store.commit(encoded).await;
         metrics::store_commit(began.elapsed(), label(&outcome));
+        outcome
+    }
+
+    /// Passes the outcome on once the view shows its cause.
+    async fn show(&self, outcome: Result<Outcome, StoreError>) -> Result<Outcome, StoreError> {
         match outcome {
             // A failure to catch up is ignored. The write is stored either way, and guards protect anyone who plans on
             // a stale view.

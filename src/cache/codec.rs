@@ -69,6 +69,5 @@ pub(super) fn encode_txn(txn: &Txn) -> store::Txn {
         }
         Write::Delete(target) => store::Write::Delete { key: key_of(target) },
     });
-    let head = store::Write::Put { key: HEAD.into(), value: Bytes::new() };
-    store::Txn { guards: guards.collect(), writes: writes.chain([head]).collect() }
+    store::Txn { guards: guards.collect(), writes: writes.collect() }
 }

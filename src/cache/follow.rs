@@ -9,11 +9,12 @@ use futures::TryStreamExt;
 
 use super::cluster::Cluster;
 use super::codec::{self, RECORDS};
-use crate::api::{Kind, Object, Ref};
-use crate::store::{Event, Store, StoreError};
+use crate::api::{Kind, Object, Ref, Revision};
+use crate::store::{Event, Page, Store, StoreError};
 use crate::view::View;
 
 const RETRY: Duration = Duration::from_millis(250);
+const PAGES_AT_ONCE: usize = 3;
 
 pub async fn load(store: &dyn Store) -> Result<View, StoreError> {
     loop {
@@ -26,16 +27,30 @@ pub async fn load(store: &dyn Store) -> Result<View, StoreError> {
 
 async fn load_once(store: &dyn Store) -> Result<View, StoreError> {
     let mut view = View::default();
-    let mut pages = store.list(RECORDS);
-    while let Some(page) = pages.try_next().await? {
-        for entry in &page.entries {
-            if let Some(target) = codec::target_of(&entry.key)? {
-                view.apply(&target, Some(codec::decode(&target, entry)?));
-            }
+    // Parsing takes longer than reading or indexing, so it is spread over the cores.
+    let parse = |page| async {
+        let parsed = tokio::spawn(async { decode_page(page) }).await;
+        parsed.map_err(|error| StoreError::Unavailable(format!("cannot read the store: {error}")))?
+    };
+    let mut pages = store.list(RECORDS).map_ok(parse).try_buffered(PAGES_AT_ONCE);
+    while let Some((revision, records)) = pages.try_next().await? {
+        for (target, object) in records {
+            view.apply(&target, Some(object));
         }
-        view.advance_to(page.revision);
+        view.advance_to(revision);
     }
     Ok(view)
+}
+
+fn decode_page(page: Page) -> Result<(Revision, Vec<(Ref, Object)>), StoreError> {
+    let mut records = Vec::with_capacity(page.entries.len());
+    for entry in page.entries {
+        if let Some(target) = codec::target_of(&entry.key)? {
+            let object = codec::decode(&target, &entry)?;
+            records.push((target, object));
+        }
+    }
+    Ok((page.revision, records))
 }
 
 pub async fn follow(cluster: Arc<Cluster>) -> StoreError {

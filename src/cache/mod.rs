@@ -6,6 +6,8 @@ mod clock;
 mod cluster;
 mod codec;
 mod follow;
+mod gathering;
+mod merge;
 mod own_writes;
 mod queue;
 
@@ -14,4 +16,5 @@ pub use cluster::{Cluster, Observation, Update};
 #[cfg(test)]
 pub use codec::RECORDS;
 pub use codec::{encode, prefix_of};
+pub use merge::Note;
 pub use queue::{Lane, Next, Queue};

@@ -5,11 +5,16 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use foldhash::HashMap;
 
+use super::walk::Walk;
 use crate::api::{JOB_LABEL, Key, Kind, Name, Ref};
 use crate::cache::{Lane, Queue};
 use crate::fair_queue::FairQueue;
-use crate::reconcile::{Topic, Wakes};
+use crate::reconcile::{Topic, Wakes, subjects_of};
 use crate::view::View;
+
+/// How many inherited records are woken in one turn.
+const INHERITED_AT_MOST: usize = 1024;
+const INHERITED_AT_LEAST: usize = 32;
 
 /// Records whose names have the same first word mostly come from one job. They share a lane, so that they wait for each
 /// other and do not hold up other records.
@@ -29,9 +34,31 @@ pub struct Agenda {
     /// The records that wait for each plugin's call slots, job by job in turn. An entry whose record no longer
     /// subscribes is skipped.
     slot_queues: BTreeMap<Name, FairQueue<Ref>>,
+    /// How far a new leader has come with the records that it found, until it has woken them all.
+    inherited: Option<Walk>,
 }
 
 impl Agenda {
+    /// A new leader plans every record, and needs no other start-up work. Most have nothing to do, so they are woken a
+    /// few at a time, and new work does not wait behind them all.
+    pub fn inherit(&mut self, view: &View) {
+        view.list(Kind::Event, None, None).take(1).flat_map(|event| subjects_of(&event)).for_each(|all| self.plan(all));
+        self.inherited = Some(Walk::default());
+    }
+
+    /// Wakes some more of the inherited records. A long queue slows that down, and never stops it.
+    pub fn take_up_inherited(&mut self, view: &View) {
+        let Some(walk) = &mut self.inherited else { return };
+        let mut batch = Vec::new();
+        if walk.fill(view, &mut batch, INHERITED_AT_MOST.saturating_sub(self.queue.depth()).max(INHERITED_AT_LEAST)) {
+            self.inherited = None;
+        }
+        batch.into_iter().for_each(|subject| self.plan(subject));
+    }
+
+    pub fn has_inherited(&self) -> bool {
+        self.inherited.is_some()
+    }
     /// Replaces what `subject` waits for.
     pub fn subscribe(&mut self, view: &View, subject: &Ref, mut topics: Vec<Topic>) {
         topics.sort();
@@ -96,5 +123,46 @@ impl Wakes for Agenda {
 
     fn publish(&mut self, topic: Topic) {
         self.subscribers.remove(&topic).into_iter().flatten().for_each(|subject| self.queue.wake(subject));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::Instant;
+
+    use super::*;
+    use crate::api::{Object, Secret};
+    use crate::cache::Next;
+
+    #[test]
+    fn new_work_passes_the_inherited_records_and_a_busy_leader_still_plans_them_all() {
+        const RECORDS: usize = 5000;
+        let mut view = View::default();
+        for number in 0..RECORDS {
+            let secret = Object::from(Secret::new(&Key::new("default", format!("s{number}")), Default::default()));
+            view.apply(&secret.reference(), Some(secret));
+        }
+        let mut agenda = Agenda::default();
+        agenda.inherit(&view);
+        agenda.take_up_inherited(&view);
+
+        // Twice as many jobs as the walk would wake are always due.
+        (0..2 * INHERITED_AT_MOST)
+            .for_each(|number| agenda.plan(Ref::new(Kind::Job, &Key::global(format!("j{number}")))));
+        let mut planned = Vec::new();
+        for _ in 0..1000 {
+            agenda.take_up_inherited(&view);
+            for _ in 0..64 {
+                let subject = agenda.queue.pop(Instant::now()).unwrap();
+                planned.push(subject.kind);
+                agenda.queue.finish(subject.clone(), Next::default());
+                if subject.kind == Kind::Job {
+                    agenda.plan(subject);
+                }
+            }
+        }
+        assert_eq!(planned.iter().position(|kind| *kind == Kind::Job), Some(INHERITED_AT_MOST));
+        assert_eq!(planned.iter().filter(|kind| **kind == Kind::Secret).count(), RECORDS);
+        assert!(!agenda.has_inherited());
     }
 }

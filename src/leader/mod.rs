@@ -16,6 +16,7 @@ mod steps;
 mod sweep;
 mod switches;
 mod term;
+mod walk;
 
 use std::sync::Arc;
 use std::time::Duration;

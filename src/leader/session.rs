@@ -260,7 +260,7 @@ fn take_in(view: &View, state: &mut State, node: &Name, message: Up) {
                 if let Some(allocation) = own_allocation(&report.key).filter(|allocation| allocation.id() == report.uid)
                 {
                     state.agenda.plan(allocation.reference());
-                    state.facts.allocations.insert(report.uid, report);
+                    state.facts.allocations.insert(report.uid, Box::new(report));
                 }
             }
             for report in volumes {

@@ -40,7 +40,9 @@ pub struct State {
     pub links: Links,
     pub silence_timer: SilenceTimer,
     pub call_limits: CallLimits,
-    pub commits_in_flight: usize,
+    /// The steps that are being stored, and the turns that they belong to.
+    pub steps_in_flight: usize,
+    pub turns_in_flight: usize,
     /// The revision of this leader's latest step. The view can be behind it while the store's watch lags.
     pub last_committed: Revision,
     pub event_budget: EventBudget,

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::{StreamExt, stream};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
@@ -16,10 +17,10 @@ use crate::reconcile::{self, Call, Step, SwitchCall, Topic, Wakes};
 use crate::store::{Outcome, StoreError};
 use crate::view::View;
 
-/// Enough to fill the store's group commits, and few enough that a new transaction does not wait long behind the
-/// others.
-const MOST_COMMITS_IN_FLIGHT: usize = 512;
-/// After this many plans, links and commits get a turn.
+/// While this many turns are being stored, planning waits, unless they are so small that together they would make one.
+/// The next turn then has more steps, so the slower the store is, the fewer transactions it gets.
+const MOST_TURNS_IN_FLIGHT: usize = 12;
+/// The steps of one turn are stored together. Between turns, links and commits get to run.
 const PLANS_PER_TURN: usize = 64;
 const RETRY_AFTER_STORE_ERROR: Duration = Duration::from_millis(500);
 /// A shorter rest is not worth a timer.
@@ -27,12 +28,36 @@ const SHORTEST_REST: Duration = Duration::from_millis(2);
 
 /// Returns when there may next be something to plan, unless the loop is woken first.
 pub fn plan_due(leader: &Arc<Leader>, sweep: &SweepSettings, tasks: &mut JoinSet<()>) -> Option<Instant> {
+    let mut turn = Vec::new();
+    let next = plan_turn(leader, sweep, &mut turn);
+    let (unstored, turn): (Vec<_>, Vec<_>) = turn.into_iter().partition(|work| work.txn.is_empty());
+    for work in unstored {
+        let (sequel, leader) = (work.finish(&mut leader.state(), Ok(Outcome::Committed(0))), leader.clone());
+        leader.nudge.notify_one();
+        if let Some(sequel) = sequel {
+            tasks.spawn(async move { sequel.make(&leader).await });
+        }
+    }
+    if !turn.is_empty() {
+        leader.state().turns_in_flight += 1;
+        tasks.spawn(carry_out(leader.clone(), turn));
+    }
+    next
+}
+
+fn plan_turn(leader: &Leader, sweep: &SweepSettings, turn: &mut Vec<Work>) -> Option<Instant> {
+    {
+        let view = leader.cluster.view();
+        let state = &mut *leader.state();
+        if state.turns_in_flight >= MOST_TURNS_IN_FLIGHT && state.steps_in_flight >= PLANS_PER_TURN {
+            return None;
+        }
+        state.agenda.take_up_inherited(&view);
+    }
     for _ in 0..PLANS_PER_TURN {
         let view = leader.cluster.view();
         let state = &mut *leader.state();
-        if state.commits_in_flight >= MOST_COMMITS_IN_FLIGHT {
-            return None;
-        }
+
         let began = Instant::now();
         let due = state.agenda.queue.pop(began).or_else(|| {
             calls::offer_free_slots(&view, state);
@@ -41,19 +66,20 @@ pub fn plan_due(leader: &Arc<Leader>, sweep: &SweepSettings, tasks: &mut JoinSet
         metrics::queue_depth(state.agenda.queue.depth());
         let is_swept = due.is_none();
         let Some(subject) = due.or_else(|| next_to_sweep(&view, state, sweep)) else {
+            if state.agenda.has_inherited() {
+                break;
+            }
             let sweep_resumes = leader.began + state.sweep.resumes_at;
             return Some(state.agenda.queue.next_due().map_or(sweep_resumes, |due| due.min(sweep_resumes)));
         };
-        state.facts.backlog = state.agenda.queue.depth() + state.commits_in_flight + calls::backlog(state);
+        state.facts.backlog = state.agenda.queue.depth() + state.steps_in_flight + calls::backlog(state);
         let now = leader.cluster.clock().now();
         let step = reconcile::plan(&view, &state.facts, &subject, now, leader.cluster.new_uid());
         metrics::reconcile(subject.kind.singular(), began.elapsed());
         if is_swept && !step.is_idle() {
             (sweep.on_missed_wake_up)(&subject, &step);
         }
-        if let Some(work) = begin(&view, state, subject, step, now) {
-            tasks.spawn(work.carry_out(leader.clone()));
-        }
+        turn.extend(begin(&view, state, subject, step, now));
     }
     Some(Instant::now())
 }
@@ -61,7 +87,7 @@ pub fn plan_due(leader: &Arc<Leader>, sweep: &SweepSettings, tasks: &mut JoinSet
 /// The sweep goes on only while nothing else is due. It passes over a record that is about to be planned anyway.
 fn next_to_sweep(view: &View, state: &mut State, sweep: &SweepSettings) -> Option<Ref> {
     // If the view does not show a committed step yet, the sweep would plan that step a second time.
-    if view.revision() < state.last_committed {
+    if view.revision() < state.last_committed || state.agenda.has_inherited() {
         state.sweep.hold_back(state.facts.uptime);
         return None;
     }
@@ -120,7 +146,7 @@ fn begin(view: &View, state: &mut State, subject: Ref, step: Step, now: Timestam
     if let Some(switch) = &switch {
         state.facts.switches.begin(switch);
     }
-    state.commits_in_flight += 1;
+    state.steps_in_flight += 1;
     Some(Work { subject, txn, call, switch, assumed, has_outcome, next })
 }
 
@@ -131,64 +157,77 @@ fn new_allocation(write: &Write) -> Option<&Arc<Allocation>> {
     }
 }
 
+/// Stores the steps together, and then makes the calls of those that were stored.
+async fn carry_out(leader: Arc<Leader>, mut turn: Vec<Work>) {
+    let txns = turn.iter_mut().map(|work| std::mem::take(&mut work.txn)).collect();
+    let outcomes = leader.cluster.commit_each(txns, leader.fence).await;
+    if outcomes.contains(&Ok(Outcome::Deposed)) {
+        return leader.deposed.cancel();
+    }
+    let sequels: Vec<_> = {
+        let state = &mut *leader.state();
+        state.turns_in_flight -= 1;
+        turn.into_iter().zip(outcomes).filter_map(|(work, outcome)| work.finish(state, outcome)).collect()
+    };
+    leader.nudge.notify_one();
+    stream::iter(sequels).for_each_concurrent(None, |sequel| sequel.make(&leader)).await;
+}
+
+/// What follows a step that is stored.
+struct Sequel {
+    subject: Ref,
+    call: Option<Call>,
+    switch: Option<Box<SwitchCall>>,
+}
+
 impl Work {
-    async fn carry_out(self, leader: Arc<Leader>) {
-        let Self { subject, txn, call, switch, assumed, has_outcome, mut next } = self;
-        let outcome = if txn.is_empty() {
-            Ok(Outcome::Committed(0))
-        } else {
-            leader.cluster.commit(txn, Some(leader.fence)).await
-        };
-        let committed = if let Ok(Outcome::Committed(revision)) = outcome { Some(revision) } else { None };
-        let is_stored = committed.is_some();
-        match outcome {
-            Ok(Outcome::Committed(_) | Outcome::Conflict) => {}
-            Ok(Outcome::Deposed) => return leader.deposed.cancel(),
-            Err(error) => {
-                warn(&leader, &subject, &error);
+    fn finish(self, state: &mut State, outcome: Result<Outcome, StoreError>) -> Option<Sequel> {
+        let Self { subject, txn: _, call, switch, assumed, has_outcome, mut next } = self;
+        state.steps_in_flight -= 1;
+        assumed.iter().for_each(|allocation| state.facts.loads.forget(allocation));
+        let Ok(Outcome::Committed(revision)) = outcome else {
+            if let Err(error) = outcome {
+                warn(state, &subject, &error);
                 next.not_before = Some(Instant::now() + RETRY_AFTER_STORE_ERROR);
             }
-        }
-        let call = {
-            let state = &mut *leader.state();
-            state.commits_in_flight -= 1;
-            state.last_committed = state.last_committed.max(committed.unwrap_or(0));
-            assumed.iter().for_each(|allocation| state.facts.loads.forget(allocation));
-            if is_stored && has_outcome {
-                state.facts.calls.remove(&subject);
-            }
-            if !is_stored {
-                if let Some(call) = &call {
-                    calls::release(state, &subject, call);
-                }
-                if let Some(switch) = &switch {
-                    state.facts.switches.release(switch);
-                }
-                if !assumed.is_empty() {
-                    state.agenda.publish(Topic::Capacity);
-                }
-                state.agenda.plan(subject.clone());
-            }
-            let call = call.filter(|_| is_stored);
             if let Some(call) = &call {
-                calls::mark_in_flight(state, &subject, call);
+                calls::release(state, &subject, call);
             }
-            state.agenda.queue.finish(subject.clone(), next);
-            call
+            if let Some(switch) = &switch {
+                state.facts.switches.release(switch);
+            }
+            if !assumed.is_empty() {
+                state.agenda.publish(Topic::Capacity);
+            }
+            state.agenda.plan(subject.clone());
+            state.agenda.queue.finish(subject, next);
+            return None;
         };
-        leader.nudge.notify_one();
-        if let Some(call) = call {
-            calls::make(&leader, subject, call).await;
+        state.last_committed = state.last_committed.max(revision);
+        if has_outcome {
+            state.facts.calls.remove(&subject);
         }
-        if let Some(switch) = switch.filter(|_| is_stored) {
-            switches::make(&leader, *switch).await;
+        if let Some(call) = &call {
+            calls::mark_in_flight(state, &subject, call);
+        }
+        state.agenda.queue.finish(subject.clone(), next);
+        (call.is_some() || switch.is_some()).then_some(Sequel { subject, call, switch })
+    }
+}
+
+impl Sequel {
+    async fn make(self, leader: &Leader) {
+        if let Some(call) = self.call {
+            calls::make(leader, self.subject, call).await;
+        }
+        if let Some(switch) = self.switch {
+            switches::make(leader, *switch).await;
         }
     }
 }
 
 /// Logs at most one line a second, because every step fails in the same way while the store is down.
-fn warn(leader: &Leader, subject: &Ref, error: &StoreError) {
-    let state = &mut *leader.state();
+fn warn(state: &mut State, subject: &Ref, error: &StoreError) {
     if state.store_warned_at.is_none_or(|last| state.facts.uptime >= last + Duration::from_secs(1)) {
         state.store_warned_at = Some(state.facts.uptime);
         tracing::warn!(record = %subject, namespace = %subject.namespace, %error, "cannot store a step; trying again");

@@ -6,8 +6,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::api::{Key, Kind, Ref};
-use crate::reconcile::{self, Step};
+use super::walk::Walk;
+use crate::api::Ref;
+use crate::reconcile::Step;
 use crate::view::View;
 
 /// The sweep looks at this many records, and then pauses for [`PAUSE`].
@@ -39,9 +40,7 @@ impl Default for SweepSettings {
 pub struct Sweep {
     /// The leader's uptime at which the sweep continues.
     pub resumes_at: Duration,
-    /// An index into [`Kind::ALL`].
-    kind: usize,
-    last_seen: Option<Key>,
+    walk: Walk,
     batch: Vec<Ref>,
 }
 
@@ -49,7 +48,7 @@ impl Sweep {
     /// The next record to plan, unless the sweep is pausing.
     pub fn next(&mut self, view: &View, uptime: Duration, rest: Duration) -> Option<Ref> {
         if self.batch.is_empty() && uptime >= self.resumes_at {
-            let has_ended_round = self.fill_batch(view);
+            let has_ended_round = self.walk.fill(view, &mut self.batch, RECORDS_AT_A_TIME);
             self.resumes_at = uptime + if has_ended_round { rest } else { PAUSE };
         }
         self.batch.pop()
@@ -58,24 +57,6 @@ impl Sweep {
     pub fn hold_back(&mut self, uptime: Duration) {
         self.resumes_at = self.resumes_at.max(uptime + PAUSE);
     }
-
-    /// Collects the next records to plan. Returns whether the round has ended.
-    fn fill_batch(&mut self, view: &View) -> bool {
-        while let Some(kind) = Kind::ALL.get(self.kind) {
-            // Events are skipped, since they are planned all together and only when there are too many.
-            let after = self.last_seen.take();
-            for object in view.list(*kind, None, after.as_ref()).take_while(|_| *kind != Kind::Event) {
-                self.batch.extend(reconcile::subjects_of(&object));
-                if self.batch.len() >= RECORDS_AT_A_TIME {
-                    self.last_seen = Some(object.metadata().key());
-                    return false;
-                }
-            }
-            self.kind += 1;
-        }
-        self.kind = 0;
-        true
-    }
 }
 
 #[cfg(test)]
@@ -83,7 +64,7 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
-    use crate::api::{Node, NodeSpec, Object, Secret, SecretSpec};
+    use crate::api::{Key, Node, NodeSpec, Object, Secret, SecretSpec};
 
     #[test]
     fn a_round_visits_every_record_once_at_a_bounded_pace_and_then_rests() {

@@ -30,7 +30,7 @@ fn follow(leader: &Arc<Leader>) -> Observation {
         for object in [Kind::Node, Kind::Allocation].into_iter().flat_map(|kind| view.list(kind, None, None)) {
             state.remember(&Change { old: None, new: Some(object) });
         }
-        reconcile::everything(view, &mut state.agenda);
+        state.agenda.inherit(view);
         let weak = Arc::downgrade(leader);
         leader.cluster.observe(move |update| {
             if let Some(leader) = weak.upgrade() {

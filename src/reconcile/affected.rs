@@ -39,7 +39,7 @@ pub fn subjects_of(object: &Object) -> impl Iterator<Item = Ref> + use<> {
     [Some(subject_of(object)), role.map(|role| plugin(&role.name))].into_iter().flatten()
 }
 
-/// Plans every record. A new leader needs no other start-up work.
+/// Plans every record.
 pub fn everything(view: &View, wakes: &mut impl Wakes) {
     for object in Kind::ALL.iter().flat_map(|kind| view.list(*kind, None, None)) {
         for subject in subjects_of(&object) {

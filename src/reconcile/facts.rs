@@ -27,7 +27,7 @@ pub struct Facts {
     pub last_return: Duration,
     /// The latest report on each Allocation. It is kept even once the status shows it: an agent does not repeat a
     /// report, and the status may yet be overwritten by a late write, or while the node seems absent.
-    pub allocations: HashMap<AllocationId, AllocationReport>,
+    pub allocations: HashMap<AllocationId, Box<AllocationReport>>,
     /// The latest report on each Attachment.
     pub volumes: HashMap<AttachmentId, VolumeReport>,
     pub loads: Loads,

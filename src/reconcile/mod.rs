@@ -49,7 +49,9 @@ mod transfer;
 mod volume;
 mod worker;
 
-pub use affected::{Wakes, affected, everything, everything_on_node, subjects_of};
+#[cfg(test)]
+pub use affected::everything;
+pub use affected::{Wakes, affected, everything_on_node, subjects_of};
 pub use budget::{Cost, TxnLimit};
 pub use call::Call;
 pub use clones::{Circumstances, Contender, Recognition, identify, is_known_clone};

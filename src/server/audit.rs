@@ -20,7 +20,7 @@ use tokio::time::{Instant, timeout};
 use super::authorise::{Caller, Target, Verb, authorise};
 use super::error::ApiError;
 use crate::api::{Name, Object, Ref, Span, Timestamp, limits};
-use crate::cache::Cluster;
+use crate::cache::{Cluster, Note};
 use crate::store::{self, StoreError, Txn, Write};
 
 pub const AUDIT_PATH: &str = "/berth/v1/audit";
@@ -106,7 +106,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub fn as_write(&self, cluster: &Cluster) -> Write {
+    pub fn as_note(&self, cluster: &Cluster) -> Note {
         let prefix = match self.refused {
             None => ACTIONS,
             Some(_) if self.token.is_empty() => STRANGERS,
@@ -114,7 +114,7 @@ impl Entry {
         };
         // Keys that rise keep the store's writes to few pages.
         let key = format!("{prefix}{:x}-{:x}", self.time.millis(), cluster.new_uid().bits() as u64);
-        Write::Put { key, value: serde_json::to_vec(self).unwrap_or_default().into() }
+        Note { key, line: serde_json::to_vec(self).unwrap_or_default().into() }
     }
 }
 
@@ -167,7 +167,8 @@ impl Trail {
 
     async fn store(&self, entry: &Entry) {
         self.note_stored(entry);
-        let txn = Txn { guards: Vec::new(), writes: vec![entry.as_write(&self.cluster)] };
+        let Note { key, line } = entry.as_note(&self.cluster);
+        let txn = Txn { guards: Vec::new(), writes: vec![Write::Put { key, value: line }] };
         if !matches!(timeout(STORE_TIMEOUT, self.cluster.store().commit(txn)).await, Ok(Ok(_))) {
             tracing::warn!("the store has not confirmed an entry of the audit trail, so it may be only in this log");
         }
@@ -206,7 +207,14 @@ impl Trail {
     async fn prune(&self, prefix: &str, most: usize) -> Result<(), StoreError> {
         let store = self.cluster.store();
         let stored = self.oldest_first(prefix).await?;
-        for old in stored[..stored.len().saturating_sub(most)].chunks(store.max_operations()) {
+        let mut newer = 0;
+        let is_surplus = |value: &store::Entry| {
+            let is_surplus = newer >= most;
+            newer += lines(value).count();
+            is_surplus
+        };
+        let surplus = stored.iter().rposition(is_surplus).map_or(0, |newest| newest + 1);
+        for old in stored[..surplus].chunks(store.max_operations()) {
             let writes = old.iter().map(|entry| Write::Delete { key: entry.key.clone() }).collect();
             // With no guard, it cannot conflict.
             let _ = store.commit(Txn { guards: Vec::new(), writes }).await?;
@@ -225,6 +233,11 @@ impl Trail {
     pub fn routes(self: Arc<Self>) -> Router {
         Router::new().route(AUDIT_PATH, get(list)).with_state(self)
     }
+}
+
+/// The entries under one key. Writes that were stored together share one.
+fn lines(stored: &store::Entry) -> impl DoubleEndedIterator<Item = &[u8]> {
+    stored.value.split(|byte| *byte == b'\n')
 }
 
 /// Notes what one caller does. The gate puts it among the request's extensions.
@@ -281,7 +294,7 @@ async fn list(
             && wanted.since.is_none_or(|since| now.since(entry.time) <= since.0)
     };
     let stored = trail.oldest_first("audit/").await?;
-    let newest_first = stored.iter().rev().filter_map(|entry| serde_json::from_slice(&entry.value).ok());
+    let newest_first = stored.iter().flat_map(lines).rev().filter_map(|line| serde_json::from_slice(line).ok());
     let mut entries: Vec<_> = newest_first.filter(is_wanted).take(wanted.tail.unwrap_or(usize::MAX)).collect();
     entries.reverse();
     Ok(Json(entries))
@@ -289,7 +302,10 @@ async fn list(
 
 #[cfg(test)]
 mod tests {
+    use futures::future::join_all;
+
     use super::*;
+    use crate::api;
     use crate::cache::Clock;
     use crate::store::Memory;
 
@@ -311,5 +327,34 @@ mod tests {
             kept.map(|it| (it.record, it.skipped)).collect::<Vec<_>>(),
             [("job/db".into(), None), ("job/theirs".into(), None), ("/last".into(), Some(7))]
         );
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn writes_that_are_stored_together_each_keep_their_entry_unless_they_lose() {
+        let (cluster, follow) = Cluster::open(Arc::new(Memory::new()), Clock::system()).await.unwrap();
+        tokio::spawn(follow);
+        let witness = Witness { trail: Trail::new(cluster.clone()), token: "ci".into() };
+        let create = async |name: &str| {
+            let mut txn = api::Txn::default();
+            txn.put(api::Job::new(&api::Key::new("default", name), Default::default()).into());
+            let note = witness.entry(Action::Create, &Subject::named(name)).as_note(&cluster);
+            matches!(cluster.commit_for_user(txn, Some(note)).await, Ok(store::Outcome::Committed(_)))
+        };
+        let kept = async || {
+            let stored = witness.trail.oldest_first(ACTIONS).await.unwrap();
+            let names =
+                |value| lines(value).map(|line| serde_json::from_slice::<Entry>(line).unwrap().record).collect();
+            stored.iter().map(names).collect::<Vec<String>>()
+        };
+
+        assert_eq!(join_all(["a", "b", "c", "d", "e", "f"].map(create)).await, [true; 6]);
+        assert_eq!(kept().await, ["a", "b", "c", "def"]);
+
+        // The second `a` conflicts, and takes neither of its neighbours with it.
+        assert_eq!(join_all(["g", "h", "i", "j", "a", "k"].map(create)).await, [true, true, true, true, false, true]);
+        assert_eq!(kept().await.concat(), "abcdefghijk");
+
+        witness.trail.prune(ACTIONS, 7).await.unwrap();
+        assert_eq!(kept().await.concat(), "defghijk");
     }
 }

@@ -323,8 +323,9 @@ impl World {
         let unmounts: Vec<_> = leaving
             .map(|a| VolumeReport { uid: a.id(), key: a.key(), unmounted: true, ..Default::default() })
             .collect();
-        let news =
-            reports.into_iter().filter(|new| self.facts.allocations.insert(new.uid, new.clone()).as_ref() != Some(new));
+        let news = reports
+            .into_iter()
+            .filter(|new| self.facts.allocations.insert(new.uid, new.clone().into()).as_deref() != Some(new));
         news.count()
             + unmounts.into_iter().filter(|new| self.facts.volumes.insert(new.uid, new.clone()).is_none()).count()
             > 0

@@ -17,7 +17,7 @@ pub use rules::place;
 use super::error::{ApiError, Result};
 use crate::api::{Metadata, Need, Object, Ref, Revision, Txn, Uid, parse, parse_with_status};
 use crate::cache::Cluster;
-use crate::server::audit::{Action, Witness};
+use crate::server::audit::{Action, Entry, Witness};
 use crate::store::{Outcome, Store, StoreError};
 
 /// How often a write is tried. It is repeated only when another write to the record was stored first, so only a very
@@ -185,8 +185,9 @@ async fn store(
             Ok(mut admitted) if !options.dry_run && old.as_ref() != Some(&admitted.object) => {
                 let action = Action::of_write(old.as_ref(), &admitted.object);
                 let entry = options.witness.map(|witness| witness.entry(action, &target.into()));
-                let beside = entry.iter().map(|entry| entry.as_write(cluster)).collect();
-                if let Some(revision) = commit(cluster, &admitted.object, options.half, beside, &decide).await? {
+
+                if let Some(revision) = commit(cluster, &admitted.object, options.half, entry.as_ref(), &decide).await?
+                {
                     options.witness.iter().zip(&entry).for_each(|(witness, entry)| witness.note_stored(entry));
                     admitted.object.metadata_mut().resource_version = revision;
                     return Ok(admitted);
@@ -226,12 +227,14 @@ async fn commit(
     cluster: &Cluster,
     object: &Object,
     half: Half,
-    beside: Vec<crate::store::Write>,
+    entry: Option<&Entry>,
     decide: impl Fn(Option<&Object>) -> Result<Admitted>,
 ) -> Result<Option<Revision>> {
     let mut txn = Txn::default();
     txn.put(object.clone());
-    let doubt = match cluster.commit_with(txn.clone(), None, beside.clone()).await {
+    // Each attempt has a key of its own in the trail, since the first may have shared its key with others' entries.
+    let note = || entry.map(|entry| entry.as_note(cluster));
+    let doubt = match cluster.commit_for_user(txn.clone(), note()).await {
         Ok(Outcome::Committed(revision)) => return Ok(Some(revision)),
         Ok(Outcome::Conflict | Outcome::Deposed) => return Ok(None),
         Err(doubt @ StoreError::Unknown(_)) => doubt,
@@ -239,7 +242,7 @@ async fn commit(
     };
     // The outcome is unknown, so the same transaction is sent again. Its guard lets at most one of the two be stored,
     // so once the second is answered the first cannot take effect late.
-    let revision = match cluster.commit_with(txn, None, beside).await {
+    let revision = match cluster.commit_for_user(txn, note()).await {
         Ok(Outcome::Committed(revision)) => Some(revision),
         Ok(Outcome::Conflict) => {
             let stored = cluster.view().object(&object.reference());

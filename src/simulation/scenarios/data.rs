@@ -76,7 +76,7 @@ fn a_call_that_has_waited_for_an_agents_disk_is_not_made_after_its_window() {
             let mut machines = world.machines.iter();
             let (node, _) = machines.find(|(_, it)| it.running().any(|task| task.job == CONTROLLER_JOB)).unwrap();
             let node = node.clone();
-            world.afflict(&node, Incident::AgentDiskHangs);
+            world.machine(&node).ailments.add(Incident::AgentDiskHangs);
         }
         // Its order has the agent write to its journal.
         site.apply(record(Kind::Job, "web", job_spec(JobType::System, 1, Vec::new()))).await;

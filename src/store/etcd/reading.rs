@@ -14,7 +14,7 @@ use super::revision_of;
 use crate::store::{Batch, Entry, Event, Page, Result, Revision, StoreError};
 
 /// Pages are large, because etcd walks the index of all remaining keys for each page.
-const PAGE_ENTRIES: i64 = 2000;
+const PAGE_ENTRIES: i64 = 8000;
 
 pub fn entry(root: &str, stored: KeyValue) -> Result<Entry> {
     let revision = stored.mod_revision().unsigned_abs();
