@@ -19,6 +19,8 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
     pub linked: usize,
+    /// How often a node has been sent all its orders, which happens once on each link.
+    pub briefed: usize,
     /// Allocations that have been ordered. An order is sent only once its record is on disk.
     pub placed: usize,
     /// Allocations that have had all their volumes attached.
@@ -135,7 +137,7 @@ impl SimulatedNode {
     }
 
     fn obey(&mut self, orders: Orders) -> Option<Up> {
-        let mut seen = Counts::default();
+        let mut seen = Counts { briefed: orders.complete.into(), ..Counts::default() };
         let mut touched: BTreeSet<_> = orders.allocations.iter().map(|(uid, _)| *uid).collect();
         let withdrawn: Vec<_> =
             self.allocations.keys().filter(|uid| orders.complete && !touched.contains(uid)).copied().collect();
@@ -159,8 +161,9 @@ impl SimulatedNode {
             self.volumes.insert(uid, order);
         }
         let allocations: Vec<_> = touched.into_iter().filter_map(|uid| self.report(uid, &mut seen)).collect();
-        if seen.placed + seen.running + seen.stopped > 0 {
+        if seen.briefed + seen.placed + seen.running + seen.stopped > 0 {
             self.counts.send_modify(|all| {
+                all.briefed += seen.briefed;
                 all.placed += seen.placed;
                 all.running += seen.running;
                 all.stopped += seen.stopped;

@@ -73,9 +73,13 @@ impl Etcd {
     }
 }
 
+/// For the controller's environment.
+type Variables = &'static [(&'static str, &'static str)];
+
 pub struct Rig {
     pub server: String,
     berth: PathBuf,
+    variables: Variables,
     controller: Option<Process>,
     etcd: Option<Etcd>,
     pub folder: Scratch,
@@ -83,9 +87,14 @@ pub struct Rig {
 
 impl Rig {
     pub async fn start(berth: &Path, on_etcd: bool) -> anyhow::Result<(Self, Client)> {
+        Self::start_with(berth, on_etcd, &[]).await
+    }
+
+    pub async fn start_with(berth: &Path, on_etcd: bool, variables: Variables) -> anyhow::Result<(Self, Client)> {
         let folder = Scratch::new()?;
         let etcd = on_etcd.then(|| Etcd::start(folder.path())).transpose()?;
-        let mut rig = Self { server: free_address()?, berth: berth.to_owned(), controller: None, etcd, folder };
+        let mut rig =
+            Self { server: free_address()?, berth: berth.to_owned(), variables, controller: None, etcd, folder };
         rig.restart()?;
         let kubeconfig = rig.data().join("kubeconfig");
         while !kubeconfig.exists() || tokio::net::TcpStream::connect(&rig.server).await.is_err() {
@@ -104,6 +113,7 @@ impl Rig {
         self.controller = None;
         let mut command = Command::new(&self.berth);
         command.args(["controller", "--listen", &self.server, "--data-dir"]).arg(self.data());
+        command.envs(self.variables.iter().copied());
         command.args(self.etcd.iter().flat_map(|etcd| ["--etcd", &etcd.url]));
         self.controller = Some(Process::start(&mut command, &self.folder.path().join("controller.log"))?);
         Ok(())

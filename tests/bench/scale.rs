@@ -14,6 +14,10 @@ use clap::Parser;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use trial::{Figures, Scale};
 
+// The simulated nodes share the cores with the controller, so they get the allocator that real agents have.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Measures a controller at fractions of 5,000 nodes, 150,000 allocations and 50,000 attached volumes
 #[derive(Parser)]
 struct Options {
@@ -26,9 +30,12 @@ struct Options {
     /// Measure moves and backups instead: all cases, or those whose names begin so. It needs root, rsync, restic and xfsprogs
     #[arg(long, num_args = 0..=1, default_missing_value = "", value_name = "CASE")]
     data: Option<String>,
-    /// Measure single writes instead, in turn with this other build of berth
+    /// Measure single writes instead, in turn with a controller that keeps no audit trail, or with this other build of berth
+    #[arg(long, num_args = 0..=1, value_name = "BERTH")]
+    writes: Option<Option<PathBuf>>,
+    /// Measure this other build of berth first, at each size, and print the ratios to it
     #[arg(long, value_name = "BERTH")]
-    writes: Option<PathBuf>,
+    against: Option<PathBuf>,
     /// Give up on a size after this many seconds
     #[arg(long, default_value_t = 900)]
     patience: u64,
@@ -44,7 +51,7 @@ async fn main() -> anyhow::Result<()> {
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
     let mut columns = Vec::new();
     if let Some(other) = &options.writes {
-        print(&[("Median".into(), writes::run(&options.berth, other, options.etcd).await?)]);
+        print(&[("Median".into(), writes::run(&options.berth, other.as_deref(), options.etcd).await?)]);
         return Ok(());
     }
     if let Some(chosen) = &options.data {
@@ -58,8 +65,19 @@ async fn main() -> anyhow::Result<()> {
     for one_in in &options.one_in {
         let scale = Scale::one_in(one_in.parse()?);
         eprintln!("{} nodes, {} allocations, {} volumes", scale.nodes, scale.allocations, scale.volumes);
-        let (mut figures, samples) =
-            trial::run(&options.berth, scale, options.etcd, Duration::from_secs(options.patience)).await?;
+        let run = async |berth| trial::run(berth, scale, options.etcd, Duration::from_secs(options.patience)).await;
+        if let Some(other) = &options.against {
+            let (theirs, ours) = (run(other).await?.0, run(&options.berth).await?.0);
+            let ratios =
+                ours.iter().zip(&theirs).map(|((figure, ours), (_, theirs))| (*figure, ours / theirs)).collect();
+            columns.extend([
+                ("Other".into(), theirs),
+                (format!("{} nodes", scale.nodes), ours),
+                ("Ratio".into(), ratios),
+            ]);
+            continue;
+        }
+        let (mut figures, samples) = run(&options.berth).await?;
         if options.etcd {
             figures.extend(baseline::run(scale, &samples).await?);
         }
@@ -77,11 +95,15 @@ fn print(columns: &[(String, Figures)]) {
     row("---", vec!["---:".into(); columns.len()]);
     for (at, (figure, _)) in columns.iter().take(1).flat_map(|(_, figures)| figures).enumerate() {
         let values = columns.iter().filter_map(|(_, figures)| figures.get(at));
-        row(
-            figure,
-            values
-                .map(|(_, value)| format!("{value:.*}", if *value >= 100.0 || value.fract() == 0.0 { 0 } else { 2 }))
-                .collect(),
-        );
+        row(figure, values.map(|(_, value)| cell(*value)).collect());
+    }
+}
+
+fn cell(value: f64) -> String {
+    match value {
+        // A ratio of two figures that are both zero.
+        _ if value.is_nan() => String::new(),
+        _ if value >= 100.0 || value.fract() == 0.0 => format!("{value:.0}"),
+        _ => format!("{value:.2}"),
     }
 }

@@ -10,7 +10,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use crate::fleet::Fleet;
+use crate::fleet::{Counts, Fleet};
 use crate::rig::{Rig, revision, settle};
 
 const PLUGIN: &str = "disks";
@@ -283,10 +283,18 @@ impl Trial {
             }
             sleep(Duration::from_millis(50)).await;
         }
-        self.fleet.until(|counts| counts.running > before.running).await;
-        self.note("restart: until a new job runs, s", began.elapsed().as_secs_f64());
-        self.fleet.until(|counts| counts.linked == nodes).await;
-        self.note("restart: until every node is back, s", began.elapsed().as_secs_f64());
+        let time_until = async |is_reached: &dyn Fn(&Counts) -> bool| {
+            self.fleet.until(is_reached).await;
+            began.elapsed().as_secs_f64()
+        };
+        let (runs, back, briefed) = tokio::join!(
+            async { time_until(&|counts| counts.running > before.running).await },
+            async { time_until(&|counts| counts.linked == nodes).await },
+            async { time_until(&|counts| counts.briefed >= before.briefed + nodes).await },
+        );
+        self.note("restart: until a new job runs, s", runs);
+        self.note("restart: until every node is back, s", back);
+        self.note("restart: until every node has its orders, s", briefed);
         // Long enough for a node that was wrongly judged to be declared lost.
         sleep(Duration::from_secs(11)).await;
         let after = self.fleet.now();

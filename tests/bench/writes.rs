@@ -1,4 +1,4 @@
-//! What one write through the API costs: as an editor in this build, beside an admin in another.
+//! What one write through the API costs: as an editor with the audit trail, beside an admin without it.
 
 use std::path::Path;
 use std::process::Command;
@@ -12,13 +12,16 @@ use serde_json::{Value, json};
 use crate::rig::Rig;
 use crate::trial::Figures;
 
-const ROUNDS: usize = 15;
-const WRITES_PER_ROUND: usize = 1024;
+/// Only a build with the feature `bench` reads this.
+const UNAUDITED: (&str, &str) = ("BERTH_BENCH_UNAUDITED", "1");
+/// Many short rounds, since the machine's speed drifts within seconds.
+const ROUNDS: usize = 151;
+const WRITES_PER_WRITER: usize = 16;
 const MOST_WRITERS: usize = 32;
 
-pub async fn run(berth: &Path, other: &Path, on_etcd: bool) -> anyhow::Result<Figures> {
+pub async fn run(berth: &Path, other: Option<&Path>, on_etcd: bool) -> anyhow::Result<Figures> {
     let (own_rig, admin) = Rig::start(berth, on_etcd).await?;
-    let (_other_rig, of_other) = Rig::start(other, on_etcd).await?;
+    let (_other_rig, of_other) = Rig::start_with(other.unwrap_or(berth), on_etcd, &[UNAUDITED]).await?;
     let kubeconfig = own_rig.data().join("editor");
     let mut create = Command::new(berth);
     create
@@ -38,21 +41,26 @@ pub async fn run(berth: &Path, other: &Path, on_etcd: bool) -> anyhow::Result<Fi
             .await?;
     }
     let mut figures = Figures::new();
+    // The many writers go first and fill the trail, since an entry costs more in a long one.
     for (writers, [time, by_admin, by_editor]) in [
-        (1, ["1 writer: the other build, µs a write", "1 writer: an admin, ratio", "1 writer: an editor, ratio"]),
         (
             MOST_WRITERS,
-            ["32 writers: the other build, µs a write", "32 writers: an admin, ratio", "32 writers: an editor, ratio"],
+            [
+                "32 writers: without the trail, µs a write",
+                "32 writers: an admin, ratio",
+                "32 writers: an editor, ratio",
+            ],
         ),
+        (1, ["1 writer: without the trail, µs a write", "1 writer: an admin, ratio", "1 writer: an editor, ratio"]),
     ] {
-        // The builds take turns, since the machine's speed drifts.
         let mut rounds = Vec::new();
-        for _ in 0..ROUNDS {
-            rounds.push([
-                round(&clients[0], writers).await?,
-                round(&clients[1], writers).await?,
-                round(&clients[2], writers).await?,
-            ]);
+        for first in 0..ROUNDS {
+            // Each client is first, second and third equally often.
+            let mut times = [0.0; 3];
+            for client in (first..first + 3).map(|turn| turn % 3) {
+                times[client] = round(&clients[client], writers).await?;
+            }
+            rounds.push(times);
         }
         let median = |figure: fn(&[f64; 3]) -> f64| {
             let mut all: Vec<_> = rounds.iter().map(figure).collect();
@@ -71,7 +79,7 @@ async fn round(client: &Client, writers: usize) -> anyhow::Result<f64> {
     let began = Instant::now();
     let write = async |writer| {
         let job = path_of(&Ref::new(Kind::Job, &Key::new("default", format!("j{writer}"))));
-        for number in 0..WRITES_PER_ROUND / writers {
+        for number in 0..WRITES_PER_WRITER {
             client
                 .json::<Value>(Call::merge_patch(&job, &json!({"metadata": {"labels": {"n": number.to_string()}}})))
                 .await?;
@@ -79,5 +87,5 @@ async fn round(client: &Client, writers: usize) -> anyhow::Result<f64> {
         anyhow::Ok(())
     };
     futures::future::try_join_all((0..writers).map(write)).await?;
-    Ok(began.elapsed().as_secs_f64() / WRITES_PER_ROUND as f64)
+    Ok(began.elapsed().as_secs_f64() / (writers * WRITES_PER_WRITER) as f64)
 }

@@ -1,5 +1,7 @@
-//! A strict CSI plugin for the end-to-end tests. It acts like a cloud's block storage, stalls and fails as a test
-//! tells it to, and records each call and each breach of CSI's rules. A mount is a symbolic link, so it needs no root.
+// A strict CSI plugin for the end-to-end tests. It acts like a cloud's block storage, stalls and fails as a test
+// tells it to, and records each call and each breach of CSI's rules. A mount is a symbolic link, so it needs no root.
+//
+// tests/bench/nomad/plugin.rs includes this file, which therefore can have no inner attribute or `//!` comment.
 
 mod calls;
 #[allow(dead_code, reason = "the tests use the other half")]
@@ -11,7 +13,7 @@ mod service;
 
 use std::fs::File;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use clap::Parser;
 use cloud::{Cloud, Disk, Instance};
@@ -171,5 +173,6 @@ async fn main() -> anyhow::Result<()> {
     let socket = options.endpoint.trim_start_matches("unix://");
     let _ = std::fs::remove_file(socket);
     let listener = UnixListener::bind(socket)?;
+    cloud.append("sockets", &SystemTime::now());
     service::serve(Plugin { options, cloud, instance }, listener).await
 }
