@@ -87,6 +87,7 @@ impl From<&Ref> for Subject {
     }
 }
 
+/// The order of the fields is part of the stored format.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Entry {
@@ -114,7 +115,13 @@ impl Entry {
         };
         // Keys that rise keep the store's writes to few pages.
         let key = format!("{prefix}{:x}-{:x}", self.time.millis(), cluster.new_uid().bits() as u64);
-        Note { key, line: serde_json::to_vec(self).unwrap_or_default().into() }
+        // A list reads back as an `Entry` too. It is half as long, and the longer the trail is, the more each write costs.
+        let Self { time, token, verb, namespace, record, refused, skipped } = self;
+        let line = match refused {
+            None => serde_json::to_vec(&(time, token, verb, namespace, record)),
+            Some(_) => serde_json::to_vec(&(time, token, verb, namespace, record, refused, skipped)),
+        };
+        Note { key, line: line.unwrap_or_default().into() }
     }
 }
 
