@@ -149,10 +149,10 @@ pub async fn racing_increments_lose_no_update(store: Arc<dyn Store>) {
 
 pub async fn a_listing_is_one_snapshot_in_key_order(store: Arc<dyn Store>) {
     write(&*store, [set("a", ""), set("a.", ""), set("a0", "")]).await;
-    let revision = fill(&*store, "a/", 4500).await;
+    let revision = fill(&*store, "a/", 8500).await;
     let mut listing = store.list("a/");
     let mut pages = vec![listing.next().await.unwrap().unwrap()];
-    let later = write(&*store, [set("a/04499", "new"), delete("a/04498"), set("a/z", "")]).await;
+    let later = write(&*store, [set("a/08499", "new"), delete("a/08498"), set("a/z", "")]).await;
     pages.extend(listing.try_collect::<Vec<_>>().await.unwrap());
 
     assert!(pages.len() > 1);
@@ -160,7 +160,7 @@ pub async fn a_listing_is_one_snapshot_in_key_order(store: Arc<dyn Store>) {
         assert_eq!((page.revision, page.more), (revision, index + 1 < pages.len()));
     }
     let listed = pages.into_iter().flat_map(|page| page.entries).map(|entry| (entry.key, entry.value));
-    assert!(listed.eq((0..4500).map(|n| (format!("a/{n:05}"), "old".into()))));
+    assert!(listed.eq((0..8500).map(|n| (format!("a/{n:05}"), "old".into()))));
     let empty: Vec<Page> = store.list("none/").try_collect().await.unwrap();
     assert_eq!(empty, [Page { entries: Vec::new(), revision: later, more: false }]);
 }
