@@ -237,6 +237,23 @@ impl Trail {
         Ok(entries)
     }
 
+    /// The whole trail, oldest first. Each sort of entry keeps the store's order. The sorts are interleaved by time,
+    /// because a restore stores one sort after the other.
+    async fn entries(&self) -> Result<Vec<Entry>, StoreError> {
+        let mut all = Vec::new();
+        for prefix in [ACTIONS, REFUSALS, STRANGERS] {
+            let mut reached = Timestamp::default();
+            for stored in self.oldest_first(prefix).await? {
+                for entry in lines(&stored).filter_map(|line| serde_json::from_slice::<Entry>(line).ok()) {
+                    reached = reached.max(entry.time);
+                    all.push(((reached, stored.revision), entry));
+                }
+            }
+        }
+        all.sort_by_key(|(place, _)| *place);
+        Ok(all.into_iter().map(|(_, entry)| entry).collect())
+    }
+
     pub fn routes(self: Arc<Self>) -> Router {
         Router::new().route(AUDIT_PATH, get(list)).with_state(self)
     }
@@ -300,8 +317,7 @@ async fn list(
             && wanted.record.as_ref().is_none_or(|record| *record == entry.record)
             && wanted.since.is_none_or(|since| now.since(entry.time) <= since.0)
     };
-    let stored = trail.oldest_first("audit/").await?;
-    let newest_first = stored.iter().flat_map(lines).rev().filter_map(|line| serde_json::from_slice(line).ok());
+    let newest_first = trail.entries().await?.into_iter().rev();
     let mut entries: Vec<_> = newest_first.filter(is_wanted).take(wanted.tail.unwrap_or(usize::MAX)).collect();
     entries.reverse();
     Ok(Json(entries))
@@ -334,6 +350,17 @@ mod tests {
             kept.map(|it| (it.record, it.skipped)).collect::<Vec<_>>(),
             [("job/db".into(), None), ("job/theirs".into(), None), ("/last".into(), Some(7))]
         );
+    }
+
+    #[tokio::test]
+    async fn refusals_that_are_restored_after_the_actions_keep_their_place_among_them() {
+        let trail = Trail::new(Cluster::open(Arc::new(Memory::new()), Clock::system()).await.unwrap().0);
+        // The clock was set back before `d`.
+        for (record, millis, refused) in [("a", 1, None), ("c", 9, None), ("d", 2, None), ("b", 5, Some(403))] {
+            let time = Timestamp::from_millis(millis);
+            trail.store(&Entry { time, refused, ..trail.entry("ci".into(), "update", &Subject::named(record)) }).await;
+        }
+        assert_eq!(trail.entries().await.unwrap().into_iter().map(|entry| entry.record).collect::<String>(), "abcd");
     }
 
     #[tokio::test(start_paused = true)]

@@ -14,7 +14,7 @@ use super::storage::Traits;
 use super::users::{ACTIONS, Action};
 use super::world::{Counts, Milestone};
 
-const SEEDS: Range<u64> = 0..200;
+const SEEDS: Range<u64> = 0..208;
 /// A batch stops after this many failures, since the rest are likely to have the same cause.
 const MOST_FAILURES: usize = 20;
 

@@ -115,7 +115,7 @@ pub struct Storage {
     first_disks: BTreeMap<Name, Name>,
     /// The names of the snapshots that have been deleted.
     deleted_snapshots: BTreeSet<Name>,
-    /// For each first disk, the scheduled snapshots that have ever been ready, oldest first.
+    /// For each first disk, the scheduled snapshots that have ever been ready.
     scheduled: BTreeMap<Name, Vec<Name>>,
     /// The names or ids of what users have deleted with `reclaim: Delete`.
     pub given_up: BTreeSet<Name>,
@@ -410,7 +410,8 @@ impl World {
         }
         self.count("", Milestone::SnapshotPruned);
         let series = self.storage.scheduled.get(&disk).into_iter().flatten();
-        let newer = series.skip_while(|other| *other != id).skip(1).count();
+        // Ids rise as snapshots are taken, which may not be the order in which they become ready.
+        let newer = series.filter(|other| (other.len(), *other) > (id.len(), id)).count();
         if newer < SNAPSHOTS_KEPT {
             let what = format!("{id} is pruned, and {disk} has had only {newer} newer snapshots");
             self.violate(Check::NewestSnapshotsKept, what);

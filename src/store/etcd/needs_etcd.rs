@@ -91,7 +91,7 @@ async fn the_leader_compacts_and_late_readers_are_told() {
     let cluster = Cluster::start(1, &[]).await;
     let compact_every = Some(Duration::from_millis(50));
     let store = open(&EtcdOptions { compact_every, ..cluster.options() }).await;
-    let old = fill(&store, "", 2100).await;
+    let old = fill(&store, "", 8100).await;
     let mut listing = store.list("");
     assert!(listing.next().await.unwrap().unwrap().more);
     put(&store, "k", "v").await;
