@@ -9,12 +9,14 @@ use crate::api::Key;
 pub struct FairQueue<Item> {
     groups: BTreeMap<Key, VecDeque<Item>>,
     turns: VecDeque<Key>,
+    /// How many items the first group has had in this turn.
+    served: usize,
     queued: BTreeSet<Item>,
 }
 
 impl<Item> Default for FairQueue<Item> {
     fn default() -> Self {
-        Self { groups: BTreeMap::new(), turns: VecDeque::new(), queued: BTreeSet::new() }
+        Self { groups: BTreeMap::new(), turns: VecDeque::new(), served: 0, queued: BTreeSet::new() }
     }
 }
 
@@ -39,13 +41,22 @@ impl<Item: Clone + Ord> FairQueue<Item> {
     }
 
     pub fn pop(&mut self) -> Option<Item> {
-        let group = self.turns.pop_front()?;
-        let line = self.groups.get_mut(&group)?;
+        self.pop_in_runs_of(1)
+    }
+
+    /// As [`Self::pop`], but a group's turn lasts for this many items.
+    pub fn pop_in_runs_of(&mut self, run: usize) -> Option<Item> {
+        let group = self.turns.front()?;
+        let line = self.groups.get_mut(group)?;
         let item = line.pop_front()?;
+        self.served += 1;
         if line.is_empty() {
-            self.groups.remove(&group);
-        } else {
-            self.turns.push_back(group);
+            self.groups.remove(group);
+            self.turns.pop_front();
+            self.served = 0;
+        } else if self.served >= run {
+            self.turns.rotate_left(1);
+            self.served = 0;
         }
         self.queued.remove(&item);
         Some(item)
@@ -66,5 +77,13 @@ mod tests {
         queue.push(Key::global("small"), 9);
         assert_eq!(queue.len(), 4);
         assert_eq!(std::iter::from_fn(|| queue.pop()).collect::<Vec<_>>(), [1, 9, 2, 3]);
+    }
+
+    #[test]
+    fn a_run_delays_a_small_group_by_no_more_than_its_length() {
+        let mut queue = FairQueue::default();
+        (1..=5).for_each(|item| queue.push(Key::global("large"), item));
+        queue.push(Key::global("small"), 9);
+        assert_eq!(std::iter::from_fn(|| queue.pop_in_runs_of(2)).collect::<Vec<_>>(), [1, 2, 9, 3, 4, 5]);
     }
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Allocation, AllocationId, Borrowed, Conditions, CsiPlugin, Fingerprint, JobType, Mount, Name, Pause, PluginHealth,
-    Port, Tasks, Timestamp, Work, WorkReport, is_default, plugin_of, shown_by_name,
+    Port, Shared, Tasks, Timestamp, Work, WorkReport, is_default, plugin_of, shown_by_name,
 };
 
 /// One set of a Job's tasks on one node. Berth creates it, and replaces it if you delete it.
@@ -83,9 +83,9 @@ pub struct AllocationStatus {
     #[serde(skip_serializing_if = "is_default")]
     pub address: Name,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub ports: Vec<Port>,
+    pub ports: Shared<Vec<Port>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub tasks: Vec<TaskStatus>,
+    pub tasks: Shared<Vec<TaskStatus>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plugin: Option<Box<PluginHealth>>,
     /// The plugin instance's images are pulled, so it can take over from the instance that it replaces.

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AllocationId, Attachment, AttachmentId, Attempts, Conditions, DiskId, Key, LastCall, Method, Name, Shape,
+    AllocationId, Attachment, AttachmentId, Attempts, Conditions, DiskId, Key, LastCall, Method, Name, Shape, Shared,
     StorageNodeId, Strings, Topology, Uid, is_default, shown_by_name,
 };
 use crate::api::Code;
@@ -44,7 +44,7 @@ pub struct AttachmentStatus {
     pub claims: Vec<Claim>,
     /// What the attach returned, for the node's calls.
     #[serde(skip_serializing_if = "is_default")]
-    pub publish_context: Strings,
+    pub publish_context: Shared<Strings>,
     /// The node has confirmed that nothing of the volume is mounted.
     #[serde(skip_serializing_if = "is_default")]
     pub unmounted: bool,

@@ -5,7 +5,7 @@ use serde::de::IntoDeserializer;
 use serde::de::value::Error as ValueError;
 use serde::{Deserialize, Serialize};
 
-use super::{CallError, Code, Deadline, Method, Name, Timer, Timestamp, is_default};
+use super::{Blank, CallError, Code, Deadline, Method, Name, Shared, Timer, Timestamp, is_default};
 
 /// Safety rests on `last` and `window`, which say what may have happened in the storage. `retry` only paces the calls.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -15,7 +15,7 @@ pub struct Attempts {
     pub last: LastCall,
     /// The end of the time in which an attempt that got no answer may still land.
     pub window: Option<Deadline>,
-    pub retry: Retry,
+    pub retry: Shared<Retry>,
 }
 
 /// After this many errors in a row, which take about 16 s, a call is not expected to succeed as it stands.
@@ -79,6 +79,11 @@ pub struct Retry {
     pub at: Option<Deadline>,
     /// A digest of the last attempt's inputs. When they change, the back-off ends.
     pub inputs: Name,
+}
+
+impl Blank for Retry {
+    const BLANK: &'static Self =
+        &Self { count: 0, errors_in_a_row: 0, last_error: None, at: None, inputs: Name::new_static("") };
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -150,12 +155,17 @@ impl From<StoredAttempts> for Attempts {
             at: stored.retry_at.map(|at| Deadline { at, timer: stored.retry_timer }),
             inputs: stored.inputs,
         };
-        Self { last, window: stored.may_land_until.map(|at| Deadline { at, timer: stored.landing_timer }), retry }
+        Self {
+            last,
+            window: stored.may_land_until.map(|at| Deadline { at, timer: stored.landing_timer }),
+            retry: retry.into(),
+        }
     }
 }
 
 impl From<Attempts> for StoredAttempts {
     fn from(Attempts { last, window, retry }: Attempts) -> Self {
+        let retry = retry.into_inner();
         Self {
             method: last.method(),
             attempts: retry.count,

@@ -4,7 +4,7 @@
 //! until the driver says more would hold the record for ever. So the creation is given up, and the record keeps the name
 //! of what may have been left. Such a disk has never been mounted, so it holds no data of its own.
 
-use super::{Creation, DiskState, LastCall, Method, Retry, Snapshot, SnapshotSpec, Uid, Volume, VolumeSpec, digest};
+use super::{Creation, DiskState, LastCall, Method, Shared, Snapshot, SnapshotSpec, Uid, Volume, VolumeSpec, digest};
 
 /// How many entries `status.mayRemain` keeps.
 const MOST_REMEMBERED: usize = 16;
@@ -66,7 +66,7 @@ impl Volume {
         let call = &mut self.status.call;
         if self.spec.capacity != old.capacity && call.last == LastCall::Refused(Method::ControllerExpandVolume) {
             // The refusal was of the old size.
-            call.retry = Retry::default();
+            call.retry = Shared::default();
         }
         if !self.spec.asks_for_another_disk_than(old) {
             return None;

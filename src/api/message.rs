@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::{
     AllocationId, AllocationPhase, AllocationSpec, AttachmentId, AttachmentPhase, AttachmentSpec, CallError, Claim,
     ControllerCall, EventType, Features, Key, Labels, Machine, MountFlags, Name, PauseReport, PluginHealth, PluginSpec,
-    Promise, Reason, Renewal, Reply, SecretData, Sensitive, Size, Span, Strings, SwitchAnswer, SwitchOrder, TaskStatus,
-    Term, Uid, Usage, Wait, WatchdogOrder, is_default,
+    Promise, Reason, Renewal, Reply, SecretData, Sensitive, Shared, Size, Span, Strings, SwitchAnswer, SwitchOrder,
+    TaskStatus, Term, Uid, Usage, Wait, WatchdogOrder, is_default,
 };
 
 /// The agent's first message.
@@ -262,7 +262,7 @@ pub struct AllocationReport {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiting: Option<Box<Wait>>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub tasks: Vec<TaskStatus>,
+    pub tasks: Shared<Vec<TaskStatus>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub plugin: Option<Box<PluginHealth>>,
     /// A plugin instance whose images are pulled and whose secrets exist.

@@ -178,18 +178,16 @@ pub struct Metadata {
     pub deletion_timestamp: Option<Timestamp>,
     /// For selectors.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    #[schemars(with = "Labels")]
     pub labels: Shared<Labels>,
     /// Free-form notes.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    #[schemars(with = "Strings")]
     pub annotations: Shared<Strings>,
     /// Each holds up deletion until it is removed.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub finalizers: Vec<Name>,
+    pub finalizers: Shared<Vec<Name>>,
     /// The record is deleted once all of these are gone.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub owner_references: Vec<OwnerReference>,
+    pub owner_references: Shared<Vec<OwnerReference>>,
 }
 
 impl Metadata {
@@ -208,11 +206,16 @@ impl Metadata {
         self.resource_version = 0;
         self.creation_timestamp = Some(now);
         self.deletion_timestamp = None;
-        self.finalizers.retain(|finalizer| finalizer != FINALIZER);
-        if kind.needs_cleanup() {
-            self.finalizers.reserve_exact(1);
-            self.finalizers.push(Name::new_static(FINALIZER));
-        }
+        let others = self.finalizers.iter().filter(|finalizer| *finalizer != FINALIZER).cloned();
+        self.finalizers = others.chain(kind.needs_cleanup().then(|| Name::new_static(FINALIZER))).collect();
+    }
+
+    /// Shares the memory of whatever this has in common with `other`.
+    pub fn share_with(&mut self, other: &Self) {
+        self.labels.share_with(&other.labels);
+        self.annotations.share_with(&other.annotations);
+        self.finalizers.share_with(&other.finalizers);
+        self.owner_references.share_with(&other.owner_references);
     }
 
     pub fn is_abandoned(&self) -> bool {

@@ -107,7 +107,7 @@ pub use repository::{RecordsSchedule, RepositorySpec, RepositoryStatus, folder_o
 pub use retained::{RETAINED_LABEL, Retained};
 pub use schedule::{Schedule, ScheduleError, next_occurrence};
 pub use secret::{MountFlags, REDACTED, SecretData, SecretSpec, SecretStatus, Sensitive};
-pub use shared::Shared;
+pub use shared::{Blank, Shared};
 pub use snapshot::{SnapshotOrigin, SnapshotSpec, SnapshotStatus};
 pub use ulimit::Ulimit;
 
@@ -227,11 +227,11 @@ pub fn digest(value: &impl serde::Serialize) -> u128 {
 
 /// The first `length` hex digits of [`digest`].
 pub fn short_digest(value: &impl serde::Serialize, length: usize) -> Name {
-    format!("{:032x}", digest(value)).chars().take(length).collect()
+    hex::encode(digest(value).to_be_bytes())[..length.min(32)].into()
 }
 
 /// `stem-suffix`, with the stem cut short if the whole would be too long for a name.
 pub fn fitted(stem: &str, suffix: &str) -> Name {
-    let stem: String = stem.chars().take(240usize.saturating_sub(suffix.len())).collect();
+    let stem = stem.char_indices().nth(240usize.saturating_sub(suffix.len())).map_or(stem, |(end, _)| &stem[..end]);
     smol_str::format_smolstr!("{}-{suffix}", stem.trim_end_matches(['-', '.']))
 }

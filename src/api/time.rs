@@ -1,36 +1,48 @@
 //! Points in time and lengths of time, as manifests spell them.
 
 use std::fmt;
+use std::num::NonZeroU64;
 use std::ops::Add;
 use std::str::FromStr;
 use std::time::Duration;
 
 /// Wall-clock time, in milliseconds since 1970. Spelled as RFC 3339.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Timestamp(i64);
+///
+/// It is kept as a count from the earliest time, which is never zero, so that an optional one takes no more room.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Timestamp(NonZeroU64);
+
+impl Default for Timestamp {
+    fn default() -> Self {
+        Self::from_millis(0)
+    }
+}
 
 impl Timestamp {
     pub const fn from_millis(millis: i64) -> Self {
-        Self(millis)
+        match NonZeroU64::new(millis.abs_diff(i64::MIN)) {
+            Some(count) => Self(count),
+            None => Self(NonZeroU64::MIN),
+        }
     }
 
     pub const fn millis(self) -> i64 {
-        self.0
+        i64::MIN.wrapping_add_unsigned(self.0.get())
     }
 
     /// Zero if `earlier` is in fact later.
     pub fn since(self, earlier: Self) -> Duration {
-        Duration::from_millis(u64::try_from(self.0.saturating_sub(earlier.0)).unwrap_or(0))
+        Duration::from_millis(self.0.get().saturating_sub(earlier.0.get()))
     }
 
     pub fn to_jiff(self) -> jiff::Timestamp {
-        jiff::Timestamp::from_millisecond(self.0).unwrap_or(jiff::Timestamp::MAX)
+        jiff::Timestamp::from_millisecond(self.millis()).unwrap_or(jiff::Timestamp::MAX)
     }
 }
 
 impl From<std::time::SystemTime> for Timestamp {
     fn from(time: std::time::SystemTime) -> Self {
-        Self(0) + time.duration_since(std::time::UNIX_EPOCH).unwrap_or_default()
+        Self::default() + time.duration_since(std::time::UNIX_EPOCH).unwrap_or_default()
     }
 }
 
@@ -38,7 +50,7 @@ impl Add<Duration> for Timestamp {
     type Output = Self;
 
     fn add(self, length: Duration) -> Self {
-        Self(self.0.saturating_add(i64::try_from(length.as_millis()).unwrap_or(i64::MAX)))
+        Self(self.0.saturating_add(u64::try_from(length.as_millis()).unwrap_or(u64::MAX)))
     }
 }
 
@@ -60,7 +72,7 @@ impl FromStr for Timestamp {
     fn from_str(text: &str) -> Result<Self, String> {
         let time: jiff::Timestamp =
             text.parse().map_err(|_| format!("{text:?} is not a time; write it like 2026-01-31T12:00:00Z"))?;
-        Ok(Self(time.as_millisecond()))
+        Ok(Self::from_millis(time.as_millisecond()))
     }
 }
 
@@ -129,6 +141,17 @@ mod tests {
         for bad in ["", "30", "soon", "-1s", "5M", "2years", "10us"] {
             assert!(bad.parse::<Span>().is_err(), "{bad}");
         }
+    }
+
+    #[test]
+    fn a_time_keeps_its_value_and_its_order_on_both_sides_of_1970() {
+        let millis = [i64::MIN + 1, -1, 0, 1, 1_800_000_000_123, i64::MAX];
+        let times = millis.map(Timestamp::from_millis);
+        assert_eq!(times.map(Timestamp::millis), millis);
+        assert!(times.is_sorted());
+        assert_eq!((times[3].since(times[1]), times[1].since(times[3])), (Duration::from_millis(2), Duration::ZERO));
+        assert_eq!(times[4] + Duration::MAX, times[5]);
+        assert_eq!(size_of::<Option<Timestamp>>(), size_of::<i64>());
     }
 
     #[test]

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AccessMode, Attempts, BackupMethod, BackupSchedule, Conditions, Creation, Deadline, DiskId, Key, Kind, MountFlags,
-    Name, OwnerReference, Size, Strings, Timer, Timestamp, Topology, Turn, Volume, VolumeDefaults, is_default,
+    Name, OwnerReference, Shared, Size, Strings, Timer, Timestamp, Topology, Turn, Volume, VolumeDefaults, is_default,
     shown_by_name,
 };
 
@@ -160,10 +160,10 @@ pub struct VolumeStatus {
     pub context: Strings,
     /// The entries of `context` that a change to `spec.context` has replaced. They return if it is undone.
     #[serde(skip_serializing_if = "is_default")]
-    pub replaced_context: Strings,
+    pub replaced_context: Shared<Strings>,
     /// The `mutableParameters` that the plugin has confirmed.
     #[serde(skip_serializing_if = "is_default")]
-    pub mutable_parameters: Strings,
+    pub mutable_parameters: Shared<Strings>,
     /// From where the disk can be reached; none means anywhere.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub topology: Vec<Topology>,
@@ -175,10 +175,10 @@ pub struct VolumeStatus {
     pub creation: Option<Box<Creation>>,
     /// Where the storage has refused to make the disk. Other places are tried first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub refused_in: Vec<Topology>,
+    pub refused_in: Shared<Vec<Topology>>,
     /// The disks that attempts which were given up may have left in the storage.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub may_remain: Vec<String>,
+    pub may_remain: Shared<Vec<String>>,
     /// How many failed creations have been given up for a correction. The disk is asked for under a new name after each.
     #[serde(skip_serializing_if = "is_default")]
     pub corrections: u32,
@@ -196,7 +196,7 @@ pub struct VolumeStatus {
     pub usage: Option<Usage>,
     /// Nodes from which a detach that got no answer may still land.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub late_detaches: Vec<LateDetach>,
+    pub late_detaches: Shared<Vec<LateDetach>>,
     /// The plugin made the disk without confirming `spec.source`. It may be empty, so it is never mounted.
     #[serde(skip_serializing_if = "is_default")]
     pub not_a_copy: bool,
@@ -223,7 +223,7 @@ pub struct VolumeStatus {
     pub transferred: bool,
     /// The nodes on which a Transfer has stopped the volume's users. They may return there even if it is cordoned.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub stopped_on: Vec<Name>,
+    pub stopped_on: Shared<Vec<Name>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backups: Option<Box<BackupTimes>>,
     #[serde(flatten)]

@@ -91,10 +91,7 @@ impl<'a> Group<'a> {
 }
 
 fn guarded_keys(txn: &Txn) -> impl Iterator<Item = &str> {
-    txn.guards.iter().filter_map(|guard| match guard {
-        Guard::Unchanged { key, .. } | Guard::Absent { key } => Some(key.as_str()),
-        Guard::Leader(_) => None,
-    })
+    txn.guards.iter().filter_map(Guard::key)
 }
 
 #[cfg(test)]

@@ -134,6 +134,10 @@ impl<K: Clone + Ord + Hash + Lane> Queue<K> {
             (None, Some(at)) => self.set_timer(key, at, None),
             (None, None) => {}
         }
+        // A burst can leave room for every record.
+        if self.states.capacity() > 8 * self.states.len().max(1024) {
+            self.states.shrink_to(2 * self.states.len());
+        }
     }
 
     pub fn next_due(&self) -> Option<Instant> {

@@ -43,6 +43,8 @@ pub fn crypto_provider() -> Arc<CryptoProvider> {
     // A rustls server insists on P-384 if both ends have it. That costs a round trip and a millisecond at each end, and
     // after a restart every agent needs a handshake.
     provider.kx_groups = vec![kx_group::X25519, kx_group::SECP256R1];
+    // Processors have instructions for SHA-256 and none for SHA-384, which a handshake uses dozens of times.
+    provider.cipher_suites.sort_by_key(|suite| suite.suite() != rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
     Arc::new(provider)
 }
 

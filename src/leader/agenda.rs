@@ -15,6 +15,10 @@ use crate::view::View;
 /// How many inherited records are woken in one turn.
 const INHERITED_AT_MOST: usize = 1024;
 const INHERITED_AT_LEAST: usize = 32;
+const INHERITED_BEFORE_PAUSING: usize = 10_000;
+/// Jobs take turns at a plugin's call slots. While calls take no time, a turn has this many, since the records of one job
+/// share pages of the store, and the job itself is then planned once for all of them.
+const QUICK_CALLS_PER_TURN: usize = 64;
 
 /// Records whose names have the same first word mostly come from one job. They share a lane, so that they wait for each
 /// other and do not hold up other records.
@@ -36,6 +40,7 @@ pub struct Agenda {
     slot_queues: BTreeMap<Name, FairQueue<Ref>>,
     /// How far a new leader has come with the records that it found, until it has woken them all.
     inherited: Option<Walk>,
+    inherited_woken: usize,
 }
 
 impl Agenda {
@@ -46,19 +51,23 @@ impl Agenda {
         self.inherited = Some(Walk::default());
     }
 
-    /// Wakes some more of the inherited records. A long queue slows that down, and never stops it.
-    pub fn take_up_inherited(&mut self, view: &View) {
-        let Some(walk) = &mut self.inherited else { return };
+    /// Wakes some more of the inherited records. A long queue slows that down, and never stops it. In a large cluster it
+    /// pauses while nodes return, since their links need the processor and few records can go on without them.
+    pub fn take_up_inherited(&mut self, view: &View, are_nodes_returning: bool) {
+        let must_pause = are_nodes_returning && self.inherited_woken >= INHERITED_BEFORE_PAUSING;
+        let Some(walk) = self.inherited.as_mut().filter(|_| !must_pause) else { return };
         let mut batch = Vec::new();
         if walk.fill(view, &mut batch, INHERITED_AT_MOST.saturating_sub(self.queue.depth()).max(INHERITED_AT_LEAST)) {
             self.inherited = None;
         }
+        self.inherited_woken += batch.len();
         batch.into_iter().for_each(|subject| self.plan(subject));
     }
 
     pub fn has_inherited(&self) -> bool {
         self.inherited.is_some()
     }
+
     /// Replaces what `subject` waits for.
     pub fn subscribe(&mut self, view: &View, subject: &Ref, mut topics: Vec<Topic>) {
         topics.sort();
@@ -82,11 +91,14 @@ impl Agenda {
     }
 
     /// Wakes the next `count` records that wait for one of the plugin's call slots.
-    pub fn offer_slots(&mut self, plugin: &Name, count: usize) {
+    pub fn offer_slots(&mut self, plugin: &Name, count: usize, is_quick: bool) {
+        let run = if is_quick { QUICK_CALLS_PER_TURN } else { 1 };
         let Some(line) = self.slot_queues.get_mut(plugin) else { return };
         let topic = Topic::CallSlot(plugin.clone());
         let waiting = self.subscribers.entry(topic.clone()).or_default();
-        for subject in std::iter::from_fn(|| line.pop()).filter(|subject| waiting.remove(subject)).take(count) {
+        for subject in
+            std::iter::from_fn(|| line.pop_in_runs_of(run)).filter(|subject| waiting.remove(subject)).take(count)
+        {
             self.queue.wake(subject);
         }
         if waiting.is_empty() {
@@ -134,24 +146,29 @@ mod tests {
     use crate::api::{Object, Secret};
     use crate::cache::Next;
 
-    #[test]
-    fn new_work_passes_the_inherited_records_and_a_busy_leader_still_plans_them_all() {
-        const RECORDS: usize = 5000;
+    fn secrets(count: usize) -> View {
         let mut view = View::default();
-        for number in 0..RECORDS {
+        for number in 0..count {
             let secret = Object::from(Secret::new(&Key::new("default", format!("s{number}")), Default::default()));
             view.apply(&secret.reference(), Some(secret));
         }
+        view
+    }
+
+    #[test]
+    fn new_work_passes_the_inherited_records_and_a_busy_leader_still_plans_them_all() {
+        const RECORDS: usize = 5000;
+        let view = secrets(RECORDS);
         let mut agenda = Agenda::default();
         agenda.inherit(&view);
-        agenda.take_up_inherited(&view);
+        agenda.take_up_inherited(&view, false);
 
         // Twice as many jobs as the walk would wake are always due.
         (0..2 * INHERITED_AT_MOST)
             .for_each(|number| agenda.plan(Ref::new(Kind::Job, &Key::global(format!("j{number}")))));
         let mut planned = Vec::new();
         for _ in 0..1000 {
-            agenda.take_up_inherited(&view);
+            agenda.take_up_inherited(&view, false);
             for _ in 0..64 {
                 let subject = agenda.queue.pop(Instant::now()).unwrap();
                 planned.push(subject.kind);
@@ -164,5 +181,24 @@ mod tests {
         assert_eq!(planned.iter().position(|kind| *kind == Kind::Job), Some(INHERITED_AT_MOST));
         assert_eq!(planned.iter().filter(|kind| **kind == Kind::Secret).count(), RECORDS);
         assert!(!agenda.has_inherited());
+    }
+
+    #[test]
+    fn only_a_long_walk_waits_for_returning_nodes_and_it_then_goes_on() {
+        let plan_all = |agenda: &mut Agenda, view: &View, are_nodes_returning| {
+            let next = || {
+                agenda.take_up_inherited(view, are_nodes_returning);
+                agenda.queue.pop(Instant::now())
+            };
+            std::iter::from_fn(next).count()
+        };
+        for (records, is_held_up) in [(5000, false), (15_000, true)] {
+            let view = secrets(records);
+            let mut agenda = Agenda::default();
+            agenda.inherit(&view);
+            let first = plan_all(&mut agenda, &view, true);
+            assert_eq!(first < records, is_held_up);
+            assert_eq!(first + plan_all(&mut agenda, &view, false), records);
+        }
     }
 }

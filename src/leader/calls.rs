@@ -25,13 +25,40 @@ pub fn reserve(state: &mut State, subject: &Ref, call: &Call) {
 }
 
 pub fn release(state: &mut State, subject: &Ref, call: &Call) {
+    give_back(state, subject, call);
+    offer_slots(state, &call.plugin, 1);
+}
+
+fn give_back(state: &mut State, subject: &Ref, call: &Call) {
     state.facts.pools.release(call);
     state.facts.call_slots.entry(call.plugin.clone()).and_modify(|slots| slots.give_back(call.method()));
     if let Some(disk) = call.disk() {
         state.facts.busy_disks.remove(&disk);
     }
     state.agenda.publish(Topic::Disk(subject.clone()));
-    state.agenda.offer_slots(&call.plugin, 1);
+}
+
+pub fn is_quick(state: &State, plugin: &Name) -> bool {
+    state.facts.call_slots.get(plugin).is_some_and(CallSlots::is_quick)
+}
+
+fn offer_slots(state: &mut State, plugin: &Name, count: usize) {
+    state.agenda.offer_slots(plugin, count, is_quick(state, plugin));
+}
+
+/// A new disk is mostly attached next, so no waiting record is woken for its slot until its Volume has been planned. One
+/// transaction then mostly stores the disk, the grant and the intent to attach, and a started volume is finished first.
+fn defers_offer(call: &Call, result: &Result<Reply, CallError>) -> bool {
+    call.method() == Method::CreateVolume && result.is_ok()
+}
+
+/// Offers the slot of the call that `subject` has ended, since its next step has no use for it.
+pub fn make_deferred_offer(state: &mut State, subject: &Ref) {
+    if let Some(CallState { call, result: Some(result) }) = state.facts.calls.get(subject)
+        && defers_offer(call, result)
+    {
+        offer_slots(state, &call.plugin.clone(), 1);
+    }
 }
 
 /// Wakes a waiting record for each free call slot. A slot can be free while records wait, because the record that was
@@ -41,22 +68,21 @@ pub fn offer_free_slots(view: &View, state: &mut State) {
     for plugin in plugins {
         let limit = view.plugin(&plugin).map_or(u32::MAX, |plugin| plugin.spec.max_concurrent_calls);
         let free = state.facts.call_slots.get(&plugin).map_or(limit, |slots| slots.free(limit));
-        state.agenda.offer_slots(&plugin, free as usize);
+        offer_slots(state, &plugin, free as usize);
     }
 }
 
 /// How many records wait for a call slot of a plugin that answers quickly. The queue of a slow plugin says nothing of
 /// how busy the leader is.
 pub fn backlog(state: &State) -> usize {
-    let is_quick = |plugin: &Name| state.facts.call_slots.get(plugin).is_some_and(CallSlots::is_quick);
-    state.agenda.slot_lines().filter(|(plugin, _)| is_quick(plugin)).map(|(_, length)| length).sum()
+    state.agenda.slot_lines().filter(|(plugin, _)| is_quick(state, plugin)).map(|(_, length)| length).sum()
 }
 
 pub fn mark_in_flight(state: &mut State, subject: &Ref, call: &Call) {
     state.facts.calls.insert(subject.clone(), CallState { call: call.clone(), result: None });
 }
 
-pub async fn make(leader: &Leader, subject: Ref, call: Call) {
+pub async fn make(leader: &Leader, subject: Ref, call: Call, ends_rest: bool) {
     // The wait for a permit counts against the call's timeout, so it may take only a small part of that.
     let patience = call.call.timeout.0 / 10;
     let turns = leader.state().call_limits.turns_for(&call);
@@ -80,7 +106,10 @@ pub async fn make(leader: &Leader, subject: Ref, call: Call) {
     }
     leader.update(|view, state| {
         state.facts.call_slots.entry(call.plugin.clone()).and_modify(|slots| slots.note_speed(method, is_quick));
-        release(state, &subject, &call);
+        give_back(state, &subject, &call);
+        if !defers_offer(&call, &result) {
+            offer_slots(state, &call.plugin, 1);
+        }
         if state.facts.pools.take_in(&call, &result, state.facts.uptime) {
             state.agenda.plan(Ref::new(Kind::Plugin, &global(&call.plugin)));
         }
@@ -93,7 +122,7 @@ pub async fn make(leader: &Leader, subject: Ref, call: Call) {
             state.facts.calls.insert(subject.clone(), CallState { call, result: Some(result) });
         }
         state.agenda.publish(Topic::Record(subject.clone()));
-        state.agenda.plan(subject);
+        if ends_rest { state.agenda.hurry(subject) } else { state.agenda.plan(subject) }
     });
 }
 

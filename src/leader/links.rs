@@ -3,11 +3,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::pacing::Pacing;
 use crate::api::{CallError, ControllerCall, Down, Key, Kind, Name, Orders, Reply, Up};
 use crate::reconcile::{self, Audience, Facts, Item};
 use crate::view::View;
@@ -25,6 +27,8 @@ type Answer = Result<Reply, CallError>;
 struct Outbox {
     id: u64,
     stale: BTreeSet<Item>,
+    /// The link waits for its turn in [`Links::pacing`].
+    is_in_line: bool,
     calls: Vec<Down>,
     answers: BTreeMap<u64, oneshot::Sender<Answer>>,
     /// Those who wait for an answer about a fence agent.
@@ -51,7 +55,9 @@ pub struct Ticket {
 
 #[derive(Default)]
 pub struct Links {
-    by_node: BTreeMap<Name, Outbox>,
+    by_node: HashMap<Name, Box<Outbox>>,
+    /// Only orders wait here. Whatever else is sent to a node goes at once, and takes the node's orders with it.
+    pacing: Pacing<Name>,
     followers: HashMap<Key, BTreeSet<Name>>,
     last_id: u64,
 }
@@ -59,6 +65,13 @@ pub struct Links {
 fn is_small(view: &View) -> bool {
     let nodes = view.count(Kind::Node);
     nodes <= BROADCAST_NODES && nodes * (view.count(Kind::Job) + view.count(Kind::Allocation)) <= BROADCAST_LIMIT
+}
+
+impl Drop for Links {
+    /// The links end in a fixed order.
+    fn drop(&mut self) {
+        self.nodes().iter().for_each(|node| self.close(node));
+    }
 }
 
 impl Links {
@@ -70,6 +83,7 @@ impl Links {
         let mut link = Outbox {
             id: ticket.id,
             stale: BTreeSet::new(),
+            is_in_line: false,
             calls: Vec::new(),
             answers: BTreeMap::new(),
             questions: BTreeMap::new(),
@@ -78,7 +92,7 @@ impl Links {
             _ends_the_session: ticket.closed.clone().drop_guard(),
         };
         link.mark(Item::Everything);
-        self.by_node.insert(node.clone(), link);
+        self.by_node.insert(node.clone(), Box::new(link));
         view.jobs.iter().take_while(|_| is_small(view)).for_each(|job| self.follow(node, job.key()));
         ticket
     }
@@ -103,21 +117,46 @@ impl Links {
         link.mark(Item::Endpoints(job));
     }
 
-    pub fn tell(&mut self, view: &View, audience: Audience, item: Item) {
+    /// Marks an order as out of date. It is sent after [`Self::give_turns`].
+    pub fn tell(&mut self, view: &View, audience: Audience, item: Item, uptime: Duration) {
         match (audience, item) {
             (Audience::Node(node), item) => {
-                self.by_node.get_mut(node).into_iter().for_each(|link| link.mark(item.clone()))
+                let Some(link) = self.by_node.get_mut(node) else { return };
+                link.stale.insert(item);
+                let was_in_line = std::mem::replace(&mut link.is_in_line, true);
+                self.pacing.note_order((!was_in_line).then(|| node.clone()), uptime);
             }
             (Audience::Followers, Item::Endpoints(job)) => {
                 let nodes: Vec<_> = if is_small(view) {
-                    self.by_node.keys().cloned().collect()
+                    self.nodes()
                 } else {
                     self.followers.get(&job).into_iter().flatten().cloned().collect()
                 };
                 nodes.iter().for_each(|node| self.follow(node, job.clone()));
             }
-            (_, item) => self.by_node.values_mut().for_each(|link| link.mark(item.clone())),
+            (_, item) => {
+                self.nodes().iter().for_each(|node| self.tell(view, Audience::Node(node), item.clone(), uptime))
+            }
         }
+    }
+
+    /// In a fixed order, which the simulation needs.
+    fn nodes(&self) -> Vec<Name> {
+        let mut nodes: Vec<_> = self.by_node.keys().cloned().collect();
+        nodes.sort();
+        nodes
+    }
+
+    /// Lets the links whose turn has come send their orders. Returns the uptime at which to call it again, if any wait.
+    pub fn give_turns(&mut self, uptime: Duration) -> Option<Duration> {
+        while let Some(node) = self.pacing.pop(uptime) {
+            let Some(link) = self.by_node.get_mut(&node) else { continue };
+            link.is_in_line = false;
+            if !link.stale.is_empty() {
+                link.has_mail.notify_one();
+            }
+        }
+        self.pacing.next_turn(uptime)
     }
 
     /// Queues a call for the node, if it has a link. The answer never comes if the link breaks first.

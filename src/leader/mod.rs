@@ -10,6 +10,7 @@ mod event_budget;
 mod leases;
 mod links;
 mod liveness;
+mod pacing;
 mod session;
 mod state;
 mod steps;

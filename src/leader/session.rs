@@ -11,32 +11,35 @@ use super::leases;
 use super::links::Ticket;
 use super::state::{Leader, State};
 use crate::api::{Down, Feature, Features, Hello, Key, Kind, Name, Object, Ref, Renewal, Span, Txn, Up};
-use crate::link::Arrival;
+use crate::link::{Arrival, Pulse};
 use crate::reconcile::{self, Journal, Notice, Recognition, Refusal, Verdict, Wakes};
 use crate::store::Outcome;
 use crate::view::{View, global};
 
-const HEARTBEATS_PER_TIMEOUT: u32 = 4;
 const JOIN_ATTEMPTS: usize = 5;
 /// How many of an agent's events may wait for one allocation's next step.
 const NOTICES_HELD: usize = 8;
 
 pub async fn serve(leader: Arc<Leader>, arrival: Arrival) {
-    let Arrival { hello, invited, mut up, down } = arrival;
+    let Arrival { hello, invited, mut up, down, pulse } = arrival;
     let node = hello.node.clone();
     let can_stand_down = hello.machine.features.has(Feature::StandDown);
     // The future is boxed, because its size would otherwise add to this task's memory for the whole life of the link.
-    let ticket = match Box::pin(join(&leader, hello, invited)).await {
-        Ok(ticket) => ticket,
+    let (ticket, heartbeat) = match Box::pin(join(&leader, hello, invited)).await {
+        Ok(joined) => joined,
         Err(Refusal { message, must_stand_down }) => {
             tracing::debug!(%node, reason = message, "refused an agent");
             let stand_down = must_stand_down && can_stand_down;
-            let _ = down.try_send(if stand_down { Down::StandDown(message) } else { Down::Refused(message) });
+            let refusal = if stand_down { Down::StandDown(message) } else { Down::Refused(message) };
+            let _ = down.try_send(refusal.into());
             return;
         }
     };
     tracing::debug!(%node, "linked");
-    ticket.closed.run_until_cancelled(exchange_messages(&leader, &node, &ticket, &mut up, &down)).await;
+    ticket
+        .closed
+        .run_until_cancelled(exchange_messages(&leader, &node, &ticket, heartbeat, &mut up, &down, &pulse))
+        .await;
     leader.update(|view, state| {
         if state.links.is_current(&node, ticket.id) {
             state.unlink(view, &node);
@@ -44,7 +47,8 @@ pub async fn serve(leader: Arc<Leader>, arrival: Arrival) {
     });
 }
 
-async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<Ticket, Refusal> {
+/// Returns the link with the time between its heartbeats.
+async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<(Ticket, Duration), Refusal> {
     let cluster = &leader.cluster;
     // Catch up with the store first, so that a machine that was fenced while it was off does not get orders from before
     // the fence.
@@ -55,15 +59,16 @@ async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<Ticket, Re
     }
     for _ in 0..JOIN_ATTEMPTS {
         let admission = leader.update(|view, state| -> Result<_, Refusal> {
-            let recognition = identify(view, state, &hello, leader.node_timeout / HEARTBEATS_PER_TIMEOUT);
+            let recognition = identify(view, state, &hello);
+            let heartbeat = reconcile::heartbeat(leader.node_timeout, view.count(Kind::Node));
             Ok(match reconcile::admit(view, &hello, recognition, invited, cluster.clock().now(), cluster.new_uid())? {
                 Some(node) => Admission::StoreFirst(node.into()),
-                None => Admission::Linked(link(view, state, &hello)),
+                None => Admission::Linked(link(view, state, &hello, heartbeat), heartbeat),
             })
         })?;
         let mut txn = Txn::default();
         match admission {
-            Admission::Linked(ticket) => return Ok(ticket),
+            Admission::Linked(ticket, heartbeat) => return Ok((ticket, heartbeat)),
             Admission::StoreFirst(node) => txn.put(node),
         }
         match cluster.commit(txn, Some(leader.fence)).await {
@@ -79,18 +84,18 @@ async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<Ticket, Re
 }
 
 enum Admission {
-    Linked(Ticket),
+    Linked(Ticket, Duration),
     StoreFirst(Object),
 }
 
 /// Decides whether the agent is the node's own or a cloned one. Returns none unless it has the Node's key.
-fn identify(view: &View, state: &mut State, hello: &Hello, heartbeat: Duration) -> Option<Recognition> {
+fn identify(view: &View, state: &mut State, hello: &Hello) -> Option<Recognition> {
     let node = reconcile::node_with_key(view, hello)?;
     let presence = state.facts.nodes.entry(hello.node.clone()).or_default();
     let knew_of_clone = presence.contenders.iter().any(reconcile::Contender::is_proven_clone);
     let now = reconcile::Circumstances {
         uptime: state.facts.uptime,
-        heartbeat,
+        heartbeat: presence.heartbeat,
         is_recovering: view.is_recovering(),
         holds_volumes: !view.attachments_on_node(&node.key()).is_empty(),
     };
@@ -109,7 +114,7 @@ fn identify(view: &View, state: &mut State, hello: &Hello, heartbeat: Duration) 
 async fn keep_hearing(leader: &Leader, hello: &Hello) -> Infallible {
     loop {
         note_waiting(&leader.cluster.view(), leader, hello);
-        tokio::time::sleep(leader.node_timeout / HEARTBEATS_PER_TIMEOUT).await;
+        tokio::time::sleep(reconcile::heartbeat(leader.node_timeout, 0)).await;
     }
 }
 
@@ -127,7 +132,7 @@ fn note_waiting(view: &View, leader: &Leader, hello: &Hello) {
     }
 }
 
-fn link(view: &View, state: &mut State, hello: &Hello) -> Ticket {
+fn link(view: &View, state: &mut State, hello: &Hello, heartbeat: Duration) -> Ticket {
     let presence = state.facts.nodes.entry(hello.node.clone()).or_default();
     if presence.is_awaited() {
         state.facts.last_return = state.facts.uptime;
@@ -137,6 +142,7 @@ fn link(view: &View, state: &mut State, hello: &Hello) -> Ticket {
         reconcile::everything_on_node(view, &hello.node, &mut state.agenda);
     }
     presence.linked = true;
+    presence.heartbeat = heartbeat;
     presence.mute_links = presence.mute_links.saturating_add(1);
     presence.heard = state.facts.uptime;
     presence.verdict = Verdict::Alive;
@@ -169,57 +175,64 @@ fn forget_unreadable_orders(view: &View, state: &mut State, node: &Name) {
 
 /// Exchanges messages with the agent until the link breaks.
 async fn exchange_messages(
-    leader: &Leader,
+    leader: &Arc<Leader>,
     node: &Name,
     ticket: &Ticket,
-    up: &mut mpsc::Receiver<Up>,
-    down: &mpsc::Sender<Down>,
+    heartbeat: Duration,
+    up: &mut mpsc::Receiver<Box<Up>>,
+    down: &mpsc::Sender<Box<Down>>,
+    pulse: &Pulse,
 ) -> Option<()> {
-    let millis = (leader.node_timeout / HEARTBEATS_PER_TIMEOUT).as_millis().max(1);
-    let heartbeat = Span(Duration::from_millis(u64::try_from(millis).ok()?));
-    down.send(Down::Welcome { term: leader.term, heartbeat, features: Features::ours() }).await.ok()?;
-    let mut is_first = true;
+    let send = |message: Down| down.send(Box::new(message));
+    send(Down::Welcome { term: leader.term, heartbeat: Span(heartbeat), features: Features::ours() }).await.ok()?;
     // One renewal at a time waits for the store, while the link goes on. Others are dropped, and the agent asks again.
     let mut renewing: Option<BoxFuture<Option<Renewal>>> = None;
     loop {
-        tokio::select! {
-                    biased;
-                    () = ticket.has_mail.notified() => {
-                        let mail = {
-                            let view = leader.cluster.view();
-                            let state = &mut *leader.state();
-        state.links.collect(&view, &state.facts, node, ticket.id)
-                        };
-                        for message in mail {
-                            down.send(message).await.ok()?;
-                        }
-                    }
-                    Some(granted) = OptionFuture::from(renewing.as_mut()) => {
+        let message = tokio::select! {
+            biased;
+            () = ticket.has_mail.notified() => {
+                for message in collect_mail(leader, node, ticket) {
+                    send(message).await.ok()?;
+                }
+                continue;
+            }
+            Some(granted) = OptionFuture::from(renewing.as_mut()) => {
                 renewing = None;
                 if let Some(renewal) = granted {
-                    down.send(Down::Renewed(renewal)).await.ok()?;
+                    send(Down::Renewed(renewal)).await.ok()?;
                 }
+                continue;
             }
-            message = up.recv() => match message? {
-                        // Only the first message on a link can end a fault, and the others need not wake the leader's loop.
-        Up::Heartbeat => {
-        if std::mem::replace(&mut is_first, false) {
-        leader.update(|view, state| hear(view, state, node, ticket.id))?;
-        } else {
-        note_heard(&mut leader.state(), node, ticket.id)?;
+            message = up.recv() => *message?,
+        };
+        match message {
+            // Only the first message on a link can end a fault, so the link may answer later heartbeats by itself.
+            Up::Heartbeat => {
+                if pulse.get().is_none() {
+                    leader.update(|view, state| hear(view, state, node, ticket.id))?;
+                }
+                let is_heard = pulse.get_or_init(|| {
+                    let (leader, node, link) = (Arc::downgrade(leader), node.clone(), ticket.id);
+                    Box::new(move || leader.upgrade().and_then(|it| note_heard(&mut it.state(), &node, link)).is_some())
+                });
+                is_heard().then_some(())?;
+                send(Down::Heartbeat).await.ok()?;
+            }
+            Up::Renew(renewal) => {
+                note_heard(&mut leader.state(), node, ticket.id)?;
+                renewing.get_or_insert_with(|| Box::pin(leases::renew(leader, node, ticket.id, renewal)));
+            }
+            message => leader.update(|view, state| {
+                hear(view, state, node, ticket.id).map(|()| take_in(view, state, node, message))
+            })?,
         }
-                            down.send(Down::Heartbeat).await.ok()?;
-                        }
-                        Up::Renew(renewal) => {
-                    note_heard(&mut leader.state(), node, ticket.id)?;
-                    renewing.get_or_insert_with(|| Box::pin(leases::renew(leader, node, ticket.id, renewal)));
-                }
-                message => leader.update(|view, state| {
-                            hear(view, state, node, ticket.id).map(|()| take_in(view, state, node, message))
-                        })?,
-                    },
-                }
     }
+}
+
+fn collect_mail(leader: &Leader, node: &Name, ticket: &Ticket) -> Vec<Down> {
+    let view = leader.cluster.view();
+    let state = &mut *leader.state();
+    state.links.collect(&view, &state.facts, node, ticket.id)
 }
 
 /// Notes that the node was heard. Returns none if this link has been replaced, so that its messages are ignored.
@@ -256,11 +269,14 @@ fn take_in(view: &View, state: &mut State, node: &Name, message: Up) {
         }
         Up::Reports { allocations, volumes } => {
             for mut report in allocations {
-                report.tasks.shrink_to_fit();
                 if let Some(allocation) = own_allocation(&report.key).filter(|allocation| allocation.id() == report.uid)
                 {
-                    state.agenda.plan(allocation.reference());
-                    state.facts.allocations.insert(report.uid, Box::new(report));
+                    report.tasks.share_with(&allocation.status.tasks);
+                    let report = report.into();
+                    if !reconcile::confirms_status(&report, allocation) {
+                        state.agenda.plan(allocation.reference());
+                    }
+                    state.facts.allocations.insert(allocation.id(), report);
                 }
             }
             for report in volumes {

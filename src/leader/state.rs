@@ -122,6 +122,10 @@ impl State {
         }
     }
 
+    pub fn give_turns_to_links(&mut self) -> Option<Duration> {
+        self.links.give_turns(self.facts.uptime)
+    }
+
     pub fn unlink(&mut self, view: &View, node: &Name) {
         self.links.close(node);
         if let Some(presence) = self.facts.nodes.get_mut(node) {

@@ -23,6 +23,11 @@ const MOST_TURNS_IN_FLIGHT: usize = 12;
 /// The steps of one turn are stored together. Between turns, links and commits get to run.
 const PLANS_PER_TURN: usize = 64;
 const RETRY_AFTER_STORE_ERROR: Duration = Duration::from_millis(500);
+/// How soon to look again, while the inherited records wait for nodes to return.
+const WALK_PAUSE: Duration = Duration::from_millis(5);
+/// A step's own transaction wakes its record. While the call that follows is likely to end within this time, one
+/// planning serves for both.
+const AWAIT_QUICK_CALL: Duration = Duration::from_millis(100);
 /// A shorter rest is not worth a timer.
 const SHORTEST_REST: Duration = Duration::from_millis(2);
 
@@ -52,7 +57,7 @@ fn plan_turn(leader: &Leader, sweep: &SweepSettings, turn: &mut Vec<Work>) -> Op
         if state.turns_in_flight >= MOST_TURNS_IN_FLIGHT && state.steps_in_flight >= PLANS_PER_TURN {
             return None;
         }
-        state.agenda.take_up_inherited(&view);
+        state.agenda.take_up_inherited(&view, state.facts.are_nodes_returning());
     }
     for _ in 0..PLANS_PER_TURN {
         let view = leader.cluster.view();
@@ -67,7 +72,8 @@ fn plan_turn(leader: &Leader, sweep: &SweepSettings, turn: &mut Vec<Work>) -> Op
         let is_swept = due.is_none();
         let Some(subject) = due.or_else(|| next_to_sweep(&view, state, sweep)) else {
             if state.agenda.has_inherited() {
-                break;
+                let pause = if state.facts.are_nodes_returning() { WALK_PAUSE } else { Duration::ZERO };
+                return Some(Instant::now() + pause);
             }
             let sweep_resumes = leader.began + state.sweep.resumes_at;
             return Some(state.agenda.queue.next_due().map_or(sweep_resumes, |due| due.min(sweep_resumes)));
@@ -130,6 +136,9 @@ fn begin(view: &View, state: &mut State, subject: Ref, step: Step, now: Timestam
         notice.record(view, &mut txn, now);
     }
 
+    if call.is_none() {
+        calls::make_deferred_offer(state, &subject);
+    }
     let has_outcome = state.facts.calls.get(&subject).is_some_and(|call| call.result.is_some());
     if txn.is_empty() && call.is_none() && switch.is_none() {
         if has_outcome {
@@ -177,6 +186,8 @@ async fn carry_out(leader: Arc<Leader>, mut turn: Vec<Work>) {
 struct Sequel {
     subject: Ref,
     call: Option<Call>,
+    /// The record rests only until the call has ended.
+    is_awaited: bool,
     switch: Option<Box<SwitchCall>>,
 }
 
@@ -207,18 +218,23 @@ impl Work {
         if has_outcome {
             state.facts.calls.remove(&subject);
         }
+        let is_awaited =
+            next.not_before.is_none() && call.as_ref().is_some_and(|call| calls::is_quick(state, &call.plugin));
+        if is_awaited {
+            next.not_before = Some(Instant::now() + AWAIT_QUICK_CALL);
+        }
         if let Some(call) = &call {
             calls::mark_in_flight(state, &subject, call);
         }
         state.agenda.queue.finish(subject.clone(), next);
-        (call.is_some() || switch.is_some()).then_some(Sequel { subject, call, switch })
+        (call.is_some() || switch.is_some()).then_some(Sequel { subject, call, is_awaited, switch })
     }
 }
 
 impl Sequel {
     async fn make(self, leader: &Leader) {
         if let Some(call) = self.call {
-            calls::make(leader, self.subject, call).await;
+            calls::make(leader, self.subject, call, self.is_awaited).await;
         }
         if let Some(switch) = self.switch {
             switches::make(leader, *switch).await;

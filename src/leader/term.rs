@@ -48,9 +48,10 @@ fn observe(leader: &Leader, update: &Update) {
         state.facts.moments.observe(change, state.facts.uptime);
         reconcile::affected(update.view, change, &mut state.agenda);
         reconcile::stale_orders(update.view, change, &mut |audience, item| {
-            state.links.tell(update.view, audience, item)
+            state.links.tell(update.view, audience, item, state.facts.uptime)
         });
     }
+    state.give_turns_to_links();
     leader.nudge.notify_one();
 }
 
@@ -79,7 +80,8 @@ pub async fn lead(
         }
         let next_watch = leader.began + liveness::check(&leader);
         let next_step = steps::plan_due(&leader, sweep, &mut tasks);
-        let wake = next_step.map_or(next_watch, |step| step.min(next_watch));
+        let next_orders = leader.state().give_turns_to_links().map(|uptime| leader.began + uptime);
+        let wake = [next_step, next_orders].into_iter().flatten().fold(next_watch, Instant::min);
         tokio::select! {
             biased;
             () = leader.deposed.cancelled() => return,

@@ -20,7 +20,7 @@ use tonic::Status;
 
 use super::plain::{self, Door, Knock, LinkReader, MAX_OPENING_BYTES, TurnedAway};
 use super::wire::{LEADER_HEADER, TICKET_HEADER, enclose};
-use super::{Arrival, Frame, Outgoing, Reader, Tunnel, WireError, encoding};
+use super::{Arrival, Frame, Outgoing, Pulse, Reader, Tunnel, WireError, encoding};
 use crate::api::{Down, Hello, Name, Sensitive, TunnelRequest, Uid, Up};
 use crate::credentials::{Digest, random};
 
@@ -54,13 +54,26 @@ pub enum TunnelError {
 struct Welcomed {
     key: Sensitive,
     /// The sender is weak, so that the link ends when the leader drops its own.
-    down: mpsc::WeakSender<Down>,
+    down: mpsc::WeakSender<Box<Down>>,
+    pulse: Pulse,
+}
+
+impl Welcomed {
+    /// Returns none if the leader has ended the link.
+    async fn take_in(&self, message: Up, up: &mpsc::Sender<Box<Up>>) -> Option<()> {
+        match (message, self.pulse.get()) {
+            (Up::Heartbeat, Some(is_heard)) => {
+                self.down.upgrade().filter(|_| is_heard())?.send(Down::Heartbeat.into()).await.ok()
+            }
+            (message, _) => up.send(message.into()).await.ok(),
+        }
+    }
 }
 
 /// What a link holds until the leader has welcomed it.
 struct Entrance {
     arrival_sender: mpsc::Sender<Arrival>,
-    down: mpsc::Sender<Down>,
+    down: mpsc::Sender<Box<Down>>,
     welcome: oneshot::Receiver<()>,
     _unwelcomed: OwnedSemaphorePermit,
 }
@@ -146,7 +159,7 @@ impl Hub {
     /// the next link gets the list.
     fn send_controllers(&self, link: &Welcomed) {
         if let Some(down) = link.down.upgrade() {
-            let _ = down.try_send(Down::Controllers(self.controllers.borrow().clone()));
+            let _ = down.try_send(Down::Controllers(self.controllers.borrow().clone()).into());
         }
     }
 
@@ -215,11 +228,11 @@ impl Hub {
         let (down, orders) = mpsc::channel(DOWN_QUEUE);
         let (verdict, welcome) = oneshot::channel();
         let mut verdict = Some(verdict);
-        let orders = ReceiverStream::new(orders).map(move |order| {
-            if let Some(verdict) = verdict.take().filter(|_| matches!(order, Down::Welcome { .. })) {
+        let orders = ReceiverStream::new(orders).map(move |order: Box<Down>| {
+            if let Some(verdict) = verdict.take().filter(|_| matches!(*order, Down::Welcome { .. })) {
                 let _ = verdict.send(());
             }
-            enclose(&order)
+            enclose(&*order)
         });
         Ok((Entrance { arrival_sender, down, welcome, _unwelcomed: unwelcomed }, orders))
     }
@@ -240,26 +253,27 @@ impl Hub {
         entrance: Entrance,
         reader: &mut LinkReader,
         invited: bool,
-    ) -> Option<(Name, Arc<Welcomed>, mpsc::Sender<Up>)> {
+    ) -> Option<(Name, Arc<Welcomed>, mpsc::Sender<Box<Up>>)> {
         let Entrance { arrival_sender, down, welcome, _unwelcomed } = entrance;
         let large = reader.next_size().await.ok()?? > SMALL_HELLO_BYTES;
         let _turn = if large { Some(self.large_hellos.acquire().await.ok()?) } else { None };
         let hello: Hello = match reader.greeting(MAX_HELLO_BYTES).await {
             Ok(hello) => hello?,
             Err(error) => {
-                let _ = down.try_send(Down::Refused(format!("the leader cannot take this hello: {error}")));
+                let _ = down.try_send(Down::Refused(format!("the leader cannot take this hello: {error}")).into());
                 return None;
             }
         };
         let (up, reports) = mpsc::channel(UP_QUEUE);
         let node = hello.node.clone();
-        let link = Welcomed { key: hello.key.clone(), down: down.downgrade() };
-        arrival_sender.send(Arrival { hello, invited, up: reports, down }).await.ok()?;
+        let pulse = Pulse::default();
+        let link = Welcomed { key: hello.key.clone(), down: down.downgrade(), pulse: pulse.clone() };
+        arrival_sender.send(Arrival { hello, invited, up: reports, down, pulse }).await.ok()?;
         welcome.await.ok()?;
         Some((node, Arc::new(link), up))
     }
 
-    async fn carry(&self, node: Name, link: Arc<Welcomed>, reader: &mut LinkReader, up: mpsc::Sender<Up>) {
+    async fn carry(&self, node: Name, link: Arc<Welcomed>, reader: &mut LinkReader, up: mpsc::Sender<Box<Up>>) {
         self.links.lock().insert(node.clone(), link.clone());
         self.send_controllers(&link);
         let pump = async {
@@ -276,7 +290,7 @@ impl Hub {
                     tracing::warn!("passing over messages of node/{node} that this release cannot read");
                 }
                 for message in messages {
-                    if up.send(message).await.is_err() {
+                    if link.take_in(message, &up).await.is_none() {
                         return;
                     }
                 }
@@ -305,7 +319,7 @@ impl Hub {
             awaited.insert(ticket(id, &link.key), sender);
         }
         let opened = async {
-            link.down.upgrade()?.send(Down::Tunnel { id, request: request.into() }).await.ok()?;
+            link.down.upgrade()?.send(Down::Tunnel { id, request: request.into() }.into()).await.ok()?;
             tunnel.await.ok()
         };
         timeout(TUNNEL_TIMEOUT, opened).await.map_err(|_| TunnelError::NoAnswer(node.clone()))?.ok_or_else(no_link)

@@ -16,6 +16,8 @@ mod round;
 mod tunnel;
 mod wire;
 
+use std::sync::{Arc, OnceLock};
+
 use async_trait::async_trait;
 pub use desk::{PASS_VARIABLE, Pass};
 pub use dialer::{TlsDialer, address_of};
@@ -33,9 +35,15 @@ pub struct Arrival {
     pub hello: Hello,
     /// The agent showed a valid join token. A node that is already known needs none.
     pub invited: bool,
-    pub up: mpsc::Receiver<Up>,
-    pub down: mpsc::Sender<Down>,
+    /// The messages are boxed, because even an empty channel has room for dozens, and a leader has thousands of links.
+    pub up: mpsc::Receiver<Box<Up>>,
+    pub down: mpsc::Sender<Box<Down>>,
+    pub pulse: Pulse,
 }
+
+/// Once the leader has set this, the link calls it for each heartbeat, and sends the answer if it returns true. Passing
+/// a heartbeat to the leader's thread and back would cost more than all the rest of it.
+pub type Pulse = Arc<OnceLock<Box<dyn Fn() -> bool + Send + Sync>>>;
 
 /// A link, as the agent sees it. `down` opens with `Welcome` or `Refused`, and closes when the link breaks.
 pub struct Link {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::cause::waiting_on;
 use super::draft::{Draft, release};
+use super::facts::Reported;
 use super::identity::{self, Doubt};
 use super::reach::{self, Absence};
 use super::volume::{claim_of, wait_for_volume};
@@ -14,7 +15,6 @@ use crate::api::{
 use crate::view::global;
 
 pub fn plan(draft: &mut Draft, stored: &Allocation) {
-    let mut allocation = stored.clone();
     let node = draft.view.node(&stored.spec.node);
     let job = draft
         .view
@@ -25,13 +25,14 @@ pub fn plan(draft: &mut Draft, stored: &Allocation) {
         true => !worker::has_owner(draft.view, stored) || worker::must_leave(draft.view, stored),
         false => job.is_none_or(|job| job.is_deleting()) || node.is_none(),
     };
-    if is_unwanted {
-        allocation.metadata.deletion_timestamp.get_or_insert(draft.now);
+    let absence = reach::absence(draft.view, &stored.spec.node);
+    if absence.is_none() && !is_unwanted && !stored.is_deleting() && should_delay_status(draft, stored) {
+        return;
     }
 
-    let absence = reach::absence(draft.view, &stored.spec.node);
-    if absence.is_none() && !allocation.is_deleting() && should_delay_status(draft, stored) {
-        return;
+    let mut allocation = stored.clone();
+    if is_unwanted {
+        allocation.metadata.deletion_timestamp.get_or_insert(draft.now);
     }
     let verdict = take_in_evidence(draft, &mut allocation, absence.clone());
     let verdict = if allocation.is_deleting() {
@@ -185,6 +186,22 @@ fn wait_for_volumes(draft: &mut Draft, allocation: &Allocation) -> Option<Wait> 
         draft.watch(Topic::Record(Ref::new(Kind::Volume, &allocation.key().sibling(&used.name))));
         Some(wait)
     })
+}
+
+/// Whether `report` only confirms that an ordinary allocation runs as its status says. Nearly all reports to a new leader
+/// do, and they need no planning.
+pub fn confirms_status(report: &Reported, allocation: &Allocation) -> bool {
+    let status = &allocation.status;
+    let of_status = Reported {
+        phase: AllocationPhase::Running,
+        waiting: None,
+        tasks: status.tasks.clone(),
+        plugin: None,
+        prepared: status.prepared,
+        mount_refused: status.mount_refused,
+        pause: None,
+    };
+    status.phase == AllocationPhase::Running && status.plugin.is_none() && allocation.is_ready() && *report == of_status
 }
 
 /// The status of an allocation that has just been placed.

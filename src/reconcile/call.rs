@@ -7,7 +7,7 @@ use super::route::{Route, is_node_local, route};
 use super::{CallState, Topic, call_wait, deadline, needs};
 use crate::api::{
     Allocation, Attempts, CallError, ControllerCall, CsiMethod, Deadline, Effect, Key, LastCall, Method, Name, Plugin,
-    Proof, Reason, Record, Reply, Request, Retry, Revision, Secret, Sensitive, Spec, Timestamp, Uid, Wait, backoff,
+    Proof, Reason, Record, Reply, Request, Revision, Secret, Sensitive, Shared, Spec, Timestamp, Uid, Wait, backoff,
     landing_window, short_digest,
 };
 use crate::view::{disk_key, global};
@@ -204,7 +204,7 @@ fn digest_of_inputs(wanted: &WantedCall, plugin: &Plugin, secret: Option<&Secret
 
 fn note_attempt(attempts: &mut Attempts, method: Method, inputs: Name) {
     if !attempts.last.is_of(method) {
-        attempts.retry = Retry::default();
+        attempts.retry = Shared::default();
     }
     // A refusal stands until the driver answers otherwise.
     if attempts.last != LastCall::Refused(method) {
@@ -294,7 +294,7 @@ pub fn outcome<'a>(
         }
         Ok(_) => {
             attempts.last = LastCall::Done(method);
-            attempts.retry = Retry::default();
+            attempts.retry = Shared::default();
         }
         Err(error) => fail(draft, attempts, method, error),
     }

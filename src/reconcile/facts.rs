@@ -7,8 +7,8 @@ use foldhash::{HashMap, HashSet};
 use super::pools::Pools;
 use super::{Call, Loads, Moments, Presence, Switches, TxnLimit};
 use crate::api::{
-    AllocationId, AllocationReport, AttachmentId, CallError, Key, Method, Name, Ref, Reply, Revision, StorageNodeId,
-    Term, VolumeReport,
+    AllocationId, AllocationPhase, AllocationReport, AttachmentId, CallError, Key, Method, Name, PauseReport,
+    PluginHealth, Ref, Reply, Revision, Shared, StorageNodeId, TaskStatus, Term, VolumeReport, Wait,
 };
 
 #[derive(Default)]
@@ -27,7 +27,7 @@ pub struct Facts {
     pub last_return: Duration,
     /// The latest report on each Allocation. It is kept even once the status shows it: an agent does not repeat a
     /// report, and the status may yet be overwritten by a late write, or while the node seems absent.
-    pub allocations: HashMap<AllocationId, Box<AllocationReport>>,
+    pub allocations: HashMap<AllocationId, Reported>,
     /// The latest report on each Attachment.
     pub volumes: HashMap<AttachmentId, VolumeReport>,
     pub loads: Loads,
@@ -44,6 +44,25 @@ pub struct Facts {
     pub surveys: HashMap<Name, Survey>,
     /// By volume: the attachments that the storage listed, where they may change the volume's status.
     pub sightings: HashMap<Key, Sighting>,
+}
+
+/// An [`AllocationReport`] without the record's name and uid, which would take most of its room.
+#[derive(Clone, PartialEq)]
+pub struct Reported {
+    pub phase: AllocationPhase,
+    pub waiting: Option<Box<Wait>>,
+    pub tasks: Shared<Vec<TaskStatus>>,
+    pub plugin: Option<Box<PluginHealth>>,
+    pub prepared: bool,
+    pub mount_refused: bool,
+    pub pause: Option<Box<PauseReport>>,
+}
+
+impl From<AllocationReport> for Reported {
+    fn from(report: AllocationReport) -> Self {
+        let AllocationReport { uid: _, key: _, phase, waiting, tasks, plugin, prepared, mount_refused, pause } = report;
+        Self { phase, waiting, tasks, plugin, prepared, mount_refused, pause }
+    }
 }
 
 /// A call takes a slot when it is planned, and keeps it while its intent is stored and it is made.
@@ -118,6 +137,11 @@ impl Facts {
         Duration::from_millis(self.backlog as u64)
     }
 
+    /// Whether awaited nodes are linking in close succession after an election. That counts for one node timeout at most.
+    pub fn are_nodes_returning(&self) -> bool {
+        self.uptime < self.node_timeout.min(self.last_return + Duration::from_millis(100))
+    }
+
     pub fn is_failing(&self, node: &Name) -> bool {
         self.nodes.get(node).is_some_and(|presence| presence.fault().is_some())
     }
@@ -130,6 +154,17 @@ impl Facts {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn nodes_that_keep_arriving_count_as_returning_for_one_timeout_only() {
+        let are_returning = |last_return, uptime| {
+            let [last_return, uptime, node_timeout] = [last_return, uptime, 10_000].map(Duration::from_millis);
+            Facts { last_return, uptime, node_timeout, ..Facts::default() }.are_nodes_returning()
+        };
+        assert!(are_returning(5000, 5050));
+        assert!(!are_returning(5000, 5200));
+        assert!(!are_returning(10_000, 10_050));
+    }
 
     #[test]
     fn a_quick_attach_does_not_let_slow_creations_be_planned_ahead() {

@@ -14,6 +14,8 @@ pub struct Presence {
     pub heard: Duration,
     /// As `heard`, but only for messages on the link. An agent that waits to be admitted does not count.
     pub link_heard: Duration,
+    /// The time between heartbeats on the latest link.
+    pub heartbeat: Duration,
     /// How many links have opened since the last message on any of them.
     pub mute_links: u32,
     /// The boot id of the agent that last had the link.
@@ -92,6 +94,15 @@ impl Presence {
     }
 }
 
+/// The time between the heartbeats of a link that opens in a cluster of this size. Answering them is all that a settled
+/// leader does, so a large cluster has fewer. Two must fit in the timeout with room to spare: an agent dials again after
+/// two go unanswered, and [`judge`] counts a node as quiet after half of the timeout.
+pub fn heartbeat(timeout: Duration, nodes: usize) -> Duration {
+    const LARGE_CLUSTER: usize = 500;
+    let interval = if nodes > LARGE_CLUSTER { timeout * 2 / 5 } else { timeout / 4 };
+    Duration::from_millis(u64::try_from(interval.as_millis()).unwrap_or(u64::MAX).max(1))
+}
+
 /// Whether the stored status says that the node is both fenced and silent.
 pub fn is_recorded_as_off(node: &Node) -> bool {
     node.spec.fenced && !node.status.heartbeating && node.standing() == Standing::Fenced
@@ -141,4 +152,16 @@ pub fn judge(view: &View, facts: &Facts, timeout: Duration) -> (Vec<(Name, Verdi
         }
     }
     (changes, next)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_cluster_beats_less_often_and_an_agent_still_dials_again_in_time() {
+        let timeout = Duration::from_secs(10);
+        assert_eq!([3, 500, 501].map(|nodes| heartbeat(timeout, nodes).as_millis()), [2500, 2500, 4000]);
+        assert!(heartbeat(timeout, usize::MAX) * 2 + Duration::from_secs(1) < timeout);
+    }
 }

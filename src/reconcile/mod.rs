@@ -52,6 +52,7 @@ mod worker;
 #[cfg(test)]
 pub use affected::everything;
 pub use affected::{Wakes, affected, everything_on_node, subjects_of};
+pub use allocation::confirms_status;
 pub use budget::{Cost, TxnLimit};
 pub use call::Call;
 pub use clones::{Circumstances, Contender, Recognition, identify, is_known_clone};
@@ -61,7 +62,7 @@ pub use events::Notice;
 pub use facts::{CallSlots, CallState, Facts, Sighting};
 pub use fencing::{NoAnswer, Purpose, SwitchCall, Switches};
 pub use join::{Refusal, admit, node_with_key};
-pub use liveness::{Journal, Presence, Verdict, judge};
+pub use liveness::{Journal, Presence, Verdict, heartbeat, judge};
 pub use loads::Loads;
 pub use moments::Moments;
 pub use orders::{Audience, Item, orders, stale_orders};

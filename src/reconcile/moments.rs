@@ -3,6 +3,7 @@
 //! The times in a record come from wall clocks, which can be stepped and differ between machines. Waits are measured on
 //! the leader's uptime instead, and order comes from revisions.
 
+use std::num::NonZero;
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -16,10 +17,24 @@ pub struct Moments(HashMap<Uid, Seen>);
 /// The times are uptimes. Each is absent if it happened under an earlier leader, or has yet to happen.
 #[derive(Clone, Copy, Default)]
 struct Seen {
-    placed_in: Option<Revision>,
-    placed: Option<Duration>,
-    readiness_changed: Option<Duration>,
-    finished: Option<Duration>,
+    placed_in: Option<NonZero<Revision>>,
+    placed: Option<Uptime>,
+    readiness_changed: Option<Uptime>,
+    finished: Option<Uptime>,
+}
+
+/// In nanoseconds, counted from one. It takes half the room of a `Duration`, and there are three for each allocation.
+#[derive(Clone, Copy)]
+struct Uptime(NonZero<u64>);
+
+impl Uptime {
+    fn of(uptime: Duration) -> Self {
+        Self(NonZero::<u64>::MIN.saturating_add(u64::try_from(uptime.as_nanos()).unwrap_or(u64::MAX)))
+    }
+
+    fn get(self) -> Duration {
+        Duration::from_nanos(self.0.get() - 1)
+    }
 }
 
 impl Moments {
@@ -34,9 +49,10 @@ impl Moments {
         }
         let Some(new) = new else { return };
         let old = old.filter(|old| old.uid() == new.uid());
+        let uptime = Uptime::of(uptime);
         let seen = self.0.entry(new.uid()).or_default();
         if old.is_none() {
-            seen.placed_in = Some(new.metadata.resource_version);
+            seen.placed_in = NonZero::new(new.metadata.resource_version);
             seen.placed = Some(uptime);
         }
         if old.is_none_or(|old| old.is_ready() != new.is_ready()) {
@@ -49,7 +65,7 @@ impl Moments {
 
     /// A sort key that puts earlier placements first. Those of earlier leaders come before all of this leader's.
     pub fn creation_order(&self, allocation: &Allocation) -> (Option<Revision>, Option<Timestamp>) {
-        (self.of(allocation).placed_in, allocation.metadata.creation_timestamp)
+        (self.of(allocation).placed_in.map(NonZero::get), allocation.metadata.creation_timestamp)
     }
 
     fn of(&self, allocation: &Allocation) -> Seen {
@@ -84,9 +100,9 @@ pub fn wake_after(draft: &mut Draft, wait: Duration) {
 
 /// The time since `seen`, or else since `recorded`. Something that happened under an earlier leader is at least as old
 /// as this leader's term, whatever its recorded time says.
-fn since(draft: &Draft, seen: Option<Duration>, recorded: Option<Timestamp>) -> Duration {
+fn since(draft: &Draft, seen: Option<Uptime>, recorded: Option<Timestamp>) -> Duration {
     match seen {
-        Some(seen) => draft.facts.uptime.saturating_sub(seen),
+        Some(seen) => draft.facts.uptime.saturating_sub(seen.get()),
         None => draft.now.since(recorded.unwrap_or_default()).max(draft.facts.uptime),
     }
 }

@@ -112,7 +112,7 @@ fn volume_order(view: &View, attachment: &Attachment) -> VolumeOrder {
         local: volume.is_some_and(|volume| attachment.is_local(&volume.status.topology)),
         provider: view.plugin(&attachment.spec.plugin).map(|plugin| plugin.status.provider.clone()).unwrap_or_default(),
         context: volume.map(|volume| volume.status.context.clone()).unwrap_or_default(),
-        publish_context: attachment.status.publish_context.clone(),
+        publish_context: attachment.status.publish_context.clone().into_inner(),
         owner: volume.and_then(|volume| volume.spec.owner.clone()),
         grow_to: volume.and_then(|volume| volume.status.growing_to),
         mount_flags: volume.map(|volume| volume.spec.mount_flags.clone()).unwrap_or_default(),

@@ -55,7 +55,7 @@ pub fn ensure<'a, O: Spec, S: Spec>(
         None => {
             let spec = spec(draft)?;
             let mut made = draft.make(key, spec);
-            made.metadata.owner_references = vec![OwnerReference::new(O::KIND, &owner.metadata)];
+            made.metadata.owner_references = vec![OwnerReference::new(O::KIND, &owner.metadata)].into();
             // A step that was planned before the owner's deletion must not leave anything behind.
             if let Some(stored) = draft.latest(&owner.reference()) {
                 draft.write(stored);

@@ -12,6 +12,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::member::{self, Etcd, Member};
+use super::own_thread::OwnThread;
 use super::{data_folder, sealing};
 use crate::api::Span;
 use crate::cache::{Clock, Cluster};
@@ -53,6 +54,7 @@ pub struct Running {
     background: JoinSet<anyhow::Result<()>>,
     shutdown: CancellationToken,
     etcd: Option<Etcd>,
+    _planner: OwnThread,
     _lock: std::fs::File,
 }
 
@@ -60,10 +62,10 @@ impl Running {
     /// Resolves only if the controller fails. Cancel safe.
     pub async fn wait(&mut self) -> anyhow::Error {
         let ended = tokio::select! {
-                    ended = self.orderly.join_next() => ended,
-                    ended = self.background.join_next() => ended,
-        Some(error) = OptionFuture::from(self.etcd.as_mut().map(Etcd::failure)) => return error,
-                };
+            ended = self.orderly.join_next() => ended,
+            ended = self.background.join_next() => ended,
+            Some(error) = OptionFuture::from(self.etcd.as_mut().map(Etcd::failure)) => return error,
+        };
         match ended {
             Some(Ok(Err(error))) => error,
             Some(Err(crash)) => crash.into(),
@@ -141,7 +143,9 @@ async fn serve(
     let authority = Arc::new(Authority::open(&sealed).await?);
     let (cluster, follow) = Cluster::open(Arc::new(sealed), Clock::system()).await?;
     let mut background = JoinSet::new();
-    background.spawn(async { Err(follow.await.into()) });
+    // The view and the leader take turns at the same locks, so on several threads they would mostly wait for each other.
+    let planner = OwnThread::start("planner").context("cannot start the planner's thread")?;
+    background.spawn_on(async { Err(follow.await.into()) }, &planner.handle);
 
     hosts.extend(advertise.rsplit_once(':').map(|(host, _)| host.trim_matches(['[', ']']).to_owned()));
     hosts.extend(Some(address.ip()).filter(|ip| !ip.is_unspecified()).map(|ip| ip.to_string()));
@@ -184,12 +188,12 @@ async fn serve(
         leader::Settings { advertise, node_timeout: node_timeout.0, sweep: leader::SweepSettings::default() };
     let links = hub.clone();
     let leading = leader::run(cluster.clone(), settings, move || links.open(), shutdown.clone());
-    orderly.spawn(async { Ok(leading.await?) });
+    orderly.spawn_on(async { Ok(leading.await?) }, &planner.handle);
     background.spawn(async move {
         tokio::join!(hub.announce(), files.keep_current(), trail.keep_bounded());
         Ok(())
     });
-    Ok(Running { address, kubeconfig, join_token, orderly, background, shutdown, etcd: None, _lock })
+    Ok(Running { address, kubeconfig, join_token, orderly, background, shutdown, etcd: None, _planner: planner, _lock })
 }
 
 fn bind(address: SocketAddr) -> std::io::Result<TcpSocket> {

@@ -7,6 +7,7 @@ pub mod controller;
 pub mod data_folder;
 pub mod dev;
 pub mod member;
+mod own_thread;
 pub mod restore;
 mod sealing;
 pub mod systemd;

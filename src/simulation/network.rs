@@ -38,7 +38,7 @@ impl Dialer for Process {
         let ((up, agent_says), (to_leader, leader_hears)) = (mpsc::channel(16), mpsc::channel(16));
         let ((leader_down, leader_says), (to_agent, down)) = (mpsc::channel(256), mpsc::channel(256));
         arrivals
-            .try_send(Arrival { hello, invited: true, up: leader_hears, down: leader_down })
+            .try_send(Arrival { hello, invited: true, up: leader_hears, down: leader_down, pulse: Default::default() })
             .map_err(|_| unreachable())?;
         world.note(&self.name, format_args!("dials {leader}"));
         world.hear(&self.name, &leader);
@@ -49,10 +49,12 @@ impl Dialer for Process {
                     world.machine(&wire.agent.name).hardware.attended = Some(Instant::now());
                 }
             };
+            let down = |world: &mut World, node: &str, message: Box<Down>| world.transmit_down(node, *message);
+            let up = |world: &mut World, node: &str, message| world.transmit_up(node, message).map(Box::new);
             tokio::select! {
                 biased;
-                _ = wire.carry(leader_says, to_agent, World::transmit_down, |message| matches!(message, Down::Call { .. }), |_| ()) => {}
-                _ = wire.carry(agent_says, to_leader, World::transmit_up, |_| false, heard) => {}
+                _ = wire.carry(leader_says, to_agent, down, |message| matches!(**message, Down::Call { .. }), |_| ()) => {}
+                _ = wire.carry(agent_says, to_leader, up, |_| false, heard) => {}
             }
             wire.agent.world.lock().note(&wire.agent.name, format_args!("loses {}", wire.leader));
         });
@@ -71,11 +73,11 @@ struct Wire {
 
 impl Wire {
     /// Carries the messages of one direction until the link breaks.
-    async fn carry<T>(
+    async fn carry<T, Delivered>(
         &self,
         mut from: mpsc::Receiver<T>,
-        to: mpsc::Sender<T>,
-        transmit: fn(&mut World, &str, T) -> Option<T>,
+        to: mpsc::Sender<Delivered>,
+        transmit: fn(&mut World, &str, T) -> Option<Delivered>,
         is_call: fn(&T) -> bool,
         on_delivery: impl Fn(&mut World),
     ) -> Option<()> {

@@ -51,6 +51,15 @@ pub enum Outcome {
     Deposed,
 }
 
+impl Guard {
+    pub fn key(&self) -> Option<&str> {
+        match self {
+            Guard::Unchanged { key, .. } | Guard::Absent { key } => Some(key),
+            Guard::Leader(_) => None,
+        }
+    }
+}
+
 impl Write {
     pub fn key(&self) -> &str {
         match self {
@@ -69,10 +78,7 @@ impl Write {
 impl Txn {
     /// The length of all keys and values.
     pub fn bytes(&self) -> usize {
-        let guarded = self.guards.iter().map(|guard| match guard {
-            Guard::Unchanged { key, .. } | Guard::Absent { key } => key.len(),
-            Guard::Leader(_) => 0,
-        });
+        let guarded = self.guards.iter().filter_map(Guard::key).map(str::len);
         guarded.chain(self.writes.iter().map(Write::bytes)).sum()
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use crate::api::{Key, Record, Spec};
 
@@ -11,7 +12,7 @@ const SCANNED: usize = 512;
 
 /// Each group is a vector in key order: most groups hold one record, and a tree for each would take more memory than
 /// the records.
-pub struct Index<S: Spec>(HashMap<Key, Vec<Arc<Record<S>>>>);
+pub struct Index<S: Spec>(HashMap<Key, SmallVec<[Arc<Record<S>>; 1]>>);
 
 impl<S: Spec> Default for Index<S> {
     fn default() -> Self {
@@ -21,7 +22,7 @@ impl<S: Spec> Default for Index<S> {
 
 impl<S: Spec> Index<S> {
     pub fn get(&self, key: &Key) -> &[Arc<Record<S>>] {
-        self.0.get(key).map_or(&[], Vec::as_slice)
+        self.0.get(key).map_or(&[], SmallVec::as_slice)
     }
 
     pub fn replace<Keys: IntoIterator<Item = Key>>(
@@ -30,7 +31,7 @@ impl<S: Spec> Index<S> {
         new: Option<&Arc<Record<S>>>,
         keys_of: impl Fn(&Record<S>) -> Keys,
     ) {
-        let kept: Vec<Key> = new.into_iter().flat_map(|new| keys_of(new)).collect();
+        let kept: SmallVec<[Key; 1]> = new.into_iter().flat_map(|new| keys_of(new)).collect();
         if let Some(old) = old {
             for key in keys_of(old).into_iter().filter(|key| !kept.contains(key)) {
                 self.remove(&key, old);
@@ -38,7 +39,7 @@ impl<S: Spec> Index<S> {
         }
         let Some(new) = new else { return };
         for key in kept {
-            let group = self.0.entry(key).or_insert_with(|| Vec::with_capacity(1));
+            let group = self.0.entry(key).or_default();
             // Comparing addresses reads no other record, and a search by name waits for memory at each step.
             let replaced =
                 old.filter(|_| group.len() <= SCANNED).and_then(|old| group.iter().position(|it| Arc::ptr_eq(it, old)));
@@ -62,6 +63,10 @@ impl<S: Spec> Index<S> {
 
 fn position<S: Spec>(group: &[Arc<Record<S>>], record: &Record<S>) -> Result<usize, usize> {
     let wanted = (&record.metadata.namespace, &record.metadata.name);
+    // A listing and a job's new records mostly come in order.
+    if group.last().is_none_or(|last| (&last.metadata.namespace, &last.metadata.name) < wanted) {
+        return Err(group.len());
+    }
     group.binary_search_by(|other| (&other.metadata.namespace, &other.metadata.name).cmp(&wanted))
 }
 

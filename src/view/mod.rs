@@ -18,9 +18,9 @@ pub use table::Table;
 use crate::api::{
     Allocation, AllocationSpec, Attachment, AttachmentSpec, Backup, BackupSpec, Change, CreateOn, DiskId, Epoch,
     EpochSpec, Event, EventSpec, FencePolicy, FencePolicySpec, JOB_LABEL, Job, JobSpec, JobType, JobVersion,
-    JobVersionSpec, Key, Kind, Metadata, Name, Node, NodeSpec, Object, Plugin, PluginSpec, RETAINED_LABEL, Record, Ref,
-    Repository, RepositorySpec, Revision, SecretSpec, Snapshot, SnapshotId, SnapshotSpec, Spec, Task, Timestamp,
-    TokenSpec, Topology, Transfer, TransferSpec, Uid, Volume, VolumeSpec, VolumeTemplate, plugin_of, reaches,
+    JobVersionSpec, Key, Kind, Name, Node, NodeSpec, Object, Plugin, PluginSpec, RETAINED_LABEL, Ref, Repository,
+    RepositorySpec, Revision, SecretSpec, Snapshot, SnapshotId, SnapshotSpec, Spec, Task, Timestamp, TokenSpec,
+    Topology, Transfer, TransferSpec, Uid, Volume, VolumeSpec, VolumeTemplate, plugin_of, reaches,
 };
 
 macro_rules! view {
@@ -319,7 +319,16 @@ impl View {
             Some(Object::Volume(volume)) => {
                 let job = volume.metadata.labels.get(JOB_LABEL).map(|job| volume.key().sibling(job));
                 let siblings = job.map_or(&[][..], |job| self.volumes_of_job(&job));
-                share_maps(&mut Arc::make_mut(volume).metadata, siblings);
+                let volume = Arc::make_mut(volume);
+                ends(siblings).for_each(|sibling| volume.metadata.share_with(&sibling.metadata));
+            }
+            Some(Object::Attachment(attachment)) => {
+                let neighbours = self.attachments_on_node(&global(&attachment.spec.node));
+                let attachment = Arc::make_mut(attachment);
+                for neighbour in ends(neighbours) {
+                    attachment.metadata.share_with(&neighbour.metadata);
+                    attachment.status.publish_context.share_with(&neighbour.status.publish_context);
+                }
             }
             _ => {}
         }
@@ -336,7 +345,10 @@ impl View {
     /// Each allocation is stored with its own copy of the tasks; in memory, those of one version share one.
     fn share_with_siblings(&self, allocation: &mut Allocation) {
         let siblings = self.allocations_of_job(&allocation.key().sibling(&allocation.spec.job));
-        share_maps(&mut allocation.metadata, siblings);
+        for sibling in ends(siblings) {
+            allocation.metadata.share_with(&sibling.metadata);
+            allocation.status.ports.share_with(&sibling.status.ports);
+        }
         let tasks = &mut allocation.spec.tasks;
         let mut known = ends(siblings).map(|sibling| &sibling.spec.tasks);
         if let Some(equal) = known.find(|known| Arc::ptr_eq(known, tasks) || *known == tasks) {
@@ -369,13 +381,6 @@ impl View {
 
 fn ends<T>(group: &[T]) -> impl Iterator<Item = &T> {
     group.first().into_iter().chain(group.last())
-}
-
-fn share_maps<S: Spec>(metadata: &mut Metadata, siblings: &[Arc<Record<S>>]) {
-    for sibling in ends(siblings) {
-        metadata.labels.share_with(&sibling.metadata.labels);
-        metadata.annotations.share_with(&sibling.metadata.annotations);
-    }
 }
 
 fn owners(object: &Object) -> impl Iterator<Item = Uid> {

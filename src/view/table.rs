@@ -1,33 +1,45 @@
 //! The records of one kind.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::BuildHasher;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use hashbrown::hash_table::{Entry, HashTable};
 
 use crate::api::{Key, Name, Record, Spec};
 
-/// Planning is mostly look-ups, which are slow in a tree with string keys. So the records are in a hash map, and their
-/// order is kept in a separate set.
+/// Planning is mostly look-ups, which are slow in a tree with string keys. So the records are in a hash table, and their
+/// order is kept apart. The hash table has no keys, since each record has its own.
 pub struct Table<S: Spec> {
-    records: HashMap<Key, Arc<Record<S>>>,
-    order: BTreeSet<Key>,
+    records: HashTable<Arc<Record<S>>>,
+    hasher: RandomState,
+    /// The names in each namespace.
+    order: BTreeMap<Name, BTreeSet<Name>>,
 }
 
 impl<S: Spec> Default for Table<S> {
     fn default() -> Self {
-        Self { records: HashMap::default(), order: BTreeSet::new() }
+        Self { records: HashTable::new(), hasher: RandomState::default(), order: BTreeMap::new() }
     }
+}
+
+fn key_of<S: Spec>(record: &Record<S>) -> (&Name, &Name) {
+    (&record.metadata.namespace, &record.metadata.name)
 }
 
 impl<S: Spec> Table<S> {
     pub fn get(&self, key: &Key) -> Option<&Arc<Record<S>>> {
-        self.records.get(key)
+        self.find((&key.namespace, &key.name))
+    }
+
+    fn find(&self, key: (&Name, &Name)) -> Option<&Arc<Record<S>>> {
+        self.records.find(self.hasher.hash_one(key), |record| key_of(record) == key)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Record<S>>> {
-        self.order.iter().filter_map(|key| self.get(key))
+        self.range(None, None)
     }
 
     pub fn len(&self) -> usize {
@@ -40,23 +52,65 @@ impl<S: Spec> Table<S> {
         namespace: Option<&str>,
         after: Option<&Key>,
     ) -> impl Iterator<Item = &'a Arc<Record<S>>> + use<'a, S> {
-        let namespace = namespace.map(Name::new);
-        let first = Key::new(namespace.clone().unwrap_or_default(), "");
-        let start = after.filter(|after| **after >= first).cloned().map_or(Bound::Included(first), Bound::Excluded);
-        let keys = self.order.range((start, Bound::Unbounded));
-        keys.take_while(move |key| namespace.as_ref().is_none_or(|n| key.namespace == *n))
-            .filter_map(|key| self.get(key))
+        let only = namespace.map_or(Bound::Unbounded, Bound::Included);
+        let after = after.cloned();
+        self.order.range::<str, _>((only, only)).flat_map(move |(namespace, names)| {
+            let rest = match &after {
+                Some(after) if *namespace < after.namespace => None,
+                Some(after) if *namespace == after.namespace => Some(Bound::Excluded(&after.name)),
+                _ => Some(Bound::Unbounded),
+            };
+            let names = rest.map(|start| names.range::<Name, _>((start, Bound::Unbounded)));
+            names.into_iter().flatten().filter_map(move |name| self.find((namespace, name)))
+        })
     }
 
+    /// `new` must have the key that it is stored under.
     pub(super) fn replace(&mut self, key: Key, new: Option<Arc<Record<S>>>) -> Option<Arc<Record<S>>> {
-        let Some(record) = new else {
-            self.order.remove(&key);
-            return self.records.remove(&key);
-        };
-        let old = self.records.insert(key.clone(), record);
-        if old.is_none() {
-            self.order.insert(key);
+        let wanted = (&key.namespace, &key.name);
+        let rehash = |record: &Arc<Record<S>>| self.hasher.hash_one(key_of(record));
+        let entry = self.records.entry(self.hasher.hash_one(wanted), |record| key_of(record) == wanted, rehash);
+        match (entry, new) {
+            (Entry::Occupied(mut entry), Some(new)) => Some(std::mem::replace(entry.get_mut(), new)),
+            (Entry::Occupied(entry), None) => {
+                if self.order.get_mut(&key.namespace).is_some_and(|rest| rest.remove(&key.name) && rest.is_empty()) {
+                    self.order.remove(&key.namespace);
+                }
+                Some(entry.remove().0)
+            }
+            (Entry::Vacant(entry), Some(new)) => {
+                entry.insert(new);
+                self.order.entry(key.namespace).or_default().insert(key.name);
+                None
+            }
+            (Entry::Vacant(_), None) => None,
         }
-        old
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::Secret;
+
+    #[test]
+    fn a_table_lists_what_a_sorted_map_would() {
+        let mut random = fastrand::Rng::with_seed(3);
+        let mut any_key = || Key::new(random.u8(..4).to_string(), random.u8(..12).to_string());
+        let mut table = Table::default();
+        let mut keys = BTreeSet::new();
+        for step in 0..1000 {
+            let key = any_key();
+            let new = (step % 3 > 0).then(|| Arc::new(Secret::new(&key, Default::default())));
+            let was_there = if new.is_some() { !keys.insert(key.clone()) } else { keys.remove(&key) };
+            assert_eq!(table.replace(key, new).is_some(), was_there);
+            let (only, after) = (any_key().namespace, any_key());
+            for (only, after) in [(None, None), (Some(&*only), None), (None, Some(&after)), (Some(&only), Some(&after))]
+            {
+                let is_listed = |key: &&Key| only.is_none_or(|it| key.namespace == it) && after < Some(*key);
+                let listed = table.range(only, after).map(|record| record.key());
+                assert!(listed.eq(keys.iter().filter(is_listed).cloned()), "step {step}");
+            }
+        }
     }
 }

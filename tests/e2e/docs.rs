@@ -113,7 +113,7 @@ impl Reader {
     fn types(&mut self, written: &str) {
         let address = self.site.address("controller");
         let command = written
-            .replace("cargo run --release --", "berth")
+            .replace("cargo run --", "berth")
             .replace("./target/release/berth", "berth")
             .replace("target/release/berth", "berth")
             .replace("0.0.0.0:7443", &address)

@@ -69,7 +69,7 @@ impl NodeState {
             key: self.unreadable.get(&Subject::Allocation(uid))?.clone(),
             phase: AllocationPhase::Pending,
             waiting: Some(Box::new(wait())),
-            tasks: Vec::new(),
+            tasks: Default::default(),
             plugin: None,
             prepared: false,
             mount_refused: false,

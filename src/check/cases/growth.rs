@@ -140,7 +140,7 @@ pub async fn modification(rig: &Rig<'_>) -> Outcome {
     let task = rig.mount("writer", &volume).await?;
     let piece = task.write(FILE).await?;
     let volume = rig.edit(&volume, json!({"mutableParameters": wanted})).await?;
-    let is_done = |it: &&Volume| it.status.mutable_parameters == *wanted;
+    let is_done = |it: &&Volume| *it.status.mutable_parameters == *wanted;
     rig.until("the modification", |records| records.since(&volume).filter(is_done).map(drop)).await?;
     task.expect(FILE, &piece, "data was lost in the modification").await?;
     Ok(format!("the driver has taken {} for a mounted volume, and its data is kept", pairs(wanted)))

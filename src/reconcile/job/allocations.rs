@@ -8,10 +8,10 @@ use foldhash::{HashMap, HashSet};
 use super::fit::{Needs, Obstacle, VolumeNeed, unplaceable};
 use super::placement::Placer;
 use super::room::{Care, Promised};
-use super::templates::Digests;
+use super::templates::{self, Digests};
 use crate::api::{
-    Allocation, AllocationSpec, AttachmentPhase, ConditionType, JOB_LABEL, Job, Key, Kind, Limit, Name, Node, Object,
-    OwnerReference, Reason, Ref, Uid, Wait, fitted,
+    Allocation, AllocationSpec, AttachmentPhase, ConditionType, JOB_LABEL, Job, Key, Kind, Labels, Limit, Name, Node,
+    Object, OwnerReference, Reason, Ref, Shared, Uid, Wait, fitted,
 };
 use crate::reconcile::cause::waiting_on;
 use crate::reconcile::draft::Draft;
@@ -51,6 +51,8 @@ pub struct JobAllocations<'a> {
     pub all: Vec<&'a Arc<Allocation>>,
     stopped: HashSet<Uid>,
     started: Vec<Name>,
+    /// Those of each new allocation.
+    labels: Option<Shared<Labels>>,
     placer: Option<Placer<'a>>,
     promised: Promised,
     /// The node that this step chose for each volume, for volumes that can be shared only on a single node.
@@ -81,6 +83,7 @@ impl<'a> JobAllocations<'a> {
             all,
             stopped: HashSet::default(),
             started: Vec::new(),
+            labels: None,
             placer: None,
             promised: Promised::default(),
             shared_on: HashMap::default(),
@@ -213,6 +216,7 @@ impl<'a> JobAllocations<'a> {
         for need in &placed.volumes {
             if let Some(disk) = &need.new_disk {
                 self.promised.add(&need.used.plugin, placed.node, disk.size);
+                templates::expect_creation(draft, &job.key().sibling(&need.used.name));
             }
         }
         let spec = AllocationSpec {
@@ -233,9 +237,8 @@ impl<'a> JobAllocations<'a> {
         super::ports::assign(&mut allocation.spec.tasks, uid, neighbours);
         let suffix: String = allocation.uid().to_string().chars().take(5).collect();
         allocation.metadata.name = fitted(job.name(), &format!("{}-{suffix}", vacancy.index));
-        allocation.metadata.labels = job.metadata.labels.clone();
-        allocation.metadata.labels.insert(Name::new_static(JOB_LABEL), job.name().clone());
-        allocation.metadata.owner_references = vec![OwnerReference::new(Kind::Job, &job.metadata)];
+        allocation.metadata.labels = self.labels.get_or_insert_with(|| labels_for(job)).clone();
+        allocation.metadata.owner_references = vec![OwnerReference::new(Kind::Job, &job.metadata)].into();
         if !vacancy.failed_on.is_empty() {
             allocation.metadata.annotations.insert(FAILED_ON_ANNOTATION.into(), vacancy.failed_on.join(","));
         }
@@ -266,6 +269,12 @@ impl<'a> JobAllocations<'a> {
             nodes => draft.note(self.job, "Placed", format!("placed {}", counted(nodes.len(), "allocation"))),
         }
     }
+}
+
+fn labels_for(job: &Job) -> Shared<Labels> {
+    let mut labels = job.metadata.labels.clone();
+    labels.insert(Name::new_static(JOB_LABEL), job.name().clone());
+    labels
 }
 
 pub struct Placed<'a> {

@@ -25,7 +25,7 @@ pub fn record(draft: &mut Draft, job: &mut Job) {
     let mut version = draft.make(&key, spec);
     version.metadata.resource_version =
         draft.view.job_versions.get(&key).map_or(0, |old| old.metadata.resource_version);
-    version.metadata.owner_references = vec![OwnerReference::new(Kind::Job, &job.metadata)];
+    version.metadata.owner_references = vec![OwnerReference::new(Kind::Job, &job.metadata)].into();
     version.metadata.labels.insert(Name::new_static(JOB_LABEL), job.name().clone());
     draft.write(version);
     for old in own.into_iter().filter(|old| old.key() != key).skip(VERSIONS_KEPT - 1) {

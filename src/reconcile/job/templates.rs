@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use crate::api::{
-    Allocation, CreateOn, DiskState, JOB_LABEL, Job, Key, Kind, MAY_REMAIN, Name, OwnerReference, Reason, Reclaim, Ref,
-    TEMPLATE_DIGEST_ANNOTATION, TEMPLATE_LABEL, Volume, VolumeSpec, VolumeTemplate, Wait, check_lowered_capacity,
-    fitted, short_digest,
+    Allocation, ConditionType, CreateOn, DiskState, JOB_LABEL, Job, Key, Kind, MAY_REMAIN, Method, Name, Object,
+    OwnerReference, Reason, Reclaim, Ref, TEMPLATE_DIGEST_ANNOTATION, TEMPLATE_LABEL, Volume, VolumeSpec,
+    VolumeTemplate, Wait, check_lowered_capacity, fitted, short_digest,
 };
-use crate::reconcile::Topic;
 use crate::reconcile::draft::Draft;
+use crate::reconcile::{Topic, call_wait};
 
 /// `suffix` is the allocation's index, or its node in a System job.
 pub fn volume_key(job: &Job, template: &Name, suffix: &str) -> Key {
@@ -71,6 +71,20 @@ pub fn ensure(
     volume.metadata.annotations.insert(TEMPLATE_DIGEST_ANNOTATION.into(), digests.of(template).clone());
     draft.write(volume);
     Ok(())
+}
+
+/// Gives a Volume that this step makes, and has placed an allocation for, the status of one whose creation waits for its
+/// turn. In a burst most do wait, and each would otherwise be written once more only to say so.
+pub fn expect_creation(draft: &mut Draft, key: &Key) {
+    let Some(Object::Volume(made)) = draft.latest(&Ref::new(Kind::Volume, key)) else { return };
+    if made.metadata.resource_version != 0 || made.spec.source.is_some() {
+        return;
+    }
+    let mut volume = Volume::clone(&made);
+    let wait = call_wait::in_progress(&volume.status.call, Method::CreateVolume);
+    volume.status.conditions.set(ConditionType::Ready, Err(wait), draft.now);
+    volume.status.observed_generation = volume.metadata.generation;
+    draft.write(volume);
 }
 
 /// The fields of a template that are applied to its Volumes one by one.

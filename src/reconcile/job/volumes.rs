@@ -84,7 +84,7 @@ impl<'a> JobAllocations<'a> {
             .then(|| self.shared_on.get(&name).cloned().or_else(|| self.shared_node(draft, &key, None)));
         let new_disk = match volume {
             Some(volume) if is_made || volume.disk_state().may_exist() => None,
-            _ => Some(NewDisk::of(view, &spec, volume.map(|it| it.status.refused_in.clone()).unwrap_or_default())),
+            _ => Some(NewDisk::of(view, &spec, volume.map(|it| it.status.refused_in.to_vec()).unwrap_or_default())),
         };
         let used = VolumeUse {
             name,
@@ -93,7 +93,7 @@ impl<'a> JobAllocations<'a> {
             ephemeral: volume.is_none() && template.is_some_and(|template| template.ephemeral),
             read_only: read_only || access.writers == Limit::None,
         };
-        let returns_to = volume.map(|volume| volume.status.stopped_on.clone()).unwrap_or_default();
+        let returns_to = volume.map(|volume| volume.status.stopped_on.to_vec()).unwrap_or_default();
         Ok(VolumeNeed {
             used,
             topologies: [topology, beside_source],

@@ -3,8 +3,11 @@
 use super::world::{World, answer};
 use super::{TASK, mounting, running_version, with_template};
 use crate::api::{
-    Capability, Code, ConditionType, JobSpec, Kind, Method, NodeSpec, PluginSpec, Reason, SnapshotSpec, VolumeSpec,
+    Allocation, AllocationPhase, Capability, Code, ConditionType, JobSpec, Kind, Method, NodeSpec, PluginSpec, Reason,
+    SnapshotSpec, TaskStatus, VolumeSpec, Wait,
 };
+use crate::reconcile::confirms_status;
+use crate::reconcile::facts::Reported;
 
 fn local_disks() -> World {
     let mut world = World::with_nodes(&["a:a", "b:b", "c:c"]);
@@ -20,6 +23,27 @@ fn a_dead_instance_is_not_counted_as_healthy() {
     world.pass(10);
     let plugin = world.record::<PluginSpec>("disks").unwrap();
     assert_eq!((plugin.status.nodes_healthy, plugin.status.controllers_healthy, plugin.is_ready()), (2, 2, false));
+}
+
+#[test]
+fn only_a_report_that_agrees_with_a_ready_status_needs_no_planning() {
+    let mut world = World::with_nodes(&["a"]);
+    world.apply(Kind::Job, "web", TASK);
+    let running = Allocation::clone(world.view.allocations.iter().next().unwrap());
+    let report = world.facts.allocations[&running.id()].clone();
+    assert!(confirms_status(&report, &running));
+
+    let wait = || Wait::new(Reason::CheckFailing, "no answer");
+    let news = [
+        Reported { phase: AllocationPhase::Failed, ..report.clone() },
+        Reported { waiting: Some(wait().into()), ..report.clone() },
+        Reported { tasks: vec![TaskStatus { restarts: 1, ..TaskStatus::default() }].into(), ..report.clone() },
+        Reported { mount_refused: true, ..report.clone() },
+    ];
+    assert!(!news.iter().any(|report| confirms_status(report, &running)));
+    let mut unready = running;
+    unready.status.conditions.set(ConditionType::Ready, Err(wait()), Default::default());
+    assert!(!confirms_status(&report, &unready));
 }
 
 #[test]

@@ -325,7 +325,7 @@ impl World {
             .collect();
         let news = reports
             .into_iter()
-            .filter(|new| self.facts.allocations.insert(new.uid, new.clone().into()).as_deref() != Some(new));
+            .filter(|new| self.facts.allocations.insert(new.uid, new.clone().into()) != Some(new.clone().into()));
         news.count()
             + unmounts.into_iter().filter(|new| self.facts.volumes.insert(new.uid, new.clone()).is_none()).count()
             > 0
@@ -371,7 +371,7 @@ impl World {
             key,
             phase,
             waiting,
-            tasks: Vec::new(),
+            tasks: Default::default(),
             prepared: plugin.is_some() && !is_broken,
             plugin,
             mount_refused: false,

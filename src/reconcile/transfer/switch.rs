@@ -96,7 +96,7 @@ fn keeper_of_old_disk(draft: &mut Draft, transfer: &Transfer, volume: &Volume) -
         snapshots: None,
         backups: None,
         topology: volume.status.topology.clone(),
-        mutable_parameters: volume.status.mutable_parameters.clone(),
+        mutable_parameters: volume.status.mutable_parameters.clone().into_inner(),
         ..volume.spec.clone()
     };
     let mut previous = draft.make(&key, spec);
@@ -107,7 +107,7 @@ fn keeper_of_old_disk(draft: &mut Draft, transfer: &Transfer, volume: &Volume) -
     previous.status = VolumeStatus {
         observed_generation: 0,
         transfer: None,
-        stopped_on: Vec::new(),
+        stopped_on: Default::default(),
         backups: None,
         conditions: Conditions::default(),
         ..volume.status.clone()

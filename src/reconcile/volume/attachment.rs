@@ -165,7 +165,7 @@ fn take_outcome(draft: &mut Draft, attachment: &mut Attachment, volume: Option<&
             true
         }
         (Ok(Reply::Attached { publish_context }), volume) => {
-            attachment.status.publish_context = publish_context.clone();
+            attachment.status.publish_context = publish_context.clone().into();
             if attachment.status.phase == AttachmentPhase::Attaching {
                 attachment.status.phase = AttachmentPhase::Attached;
                 if let Some(volume) = volume {

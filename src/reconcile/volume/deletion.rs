@@ -47,7 +47,7 @@ pub fn reclaim(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
         volume.give_up_creation();
     }
     deal_with_disk(draft, volume)?;
-    for disk in std::mem::take(&mut volume.status.may_remain) {
+    for disk in std::mem::take(&mut volume.status.may_remain).into_inner() {
         draft.warn(volume, MAY_REMAIN, format!("{disk} may remain in the storage, from a CreateVolume that failed"));
     }
     Ok(())

@@ -3,8 +3,8 @@
 use super::{check_open, conventions, deletion, growth, place, restore, shape};
 use crate::api::{
     Attempts, CallError, Capability, Code, Creation, DiskId, DiskState, MAY_REMAIN, Method, Name, Plugin,
-    PluginKnowledge, Reason, Record, Ref, Reply, Request, Retained, SKIP_VALIDATION_ANNOTATION, Size, Snapshot, Spec,
-    Volume, Wait,
+    PluginKnowledge, Reason, Record, Ref, Reply, Request, Retained, SKIP_VALIDATION_ANNOTATION, Shared, Size, Snapshot,
+    Spec, Volume, Wait,
 };
 use crate::reconcile::call::{self, Attempt, WantedCall};
 use crate::reconcile::cause::waiting_on;
@@ -23,14 +23,15 @@ pub fn take_outcome(draft: &mut Draft, volume: &mut Volume) {
             status.external_id = Some(disk.clone());
             status.creation = None;
             status.context = context.clone();
-            status.mutable_parameters = asked.mutable_parameters.clone();
+            status.mutable_parameters = asked.mutable_parameters.clone().into();
             status.topology = topology.clone();
             status.capacity = capacity.or(asked.capacity);
             status.not_a_copy = !has_source && (asked.from_disk.is_some() || asked.from_snapshot.is_some());
             status.names_sent = conventions::has_names(&asked.parameters);
-            status.refused_in.clear();
+            status.refused_in = Shared::default();
             // The same name in the same place is the same disk.
-            status.may_remain.retain(|disk| *disk != asked.description());
+            status.may_remain =
+                status.may_remain.iter().filter(|disk| **disk != asked.description()).cloned().collect();
             invalidate_rivals(draft, volume);
             draft.note(volume, "Created", format!("created disk {disk}"));
         }

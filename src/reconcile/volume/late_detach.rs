@@ -22,7 +22,7 @@ pub fn window_on(volume: &Volume, node: &Name) -> Option<Deadline> {
 
 /// Keeps the windows of late detaches on this leader's clock, and drops those that have closed.
 pub fn follow(draft: &mut Draft, volume: &mut Volume) {
-    for late in std::mem::take(&mut volume.status.late_detaches) {
+    for late in std::mem::take(&mut volume.status.late_detaches).into_inner() {
         if let Some(window) = deadline::carry_on(draft, late.window(), &volume.spec.plugin) {
             deadline::wake_after(draft, window);
             volume.status.late_detaches.push(LateDetach::new(late.node, window));

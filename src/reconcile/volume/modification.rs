@@ -1,7 +1,7 @@
 //! Giving a disk the `mutableParameters` of its Volume.
 
 use super::{disk, growth};
-use crate::api::{ConditionType, DiskState, LastCall, Method, Reason, Request, Retry, Volume, Wait};
+use crate::api::{ConditionType, DiskState, LastCall, Method, Reason, Request, Shared, Volume, Wait};
 use crate::reconcile::call::{self, Attempt};
 use crate::reconcile::call_wait;
 use crate::reconcile::draft::Draft;
@@ -22,7 +22,7 @@ fn bring_in_line(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
         if volume.status.call.last == LastCall::Refused(Method::ControllerModifyVolume) {
             // What was refused has been taken back.
             volume.status.call.last = LastCall::NeverCalled;
-            volume.status.call.retry = Retry::default();
+            volume.status.call.retry = Shared::default();
         }
         return Ok(());
     }

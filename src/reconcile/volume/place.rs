@@ -149,7 +149,7 @@ pub fn note_refusal(volume: &mut Volume, place: &Topology) {
         // The next place starts with short pauses of its own.
         volume.status.call.retry.count = 0;
     } else if is_round_over {
-        *refused = vec![place.clone()];
+        *refused = vec![place.clone()].into();
     }
 }
 

@@ -93,7 +93,7 @@ pub fn make(draft: &mut Draft, post: &Post, order: &Order, unfit: &[Name]) -> Re
     worker.spec.node = job::node_for_worker(draft, &worker, only_on, unfit)?;
     let suffix: String = worker.uid().to_string().chars().take(5).collect();
     worker.metadata.name = fitted(owner.1, &format!("{}-{suffix}", post.role));
-    worker.metadata.owner_references = post.owners.clone();
+    worker.metadata.owner_references = post.owners.clone().into();
     worker.status.observed_generation = 1;
     let wait = allocation::initial_wait(draft, &worker);
     worker.status.conditions.set(ConditionType::Ready, Err(wait), draft.now);

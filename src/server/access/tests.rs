@@ -130,16 +130,16 @@ fn hello(node: &str) -> Hello {
 async fn join(dialer: &TlsDialer, node: &str, arrivals: &mut mpsc::Receiver<Arrival>) -> (Link, Arrival) {
     let welcome = async {
         let arrival = arrivals.recv().await.unwrap();
-        arrival.down.send(WELCOME).await.unwrap();
+        arrival.down.send(WELCOME.into()).await.unwrap();
         arrival
     };
     let (mut link, mut arrival) =
         soon(async { tokio::join!(async { dialer.dial(hello(node)).await.unwrap() }, welcome) }).await;
     assert_eq!(link.down.recv().await, Some(WELCOME));
     link.up.send(Up::Heartbeat).await.unwrap();
-    assert_eq!(soon(arrival.up.recv()).await, Some(Up::Heartbeat));
+    assert_eq!(soon(arrival.up.recv()).await, Some(Up::Heartbeat.into()));
     // The agent has noted the controllers by the time this arrives.
-    arrival.down.send(Down::Heartbeat).await.unwrap();
+    arrival.down.send(Down::Heartbeat.into()).await.unwrap();
     assert_eq!(soon(link.down.recv()).await, Some(Down::Heartbeat));
     (link, arrival)
 }
@@ -152,6 +152,22 @@ async fn asked(link: &mut Link) -> (Uid, TunnelRequest) {
 }
 
 #[tokio::test]
+async fn a_link_answers_heartbeats_only_while_the_leader_hears_them() {
+    let controller = Controller::alone().await;
+    let folder = tempfile::tempdir().unwrap();
+    let mut arrivals = controller.hub.open();
+    let (mut link, mut arrival) = join(&controller.dialer(folder.path()), "a", &mut arrivals).await;
+    let verdicts = parking_lot::Mutex::new(vec![false, true]);
+    arrival.pulse.get_or_init(|| Box::new(move || verdicts.lock().pop().unwrap()));
+
+    link.up.send(Up::Heartbeat).await.unwrap();
+    assert_eq!(soon(link.down.recv()).await, Some(Down::Heartbeat));
+    link.up.send(Up::Heartbeat).await.unwrap();
+    assert_eq!(soon(arrival.up.recv()).await, None);
+    assert_eq!(soon(link.down.recv()).await, None);
+}
+
+#[tokio::test]
 async fn a_link_carries_large_messages_and_ends_when_either_side_lets_go() {
     let controller = Controller::alone().await;
     let folder = tempfile::tempdir().unwrap();
@@ -161,7 +177,7 @@ async fn a_link_carries_large_messages_and_ends_when_either_side_lets_go() {
     assert!(arrival.invited && arrival.hello == hello("a"));
     let large = Up::Follow(Key::global("x".repeat(2 << 20)));
     link.up.send(large.clone()).await.unwrap();
-    assert!(soon(arrival.up.recv()).await == Some(large));
+    assert!(soon(arrival.up.recv()).await == Some(large.into()));
     drop(arrival);
     assert_eq!(soon(link.down.recv()).await, None);
 
@@ -227,7 +243,7 @@ async fn a_refused_node_hears_why_and_nothing_else() {
     let folder = tempfile::tempdir().unwrap();
     let dialer = controller.dialer(folder.path());
     let mut arrivals = controller.hub.open();
-    let refuse = async { arrivals.recv().await.unwrap().down.send(Down::Refused("no".into())).await.unwrap() };
+    let refuse = async { arrivals.recv().await.unwrap().down.send(Down::Refused("no".into()).into()).await.unwrap() };
     let mut link = soon(async { tokio::join!(dialer.dial(hello("a")), refuse) }).await.0.unwrap();
     assert_eq!(link.down.recv().await, Some(Down::Refused("no".into())));
     assert_eq!(soon(link.down.recv()).await, None);
@@ -249,8 +265,8 @@ async fn neither_a_higher_protocol_nor_an_unknown_message_ends_the_leaders_end_o
     let envelopes = messages.map(|json| Envelope { protocol: 2, json });
     let _answers = client.open(tokio_stream::iter(envelopes)).await.unwrap();
     let mut arrival = soon(arrivals.recv()).await.unwrap();
-    arrival.down.send(WELCOME).await.unwrap();
-    assert_eq!(soon(arrival.up.recv()).await, Some(Up::Heartbeat));
+    arrival.down.send(WELCOME.into()).await.unwrap();
+    assert_eq!(soon(arrival.up.recv()).await, Some(Up::Heartbeat.into()));
 }
 
 #[tokio::test]

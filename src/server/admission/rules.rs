@@ -162,7 +162,8 @@ fn keep_berths_metadata(new: &mut Metadata, stored: &Metadata) {
     new.deletion_timestamp = stored.deletion_timestamp;
     new.finalizers.retain(|finalizer| finalizer != FINALIZER);
     if let Some(position) = stored.finalizers.iter().position(|finalizer| finalizer == FINALIZER) {
-        new.finalizers.insert(position.min(new.finalizers.len()), Name::new_static(FINALIZER));
+        let position = position.min(new.finalizers.len());
+        new.finalizers.insert(position, Name::new_static(FINALIZER));
     }
     if let Some(fields) = stored.annotations.get(APPLIED_FIELDS) {
         new.annotations.entry(APPLIED_FIELDS.into()).or_insert_with(|| fields.clone());

@@ -10,6 +10,7 @@ use async_trait::async_trait;
 use etcd_client::{GetOptions, PutOptions, Txn, TxnOp};
 use futures::TryStreamExt;
 use futures::future::OptionFuture;
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -37,6 +38,8 @@ pub struct Election {
     features_root: String,
     compaction: Option<Arc<Compaction>>,
     roll: watch::Receiver<Roll>,
+    /// Where the store was opened. The lease is renewed there, since the thread that campaigns may be busy with planning.
+    runtime: Handle,
     _observer: AbortOnDropHandle<()>,
 }
 
@@ -62,7 +65,7 @@ impl Election {
         let compaction = compact_every.map(|interval| Arc::new(Compaction::new(connection.clone(), interval)));
         let asking = OptionFuture::from(compaction.clone().map(|it| async move { it.watch_permission().await }));
         let _observer = AbortOnDropHandle::new(tokio::spawn(async { _ = tokio::join!(observer.run(), asking) }));
-        Self { addresses, connection, root, features_root, compaction, roll, _observer }
+        Self { addresses, connection, root, features_root, compaction, roll, runtime: Handle::current(), _observer }
     }
 
     pub fn is_compaction_refused(&self) -> bool {
@@ -101,7 +104,7 @@ impl Election {
     }
 
     async fn stand(&self, address: &str) -> Result<Leadership> {
-        let lease = Lease::grant(self.connection.clone()).await?;
+        let lease = Lease::grant(self.connection.clone(), &self.runtime).await?;
         let id = lease.id;
         let seat = lease.id.cast_unsigned();
         let key = &self.key(seat);
@@ -178,7 +181,7 @@ struct Lease {
 }
 
 impl Lease {
-    async fn grant(connection: Arc<Connection>) -> Result<Self> {
+    async fn grant(connection: Arc<Connection>, runtime: &Handle) -> Result<Self> {
         // This call is safe to repeat, because a spare lease holds no key and soon expires.
         let (asked, granted) = connection
             .repeatable(
@@ -191,7 +194,7 @@ impl Lease {
         let lost = CancellationToken::new();
         let revoked = CancellationToken::new();
         let lease = Self { id, lost: lost.clone(), revoked: revoked.clone(), _lose_on_drop: lost.clone().drop_guard() };
-        tokio::spawn(async move {
+        runtime.spawn(async move {
             let _revoked = revoked.drop_guard();
             let kept = async {
                 // The lifetime is counted from when the request was sent, so it ends here no later than in etcd.

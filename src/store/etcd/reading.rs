@@ -7,6 +7,7 @@ use etcd_client::{EventType, GetOptions, KeyValue, WatchOptions, WatchResponse, 
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::connection::{Connection, Patience};
 use super::fault::Fault;
@@ -32,10 +33,14 @@ pub fn list(connection: Arc<Connection>, root: &str, prefix: &str) -> BoxStream<
     // UTF-8 never contains the byte 0xff, so this sorts after every key that has the prefix.
     let end = [next.as_bytes(), &[0xff]].concat();
     let listing = Listing { connection, root: root.to_owned(), next, end, revision: 0, limit: PAGE_ENTRIES };
-    stream::try_unfold(Some(listing), |listing| async move {
-        let Some(mut listing) = listing else { return Ok(None) };
-        let page = listing.page().await?;
-        let rest = page.more.then_some(listing);
+    // Each page is asked for at once, so that another thread can fetch it while the caller works on the one before.
+    let fetch = |mut listing: Listing| AbortOnDropHandle::new(tokio::spawn(async { (listing.page().await, listing) }));
+    stream::try_unfold(Some(fetch(listing)), move |fetching| async move {
+        let Some(fetching) = fetching else { return Ok(None) };
+        let (page, listing) =
+            fetching.await.map_err(|error| StoreError::Unavailable(format!("cannot read etcd: {error}")))?;
+        let page = page?;
+        let rest = page.more.then(|| fetch(listing));
         Ok(Some((page, rest)))
     })
     .boxed()

@@ -142,7 +142,9 @@ impl Site {
             let sizes = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
             sizes.lines().find_map(|line| line.strip_prefix("Pss:")?.split_whitespace().next()?.parse::<f64>().ok())
         };
-        Ok(processes()?.filter_map(kib_of).sum::<f64>() / 1024.0)
+        let sizes: Vec<_> = processes()?.filter_map(kib_of).collect();
+        anyhow::ensure!(sizes.len() > NODES.len(), "only {} processes run {}", sizes.len(), self.program.display());
+        Ok(sizes.iter().sum::<f64>() / 1024.0)
     }
 }
 

@@ -1,5 +1,5 @@
 //! Runs one trial in new network, mount and process namespaces. Nothing in them can reach another machine, and their
-//! end stops every task and removes every mount.
+//! end stops every task and removes every mount. Containers belong to the host's engine, and so are outside them.
 
 use std::fs;
 use std::io::Read;
