@@ -91,13 +91,14 @@ async fn the_leader_compacts_and_late_readers_are_told() {
     let cluster = Cluster::start(1, &[]).await;
     let compact_every = Some(Duration::from_millis(50));
     let store = open(&EtcdOptions { compact_every, ..cluster.options() }).await;
-    let old = fill(&store, "", 8100).await;
+    // There are three pages, because the second is fetched ahead.
+    let old = fill(&store, "", 16_100).await;
     let mut listing = store.list("");
     assert!(listing.next().await.unwrap().unwrap().more);
     put(&store, "k", "v").await;
     let _leader = store.campaign("a").await.unwrap();
     until(async || store.watch("", old).next().await == Some(Err(StoreError::Compacted))).await;
-    assert_eq!(listing.next().await, Some(Err(StoreError::Compacted)));
+    assert_eq!(listing.collect::<Vec<_>>().await.pop().and_then(Result::err), Some(StoreError::Compacted));
 }
 
 #[tokio::test]
