@@ -286,6 +286,7 @@ impl EventLoop {
                     promise: self.node.lease().and_then(Lease::promise),
                     held,
                     allocations,
+                    keeps_specs: self.node.keeps_specs(),
                 });
             }
             Input::Welcome { term, features, up, verdict } => {

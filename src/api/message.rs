@@ -6,7 +6,7 @@
 //! Release 1 ignores a field that it does not know, but closes the link on an enum variant that it does not know. Send
 //! a new variant only to a peer that has its [`Feature`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -41,6 +41,9 @@ pub struct Hello {
     pub held: Vec<HeldVolume>,
     /// Every allocation in the journal.
     pub allocations: Vec<AllocationId>,
+    /// The agent keeps all of those until the link's first orders, which may therefore name them in [`Orders::bare`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub keeps_specs: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -155,6 +158,9 @@ pub struct Orders {
     pub watchdog: Option<WatchdogOrder>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub allocations: Vec<(AllocationId, Option<AllocationOrder>)>,
+    /// Further allocations, whose orders are [bare](AllocationOrder::bare) and whose specs the node has.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub bare: Vec<AllocationId>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub volumes: Vec<(AttachmentId, Option<VolumeOrder>)>,
     /// The endpoints of each job. A small cluster sends those of every job, and a large one only those of the jobs that
@@ -166,6 +172,16 @@ pub struct Orders {
     pub unreadable_allocations: Vec<UnreadableOrder<AllocationId>>,
     #[serde(skip)]
     pub unreadable_volumes: Vec<UnreadableOrder<AttachmentId>>,
+}
+
+impl Orders {
+    /// Replaces each bare order of a `known` allocation by its id. Nearly all orders of a node that links again are such.
+    pub fn abridge(&mut self, known: &BTreeSet<AllocationId>) {
+        let is_bare = |(uid, order): &mut (_, Option<AllocationOrder>)| {
+            known.contains(uid) && order.as_ref().is_some_and(|order| *order == order.bare())
+        };
+        self.bare.extend(self.allocations.extract_if(.., is_bare).map(|(uid, _)| uid));
+    }
 }
 
 /// The record that an order is about, which is all that could be read of it.
@@ -197,6 +213,22 @@ pub struct AllocationOrder {
     /// The job has `startOffline`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub start_offline: bool,
+}
+
+impl AllocationOrder {
+    /// The order to run the same allocation, with nothing beside that. An allocation's key and spec never change.
+    pub fn bare(&self) -> Self {
+        Self {
+            key: self.key.clone(),
+            spec: self.spec.clone(),
+            stop: false,
+            retiring: false,
+            plugin: None,
+            secrets: BTreeMap::new(),
+            pause: None,
+            start_offline: false,
+        }
+    }
 }
 
 /// An Attachment, as its node needs it.

@@ -10,7 +10,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::pacing::Pacing;
-use crate::api::{CallError, ControllerCall, Down, Key, Kind, Name, Orders, Reply, Up};
+use crate::api::{AllocationId, CallError, ControllerCall, Down, Hello, Key, Kind, Name, Orders, Reply, Up};
 use crate::reconcile::{self, Audience, Facts, Item};
 use crate::view::View;
 
@@ -27,6 +27,8 @@ type Answer = Result<Reply, CallError>;
 struct Outbox {
     id: u64,
     stale: BTreeSet<Item>,
+    /// The allocations whose specs the node has, until the link's first orders.
+    known: BTreeSet<AllocationId>,
     /// The link waits for its turn in [`Links::pacing`].
     is_in_line: bool,
     calls: Vec<Down>,
@@ -49,6 +51,8 @@ impl Outbox {
 /// closed.
 pub struct Ticket {
     pub id: u64,
+    /// The time between the link's heartbeats.
+    pub heartbeat: Duration,
     pub has_mail: Arc<Notify>,
     pub closed: CancellationToken,
 }
@@ -76,13 +80,15 @@ impl Drop for Links {
 
 impl Links {
     /// Opens a link for the node, and ends any earlier one.
-    pub fn open(&mut self, view: &View, node: &Name) -> Ticket {
+    pub fn open(&mut self, view: &View, hello: &Hello, heartbeat: Duration) -> Ticket {
+        let node = &hello.node;
         self.close(node);
         self.last_id += 1;
-        let ticket = Ticket { id: self.last_id, has_mail: Arc::default(), closed: CancellationToken::new() };
+        let ticket = Ticket { id: self.last_id, heartbeat, has_mail: Arc::default(), closed: CancellationToken::new() };
         let mut link = Outbox {
             id: ticket.id,
             stale: BTreeSet::new(),
+            known: hello.allocations.iter().copied().filter(|_| hello.keeps_specs).collect(),
             is_in_line: false,
             calls: Vec::new(),
             answers: BTreeMap::new(),
@@ -205,7 +211,8 @@ impl Links {
     /// Everything that is waiting for the node, as of `view`.
     pub fn collect(&mut self, view: &View, facts: &Facts, node: &Name, id: u64) -> Vec<Down> {
         let Some(link) = self.by_node.get_mut(node).filter(|link| link.id == id) else { return Vec::new() };
-        let orders = reconcile::orders(view, facts, node, std::mem::take(&mut link.stale));
+        let mut orders = reconcile::orders(view, facts, node, std::mem::take(&mut link.stale));
+        orders.abridge(&std::mem::take(&mut link.known));
         let orders = (orders != Orders::default()).then(|| Down::Orders(orders.into()));
         orders.into_iter().chain(std::mem::take(&mut link.calls)).collect()
     }

@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::future::{BoxFuture, OptionFuture};
 use tokio::sync::mpsc;
@@ -25,8 +24,8 @@ pub async fn serve(leader: Arc<Leader>, arrival: Arrival) {
     let node = hello.node.clone();
     let can_stand_down = hello.machine.features.has(Feature::StandDown);
     // The future is boxed, because its size would otherwise add to this task's memory for the whole life of the link.
-    let (ticket, heartbeat) = match Box::pin(join(&leader, hello, invited)).await {
-        Ok(joined) => joined,
+    let ticket = match Box::pin(join(&leader, hello, invited)).await {
+        Ok(ticket) => ticket,
         Err(Refusal { message, must_stand_down }) => {
             tracing::debug!(%node, reason = message, "refused an agent");
             let stand_down = must_stand_down && can_stand_down;
@@ -36,10 +35,7 @@ pub async fn serve(leader: Arc<Leader>, arrival: Arrival) {
         }
     };
     tracing::debug!(%node, "linked");
-    ticket
-        .closed
-        .run_until_cancelled(exchange_messages(&leader, &node, &ticket, heartbeat, &mut up, &down, &pulse))
-        .await;
+    ticket.closed.run_until_cancelled(exchange_messages(&leader, &node, &ticket, &mut up, &down, &pulse)).await;
     leader.update(|view, state| {
         if state.links.is_current(&node, ticket.id) {
             state.unlink(view, &node);
@@ -47,8 +43,7 @@ pub async fn serve(leader: Arc<Leader>, arrival: Arrival) {
     });
 }
 
-/// Returns the link with the time between its heartbeats.
-async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<(Ticket, Duration), Refusal> {
+async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<Ticket, Refusal> {
     let cluster = &leader.cluster;
     // Catch up with the store first, so that a machine that was fenced while it was off does not get orders from before
     // the fence.
@@ -60,15 +55,14 @@ async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<(Ticket, D
     for _ in 0..JOIN_ATTEMPTS {
         let admission = leader.update(|view, state| -> Result<_, Refusal> {
             let recognition = identify(view, state, &hello);
-            let heartbeat = reconcile::heartbeat(leader.node_timeout, view.count(Kind::Node));
             Ok(match reconcile::admit(view, &hello, recognition, invited, cluster.clock().now(), cluster.new_uid())? {
                 Some(node) => Admission::StoreFirst(node.into()),
-                None => Admission::Linked(link(view, state, &hello, heartbeat), heartbeat),
+                None => Admission::Linked(link(view, state, &hello)),
             })
         })?;
         let mut txn = Txn::default();
         match admission {
-            Admission::Linked(ticket, heartbeat) => return Ok((ticket, heartbeat)),
+            Admission::Linked(ticket) => return Ok(ticket),
             Admission::StoreFirst(node) => txn.put(node),
         }
         match cluster.commit(txn, Some(leader.fence)).await {
@@ -84,7 +78,7 @@ async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<(Ticket, D
 }
 
 enum Admission {
-    Linked(Ticket, Duration),
+    Linked(Ticket),
     StoreFirst(Object),
 }
 
@@ -114,7 +108,7 @@ fn identify(view: &View, state: &mut State, hello: &Hello) -> Option<Recognition
 async fn keep_hearing(leader: &Leader, hello: &Hello) -> Infallible {
     loop {
         note_waiting(&leader.cluster.view(), leader, hello);
-        tokio::time::sleep(reconcile::heartbeat(leader.node_timeout, 0)).await;
+        tokio::time::sleep(leader.node_timeout / 4).await;
     }
 }
 
@@ -132,7 +126,8 @@ fn note_waiting(view: &View, leader: &Leader, hello: &Hello) {
     }
 }
 
-fn link(view: &View, state: &mut State, hello: &Hello, heartbeat: Duration) -> Ticket {
+fn link(view: &View, state: &mut State, hello: &Hello) -> Ticket {
+    let heartbeat = reconcile::heartbeat(state.facts.node_timeout, view.count(Kind::Node));
     let presence = state.facts.nodes.entry(hello.node.clone()).or_default();
     if presence.is_awaited() {
         state.facts.last_return = state.facts.uptime;
@@ -158,7 +153,7 @@ fn link(view: &View, state: &mut State, hello: &Hello, heartbeat: Duration) -> T
     state.agenda.plan(Ref::new(Kind::Node, &global(&hello.node)));
     state.reachability_changed(view, &hello.node);
     forget_unreadable_orders(view, state, &hello.node);
-    state.links.open(view, &hello.node)
+    state.links.open(view, hello, heartbeat)
 }
 
 /// Drops the node's reports that a volume's order is unreadable. The agent may have been upgraded since, and it sends
@@ -178,13 +173,14 @@ async fn exchange_messages(
     leader: &Arc<Leader>,
     node: &Name,
     ticket: &Ticket,
-    heartbeat: Duration,
     up: &mut mpsc::Receiver<Box<Up>>,
     down: &mpsc::Sender<Box<Down>>,
     pulse: &Pulse,
 ) -> Option<()> {
     let send = |message: Down| down.send(Box::new(message));
-    send(Down::Welcome { term: leader.term, heartbeat: Span(heartbeat), features: Features::ours() }).await.ok()?;
+    send(Down::Welcome { term: leader.term, heartbeat: Span(ticket.heartbeat), features: Features::ours() })
+        .await
+        .ok()?;
     // One renewal at a time waits for the store, while the link goes on. Others are dropped, and the agent asks again.
     let mut renewing: Option<BoxFuture<Option<Renewal>>> = None;
     loop {

@@ -77,13 +77,16 @@ fn sort_orders<Id: DeserializeOwned, Order: DeserializeOwned>(list: &Value) -> S
 fn readable_orders(orders: &Value) -> Orders {
     let allocations = sort_orders(&orders["allocations"]);
     let volumes = sort_orders(&orders["volumes"]);
+    let bare: Option<Vec<_>> = read(orders.get("bare").unwrap_or(&Value::Array(Vec::new())));
+    let are_allocations_named = allocations.are_all_named && bare.is_some();
     Orders {
         // Complete orders withdraw whatever they do not name, and an entry with no readable id may be about any record.
-        complete: orders["complete"] == true && allocations.are_all_named && volumes.are_all_named,
-        complete_without_storage: orders["complete_without_storage"] == true && allocations.are_all_named,
+        complete: orders["complete"] == true && are_allocations_named && volumes.are_all_named,
+        complete_without_storage: orders["complete_without_storage"] == true && are_allocations_named,
         labels: read(&orders["labels"]),
         watchdog: read(&orders["watchdog"]),
         allocations: allocations.readable,
+        bare: bare.unwrap_or_default(),
         volumes: volumes.readable,
         endpoints: items(&orders["endpoints"]).iter().filter_map(read).collect(),
         unreadable_allocations: allocations.unreadable,

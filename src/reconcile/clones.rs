@@ -184,6 +184,7 @@ mod tests {
             boot: boot.into(),
             displaced: false,
             replaced_in_place: false,
+            keeps_specs: false,
             promise: None,
             machine,
             held: vec![],

@@ -20,6 +20,9 @@ impl World {
     }
 
     pub fn transmit_down(&mut self, machine: &str, sent: Down) -> Option<Down> {
+        if matches!(&sent, Down::Orders(orders) if !orders.bare.is_empty()) {
+            self.count(machine, Milestone::OrderAbridged);
+        }
         if !self.machines[machine].agent_is_outdated || !matches!(sent, Down::Orders(_)) {
             let received = decode_down(&encode(&sent));
             return self.expect_unchanged(machine, &sent, received);

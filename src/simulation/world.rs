@@ -95,6 +95,7 @@ pub enum Milestone {
     SnapshotDeleted,
     SnapshotPruned,
     OrderFromLaterRelease,
+    OrderAbridged,
     UnreadableRecordMet,
     OtherDriverAnswered,
     DeposedCommitRefused,
@@ -114,7 +115,7 @@ pub enum Milestone {
 }
 
 impl Milestone {
-    pub const ALL: [Self; 26] = [
+    pub const ALL: [Self; 27] = [
         Self::VolumeMoved,
         Self::VolumeShared,
         Self::NodeCutOff,
@@ -125,6 +126,7 @@ impl Milestone {
         Self::SnapshotDeleted,
         Self::SnapshotPruned,
         Self::OrderFromLaterRelease,
+        Self::OrderAbridged,
         Self::UnreadableRecordMet,
         Self::OtherDriverAnswered,
         Self::DeposedCommitRefused,

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use berth::api::{
     AllocationId, AllocationOrder, AllocationPhase, AllocationReport, AttachmentId, AttachmentPhase, Capability, Cpu,
-    Creation, DiskId, Down, Driver, Fingerprint, Hello, Machine, Name, Orders, PluginHealth, Reply, Request, Resources,
-    Sensitive, Size, StorageNode, StorageNodeId, Strings, Task, TaskState, TaskStatus, Timestamp, Up, VolumeOrder,
+    Creation, DiskId, Down, Driver, Fingerprint, Hello, Key, Machine, Name, Orders, PluginHealth, Reply, Request,
+    Resources, Sensitive, Size, StorageNode, StorageNodeId, Strings, TaskState, TaskStatus, Timestamp, Up,
     VolumeReport, digest, short_digest,
 };
 use berth::link::{Dialer, Link, TlsDialer};
@@ -66,10 +66,24 @@ impl Fleet {
     }
 }
 
+/// Only what a report needs is kept of an order. Whole orders would take more memory than the controller does, and the time
+/// that the machine needs to provide it would count against the controller.
 struct HeldAllocation {
-    order: AllocationOrder,
+    key: Key,
+    tasks: Vec<Name>,
+    volumes: usize,
+    is_plugin: bool,
+    stop: bool,
     reported: Option<AllocationPhase>,
     has_run: bool,
+}
+
+impl HeldAllocation {
+    fn new(AllocationOrder { key, spec, stop, .. }: AllocationOrder) -> Self {
+        let tasks = spec.tasks.iter().map(|task| task.name.clone()).collect();
+        let is_plugin = spec.plugin().is_some();
+        Self { key, tasks, volumes: spec.volumes.len(), is_plugin, stop, reported: None, has_run: false }
+    }
 }
 
 struct SimulatedNode {
@@ -77,7 +91,8 @@ struct SimulatedNode {
     number: usize,
     counts: watch::Sender<Counts>,
     allocations: HashMap<AllocationId, HeldAllocation>,
-    volumes: HashMap<AttachmentId, VolumeOrder>,
+    /// The claims on each volume that is attached.
+    volumes: HashMap<AttachmentId, Vec<AllocationId>>,
 }
 
 impl SimulatedNode {
@@ -109,6 +124,7 @@ impl SimulatedNode {
             machine,
             held: Vec::new(),
             allocations: self.allocations.keys().copied().collect(),
+            keeps_specs: true,
         }
     }
 
@@ -139,16 +155,21 @@ impl SimulatedNode {
     fn obey(&mut self, orders: Orders) -> Option<Up> {
         let mut seen = Counts { briefed: orders.complete.into(), ..Counts::default() };
         let mut touched: BTreeSet<_> = orders.allocations.iter().map(|(uid, _)| *uid).collect();
+        for uid in orders.bare {
+            touched.insert(uid);
+            self.allocations.entry(uid).and_modify(|held| held.reported = None);
+        }
         let withdrawn: Vec<_> =
             self.allocations.keys().filter(|uid| orders.complete && !touched.contains(uid)).copied().collect();
         for (uid, order) in orders.allocations.into_iter().chain(withdrawn.into_iter().map(|uid| (uid, None))) {
             let known = self.allocations.remove(&uid);
             seen.placed += usize::from(known.is_none() && order.is_some());
             let ends = order.as_ref().is_none_or(|order| order.stop);
-            seen.stopped += usize::from(ends && known.as_ref().is_some_and(|known| !known.order.stop));
+            seen.stopped += usize::from(ends && known.as_ref().is_some_and(|known| !known.stop));
             let (reported, has_run) = known.map_or((None, false), |known| (known.reported, known.has_run));
             let reported = reported.filter(|_| !orders.complete);
-            self.allocations.extend(order.map(|order| (uid, HeldAllocation { order, reported, has_run })));
+            self.allocations
+                .extend(order.map(|it| (uid, HeldAllocation { reported, has_run, ..HeldAllocation::new(it) })));
         }
         let mut volumes = Vec::new();
         for (uid, order) in orders.volumes {
@@ -158,7 +179,9 @@ impl SimulatedNode {
             if order.phase == AttachmentPhase::Detaching {
                 volumes.push(VolumeReport { uid, key: order.key.clone(), unmounted: true, ..VolumeReport::default() });
             }
-            self.volumes.insert(uid, order);
+            if order.phase == AttachmentPhase::Attached {
+                self.volumes.insert(uid, order.claims.iter().map(|claim| claim.uid).collect());
+            }
         }
         let allocations: Vec<_> = touched.into_iter().filter_map(|uid| self.report(uid, &mut seen)).collect();
         if seen.briefed + seen.placed + seen.running + seen.stopped > 0 {
@@ -174,33 +197,31 @@ impl SimulatedNode {
 
     fn report(&mut self, uid: AllocationId, seen: &mut Counts) -> Option<AllocationReport> {
         let copy = self.allocations.get_mut(&uid)?;
-        let is_granted = |volume: &&VolumeOrder| {
-            volume.phase == AttachmentPhase::Attached && volume.claims.iter().any(|c| c.uid == uid)
-        };
-        let (phase, state) = match copy.order.stop {
+        let granted = self.volumes.values().filter(|claims| claims.contains(&uid));
+        let (phase, state) = match copy.stop {
             true => (AllocationPhase::Succeeded, TaskState::Exited),
-            false if self.volumes.values().filter(is_granted).count() < copy.order.spec.volumes.len() => return None,
+            false if copy.volumes > 0 && granted.count() < copy.volumes => return None,
             false => (AllocationPhase::Running, TaskState::Running),
         };
         if copy.reported.replace(phase) == Some(phase) {
             return None;
         }
-        seen.running += usize::from(!copy.order.stop && !std::mem::replace(&mut copy.has_run, true));
+        seen.running += usize::from(!copy.stop && !std::mem::replace(&mut copy.has_run, true));
         let started_at = Some(Timestamp::from_millis(1_800_000_000_123));
-        let task = |task: &Task| TaskStatus {
-            name: task.name.clone(),
+        let task = |name: &Name| TaskStatus {
+            name: name.clone(),
             state,
-            ready: !copy.order.stop,
+            ready: !copy.stop,
             started_at,
             ..TaskStatus::default()
         };
-        let plugin = copy.order.spec.plugin().map(|_| Box::new(plugin_health(&self.name)));
-        let tasks = copy.order.spec.tasks.iter().map(task).collect();
+        let plugin = copy.is_plugin.then(|| Box::new(plugin_health(&self.name)));
+        let tasks = copy.tasks.iter().map(task).collect();
         Some(AllocationReport {
             mount_refused: false,
             pause: None,
             uid,
-            key: copy.order.key.clone(),
+            key: copy.key.clone(),
             phase,
             waiting: None,
             tasks,

@@ -28,6 +28,11 @@ impl NodeState {
         true
     }
 
+    /// Whether every allocation stays known until further orders come. Only one that is withdrawn is ever forgotten.
+    pub fn keeps_specs(&self) -> bool {
+        self.allocations.values().all(|state| !state.withdrawn)
+    }
+
     /// Applies everything in the orders except the endpoints, which are for the name server.
     pub fn obey(&mut self, orders: Orders) {
         if self.winding_down {
@@ -43,6 +48,7 @@ impl NodeState {
             self.next.entries.push(Entry::Node(self.entry.clone()));
         }
         let mut allocations = orders.allocations;
+        allocations.extend(orders.bare.iter().filter_map(|uid| Some((*uid, Some(self.order(*uid)?.bare())))));
         let mut volumes = orders.volumes;
         if orders.complete {
             withdraw_the_rest(&mut allocations, &orders.unreadable_allocations, &self.allocations);

@@ -41,9 +41,19 @@ fn an_order_that_cannot_be_read_is_named_and_the_others_stand() {
 }
 
 #[test]
+fn bare_orders_stand_beside_one_that_cannot_be_read() {
+    let mut message = sample("down.jsonl", "Orders");
+    message["Orders"]["bare"] = json!(["00000000-0000-4000-8000-000000000009"]);
+    message["Orders"]["volumes"][0][1]["phase"] = json!("Moving");
+    let Some(Down::Orders(orders)) = decode_down(&encode(&message)) else { unreachable!("the orders were lost") };
+    assert_eq!((orders.complete, orders.bare.len(), orders.unreadable_volumes.len()), (true, 1, 1));
+}
+
+#[test]
 fn orders_with_a_nameless_entry_withdraw_nothing_by_omission() {
     assert!(!orders_with("", "volumes", json!([{"uid": "elsewhere"}])).complete);
     assert!(!orders_with("", "allocations", json!({"packed": "AAAA"})).complete);
+    assert!(!orders_with("", "bare", json!({"packed": "AAAA"})).complete);
 }
 
 #[test]

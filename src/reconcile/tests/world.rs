@@ -90,6 +90,7 @@ impl World {
                 boot: "1".into(),
                 displaced: false,
                 replaced_in_place: false,
+                keeps_specs: false,
                 promise: None,
                 machine,
                 held: vec![],

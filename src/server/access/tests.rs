@@ -119,6 +119,7 @@ fn hello(node: &str) -> Hello {
         boot: Name::default(),
         displaced: false,
         replaced_in_place: false,
+        keeps_specs: false,
         promise: None,
         machine: Machine::default(),
         held: Vec::new(),

@@ -1,6 +1,6 @@
-use super::{Fixture, PLUGIN, attached, consumer, detaching, plugin, stopped};
+use super::{Fixture, PLUGIN, attached, consumer, detaching, job, plugin, stopped, task, uid};
 use crate::agent::decide::node_state::NodeState;
-use crate::api::{AllocationOrder, AllocationPhase, CallError, Code, PluginSpec, Term, Up};
+use crate::api::{AllocationOrder, AllocationPhase, CallError, Code, Orders, PluginSpec, Term, Up};
 
 fn csi() -> (u128, AllocationOrder) {
     (PLUGIN, plugin("csi", PluginSpec::default()))
@@ -18,6 +18,40 @@ fn a_restarted_agent_adopts_all_and_reports_what_it_did_before() {
     same_orders(&mut fixture);
     fixture.did(&[]);
     assert_eq!(fixture.reports, before);
+}
+
+#[test]
+fn abridged_orders_leave_a_node_as_whole_ones_would() {
+    let web = |name| job(name, vec![task(name)]);
+    let offline = |name| AllocationOrder { start_offline: true, ..web(name) };
+    let before = [(1, web("same")), (2, web("stops")), (3, web("goes")), (4, offline("loses")), (5, web("gains"))];
+    let after =
+        [(1, web("same")), (2, stopped(web("stops"))), (4, web("loses")), (5, offline("gains")), (6, web("new"))];
+    let outcome = |is_abridged: bool| {
+        let mut fixture = Fixture::new();
+        fixture.complete(&before, &[]);
+        fixture.restart();
+        fixture.reports.clear();
+        let allocations = after.iter().map(|(number, order)| (uid(*number), Some(order.clone()))).collect();
+        let mut orders = Orders { complete: true, allocations, ..Orders::default() };
+        if is_abridged {
+            orders.abridge(&fixture.node.allocations().collect());
+            assert_eq!(orders.bare, [uid(1), uid(4)]);
+        }
+        assert!(fixture.node.welcome(Term::default()));
+        fixture.obey(orders);
+        (fixture.node.entries(), fixture.reports, fixture.log)
+    };
+    assert_eq!(outcome(true), outcome(false));
+}
+
+#[test]
+fn a_node_that_may_soon_forget_an_allocation_asks_for_whole_orders() {
+    let mut fixture = Fixture::mounted(PluginSpec::default());
+    assert!(fixture.node.keeps_specs());
+    fixture.holds.insert("stop db");
+    fixture.order(1, None);
+    assert!(!fixture.node.keeps_specs());
 }
 
 #[test]
