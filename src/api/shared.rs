@@ -16,10 +16,19 @@ pub struct Shared<T>(Option<Arc<T>>);
 /// A type whose default can be lent without being allocated.
 pub trait Blank: Clone + Default + PartialEq + 'static {
     const BLANK: &'static Self;
+
+    /// Drops the spare capacity that parsing leaves.
+    fn trimmed(self) -> Self {
+        self
+    }
 }
 
 impl<T: Clone + PartialEq + 'static> Blank for Vec<T> {
     const BLANK: &'static Self = &Vec::new();
+
+    fn trimmed(self) -> Self {
+        self.into_boxed_slice().into()
+    }
 }
 
 impl<K: Clone + PartialEq + 'static, V: Clone + PartialEq + 'static> Blank for BTreeMap<K, V> {
@@ -109,8 +118,7 @@ impl<T: Blank + Serialize> Serialize for Shared<T> {
 
 impl<'de, T: Blank + Deserialize<'de>> Deserialize<'de> for Shared<T> {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        // The clone drops the spare capacity that parsing leaves.
-        T::deserialize(from).map(|parsed| parsed.clone().into())
+        T::deserialize(from).map(|parsed| parsed.trimmed().into())
     }
 }
 

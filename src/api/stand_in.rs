@@ -152,9 +152,10 @@ impl Serialize for Conditions {
 
 impl<'de> Deserialize<'de> for Conditions {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        let mut conditions = Vec::new();
+        let all = Vec::<ReadCondition>::deserialize(from)?;
+        let mut conditions = Vec::with_capacity(all.len());
         let mut later = Vec::new();
-        for mut read in Vec::<ReadCondition>::deserialize(from)? {
+        for mut read in all {
             later.append(&mut read.later_conditions);
             conditions.extend(read.known());
         }

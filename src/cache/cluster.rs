@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::future::join_all;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
@@ -26,6 +27,9 @@ const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 /// More than one, so that the store has the next group of users' writes at hand when it has finished with one.
 const USERS_TURNS_AT_ONCE: usize = 3;
 
+/// More writes than this are encoded on another thread, so that the leader can plan meanwhile. Fewer are not worth the wait.
+const FEW_WRITES: usize = 32;
+
 /// One advance of the view to a later revision.
 pub struct Update<'a> {
     /// The view after the update.
@@ -40,6 +44,8 @@ type Observer = Box<dyn FnMut(&Update) + Send>;
 pub struct Cluster {
     store: Arc<dyn Store>,
     clock: Clock,
+    /// Where the cluster was opened.
+    runtime: Handle,
     view: RwLock<View>,
     observers: Mutex<BTreeMap<u64, Observer>>,
     /// Callers that wait for the view to reach a revision.
@@ -70,6 +76,7 @@ impl Cluster {
         let cluster = Arc::new(Self {
             store,
             clock,
+            runtime: Handle::current(),
             view: RwLock::new(view),
             observers: Mutex::default(),
             waiting: Mutex::default(),
@@ -124,7 +131,16 @@ impl Cluster {
 
     /// As [`Self::commit`] for each, in as few of the store's transactions as will hold them.
     pub async fn commit_each(&self, txns: Vec<Txn>, fence: Fence) -> Vec<Result<Outcome, StoreError>> {
-        let parts: Vec<_> = txns.iter().map(|txn| Part { txn: codec::encode_txn(txn), note: None }).collect();
+        let count = txns.len();
+        let is_large = txns.iter().map(|txn| txn.writes.len()).sum::<usize>() > FEW_WRITES;
+        let encode = async {
+            let parts: Vec<_> = txns.iter().map(|txn| Part { txn: codec::encode_txn(txn), note: None }).collect();
+            (txns, parts)
+        };
+        let encoded = if is_large { self.runtime.spawn(encode).await } else { Ok(encode.await) };
+        let Ok((txns, parts)) = encoded else {
+            return vec![Err(StoreError::Unavailable("the controller is stopping".into())); count];
+        };
         let expect = |(txn, part): (Txn, &Part)| self.own_writes.expect(txn.writes, &part.txn.writes);
         let _expected: Vec<_> = txns.into_iter().zip(&parts).map(expect).collect();
         self.send_each(parts, Some(fence)).await

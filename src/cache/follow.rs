@@ -11,7 +11,7 @@ use super::cluster::Cluster;
 use super::codec::{self, RECORDS};
 use crate::api::{Kind, Object, Ref, Revision};
 use crate::store::{Event, Page, Store, StoreError};
-use crate::view::View;
+use crate::view::{self, View};
 
 const RETRY: Duration = Duration::from_millis(250);
 const PAGES_AT_ONCE: usize = 3;
@@ -46,7 +46,11 @@ fn decode_page(page: Page) -> Result<(Revision, Vec<(Ref, Object)>), StoreError>
     let mut records = Vec::with_capacity(page.entries.len());
     for entry in page.entries {
         if let Some(target) = codec::target_of(&entry.key)? {
-            let object = codec::decode(&target, &entry)?;
+            let mut object = codec::decode(&target, &entry)?;
+            // The view would do this too. Here the copies are freed at once, and the next record is parsed into their room.
+            if let Some((_, previous)) = records.last() {
+                view::share(&mut object, previous);
+            }
             records.push((target, object));
         }
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
+use super::table::key_of;
 use crate::api::{Key, Record, Spec};
 
 /// The largest group that is searched from end to end.
@@ -62,12 +63,12 @@ impl<S: Spec> Index<S> {
 }
 
 fn position<S: Spec>(group: &[Arc<Record<S>>], record: &Record<S>) -> Result<usize, usize> {
-    let wanted = (&record.metadata.namespace, &record.metadata.name);
+    let wanted = key_of(record);
     // A listing and a job's new records mostly come in order.
-    if group.last().is_none_or(|last| (&last.metadata.namespace, &last.metadata.name) < wanted) {
+    if group.last().is_none_or(|last| key_of(last) < wanted) {
         return Err(group.len());
     }
-    group.binary_search_by(|other| (&other.metadata.namespace, &other.metadata.name).cmp(&wanted))
+    group.binary_search_by(|other| key_of(other).cmp(&wanted))
 }
 
 #[cfg(test)]

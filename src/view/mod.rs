@@ -5,6 +5,7 @@
 
 mod index;
 mod roster;
+mod sharing;
 mod table;
 
 use std::collections::BTreeSet;
@@ -13,14 +14,15 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use index::Index;
 use roster::{Members, Roster};
+pub use sharing::share;
 pub use table::Table;
 
 use crate::api::{
     Allocation, AllocationSpec, Attachment, AttachmentSpec, Backup, BackupSpec, Change, CreateOn, DiskId, Epoch,
     EpochSpec, Event, EventSpec, FencePolicy, FencePolicySpec, JOB_LABEL, Job, JobSpec, JobType, JobVersion,
-    JobVersionSpec, Key, Kind, Name, Node, NodeSpec, Object, Plugin, PluginSpec, RETAINED_LABEL, Ref, Repository,
-    RepositorySpec, Revision, SecretSpec, Snapshot, SnapshotId, SnapshotSpec, Spec, Task, Timestamp, TokenSpec,
-    Topology, Transfer, TransferSpec, Uid, Volume, VolumeSpec, VolumeTemplate, plugin_of, reaches,
+    JobVersionSpec, Key, Kind, Name, Node, NodeSpec, Object, Plugin, PluginSpec, RETAINED_LABEL, Record, Ref,
+    Repository, RepositorySpec, Revision, SecretSpec, Snapshot, SnapshotId, SnapshotSpec, Spec, Task, Timestamp,
+    TokenSpec, Topology, Transfer, TransferSpec, Uid, Volume, VolumeSpec, VolumeTemplate, plugin_of, reaches,
 };
 
 macro_rules! view {
@@ -314,23 +316,8 @@ impl View {
 
     /// Stores `new` under `target`, or removes what is there.
     pub fn apply(&mut self, target: &Ref, mut new: Option<Object>) -> Change {
-        match &mut new {
-            Some(Object::Allocation(allocation)) => self.share_with_siblings(Arc::make_mut(allocation)),
-            Some(Object::Volume(volume)) => {
-                let job = volume.metadata.labels.get(JOB_LABEL).map(|job| volume.key().sibling(job));
-                let siblings = job.map_or(&[][..], |job| self.volumes_of_job(&job));
-                let volume = Arc::make_mut(volume);
-                ends(siblings).for_each(|sibling| volume.metadata.share_with(&sibling.metadata));
-            }
-            Some(Object::Attachment(attachment)) => {
-                let neighbours = self.attachments_on_node(&global(&attachment.spec.node));
-                let attachment = Arc::make_mut(attachment);
-                for neighbour in ends(neighbours) {
-                    attachment.metadata.share_with(&neighbour.metadata);
-                    attachment.status.publish_context.share_with(&neighbour.status.publish_context);
-                }
-            }
-            _ => {}
+        if let Some(new) = &mut new {
+            self.likeness_of(new).into_iter().flatten().for_each(|other| share(new, &other));
         }
         let old = self.replace(target, new.as_ref());
         if let Some(old) = &old {
@@ -342,17 +329,16 @@ impl View {
         Change { old, new }
     }
 
-    /// Each allocation is stored with its own copy of the tasks; in memory, those of one version share one.
-    fn share_with_siblings(&self, allocation: &mut Allocation) {
-        let siblings = self.allocations_of_job(&allocation.key().sibling(&allocation.spec.job));
-        for sibling in ends(siblings) {
-            allocation.metadata.share_with(&sibling.metadata);
-            allocation.status.ports.share_with(&sibling.status.ports);
-        }
-        let tasks = &mut allocation.spec.tasks;
-        let mut known = ends(siblings).map(|sibling| &sibling.spec.tasks);
-        if let Some(equal) = known.find(|known| Arc::ptr_eq(known, tasks) || *known == tasks) {
-            *tasks = equal.clone();
+    /// The records that `object` is likely to have much in common with.
+    fn likeness_of(&self, object: &Object) -> [Option<Object>; 2] {
+        match object {
+            Object::Allocation(it) => ends(self.allocations_of_job(&it.key().sibling(&it.spec.job))),
+            Object::Attachment(it) => ends(self.attachments_on_node(&global(&it.spec.node))),
+            Object::Volume(it) => match it.metadata.labels.get(JOB_LABEL) {
+                Some(job) => ends(self.volumes_of_job(&it.key().sibling(job))),
+                None => [None, None],
+            },
+            _ => [None, None],
         }
     }
 
@@ -379,8 +365,8 @@ impl View {
     }
 }
 
-fn ends<T>(group: &[T]) -> impl Iterator<Item = &T> {
-    group.first().into_iter().chain(group.last())
+fn ends<S: Spec>(group: &[Arc<Record<S>>]) -> [Option<Object>; 2] {
+    [group.last(), group.first()].map(|end| end.cloned().map(S::wrap))
 }
 
 fn owners(object: &Object) -> impl Iterator<Item = Uid> {

@@ -25,7 +25,7 @@ impl<S: Spec> Default for Table<S> {
     }
 }
 
-fn key_of<S: Spec>(record: &Record<S>) -> (&Name, &Name) {
+pub(super) fn key_of<S: Spec>(record: &Record<S>) -> (&Name, &Name) {
     (&record.metadata.namespace, &record.metadata.name)
 }
 
