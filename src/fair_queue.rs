@@ -1,6 +1,9 @@
 //! A queue in which groups take turns, so that a large group does not hold up a small one.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
+use std::hash::Hash;
+
+use foldhash::HashSet;
 
 use crate::api::Key;
 
@@ -11,16 +14,16 @@ pub struct FairQueue<Item> {
     turns: VecDeque<Key>,
     /// How many items the first group has had in this turn.
     served: usize,
-    queued: BTreeSet<Item>,
+    queued: HashSet<Item>,
 }
 
 impl<Item> Default for FairQueue<Item> {
     fn default() -> Self {
-        Self { groups: BTreeMap::new(), turns: VecDeque::new(), served: 0, queued: BTreeSet::new() }
+        Self { groups: BTreeMap::new(), turns: VecDeque::new(), served: 0, queued: HashSet::default() }
     }
 }
 
-impl<Item: Clone + Ord> FairQueue<Item> {
+impl<Item: Clone + Eq + Hash> FairQueue<Item> {
     pub fn len(&self) -> usize {
         self.queued.len()
     }

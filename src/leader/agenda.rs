@@ -1,10 +1,9 @@
 //! Which records are due to be planned, and which wait for what.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 
-use foldhash::HashMap;
-
+use super::subscriptions::Subscriptions;
 use super::walk::Walk;
 use crate::api::{JOB_LABEL, Key, Kind, Name, Ref};
 use crate::cache::{Lane, Queue};
@@ -24,17 +23,14 @@ const QUICK_CALLS_PER_TURN: usize = 64;
 /// other and do not hold up other records.
 impl Lane for Ref {
     fn lane(&self) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        (self.kind, &self.namespace, self.name.split('-').next()).hash(&mut hasher);
-        hasher.finish()
+        foldhash::quality::FixedState::default().hash_one((self.kind, &self.namespace, self.name.split('-').next()))
     }
 }
 
 #[derive(Default)]
 pub struct Agenda {
     pub queue: Queue<Ref>,
-    subscribers: HashMap<Topic, BTreeSet<Ref>>,
-    subscriptions: HashMap<Ref, Vec<Topic>>,
+    subscriptions: Subscriptions,
     /// The records that wait for each plugin's call slots, job by job in turn. An entry whose record no longer
     /// subscribes is skipped.
     slot_queues: BTreeMap<Name, FairQueue<Ref>>,
@@ -53,15 +49,17 @@ impl Agenda {
 
     /// Wakes some more of the inherited records. A long queue slows that down, and never stops it. In a large cluster it
     /// pauses while nodes return, since their links need the processor and few records can go on without them.
-    pub fn take_up_inherited(&mut self, view: &View, are_nodes_returning: bool) {
+    /// Returns whether it is pausing.
+    pub fn take_up_inherited(&mut self, view: &View, are_nodes_returning: bool) -> bool {
         let must_pause = are_nodes_returning && self.inherited_woken >= INHERITED_BEFORE_PAUSING;
-        let Some(walk) = self.inherited.as_mut().filter(|_| !must_pause) else { return };
+        let Some(walk) = self.inherited.as_mut().filter(|_| !must_pause) else { return must_pause };
         let mut batch = Vec::new();
         if walk.fill(view, &mut batch, INHERITED_AT_MOST.saturating_sub(self.queue.depth()).max(INHERITED_AT_LEAST)) {
             self.inherited = None;
         }
         self.inherited_woken += batch.len();
         batch.into_iter().for_each(|subject| self.plan(subject));
+        false
     }
 
     pub fn has_inherited(&self) -> bool {
@@ -69,25 +67,12 @@ impl Agenda {
     }
 
     /// Replaces what `subject` waits for.
-    pub fn subscribe(&mut self, view: &View, subject: &Ref, mut topics: Vec<Topic>) {
-        topics.sort();
-        topics.dedup();
-        for topic in
-            self.subscriptions.remove(subject).into_iter().flatten().filter(|old| topics.binary_search(old).is_err())
-        {
-            if self.subscribers.get_mut(&topic).is_some_and(|rest| rest.remove(subject) && rest.is_empty()) {
-                self.subscribers.remove(&topic);
-            }
-        }
-        for topic in &topics {
-            let is_new = self.subscribers.entry(topic.clone()).or_default().insert(subject.clone());
-            if let (Topic::CallSlot(plugin), true) = (topic, is_new) {
+    pub fn subscribe(&mut self, view: &View, subject: &Ref, topics: Vec<Topic>) {
+        self.subscriptions.replace(subject, topics, |topic| {
+            if let Topic::CallSlot(plugin) = topic {
                 self.slot_queues.entry(plugin.clone()).or_default().push(job_behind(view, subject), subject.clone());
             }
-        }
-        if !topics.is_empty() {
-            self.subscriptions.insert(subject.clone(), topics);
-        }
+        });
     }
 
     /// Wakes the next `count` records that wait for one of the plugin's call slots.
@@ -95,15 +80,12 @@ impl Agenda {
         let run = if is_quick { QUICK_CALLS_PER_TURN } else { 1 };
         let Some(line) = self.slot_queues.get_mut(plugin) else { return };
         let topic = Topic::CallSlot(plugin.clone());
-        let waiting = self.subscribers.entry(topic.clone()).or_default();
-        for subject in
-            std::iter::from_fn(|| line.pop_in_runs_of(run)).filter(|subject| waiting.remove(subject)).take(count)
-        {
+        let in_turn = std::iter::from_fn(|| line.pop_in_runs_of(run));
+        for subject in in_turn.filter(|subject| self.subscriptions.take_one(&topic, subject)).take(count) {
             self.queue.wake(subject);
         }
-        if waiting.is_empty() {
+        if !self.subscriptions.is_awaited(&topic) {
             self.slot_queues.remove(plugin);
-            self.subscribers.remove(&topic);
         }
     }
 
@@ -134,7 +116,7 @@ impl Wakes for Agenda {
     }
 
     fn publish(&mut self, topic: Topic) {
-        self.subscribers.remove(&topic).into_iter().flatten().for_each(|subject| self.queue.wake(subject));
+        self.subscriptions.take_all(&topic).for_each(|subject| self.queue.wake(subject.clone()));
     }
 }
 

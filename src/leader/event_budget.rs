@@ -2,15 +2,12 @@
 
 use std::time::Duration;
 
+use super::allowance::Allowance;
 use crate::api::EventType;
 use crate::reconcile::Notice;
 
 #[derive(Default)]
-pub struct EventBudget {
-    /// Each event moves this uptime forward by [`Self::PRICE`]. Events are dropped while it is a whole burst ahead of
-    /// the real uptime.
-    paid_until: Duration,
-}
+pub struct EventBudget(Allowance);
 
 impl EventBudget {
     const PRICE: Duration = Duration::from_millis(10);
@@ -20,10 +17,6 @@ impl EventBudget {
     /// Whether the Event may be stored.
     pub fn spend(&mut self, notice: &Notice, uptime: Duration) -> bool {
         let burst = if notice.r#type == EventType::Warning { Self::WARNING_BURST } else { Self::NORMAL_BURST };
-        let is_affordable = self.paid_until < uptime + Self::PRICE * burst;
-        if is_affordable {
-            self.paid_until = self.paid_until.max(uptime) + Self::PRICE;
-        }
-        is_affordable
+        self.0.spend(Self::PRICE, burst, uptime)
     }
 }

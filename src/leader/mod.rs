@@ -4,6 +4,7 @@
 //! processes. All of its memory belongs to one term, so nothing is trusted from before an election.
 
 mod agenda;
+mod allowance;
 mod call_limits;
 mod calls;
 mod event_budget;
@@ -14,6 +15,7 @@ mod pacing;
 mod session;
 mod state;
 mod steps;
+mod subscriptions;
 mod sweep;
 mod switches;
 mod term;

@@ -6,6 +6,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::allowance::Allowance;
+
 /// What one message is charged, which allows 4,000 a second.
 const PRICE: Duration = Duration::from_micros(250);
 /// This many messages go without waiting.
@@ -18,13 +20,13 @@ const TICK: Duration = Duration::from_millis(5);
 /// The times are the leader's uptime.
 pub struct Pacing<Link> {
     line: VecDeque<Link>,
-    paid_until: Duration,
+    allowance: Allowance,
     last_order: Duration,
 }
 
 impl<Link> Default for Pacing<Link> {
     fn default() -> Self {
-        Self { line: VecDeque::new(), paid_until: Duration::ZERO, last_order: Duration::ZERO }
+        Self { line: VecDeque::new(), allowance: Allowance::default(), last_order: Duration::ZERO }
     }
 }
 
@@ -37,12 +39,7 @@ impl<Link> Pacing<Link> {
 
     /// The next link whose turn has come.
     pub fn pop(&mut self, uptime: Duration) -> Option<Link> {
-        if uptime >= self.last_order + QUIET {
-            return self.line.pop_front();
-        }
-        let link = self.line.pop_front_if(|_| self.paid_until < uptime + PRICE * BURST)?;
-        self.paid_until = self.paid_until.max(uptime) + PRICE;
-        Some(link)
+        self.line.pop_front_if(|_| uptime >= self.last_order + QUIET || self.allowance.spend(PRICE, BURST, uptime))
     }
 
     /// When to call [`Self::pop`] again, if any link waits.

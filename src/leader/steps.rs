@@ -37,7 +37,7 @@ pub fn plan_due(leader: &Arc<Leader>, sweep: &SweepSettings, tasks: &mut JoinSet
     let next = plan_turn(leader, sweep, &mut turn);
     let (unstored, turn): (Vec<_>, Vec<_>) = turn.into_iter().partition(|work| work.txn.is_empty());
     for work in unstored {
-        let (sequel, leader) = (work.finish(&mut leader.state(), Ok(Outcome::Committed(0))), leader.clone());
+        let (sequel, leader) = (work.finish(&mut leader.state(), &Ok(Outcome::Committed(0))), leader.clone());
         leader.nudge.notify_one();
         if let Some(sequel) = sequel {
             tasks.spawn(async move { sequel.make(&leader).await });
@@ -51,14 +51,14 @@ pub fn plan_due(leader: &Arc<Leader>, sweep: &SweepSettings, tasks: &mut JoinSet
 }
 
 fn plan_turn(leader: &Leader, sweep: &SweepSettings, turn: &mut Vec<Work>) -> Option<Instant> {
-    {
+    let walk_waits = {
         let view = leader.cluster.view();
         let state = &mut *leader.state();
         if state.turns_in_flight >= MOST_TURNS_IN_FLIGHT && state.steps_in_flight >= PLANS_PER_TURN {
             return None;
         }
-        state.agenda.take_up_inherited(&view, state.facts.are_nodes_returning());
-    }
+        state.agenda.take_up_inherited(&view, state.facts.are_nodes_returning())
+    };
     for _ in 0..PLANS_PER_TURN {
         let view = leader.cluster.view();
         let state = &mut *leader.state();
@@ -72,8 +72,7 @@ fn plan_turn(leader: &Leader, sweep: &SweepSettings, turn: &mut Vec<Work>) -> Op
         let is_swept = due.is_none();
         let Some(subject) = due.or_else(|| next_to_sweep(&view, state, sweep)) else {
             if state.agenda.has_inherited() {
-                let pause = if state.facts.are_nodes_returning() { WALK_PAUSE } else { Duration::ZERO };
-                return Some(Instant::now() + pause);
+                return Some(Instant::now() + if walk_waits { WALK_PAUSE } else { Duration::ZERO });
             }
             let sweep_resumes = leader.began + state.sweep.resumes_at;
             return Some(state.agenda.queue.next_due().map_or(sweep_resumes, |due| due.min(sweep_resumes)));
@@ -85,7 +84,14 @@ fn plan_turn(leader: &Leader, sweep: &SweepSettings, turn: &mut Vec<Work>) -> Op
         if is_swept && !step.is_idle() {
             (sweep.on_missed_wake_up)(&subject, &step);
         }
-        turn.extend(begin(&view, state, subject, step, now));
+        let Some(mut work) = begin(&view, state, subject, step, now) else { continue };
+        if let Some((volume, step)) = reconcile::first_grant(&view, &state.facts, &work.txn, now)
+            && state.agenda.queue.start_if_idle(&volume)
+            && let Some(grant) = begin(&view, state, volume, step, now)
+        {
+            work.take_along(grant);
+        }
+        turn.push(work);
     }
     Some(Instant::now())
 }
@@ -116,6 +122,8 @@ struct Work {
     /// The step has taken in the outcome of a call, so the outcome can be forgotten once the step is stored.
     has_outcome: bool,
     next: Next,
+    /// Another record's step, whose writes are in `txn`.
+    rider: Option<Box<Work>>,
 }
 
 /// Registers the step's subscriptions and reservations. This must happen before the view advances, so that no wake-up
@@ -156,7 +164,7 @@ fn begin(view: &View, state: &mut State, subject: Ref, step: Step, now: Timestam
         state.facts.switches.begin(switch);
     }
     state.steps_in_flight += 1;
-    Some(Work { subject, txn, call, switch, assumed, has_outcome, next })
+    Some(Work { subject, txn, call, switch, assumed, has_outcome, next, rider: None })
 }
 
 fn new_allocation(write: &Write) -> Option<&Arc<Allocation>> {
@@ -176,7 +184,11 @@ async fn carry_out(leader: Arc<Leader>, mut turn: Vec<Work>) {
     let sequels: Vec<_> = {
         let state = &mut *leader.state();
         state.turns_in_flight -= 1;
-        turn.into_iter().zip(outcomes).filter_map(|(work, outcome)| work.finish(state, outcome)).collect()
+        let steps = turn.into_iter().zip(&outcomes).flat_map(|(mut work, outcome)| {
+            let rider = work.rider.take().map(|rider| (*rider, outcome));
+            [(work, outcome)].into_iter().chain(rider)
+        });
+        steps.filter_map(|(work, outcome)| work.finish(state, outcome)).collect()
     };
     leader.nudge.notify_one();
     stream::iter(sequels).for_each_concurrent(None, |sequel| sequel.make(&leader)).await;
@@ -192,13 +204,20 @@ struct Sequel {
 }
 
 impl Work {
-    fn finish(self, state: &mut State, outcome: Result<Outcome, StoreError>) -> Option<Sequel> {
-        let Self { subject, txn: _, call, switch, assumed, has_outcome, mut next } = self;
+    /// Makes the two steps land together or not at all.
+    fn take_along(&mut self, mut rider: Self) {
+        self.txn.guards.append(&mut rider.txn.guards);
+        self.txn.writes.append(&mut rider.txn.writes);
+        self.rider = Some(rider.into());
+    }
+
+    fn finish(self, state: &mut State, outcome: &Result<Outcome, StoreError>) -> Option<Sequel> {
+        let Self { subject, txn: _, rider: _, call, switch, assumed, has_outcome, mut next } = self;
         state.steps_in_flight -= 1;
         assumed.iter().for_each(|allocation| state.facts.loads.forget(allocation));
         let Ok(Outcome::Committed(revision)) = outcome else {
             if let Err(error) = outcome {
-                warn(state, &subject, &error);
+                warn(state, &subject, error);
                 next.not_before = Some(Instant::now() + RETRY_AFTER_STORE_ERROR);
             }
             if let Some(call) = &call {
@@ -214,7 +233,7 @@ impl Work {
             state.agenda.queue.finish(subject, next);
             return None;
         };
-        state.last_committed = state.last_committed.max(revision);
+        state.last_committed = state.last_committed.max(*revision);
         if has_outcome {
             state.facts.calls.remove(&subject);
         }

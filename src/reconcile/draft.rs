@@ -2,13 +2,14 @@
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::budget::{Budget, Cost};
 use super::{Call, Facts, Notice, SwitchCall};
 use crate::api::{
-    ConditionType, EventType, FINALIZER, Key, Name, Object, Reason, Record, Ref, Spec, Status, Timestamp, Txn, Uid,
-    Wait, digest,
+    Allocation, ConditionType, EventType, FINALIZER, Key, Name, Object, Reason, Record, Ref, Spec, Status, Timestamp,
+    Txn, Uid, Wait, digest,
 };
 use crate::view::View;
 
@@ -63,6 +64,8 @@ pub struct Draft<'a> {
     pub now: Timestamp,
     /// The record that is being planned.
     pub subject: &'a Ref,
+    /// An allocation that is not in the view yet, and is stored in the same transaction as this step.
+    pub newcomer: Option<&'a Arc<Allocation>>,
     seed: Uid,
     writes: BTreeMap<Ref, Object>,
     budget: Budget,
@@ -78,6 +81,7 @@ impl<'a> Draft<'a> {
             facts,
             now,
             subject,
+            newcomer: None,
             seed,
             writes: BTreeMap::new(),
             budget: Budget::new(facts.txn_limit),

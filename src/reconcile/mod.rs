@@ -17,6 +17,7 @@ mod draft;
 mod events;
 mod facts;
 mod fencing;
+mod first_grant;
 mod halt;
 mod identity;
 #[cfg(test)]
@@ -61,6 +62,7 @@ pub use draft::{Step, Topic};
 pub use events::Notice;
 pub use facts::{CallSlots, CallState, Facts, Sighting};
 pub use fencing::{NoAnswer, Purpose, SwitchCall, Switches};
+pub use first_grant::first_grant;
 pub use join::{Refusal, admit, node_with_key};
 pub use liveness::{Journal, Presence, Verdict, heartbeat, judge};
 pub use loads::Loads;

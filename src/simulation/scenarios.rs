@@ -103,6 +103,25 @@ impl Site {
 }
 
 #[test]
+fn one_transaction_places_a_copy_and_stores_its_grant_and_the_intent_to_attach() {
+    play(Traits::PLAIN, async |site| {
+        site.delete(Kind::Job, "db").await;
+        site.settle().await;
+        site.script("ControllerPublishVolume", Fate::Lands(seconds(1)));
+        site.apply(database("v0")).await;
+        site.until(|view, _| view.count(Kind::Attachment) == 1).await;
+        let is_one_write = |view: &View, _: &mut World| {
+            let attachment = view.attachments.iter().next().unwrap();
+            let copy = &view.allocations_using_volume(&attachment.volume_key())[0];
+            attachment.is_claimed_by(copy.id())
+                && attachment.status.call.window.is_some()
+                && attachment.metadata.resource_version == copy.metadata.resource_version
+        };
+        assert!(site.read(&is_one_write).await);
+    });
+}
+
+#[test]
 fn a_fenced_machine_that_is_turned_on_starts_no_writer() {
     play(Traits::PLAIN, async |site| {
         let node = site.writer();

@@ -114,8 +114,6 @@ impl Reader {
         let address = self.site.address("controller");
         let command = written
             .replace("cargo run --", "berth")
-            .replace("./target/release/berth", "berth")
-            .replace("target/release/berth", "berth")
             .replace("0.0.0.0:7443", &address)
             .replace("10.0.0.1:7443", &address)
             .replace("/etc/berth/", "/var/lib/berth/")

@@ -86,20 +86,29 @@ impl<'a> Placer<'a> {
         }
     }
 
-    /// The best node that fits, or how many nodes each obstacle rules out.
+    /// The best node that fits, or how many nodes each obstacle rules out. Of equally good nodes, one that has a link is
+    /// taken first: after an election, the others may not be back for seconds.
     pub fn choose(&mut self, draft: &Draft<'a>, needs: &Needs) -> Result<&'a Node, BTreeMap<Obstacle, usize>> {
         let mut tried = Vec::new();
         let mut obstacles = BTreeMap::new();
-        let chosen = loop {
-            let Some((node, entry)) = self.next_best(draft) else { break Err(obstacles) };
+        let mut chosen: Option<(&Node, Score)> = None;
+        while let Some((node, entry @ (score, name, _))) = self.next_best(draft) {
             tried.push(Reverse(entry));
-            match self.check(draft, needs, node) {
-                Ok(()) => break Ok(node),
-                Err(obstacle) => *obstacles.entry(obstacle).or_default() += 1,
+            let is_linked = draft.facts.is_linked(name);
+            match chosen {
+                Some((_, best)) if score > best => break,
+                Some(_) if !is_linked => self.nodes_read += 1,
+                _ => match self.check(draft, needs, node) {
+                    Ok(()) => chosen = Some((node, score)),
+                    Err(obstacle) => *obstacles.entry(obstacle).or_default() += 1,
+                },
             }
-        };
+            if chosen.is_some_and(|(node, _)| draft.facts.is_linked(node.name())) {
+                break;
+            }
+        }
         self.drawn.extend(tried);
-        chosen
+        chosen.map(|(node, _)| node).ok_or(obstacles)
     }
 
     fn next_best(&mut self, draft: &Draft<'a>) -> Option<(&'a Node, (Score, &'a Name, usize))> {

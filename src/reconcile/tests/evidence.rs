@@ -109,6 +109,8 @@ fn a_snapshot_schedule_says_that_it_is_stuck_and_goes_on() {
 fn a_scheduled_run_on_a_lost_node_says_that_it_blocks_later_ones() {
     let mut world = World::with_nodes(&["a", "b", "c"]);
     world.unplug("a");
+    // This leaves the silent node as the least busy one.
+    world.apply(Kind::Job, "others", &format!("count: 2, {TASK}"));
     world.apply(Kind::Job, "backup", &format!("type: Batch, schedule: {{cron: '*/5 * * * * *'}}, {TASK}"));
     world.pass(20);
     let wait = world.job("backup").status.conditions.unmet(ConditionType::OnSchedule).unwrap();

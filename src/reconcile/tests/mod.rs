@@ -8,6 +8,7 @@ mod corrections;
 mod disks;
 mod drivers;
 mod evidence;
+mod first_grant;
 mod invariants;
 mod refusals;
 mod transcript;
@@ -39,6 +40,18 @@ fn a_job_larger_than_a_transaction_is_placed_evenly_and_scaled_down() {
     let kept = world.allocations("many")[0].uid();
     world.apply(Kind::Job, "many", &format!("count: 1, {TASK}"));
     assert_eq!(world.view.allocations.iter().map(|allocation| allocation.uid()).collect::<Vec<_>>(), [kept]);
+}
+
+#[test]
+fn among_equal_nodes_one_with_a_link_is_chosen_and_a_link_never_outweighs_the_load() {
+    let mut world = World::with_nodes(&["a", "b", "c"]);
+    for node in ["a", "b"] {
+        world.facts.nodes.get_mut(node).unwrap().linked = false;
+    }
+    for (job, node) in [("first", "c"), ("second", "a")] {
+        world.apply(Kind::Job, job, TASK);
+        assert_eq!(world.nodes_of(job), [node]);
+    }
 }
 
 #[test]

@@ -151,6 +151,7 @@ fn waiting_in_order<'a>(draft: &mut Draft<'a>, volume: &Volume, attachments: &At
     waiting.sort_by_cached_key(|allocation| {
         (!has_volume(&allocation.spec.node), draft.facts.moments.creation_order(allocation))
     });
+    waiting.extend(draft.newcomer);
     waiting
 }
 

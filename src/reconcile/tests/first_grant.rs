@@ -1,0 +1,61 @@
+//! The grant that is stored with a placement.
+
+use super::world::{World, key};
+use super::{Kind, mounting};
+use crate::api::{Job, Method, Ref, Txn, Uid};
+use crate::reconcile::{self, Cost, Step, TxnLimit};
+
+fn with_volume() -> World {
+    let mut world = World::with_nodes(&["a"]);
+    world.run_plugin();
+    world.apply(Kind::Volume, "data", "plugin: disks, capacity: 1Gi");
+    world
+}
+
+/// The first transaction of a new job, which is not stored.
+fn placing(world: &mut World, name: &str) -> Txn {
+    world.apply(Kind::Job, name, &format!("count: 0, {}", mounting("data", false)));
+    let mut job = Job::clone(world.job(name));
+    job.spec.count = 1;
+    world.put(job.into());
+    reconcile::plan(&world.view, &world.facts, &Ref::new(Kind::Job, &key(name)), world.now, Uid::from_random(1)).txn
+}
+
+fn grant_with(world: &World, placing: &Txn) -> Option<Step> {
+    reconcile::first_grant(&world.view, &world.facts, placing, world.now).map(|(_, step)| step)
+}
+
+#[test]
+fn a_free_volume_is_granted_and_one_that_is_held_is_not() {
+    let mut world = with_volume();
+    let txn = placing(&mut world, "db");
+    assert_eq!(grant_with(&world, &txn).unwrap().call.unwrap().method(), Method::ControllerPublishVolume);
+    world.settle();
+    let txn = placing(&mut world, "rival");
+    assert!(txn.writes.len() > 1 && grant_with(&world, &txn).is_none());
+}
+
+#[test]
+fn an_allocation_that_waits_already_is_not_passed() {
+    let mut world = with_volume();
+    world.apply(Kind::Job, "early", &format!("count: 0, {}", mounting("data", false)));
+    let late = placing(&mut world, "late");
+    assert!(grant_with(&world, &late).is_some());
+    let mut job = Job::clone(world.job("early"));
+    job.spec.count = 1;
+    world.put(job.into());
+    let early = Ref::new(Kind::Job, &key("early"));
+    world.commit(reconcile::plan(&world.view, &world.facts, &early, world.now, Uid::from_random(2)).txn);
+    assert!(grant_with(&world, &late).is_none());
+}
+
+#[test]
+fn no_grant_is_added_to_a_transaction_that_has_no_room_for_it() {
+    let mut world = with_volume();
+    let txn = placing(&mut world, "db");
+    // Either has room for the grant alone.
+    for limit in [Cost { records: 11, bytes: 1 << 20 }, Cost { records: 100, bytes: 82 << 10 }] {
+        world.facts.txn_limit = TxnLimit(limit);
+        assert!(grant_with(&world, &txn).is_none(), "{limit:?}");
+    }
+}
