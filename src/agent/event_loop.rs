@@ -311,7 +311,7 @@ impl EventLoop {
                 if orders.complete || orders.watchdog.is_some() {
                     self.watchdog.obey(orders.watchdog.take().unwrap_or_default());
                 }
-                if orders.complete || !orders.allocations.is_empty() || !orders.volumes.is_empty() {
+                if orders.bear_on_records() {
                     self.offline.note_orders();
                 }
                 self.node.obey(*orders);

@@ -175,6 +175,11 @@ pub struct Orders {
 }
 
 impl Orders {
+    /// Whether they may change any of the node's allocations or volumes.
+    pub fn bear_on_records(&self) -> bool {
+        self.complete || !self.allocations.is_empty() || !self.bare.is_empty() || !self.volumes.is_empty()
+    }
+
     /// Replaces each bare order of a `known` allocation by its id. Nearly all orders of a node that links again are such.
     pub fn abridge(&mut self, known: &BTreeSet<AllocationId>) {
         let is_bare = |(uid, order): &mut (_, Option<AllocationOrder>)| {

@@ -1,6 +1,6 @@
 //! Grants a volume in the transaction that places its allocation, which spares a small job one wait for the disk.
 
-use super::draft::{Draft, Step};
+use super::draft::{Draft, Step, Topic};
 use super::{Cost, Facts, is_orphan, volume};
 use crate::api::{AllocationSpec, Object, Ref, Spec, Timestamp, Txn, Uid, Write, digest};
 use crate::view::View;
@@ -19,7 +19,7 @@ pub fn first_grant(view: &View, facts: &Facts, placing: &Txn, now: Timestamp) ->
     let allocation = allocations.next().filter(|it| it.metadata.resource_version == 0 && !it.is_worker())?;
     let ([used], None) = (allocation.spec.volumes.as_slice(), allocations.next()) else { return None };
     let key = allocation.key().sibling(&used.name);
-    let stored = Object::Volume(view.volumes.get(&key)?.clone());
+    let stored = Object::Volume(view.volumes.get(&key).filter(|volume| volume.has_disk())?.clone());
     if view.is_recovering() || is_orphan(view, &stored) || !view.attachments_of_volume(&key).is_empty() {
         return None;
     }
@@ -36,7 +36,9 @@ pub fn first_grant(view: &View, facts: &Facts, placing: &Txn, now: Timestamp) ->
     let grants =
         |write: &Write| matches!(write, Write::Put(Object::Attachment(it)) if it.is_claimed_by(allocation.id()));
     let is_apart = step.txn.guards.iter().all(|(record, _)| placing.guards.iter().all(|(other, _)| other != record));
+    // A Volume queues for a call slot in its job's turn, and the view cannot tell that job yet.
+    let must_queue = step.topics.iter().any(|topic| matches!(topic, Topic::CallSlot(_)));
     #[cfg(test)]
     super::invariants::assert_hold(view, facts, &step);
-    (is_apart && step.txn.writes.iter().any(grants)).then_some((subject, step))
+    (is_apart && !must_queue && step.txn.writes.iter().any(grants)).then_some((subject, step))
 }

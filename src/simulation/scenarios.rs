@@ -122,6 +122,23 @@ fn one_transaction_places_a_copy_and_stores_its_grant_and_the_intent_to_attach()
 }
 
 #[test]
+fn a_placement_whose_write_fails_leaves_its_volume_free_to_be_granted_later() {
+    for fault in [Fault::WriteLost, Fault::WriteLandsLate, Fault::WriteReplyLost] {
+        play(Traits::PLAIN, async |site| {
+            site.patch(Kind::Job, "db", json!({"count": 0})).await;
+            site.settle().await;
+            // The leader sees the edit only once its own writes fail.
+            site.lag_leader(seconds(1));
+            site.patch(Kind::Job, "db", json!({"count": 1})).await;
+            site.world.lock().weather.insert(fault, 1.0);
+            sleep(seconds(3)).await;
+            site.world.lock().weather.remove(&fault);
+            site.until(|_, world| world.users_of(&DISK).len() == 1).await;
+        });
+    }
+}
+
+#[test]
 fn a_fenced_machine_that_is_turned_on_starts_no_writer() {
     play(Traits::PLAIN, async |site| {
         let node = site.writer();

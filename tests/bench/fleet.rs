@@ -157,7 +157,7 @@ impl SimulatedNode {
         let mut touched: BTreeSet<_> = orders.allocations.iter().map(|(uid, _)| *uid).collect();
         for uid in orders.bare {
             touched.insert(uid);
-            self.allocations.entry(uid).and_modify(|held| held.reported = None);
+            self.allocations.get_mut(&uid).expect("a bare order names an allocation of the hello").reported = None;
         }
         let withdrawn: Vec<_> =
             self.allocations.keys().filter(|uid| orders.complete && !touched.contains(uid)).copied().collect();

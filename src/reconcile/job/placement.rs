@@ -14,6 +14,9 @@ use crate::reconcile::draft::Draft;
 /// Lower is better.
 type Score = (usize, usize);
 
+/// How many equally good nodes without a link are passed over. After an election there may be thousands.
+const MOST_PASSED_OVER: usize = 64;
+
 /// Nodes are drawn from the ranking by load only until no remaining node could have a better score, so placing an
 /// allocation on a large cluster reads a few nodes, not all.
 pub struct Placer<'a> {
@@ -92,12 +95,13 @@ impl<'a> Placer<'a> {
         let mut tried = Vec::new();
         let mut obstacles = BTreeMap::new();
         let mut chosen: Option<(&Node, Score)> = None;
+        let mut passed_over = 0;
         while let Some((node, entry @ (score, name, _))) = self.next_best(draft) {
             tried.push(Reverse(entry));
             let is_linked = draft.facts.is_linked(name);
             match chosen {
-                Some((_, best)) if score > best => break,
-                Some(_) if !is_linked => self.nodes_read += 1,
+                Some((_, best)) if score > best || passed_over == MOST_PASSED_OVER => break,
+                Some(_) if !is_linked => passed_over += 1,
                 _ => match self.check(draft, needs, node) {
                     Ok(()) => chosen = Some((node, score)),
                     Err(obstacle) => *obstacles.entry(obstacle).or_default() += 1,
@@ -107,6 +111,7 @@ impl<'a> Placer<'a> {
                 break;
             }
         }
+        self.nodes_read += passed_over;
         self.drawn.extend(tried);
         chosen.map(|(node, _)| node).ok_or(obstacles)
     }

@@ -2,7 +2,7 @@
 
 use super::world::{World, key};
 use super::{Kind, mounting};
-use crate::api::{Job, Method, Ref, Txn, Uid};
+use crate::api::{Job, Method, PluginSpec, Ref, Txn, Uid};
 use crate::reconcile::{self, Cost, Step, TxnLimit};
 
 fn with_volume() -> World {
@@ -33,6 +33,15 @@ fn a_free_volume_is_granted_and_one_that_is_held_is_not() {
     world.settle();
     let txn = placing(&mut world, "rival");
     assert!(txn.writes.len() > 1 && grant_with(&world, &txn).is_none());
+}
+
+#[test]
+fn a_volume_that_would_queue_for_a_call_slot_is_left_for_its_jobs_turn() {
+    let mut world = with_volume();
+    let txn = placing(&mut world, "db");
+    let slots = world.facts.call_slots.entry("disks".into()).or_default();
+    (0..PluginSpec::default().max_concurrent_calls).for_each(|_| slots.take(Method::CreateVolume));
+    assert!(grant_with(&world, &txn).is_none());
 }
 
 #[test]

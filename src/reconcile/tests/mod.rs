@@ -55,6 +55,15 @@ fn among_equal_nodes_one_with_a_link_is_chosen_and_a_link_never_outweighs_the_lo
 }
 
 #[test]
+fn the_search_for_a_node_with_a_link_is_short() {
+    let names: Vec<_> = (100..200).map(|number| format!("n{number}")).collect();
+    let mut world = World::with_nodes(&names.iter().map(String::as_str).collect::<Vec<_>>());
+    world.facts.nodes.iter_mut().for_each(|(node, presence)| presence.linked = node == "n199");
+    world.apply(Kind::Job, "web", TASK);
+    assert_eq!(world.nodes_of("web"), ["n100"]);
+}
+
+#[test]
 fn a_bad_version_stalls_and_going_back_leaves_the_good_allocations_alone() {
     let mut world = World::with_nodes(&["a", "b"]);
     world.broken.insert("v2".into());

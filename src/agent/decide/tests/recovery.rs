@@ -37,6 +37,7 @@ fn abridged_orders_leave_a_node_as_whole_ones_would() {
         if is_abridged {
             orders.abridge(&fixture.node.allocations().collect());
             assert_eq!(orders.bare, [uid(1), uid(4)]);
+            assert!(Orders { bare: orders.bare.clone(), ..Orders::default() }.bear_on_records());
         }
         assert!(fixture.node.welcome(Term::default()));
         fixture.obey(orders);
