@@ -169,9 +169,22 @@ fn observe(draft: &mut Draft, allocation: &mut Allocation) -> Result<(), Wait> {
         }
         Some(Some(wait)) => Err(wait.clone()),
         Some(None) => Err(Wait::new(Reason::Starting, "the tasks are starting")),
-        // A wait for the node's agent must not outlast its fault.
-        None if allocation.status.conditions.reason() == Some(Reason::AgentFailing) => Err(unreported(allocation)),
+        None if has_stale_wait(allocation) => Err(unreported(allocation)),
         None => allocation.status.conditions.verdict(ConditionType::Ready),
+    }
+}
+
+/// Whether the status names a wait that [`observe`] has just found to be over.
+fn has_stale_wait(allocation: &Allocation) -> bool {
+    use Reason::{
+        AgentFailing, NodePluginUnavailable, VolumeInUse, VolumeMissing, VolumeNotReady, WaitingForAttachment,
+    };
+    match allocation.status.conditions.reason() {
+        Some(AgentFailing) => true,
+        Some(WaitingForAttachment | VolumeMissing | VolumeNotReady | VolumeInUse | NodePluginUnavailable) => {
+            allocation.status.phase == AllocationPhase::Pending && !allocation.is_deleting()
+        }
+        _ => false,
     }
 }
 

@@ -1,4 +1,4 @@
-//! Chooses a node for each allocation: first apart from the job's other allocations, then the least busy.
+//! Chooses a node for each allocation: first apart from the job's other allocations, then one with a link, then the least busy.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -14,7 +14,7 @@ use crate::reconcile::draft::Draft;
 /// Lower is better.
 type Score = (usize, usize);
 
-/// How many equally good nodes without a link are passed over. After an election there may be thousands.
+/// How many nodes without a link are passed over. After an election there may be thousands.
 const MOST_PASSED_OVER: usize = 64;
 
 /// Nodes are drawn from the ranking by load only until no remaining node could have a better score, so placing an
@@ -89,21 +89,21 @@ impl<'a> Placer<'a> {
         }
     }
 
-    /// The best node that fits, or how many nodes each obstacle rules out. Of equally good nodes, one that has a link is
-    /// taken first: after an election, the others may not be back for seconds.
+    /// The best node that fits, or how many nodes each obstacle rules out. A link counts for less than the spread,
+    /// and for more than the load: a node without one may be seconds away after an election, or dead and not yet lost.
     pub fn choose(&mut self, draft: &Draft<'a>, needs: &Needs) -> Result<&'a Node, BTreeMap<Obstacle, usize>> {
         let mut tried = Vec::new();
         let mut obstacles = BTreeMap::new();
-        let mut chosen: Option<(&Node, Score)> = None;
+        let mut chosen: Option<(&Node, usize)> = None;
         let mut passed_over = 0;
-        while let Some((node, entry @ (score, name, _))) = self.next_best(draft) {
+        while let Some((node, entry @ ((in_domain, _), name, _))) = self.next_best(draft) {
             tried.push(Reverse(entry));
             let is_linked = draft.facts.is_linked(name);
             match chosen {
-                Some((_, best)) if score > best || passed_over == MOST_PASSED_OVER => break,
+                Some((_, fewest)) if in_domain > fewest || passed_over == MOST_PASSED_OVER => break,
                 Some(_) if !is_linked => passed_over += 1,
                 _ => match self.check(draft, needs, node) {
-                    Ok(()) => chosen = Some((node, score)),
+                    Ok(()) => chosen = Some((node, in_domain)),
                     Err(obstacle) => *obstacles.entry(obstacle).or_default() += 1,
                 },
             }

@@ -108,11 +108,15 @@ fn a_snapshot_schedule_says_that_it_is_stuck_and_goes_on() {
 #[test]
 fn a_scheduled_run_on_a_lost_node_says_that_it_blocks_later_ones() {
     let mut world = World::with_nodes(&["a", "b", "c"]);
+    let cordon_others = |world: &mut World, is_cordoned: bool| {
+        ["b", "c"].iter().for_each(|node| world.apply(Kind::Node, node, &format!("unschedulable: {is_cordoned}")));
+    };
     world.unplug("a");
-    // This leaves the silent node as the least busy one.
-    world.apply(Kind::Job, "others", &format!("count: 2, {TASK}"));
+    cordon_others(&mut world, true);
     world.apply(Kind::Job, "backup", &format!("type: Batch, schedule: {{cron: '*/5 * * * * *'}}, {TASK}"));
-    world.pass(20);
+    world.pass(5);
+    cordon_others(&mut world, false);
+    world.pass(15);
     let wait = world.job("backup").status.conditions.unmet(ConditionType::OnSchedule).unwrap();
     assert!(wait.message.starts_with("3 scheduled runs skipped") && wait.message.contains("node a"), "{wait:?}");
     world.apply(Kind::Node, "a", "fenced: true");

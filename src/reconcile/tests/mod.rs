@@ -43,15 +43,25 @@ fn a_job_larger_than_a_transaction_is_placed_evenly_and_scaled_down() {
 }
 
 #[test]
-fn among_equal_nodes_one_with_a_link_is_chosen_and_a_link_never_outweighs_the_load() {
-    let mut world = World::with_nodes(&["a", "b", "c"]);
-    for node in ["a", "b"] {
-        world.facts.nodes.get_mut(node).unwrap().linked = false;
+fn a_link_outweighs_the_load_and_never_the_spread() {
+    let mut world = World::with_nodes(&["a", "b"]);
+    world.unplug("a");
+    for (job, count, nodes) in [("first", 1, &["b"][..]), ("second", 1, &["b"]), ("pair", 2, &["b", "a"])] {
+        world.apply(Kind::Job, job, &format!("count: {count}, {TASK}"));
+        assert_eq!(world.nodes_of(job), nodes);
     }
-    for (job, node) in [("first", "c"), ("second", "a")] {
-        world.apply(Kind::Job, job, TASK);
-        assert_eq!(world.nodes_of(job), [node]);
-    }
+}
+
+#[test]
+fn a_copy_whose_volume_is_attached_waits_for_its_silent_agent_and_not_for_the_volume() {
+    let mut world = World::with_nodes(&["a", "b"]);
+    world.run_plugin();
+    world.apply(Kind::Volume, "data", "plugin: disks, capacity: 1Gi");
+    world.unplug("a");
+    world.apply(Kind::Job, "db", &format!("nodeSelector: {{berth.dev/node: a}}, {}", mounting("data", false)));
+    world.pass(1);
+    assert!(world.view.attachments.iter().all(|attachment| attachment.is_ready()) && world.view.attachments.len() == 1);
+    assert_eq!(world.allocations("db")[0].status.conditions.reason(), Some(Reason::WaitingForAgent));
 }
 
 #[test]
