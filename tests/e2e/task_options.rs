@@ -33,6 +33,16 @@ fn a_process_gets_its_folder_limits_and_variables() {
 }
 
 #[test]
+fn a_process_may_use_huge_pages_if_the_machine_has_them() {
+    let site = Site::cluster(&["a"]);
+    site.job("show", shell("grep THP_enabled /proc/self/status; exec sleep 600"), json!({}));
+    site.ready("job/show");
+    until("it has printed", || site.run("logs job/show").ends_with('\n'));
+    let of_first_process = std::fs::read_to_string("/proc/1/status").unwrap();
+    assert_says(&of_first_process, &[&site.run("logs job/show")]);
+}
+
+#[test]
 #[ignore = "needs docker"]
 fn needs_docker_a_container_gets_its_folder_limits_variables_and_restrictions() {
     let image = Image::busybox();

@@ -104,6 +104,8 @@ fn prepare_child(cgroups: &[File], ulimits: &[Ulimit], user: Option<&User>, tty:
     if tty {
         rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
     }
+    // Berth's allocator bans huge pages for its process, and the task would inherit that. It gets the machine's setting.
+    let _ = rustix::thread::disable_transparent_huge_pages(false);
     for mut cgroup in cgroups {
         cgroup.write_all(b"0")?;
     }
