@@ -89,8 +89,9 @@ impl NodeState {
         let Some(state) = self.allocations.get(&uid) else { return };
         let ailment = self.ailment(uid, state);
         let mount_refused = self.is_mount_refused(uid, state);
-        if ailment != state.ailment {
-            // A plugin instance that is to stop does not wait for a task that is blocked.
+        let has_exited = !state.is_live() && state.progress() != state.journalled;
+        if ailment != state.ailment || has_exited {
+            // A plugin instance that is to stop waits for the tasks on its mounts, but not for one that is blocked.
             let volumes: Vec<_> = self.volumes_of(state).into_iter().map(|(volume, _)| volume).collect();
             volumes.into_iter().for_each(|volume| self.touch(Subject::Volume(volume)));
         }

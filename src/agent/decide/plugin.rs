@@ -6,7 +6,7 @@ use super::allocation_state::AllocationState;
 use super::entry::VolumeEntry;
 use super::index::{Group, Subject};
 use super::node_state::NodeState;
-use super::plugin_state::{Health, Instance};
+use super::plugin_state::{Health, Instance, is_other_driver};
 use super::task::TaskRef;
 use super::volume_state::VolumeState;
 use crate::api::{AllocationId, Name, Timestamp};
@@ -104,18 +104,26 @@ impl NodeState {
         let can_take_over = |(peer, state): (AllocationId, &AllocationState)| {
             peer != uid && !state.is_dismissed() && !state.stopping && state.is_prepared()
         };
+        // Another driver can undo nothing, and a draining node gets a better instance only once this one has gone.
+        let can_undo = |volume: &VolumeState| {
+            let known = state.plugin.fingerprint.as_ref().zip(volume.order.as_ref());
+            !known.is_some_and(|(fingerprint, order)| is_other_driver(fingerprint, order))
+        };
+        let is_in_use = |volume: &VolumeState| volume.entry.targets.keys().any(|user| self.is_in_use_by(*user));
+        let must_go_first =
+            |volume: &VolumeState| self.is_coming_off(volume) && (can_undo(volume) || is_in_use(volume));
         // A call that is cut short gets no answer, so the opposite call would have to wait for a whole timeout.
         let has_node_calls =
             plugin.r#type.serves_node() && self.slots.get(&plugin.name).is_some_and(|slots| slots.taken > 0);
         let is_unmounting = plugin.r#type.serves_node()
-            && self.volumes_in(&Group::Dependants(plugin.name.clone())).any(|(_, volume)| self.is_coming_off(volume));
+            && self.volumes_in(&Group::Dependants(plugin.name.clone())).any(|(_, volume)| must_go_first(volume));
         if (has_node_calls || state.controller_calls > 0 || is_unmounting || state.is_lingering)
             && state.healthy_fingerprint().is_some()
         {
             return true;
         }
         let mut volumes = self.volumes_in(&Group::Dependants(plugin.name.clone()));
-        volumes.any(|(_, volume)| volume.holds_on())
+        volumes.any(|(_, volume)| volume.holds_on() && can_undo(volume))
             && (self.winding_down
                 || plugin.r#type.serves_node()
                     && !self.allocations_in(&Group::NodeRole(plugin.name.clone())).any(can_take_over))

@@ -44,7 +44,7 @@ impl Instance<'_> {
         let provider = &self.fingerprint.provider;
         let node_id = self.fingerprint.node.as_ref().map(|node| &node.id);
         let cause = match node_id {
-            _ if !order.provider.is_empty() && order.provider != *provider => {
+            _ if is_other_driver(self.fingerprint, order) => {
                 format!("belongs to the driver {}, and plugin/{} is now {provider}", order.provider, spec.plugin)
             }
             Some(id) if spec.attach && !is_undo && *id != spec.storage_node => {
@@ -54,4 +54,9 @@ impl Instance<'_> {
         };
         Err(Wait::new(Reason::IdentityMismatch, format!("volume/{} {cause}", spec.volume)))
     }
+}
+
+/// A leader of release 1 does not say which driver a disk belongs to.
+pub(super) fn is_other_driver(instance: &Fingerprint, order: &VolumeOrder) -> bool {
+    !order.provider.is_empty() && order.provider != instance.provider
 }

@@ -211,6 +211,17 @@ fn another_driver_is_asked_neither_to_mount_nor_to_unmount() {
 }
 
 #[test]
+fn a_mount_does_not_keep_an_instance_of_another_driver_from_making_way() {
+    for (restart_consumers, done) in [(false, &["stop csi"][..]), (true, &["stop db", "stop csi"])] {
+        let settings = PluginSpec { restart_consumers, ..PluginSpec::default() };
+        let mut fixture = Fixture::mounted(settings.clone());
+        fixture.volume(11, VolumeOrder { provider: "other".into(), ..attached("data", &[1]) });
+        fixture.order(PLUGIN, stopped(plugin("csi", settings)));
+        fixture.did(done);
+    }
+}
+
+#[test]
 fn a_disk_that_is_attached_under_another_id_for_the_node_is_not_mounted() {
     let mut fixture = with_plugin(PluginSpec::default());
     let mut order = attached("data", &[1]);
