@@ -32,7 +32,9 @@ async fn load_once(store: &dyn Store) -> Result<View, StoreError> {
         let parsed = tokio::spawn(async { decode_page(page) }).await;
         parsed.map_err(|error| StoreError::Unavailable(format!("cannot read the store: {error}")))?
     };
-    let mut pages = store.list(RECORDS).map_ok(parse).try_buffered(PAGES_AT_ONCE);
+    // Each part then has one of the three kinds that make up most of a large cluster.
+    let cuts = [Kind::Attachment, Kind::Volume].map(codec::prefix_of);
+    let mut pages = store.list_in_parts(RECORDS, &cuts).map_ok(parse).try_buffered(PAGES_AT_ONCE);
     while let Some((revision, records)) = pages.try_next().await? {
         for (target, object) in records {
             view.apply(&target, Some(object));

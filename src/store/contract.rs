@@ -17,6 +17,7 @@ macro_rules! contract {
             a_transaction_that_changes_nothing_makes_no_revision
             racing_increments_lose_no_update
             a_listing_is_one_snapshot_in_key_order
+            a_listing_in_parts_has_each_key_once_at_one_revision
             a_watch_replays_then_follows_whole_revisions
             limits_are_usable_to_the_full_and_no_further
             candidates_lead_in_turn_and_old_fences_fail
@@ -163,6 +164,21 @@ pub async fn a_listing_is_one_snapshot_in_key_order(store: Arc<dyn Store>) {
     assert!(listed.eq((0..8500).map(|n| (format!("a/{n:05}"), "old".into()))));
     let empty: Vec<Page> = store.list("none/").try_collect().await.unwrap();
     assert_eq!(empty, [Page { entries: Vec::new(), revision: later, more: false }]);
+}
+
+pub async fn a_listing_in_parts_has_each_key_once_at_one_revision(store: Arc<dyn Store>) {
+    write(&*store, [set("a", ""), set("a0", "")]).await;
+    let revision = fill(&*store, "a/", 8500).await;
+    // The first part is empty, and the third has two pages.
+    let mut listing = store.list_in_parts("a/", &["a/0", "a/00100", "a/08400"].map(String::from));
+    let mut pages = vec![listing.next().await.unwrap().unwrap()];
+    write(&*store, [set("a/08399", "new"), delete("a/08499"), set("a/z", "")]).await;
+    pages.extend(listing.try_collect::<Vec<_>>().await.unwrap());
+
+    assert!(pages.iter().all(|page| page.revision == revision));
+    let mut listed: Vec<_> = pages.into_iter().flat_map(|page| page.entries).map(|it| (it.key, it.value)).collect();
+    listed.sort();
+    assert!(listed.into_iter().eq((0..8500).map(|n| (format!("a/{n:05}"), "old".into()))));
 }
 
 pub async fn a_watch_replays_then_follows_whole_revisions(store: Arc<dyn Store>) {

@@ -83,6 +83,12 @@ pub trait Store: Send + Sync + 'static {
     /// [`StoreError::Compacted`], list again.
     fn list(&self, prefix: &str) -> BoxStream<'static, Result<Page>>;
 
+    /// As [`Self::list`], but the pages may come in any order, and their `more` says nothing. A back end that gains by it
+    /// reads the keys before, between and after the `cuts` at once. Those are in order, and begin with the prefix.
+    fn list_in_parts(&self, prefix: &str, _cuts: &[String]) -> BoxStream<'static, Result<Page>> {
+        self.list(prefix)
+    }
+
     /// Applies all writes at one revision if every guard holds, and returns once they are on disk.
     ///
     /// Only [`StoreError::Unknown`] and [`StoreError::Full`] leave it open whether they landed, as

@@ -194,6 +194,10 @@ impl Policy {
     }
 }
 
+fn open_page(policy: &Policy, page: &mut Page) -> Result<()> {
+    page.entries.iter_mut().try_for_each(|entry| policy.open(entry))
+}
+
 #[async_trait]
 impl Store for Sealed {
     async fn get(&self, key: &str) -> Result<Option<Entry>> {
@@ -203,9 +207,11 @@ impl Store for Sealed {
     }
 
     fn list(&self, prefix: &str) -> BoxStream<'static, Result<Page>> {
-        self.opened(self.inner.list(prefix), |policy, page| {
-            page.entries.iter_mut().try_for_each(|entry| policy.open(entry))
-        })
+        self.opened(self.inner.list(prefix), open_page)
+    }
+
+    fn list_in_parts(&self, prefix: &str, cuts: &[String]) -> BoxStream<'static, Result<Page>> {
+        self.opened(self.inner.list_in_parts(prefix, cuts), open_page)
     }
 
     async fn commit(&self, mut txn: Txn) -> Result<Outcome> {

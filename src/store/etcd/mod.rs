@@ -136,6 +136,10 @@ impl Store for Etcd {
         reading::list(self.connection.clone(), &self.root, prefix)
     }
 
+    fn list_in_parts(&self, prefix: &str, cuts: &[String]) -> BoxStream<'static, Result<Page>> {
+        reading::list_in_parts(self.connection.clone(), &self.root, prefix, cuts)
+    }
+
     async fn commit(&self, txn: Txn) -> Result<Outcome> {
         txn.validate(self)?;
         let reply = self

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use etcd_client::{EventType, GetOptions, KeyValue, WatchOptions, WatchResponse, WatchStream};
-use futures::StreamExt;
 use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryFutureExt};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -30,9 +30,43 @@ pub fn entry(root: &str, stored: KeyValue) -> Result<Entry> {
 
 pub fn list(connection: Arc<Connection>, root: &str, prefix: &str) -> BoxStream<'static, Result<Page>> {
     let next = format!("{root}{prefix}");
-    // UTF-8 never contains the byte 0xff, so this sorts after every key that has the prefix.
-    let end = [next.as_bytes(), &[0xff]].concat();
-    let listing = Listing { connection, root: root.to_owned(), next, end, revision: 0, limit: PAGE_ENTRIES };
+    pages(Listing { connection, root: root.to_owned(), end: end_of(&next), next, revision: 0, limit: PAGE_ENTRIES })
+}
+
+/// etcd serves one range on one core, and waits for its disk at each page that is not in memory.
+pub fn list_in_parts(
+    connection: Arc<Connection>,
+    root: &str,
+    prefix: &str,
+    cuts: &[String],
+) -> BoxStream<'static, Result<Page>> {
+    let starts: Vec<_> =
+        [prefix].into_iter().chain(cuts.iter().map(String::as_str)).map(|it| format!("{root}{it}")).collect();
+    let ends: Vec<_> = starts[1..].iter().map(|cut| cut.clone().into_bytes()).chain([end_of(&starts[0])]).collect();
+    let root = root.to_owned();
+    let parts = async move {
+        let revision = connection.revision().await?;
+        let part = |(next, end)| {
+            pages(Listing {
+                connection: connection.clone(),
+                root: root.clone(),
+                next,
+                end,
+                revision,
+                limit: PAGE_ENTRIES,
+            })
+        };
+        Ok(stream::select_all(starts.into_iter().zip(ends).map(part)))
+    };
+    parts.try_flatten_stream().boxed()
+}
+
+/// UTF-8 never contains the byte 0xff, so this sorts after every key that has the prefix.
+fn end_of(prefix: &str) -> Vec<u8> {
+    [prefix.as_bytes(), &[0xff]].concat()
+}
+
+fn pages(listing: Listing) -> BoxStream<'static, Result<Page>> {
     // Each page is asked for at once, so that another thread can fetch it while the caller works on the one before.
     let fetch = |mut listing: Listing| AbortOnDropHandle::new(tokio::spawn(async { (listing.page().await, listing) }));
     stream::try_unfold(Some(fetch(listing)), move |fetching| async move {
