@@ -4,6 +4,7 @@
 //! iteration is in key order, so what is decided from a view depends on its records alone.
 
 mod index;
+mod key_set;
 mod roster;
 mod sharing;
 mod table;
@@ -60,7 +61,7 @@ macro_rules! view {
 
             $($(
                 pub fn $index(&self, key: &Key) -> &[Arc<$kind>] {
-                    self.$index.get(key)
+                    self.$index.get(key, $keys)
                 }
             )*)+
 
@@ -130,7 +131,7 @@ view! {
         attachments_of_volume: |attachment| Some(attachment.volume_key()),
         attachments_on_node: |attachment| Some(global(&attachment.spec.node)),
         attachments_with_disk: |attachment| Some(disk_key(&attachment.spec.plugin, &attachment.spec.external_id)),
-        attachments_using_secret: |attachment| attachment.spec.secret.clone(),
+        attachments_using_secret: |attachment| attachment.spec.secret.as_ref().cloned(),
     } rosters {
         attachments_of_plugin: |attachment| Some(global(&attachment.spec.plugin)),
     };

@@ -1,27 +1,26 @@
 //! As an index, for groups that may hold most of a table. A roster has only keys, so a change to a record that stays in
 //! its group costs nothing.
 
-use std::collections::BTreeSet;
-use std::ops::Bound;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use super::key_set::KeySet;
 use super::table::Table;
 use crate::api::{Key, Record, Spec};
 
 #[derive(Default)]
-pub struct Roster(HashMap<Key, BTreeSet<Key>>);
+pub struct Roster(HashMap<Key, KeySet>);
 
 /// One group, in key order.
 pub struct Members<'a, S: Spec> {
-    keys: &'a BTreeSet<Key>,
+    keys: &'a KeySet,
     table: &'a Table<S>,
 }
 
 impl Roster {
     pub fn get<'a, S: Spec>(&'a self, group: &Key, table: &'a Table<S>) -> Members<'a, S> {
-        static NONE: BTreeSet<Key> = BTreeSet::new();
+        static NONE: KeySet = KeySet::new();
         Members { keys: self.0.get(group).unwrap_or(&NONE), table }
     }
 
@@ -36,9 +35,12 @@ impl Roster {
             return;
         }
         if let Some((group, old)) = before.zip(old)
-            && self.0.get_mut(&group).is_some_and(|rest| rest.remove(&old.key()) && rest.is_empty())
+            && let Some(rest) = self.0.get_mut(&group)
         {
-            self.0.remove(&group);
+            rest.remove(&old.key());
+            if rest.is_empty() {
+                self.0.remove(&group);
+            }
         }
         if let Some((group, new)) = after.zip(new) {
             self.0.entry(group).or_default().insert(new.key());
@@ -53,8 +55,7 @@ impl<'a, S: Spec> Members<'a, S> {
 
     pub fn after(&self, key: Option<&Key>) -> impl Iterator<Item = &'a Arc<Record<S>>> + use<'a, S> {
         let table = self.table;
-        let start = key.map_or(Bound::Unbounded, Bound::Excluded);
-        self.keys.range::<Key, _>((start, Bound::Unbounded)).filter_map(move |key| table.get(key))
+        self.keys.range(None, key).filter_map(move |key| table.find(key))
     }
 
     pub fn len(&self) -> usize {

@@ -1,13 +1,12 @@
 //! The records of one kind.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::hash::BuildHasher;
-use std::ops::Bound;
 use std::sync::Arc;
 
 use foldhash::fast::RandomState;
 use hashbrown::hash_table::{Entry, HashTable};
 
+use super::key_set::KeySet;
 use crate::api::{Key, Name, Record, Spec};
 
 /// Planning is mostly look-ups, which are slow in a tree with string keys. So the records are in a hash table, and their
@@ -15,13 +14,12 @@ use crate::api::{Key, Name, Record, Spec};
 pub struct Table<S: Spec> {
     records: HashTable<Arc<Record<S>>>,
     hasher: RandomState,
-    /// The names in each namespace.
-    order: BTreeMap<Name, BTreeSet<Name>>,
+    order: KeySet,
 }
 
 impl<S: Spec> Default for Table<S> {
     fn default() -> Self {
-        Self { records: HashTable::new(), hasher: RandomState::default(), order: BTreeMap::new() }
+        Self { records: HashTable::new(), hasher: RandomState::default(), order: KeySet::new() }
     }
 }
 
@@ -34,7 +32,7 @@ impl<S: Spec> Table<S> {
         self.find((&key.namespace, &key.name))
     }
 
-    fn find(&self, key: (&Name, &Name)) -> Option<&Arc<Record<S>>> {
+    pub(super) fn find(&self, key: (&Name, &Name)) -> Option<&Arc<Record<S>>> {
         self.records.find(self.hasher.hash_one(key), |record| key_of(record) == key)
     }
 
@@ -52,17 +50,7 @@ impl<S: Spec> Table<S> {
         namespace: Option<&str>,
         after: Option<&Key>,
     ) -> impl Iterator<Item = &'a Arc<Record<S>>> + use<'a, S> {
-        let only = namespace.map_or(Bound::Unbounded, Bound::Included);
-        let after = after.cloned();
-        self.order.range::<str, _>((only, only)).flat_map(move |(namespace, names)| {
-            let rest = match &after {
-                Some(after) if *namespace < after.namespace => None,
-                Some(after) if *namespace == after.namespace => Some(Bound::Excluded(&after.name)),
-                _ => Some(Bound::Unbounded),
-            };
-            let names = rest.map(|start| names.range::<Name, _>((start, Bound::Unbounded)));
-            names.into_iter().flatten().filter_map(move |name| self.find((namespace, name)))
-        })
+        self.order.range(namespace, after).filter_map(|key| self.find(key))
     }
 
     /// `new` must have the key that it is stored under.
@@ -73,14 +61,12 @@ impl<S: Spec> Table<S> {
         match (entry, new) {
             (Entry::Occupied(mut entry), Some(new)) => Some(std::mem::replace(entry.get_mut(), new)),
             (Entry::Occupied(entry), None) => {
-                if self.order.get_mut(&key.namespace).is_some_and(|rest| rest.remove(&key.name) && rest.is_empty()) {
-                    self.order.remove(&key.namespace);
-                }
+                self.order.remove(&key);
                 Some(entry.remove().0)
             }
             (Entry::Vacant(entry), Some(new)) => {
                 entry.insert(new);
-                self.order.entry(key.namespace).or_default().insert(key.name);
+                self.order.insert(key);
                 None
             }
             (Entry::Vacant(_), None) => None,
@@ -90,6 +76,8 @@ impl<S: Spec> Table<S> {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
     use crate::api::Secret;
 
