@@ -6,6 +6,7 @@ use std::hash::Hash;
 use foldhash::HashSet;
 
 use crate::api::Key;
+use crate::spare_room;
 
 /// Each item is queued at most once. Within a group, items leave in the order in which they came.
 #[derive(Debug)]
@@ -62,6 +63,9 @@ impl<Item: Clone + Eq + Hash> FairQueue<Item> {
             self.served = 0;
         }
         self.queued.remove(&item);
+        if spare_room::is_wasted(self.queued.capacity(), self.queued.len()) {
+            self.queued.shrink_to_fit();
+        }
         Some(item)
     }
 }

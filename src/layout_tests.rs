@@ -118,7 +118,7 @@ fn decisions_use_no_io_no_clock_and_no_async() {
         "println",
         "fastrand",
     ];
-    const PURE_FOLDERS: [&str; 4] = ["api", "view", "words", "fair_queue"];
+    const PURE_FOLDERS: [&str; 5] = ["api", "view", "words", "fair_queue", "spare_room"];
     let sources = sources();
     for folder in [&["reconcile"][..], &["agent", "decide"]] {
         let is_inside = |module: &Module| module.len() >= folder.len() && module[..folder.len()] == *folder;

@@ -8,9 +8,11 @@
 #[doc(hidden)]
 pub mod api;
 
-mod fair_queue;
 mod redact;
+mod spare_room;
 mod words;
+
+mod fair_queue;
 
 #[doc(hidden)]
 pub mod yaml;

@@ -8,7 +8,7 @@ use tracing::{info, warn};
 
 use super::context::Context;
 use super::inputs::Input;
-use crate::api::{Down, Up, backoff};
+use crate::api::{Down, Rhythm, Up, backoff};
 use crate::link::Link;
 
 const FIRST_REDIAL: Duration = Duration::from_millis(10);
@@ -50,19 +50,19 @@ pub(super) async fn keep_linked(context: Context) {
     }
 }
 
-async fn open(context: &Context) -> Result<(Link, Duration), String> {
+async fn open(context: &Context) -> Result<(Link, Rhythm), String> {
     let leaving = || "the agent is stopping".to_owned();
     let hello = context.inbox.ask(Input::Hello).await.ok_or_else(leaving)?;
     let mut link = context.parts.dialer.dial(hello).await.map_err(|why| format!("cannot reach the leader: {why}"))?;
     match timeout(WELCOME_TIMEOUT, link.down.recv()).await {
-        Ok(Some(Down::Welcome { term, heartbeat, features })) => {
+        Ok(Some(Down::Welcome { term, heartbeat, tick, features })) => {
             let lacking = features.lacking();
             if !lacking.is_empty() {
                 info!(node = %context.config.name, ?lacking, "the leader is of an older release");
             }
             let up = link.up.clone();
             context.inbox.ask(|verdict| Input::Welcome { term, features, up, verdict }).await.ok_or_else(leaving)??;
-            Ok((link, heartbeat.0.max(SHORTEST_HEARTBEAT)))
+            Ok((link, Rhythm { interval: heartbeat.0.max(SHORTEST_HEARTBEAT), tick: tick.0 }))
         }
         Ok(Some(Down::Refused(why))) => {
             context.inbox.tell(Input::Refused).await;
@@ -76,12 +76,12 @@ async fn open(context: &Context) -> Result<(Link, Duration), String> {
     }
 }
 
-async fn listen(context: &Context, mut down: mpsc::Receiver<Down>, heartbeat: Duration) -> &'static str {
+async fn listen(context: &Context, mut down: mpsc::Receiver<Down>, heartbeat: Rhythm) -> &'static str {
     // While the inbox is full, what is behind it on the link has been waiting too.
     let mut backed_up_since = None;
     loop {
         backed_up_since.take_if(|_| down.is_empty());
-        match timeout(interval(context, heartbeat) * 2, down.recv()).await {
+        match timeout(quickened(context, heartbeat).interval * 2, down.recv()).await {
             Ok(Some(Down::Heartbeat)) => {}
             Ok(Some(message)) => {
                 if context.inbox.0.capacity() == 0 {
@@ -95,13 +95,14 @@ async fn listen(context: &Context, mut down: mpsc::Receiver<Down>, heartbeat: Du
     }
 }
 
-fn interval(context: &Context, heartbeat: Duration) -> Duration {
-    context.longest_heartbeat.lock().map_or(heartbeat, |longest| longest.min(heartbeat))
+/// A watchdog's lease may need quicker heartbeats than the leader has asked for.
+fn quickened(context: &Context, asked: Rhythm) -> Rhythm {
+    Rhythm { interval: asked.interval.min(context.longest_heartbeat.lock().unwrap_or(Duration::MAX)), ..asked }
 }
 
-async fn send_heartbeats(context: &Context, up: mpsc::Sender<Up>, heartbeat: Duration) -> &'static str {
+async fn send_heartbeats(context: &Context, up: mpsc::Sender<Up>, heartbeat: Rhythm) -> &'static str {
     loop {
-        sleep(interval(context, heartbeat)).await;
+        sleep(quickened(context, heartbeat).pause(context.parts.clock.now())).await;
         if up.send(Up::Heartbeat).await.is_err() {
             return "the link closed";
         }

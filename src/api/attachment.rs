@@ -24,7 +24,7 @@ pub struct AttachmentSpec {
     /// The plugin has an attach step.
     pub attach: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub secret: Option<Key>,
+    pub secret: Shared<Option<Key>>,
     pub shape: Shape,
     /// A digest of the volume's mount flags. It shows whether they have changed since, without revealing them.
     #[serde(default, skip_serializing_if = "is_default")]

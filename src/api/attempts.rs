@@ -14,7 +14,7 @@ use super::{Blank, CallError, Code, Deadline, Method, Name, Shared, Timer, Times
 pub struct Attempts {
     pub last: LastCall,
     /// The end of the time in which an attempt that got no answer may still land.
-    pub window: Option<Deadline>,
+    pub window: Shared<Option<Deadline>>,
     pub retry: Shared<Retry>,
 }
 
@@ -82,8 +82,9 @@ pub struct Retry {
 }
 
 impl Blank for Retry {
-    const BLANK: &'static Self =
-        &Self { count: 0, errors_in_a_row: 0, last_error: None, at: None, inputs: Name::new_static("") };
+    fn blank() -> &'static Self {
+        const { &Self { count: 0, errors_in_a_row: 0, last_error: None, at: None, inputs: Name::new_static("") } }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -157,7 +158,7 @@ impl From<StoredAttempts> for Attempts {
         };
         Self {
             last,
-            window: stored.may_land_until.map(|at| Deadline { at, timer: stored.landing_timer }),
+            window: stored.may_land_until.map(|at| Deadline { at, timer: stored.landing_timer }).into(),
             retry: retry.into(),
         }
     }

@@ -192,7 +192,7 @@ impl Need {
 /// The fields that the record sets and release 1 cannot read, each with its feature.
 fn fields_of_later_releases(object: &Object) -> Vec<(Feature, &'static str)> {
     let volumes = match object {
-        Object::Volume(volume) => vec![&volume.spec],
+        Object::Volume(volume) => vec![&*volume.spec],
         Object::Job(job) => job.spec.volume_templates.iter().map(|template| &template.spec).collect(),
         _ => Vec::new(),
     };

@@ -97,6 +97,9 @@ pub enum Down {
     Welcome {
         term: Term,
         heartbeat: Span,
+        /// See [`Rhythm::tick`](super::Rhythm::tick).
+        #[serde(default, skip_serializing_if = "is_default")]
+        tick: Span,
         /// The leader's features. The agent's features are in its hello's `machine`.
         #[serde(default, skip_serializing_if = "is_default")]
         features: Features,
@@ -183,7 +186,7 @@ impl Orders {
     /// Replaces each bare order of a `known` allocation by its id. Nearly all orders of a node that links again are such.
     pub fn abridge(&mut self, known: &BTreeSet<AllocationId>) {
         let is_bare = |(uid, order): &mut (_, Option<AllocationOrder>)| {
-            known.contains(uid) && order.as_ref().is_some_and(|order| *order == order.bare())
+            known.contains(uid) && order.as_ref().is_some_and(AllocationOrder::is_bare)
         };
         self.bare.extend(self.allocations.extract_if(.., is_bare).map(|(uid, _)| uid));
     }
@@ -221,18 +224,15 @@ pub struct AllocationOrder {
 }
 
 impl AllocationOrder {
-    /// The order to run the same allocation, with nothing beside that. An allocation's key and spec never change.
-    pub fn bare(&self) -> Self {
-        Self {
-            key: self.key.clone(),
-            spec: self.spec.clone(),
-            stop: false,
-            retiring: false,
-            plugin: None,
-            secrets: BTreeMap::new(),
-            pause: None,
-            start_offline: false,
-        }
+    /// The order to run the allocation, with nothing beside that.
+    pub fn bare(key: Key, spec: AllocationSpec) -> Self {
+        let secrets = BTreeMap::new();
+        Self { key, spec, stop: false, retiring: false, plugin: None, secrets, pause: None, start_offline: false }
+    }
+
+    fn is_bare(&self) -> bool {
+        let Self { key: _, spec: _, stop, retiring, plugin, secrets, pause, start_offline } = self;
+        !stop && !retiring && plugin.is_none() && secrets.is_empty() && pause.is_none() && !start_offline
     }
 }
 

@@ -18,6 +18,7 @@ mod event;
 mod feature;
 mod fence_policy;
 mod fencing;
+mod heartbeat;
 mod id;
 mod job;
 mod lenient;
@@ -75,6 +76,7 @@ pub use fencing::{
     FenceNote, Fencer, OWN_FENCE_ANNOTATION, PowerOff, Promise, Renewal, SwitchAction, SwitchAnswer, SwitchCheck,
     SwitchOrder, WatchdogCheck, WatchdogOrder, whole_millis,
 };
+pub use heartbeat::Rhythm;
 pub use id::{AllocationId, AttachmentId, DiskId, SnapshotId, StorageNodeId};
 pub use job::{
     JobSpec, JobStatus, JobType, JobVersionSpec, Run, RunPhase, Spread, TEMPLATE_DIGEST_ANNOTATION, Tasks,

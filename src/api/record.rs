@@ -12,14 +12,16 @@ use super::{
     API_VERSION, AllocationSpec, AllocationStatus, AttachmentSpec, AttachmentStatus, Attempts, BackupSpec,
     BackupStatus, ConditionType, Conditions, EpochSpec, EventSpec, FencePolicySpec, FencePolicyStatus, JobSpec,
     JobStatus, JobVersionSpec, Key, Metadata, Name, NodeSpec, NodeStatus, PluginSpec, PluginStatus, Ref,
-    RepositorySpec, RepositoryStatus, SecretSpec, SecretStatus, SnapshotSpec, SnapshotStatus, Timestamp, TokenSpec,
-    TransferSpec, TransferStatus, Uid, VolumeSpec, VolumeStatus, is_default, shown_by_name,
+    RepositorySpec, RepositoryStatus, SecretSpec, SecretStatus, Shared, SnapshotSpec, SnapshotStatus, Timestamp,
+    TokenSpec, TransferSpec, TransferStatus, Uid, VolumeSpec, VolumeStatus, is_default, shown_by_name,
 };
 
 /// A kind's `spec`, which stands for the kind in generic code.
 pub trait Spec: Clone + Debug + PartialEq + Serialize + DeserializeOwned + Send + Sync + 'static {
     const KIND: Kind;
     type Status: Status;
+    /// How a record holds it: as it is, or [`Shared`] where many records have equal ones.
+    type Held: From<Self> + Clone + Debug + PartialEq + Serialize + DeserializeOwned + Send + Sync;
 
     fn wrap(record: Arc<Record<Self>>) -> Object;
     fn find_in(object: &Object) -> Option<&Arc<Record<Self>>>;
@@ -38,7 +40,7 @@ pub trait Status: Clone + Debug + Default + PartialEq + Serialize + DeserializeO
 #[serde(bound = "")]
 pub struct Record<S: Spec> {
     pub metadata: Metadata,
-    pub spec: S,
+    pub spec: S::Held,
     #[serde(default)]
     pub status: S::Status,
 }
@@ -47,7 +49,7 @@ impl<S: Spec> Record<S> {
     /// A record that has not been stored yet.
     pub fn new(key: &Key, spec: S) -> Self {
         let metadata = Metadata { name: key.name.clone(), namespace: key.namespace.clone(), ..Metadata::default() };
-        Self { metadata, spec, status: S::Status::default() }
+        Self { metadata, spec: spec.into(), status: S::Status::default() }
     }
 
     pub fn key(&self) -> Key {
@@ -142,7 +144,7 @@ statuses!(
 );
 
 macro_rules! kinds {
-    ($($kind:ident($spec:ty, $status:ty) $singular:literal $plural:literal namespaced: $namespaced:literal;)+) => {
+    ($($kind:ident($spec:ty as $held:ty, $status:ty) $singular:literal $plural:literal namespaced: $namespaced:literal;)+) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
         pub enum Kind {
             $($kind),+
@@ -222,6 +224,7 @@ macro_rules! kinds {
             impl Spec for $spec {
                 const KIND: Kind = Kind::$kind;
                 type Status = $status;
+                type Held = $held;
 
                 fn wrap(record: Arc<$kind>) -> Object {
                     Object::$kind(record)
@@ -236,22 +239,22 @@ macro_rules! kinds {
 }
 
 kinds! {
-    Job(JobSpec, JobStatus) "job" "jobs" namespaced: true;
-    JobVersion(JobVersionSpec, PlainStatus) "jobversion" "jobversions" namespaced: true;
-    Allocation(AllocationSpec, AllocationStatus) "allocation" "allocations" namespaced: true;
-    Plugin(PluginSpec, PluginStatus) "plugin" "plugins" namespaced: false;
-    Volume(VolumeSpec, VolumeStatus) "volume" "volumes" namespaced: true;
-    Attachment(AttachmentSpec, AttachmentStatus) "attachment" "attachments" namespaced: true;
-    Snapshot(SnapshotSpec, SnapshotStatus) "snapshot" "snapshots" namespaced: true;
-    Secret(SecretSpec, SecretStatus) "secret" "secrets" namespaced: true;
-    Node(NodeSpec, NodeStatus) "node" "nodes" namespaced: false;
-    Event(EventSpec, PlainStatus) "event" "events" namespaced: true;
-    Token(TokenSpec, PlainStatus) "token" "tokens" namespaced: false;
-    Epoch(EpochSpec, PlainStatus) "epoch" "epochs" namespaced: false;
-    Transfer(TransferSpec, TransferStatus) "transfer" "transfers" namespaced: true;
-    Backup(BackupSpec, BackupStatus) "backup" "backups" namespaced: true;
-    Repository(RepositorySpec, RepositoryStatus) "repository" "repositories" namespaced: false;
-    FencePolicy(FencePolicySpec, FencePolicyStatus) "fencepolicy" "fencepolicies" namespaced: false;
+    Job(JobSpec as Self, JobStatus) "job" "jobs" namespaced: true;
+    JobVersion(JobVersionSpec as Self, PlainStatus) "jobversion" "jobversions" namespaced: true;
+    Allocation(AllocationSpec as Self, AllocationStatus) "allocation" "allocations" namespaced: true;
+    Plugin(PluginSpec as Self, PluginStatus) "plugin" "plugins" namespaced: false;
+    Volume(VolumeSpec as Shared<Self>, VolumeStatus) "volume" "volumes" namespaced: true;
+    Attachment(AttachmentSpec as Self, AttachmentStatus) "attachment" "attachments" namespaced: true;
+    Snapshot(SnapshotSpec as Self, SnapshotStatus) "snapshot" "snapshots" namespaced: true;
+    Secret(SecretSpec as Self, SecretStatus) "secret" "secrets" namespaced: true;
+    Node(NodeSpec as Self, NodeStatus) "node" "nodes" namespaced: false;
+    Event(EventSpec as Self, PlainStatus) "event" "events" namespaced: true;
+    Token(TokenSpec as Self, PlainStatus) "token" "tokens" namespaced: false;
+    Epoch(EpochSpec as Self, PlainStatus) "epoch" "epochs" namespaced: false;
+    Transfer(TransferSpec as Self, TransferStatus) "transfer" "transfers" namespaced: true;
+    Backup(BackupSpec as Self, BackupStatus) "backup" "backups" namespaced: true;
+    Repository(RepositorySpec as Self, RepositoryStatus) "repository" "repositories" namespaced: false;
+    FencePolicy(FencePolicySpec as Self, FencePolicyStatus) "fencepolicy" "fencepolicies" namespaced: false;
 }
 
 shown_by_name!(Kind);

@@ -37,9 +37,9 @@ impl Retained {
             fs_type: volume.fs_type().filter(|_| volume.spec.mode == super::VolumeMode::Filesystem),
             mount_flags: Vec::new(),
             parameters: volume.parameters(),
-            context: volume.status.context.clone(),
-            topology: volume.status.topology.clone(),
-            ..volume.spec.clone()
+            context: volume.status.context.clone().into_inner(),
+            topology: volume.status.topology.to_vec(),
+            ..VolumeSpec::clone(&volume.spec)
         };
         Some(Self { manifest: manifest(Kind::Volume, &volume.metadata, json!(spec)), size })
     }

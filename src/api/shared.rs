@@ -15,7 +15,7 @@ pub struct Shared<T>(Option<Arc<T>>);
 
 /// A type whose default can be lent without being allocated.
 pub trait Blank: Clone + Default + PartialEq + 'static {
-    const BLANK: &'static Self;
+    fn blank() -> &'static Self;
 
     /// Drops the spare capacity that parsing leaves.
     fn trimmed(self) -> Self {
@@ -24,7 +24,9 @@ pub trait Blank: Clone + Default + PartialEq + 'static {
 }
 
 impl<T: Clone + PartialEq + 'static> Blank for Vec<T> {
-    const BLANK: &'static Self = &Vec::new();
+    fn blank() -> &'static Self {
+        const { &Vec::new() }
+    }
 
     fn trimmed(self) -> Self {
         self.into_boxed_slice().into()
@@ -32,7 +34,15 @@ impl<T: Clone + PartialEq + 'static> Blank for Vec<T> {
 }
 
 impl<K: Clone + PartialEq + 'static, V: Clone + PartialEq + 'static> Blank for BTreeMap<K, V> {
-    const BLANK: &'static Self = &BTreeMap::new();
+    fn blank() -> &'static Self {
+        const { &BTreeMap::new() }
+    }
+}
+
+impl<T: Clone + PartialEq + 'static> Blank for Option<T> {
+    fn blank() -> &'static Self {
+        &None
+    }
 }
 
 impl<T: Blank> Shared<T> {
@@ -62,7 +72,7 @@ impl<T> Clone for Shared<T> {
 
 impl<T: Blank> From<T> for Shared<T> {
     fn from(value: T) -> Self {
-        Self((value != *T::BLANK).then(|| Arc::new(value)))
+        Self((value != *T::blank()).then(|| Arc::new(value)))
     }
 }
 
@@ -70,7 +80,7 @@ impl<T: Blank> Deref for Shared<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        self.0.as_deref().unwrap_or(T::BLANK)
+        self.0.as_deref().unwrap_or_else(|| T::blank())
     }
 }
 

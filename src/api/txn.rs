@@ -28,6 +28,14 @@ impl Txn {
         self.writes.push(if finished { Write::Delete(target) } else { Write::Put(object) });
     }
 
+    /// The records that it stores.
+    pub fn puts(&self) -> impl Iterator<Item = &Object> {
+        self.writes.iter().filter_map(|write| match write {
+            Write::Put(object) => Some(object),
+            Write::Delete(_) => None,
+        })
+    }
+
     pub fn is_empty(&self) -> bool {
         self.writes.is_empty()
     }

@@ -1,12 +1,14 @@
 //! Volume: a disk of a plugin.
 
+use std::sync::LazyLock;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AccessMode, Attempts, BackupMethod, BackupSchedule, Conditions, Creation, Deadline, DiskId, Key, Kind, MountFlags,
-    Name, OwnerReference, Shared, Size, Strings, Timer, Timestamp, Topology, Turn, Volume, VolumeDefaults, is_default,
-    shown_by_name,
+    AccessMode, Attempts, BackupMethod, BackupSchedule, Blank, Conditions, Creation, Deadline, DiskId, Key, Kind,
+    MountFlags, Name, OwnerReference, Shared, Size, Strings, Timer, Timestamp, Topology, Turn, Volume, VolumeDefaults,
+    is_default, shown_by_name,
 };
 
 /// A disk, which Berth creates or adopts.
@@ -78,6 +80,13 @@ impl VolumeSpec {
     /// Whether snapshots are taken on a schedule, to keep or for backups.
     pub fn schedules_snapshots(&self) -> bool {
         self.snapshots.is_some() || self.backups.as_ref().is_some_and(|it| it.method == BackupMethod::Snapshot)
+    }
+}
+
+impl Blank for VolumeSpec {
+    fn blank() -> &'static Self {
+        static BLANK: LazyLock<VolumeSpec> = LazyLock::new(VolumeSpec::default);
+        &BLANK
     }
 }
 
@@ -157,7 +166,7 @@ pub struct VolumeStatus {
     pub capacity: Option<Size>,
     /// What the plugin returned, and is sent back with each attach and mount.
     #[serde(skip_serializing_if = "is_default")]
-    pub context: Strings,
+    pub context: Shared<Strings>,
     /// The entries of `context` that a change to `spec.context` has replaced. They return if it is undone.
     #[serde(skip_serializing_if = "is_default")]
     pub replaced_context: Shared<Strings>,
@@ -166,7 +175,7 @@ pub struct VolumeStatus {
     pub mutable_parameters: Shared<Strings>,
     /// From where the disk can be reached; none means anywhere.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub topology: Vec<Topology>,
+    pub topology: Shared<Vec<Topology>>,
     /// The Plugin's `volumeDefaults` when the disk was created or adopted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub defaults: Option<Box<VolumeDefaults>>,

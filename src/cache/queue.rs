@@ -6,6 +6,8 @@ use std::hash::Hash;
 use foldhash::HashMap;
 use tokio::time::Instant;
 
+use crate::spare_room;
+
 /// Keys in one lane wait for each other; a long lane does not hold up a short one.
 pub trait Lane {
     fn lane(&self) -> u64;
@@ -134,9 +136,8 @@ impl<K: Clone + Ord + Hash + Lane> Queue<K> {
             (None, Some(at)) => self.set_timer(key, at, None),
             (None, None) => {}
         }
-        // A burst can leave room for every record.
-        if self.states.capacity() > 8 * self.states.len().max(1024) {
-            self.states.shrink_to(2 * self.states.len());
+        if spare_room::is_wasted(self.states.capacity(), self.states.len()) {
+            self.states.shrink_to_fit();
         }
     }
 

@@ -9,8 +9,8 @@ use foldhash::HashMap;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::pacing::Pacing;
-use crate::api::{AllocationId, CallError, ControllerCall, Down, Hello, Key, Kind, Name, Orders, Reply, Up};
+use super::pacing::{Haste, Pacing};
+use crate::api::{AllocationId, CallError, ControllerCall, Down, Hello, Key, Kind, Name, Orders, Reply, Rhythm, Up};
 use crate::reconcile::{self, Audience, Facts, Item};
 use crate::view::View;
 
@@ -29,8 +29,10 @@ struct Outbox {
     stale: BTreeSet<Item>,
     /// The allocations whose specs the node has, until the link's first orders.
     known: BTreeSet<AllocationId>,
-    /// The link waits for its turn in [`Links::pacing`].
-    is_in_line: bool,
+    /// The most urgent of the turns that the link waits for in [`Links::pacing`].
+    turn: Option<Haste>,
+    /// All that is stale has been put off, and its time has not come.
+    can_wait: bool,
     calls: Vec<Down>,
     answers: BTreeMap<u64, oneshot::Sender<Answer>>,
     /// Those who wait for an answer about a fence agent.
@@ -43,6 +45,7 @@ struct Outbox {
 impl Outbox {
     fn mark(&mut self, item: Item) {
         self.stale.insert(item);
+        self.can_wait = false;
         self.has_mail.notify_one();
     }
 }
@@ -51,8 +54,7 @@ impl Outbox {
 /// closed.
 pub struct Ticket {
     pub id: u64,
-    /// The time between the link's heartbeats.
-    pub heartbeat: Duration,
+    pub heartbeat: Rhythm,
     pub has_mail: Arc<Notify>,
     pub closed: CancellationToken,
 }
@@ -60,7 +62,7 @@ pub struct Ticket {
 #[derive(Default)]
 pub struct Links {
     by_node: HashMap<Name, Box<Outbox>>,
-    /// Only orders wait here. Whatever else is sent to a node goes at once, and takes the node's orders with it.
+    /// Only orders wait here. Whatever else is sent to a node goes at once, and takes the node's urgent orders with it.
     pacing: Pacing<Name>,
     followers: HashMap<Key, BTreeSet<Name>>,
     last_id: u64,
@@ -80,7 +82,7 @@ impl Drop for Links {
 
 impl Links {
     /// Opens a link for the node, and ends any earlier one.
-    pub fn open(&mut self, view: &View, hello: &Hello, heartbeat: Duration) -> Ticket {
+    pub fn open(&mut self, view: &View, hello: &Hello, heartbeat: Rhythm) -> Ticket {
         let node = &hello.node;
         self.close(node);
         self.last_id += 1;
@@ -89,7 +91,8 @@ impl Links {
             id: ticket.id,
             stale: BTreeSet::new(),
             known: hello.allocations.iter().copied().filter(|_| hello.keeps_specs).collect(),
-            is_in_line: false,
+            turn: None,
+            can_wait: false,
             calls: Vec::new(),
             answers: BTreeMap::new(),
             questions: BTreeMap::new(),
@@ -115,35 +118,43 @@ impl Links {
         }
     }
 
+    /// Sends the job's endpoints to the node, now and whenever they change.
     pub fn follow(&mut self, node: &Name, job: Key) {
-        let Some(link) = self.by_node.get_mut(node).filter(|link| link.stale.len() < MOST_FOLLOWED) else { return };
+        if let Some(link) = self.add_follower(node, &job) {
+            link.mark(Item::Endpoints(job));
+        }
+    }
+
+    /// Returns the node's link, if that has room for one more job's endpoints.
+    fn add_follower(&mut self, node: &Name, job: &Key) -> Option<&mut Outbox> {
+        let link = self.by_node.get_mut(node).filter(|link| link.stale.len() < MOST_FOLLOWED)?;
         if link.follows.len() < MOST_FOLLOWED && link.follows.insert(job.clone()) {
             self.followers.entry(job.clone()).or_default().insert(node.clone());
         }
-        link.mark(Item::Endpoints(job));
+        Some(link)
     }
 
     /// Marks an order as out of date. It is sent after [`Self::give_turns`].
-    pub fn tell(&mut self, view: &View, audience: Audience, item: Item, uptime: Duration) {
-        match (audience, item) {
-            (Audience::Node(node), item) => {
-                let Some(link) = self.by_node.get_mut(node) else { return };
-                link.stale.insert(item);
-                let was_in_line = std::mem::replace(&mut link.is_in_line, true);
-                self.pacing.note_order((!was_in_line).then(|| node.clone()), uptime);
+    pub fn tell(&mut self, view: &View, audience: Audience, item: Item, haste: Haste, uptime: Duration) {
+        let nodes = match (audience, &item) {
+            (Audience::Node(node), _) => return self.tell_node(node, item, haste, uptime),
+            (Audience::Followers, Item::Endpoints(job)) if is_small(view) => {
+                self.nodes().into_iter().filter(|node| self.add_follower(node, job).is_some()).collect()
             }
             (Audience::Followers, Item::Endpoints(job)) => {
-                let nodes: Vec<_> = if is_small(view) {
-                    self.nodes()
-                } else {
-                    self.followers.get(&job).into_iter().flatten().cloned().collect()
-                };
-                nodes.iter().for_each(|node| self.follow(node, job.clone()));
+                self.followers.get(job).into_iter().flatten().cloned().collect()
             }
-            (_, item) => {
-                self.nodes().iter().for_each(|node| self.tell(view, Audience::Node(node), item.clone(), uptime))
-            }
-        }
+            _ => self.nodes(),
+        };
+        nodes.iter().for_each(|node| self.tell_node(node, item.clone(), haste, uptime));
+    }
+
+    fn tell_node(&mut self, node: &Name, item: Item, haste: Haste, uptime: Duration) {
+        let Some(link) = self.by_node.get_mut(node) else { return };
+        link.can_wait = haste == Haste::Soon && (link.can_wait || link.stale.is_empty());
+        link.stale.insert(item);
+        self.pacing.note_order((link.turn < Some(haste)).then(|| (node.clone(), haste)), uptime);
+        link.turn = link.turn.max(Some(haste));
     }
 
     /// In a fixed order, which the simulation needs.
@@ -155,9 +166,16 @@ impl Links {
 
     /// Lets the links whose turn has come send their orders. Returns the uptime at which to call it again, if any wait.
     pub fn give_turns(&mut self, uptime: Duration) -> Option<Duration> {
+        while let Some(node) = self.pacing.pop_put_off(uptime) {
+            if let Some(link) = self.by_node.get_mut(&node).filter(|link| link.turn == Some(Haste::Soon)) {
+                link.turn = Some(Haste::Now);
+                self.pacing.note_order(Some((node, Haste::Now)), uptime);
+            }
+        }
         while let Some(node) = self.pacing.pop(uptime) {
             let Some(link) = self.by_node.get_mut(&node) else { continue };
-            link.is_in_line = false;
+            link.turn = None;
+            link.can_wait = false;
             if !link.stale.is_empty() {
                 link.has_mail.notify_one();
             }
@@ -208,12 +226,66 @@ impl Links {
         }
     }
 
-    /// Everything that is waiting for the node, as of `view`.
+    /// The calls that are waiting for the node, and its orders as of `view` unless those can all wait.
     pub fn collect(&mut self, view: &View, facts: &Facts, node: &Name, id: u64) -> Vec<Down> {
         let Some(link) = self.by_node.get_mut(node).filter(|link| link.id == id) else { return Vec::new() };
+        if link.can_wait {
+            return std::mem::take(&mut link.calls);
+        }
         let mut orders = reconcile::orders(view, facts, node, std::mem::take(&mut link.stale));
         orders.abridge(&std::mem::take(&mut link.known));
         let orders = (orders != Orders::default()).then(|| Down::Orders(orders.into()));
         orders.into_iter().chain(std::mem::take(&mut link.calls)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+    use crate::api::Machine;
+
+    fn open(links: &mut Links, node: &str) -> Ticket {
+        let hello =
+            serde_json::json!({"node": node, "key": "", "machine": Machine::default(), "held": [], "allocations": []});
+        let ticket = links.open(&View::default(), &serde_json::from_value(hello).unwrap(), Rhythm::default());
+        assert!(has_mail(&ticket));
+        ticket
+    }
+
+    fn has_mail(ticket: &Ticket) -> bool {
+        ticket.has_mail.notified().now_or_never().is_some()
+    }
+
+    #[test]
+    fn an_order_that_can_wait_goes_with_the_next_urgent_one_or_soon_by_itself() {
+        let mut links = Links::default();
+        let tickets = ["a", "b"].map(|node| open(&mut links, node));
+        let mut tell = |node: &str, haste, millis| {
+            links.tell_node(&node.into(), Item::Labels, haste, Duration::from_millis(millis));
+            links.give_turns(Duration::from_millis(millis))
+        };
+        tell("a", Haste::Soon, 0);
+        tell("b", Haste::Soon, 0);
+        assert_eq!(tickets.each_ref().map(has_mail), [false, false]);
+        let next_turn = tell("a", Haste::Now, 1).unwrap();
+        assert_eq!(tickets.each_ref().map(has_mail), [true, false]);
+        assert_eq!((next_turn, links.give_turns(next_turn)), (Duration::from_millis(20), None));
+        assert_eq!(tickets.each_ref().map(has_mail), [false, true]);
+    }
+
+    #[test]
+    fn a_question_takes_urgent_orders_along_and_leaves_those_that_can_wait() {
+        let mut links = Links::default();
+        let (node, view, facts) = (Name::from("a"), View::default(), Facts::default());
+        let id = open(&mut links, &node).id;
+        links.collect(&view, &facts, &node, id);
+        let mut messages_after = |hastes: &[Haste]| {
+            hastes.iter().for_each(|haste| links.tell_node(&node, Item::Everything, *haste, Duration::ZERO));
+            links.ask(&node, |id| Down::ReadClock { id });
+            links.collect(&view, &facts, &node, id).len()
+        };
+        assert_eq!([&[Haste::Soon][..], &[Haste::Now], &[Haste::Now, Haste::Soon]].map(&mut messages_after), [1, 2, 2]);
     }
 }

@@ -43,7 +43,7 @@ pub async fn serve(leader: Arc<Leader>, arrival: Arrival) {
     });
 }
 
-async fn join(leader: &Leader, hello: Hello, invited: bool) -> Result<Ticket, Refusal> {
+async fn join(leader: &Leader, hello: Box<Hello>, invited: bool) -> Result<Ticket, Refusal> {
     let cluster = &leader.cluster;
     // Catch up with the store first, so that a machine that was fenced while it was off does not get orders from before
     // the fence.
@@ -106,9 +106,10 @@ fn identify(view: &View, state: &mut State, hello: &Hello) -> Option<Recognition
 /// Counts the node as heard while its agent waits to be admitted, so that a slow or unreachable store does not make the
 /// node look silent.
 async fn keep_hearing(leader: &Leader, hello: &Hello) -> Infallible {
+    let heartbeat = reconcile::heartbeat(leader.node_timeout, leader.cluster.view().count(Kind::Node));
     loop {
         note_waiting(&leader.cluster.view(), leader, hello);
-        tokio::time::sleep(leader.node_timeout / 4).await;
+        tokio::time::sleep(heartbeat.interval).await;
     }
 }
 
@@ -137,7 +138,7 @@ fn link(view: &View, state: &mut State, hello: &Hello) -> Ticket {
         reconcile::everything_on_node(view, &hello.node, &mut state.agenda);
     }
     presence.linked = true;
-    presence.heartbeat = heartbeat;
+    presence.heartbeat = heartbeat.interval;
     presence.mute_links = presence.mute_links.saturating_add(1);
     presence.heard = state.facts.uptime;
     presence.verdict = Verdict::Alive;
@@ -178,9 +179,8 @@ async fn exchange_messages(
     pulse: &Pulse,
 ) -> Option<()> {
     let send = |message: Down| down.send(Box::new(message));
-    send(Down::Welcome { term: leader.term, heartbeat: Span(ticket.heartbeat), features: Features::ours() })
-        .await
-        .ok()?;
+    let (heartbeat, tick) = (Span(ticket.heartbeat.interval), Span(ticket.heartbeat.tick));
+    send(Down::Welcome { term: leader.term, heartbeat, tick, features: Features::ours() }).await.ok()?;
     // One renewal at a time waits for the store, while the link goes on. Others are dropped, and the agent asks again.
     let mut renewing: Option<BoxFuture<Option<Renewal>>> = None;
     loop {

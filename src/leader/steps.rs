@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::state::{Leader, State};
 use super::sweep::SweepSettings;
 use super::{calls, switches};
-use crate::api::{Allocation, Kind, Object, Ref, Timestamp, Txn, Write};
+use crate::api::{Allocation, AllocationSpec, Kind, Ref, Spec, Timestamp, Txn};
 use crate::cache::Next;
 use crate::metrics;
 use crate::reconcile::{self, Call, Step, SwitchCall, Topic, Wakes};
@@ -22,6 +22,8 @@ use crate::view::View;
 const MOST_TURNS_IN_FLIGHT: usize = 12;
 /// The steps of one turn are stored together. Between turns, links and commits get to run.
 const PLANS_PER_TURN: usize = 64;
+/// A turn ends early with this many writes, so that the store works on them while the next turn is planned.
+const WRITES_PER_TURN: usize = 256;
 const RETRY_AFTER_STORE_ERROR: Duration = Duration::from_millis(500);
 /// How soon to look again, while the inherited records wait for nodes to return.
 const WALK_PAUSE: Duration = Duration::from_millis(5);
@@ -59,6 +61,7 @@ fn plan_turn(leader: &Leader, sweep: &SweepSettings, turn: &mut Vec<Work>) -> Op
         }
         state.agenda.take_up_inherited(&view, state.facts.are_nodes_returning())
     };
+    let mut writes = 0;
     for _ in 0..PLANS_PER_TURN {
         let view = leader.cluster.view();
         let state = &mut *leader.state();
@@ -91,7 +94,11 @@ fn plan_turn(leader: &Leader, sweep: &SweepSettings, turn: &mut Vec<Work>) -> Op
         {
             work.take_along(grant);
         }
+        writes += work.txn.writes.len();
         turn.push(work);
+        if writes >= WRITES_PER_TURN {
+            break;
+        }
     }
     Some(Instant::now())
 }
@@ -155,7 +162,12 @@ fn begin(view: &View, state: &mut State, subject: Ref, step: Step, now: Timestam
         state.agenda.queue.finish(subject, next);
         return None;
     }
-    let assumed: Vec<_> = txn.writes.iter().filter_map(new_allocation).cloned().collect();
+    let assumed: Vec<_> = txn
+        .puts()
+        .filter_map(AllocationSpec::find_in)
+        .filter(|it| it.metadata.resource_version == 0)
+        .cloned()
+        .collect();
     assumed.iter().for_each(|allocation| state.facts.loads.assume(allocation.clone()));
     if let Some(call) = &call {
         calls::reserve(state, &subject, call);
@@ -165,13 +177,6 @@ fn begin(view: &View, state: &mut State, subject: Ref, step: Step, now: Timestam
     }
     state.steps_in_flight += 1;
     Some(Work { subject, txn, call, switch, assumed, has_outcome, next, rider: None })
-}
-
-fn new_allocation(write: &Write) -> Option<&Arc<Allocation>> {
-    match write {
-        Write::Put(Object::Allocation(allocation)) if allocation.metadata.resource_version == 0 => Some(allocation),
-        _ => None,
-    }
 }
 
 /// Stores the steps together, and then makes the calls of those that were stored.

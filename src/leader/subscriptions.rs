@@ -10,9 +10,7 @@ use slab::Slab;
 
 use crate::api::Ref;
 use crate::reconcile::Topic;
-
-/// A burst can leave room for every record. It is given back when it is far more than this, and mostly empty.
-const KEPT_ROOM: usize = 1024;
+use crate::spare_room;
 
 #[derive(Default)]
 pub struct Subscriptions {
@@ -76,7 +74,7 @@ impl Subscriptions {
 
     fn forget(&mut self, number: usize) {
         self.numbers.remove(&self.waiters.remove(number).0);
-        if self.numbers.capacity() > 8 * self.numbers.len().max(KEPT_ROOM) {
+        if spare_room::is_wasted(self.numbers.capacity(), self.numbers.len()) {
             self.numbers.shrink_to_fit();
             self.waiters.shrink_to_fit();
             self.lists.shrink_to_fit();

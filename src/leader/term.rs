@@ -7,6 +7,7 @@ use tokio::sync::mpsc;
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::pacing::Haste;
 use super::state::Leader;
 use super::sweep::SweepSettings;
 use super::{liveness, session, steps};
@@ -47,8 +48,9 @@ fn observe(leader: &Leader, update: &Update) {
         state.remember(change);
         state.facts.moments.observe(change, state.facts.uptime);
         reconcile::affected(update.view, change, &mut state.agenda);
+        let haste = if reconcile::awaits_attach(change) { Haste::Soon } else { Haste::Now };
         reconcile::stale_orders(update.view, change, &mut |audience, item| {
-            state.links.tell(update.view, audience, item, state.facts.uptime)
+            state.links.tell(update.view, audience, item, haste, state.facts.uptime)
         });
     }
     state.give_turns_to_links();

@@ -257,7 +257,7 @@ impl Hub {
         let Entrance { arrival_sender, down, welcome, _unwelcomed } = entrance;
         let large = reader.next_size().await.ok()?? > SMALL_HELLO_BYTES;
         let _turn = if large { Some(self.large_hellos.acquire().await.ok()?) } else { None };
-        let hello: Hello = match reader.greeting(MAX_HELLO_BYTES).await {
+        let hello: Box<Hello> = match reader.greeting(MAX_HELLO_BYTES).await {
             Ok(hello) => hello?,
             Err(error) => {
                 let _ = down.try_send(Down::Refused(format!("the leader cannot take this hello: {error}")).into());

@@ -32,7 +32,8 @@ use crate::credentials::DialError;
 
 /// A new link, as the leader sees it. The leader answers `Welcome` or `Refused`, and ends it by dropping both ends.
 pub struct Arrival {
-    pub hello: Hello,
+    /// It is boxed, since the task that serves the link has room for this for as long as it lives.
+    pub hello: Box<Hello>,
     /// The agent showed a valid join token. A node that is already known needs none.
     pub invited: bool,
     /// The messages are boxed, because even an empty channel has room for dozens, and a leader has thousands of links.

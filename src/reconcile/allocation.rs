@@ -142,7 +142,7 @@ fn observe(draft: &mut Draft, allocation: &mut Allocation) -> Result<(), Wait> {
         status.prepared = report.prepared;
         status.mount_refused = report.mount_refused;
         status.tasks = report.tasks.clone();
-        status.plugin = report.plugin.clone();
+        status.plugin = report.details.plugin.clone();
         if let Some(plugin) = &mut status.plugin {
             plugin.fingerprint = plugin.fingerprint.take().or(known);
         }
@@ -162,7 +162,7 @@ fn observe(draft: &mut Draft, allocation: &mut Allocation) -> Result<(), Wait> {
             return Err(wait);
         }
     }
-    match report.map(|report| report.waiting.as_deref()) {
+    match report.map(|report| report.details.waiting.as_deref()) {
         Some(None) if allocation.status.phase == AllocationPhase::Running => Ok(()),
         Some(None) if allocation.status.phase.is_finished() => {
             Err(Wait::new(Reason::Finished, format!("the allocation has ended: {}", allocation.status.phase)))
@@ -179,12 +179,13 @@ fn has_stale_wait(allocation: &Allocation) -> bool {
     use Reason::{
         AgentFailing, NodePluginUnavailable, VolumeInUse, VolumeMissing, VolumeNotReady, WaitingForAttachment,
     };
+    let is_pending = allocation.status.phase == AllocationPhase::Pending && !allocation.is_deleting();
     match allocation.status.conditions.reason() {
         Some(AgentFailing) => true,
-        Some(WaitingForAttachment | VolumeMissing | VolumeNotReady | VolumeInUse | NodePluginUnavailable) => {
-            allocation.status.phase == AllocationPhase::Pending && !allocation.is_deleting()
-        }
-        _ => false,
+        Some(WaitingForAttachment | VolumeMissing | VolumeNotReady | VolumeInUse | NodePluginUnavailable) => is_pending,
+        // Any other report lists the tasks. Where none are listed, the wait has come from the records.
+        Some(Reason::OrderUnreadable) => false,
+        _ => is_pending && allocation.status.tasks.is_empty(),
     }
 }
 
@@ -207,12 +208,10 @@ pub fn confirms_status(report: &Reported, allocation: &Allocation) -> bool {
     let status = &allocation.status;
     let of_status = Reported {
         phase: AllocationPhase::Running,
-        waiting: None,
         tasks: status.tasks.clone(),
-        plugin: None,
         prepared: status.prepared,
         mount_refused: status.mount_refused,
-        pause: None,
+        details: Default::default(),
     };
     status.phase == AllocationPhase::Running && status.plugin.is_none() && allocation.is_ready() && *report == of_status
 }

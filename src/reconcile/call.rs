@@ -123,7 +123,7 @@ fn prepare(
     if method.is_undo() && !is_retry {
         // If the call that is being undone landed after its undo, its effect would stay and no record would say so.
         let message = format!("an earlier call got no answer and may still land, so {method} waits");
-        await_window(draft, attempts.window, &message)?;
+        await_window(draft, *attempts.window, &message)?;
     }
     let plugin = needs::plugin(draft, wanted.plugin)?;
     let secret = wanted.secret.as_ref().map(|key| needs::secret(draft, key)).transpose()?;
@@ -163,7 +163,7 @@ fn prepare(
     let timeout = method.timeout(&plugin.spec.timeouts);
     let earlier_window = attempts.window.filter(|window| deadline::is_ahead(draft, *window));
     let own_window = (method.effect() != Effect::Reads).then(|| deadline::after(draft, landing_window(timeout)));
-    attempts.window = deadline::later(draft, own_window, earlier_window);
+    attempts.window = deadline::later(draft, own_window, earlier_window).into();
     note_attempt(attempts, method, inputs);
     let call = ControllerCall {
         instance: instance.id(),
@@ -242,8 +242,8 @@ pub fn await_window(draft: &mut Draft, window: Option<Deadline>, message: &str) 
 
 /// Keeps the window of a record's calls to `plugin` on this leader's clock, and drops it when it has closed.
 pub fn follow_window(draft: &mut Draft, attempts: &mut Attempts, plugin: &Name) {
-    attempts.window = attempts.window.and_then(|window| deadline::carry_on(draft, window, plugin));
-    if let Some(window) = attempts.window {
+    attempts.window = attempts.window.and_then(|window| deadline::carry_on(draft, window, plugin)).into();
+    if let Some(window) = *attempts.window {
         deadline::wake_after(draft, window);
     }
 }
@@ -284,7 +284,7 @@ pub fn outcome<'a>(
     }
     let may_still_land = result.is_err_and(|error| method.proof(error) == Proof::MayStillLand);
     if !may_still_land {
-        attempts.window = call.earlier_window;
+        attempts.window = call.earlier_window.into();
     }
     match result {
         Ok(Reply::Snapshot { ready: false, .. }) => {

@@ -156,6 +156,12 @@ impl<'a> Draft<'a> {
         self.writes.insert(record, object);
     }
 
+    /// As [`Self::write`], for a new record whose cost is known. Measuring one takes about as long as placing it.
+    pub fn write_new(&mut self, object: Object, cost: Cost) {
+        self.budget.spend(cost);
+        self.writes.insert(object.reference(), object);
+    }
+
     /// Stores the result of planning a record, and stays silent when nothing differs.
     pub fn save<S: Spec>(&mut self, old: &Record<S>, mut new: Record<S>) {
         new.status.observe(new.metadata.generation);

@@ -7,7 +7,7 @@ use foldhash::{HashMap, HashSet};
 use super::pools::Pools;
 use super::{Call, Loads, Moments, Presence, Switches, TxnLimit};
 use crate::api::{
-    AllocationId, AllocationPhase, AllocationReport, AttachmentId, CallError, Key, Method, Name, PauseReport,
+    AllocationId, AllocationPhase, AllocationReport, AttachmentId, Blank, CallError, Key, Method, Name, PauseReport,
     PluginHealth, Ref, Reply, Revision, Shared, StorageNodeId, TaskStatus, Term, VolumeReport, Wait,
 };
 
@@ -50,18 +50,30 @@ pub struct Facts {
 #[derive(Clone, PartialEq)]
 pub struct Reported {
     pub phase: AllocationPhase,
-    pub waiting: Option<Box<Wait>>,
     pub tasks: Shared<Vec<TaskStatus>>,
-    pub plugin: Option<Box<PluginHealth>>,
     pub prepared: bool,
     pub mount_refused: bool,
+    pub details: Shared<Details>,
+}
+
+/// What the report on an ordinary allocation that runs does not have.
+#[derive(Clone, Default, PartialEq)]
+pub struct Details {
+    pub waiting: Option<Box<Wait>>,
+    pub plugin: Option<Box<PluginHealth>>,
     pub pause: Option<Box<PauseReport>>,
+}
+
+impl Blank for Details {
+    fn blank() -> &'static Self {
+        const { &Self { waiting: None, plugin: None, pause: None } }
+    }
 }
 
 impl From<AllocationReport> for Reported {
     fn from(report: AllocationReport) -> Self {
         let AllocationReport { uid: _, key: _, phase, waiting, tasks, plugin, prepared, mount_refused, pause } = report;
-        Self { phase, waiting, tasks, plugin, prepared, mount_refused, pause }
+        Self { phase, tasks, prepared, mount_refused, details: Details { waiting, plugin, pause }.into() }
     }
 }
 

@@ -39,16 +39,9 @@ fn require(holds: bool, rule: &'static str) -> Checked {
     if holds { Ok(()) } else { Err(rule) }
 }
 
-fn written(step: &Step) -> impl Iterator<Item = &Object> {
-    step.txn.writes.iter().filter_map(|write| match write {
-        Write::Put(object) => Some(object),
-        Write::Delete(_) => None,
-    })
-}
-
 fn fits_in_a_transaction(facts: &Facts, step: &Step) -> Checked {
     let limit = facts.txn_limit.0;
-    let bytes: usize = written(step).map(|object| serde_json::to_vec(object).unwrap().len()).sum();
+    let bytes: usize = step.txn.puts().map(|object| serde_json::to_vec(object).unwrap().len()).sum();
     let records = step.txn.guards.len().max(step.txn.writes.len());
     require(records <= limit.records && bytes <= limit.bytes, "a step fits in one transaction")
 }
@@ -69,7 +62,7 @@ fn check_disk(view: &View, facts: &Facts, step: &Step, new: &Volume) -> Checked 
     };
     require(old.is_closed(), "only a closed volume gets another disk")?;
     let is_kept =
-        written(step).filter_map(VolumeSpec::find_in).any(|it| it.disk() == Some(old_disk) && !it.is_deleting());
+        step.txn.puts().filter_map(VolumeSpec::find_in).any(|it| it.disk() == Some(old_disk) && !it.is_deleting());
     require(is_kept, "the disk from before a switch keeps a Volume")?;
     let is_off = |it: &Attachment| view.node(&it.spec.node).is_some_and(|node| is_off(facts, node));
     require(view.attachments_of_volume(&old.key()).iter().all(|it| is_off(it)), "no disk is switched under a live node")
@@ -92,14 +85,14 @@ fn check_attachment(view: &View, step: &Step, new: &Attachment) -> Checked {
         return Ok(());
     }
     require(!is_detaching(new), "nobody is granted an Attachment that is leaving")?;
-    let volume = written(step).filter_map(VolumeSpec::find_in).find(|volume| volume.key() == new.volume_key());
+    let volume = step.txn.puts().filter_map(VolumeSpec::find_in).find(|volume| volume.key() == new.volume_key());
     let volume = volume.ok_or("every grant rewrites its Volume")?;
     require(matches!(volume.disk_state(), DiskState::Present(_)), "only a whole disk is granted")?;
     check_access_mode(view, step, volume)
 }
 
 fn check_access_mode(view: &View, step: &Step, volume: &Volume) -> Checked {
-    let changed: Vec<_> = written(step).filter_map(AttachmentSpec::find_in).collect();
+    let changed: Vec<_> = step.txn.puts().filter_map(AttachmentSpec::find_in).collect();
     let stored = view.attachments_of_volume(&volume.key()).iter();
     let unchanged = stored.filter(|stored| changed.iter().all(|new| new.key() != stored.key()));
     let all: Vec<_> = unchanged.chain(changed.iter().copied()).collect();
@@ -121,7 +114,7 @@ fn check_call(view: &View, facts: &Facts, step: &Step, call: &Call) -> Checked {
     if call.method().effect() == Effect::Reads {
         return Ok(());
     }
-    let subject = written(step).find(|object| object.metadata().uid == call.subject);
+    let subject = step.txn.puts().find(|object| object.metadata().uid == call.subject);
     let attempts = subject.and_then(Object::attempts);
     let has_intent = attempts.is_some_and(|attempts| attempts.last.is_of(call.method()) && attempts.window.is_some());
     require(has_intent, "a call's intent is stored with it")?;

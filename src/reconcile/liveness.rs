@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Contender, Facts};
-use crate::api::{AllocationId, Change, HeldVolume, Machine, Name, Node, Object, Standing};
+use crate::api::{AllocationId, Change, HeldVolume, Machine, Name, Node, Object, Rhythm, Standing};
 use crate::view::View;
 
 /// What the leader has heard from one node.
@@ -94,13 +94,18 @@ impl Presence {
     }
 }
 
-/// The time between the heartbeats of a link that opens in a cluster of this size. Answering them is all that a settled
-/// leader does, so a large cluster has fewer. Two must fit in the timeout with room to spare: an agent dials again after
-/// two go unanswered, and [`judge`] counts a node as quiet after half of the timeout.
-pub fn heartbeat(timeout: Duration, nodes: usize) -> Duration {
+/// The heartbeats of a link that opens in a cluster of this size. Answering them is all that a settled leader does, so a
+/// large cluster has fewer, and they come in bunches. Two must fit in the timeout with room to spare: an agent dials again
+/// after two go unanswered, and [`judge`] counts a node as quiet after half of the timeout.
+pub fn heartbeat(timeout: Duration, nodes: usize) -> Rhythm {
     const LARGE_CLUSTER: usize = 500;
-    let interval = if nodes > LARGE_CLUSTER { timeout * 2 / 5 } else { timeout / 4 };
-    Duration::from_millis(u64::try_from(interval.as_millis()).unwrap_or(u64::MAX).max(1))
+    /// With fewer nodes, hardly two heartbeats would share a tick.
+    const WORTH_BUNCHING: usize = 25;
+    let in_millis = |time: Duration| Duration::from_millis(u64::try_from(time.as_millis()).unwrap_or(u64::MAX).max(1));
+    Rhythm {
+        interval: in_millis(if nodes > LARGE_CLUSTER { timeout * 2 / 5 } else { timeout / 4 }),
+        tick: if nodes > WORTH_BUNCHING { in_millis(timeout / 100) } else { Duration::ZERO },
+    }
 }
 
 /// Whether the stored status says that the node is both fenced and silent.
@@ -161,7 +166,8 @@ mod tests {
     #[test]
     fn a_large_cluster_beats_less_often_and_an_agent_still_dials_again_in_time() {
         let timeout = Duration::from_secs(10);
-        assert_eq!([3, 500, 501].map(|nodes| heartbeat(timeout, nodes).as_millis()), [2500, 2500, 4000]);
-        assert!(heartbeat(timeout, usize::MAX) * 2 + Duration::from_secs(1) < timeout);
+        assert_eq!([3, 500, 501].map(|nodes| heartbeat(timeout, nodes).interval.as_millis()), [2500, 2500, 4000]);
+        assert_eq!([3, 26].map(|nodes| heartbeat(timeout, nodes).tick.as_millis()), [0, 100]);
+        assert!(heartbeat(timeout, usize::MAX).interval * 2 + Duration::from_secs(1) < timeout);
     }
 }

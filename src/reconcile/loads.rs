@@ -11,8 +11,8 @@ use crate::api::{Allocation, Change, Name, Object};
 pub struct Loads {
     counts: HashMap<Name, usize>,
     ranking: BTreeSet<(usize, Name)>,
-    /// Placements whose transactions are still in flight. Other jobs are planned meanwhile, and must not be given the
-    /// same room.
+    /// Placements whose transactions are still in flight, and that the view does not have. Other jobs are planned
+    /// meanwhile, and must not be given the same room.
     assumed: HashMap<Name, Vec<Arc<Allocation>>>,
 }
 
@@ -40,13 +40,14 @@ impl Loads {
         };
         let before = loaded_node(&change.old);
         let after = loaded_node(&change.new);
-        if before != after {
-            if let Some(node) = &before {
-                self.adjust(node, -1);
-            }
-            if let Some(node) = &after {
-                self.adjust(node, 1);
-            }
+        if let Some(Object::Allocation(new)) = &change.new
+            && self.take(new)
+        {
+            // It was counted when it was assumed.
+            self.shift(before, None);
+            self.shift(Some(new.spec.node.clone()), after);
+        } else {
+            self.shift(before, after);
         }
         match (&change.old, &change.new) {
             (None, Some(Object::Node(node))) => self.adjust(node.name(), 0),
@@ -64,12 +65,25 @@ impl Loads {
 
     /// The transaction has ended, so the view has the allocation or never will.
     pub fn forget(&mut self, allocation: &Allocation) {
-        self.adjust(&allocation.spec.node, -1);
-        if let Some(assumed) = self.assumed.get_mut(&allocation.spec.node) {
-            assumed.retain(|other| other.uid() != allocation.uid());
-            if assumed.is_empty() {
-                self.assumed.remove(&allocation.spec.node);
-            }
+        if self.take(allocation) {
+            self.adjust(&allocation.spec.node, -1);
+        }
+    }
+
+    /// Returns whether the allocation was assumed. It still counts.
+    fn take(&mut self, allocation: &Allocation) -> bool {
+        let Some(assumed) = self.assumed.get_mut(&allocation.spec.node) else { return false };
+        let was_assumed = assumed.extract_if(.., |other| other.uid() == allocation.uid()).count() > 0;
+        if assumed.is_empty() {
+            self.assumed.remove(&allocation.spec.node);
+        }
+        was_assumed
+    }
+
+    fn shift(&mut self, from: Option<Name>, to: Option<Name>) {
+        if from != to {
+            from.iter().for_each(|node| self.adjust(node, -1));
+            to.iter().for_each(|node| self.adjust(node, 1));
         }
     }
 
@@ -78,5 +92,29 @@ impl Loads {
         self.ranking.remove(&(*count, node.clone()));
         *count = count.saturating_add_signed(by);
         self.ranking.insert((*count, node.clone()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::{AllocationSpec, Key};
+
+    #[test]
+    fn a_placement_counts_once_from_its_plan_on_unless_it_is_never_stored() {
+        let spec = AllocationSpec { node: "a".into(), ..AllocationSpec::default() };
+        let allocation = Arc::new(Allocation::new(&Key::global("web-0"), spec));
+        let state = |loads: &Loads| (loads.lightest_first().next().unwrap().0, loads.assumed().count());
+        let mut loads = Loads::default();
+        loads.assume(allocation.clone());
+        assert_eq!(state(&loads), (1, 1));
+        loads.forget(&allocation);
+        assert_eq!(state(&loads), (0, 0));
+
+        loads.assume(allocation.clone());
+        loads.observe(&Change { old: None, new: Some(Object::Allocation(allocation.clone())) });
+        assert_eq!(state(&loads), (1, 0));
+        loads.forget(&allocation);
+        assert_eq!(state(&loads), (1, 0));
     }
 }

@@ -67,7 +67,7 @@ pub use join::{Refusal, admit, node_with_key};
 pub use liveness::{Journal, Presence, Verdict, heartbeat, judge};
 pub use loads::Loads;
 pub use moments::Moments;
-pub use orders::{Audience, Item, orders, stale_orders};
+pub use orders::{Audience, Item, awaits_attach, orders, stale_orders};
 pub use volume::{folder_of, mixes_namespaces, sightings};
 pub use worker::visit;
 

@@ -12,7 +12,11 @@ use super::draft::Draft;
 use crate::api::{Allocation, AllocationSpec, Change, ConditionType, Revision, Spec, Timestamp, Uid};
 
 #[derive(Default)]
-pub struct Moments(HashMap<Uid, Seen>);
+pub struct Moments {
+    seen: HashMap<Uid, Seen>,
+    /// Kept apart, since few allocations are finished at any time.
+    finished: HashMap<Uid, Uptime>,
+}
 
 /// The times are uptimes. Each is absent if it happened under an earlier leader, or has yet to happen.
 #[derive(Clone, Copy, Default)]
@@ -20,10 +24,9 @@ struct Seen {
     placed_in: Option<NonZero<Revision>>,
     placed: Option<Uptime>,
     readiness_changed: Option<Uptime>,
-    finished: Option<Uptime>,
 }
 
-/// In nanoseconds, counted from one. It takes half the room of a `Duration`, and there are three for each allocation.
+/// In nanoseconds, counted from one. It takes half the room of a `Duration`, and there are two for each allocation.
 #[derive(Clone, Copy)]
 struct Uptime(NonZero<u64>);
 
@@ -45,12 +48,13 @@ impl Moments {
         if let Some(old) = old
             && new.is_none_or(|new| new.uid() != old.uid())
         {
-            self.0.remove(&old.uid());
+            self.seen.remove(&old.uid());
+            self.finished.remove(&old.uid());
         }
         let Some(new) = new else { return };
         let old = old.filter(|old| old.uid() == new.uid());
         let uptime = Uptime::of(uptime);
-        let seen = self.0.entry(new.uid()).or_default();
+        let seen = self.seen.entry(new.uid()).or_default();
         if old.is_none() {
             seen.placed_in = NonZero::new(new.metadata.resource_version);
             seen.placed = Some(uptime);
@@ -59,7 +63,7 @@ impl Moments {
             seen.readiness_changed = Some(uptime);
         }
         if new.status.phase.is_finished() && old.is_none_or(|old| !old.status.phase.is_finished()) {
-            seen.finished = Some(uptime);
+            self.finished.insert(new.uid(), uptime);
         }
     }
 
@@ -69,7 +73,7 @@ impl Moments {
     }
 
     fn of(&self, allocation: &Allocation) -> Seen {
-        self.0.get(&allocation.uid()).copied().unwrap_or_default()
+        self.seen.get(&allocation.uid()).copied().unwrap_or_default()
     }
 }
 
@@ -84,7 +88,7 @@ pub fn since_readiness_changed(draft: &Draft, allocation: &Allocation) -> Durati
 }
 
 pub fn since_finished(draft: &Draft, allocation: &Allocation) -> Duration {
-    since(draft, draft.facts.moments.of(allocation).finished, recorded_finish(allocation))
+    since(draft, draft.facts.moments.finished.get(&allocation.uid()).copied(), recorded_finish(allocation))
 }
 
 /// When a finished Allocation ended, by its node's clock.

@@ -3,8 +3,9 @@
 use super::facts::Facts;
 use crate::api::EndpointPort;
 use crate::api::{
-    Allocation, AllocationId, AllocationOrder, Attachment, AttachmentId, Change, CsiPlugin, Endpoint, Epoch, Job, Key,
-    Labels, Name, Node, Object, Orders, Plugin, Secret, SecretData, Task, Volume, VolumeOrder, WatchdogOrder,
+    Allocation, AllocationId, AllocationOrder, Attachment, AttachmentId, AttachmentPhase, Change, CsiPlugin, Endpoint,
+    Epoch, Job, Key, Labels, Name, Node, Object, Orders, Plugin, Secret, SecretData, Task, Volume, VolumeOrder,
+    WatchdogOrder,
 };
 use crate::view::{View, global};
 
@@ -111,7 +112,7 @@ fn volume_order(view: &View, attachment: &Attachment) -> VolumeOrder {
         claims: if is_fenced { Vec::new() } else { attachment.status.claims.clone() },
         local: volume.is_some_and(|volume| attachment.is_local(&volume.status.topology)),
         provider: view.plugin(&attachment.spec.plugin).map(|plugin| plugin.status.provider.clone()).unwrap_or_default(),
-        context: volume.map(|volume| volume.status.context.clone()).unwrap_or_default(),
+        context: volume.map(|volume| volume.status.context.clone().into_inner()).unwrap_or_default(),
         publish_context: attachment.status.publish_context.clone().into_inner(),
         owner: volume.and_then(|volume| volume.spec.owner.clone()),
         grow_to: volume.and_then(|volume| volume.status.growing_to),
@@ -143,6 +144,15 @@ pub enum Audience<'a> {
     /// The nodes that follow the item's job.
     Followers,
     AllNodes,
+}
+
+/// Whether `change` only announces work that cannot start before a further order says that its volume is attached.
+pub fn awaits_attach(change: &Change) -> bool {
+    match (&change.old, &change.new) {
+        (None, Some(Object::Allocation(allocation))) => !allocation.spec.volumes.is_empty(),
+        (None, Some(Object::Attachment(attachment))) => attachment.status.phase == AttachmentPhase::Attaching,
+        _ => false,
+    }
 }
 
 /// The orders that `change` may have altered.

@@ -167,7 +167,7 @@ pub fn leave(snapshot: &mut Snapshot) {
 /// Takes in the node's report, and releases the allocation's pause once no Snapshot has yet to be taken in it.
 pub fn tend(draft: &mut Draft, stored: &Allocation, allocation: &mut Allocation) {
     let Some(pause) = allocation.status.pause.as_deref_mut() else { return };
-    let report = draft.facts.allocations.get(&stored.id()).and_then(|report| report.pause.as_deref());
+    let report = draft.facts.allocations.get(&stored.id()).and_then(|report| report.details.pause.as_deref());
     if let Some(report) = report.filter(|report| report.number == pause.number) {
         pause.report = Some(report.clone());
     }

@@ -33,7 +33,7 @@ pub fn like(volume: &Volume) -> VolumeSpec {
         context: Default::default(),
         topology: Vec::new(),
         owner: None,
-        ..volume.spec.clone()
+        ..VolumeSpec::clone(&volume.spec)
     }
 }
 

@@ -38,7 +38,13 @@ impl Dialer for Process {
         let ((up, agent_says), (to_leader, leader_hears)) = (mpsc::channel(16), mpsc::channel(16));
         let ((leader_down, leader_says), (to_agent, down)) = (mpsc::channel(256), mpsc::channel(256));
         arrivals
-            .try_send(Arrival { hello, invited: true, up: leader_hears, down: leader_down, pulse: Default::default() })
+            .try_send(Arrival {
+                hello: hello.into(),
+                invited: true,
+                up: leader_hears,
+                down: leader_down,
+                pulse: Default::default(),
+            })
             .map_err(|_| unreachable())?;
         world.note(&self.name, format_args!("dials {leader}"));
         world.hear(&self.name, &leader);

@@ -211,7 +211,7 @@ fn heed_user(world: &mut World, key: &str, value: &[u8]) {
         let volume: Volume = serde_json::from_slice(value).unwrap();
         let name = format!("pvc-{}", volume.disk_uid());
         let Volume { metadata, spec, status, .. } = volume;
-        let adopted = if status.transferred { status.external_id } else { spec.external_id };
+        let adopted = if status.transferred { status.external_id } else { spec.external_id.clone() };
         (metadata, adopted.map(|id| id.as_name().clone()), spec.reclaim, name)
     } else if key.starts_with(&prefix_of(Kind::Snapshot)) {
         let Snapshot { metadata, spec, .. } = serde_json::from_slice(value).unwrap();

@@ -2,18 +2,19 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
-use std::time::Duration;
+use std::pin::pin;
+use std::time::{Duration, SystemTime};
 
 use berth::api::{
     AllocationId, AllocationOrder, AllocationPhase, AllocationReport, AttachmentId, AttachmentPhase, Capability, Cpu,
     Creation, DiskId, Down, Driver, Fingerprint, Hello, Key, Machine, Name, Orders, PluginHealth, Reply, Request,
-    Resources, Sensitive, Size, StorageNode, StorageNodeId, Strings, TaskState, TaskStatus, Timestamp, Up,
+    Resources, Rhythm, Sensitive, Size, StorageNode, StorageNodeId, Strings, TaskState, TaskStatus, Timestamp, Up,
     VolumeReport, digest, short_digest,
 };
 use berth::link::{Dialer, Link, TlsDialer};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
+use tokio::time::sleep;
 
 /// What the nodes have seen, all told.
 #[derive(Clone, Copy, Debug, Default)]
@@ -129,13 +130,16 @@ impl SimulatedNode {
     }
 
     async fn converse(&mut self, Link { up, mut down }: Link) {
-        let Some(Down::Welcome { heartbeat, .. }) = down.recv().await else { return };
+        let Some(Down::Welcome { heartbeat, tick, .. }) = down.recv().await else { return };
         self.counts.send_modify(|counts| counts.linked += 1);
-        let mut beats = interval_at(Instant::now() + heartbeat.0, heartbeat.0);
-        beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let pause = || sleep(Rhythm { interval: heartbeat.0, tick: tick.0 }.pause(SystemTime::now().into()));
+        let mut beat = pin!(pause());
         loop {
             let message = tokio::select! {
-                _ = beats.tick() => Some(Up::Heartbeat),
+                () = &mut beat => {
+                    beat.set(pause());
+                    Some(Up::Heartbeat)
+                }
                 message = down.recv() => match message {
                     Some(Down::Orders(orders)) => self.obey(*orders),
                     Some(Down::Call { id, call }) => Some(Up::Answer { id, result: Ok(answer(call.request)).into() }),

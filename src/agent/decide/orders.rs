@@ -48,7 +48,9 @@ impl NodeState {
             self.next.entries.push(Entry::Node(self.entry.clone()));
         }
         let mut allocations = orders.allocations;
-        allocations.extend(orders.bare.iter().filter_map(|uid| Some((*uid, Some(self.order(*uid)?.bare())))));
+        // An allocation's key and spec never change.
+        let bare = |known: &AllocationOrder| Some(AllocationOrder::bare(known.key.clone(), known.spec.clone()));
+        allocations.extend(orders.bare.iter().filter_map(|uid| Some((*uid, bare(self.order(*uid)?)))));
         let mut volumes = orders.volumes;
         if orders.complete {
             withdraw_the_rest(&mut allocations, &orders.unreadable_allocations, &self.allocations);

@@ -59,6 +59,7 @@ pub struct JobAllocations<'a> {
     pub shared_on: HashMap<Name, Name>,
     /// The most that stopping one allocation and starting another can add to the transaction.
     replacement_cost: Cost,
+    cost_of_start: Option<Cost>,
 }
 
 impl<'a> JobAllocations<'a> {
@@ -88,6 +89,7 @@ impl<'a> JobAllocations<'a> {
             promised: Promised::default(),
             shared_on: HashMap::default(),
             replacement_cost: old + new + template_volumes,
+            cost_of_start: None,
         }
     }
 
@@ -97,6 +99,11 @@ impl<'a> JobAllocations<'a> {
 
     pub fn wanted(&self) -> impl Iterator<Item = &'a Arc<Allocation>> {
         self.all.iter().copied().filter(|allocation| self.is_wanted(allocation))
+    }
+
+    /// How many allocations are of the job's version, with those that this step makes.
+    pub fn count_updated(&self) -> usize {
+        self.wanted().filter(|allocation| allocation.spec.version == self.version).count() + self.started.len()
     }
 
     /// Whether the step can take one more replacement. If not, the job is planned again once this step is committed.
@@ -233,7 +240,7 @@ impl<'a> JobAllocations<'a> {
         let mut allocation = draft.make(&job.key(), spec);
         let stored =
             draft.view.allocations_on_node(&placed.node.key()).iter().chain(draft.facts.loads.assumed_on(node));
-        let (uid, neighbours) = (allocation.uid(), stored.map(AsRef::as_ref).chain(self.placer(draft).placed_on(node)));
+        let (uid, neighbours) = (allocation.uid(), stored.chain(self.placer(draft).placed_on(node)).map(AsRef::as_ref));
         super::ports::assign(&mut allocation.spec.tasks, uid, neighbours);
         let suffix: String = allocation.uid().to_string().chars().take(5).collect();
         allocation.metadata.name = fitted(job.name(), &format!("{}-{suffix}", vacancy.index));
@@ -251,9 +258,11 @@ impl<'a> JobAllocations<'a> {
 
         self.shared_on.extend(allocation.spec.volumes.iter().map(|used| (used.name.clone(), node.clone())));
         self.started.push(node.clone());
+        let allocation = Arc::new(allocation);
         self.placer(draft).occupy(placed.node, allocation.clone());
         let wait = not_ready(draft, &allocation);
-        draft.write(allocation);
+        let cost = *self.cost_of_start.get_or_insert_with(|| cost_of_any_like(&allocation));
+        draft.write_new(Object::Allocation(allocation), cost);
         wait
     }
 
@@ -269,6 +278,14 @@ impl<'a> JobAllocations<'a> {
             nodes => draft.note(self.job, "Placed", format!("placed {}", counted(nodes.len(), "allocation"))),
         }
     }
+}
+
+/// The allocations that one step makes differ only in their wait's message, a few names of nodes, their ports and
+/// the names of their volumes.
+fn cost_of_any_like(allocation: &Allocation) -> Cost {
+    const MESSAGE_AND_NODES: usize = 6 << 10;
+    const NAME: usize = 256;
+    Cost::of(allocation) + Cost { records: 0, bytes: MESSAGE_AND_NODES + NAME * allocation.spec.volumes.len() }
 }
 
 fn labels_for(job: &Job) -> Shared<Labels> {

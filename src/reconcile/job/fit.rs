@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::sync::Arc;
 
 use super::room::{Care, NewDisk, Promised};
 use crate::api::{
@@ -100,7 +101,7 @@ pub fn unplaceable(what: &str, obstacles: &BTreeMap<Obstacle, usize>) -> Wait {
 }
 
 /// `placed` are the allocations that this step has already put on the node.
-pub fn fits(draft: &Draft, needs: &Needs, node: &Node, placed: &[Allocation]) -> Result<(), Obstacle> {
+pub fn fits(draft: &Draft, needs: &Needs, node: &Node, placed: &[Arc<Allocation>]) -> Result<(), Obstacle> {
     let spec = &needs.job.spec;
     refuse(node.spec.fenced, || Obstacle::Fenced)?;
     refuse(!node.is_ready(), || Obstacle::NotReady)?;
@@ -120,9 +121,7 @@ pub fn fits(draft: &Draft, needs: &Needs, node: &Node, placed: &[Allocation]) ->
     refuse(needs.avoid.contains(node.name()), || Obstacle::FailedHere)?;
 
     let stored = draft.view.allocations_on_node(&node.key());
-    let assumed =
-        draft.facts.loads.assumed_on(node.name()).iter().filter(|new| draft.view.allocations.get(&new.key()).is_none());
-    let neighbours = stored.iter().chain(assumed).map(AsRef::as_ref).chain(placed);
+    let neighbours = stored.iter().chain(draft.facts.loads.assumed_on(node.name())).chain(placed).map(AsRef::as_ref);
     let neighbours = neighbours.filter(|other| !other.status.phase.is_finished());
     for need in &needs.volumes {
         reach(node, need)?;

@@ -1,6 +1,7 @@
 //! Jobs to Allocations: how many allocations, where, and in what order the old give way to the new.
 
 mod allocations;
+mod backlog;
 mod batch;
 mod consumers;
 mod fit;
@@ -37,7 +38,7 @@ pub fn plan<'a>(draft: &mut Draft<'a>, stored: &'a Job) {
     job.status.running =
         as_count(wanted().filter(|allocation| allocation.status.phase == AllocationPhase::Running).count());
     job.status.ready = as_count(wanted().filter(|allocation| allocation.is_ready()).count());
-    job.status.updated = as_count(wanted().filter(|allocation| allocation.spec.version == job.status.version).count());
+    job.status.updated = as_count(allocations.count_updated());
     let kept = volumes::check_kept(draft, &allocations);
     draft.follow(&kept);
     job.status.conditions.set_if_waiting(ConditionType::VolumesKept, kept, draft.now);
@@ -50,7 +51,8 @@ pub fn plan<'a>(draft: &mut Draft<'a>, stored: &'a Job) {
         // A step with other writes also writes the Job. If its outcome is unknown and it is planned again, the guard on
         // the Job ensures that only one of the two transactions commits.
         draft.write(stored.clone());
-    } else {
+    } else if !backlog::holds_back(draft, stored) {
+        // A job that is held back does not rest, since it must look again before the leader runs out of work.
         draft.coalesce();
     }
     draft.save(stored, job);

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::iter::Peekable;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 
@@ -26,7 +27,7 @@ pub struct Placer<'a> {
     /// low, but never too high.
     drawn: BinaryHeap<Reverse<(Score, &'a Name, usize)>>,
     allocations: HashMap<Option<&'a Name>, usize>,
-    placed: HashMap<Name, Vec<Allocation>>,
+    placed: HashMap<Name, Vec<Arc<Allocation>>>,
     pub nodes_read: usize,
 }
 
@@ -55,7 +56,7 @@ impl<'a> Placer<'a> {
         self.allocations.get(&self.domain(node)).copied().unwrap_or(0)
     }
 
-    pub fn placed_on(&self, node: &Name) -> &[Allocation] {
+    pub fn placed_on(&self, node: &Name) -> &[Arc<Allocation>] {
         self.placed.get(node).map_or(&[], Vec::as_slice)
     }
 
@@ -73,7 +74,7 @@ impl<'a> Placer<'a> {
         *self.allocations.entry(self.domain(node)).or_default() += 1;
     }
 
-    pub fn occupy(&mut self, node: &'a Node, allocation: Allocation) {
+    pub fn occupy(&mut self, node: &'a Node, allocation: Arc<Allocation>) {
         self.reoccupy(node);
         self.placed.entry(node.name().clone()).or_default().push(allocation);
     }
@@ -103,12 +104,14 @@ impl<'a> Placer<'a> {
                 Some((_, fewest)) if in_domain > fewest || passed_over == MOST_PASSED_OVER => break,
                 Some(_) if !is_linked => passed_over += 1,
                 _ => match self.check(draft, needs, node) {
-                    Ok(()) => chosen = Some((node, in_domain)),
+                    Ok(()) => {
+                        chosen = Some((node, in_domain));
+                        if is_linked {
+                            break;
+                        }
+                    }
                     Err(obstacle) => *obstacles.entry(obstacle).or_default() += 1,
                 },
-            }
-            if chosen.is_some_and(|(node, _)| draft.facts.is_linked(node.name())) {
-                break;
             }
         }
         self.nodes_read += passed_over;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::allocations::{self, JobAllocations, Vacancy, not_ready};
 use super::refusal::{self, Refusal};
-use super::{consumers, volumes};
+use super::{backlog, consumers, volumes};
 use crate::api::{Allocation, ConditionType, JobStatus, JobType, Kind, Node, Reason, Standing, Wait};
 use crate::reconcile::cause::{has_cause, waiting_on};
 use crate::reconcile::draft::{Draft, as_count};
@@ -36,6 +36,7 @@ struct Rollout<'a, 'b> {
     /// Those of them that are down with a dead node, and that no other node can take. An update does not wait for them.
     stranded: usize,
     refusals: usize,
+    is_held_back: bool,
 }
 
 pub fn plan<'a>(
@@ -57,7 +58,8 @@ pub fn plan<'a>(
         .count();
 
     let stranded = if unavailable > 0 && outdated > 0 { count_stranded(draft, allocations, &slots) } else { 0 };
-    let mut rollout = Rollout { allocations, unavailable, stranded, refusals: 0 };
+    let is_held_back = backlog::holds_back(draft, allocations.job);
+    let mut rollout = Rollout { allocations, unavailable, stranded, refusals: 0, is_held_back };
     let mut verdict = Ok(());
     let mut highest_urgency = None;
     for slot in &slots {
@@ -220,6 +222,9 @@ impl<'a> Rollout<'a, '_> {
         let is_hopeless = is_vacant_anywhere && self.refusals >= MOST_REFUSALS && !self.allocations.may_differ();
         let has_room = self.allocations.has_room(draft) && !is_hopeless;
         let result = match slot.allocations.as_slice() {
+            [] if self.is_held_back && backlog::is_new(draft, self.allocations.job, slot.vacancy.index) => {
+                Err(backlog::wait(draft))
+            }
             [] if has_room => Err(self.allocations.fill(draft, &slot.vacancy)),
             [] => Err(Wait::new(Reason::AllocationNotReady, "copies are being placed")),
             [allocation] if has_room => self.keep_or_replace(draft, slot, allocation),

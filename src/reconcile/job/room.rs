@@ -55,7 +55,7 @@ impl Promised {
             }
         }
         // Placements that other jobs have made a moment ago are not in the view yet, and neither are their volumes.
-        for allocation in draft.facts.loads.assumed().filter(|it| view.allocations.get(&it.key()).is_none()) {
+        for allocation in draft.facts.loads.assumed() {
             let Some(node) = view.node(&allocation.spec.node) else { continue };
             for used in allocation.spec.volumes.iter().filter(|used| used.plugin == *plugin) {
                 self.add(plugin, node, size_to_make(view, allocation, used).unwrap_or_default());

@@ -64,7 +64,7 @@ impl<'a> JobAllocations<'a> {
                 }
                 (volume.spec.clone(), volume.topology().to_vec())
             }
-            (None, Some(spec)) if spec.create_on == Some(CreateOn::FirstUse) => (spec.clone(), spec.topology),
+            (None, Some(spec)) if spec.create_on == Some(CreateOn::FirstUse) => (spec.clone().into(), spec.topology),
             (None, _) => {
                 return Err(Wait::new(Reason::VolumeMissing, format!("volume {name} does not exist"))
                     .on(Ref::new(Kind::Volume, &key)));
@@ -88,7 +88,7 @@ impl<'a> JobAllocations<'a> {
         };
         let used = VolumeUse {
             name,
-            plugin: spec.plugin,
+            plugin: spec.plugin.clone(),
             template: template.map(|template| template.name.clone()),
             ephemeral: volume.is_none() && template.is_some_and(|template| template.ephemeral),
             read_only: read_only || access.writers == Limit::None,

@@ -97,12 +97,12 @@ fn a_changed_context_is_laid_over_the_drivers_and_can_be_undone() {
     let mut world = world();
     world.apply(Kind::Volume, "v", "plugin: disks");
     let from_driver: crate::api::Strings = [("server".into(), "old".into()), ("share".into(), "x".into())].into();
-    world.edit::<VolumeSpec>("v", |volume| volume.status.context = from_driver.clone());
+    world.edit::<VolumeSpec>("v", |volume| *volume.status.context = from_driver.clone());
     world.correct("v", |spec| drop(spec.context.insert("server".into(), "new".into()))).unwrap();
     let context = world.record::<VolumeSpec>("v").unwrap().status.context;
     assert_eq!([&context["server"], &context["share"]], ["new", "x"]);
     world.correct("v", |spec| spec.context.clear()).unwrap();
-    assert_eq!(world.record::<VolumeSpec>("v").unwrap().status.context, from_driver);
+    assert_eq!(*world.record::<VolumeSpec>("v").unwrap().status.context, from_driver);
 }
 
 #[test]
@@ -155,7 +155,7 @@ fn a_disk_that_the_driver_wrongly_denies_can_be_adopted() {
 fn a_retained_disk_is_remembered_with_its_whole_manifest_until_it_is_adopted() {
     let mut world = world();
     world.apply(Kind::Volume, "v", "plugin: disks, capacity: 2Gi, fsType: xfs, mountFlags: [password=hunter2]");
-    world.edit::<VolumeSpec>("v", |volume| volume.status.context = [("mounter".into(), "fuse".into())].into());
+    world.edit::<VolumeSpec>("v", |volume| *volume.status.context = [("mounter".into(), "fuse".into())].into());
     world.delete::<VolumeSpec>("v");
     let retained = Retained::of_event(world.view.events.iter().next().unwrap()).unwrap();
     assert_eq!((retained.size, world.view.count_passing_events()), ("2Gi".parse().ok(), 0));

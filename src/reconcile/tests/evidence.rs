@@ -7,7 +7,7 @@ use crate::api::{
     SnapshotSpec, TaskStatus, VolumeSpec, Wait,
 };
 use crate::reconcile::confirms_status;
-use crate::reconcile::facts::Reported;
+use crate::reconcile::facts::{Details, Reported};
 
 fn local_disks() -> World {
     let mut world = World::with_nodes(&["a:a", "b:b", "c:c"]);
@@ -36,7 +36,7 @@ fn only_a_report_that_agrees_with_a_ready_status_needs_no_planning() {
     let wait = || Wait::new(Reason::CheckFailing, "no answer");
     let news = [
         Reported { phase: AllocationPhase::Failed, ..report.clone() },
-        Reported { waiting: Some(wait().into()), ..report.clone() },
+        Reported { details: Details { waiting: Some(wait().into()), ..Details::default() }.into(), ..report.clone() },
         Reported { tasks: vec![TaskStatus { restarts: 1, ..TaskStatus::default() }].into(), ..report.clone() },
         Reported { mount_refused: true, ..report.clone() },
     ];

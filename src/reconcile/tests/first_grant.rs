@@ -15,10 +15,15 @@ fn with_volume() -> World {
 /// The first transaction of a new job, which is not stored.
 fn placing(world: &mut World, name: &str) -> Txn {
     world.apply(Kind::Job, name, &format!("count: 0, {}", mounting("data", false)));
+    scaling_up(world, name, 1)
+}
+
+/// The transaction that gives a job its first allocation.
+fn scaling_up(world: &mut World, name: &str, seed: u128) -> Txn {
     let mut job = Job::clone(world.job(name));
     job.spec.count = 1;
     world.put(job.into());
-    reconcile::plan(&world.view, &world.facts, &Ref::new(Kind::Job, &key(name)), world.now, Uid::from_random(1)).txn
+    reconcile::plan(&world.view, &world.facts, &Ref::new(Kind::Job, &key(name)), world.now, Uid::from_random(seed)).txn
 }
 
 fn grant_with(world: &World, placing: &Txn) -> Option<Step> {
@@ -50,11 +55,8 @@ fn an_allocation_that_waits_already_is_not_passed() {
     world.apply(Kind::Job, "early", &format!("count: 0, {}", mounting("data", false)));
     let late = placing(&mut world, "late");
     assert!(grant_with(&world, &late).is_some());
-    let mut job = Job::clone(world.job("early"));
-    job.spec.count = 1;
-    world.put(job.into());
-    let early = Ref::new(Kind::Job, &key("early"));
-    world.commit(reconcile::plan(&world.view, &world.facts, &early, world.now, Uid::from_random(2)).txn);
+    let early = scaling_up(&mut world, "early", 2);
+    world.commit(early);
     assert!(grant_with(&world, &late).is_none());
 }
 

@@ -16,7 +16,7 @@ mod world;
 
 use world::{World, key};
 
-use crate::api::{Capability, ConditionType, Kind, Reason, Reclaim, VolumeSpec};
+use crate::api::{Allocation, AllocationSpec, Capability, ConditionType, Kind, Reason, Reclaim, VolumeSpec, Wait};
 
 const TASK: &str = "tasks: [{name: t, command: [v1]}]";
 
@@ -62,6 +62,43 @@ fn a_copy_whose_volume_is_attached_waits_for_its_silent_agent_and_not_for_the_vo
     world.pass(1);
     assert!(world.view.attachments.iter().all(|attachment| attachment.is_ready()) && world.view.attachments.len() == 1);
     assert_eq!(world.allocations("db")[0].status.conditions.reason(), Some(Reason::WaitingForAgent));
+
+    // The same holds if the copy was last planned while its volume waited for something else.
+    for reason in [Reason::SecretMissing, Reason::Transferring] {
+        let (name, now) = (world.allocations("db")[0].name().clone(), world.now);
+        world.edit::<AllocationSpec>(&name, |copy| {
+            copy.status.conditions.set(ConditionType::Ready, Err(Wait::new(reason, "it has ended")), now)
+        });
+        assert_eq!(world.reason_of::<AllocationSpec>(&name), Some(Reason::WaitingForAgent), "after {reason}");
+    }
+}
+
+#[test]
+fn only_the_new_copies_of_a_job_with_many_disks_to_make_wait_for_a_long_backlog() {
+    let mut world = World::with_nodes(&["a"]);
+    world.run_plugin();
+    let with_disks = |count: u32| {
+        let task = "{name: main, command: [sleep], mounts: [{template: data, path: data}]}";
+        format!("count: {count}, tasks: [{task}], volumeTemplates: [{{name: data, spec: {{plugin: disks}}}}]")
+    };
+    world.apply(Kind::Job, "old", &with_disks(10));
+    world.facts.backlog = 10_000;
+    let mut lost = Allocation::clone(&world.allocations("old")[0]);
+    lost.metadata.deletion_timestamp = Some(world.now);
+    world.put(lost.into());
+    world.apply(Kind::Job, "old", &with_disks(20));
+    assert_eq!(world.wait_of("old").reason, Reason::VolumeNotReady);
+    world.apply(Kind::Job, "small", &with_disks(8));
+    world.apply(Kind::Job, "plain", &format!("count: 9, {TASK}"));
+    world.apply(Kind::Job, "large", &with_disks(9));
+    assert_eq!(["old", "small", "plain", "large"].map(|job| world.allocations(job).len()), [10, 8, 9, 0]);
+
+    let large = world.job("large").reference();
+    let step = super::plan(&world.view, &world.facts, &large, world.now, Default::default());
+    assert_eq!((step.wake_at.map(|at| at.since(world.now).as_secs()), step.rest.as_secs()), (Some(1), 0));
+    world.facts.backlog = 0;
+    world.pass(1);
+    assert_eq!(world.allocations("large").len(), 9);
 }
 
 #[test]

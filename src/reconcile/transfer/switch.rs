@@ -95,9 +95,9 @@ fn keeper_of_old_disk(draft: &mut Draft, transfer: &Transfer, volume: &Volume) -
         source: None,
         snapshots: None,
         backups: None,
-        topology: volume.status.topology.clone(),
+        topology: volume.status.topology.to_vec(),
         mutable_parameters: volume.status.mutable_parameters.clone().into_inner(),
-        ..volume.spec.clone()
+        ..VolumeSpec::clone(&volume.spec)
     };
     let mut previous = draft.make(&key, spec);
     previous.metadata.annotations.insert(PREVIOUS_DISK_ANNOTATION.into(), volume.name().to_string());
@@ -137,7 +137,7 @@ fn hand_over(draft: &mut Draft, attachment: &Attachment, previous: &Volume) {
 /// The spec changes only where the Transfer has asked for something else, so that a manifest still applies.
 fn with_disk_of(volume: &Volume, target: &Volume, transfer: &Transfer) -> Volume {
     let mut switched = volume.clone();
-    let spec = &mut switched.spec;
+    let spec = &mut *switched.spec;
     if spec.plugin != target.spec.plugin {
         let VolumeSpec { access_mode, reclaim, create_on, source, snapshots, backups, owner, capacity, .. } =
             spec.clone();
@@ -152,7 +152,7 @@ fn with_disk_of(volume: &Volume, target: &Volume, transfer: &Transfer) -> Volume
             owner,
             capacity,
             topology,
-            ..target.spec.clone()
+            ..VolumeSpec::clone(&target.spec)
         };
     }
     spec.parameters = target.spec.parameters.clone();

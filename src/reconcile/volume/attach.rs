@@ -26,7 +26,7 @@ pub fn attach(draft: &mut Draft, attachment: &mut Attachment, volume: &Volume, l
         storage_node: spec.storage_node.clone(),
         shape: spec.shape.clone(),
         read_only: only_reads && draft.view.plugin(&spec.plugin).is_some_and(|p| p.can(Capability::AttachReadOnly)),
-        context: volume.status.context.clone(),
+        context: volume.status.context.clone().into_inner(),
     };
     ask(draft, attachment, request, Some(volume)).wait()
 }
@@ -48,7 +48,7 @@ pub fn ask(draft: &mut Draft, attachment: &mut Attachment, request: Request, vol
         subject,
         plugin: &spec.plugin,
         request,
-        secret: spec.secret.clone(),
+        secret: spec.secret.clone().into_inner(),
         mount_flags,
         route,
         is_replay: false,

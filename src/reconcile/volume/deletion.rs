@@ -131,7 +131,7 @@ pub fn disk_is_deleted(draft: &mut Draft, volume: &mut Volume, disk: &DiskId) {
 /// call cannot harm the Volume that has it next.
 fn await_late_calls(draft: &mut Draft, volume: &Volume) -> Result<(), Wait> {
     let message = "deletion waits: a call got no answer, and could hit the volume that has the disk next";
-    call::await_window(draft, volume.status.call.window, message)?;
+    call::await_window(draft, *volume.status.call.window, message)?;
     let message = "deletion waits: a detach got no answer, and could hit the volume that adopts the disk";
     volume.status.late_detaches.iter().try_for_each(|late| call::await_window(draft, Some(late.window()), message))
 }

@@ -73,7 +73,7 @@ fn call_detach<'a>(
     if volume_of_disk(spec, volume).is_none() && !call::is_busy(draft) {
         // With no Volume to remember a detach that may still land, this record has to stay until the landing window has
         // closed.
-        call::await_window(draft, attachment.status.call.window, "an earlier call got no answer and may still land")?;
+        call::await_window(draft, *attachment.status.call.window, "an earlier call got no answer and may still land")?;
     }
     let request = Request::Detach { disk: spec.external_id.clone(), storage_node: spec.storage_node.clone() };
     let attempt = ask(draft, attachment, request, volume);

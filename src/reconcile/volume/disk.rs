@@ -22,9 +22,9 @@ pub fn take_outcome(draft: &mut Draft, volume: &mut Volume) {
             let status = &mut volume.status;
             status.external_id = Some(disk.clone());
             status.creation = None;
-            status.context = context.clone();
+            status.context = context.clone().into();
             status.mutable_parameters = asked.mutable_parameters.clone().into();
-            status.topology = topology.clone();
+            status.topology = topology.clone().into();
             status.capacity = capacity.or(asked.capacity);
             status.not_a_copy = !has_source && (asked.from_disk.is_some() || asked.from_snapshot.is_some());
             status.names_sent = conventions::has_names(&asked.parameters);
@@ -46,7 +46,7 @@ pub fn take_outcome(draft: &mut Draft, volume: &mut Volume) {
                 volume.status.call = Attempts::default();
                 bind(draft, volume);
                 if result.is_ok() && volume.spec.topology.is_empty() {
-                    volume.status.topology = place_of(draft.view, call);
+                    volume.status.topology = place_of(draft.view, call).into();
                 }
             }
         }
@@ -214,8 +214,8 @@ fn bind(draft: &mut Draft, volume: &mut Volume) {
     let status = &mut volume.status;
     status.external_id = Some(disk);
     status.capacity = status.capacity.or(spec.capacity);
-    status.context = spec.context.clone();
-    status.topology = spec.topology.clone();
+    status.context = spec.context.clone().into();
+    status.topology = spec.topology.clone().into();
     retained::forget(draft, Retained::of_volume(volume));
 }
 

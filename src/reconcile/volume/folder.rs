@@ -18,7 +18,7 @@ const SHARE_KEYS: [&str; 3] = ["server", "share", "source"];
 fn settings(volume: &Volume) -> Strings {
     match &volume.status.creation {
         Some(creation) => creation.parameters.clone(),
-        None if setting(&volume.status.context, "subDir").is_some() => volume.status.context.clone(),
+        None if setting(&volume.status.context, "subDir").is_some() => volume.status.context.clone().into_inner(),
         None => sent_parameters(volume),
     }
 }

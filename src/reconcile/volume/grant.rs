@@ -213,7 +213,7 @@ fn needed_attachment(draft: &Draft, volume: &Volume, allocation: &Allocation) ->
         external_id: disk.clone(),
         storage_node: storage.id.clone(),
         attach,
-        secret,
+        secret: secret.into(),
         shape: shape(volume, plugin),
         mount_flags_digest: flags_digest(volume),
         abandoned: false,

@@ -9,7 +9,7 @@ use crate::reconcile::draft::Draft;
 pub fn remember(draft: &Draft, attachment: &Attachment, volume: &mut Volume) {
     let node = &attachment.spec.node;
     // After a restore, another Attachment on that node may have left a window already.
-    let window = deadline::later(draft, window_on(volume, node), attachment.status.call.window);
+    let window = deadline::later(draft, window_on(volume, node), *attachment.status.call.window);
     volume.status.late_detaches.retain(|late| late.node != *node);
     if let Some(window) = window.and_then(|window| deadline::carry_on(draft, window, &volume.spec.plugin)) {
         volume.status.late_detaches.push(LateDetach::new(node.clone(), window));

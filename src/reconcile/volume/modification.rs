@@ -36,7 +36,7 @@ fn bring_in_line(draft: &mut Draft, volume: &mut Volume) -> Result<(), Wait> {
     }
     // An earlier change that landed late would overwrite this one.
     let message = "an earlier call got no answer and may still land, so ControllerModifyVolume waits";
-    call::await_window(draft, volume.status.call.window, message)?;
+    call::await_window(draft, *volume.status.call.window, message)?;
     let attempt = disk::ask(draft, volume, Request::Modify { disk, parameters: wanted.clone() }, false);
     if let Attempt::Made(_) = attempt {
         // The call may fail half way, so the old values are no longer known to hold.

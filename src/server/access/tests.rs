@@ -27,8 +27,12 @@ use crate::server::desk::Desk;
 use crate::server::streams;
 use crate::store::Memory;
 
-const WELCOME: Down =
-    Down::Welcome { term: Term { epoch: 0, leadership: 1 }, heartbeat: Span::seconds(3), features: Features::NONE };
+const WELCOME: Down = Down::Welcome {
+    term: Term { epoch: 0, leadership: 1 },
+    heartbeat: Span::seconds(3),
+    tick: Span::seconds(0),
+    features: Features::NONE,
+};
 const TASK: &str = "/apis/berth.dev/v1/namespaces/default/allocations/db-0";
 
 async fn soon<T>(future: impl Future<Output = T>) -> T {
@@ -175,7 +179,7 @@ async fn a_link_carries_large_messages_and_ends_when_either_side_lets_go() {
     let dialer = controller.dialer(folder.path());
     let mut arrivals = controller.hub.open();
     let (mut link, mut arrival) = join(&dialer, "a", &mut arrivals).await;
-    assert!(arrival.invited && arrival.hello == hello("a"));
+    assert!(arrival.invited && *arrival.hello == hello("a"));
     let large = Up::Follow(Key::global("x".repeat(2 << 20)));
     link.up.send(large.clone()).await.unwrap();
     assert!(soon(arrival.up.recv()).await == Some(large.into()));

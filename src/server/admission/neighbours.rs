@@ -112,7 +112,7 @@ fn newly_adopted<S: Spec>(
 fn owned_by_another<S: Spec>(
     record: &Record<S>,
     owners: &[std::sync::Arc<Record<S>>],
-    reclaim: fn(&S) -> Reclaim,
+    reclaim: fn(&S::Held) -> Reclaim,
 ) -> Option<FieldError> {
     let lets_go = |owner: &Record<S>| owner.is_deleting() && reclaim(&owner.spec) == Reclaim::Retain;
     let owner = owners.iter().find(|owner| owner.uid() != record.uid() && !lets_go(owner))?;

@@ -23,7 +23,7 @@ const FORMAT: u64 = 1;
 
 /// Sized to hold the pages that a usual group of writes changes, which are otherwise written twice. It
 /// holds only pages of the file, so a small cluster uses little of it.
-const CACHE_BYTES: usize = 16 << 20;
+const CACHE_BYTES: usize = 6 << 20;
 const RETENTION: Retention = Retention { always: 2 << 20, at_most: 128 << 20 };
 
 pub struct Disk {

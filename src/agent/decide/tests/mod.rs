@@ -45,17 +45,7 @@ fn task(name: &str) -> Task {
 
 fn job(name: &str, tasks: Vec<Task>) -> AllocationOrder {
     let spec = AllocationSpec { job: name.into(), tasks: tasks.into(), ..AllocationSpec::default() };
-    let key = Key::new("default", name);
-    AllocationOrder {
-        key,
-        spec,
-        stop: false,
-        retiring: false,
-        plugin: None,
-        secrets: BTreeMap::new(),
-        pause: None,
-        start_offline: false,
-    }
+    AllocationOrder::bare(Key::new("default", name), spec)
 }
 
 fn consumer(name: &str, volume: &str) -> AllocationOrder {
@@ -93,7 +83,7 @@ fn attached(volume: &str, allocations: &[u128]) -> VolumeOrder {
             external_id: DiskId::new(volume),
             storage_node: StorageNodeId::new("n1"),
             attach: true,
-            secret: None,
+            secret: None.into(),
             shape,
             mount_flags_digest: Name::default(),
             abandoned: false,
