@@ -151,7 +151,9 @@ async fn take_step(
     let (request, folder_to_make, path_to_remove) = match step {
         MountStep::Stage => (NodeRequest::Stage, Some(&staging), None),
         MountStep::Publish(allocation) => {
-            (NodeRequest::Publish { target: target(allocation), read_only: call.read_only }, Some(&folder), None)
+            // The folder holds the staging mount, so it exists if the check below finds that.
+            let missing = Some(&folder).filter(|_| !call.is_stage_visible);
+            (NodeRequest::Publish { target: target(allocation), read_only: call.read_only }, missing, None)
         }
         MountStep::Unpublish(allocation) => {
             (NodeRequest::Unpublish { target: target(allocation) }, None, Some(target(allocation)))

@@ -29,10 +29,8 @@ struct Outbox {
     stale: BTreeSet<Item>,
     /// The allocations whose specs the node has, until the link's first orders.
     known: BTreeSet<AllocationId>,
-    /// The most urgent of the turns that the link waits for in [`Links::pacing`].
+    /// The most urgent of the turns that the link waits for in [`Links::pacing`]. Without one, what is stale is about to go.
     turn: Option<Haste>,
-    /// All that is stale has been put off, and its time has not come.
-    can_wait: bool,
     calls: Vec<Down>,
     answers: BTreeMap<u64, oneshot::Sender<Answer>>,
     /// Those who wait for an answer about a fence agent.
@@ -45,8 +43,14 @@ struct Outbox {
 impl Outbox {
     fn mark(&mut self, item: Item) {
         self.stale.insert(item);
-        self.can_wait = false;
-        self.has_mail.notify_one();
+        self.take_turn();
+    }
+
+    fn take_turn(&mut self) {
+        self.turn = None;
+        if !self.stale.is_empty() {
+            self.has_mail.notify_one();
+        }
     }
 }
 
@@ -92,7 +96,6 @@ impl Links {
             stale: BTreeSet::new(),
             known: hello.allocations.iter().copied().filter(|_| hello.keeps_specs).collect(),
             turn: None,
-            can_wait: false,
             calls: Vec::new(),
             answers: BTreeMap::new(),
             questions: BTreeMap::new(),
@@ -151,10 +154,13 @@ impl Links {
 
     fn tell_node(&mut self, node: &Name, item: Item, haste: Haste, uptime: Duration) {
         let Some(link) = self.by_node.get_mut(node) else { return };
-        link.can_wait = haste == Haste::Soon && (link.can_wait || link.stale.is_empty());
+        let is_about_to_send = link.turn.is_none() && !link.stale.is_empty();
+        let needs_turn = !is_about_to_send && link.turn < Some(haste);
         link.stale.insert(item);
-        self.pacing.note_order((link.turn < Some(haste)).then(|| (node.clone(), haste)), uptime);
-        link.turn = link.turn.max(Some(haste));
+        self.pacing.note_order(needs_turn.then(|| (node.clone(), haste)), uptime);
+        if needs_turn {
+            link.turn = Some(haste);
+        }
     }
 
     /// In a fixed order, which the simulation needs.
@@ -173,11 +179,8 @@ impl Links {
             }
         }
         while let Some(node) = self.pacing.pop(uptime) {
-            let Some(link) = self.by_node.get_mut(&node) else { continue };
-            link.turn = None;
-            link.can_wait = false;
-            if !link.stale.is_empty() {
-                link.has_mail.notify_one();
+            if let Some(link) = self.by_node.get_mut(&node) {
+                link.take_turn();
             }
         }
         self.pacing.next_turn(uptime)
@@ -229,7 +232,7 @@ impl Links {
     /// The calls that are waiting for the node, and its orders as of `view` unless those can all wait.
     pub fn collect(&mut self, view: &View, facts: &Facts, node: &Name, id: u64) -> Vec<Down> {
         let Some(link) = self.by_node.get_mut(node).filter(|link| link.id == id) else { return Vec::new() };
-        if link.can_wait {
+        if link.turn == Some(Haste::Soon) {
             return std::mem::take(&mut link.calls);
         }
         let mut orders = reconcile::orders(view, facts, node, std::mem::take(&mut link.stale));
@@ -251,6 +254,7 @@ mod tests {
             serde_json::json!({"node": node, "key": "", "machine": Machine::default(), "held": [], "allocations": []});
         let ticket = links.open(&View::default(), &serde_json::from_value(hello).unwrap(), Rhythm::default());
         assert!(has_mail(&ticket));
+        links.collect(&View::default(), &Facts::default(), &node.into(), ticket.id);
         ticket
     }
 
@@ -276,11 +280,36 @@ mod tests {
     }
 
     #[test]
+    fn an_order_that_can_wait_does_not_hold_back_one_whose_turn_has_come() {
+        let mut links = Links::default();
+        let node = Name::from("a");
+        let id = open(&mut links, &node).id;
+        links.tell_node(&node, Item::Everything, Haste::Now, Duration::ZERO);
+        links.give_turns(Duration::ZERO);
+        links.tell_node(&node, Item::Labels, Haste::Soon, Duration::ZERO);
+        assert_eq!(links.collect(&View::default(), &Facts::default(), &node, id).len(), 1);
+    }
+
+    #[test]
+    fn endpoints_reach_every_follower_in_a_burst_within_the_pace() {
+        let mut links = Links::default();
+        let job = Key::new("default", "db");
+        let nodes: Vec<Name> = (0..2000).map(|number| format!("n{number}").into()).collect();
+        let tickets: Vec<_> = nodes.iter().map(|node| open(&mut links, node)).collect();
+        nodes.iter().for_each(|node| assert!(links.add_follower(node, &job).is_some()));
+        links.tell(&View::default(), Audience::Followers, Item::Endpoints(job), Haste::Now, Duration::ZERO);
+        let mut told_by = |millis| {
+            links.give_turns(Duration::from_millis(millis));
+            tickets.iter().filter(|ticket| has_mail(ticket)).count()
+        };
+        assert_eq!([0, 100, 200].map(&mut told_by), [1000, 400, 600]);
+    }
+
+    #[test]
     fn a_question_takes_urgent_orders_along_and_leaves_those_that_can_wait() {
         let mut links = Links::default();
         let (node, view, facts) = (Name::from("a"), View::default(), Facts::default());
         let id = open(&mut links, &node).id;
-        links.collect(&view, &facts, &node, id);
         let mut messages_after = |hastes: &[Haste]| {
             hastes.iter().for_each(|haste| links.tell_node(&node, Item::Everything, *haste, Duration::ZERO));
             links.ask(&node, |id| Down::ReadClock { id });

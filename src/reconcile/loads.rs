@@ -40,11 +40,10 @@ impl Loads {
         };
         let before = loaded_node(&change.old);
         let after = loaded_node(&change.new);
-        if let Some(Object::Allocation(new)) = &change.new
+        if let (None, Some(Object::Allocation(new))) = (&change.old, &change.new)
             && self.take(new)
         {
             // It was counted when it was assumed.
-            self.shift(before, None);
             self.shift(Some(new.spec.node.clone()), after);
         } else {
             self.shift(before, after);

@@ -89,7 +89,8 @@ impl NodeState {
         let Some(state) = self.allocations.get(&uid) else { return };
         let ailment = self.ailment(uid, state);
         let mount_refused = self.is_mount_refused(uid, state);
-        let has_exited = !state.is_live() && state.progress() != state.journalled;
+        let progress = state.progress();
+        let has_exited = !state.is_live() && progress != state.journalled;
         if ailment != state.ailment || has_exited {
             // A plugin instance that is to stop waits for the tasks on its mounts, but not for one that is blocked.
             let volumes: Vec<_> = self.volumes_of(state).into_iter().map(|(volume, _)| volume).collect();
@@ -99,7 +100,6 @@ impl NodeState {
         state.obstacle = obstacle;
         state.ailment = ailment;
         state.mount_refused = mount_refused;
-        let progress = state.progress();
         if progress != state.journalled {
             self.next.sync |= progress.finished != state.journalled.finished;
             self.next.entries.push(Entry::Progress(uid, progress.clone()));

@@ -109,9 +109,8 @@ impl NodeState {
             let known = state.plugin.fingerprint.as_ref().zip(volume.order.as_ref());
             !known.is_some_and(|(fingerprint, order)| is_other_driver(fingerprint, order))
         };
-        let is_in_use = |volume: &VolumeState| volume.entry.targets.keys().any(|user| self.is_in_use_by(*user));
         let must_go_first =
-            |volume: &VolumeState| self.is_coming_off(volume) && (can_undo(volume) || is_in_use(volume));
+            |volume: &VolumeState| self.is_coming_off(volume) && (can_undo(volume) || self.is_in_use(volume));
         // A call that is cut short gets no answer, so the opposite call would have to wait for a whole timeout.
         let has_node_calls =
             plugin.r#type.serves_node() && self.slots.get(&plugin.name).is_some_and(|slots| slots.taken > 0);

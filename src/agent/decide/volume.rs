@@ -78,6 +78,10 @@ impl NodeState {
             .is_some_and(|state| state.is_live() || self.has_live_borrower(allocation, state))
     }
 
+    pub(super) fn is_in_use(&self, volume: &VolumeState) -> bool {
+        volume.entry.targets.iter().any(|(allocation, target)| target.owes_undo() && self.is_in_use_by(*allocation))
+    }
+
     /// Whether the volume stays mounted for a task whose record cannot be read.
     pub(super) fn is_held_by_unreadable_task(&self, volume: &VolumeState) -> bool {
         let mut allocations = volume.entry.targets.keys().filter_map(|allocation| self.allocations.get(allocation));
@@ -190,9 +194,7 @@ impl NodeState {
     fn consider_giving_up(&mut self, uid: AttachmentId, now: Timestamp) {
         let Some(volume) = self.volumes.get(&uid) else { return };
         let entry = &volume.entry;
-        let is_in_use =
-            entry.targets.iter().any(|(allocation, target)| target.owes_undo() && self.is_in_use_by(*allocation));
-        let is_orphan = (entry.withdrawn || entry.spec.abandoned) && entry.owes_undo() && !is_in_use;
+        let is_orphan = (entry.withdrawn || entry.spec.abandoned) && entry.owes_undo() && !self.is_in_use(volume);
         let is_stuck = volume.undo_has_failed() || self.instance(&entry.spec.plugin).is_none();
 
         let Some(volume) = self.volumes.get_mut(&uid) else { return };

@@ -47,6 +47,8 @@ pub struct JobAllocations<'a> {
     pub job: &'a Job,
     pub version: Name,
     pub digests: Digests,
+    /// The job is to make no Volumes for now.
+    pub is_held_back: bool,
     /// Every Allocation of this job, finished and stopping ones included.
     pub all: Vec<&'a Arc<Allocation>>,
     stopped: HashSet<Uid>,
@@ -81,6 +83,7 @@ impl<'a> JobAllocations<'a> {
             job,
             version,
             digests,
+            is_held_back: super::backlog::holds_back(draft, job),
             all,
             stopped: HashSet::default(),
             started: Vec::new(),

@@ -44,6 +44,7 @@ pub fn plan<'a>(draft: &mut Draft<'a>, stored: &'a Job) {
     job.status.conditions.set_if_waiting(ConditionType::VolumesKept, kept, draft.now);
     let offline = volumes::check_starts_offline(draft, &allocations);
     job.status.conditions.set_if_waiting(ConditionType::StartsOffline, offline, draft.now);
+    let is_held_back = allocations.is_held_back;
     allocations.finish(draft);
     draft.set_ready(&mut job, verdict);
 
@@ -51,7 +52,7 @@ pub fn plan<'a>(draft: &mut Draft<'a>, stored: &'a Job) {
         // A step with other writes also writes the Job. If its outcome is unknown and it is planned again, the guard on
         // the Job ensures that only one of the two transactions commits.
         draft.write(stored.clone());
-    } else if !backlog::holds_back(draft, stored) {
+    } else if !is_held_back {
         // A job that is held back does not rest, since it must look again before the leader runs out of work.
         draft.coalesce();
     }

@@ -36,7 +36,6 @@ struct Rollout<'a, 'b> {
     /// Those of them that are down with a dead node, and that no other node can take. An update does not wait for them.
     stranded: usize,
     refusals: usize,
-    is_held_back: bool,
 }
 
 pub fn plan<'a>(
@@ -58,8 +57,7 @@ pub fn plan<'a>(
         .count();
 
     let stranded = if unavailable > 0 && outdated > 0 { count_stranded(draft, allocations, &slots) } else { 0 };
-    let is_held_back = backlog::holds_back(draft, allocations.job);
-    let mut rollout = Rollout { allocations, unavailable, stranded, refusals: 0, is_held_back };
+    let mut rollout = Rollout { allocations, unavailable, stranded, refusals: 0 };
     let mut verdict = Ok(());
     let mut highest_urgency = None;
     for slot in &slots {
@@ -222,7 +220,7 @@ impl<'a> Rollout<'a, '_> {
         let is_hopeless = is_vacant_anywhere && self.refusals >= MOST_REFUSALS && !self.allocations.may_differ();
         let has_room = self.allocations.has_room(draft) && !is_hopeless;
         let result = match slot.allocations.as_slice() {
-            [] if self.is_held_back && backlog::is_new(draft, self.allocations.job, slot.vacancy.index) => {
+            [] if self.allocations.is_held_back && backlog::is_new(draft, self.allocations.job, slot.vacancy.index) => {
                 Err(backlog::wait(draft))
             }
             [] if has_room => Err(self.allocations.fill(draft, &slot.vacancy)),
