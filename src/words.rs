@@ -37,7 +37,7 @@ pub fn counted(count: usize, noun: &str) -> String {
 }
 
 pub fn cause(condition: &Condition) -> String {
-    if condition.message.is_empty() { condition.reason.meaning().into() } else { condition.message.clone() }
+    if condition.message.is_empty() { condition.reason.meaning().into() } else { condition.message.to_string() }
 }
 
 /// As a shell would need it.

@@ -2,6 +2,7 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use super::{
     Allocation, AllocationId, Borrowed, Conditions, CsiPlugin, Fingerprint, JobType, Mount, Name, Pause, PluginHealth,
@@ -84,8 +85,9 @@ pub struct AllocationStatus {
     pub address: Name,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ports: Shared<Vec<Port>>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub tasks: Shared<Vec<TaskStatus>>,
+    #[serde(skip_serializing_if = "SmallVec::is_empty")]
+    #[schemars(with = "Vec<TaskStatus>")]
+    pub tasks: TaskStatuses,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plugin: Option<Box<PluginHealth>>,
     /// The plugin instance's images are pulled, so it can take over from the instance that it replaces.
@@ -150,6 +152,20 @@ pub struct TaskStatus {
     /// The task's last run was killed for lack of memory.
     #[serde(skip_serializing_if = "is_default")]
     pub oom_killed: bool,
+}
+
+/// Most allocations have one task, whose status then needs no block of memory of its own.
+pub type TaskStatuses = Shared<SmallVec<[TaskStatus; 1]>>;
+
+impl super::Blank for SmallVec<[TaskStatus; 1]> {
+    fn blank() -> &'static Self {
+        const { &SmallVec::new_const() }
+    }
+
+    fn trimmed(mut self) -> Self {
+        self.shrink_to_fit();
+        self
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -388,7 +388,7 @@ pub struct Condition {
     #[schemars(with = "String")]
     pub reason: Reason,
     #[serde(default)]
-    pub message: String,
+    pub message: Box<str>,
     /// When `status` last changed.
     pub last_transition_time: Timestamp,
     /// The record that is waited for. `berth why` follows these.
@@ -427,7 +427,7 @@ impl Conditions {
         match self.get(r#type).cloned() {
             Some(Condition { status: ConditionStatus::True, .. }) => Ok(()),
             Some(Condition { reason, message, waiting_for, retry_at, .. }) => {
-                Err(Wait { reason, message, waiting_for, retry_at })
+                Err(Wait { reason, message: message.into(), waiting_for, retry_at })
             }
             None => Err(Wait::new(Reason::WaitingForAgent, "nothing has been reported yet")),
         }
@@ -445,6 +445,7 @@ impl Conditions {
         let Wait { reason, message, waiting_for, retry_at } = verdict.err().unwrap_or(Wait::new(Reason::AsWanted, ""));
         let last_transition_time =
             self.get(r#type).filter(|old| old.status == status).map_or(now, |old| old.last_transition_time);
+        let message = message.into();
         self.remove(r#type);
         self.0.reserve_exact(1);
         self.0.push(Condition { r#type, status, reason, message, last_transition_time, waiting_for, retry_at });

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::{
     AllocationId, AllocationPhase, AllocationSpec, AttachmentId, AttachmentPhase, AttachmentSpec, CallError, Claim,
     ControllerCall, EventType, Features, Key, Labels, Machine, MountFlags, Name, PauseReport, PluginHealth, PluginSpec,
-    Promise, Reason, Renewal, Reply, SecretData, Sensitive, Shared, Size, Span, Strings, SwitchAnswer, SwitchOrder,
-    TaskStatus, Term, Uid, Usage, Wait, WatchdogOrder, is_default,
+    Promise, Reason, Renewal, Reply, SecretData, Sensitive, Size, Span, Strings, SwitchAnswer, SwitchOrder,
+    TaskStatuses, Term, Uid, Usage, Wait, WatchdogOrder, is_default,
 };
 
 /// The agent's first message.
@@ -298,8 +298,8 @@ pub struct AllocationReport {
     /// Why the allocation is not ready; absent when it is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiting: Option<Box<Wait>>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub tasks: Shared<Vec<TaskStatus>>,
+    #[serde(default, skip_serializing_if = "smallvec::SmallVec::is_empty")]
+    pub tasks: TaskStatuses,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub plugin: Option<Box<PluginHealth>>,
     /// A plugin instance whose images are pulled and whose secrets exist.

@@ -54,7 +54,9 @@ mod volume;
 mod work;
 
 pub use access::{Access, AccessMode, CsiAccessMode, Limit};
-pub use allocation::{AllocationPhase, AllocationSpec, AllocationStatus, TaskState, TaskStatus, VolumeUse};
+pub use allocation::{
+    AllocationPhase, AllocationSpec, AllocationStatus, TaskState, TaskStatus, TaskStatuses, VolumeUse,
+};
 pub use attachment::{AttachmentPhase, AttachmentSpec, AttachmentStatus, Claim, OwedUndo};
 pub use attempts::{Attempts, LastCall, LastError, Retry};
 pub use backup::{BackupMethod, BackupOrigin, BackupPhase, BackupSchedule, BackupSpec, BackupStatus, Keep};

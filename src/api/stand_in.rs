@@ -111,7 +111,7 @@ struct ReadCondition {
     reason: Reason,
     exact_reason: Option<Reason>,
     #[serde(default)]
-    message: String,
+    message: Box<str>,
     last_transition_time: Timestamp,
     #[serde(default, deserialize_with = "lenient::if_known")]
     waiting_for: Option<Box<Ref>>,

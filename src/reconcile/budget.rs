@@ -21,7 +21,10 @@ impl Cost {
     pub fn of(content: &impl Serialize) -> Self {
         /// The record's key, which is sent with both its guard and its write, and what the store adds to the value.
         const OVERHEAD: usize = 1024;
-        Self { records: 1, bytes: serde_json::to_vec(content).map_or(0, |json| json.len()) + OVERHEAD }
+        let mut json = Vec::with_capacity(1024);
+        // Records have string keys and no fallible field, and a vector takes any write.
+        let _ = serde_json::to_writer(&mut json, content);
+        Self { records: 1, bytes: json.len() + OVERHEAD }
     }
 }
 

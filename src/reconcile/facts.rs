@@ -8,7 +8,7 @@ use super::pools::Pools;
 use super::{Call, Loads, Moments, Presence, Switches, TxnLimit};
 use crate::api::{
     AllocationId, AllocationPhase, AllocationReport, AttachmentId, Blank, CallError, Key, Method, Name, PauseReport,
-    PluginHealth, Ref, Reply, Revision, Shared, StorageNodeId, TaskStatus, Term, VolumeReport, Wait,
+    PluginHealth, Ref, Reply, Revision, Shared, StorageNodeId, TaskStatuses, Term, VolumeReport, Wait,
 };
 
 #[derive(Default)]
@@ -50,7 +50,7 @@ pub struct Facts {
 #[derive(Clone, PartialEq)]
 pub struct Reported {
     pub phase: AllocationPhase,
-    pub tasks: Shared<Vec<TaskStatus>>,
+    pub tasks: TaskStatuses,
     pub prepared: bool,
     pub mount_refused: bool,
     pub details: Shared<Details>,

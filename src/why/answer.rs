@@ -146,10 +146,10 @@ fn explain_hop(hop: &Hop, next: Option<&Hop>) -> ExplainedHop {
     };
     let wait = hop.wait.as_ref();
     // A message ends with the message of the record that it waits for. That one is printed next, so it is cut off here.
-    let repeated = next.and_then(|next| next.wait.as_ref()).map(|next| next.message.as_str());
+    let repeated = next.and_then(|next| next.wait.as_ref()).map(|next| &*next.message);
     let message = wait.map(|wait| {
         let own = repeated.and_then(|repeated| wait.message.strip_suffix(repeated));
-        own.map_or(wait.message.as_str(), |own| own.trim_end_matches(": ")).to_owned()
+        own.map_or(&*wait.message, |own| own.trim_end_matches(": ")).to_owned()
     });
     let attempts = hop.object.as_ref().and_then(Object::attempts).zip(wait);
     ExplainedHop {

@@ -37,7 +37,10 @@ fn only_a_report_that_agrees_with_a_ready_status_needs_no_planning() {
     let news = [
         Reported { phase: AllocationPhase::Failed, ..report.clone() },
         Reported { details: Details { waiting: Some(wait().into()), ..Details::default() }.into(), ..report.clone() },
-        Reported { tasks: vec![TaskStatus { restarts: 1, ..TaskStatus::default() }].into(), ..report.clone() },
+        Reported {
+            tasks: [TaskStatus { restarts: 1, ..TaskStatus::default() }].into_iter().collect(),
+            ..report.clone()
+        },
         Reported { mount_refused: true, ..report.clone() },
     ];
     assert!(!news.iter().any(|report| confirms_status(report, &running)));
