@@ -100,11 +100,12 @@ impl Presence {
 pub fn heartbeat(timeout: Duration, nodes: usize) -> Rhythm {
     const LARGE_CLUSTER: usize = 500;
     /// With fewer nodes, hardly two heartbeats would share a tick.
-    const WORTH_BUNCHING: usize = 25;
+    const WORTH_BUNCHING: usize = 100;
     let in_millis = |time: Duration| Duration::from_millis(u64::try_from(time.as_millis()).unwrap_or(u64::MAX).max(1));
     Rhythm {
         interval: in_millis(if nodes > LARGE_CLUSTER { timeout * 2 / 5 } else { timeout / 4 }),
-        tick: if nodes > WORTH_BUNCHING { in_millis(timeout / 100) } else { Duration::ZERO },
+        // Other work waits for a bunch, which takes about a millisecond at 5,000 nodes.
+        tick: if nodes > WORTH_BUNCHING { in_millis(timeout / 400) } else { Duration::ZERO },
     }
 }
 
@@ -167,7 +168,7 @@ mod tests {
     fn a_large_cluster_beats_less_often_and_an_agent_still_dials_again_in_time() {
         let timeout = Duration::from_secs(10);
         assert_eq!([3, 500, 501].map(|nodes| heartbeat(timeout, nodes).interval.as_millis()), [2500, 2500, 4000]);
-        assert_eq!([3, 26].map(|nodes| heartbeat(timeout, nodes).tick.as_millis()), [0, 100]);
+        assert_eq!([100, 101].map(|nodes| heartbeat(timeout, nodes).tick.as_millis()), [0, 25]);
         assert!(heartbeat(timeout, usize::MAX).interval * 2 + Duration::from_secs(1) < timeout);
     }
 }

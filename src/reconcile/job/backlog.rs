@@ -8,8 +8,8 @@ use super::templates::volume_key;
 use crate::api::{Job, JobType, Reason, Wait};
 use crate::reconcile::draft::Draft;
 
-/// Over a second of work for the leader, so that it still has some when the jobs that wait look again.
-const LONG_BACKLOG: usize = 5000;
+/// About a second of work for the leader, so that it still has some when the jobs that wait look again.
+const LONG_BACKLOG: usize = 2000;
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(1);
 /// A job that lacks no more disks than this never waits.
 const FEW_DISKS: usize = 8;
