@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::gathering::Gathering;
+use super::intake::Intake;
 use super::merge::{self, Note, Part, Room};
 use super::own_writes::OwnWrites;
 use super::{Clock, codec, follow};
@@ -53,6 +54,7 @@ pub struct Cluster {
     next_id: AtomicU64,
     pub(super) own_writes: OwnWrites,
     users_writes: Gathering<Part, Result<Outcome, StoreError>>,
+    pub intake: Intake,
 }
 
 /// Dropping it ends the observation.
@@ -83,6 +85,7 @@ impl Cluster {
             next_id: AtomicU64::new(0),
             own_writes: OwnWrites::default(),
             users_writes: Gathering::new(USERS_TURNS_AT_ONCE),
+            intake: Intake::default(),
         });
         Ok((cluster.clone(), follow::follow(cluster)))
     }
@@ -122,7 +125,11 @@ impl Cluster {
     }
 
     /// As [`Self::commit`], for a user's write. Those that arrive while the store is busy are sent to it together.
+    /// A new Job may be stored with the leader's first step, and then has a status already.
     pub async fn commit_for_user(&self, txn: Txn, note: Option<Note>) -> Result<Outcome, StoreError> {
+        if let Some(outcome) = self.intake.offer(&txn, &note).await {
+            return outcome;
+        }
         let part = Part { txn: codec::encode_txn(&txn), note };
         let _expected = self.own_writes.expect(txn.writes, &part.txn.writes);
         let outcome = self.users_writes.join(part, |parts| self.send_each(parts, None)).await;
@@ -130,12 +137,15 @@ impl Cluster {
     }
 
     /// As [`Self::commit`] for each, in as few of the store's transactions as will hold them.
-    pub async fn commit_each(&self, txns: Vec<Txn>, fence: Fence) -> Vec<Result<Outcome, StoreError>> {
+    pub async fn commit_each(&self, txns: Vec<(Txn, Option<Note>)>, fence: Fence) -> Vec<Result<Outcome, StoreError>> {
         let count = txns.len();
-        let is_large = txns.iter().map(|txn| txn.writes.len()).sum::<usize>() > FEW_WRITES;
+        let is_large = txns.iter().map(|(txn, _)| txn.writes.len()).sum::<usize>() > FEW_WRITES;
         let encode = async {
-            let parts: Vec<_> = txns.iter().map(|txn| Part { txn: codec::encode_txn(txn), note: None }).collect();
-            (txns, parts)
+            let with_part = |(txn, note)| {
+                let part = Part { txn: codec::encode_txn(&txn), note };
+                (txn, part)
+            };
+            txns.into_iter().map(with_part).collect::<(Vec<_>, Vec<_>)>()
         };
         let encoded = if is_large { self.runtime.spawn(encode).await } else { Ok(encode.await) };
         let Ok((txns, parts)) = encoded else {

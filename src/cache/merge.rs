@@ -18,6 +18,7 @@ pub struct Part {
 
 /// A line that is stored if its transaction is, under a new key that is no record's. A group's lines share the key of
 /// the first, so that they cost the store one write.
+#[derive(Clone)]
 pub struct Note {
     pub key: String,
     pub line: Bytes,

@@ -11,7 +11,7 @@ use super::state::{Leader, State};
 use super::sweep::SweepSettings;
 use super::{calls, switches};
 use crate::api::{Allocation, AllocationSpec, Kind, Ref, Spec, Timestamp, Txn};
-use crate::cache::Next;
+use crate::cache::{Next, Note, Receipt, Submission};
 use crate::metrics;
 use crate::reconcile::{self, Call, Step, SwitchCall, Topic, Wakes};
 use crate::store::{Outcome, StoreError};
@@ -23,7 +23,9 @@ const MOST_TURNS_IN_FLIGHT: usize = 12;
 /// The steps of one turn are stored together. Between turns, links and commits get to run.
 const PLANS_PER_TURN: usize = 64;
 /// A turn ends early with this many writes, so that the store works on them while the next turn is planned.
-const WRITES_PER_TURN: usize = 256;
+const WRITES_PER_TURN: usize = 128;
+/// A store that is shared takes longer to answer, so it needs more in flight to stay busy. That costs memory.
+const WRITES_PER_TURN_IF_SHARED: usize = 1024;
 const RETRY_AFTER_STORE_ERROR: Duration = Duration::from_millis(500);
 /// How soon to look again, while the inherited records wait for nodes to return.
 const WALK_PAUSE: Duration = Duration::from_millis(5);
@@ -61,6 +63,7 @@ fn plan_turn(leader: &Leader, sweep: &SweepSettings, turn: &mut Vec<Work>) -> Op
         }
         state.agenda.take_up_inherited(&view, state.facts.are_nodes_returning())
     };
+    let most_writes = if leader.cluster.store().shared() { WRITES_PER_TURN_IF_SHARED } else { WRITES_PER_TURN };
     let mut writes = 0;
     for _ in 0..PLANS_PER_TURN {
         let view = leader.cluster.view();
@@ -88,19 +91,42 @@ fn plan_turn(leader: &Leader, sweep: &SweepSettings, turn: &mut Vec<Work>) -> Op
             (sweep.on_missed_wake_up)(&subject, &step);
         }
         let Some(mut work) = begin(&view, state, subject, step, now) else { continue };
-        if let Some((volume, step)) = reconcile::first_grant(&view, &state.facts, &work.txn, now)
-            && state.agenda.queue.start_if_idle(&volume)
-            && let Some(grant) = begin(&view, state, volume, step, now)
-        {
-            work.take_along(grant);
-        }
+        add_first_grant(&view, state, &mut work, now);
         writes += work.txn.writes.len();
         turn.push(work);
-        if writes >= WRITES_PER_TURN {
+        if writes >= most_writes {
             break;
         }
     }
     Some(Instant::now())
+}
+
+/// Stores a user's new Job with its first step, unless other work is waiting. The Job would otherwise pass that work.
+pub fn plan_submitted(leader: &Arc<Leader>, Submission { job, note, receipt }: Submission, tasks: &mut JoinSet<()>) {
+    let view = leader.cluster.view();
+    let state = &mut *leader.state();
+    let subject = job.reference();
+    let now = leader.cluster.clock().now();
+    let began = Instant::now();
+    let is_idle = state.agenda.queue.depth() == 0 && state.turns_in_flight == 0;
+    let step = is_idle.then(|| reconcile::first_step(&view, &state.facts, &job, now, leader.cluster.new_uid()));
+    let step = step.flatten().filter(|_| state.agenda.queue.start_if_idle(&subject));
+    let Some(mut work) = step.and_then(|step| begin(&view, state, subject, step, now)) else {
+        return receipt.decline();
+    };
+    metrics::reconcile(Kind::Job.singular(), began.elapsed());
+    add_first_grant(&view, state, &mut work, now);
+    state.turns_in_flight += 1;
+    tasks.spawn(carry_out(leader.clone(), vec![Work { note, receipt: Some(receipt), ..work }]));
+}
+
+fn add_first_grant(view: &View, state: &mut State, work: &mut Work, now: Timestamp) {
+    if let Some((volume, step)) = reconcile::first_grant(view, &state.facts, &work.txn, now)
+        && state.agenda.queue.start_if_idle(&volume)
+        && let Some(grant) = begin(view, state, volume, step, now)
+    {
+        work.take_along(grant);
+    }
 }
 
 /// The sweep goes on only while nothing else is due. It passes over a record that is about to be planned anyway.
@@ -131,6 +157,9 @@ struct Work {
     next: Next,
     /// Another record's step, whose writes are in `txn`.
     rider: Option<Box<Work>>,
+    /// Those of a [`Submission`], if the step also creates its subject.
+    note: Option<Note>,
+    receipt: Option<Receipt>,
 }
 
 /// Registers the step's subscriptions and reservations. This must happen before the view advances, so that no wake-up
@@ -176,13 +205,16 @@ fn begin(view: &View, state: &mut State, subject: Ref, step: Step, now: Timestam
         state.facts.switches.begin(switch);
     }
     state.steps_in_flight += 1;
-    Some(Work { subject, txn, call, switch, assumed, has_outcome, next, rider: None })
+    Some(Work { subject, txn, call, switch, assumed, has_outcome, next, rider: None, note: None, receipt: None })
 }
 
 /// Stores the steps together, and then makes the calls of those that were stored.
 async fn carry_out(leader: Arc<Leader>, mut turn: Vec<Work>) {
-    let txns = turn.iter_mut().map(|work| std::mem::take(&mut work.txn)).collect();
+    let txns = turn.iter_mut().map(|work| (std::mem::take(&mut work.txn), work.note.take())).collect();
     let outcomes = leader.cluster.commit_each(txns, leader.fence).await;
+    for (work, outcome) in turn.iter_mut().zip(&outcomes) {
+        work.receipt.take().into_iter().for_each(|receipt| receipt.settle(outcome));
+    }
     if outcomes.contains(&Ok(Outcome::Deposed)) {
         return leader.deposed.cancel();
     }
@@ -217,7 +249,7 @@ impl Work {
     }
 
     fn finish(self, state: &mut State, outcome: &Result<Outcome, StoreError>) -> Option<Sequel> {
-        let Self { subject, txn: _, rider: _, call, switch, assumed, has_outcome, mut next } = self;
+        let Self { subject, call, switch, assumed, has_outcome, mut next, .. } = self;
         state.steps_in_flight -= 1;
         assumed.iter().for_each(|allocation| state.facts.loads.forget(allocation));
         let Ok(Outcome::Committed(revision)) = outcome else {

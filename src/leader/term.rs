@@ -75,6 +75,7 @@ pub async fn lead(
     let leader = Arc::new(Leader::new(cluster.clone(), leadership.fence(), term, node_timeout));
     let _observation = follow(&leader);
     let mut arrivals = accept_links();
+    let mut submissions = cluster.intake.open();
     let mut tasks = JoinSet::new();
     loop {
         while let Some(ended) = tasks.try_join_next() {
@@ -90,6 +91,7 @@ pub async fn lead(
             Some(arrival) = arrivals.recv() => {
                 tasks.spawn(session::serve(leader.clone(), arrival));
             }
+            Some(submission) = submissions.recv() => steps::plan_submitted(&leader, submission, &mut tasks),
             () = tokio::task::yield_now(), if wake <= Instant::now() => {}
             () = leader.nudge.notified() => {}
             () = sleep_until(wake) => {}

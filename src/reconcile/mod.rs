@@ -18,6 +18,7 @@ mod events;
 mod facts;
 mod fencing;
 mod first_grant;
+mod first_step;
 mod halt;
 mod identity;
 #[cfg(test)]
@@ -63,6 +64,7 @@ pub use events::Notice;
 pub use facts::{CallSlots, CallState, Facts, Sighting};
 pub use fencing::{NoAnswer, Purpose, SwitchCall, Switches};
 pub use first_grant::first_grant;
+pub use first_step::first_step;
 pub use join::{Refusal, admit, node_with_key};
 pub use liveness::{Journal, Presence, Verdict, heartbeat, judge};
 pub use loads::Loads;

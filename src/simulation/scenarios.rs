@@ -6,6 +6,7 @@ mod failover;
 mod hazards;
 mod lasting_faults;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
@@ -18,6 +19,8 @@ use super::site::{Request, Site, simulate};
 use super::storage::{Reach, Traits};
 use super::world::{Check, NODES, World};
 use crate::api::{AccessMode, JobType, Kind, Name, Object, Reason, Reclaim};
+use crate::cache::Cluster;
+use crate::server::admission;
 use crate::view::View;
 
 /// The id of the first disk that the storage makes.
@@ -95,6 +98,11 @@ impl Site {
         self.world.lock().script.push((method, fate));
     }
 
+    fn leading_cluster(&self) -> Arc<Cluster> {
+        let world = self.world.lock();
+        world.controllers[&world.leader().unwrap()].cluster.clone().unwrap()
+    }
+
     fn lag_leader(&self, lag: Duration) {
         let mut world = self.world.lock();
         let leader = world.leader().unwrap();
@@ -119,6 +127,44 @@ fn one_transaction_places_a_copy_and_stores_its_grant_and_the_intent_to_attach()
         };
         assert!(site.read(&is_one_write).await);
     });
+}
+
+#[test]
+fn a_new_job_is_stored_with_its_first_step() {
+    play(Traits::PLAIN, async |site| {
+        site.delete(Kind::Job, "db").await;
+        site.settle().await;
+        site.script("ControllerPublishVolume", Fate::Lands(seconds(1)));
+        let leader = site.leading_cluster();
+        let answer = admission::create(&leader, database("v0"), Default::default()).await.unwrap().object;
+        let view = leader.view();
+        let attachment = view.attachments.iter().next().unwrap();
+        assert_eq!(attachment.metadata.resource_version, answer.metadata().resource_version);
+        assert_eq!(answer.conditions().reason(), Some(Reason::AllocationNotReady));
+    });
+}
+
+#[test]
+fn a_new_job_whose_first_write_fails_gets_one_copy() {
+    for fault in [Fault::WriteLost, Fault::WriteLandsLate, Fault::WriteReplyLost] {
+        play(Traits::PLAIN, async |site| {
+            site.delete(Kind::Job, "db").await;
+            site.settle().await;
+            site.world.lock().weather.insert(fault, 1.0);
+            let _ = admission::create(&site.leading_cluster(), database("v0"), Default::default()).await;
+            site.world.lock().weather.remove(&fault);
+            sleep(seconds(30)).await;
+            site.apply(database("v0")).await;
+            site.settle().await;
+            assert!(
+                site.read(
+                    &|view: &View, _: &mut World| view.allocations_of_job(&target(Kind::Job, "db").key()).len() == 1
+                )
+                .await
+            );
+            assert_eq!(site.world.lock().users_of(&DISK).len(), 1);
+        });
+    }
 }
 
 #[test]

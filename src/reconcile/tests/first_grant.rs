@@ -70,3 +70,21 @@ fn no_grant_is_added_to_a_transaction_that_has_no_room_for_it() {
         assert!(grant_with(&world, &txn).is_none(), "{limit:?}");
     }
 }
+
+#[test]
+fn a_job_is_planned_before_it_is_stored_unless_its_name_is_taken_or_it_runs_a_plugin_or_has_an_owner() {
+    let mut world = with_volume();
+    world.apply(Kind::Job, "db", &format!("count: 0, {}", mounting("data", false)));
+    let fresh = |like: &Job| Job { metadata: Job::new(&key("new"), like.spec.clone()).metadata, ..like.clone() };
+    let step = |job: &Job| reconcile::first_step(&world.view, &world.facts, job, world.now, Uid::from_random(1));
+    let mut job = fresh(world.job("db"));
+    job.spec.count = 1;
+    let txn = step(&job).unwrap().txn;
+    assert!(txn.guards.contains(&(job.reference(), 0)));
+    assert!(grant_with(&world, &txn).is_some());
+
+    let taken = Job { metadata: Job::new(&key("db"), job.spec.clone()).metadata, ..job.clone() };
+    let plugin = fresh(&world.view.jobs_running_plugin(&crate::api::Key::global("disks"))[0]);
+    job.metadata.owner_references = vec![crate::api::OwnerReference::new(Kind::Job, &taken.metadata)].into();
+    assert_eq!([taken, plugin, job].map(|job| step(&job).is_some()), [false; 3]);
+}

@@ -190,6 +190,9 @@ async fn store(
                 {
                     options.witness.iter().zip(&entry).for_each(|(witness, entry)| witness.note_stored(entry));
                     admitted.object.metadata_mut().resource_version = revision;
+                    // The same transaction may have given it a status, which a watch from this revision would not show.
+                    let stored = cluster.view().object(target).filter(|it| it.metadata().resource_version == revision);
+                    admitted.object = stored.unwrap_or(admitted.object);
                     return Ok(admitted);
                 }
             }
