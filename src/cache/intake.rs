@@ -1,6 +1,7 @@
 //! Hands a user's new Job to the leader, if that is this controller, so that one transaction stores the Job and its first step.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
@@ -17,18 +18,18 @@ pub struct Submission {
     pub receipt: Receipt,
 }
 
-/// Dropping it tells the submitter that the outcome is unknown.
+/// The submitter waits for it until the term ends, and the outcome is then unknown.
 pub struct Receipt(oneshot::Sender<Option<Result<Outcome, StoreError>>>);
 
 impl Receipt {
-    /// Nothing was sent to the store, and the submitter is to store the Job alone.
+    /// Nothing was stored, and the submitter is to store the Job alone.
     pub fn decline(self) {
         let _ = self.0.send(None);
     }
 
     pub fn settle(self, outcome: &Result<Outcome, StoreError>) {
         match outcome {
-            // Nothing was stored, and the leader's part of the transaction may be the cause.
+            // The leader's part of the transaction may be the cause.
             Ok(Outcome::Conflict | Outcome::Deposed) | Err(StoreError::TooLarge(_) | StoreError::Invalid(_)) => {
                 self.decline()
             }
@@ -38,23 +39,39 @@ impl Receipt {
 }
 
 #[derive(Default)]
-pub struct Intake(Mutex<Option<mpsc::Sender<Submission>>>);
+pub struct Intake {
+    leader: Mutex<Option<mpsc::Sender<Submission>>>,
+    is_busy: AtomicBool,
+}
 
 impl Intake {
     /// Jobs are handed over while the receiver lives. Only one waits there, since a burst is cheaper to store together.
     pub fn open(&self) -> mpsc::Receiver<Submission> {
         let (sender, submissions) = mpsc::channel(1);
-        *self.0.lock() = Some(sender);
+        *self.leader.lock() = Some(sender);
         submissions
+    }
+
+    /// A busy leader would only decline, so it is not asked.
+    pub fn set_busy(&self, is_busy: bool) {
+        self.is_busy.store(is_busy, Ordering::Relaxed);
     }
 
     /// Returns none if `txn` was not stored and is the caller's to store.
     pub(super) async fn offer(&self, txn: &Txn, note: &Option<Note>) -> Option<Result<Outcome, StoreError>> {
         let [Write::Put(Object::Job(job))] = txn.writes.as_slice() else { return None };
-        let leader = self.0.lock().clone().filter(|_| job.metadata.resource_version == 0)?;
+        if job.metadata.resource_version != 0 || self.is_busy.load(Ordering::Relaxed) {
+            return None;
+        }
+        let leader = self.leader.lock().clone()?;
         let (sender, outcome) = oneshot::channel();
         leader.try_send(Submission { job: job.clone(), note: note.clone(), receipt: Receipt(sender) }).ok()?;
-        outcome.await.unwrap_or_else(|_| Some(Err(StoreError::Unknown("the leader's term has ended".into()))))
+        tokio::select! {
+            biased;
+            Ok(outcome) = outcome => outcome,
+            // A submission that is sent just as the term ends is never dropped, so the receipt alone would not do.
+            () = leader.closed() => Some(Err(StoreError::Unknown("the leader's term has ended".into()))),
+        }
     }
 }
 
@@ -76,7 +93,7 @@ mod tests {
     async fn answer_after(reply: impl FnOnce(Receipt)) -> Option<Result<Outcome, StoreError>> {
         let (intake, txn) = (Intake::default(), writing(0));
         let mut submissions = intake.open();
-        tokio::join!(intake.offer(&txn, &None), async { reply(submissions.recv().await.unwrap().receipt) }).0
+        tokio::join!(intake.offer(&txn, &None), async move { reply(submissions.recv().await.unwrap().receipt) }).0
     }
 
     #[tokio::test]
@@ -88,6 +105,7 @@ mod tests {
             assert_eq!(answer_after(|receipt| receipt.settle(&outcome)).await, Some(outcome));
         }
         assert!(matches!(answer_after(drop).await, Some(Err(StoreError::Unknown(_)))));
+        assert!(matches!(answer_after(std::mem::forget).await, Some(Err(StoreError::Unknown(_)))));
     }
 
     #[test]
@@ -98,6 +116,9 @@ mod tests {
         let mut submissions = intake.open();
         assert_eq!([5, 0, 0].map(is_handed_over), [false, true, false]);
         submissions.try_recv().unwrap();
+        intake.set_busy(true);
+        assert!(!is_handed_over(0));
+        intake.set_busy(false);
         drop(submissions);
         assert!(!is_handed_over(0));
     }

@@ -122,6 +122,10 @@ impl State {
         }
     }
 
+    pub fn is_busy(&self) -> bool {
+        self.agenda.queue.depth() > 0 || self.turns_in_flight > 0
+    }
+
     pub fn give_turns_to_links(&mut self) -> Option<Duration> {
         self.links.give_turns(self.facts.uptime)
     }

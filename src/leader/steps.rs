@@ -105,15 +105,14 @@ fn plan_turn(leader: &Leader, sweep: &SweepSettings, turn: &mut Vec<Work>) -> Op
 pub fn plan_submitted(leader: &Arc<Leader>, Submission { job, note, receipt }: Submission, tasks: &mut JoinSet<()>) {
     let view = leader.cluster.view();
     let state = &mut *leader.state();
-    let subject = job.reference();
-    let now = leader.cluster.clock().now();
-    let began = Instant::now();
-    let is_idle = state.agenda.queue.depth() == 0 && state.turns_in_flight == 0;
-    let step = is_idle.then(|| reconcile::first_step(&view, &state.facts, &job, now, leader.cluster.new_uid()));
-    let step = step.flatten().filter(|_| state.agenda.queue.start_if_idle(&subject));
-    let Some(mut work) = step.and_then(|step| begin(&view, state, subject, step, now)) else {
+    if state.is_busy() {
         return receipt.decline();
-    };
+    }
+    let (subject, now, began) = (job.reference(), leader.cluster.clock().now(), Instant::now());
+    let work = reconcile::first_step(&view, &state.facts, &job, now, leader.cluster.new_uid())
+        .filter(|_| state.agenda.queue.start_if_idle(&subject))
+        .and_then(|step| begin(&view, state, subject, step, now));
+    let Some(mut work) = work else { return receipt.decline() };
     metrics::reconcile(Kind::Job.singular(), began.elapsed());
     add_first_grant(&view, state, &mut work, now);
     state.turns_in_flight += 1;

@@ -83,6 +83,7 @@ pub async fn lead(
         }
         let next_watch = leader.began + liveness::check(&leader);
         let next_step = steps::plan_due(&leader, sweep, &mut tasks);
+        cluster.intake.set_busy(leader.state().is_busy());
         let next_orders = leader.state().give_turns_to_links().map(|uptime| leader.began + uptime);
         let wake = [next_step, next_orders].into_iter().flatten().fold(next_watch, Instant::min);
         tokio::select! {

@@ -7,10 +7,12 @@ use crate::view::View;
 
 /// The step that a Job would take once it is stored. It writes the Job too, on condition that there is none of that name.
 ///
-/// Returns none where planning reads the Job from the view, or where the Job might not be planned at all.
+/// Returns none for a Job that runs a plugin, has an owner, or finds a Job or Volumes of its name, and during recovery.
+/// Planning would then look for the Job in the view, or might not reach it at all.
 pub fn first_step(view: &View, facts: &Facts, job: &Job, now: Timestamp, seed: Uid) -> Option<Step> {
     let is_plain = plugin_of(&job.spec.tasks).is_none() && job.metadata.owner_references.is_empty();
-    if !is_plain || job.is_deleting() || view.is_recovering() || view.jobs.get(&job.key()).is_some() {
+    let is_name_unused = view.jobs.get(&job.key()).is_none() && view.volumes_of_job(&job.key()).is_empty();
+    if !is_plain || !is_name_unused || job.is_deleting() || view.is_recovering() {
         return None;
     }
     let subject = job.reference();

@@ -9,6 +9,7 @@ mod lasting_faults;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::TryStreamExt;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
@@ -21,6 +22,7 @@ use super::world::{Check, NODES, World};
 use crate::api::{AccessMode, JobType, Kind, Name, Object, Reason, Reclaim};
 use crate::cache::Cluster;
 use crate::server::admission;
+use crate::server::audit::{Trail, Witness};
 use crate::view::View;
 
 /// The id of the first disk that the storage makes.
@@ -136,7 +138,12 @@ fn a_new_job_is_stored_with_its_first_step() {
         site.settle().await;
         site.script("ControllerPublishVolume", Fate::Lands(seconds(1)));
         let leader = site.leading_cluster();
-        let answer = admission::create(&leader, database("v0"), Default::default()).await.unwrap().object;
+        let witness = Witness { trail: Trail::new(leader.clone()), token: "ann".into() };
+        let options = admission::Options { witness: Some(&witness), ..Default::default() };
+        let answer = admission::create(&leader, database("v0"), options).await.unwrap().object;
+        let trail = leader.store().list("audit/").try_collect::<Vec<_>>().await.unwrap();
+        let noted_in: Vec<_> = trail.iter().flat_map(|page| &page.entries).map(|entry| entry.revision).collect();
+        assert_eq!(noted_in, [answer.metadata().resource_version]);
         let view = leader.view();
         let attachment = view.attachments.iter().next().unwrap();
         assert_eq!(attachment.metadata.resource_version, answer.metadata().resource_version);
@@ -151,7 +158,8 @@ fn a_new_job_whose_first_write_fails_gets_one_copy() {
             site.delete(Kind::Job, "db").await;
             site.settle().await;
             site.world.lock().weather.insert(fault, 1.0);
-            let _ = admission::create(&site.leading_cluster(), database("v0"), Default::default()).await;
+            let answer = admission::create(&site.leading_cluster(), database("v0"), Default::default()).await;
+            assert!(fault != Fault::WriteLost || answer.is_err());
             site.world.lock().weather.remove(&fault);
             sleep(seconds(30)).await;
             site.apply(database("v0")).await;

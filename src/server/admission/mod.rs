@@ -53,7 +53,7 @@ impl Half {
 }
 
 /// What the stored record must match for a write to go ahead. A field that is zero is not checked.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Preconditions {
     pub uid: Uid,
     pub resource_version: Revision,
@@ -191,7 +191,8 @@ async fn store(
                     options.witness.iter().zip(&entry).for_each(|(witness, entry)| witness.note_stored(entry));
                     admitted.object.metadata_mut().resource_version = revision;
                     // The same transaction may have given it a status, which a watch from this revision would not show.
-                    let stored = cluster.view().object(target).filter(|it| it.metadata().resource_version == revision);
+                    let written = Preconditions::from(admitted.object.metadata());
+                    let stored = cluster.view().object(target).filter(|it| written == it.metadata().into());
                     admitted.object = stored.unwrap_or(admitted.object);
                     return Ok(admitted);
                 }
