@@ -164,7 +164,7 @@ struct Work {
 /// Registers the step's subscriptions and reservations. This must happen before the view advances, so that no wake-up
 /// and no reservation is missed.
 fn begin(view: &View, state: &mut State, subject: Ref, step: Step, now: Timestamp) -> Option<Work> {
-    let Step { mut txn, mut notices, call, switch, topics, wake_at, rest } = step;
+    let Step { mut txn, mut notices, call, switch, topics, wake_at, rest, leaves_outcome } = step;
     state.agenda.subscribe(view, &subject, topics);
     let next = Next {
         at: wake_at.map(|time| Instant::now() + time.since(now)),
@@ -182,7 +182,7 @@ fn begin(view: &View, state: &mut State, subject: Ref, step: Step, now: Timestam
     if call.is_none() {
         calls::make_deferred_offer(state, &subject);
     }
-    let has_outcome = state.facts.calls.get(&subject).is_some_and(|call| call.result.is_some());
+    let has_outcome = !leaves_outcome && state.facts.calls.get(&subject).is_some_and(|call| call.result.is_some());
     if txn.is_empty() && call.is_none() && switch.is_none() {
         if has_outcome {
             state.facts.calls.remove(&subject);
@@ -301,6 +301,6 @@ impl Sequel {
 fn warn(state: &mut State, subject: &Ref, error: &StoreError) {
     if state.store_warned_at.is_none_or(|last| state.facts.uptime >= last + Duration::from_secs(1)) {
         state.store_warned_at = Some(state.facts.uptime);
-        tracing::warn!(record = %subject, namespace = %subject.namespace, %error, "cannot store a step; trying again");
+        tracing::warn!(record = %subject, namespace = %subject.namespace, %error, "cannot store a step");
     }
 }

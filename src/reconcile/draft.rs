@@ -30,6 +30,8 @@ pub struct Step {
     pub wake_at: Option<Timestamp>,
     /// Planning was costly, so let changes gather for this long before the next pass.
     pub rest: Duration,
+    /// The step has not looked at how the subject's call ended, so the next step needs that. Any other step uses it up.
+    pub leaves_outcome: bool,
 }
 
 impl Step {
@@ -254,6 +256,10 @@ impl<'a> Draft<'a> {
 
     pub fn warn<S: Spec>(&mut self, about: &Record<S>, reason: &str, message: impl Into<String>) {
         self.step.notices.push(Notice::new(about, EventType::Warning, reason, message));
+    }
+
+    pub fn leave_outcome(&mut self) {
+        self.step.leaves_outcome = true;
     }
 
     /// The call that this step makes, if one has been planned.

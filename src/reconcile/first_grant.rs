@@ -32,6 +32,6 @@ pub fn first_grant(view: &View, facts: &Facts, placing: &Txn, now: Timestamp) ->
     // A Volume queues for a call slot in its job's turn, and the view cannot tell that job yet.
     let must_queue = step.topics.iter().any(|topic| matches!(topic, Topic::CallSlot(_)));
     #[cfg(test)]
-    super::invariants::assert_hold(view, facts, &step);
+    super::invariants::assert_hold(view, facts, &subject, &step);
     (is_apart && !must_queue && grants).then_some((subject, step))
 }

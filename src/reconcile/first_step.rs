@@ -21,7 +21,7 @@ pub fn first_step(view: &View, facts: &Facts, job: &Job, now: Timestamp, seed: U
     job::plan(&mut draft, job);
     let step = draft.finish();
     #[cfg(test)]
-    super::invariants::assert_hold(view, facts, &step);
+    super::invariants::assert_hold(view, facts, &subject, &step);
     let writes_job = step.txn.puts().any(|object| object.reference() == subject);
     writes_job.then_some(step)
 }

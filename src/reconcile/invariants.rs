@@ -5,15 +5,15 @@
 use super::liveness::is_off;
 use super::{Call, Facts, Step, Verdict};
 use crate::api::{
-    Allocation, Attachment, AttachmentPhase, AttachmentSpec, Claim, CsiMethod, DiskState, Effect, Kind, LastCall,
-    Object, OnNodeLoss, Reclaim, Request, Spec, Volume, VolumeSpec, Write,
+    Allocation, Attachment, AttachmentPhase, AttachmentSpec, Attempts, Claim, CsiMethod, DiskState, Effect, Kind,
+    LastCall, Object, OnNodeLoss, Reclaim, Ref, Request, Spec, Volume, VolumeSpec, Write,
 };
 use crate::view::{View, disk_key, global};
 
 type Checked = Result<(), &'static str>;
 
-pub fn assert_hold(view: &View, facts: &Facts, step: &Step) {
-    if let Err(rule) = check(view, facts, step) {
+pub fn assert_hold(view: &View, facts: &Facts, subject: &Ref, step: &Step) {
+    if let Err(rule) = check(view, facts, step).and_then(|()| check_outcome(view, facts, subject, step)) {
         panic!("a step breaks the rule that {rule}: {step:?}");
     }
 }
@@ -44,6 +44,23 @@ fn fits_in_a_transaction(facts: &Facts, step: &Step) -> Checked {
     let bytes: usize = step.txn.puts().map(|object| serde_json::to_vec(object).unwrap().len()).sum();
     let records = step.txn.guards.len().max(step.txn.writes.len());
     require(records <= limit.records && bytes <= limit.bytes, "a step fits in one transaction")
+}
+
+/// A lost outcome makes an undo wait for the whole landing window. Recovery takes none in, since it trusts no record.
+fn check_outcome(view: &View, facts: &Facts, subject: &Ref, step: &Step) -> Checked {
+    let ended = facts.calls.get(subject).filter(|state| state.result.is_some());
+    let Some(ended) = ended.filter(|_| !step.leaves_outcome && !view.is_recovering()) else { return Ok(()) };
+    let key = subject.key();
+    let attachments = view.attachments_of_volume(&key).iter().map(|it| Object::Attachment(it.clone()));
+    let caller = view.object(subject).into_iter().chain(attachments).find(|it| it.metadata().uid == ended.call.subject);
+    // A step whose own outcome was unknown may have stored it already.
+    let is_under_way = |it: &Attempts| it.last == LastCall::Unconfirmed(ended.call.method()) && it.retry.at.is_none();
+    let Some(caller) = caller.filter(|it| it.attempts().is_some_and(is_under_way)) else { return Ok(()) };
+    let is_stored = step.txn.writes.iter().any(|write| match write {
+        Write::Put(new) => new.reference() == caller.reference() && new.attempts() != caller.attempts(),
+        Write::Delete(gone) => *gone == caller.reference(),
+    });
+    require(is_stored, "the outcome of a call is stored before it is forgotten")
 }
 
 fn check_allocation(view: &View, new: &Allocation) -> Checked {

@@ -90,7 +90,10 @@ pub fn plan(view: &View, facts: &Facts, subject: &Ref, now: Timestamp, seed: Uid
             recovery_status::plan(&mut draft, object);
         }
         (_, Some(Object::Allocation(allocation))) => allocation::plan(&mut draft, &allocation),
-        (_, Some(object)) if is_orphan(view, &object) => draft.delete(object),
+        (_, Some(object)) if is_orphan(view, &object) => {
+            draft.delete(object);
+            draft.leave_outcome();
+        }
         (Kind::Volume, _) => volume::plan(&mut draft, &subject.key()),
         (Kind::Plugin, _) => plugin::plan(&mut draft, &subject.key()),
         (Kind::Job, _) => {
@@ -107,7 +110,7 @@ pub fn plan(view: &View, facts: &Facts, subject: &Ref, now: Timestamp, seed: Uid
     }
     let step = draft.finish();
     #[cfg(test)]
-    invariants::assert_hold(view, facts, &step);
+    invariants::assert_hold(view, facts, subject, &step);
     step
 }
 

@@ -176,6 +176,28 @@ fn a_new_job_whose_first_write_fails_gets_one_copy() {
 }
 
 #[test]
+fn an_ephemeral_volume_whose_job_goes_during_a_quick_call_is_deleted_at_once() {
+    for method in ["CreateVolume", "ControllerPublishVolume"] {
+        play(Traits::PLAIN, async |site| {
+            let mut disk = volume_spec(&site.traits, AccessMode::SingleNodeWriter, Reclaim::Delete);
+            disk["parameters"]["ephemeral"] = "true".into();
+            let mut spec = job_spec(JobType::Service, 1, vec![json!({"template": "tmp", "path": "tmp"})]);
+            spec["volumeTemplates"] = json!([{"name": "tmp", "ephemeral": true, "spec": disk}]);
+            for millis in (0..150).step_by(10) {
+                site.script(method, Fate::Lands(Duration::from_millis(60)));
+                site.apply(record(Kind::Job, "brief", spec.clone())).await;
+                sleep(Duration::from_millis(millis)).await;
+                site.delete(Kind::Job, "brief").await;
+                let deleted = Instant::now();
+                site.until(|view, _| view.count(Kind::Volume) == 1).await;
+                assert!(deleted.elapsed() < seconds(5), "deleted after {millis} ms of {method}");
+                site.world.lock().script.clear();
+            }
+        });
+    }
+}
+
+#[test]
 fn a_placement_whose_write_fails_leaves_its_volume_free_to_be_granted_later() {
     for fault in [Fault::WriteLost, Fault::WriteLandsLate, Fault::WriteReplyLost] {
         play(Traits::PLAIN, async |site| {

@@ -254,7 +254,9 @@ impl World {
     fn step(&mut self, subject: &Ref) {
         let seed = self.uid();
         let step = reconcile::plan(&self.view, &self.facts, subject, self.now, seed);
-        self.facts.calls.remove(subject);
+        if !step.leaves_outcome {
+            self.facts.calls.remove(subject);
+        }
         self.transcript.add_step(&self.view, self.facts.uptime, &step);
         self.events.extend(step.notices.iter().map(|notice| format!("{}: {}", notice.reason, notice.message)));
         if !step.txn.is_empty() {
