@@ -18,7 +18,7 @@ pub struct Submission {
     pub receipt: Receipt,
 }
 
-/// The submitter waits for it until the term ends, and the outcome is then unknown.
+/// It must be settled or declined. If it is dropped, the submitter waits until the term ends, and the outcome is unknown.
 pub struct Receipt(oneshot::Sender<Option<Result<Outcome, StoreError>>>);
 
 impl Receipt {

@@ -30,7 +30,7 @@ pub struct Step {
     pub wake_at: Option<Timestamp>,
     /// Planning was costly, so let changes gather for this long before the next pass.
     pub rest: Duration,
-    /// The step has not looked at how the subject's call ended, so the next step needs that. Any other step uses it up.
+    /// The step has not read the outcome of the subject's call, so the leader keeps it. After any other step it is forgotten.
     pub leaves_outcome: bool,
 }
 

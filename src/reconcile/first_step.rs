@@ -7,8 +7,8 @@ use crate::view::View;
 
 /// The step that a Job would take once it is stored. It writes the Job too, on condition that there is none of that name.
 ///
-/// Returns none for a Job that runs a plugin, has an owner, or finds a Job or Volumes of its name, and during recovery.
-/// Planning would then look for the Job in the view, or might not reach it at all.
+/// Returns none if the Job runs a plugin, or if a stored Job or a Volume's job label has its name, since planning would then
+/// look for the Job in the view. Returns none too if it has an owner and during recovery, where [`super::plan`] decides first.
 pub fn first_step(view: &View, facts: &Facts, job: &Job, now: Timestamp, seed: Uid) -> Option<Step> {
     let is_plain = plugin_of(&job.spec.tasks).is_none() && job.metadata.owner_references.is_empty();
     let is_name_unused = view.jobs.get(&job.key()).is_none() && view.volumes_of_job(&job.key()).is_empty();

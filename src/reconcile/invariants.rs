@@ -53,8 +53,11 @@ fn check_outcome(view: &View, facts: &Facts, subject: &Ref, step: &Step) -> Chec
     let key = subject.key();
     let attachments = view.attachments_of_volume(&key).iter().map(|it| Object::Attachment(it.clone()));
     let caller = view.object(subject).into_iter().chain(attachments).find(|it| it.metadata().uid == ended.call.subject);
-    // A step whose own outcome was unknown may have stored it already.
-    let is_under_way = |it: &Attempts| it.last == LastCall::Unconfirmed(ended.call.method()) && it.retry.at.is_none();
+    let method = ended.call.method();
+    // A transaction whose answer was lost may have stored the outcome already.
+    let is_under_way = |it: &Attempts| {
+        [LastCall::Unconfirmed(method), LastCall::Refused(method)].contains(&it.last) && it.retry.at.is_none()
+    };
     let Some(caller) = caller.filter(|it| it.attempts().is_some_and(is_under_way)) else { return Ok(()) };
     let is_stored = step.txn.writes.iter().any(|write| match write {
         Write::Put(new) => new.reference() == caller.reference() && new.attempts() != caller.attempts(),
