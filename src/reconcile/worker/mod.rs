@@ -19,8 +19,8 @@ use super::job::{FAILED_ON_ANNOTATION, failed_on};
 use super::volume::claim_of;
 use super::{moments, reach};
 use crate::api::{
-    Allocation, Key, Name, Object, OwnerReference, Reason, Record, Spec, Standing, Uid, Wait, WorkReport, WorkerRole,
-    backoff,
+    Allocation, AllocationPhase, Key, Name, Object, OwnerReference, Reason, Record, Spec, Standing, Uid, Wait,
+    WorkReport, WorkerRole, backoff,
 };
 use crate::view::{View, uid_key};
 
@@ -199,10 +199,24 @@ pub fn must_leave(view: &View, worker: &Allocation) -> bool {
     if worker.status.phase.is_finished() {
         return worker.has_role(WorkerRole::Visit);
     }
-    // The two ends of a Transfer may wait for ever, so a drain cannot let them finish.
-    let holds_up_drain =
-        node.is_draining() && (worker.has_role(WorkerRole::Send) || worker.has_role(WorkerRole::Receive));
-    node.spec.fenced || node.standing() == Standing::Lost || holds_up_drain || has_lost_to_a_job(view, worker)
+    node.spec.fenced
+        || node.standing() == Standing::Lost
+        || node.is_draining() && may_outwait_drain(worker)
+        || has_lost_to_a_job(view, worker)
+        || has_lost_its_volume(view, worker)
+}
+
+/// Whether a drain could wait for ever if it let the worker finish. Each end of a Transfer waits for the other. And the
+/// node's plugins retire without waiting for workers, after which they mount nothing.
+fn may_outwait_drain(worker: &Allocation) -> bool {
+    let needs_mount = !worker.spec.volumes.is_empty()
+        && matches!(worker.status.phase, AllocationPhase::Pending | AllocationPhase::Starting);
+    needs_mount || worker.has_role(WorkerRole::Send) || worker.has_role(WorkerRole::Receive)
+}
+
+/// Whether a Volume was deleted before the worker was granted it.
+fn has_lost_its_volume(view: &View, worker: &Allocation) -> bool {
+    worker.spec.volumes.iter().any(|used| view.volumes.get(&worker.key().sibling(&used.name)).is_none())
 }
 
 /// Whether the worker was to claim an idle volume, and a job has got it first. Its successor borrows that job's mount.

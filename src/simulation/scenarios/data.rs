@@ -4,11 +4,13 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::{DISK, database, play, seconds};
-use crate::api::{AccessMode, JobType, Kind, Name, Reason, Reclaim, TransferPhase};
+use crate::api::{AccessMode, BackupPhase, JobType, Kind, Name, Reason, Reclaim, TransferPhase};
 use crate::simulation::faults::{Fault, Incident};
 use crate::simulation::manifests::{CONTROLLER_JOB, job_spec, record, repository, target, volume_spec};
+use crate::simulation::plugin::Fate;
 use crate::simulation::site::Site;
 use crate::simulation::storage::Traits;
+use crate::view::{View, global};
 
 impl Site {
     async fn begin_move(&self) {
@@ -27,6 +29,18 @@ impl Site {
             json!({"backups": {"repository": to, "cron": "0 * * * * *", "keep": {"last": 1}}}),
         )
         .await;
+    }
+
+    async fn open_repository(&self) {
+        for part in repository() {
+            self.apply(part).await;
+        }
+        self.settle().await;
+    }
+
+    async fn back_up_live(&self, volume: &str) {
+        self.apply(record(Kind::Backup, "b0", json!({"volume": volume, "repository": "offsite", "method": "Live"})))
+            .await;
     }
 
     /// The name of the first backup, once this many have been stored.
@@ -143,18 +157,43 @@ fn no_backup_is_restored_into_a_folder_that_may_hold_other_data() {
 #[test]
 fn a_live_backup_of_an_idle_volume_makes_way_for_a_job() {
     play(Traits::PLAIN, async |site| {
-        for part in repository() {
-            site.apply(part).await;
-        }
         site.delete(Kind::Job, "db").await;
-        site.settle().await;
+        site.open_repository().await;
         site.world.lock().data.is_repository_slow = true;
-        site.apply(record(Kind::Backup, "b0", json!({"volume": "v0", "repository": "offsite", "method": "Live"})))
-            .await;
+        site.back_up_live("v0").await;
         site.until(|_, world| !world.users_of(&DISK).is_empty()).await;
         site.apply(database("v0")).await;
         site.until(|_, world| world.users_of(&DISK).iter().any(|user| user.work.is_none())).await;
         site.world.lock().data.is_repository_slow = false;
         site.until_stored(1).await;
+    });
+}
+
+#[test]
+fn a_drain_moves_a_worker_that_has_yet_to_mount_its_volume() {
+    play(Traits::PLAIN, async |site| {
+        site.delete(Kind::Job, "db").await;
+        site.open_repository().await;
+        site.script("ControllerPublishVolume", Fate::Lands(seconds(3)));
+        site.back_up_live("v0").await;
+        site.until(|view, _| view.count(Kind::Attachment) == 1).await;
+        let node = site.read(|view, _| view.attachments.iter().next().unwrap().spec.node.clone()).await;
+        site.patch(Kind::Node, &node, json!({"drain": true})).await;
+        site.until(|view, _| view.allocations_on_node(&global(&node)).iter().all(|it| it.status.phase.is_finished()))
+            .await;
+        site.until_stored(1).await;
+    });
+}
+
+#[test]
+fn a_backup_fails_if_its_volume_goes_before_its_worker_is_granted_it() {
+    play(Traits::PLAIN, async |site| {
+        site.open_repository().await;
+        site.world.lock().weather.insert(Fault::TaskIgnoresStop, 1.0);
+        site.begin_move().await;
+        let temporary = |view: &View| Some(view.volumes.iter().find(|it| it.scratch_owner().is_some())?.name().clone());
+        site.until(|view, _| temporary(view).is_some()).await;
+        site.back_up_live(&site.read(|view, _| temporary(view)).await.unwrap()).await;
+        site.until(|view, _| view.backups.iter().any(|it| it.status.phase == BackupPhase::Failed)).await;
     });
 }
