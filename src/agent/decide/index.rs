@@ -22,7 +22,7 @@ pub(super) enum Group {
     NodeRole(Name),
     /// All instances of a plugin.
     Instances(Name),
-    /// A plugin's attachments, and the allocations that mount its volumes.
+    /// A plugin's attachments, and the allocations that mount or borrow its volumes.
     Dependants(Name),
     /// A Volume's attachments, and the allocations that mount it.
     Volume(Key),
@@ -57,6 +57,7 @@ fn exclusive_and_volumes(order: &AllocationOrder) -> Vec<Group> {
 pub(super) fn joined_by_allocation(order: &AllocationOrder) -> Vec<Group> {
     let mut groups = exclusive_and_volumes(order);
     groups.extend(order.spec.volumes.iter().map(|used| Group::Dependants(used.plugin.clone())));
+    groups.extend(order.spec.borrowed().map(|borrowed| Group::Dependants(borrowed.plugin.clone())));
     groups.extend(order.spec.plugin().map(|plugin| Group::Instances(plugin.name.clone())));
     groups
 }
