@@ -88,6 +88,10 @@ impl NodeState {
                 self.end_hold(Subject::Volume(uid));
             }
         }
+        // An earlier process may have reported on a volume that it could not write to its journal.
+        if orders.complete {
+            self.report_volumes_again();
+        }
     }
 
     fn note_backlog(

@@ -73,14 +73,17 @@ impl NodeState {
 
     pub fn report_all_again(&mut self) {
         self.allocations.values_mut().for_each(|state| state.outbox = Outbox::default());
-        for volume in self.volumes.values_mut() {
-            volume.outbox = Outbox::default();
-            // The leader may know of a fault that has ended since, so even an empty report is sent.
-            if volume.entry.owes_undo() {
-                volume.outbox.supersede(VolumeReport::default());
-            }
-        }
         self.unreported.extend(self.subjects());
+        self.report_volumes_again();
+    }
+
+    /// The leader may know of a fault that has ended since, so even an empty report is sent.
+    pub(super) fn report_volumes_again(&mut self) {
+        for (uid, volume) in &mut self.volumes {
+            volume.outbox = Outbox::default();
+            volume.outbox.supersede(VolumeReport::default());
+            self.unreported.insert(Subject::Volume(*uid));
+        }
     }
 
     pub(super) fn consider_report(&mut self, uid: AllocationId, now: Timestamp) {

@@ -138,6 +138,17 @@ fn a_new_link_hears_that_a_fault_has_ended() {
 }
 
 #[test]
+fn the_leader_hears_that_a_fault_has_ended_although_nothing_was_mounted_when_it_asked() {
+    let orders = [(PLUGIN, plugin("csi", PluginSpec::default()))];
+    let mut fixture = Fixture::new();
+    fixture.complete(&orders, &[(11, attached("data", &[]))]);
+    assert_eq!(fixture.volume_reports.remove(&11).unwrap().mount_fault, None, "the journal lacked the volume");
+    fixture.node.report_all_again();
+    fixture.run();
+    assert_eq!(fixture.volume_reports[&11].mount_fault, None, "the journal takes writes again");
+}
+
+#[test]
 fn a_mount_that_keeps_failing_is_a_fault_and_only_an_error_of_the_nodes_own_moves_its_copy() {
     for (code, moves) in [(Code::Internal, true), (Code::Unavailable, false), (Code::InvalidArgument, false)] {
         let mut fixture = Fixture::mounted(PluginSpec::default());
