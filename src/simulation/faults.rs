@@ -261,7 +261,10 @@ impl World {
                 controller.lags_until = until;
                 tokio::spawn(async move {
                     sleep(outage.mul_f64(0.9)).await;
-                    memory.compact(memory.revision());
+                    // The ledger watches the same store, and must first see what was written in this instant.
+                    let revision = memory.revision();
+                    sleep(Duration::from_millis(1)).await;
+                    memory.compact(revision);
                 });
             }
             Incident::TwoLeaders => {

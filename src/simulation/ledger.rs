@@ -130,6 +130,10 @@ impl World {
     fn judge_removed_record(&mut self, key: &str) {
         let Some(record) = self.ledger.remove(key) else { return };
         let gone = Owner::parse(&record);
+        // Berth makes its own Snapshots with `Delete`, so a user has asked to keep this one, whoever deletes the record.
+        if gone.spec.reclaim == Reclaim::Retain && key.starts_with(&prefix_of(Kind::Snapshot)) {
+            self.storage.kept.insert(format!("berth-{}", gone.metadata.uid).into());
+        }
         if gone.spec.reclaim == Reclaim::Retain || gone.metadata.is_abandoned() {
             return;
         }
