@@ -312,8 +312,8 @@ pub struct AllocationReport {
     pub pause: Option<Box<PauseReport>>,
 }
 
-/// Sent only for volumes that the node has an order for: when there is something to say, and once on each link for a
-/// volume that is mounted already.
+/// Sent only for volumes that the node has an order for: when there is something to say, and once on each link for every
+/// volume in its first orders.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct VolumeReport {

@@ -157,9 +157,8 @@ fn link(view: &View, state: &mut State, hello: &Hello) -> Ticket {
     state.links.open(view, hello, heartbeat)
 }
 
-/// Drops the node's reports that a volume's order is unreadable. The agent may have been upgraded since, and it sends
-/// no report for a volume that is fine, so nothing else would clear them. An agent that still cannot read an order
-/// reports that again.
+/// Drops the node's reports that a volume's order is unreadable. The agent may have been replaced since, and an
+/// older one sends no report for a volume that is fine. An agent that still cannot read an order reports that again.
 fn forget_unreadable_orders(view: &View, state: &mut State, node: &Name) {
     for attachment in view.attachments_on_node(&global(node)) {
         if state.facts.volumes.get(&attachment.id()).is_some_and(|report| report.unreadable_order().is_some()) {

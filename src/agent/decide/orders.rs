@@ -88,7 +88,7 @@ impl NodeState {
                 self.end_hold(Subject::Volume(uid));
             }
         }
-        // An earlier process may have reported on a volume that it could not write to its journal.
+        // These orders may have added volumes that an earlier process reported on, and could not write to its journal.
         if orders.complete {
             self.report_volumes_again();
         }

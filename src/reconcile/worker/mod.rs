@@ -209,8 +209,10 @@ pub fn must_leave(view: &View, worker: &Allocation) -> bool {
 /// Whether a drain could wait for ever if it let the worker finish. Each end of a Transfer waits for the other. And the
 /// node's plugins retire without waiting for workers, after which they mount nothing.
 fn may_outwait_drain(worker: &Allocation) -> bool {
-    let needs_mount = !worker.spec.volumes.is_empty()
-        && matches!(worker.status.phase, AllocationPhase::Pending | AllocationPhase::Starting);
+    // A quick worker's own report can be stored before its agent's.
+    let has_yet_to_start = matches!(worker.status.phase, AllocationPhase::Pending | AllocationPhase::Starting)
+        && final_report(worker).is_none();
+    let needs_mount = has_yet_to_start && !worker.spec.volumes.is_empty();
     needs_mount || worker.has_role(WorkerRole::Send) || worker.has_role(WorkerRole::Receive)
 }
 
@@ -228,4 +230,21 @@ fn has_lost_to_a_job(view: &View, worker: &Allocation) -> bool {
     worker.has_role(WorkerRole::Visit)
         && worker.status.conditions.reason() == Some(Reason::VolumeInUse)
         && worker.spec.volumes.iter().any(|used| is_held_by_job(&used.name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::{AllocationSpec, VolumeUse};
+
+    #[test]
+    fn a_drain_spares_a_worker_that_runs_or_has_done_its_work() {
+        let (name, plugin) = ("data".into(), "disks".into());
+        let volumes = vec![VolumeUse { name, plugin, template: None, read_only: false, ephemeral: false }];
+        let waiting = Allocation::new(&Key::new("default", "upload"), AllocationSpec { volumes, ..Default::default() });
+        let (mut running, mut done) = (waiting.clone(), waiting.clone());
+        running.status.phase = AllocationPhase::Running;
+        done.status.work = Some(WorkReport { is_final: true, ..WorkReport::default() }.into());
+        assert_eq!([&waiting, &running, &done].map(may_outwait_drain), [true, false, false]);
+    }
 }
