@@ -36,7 +36,7 @@ pub fn plan(draft: &mut Draft, stored: &Allocation) {
     }
     let verdict = take_in_evidence(draft, &mut allocation, absence.clone());
     let verdict = if allocation.is_deleting() {
-        // A worker on a lost node may still have a repository locked, so its record is kept as a Job's would be.
+        // A worker on a lost node may still have a repository locked, so its record is kept until the node is fenced.
         let is_remembered = job.is_some() || stored.assignment().is_some_and(|it| it.repository().is_some());
         Err(wind_down(draft, &mut allocation, verdict, absence, is_remembered))
     } else {
@@ -234,7 +234,7 @@ fn wind_down(
     allocation: &mut Allocation,
     verdict: Result<(), Wait>,
     absence: Option<Absence>,
-    has_job: bool,
+    is_remembered: bool,
 ) -> Wait {
     let is_finished = allocation.status.phase.is_finished();
     let claim = allocation.spec.volumes.iter().find_map(|used| claim_of(draft.view, allocation, &used.name));
@@ -254,7 +254,7 @@ fn wind_down(
             Some(attachment) if attachment.status.phase == AttachmentPhase::Detaching => {
                 waiting_on(draft, attachment, Reason::StillNeeded, "is being taken from it")
             }
-            None if can_be_forgotten(draft, allocation, &absence, has_job) => release(allocation),
+            None if can_be_forgotten(draft, allocation, &absence, is_remembered) => release(allocation),
             _ => absence.wait,
         };
     }
@@ -287,7 +287,7 @@ fn wind_down(
 
 /// Whether the record of an allocation on an absent node may be removed. An agent that returns stops whatever it has no
 /// order for, so the record of an allocation without a claim serves only to show what was lost.
-fn can_be_forgotten(draft: &mut Draft, allocation: &Allocation, absence: &Absence, has_job: bool) -> bool {
+fn can_be_forgotten(draft: &mut Draft, allocation: &Allocation, absence: &Absence, is_remembered: bool) -> bool {
     let node = global(&allocation.spec.node);
     let mut attachments = draft.view.attachments_on_node(&node).iter();
     let served = attachments.find(|a| allocation.spec.plugin().is_some_and(|role| role.name == a.spec.plugin));
@@ -311,7 +311,8 @@ fn can_be_forgotten(draft: &mut Draft, allocation: &Allocation, absence: &Absenc
         | Standing::FencedButHeard => false,
         Standing::Lost => {
             let is_draining = draft.view.nodes.get(&node).is_some_and(|node| node.is_draining());
-            !has_job || is_draining || allocation.spec.volumes.iter().any(is_in_the_way) && !allocation.is_worker()
+            !is_remembered
+                || !allocation.is_worker() && (is_draining || allocation.spec.volumes.iter().any(is_in_the_way))
         }
         Standing::NeverJoined | Standing::Fenced => true,
     }

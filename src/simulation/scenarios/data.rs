@@ -197,3 +197,20 @@ fn a_backup_fails_if_its_volume_goes_before_its_worker_is_granted_it() {
         site.until(|view, _| view.backups.iter().any(|it| it.status.phase == BackupPhase::Failed)).await;
     });
 }
+
+#[test]
+fn a_drain_does_not_forget_an_upload_that_is_cut_off_and_may_hold_a_lock() {
+    play(Traits::PLAIN, async |site| {
+        let node = site.writer();
+        site.open_repository().await;
+        site.world.lock().data.is_repository_slow = true;
+        site.back_up_live("v0").await;
+        site.until(|_, world| world.users_of(&DISK).iter().any(|user| user.work.is_some())).await;
+        site.world.lock().machine(&node).cut_off_until = Instant::now() + seconds(90);
+        site.until(|view, _| view.node(&node).unwrap().is_lost()).await;
+        site.patch(Kind::Node, &node, json!({"drain": true})).await;
+        sleep(seconds(30)).await;
+        assert!(site.read(|view, _| view.allocations_on_node(&global(&node)).iter().any(|it| it.is_worker())).await);
+        site.world.lock().data.is_repository_slow = false;
+    });
+}
