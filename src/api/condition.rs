@@ -284,7 +284,7 @@ reasons! {
     RepositoryNotReady => SourceNotReady,
     /// restic cannot reach the repository, may not enter it, or finds none there.
     RepositoryUnreachable => CallFailed,
-    /// Something other than this cluster has locked the repository.
+    /// Another program, or a worker on a lost node, has locked the repository.
     RepositoryLocked => CallFailed,
     /// The Secret has no password that opens the repository.
     WrongPassword => Refused,

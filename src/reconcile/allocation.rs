@@ -255,7 +255,7 @@ fn wind_down(
                 waiting_on(draft, attachment, Reason::StillNeeded, "is being taken from it")
             }
             None if can_be_forgotten(draft, allocation, &absence, is_remembered) => release(allocation),
-            _ => absence.wait,
+            _ => naming_lock(allocation, absence.wait),
         };
     }
     if allocation.spec.plugin().is_some() && !allocation.status.dismissed {
@@ -283,6 +283,12 @@ fn wind_down(
         .err()
         .filter(is_about_stopping)
         .unwrap_or_else(|| Wait::new(Reason::Stopping, "its tasks have been told to stop"))
+}
+
+fn naming_lock(allocation: &Allocation, mut wait: Wait) -> Wait {
+    let repository = allocation.assignment().and_then(|assignment| assignment.repository());
+    wait.message.extend(repository.map(|it| format!("; it may still have repository {} locked", it.name)));
+    wait
 }
 
 /// Whether the record of an allocation on an absent node may be removed. An agent that returns stops whatever it has no

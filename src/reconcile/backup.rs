@@ -108,6 +108,11 @@ fn begin(draft: &mut Draft, backup: &mut Backup) -> Result<(), Halt> {
     let Some(volume) = draft.view.volumes.get(&record.key()) else {
         return Err(Wait::new(Reason::VolumeMissing, format!("{record} does not exist")).on(record).into());
     };
+    if let Some(owner) = volume.scratch_owner() {
+        let owner = owner.target(&volume.metadata.namespace);
+        let why = format!("spec.volume: {record} is a temporary volume of {owner}, and may hold only part of the data");
+        return Err(Halt::refused(why));
+    }
     if !has_usable_disk(draft.view, volume) || volume.is_deleting() {
         return Err(waiting_on(draft, volume, Reason::VolumeNotReady, "is not ready").into());
     }

@@ -507,7 +507,8 @@ say("Nothing need be done. A Transfer holds back a volume's users only for its l
             ASK_AGAIN,
         ],
         Reason::RepositoryLocked => vec![
-            say("Let the program that the message names finish. If it is dead, run `restic unlock --remove-all` while nothing else uses the repository."),
+            say("If the message names a lost node, leave the lock alone. Bring the node back, or fence it once it is off."),
+            say("Otherwise, let the program that the message names finish. If it is dead, run `restic unlock --remove-all` while nothing else uses the repository."),
             REFRESH,
             ASK_AGAIN,
         ],

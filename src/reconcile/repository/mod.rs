@@ -58,6 +58,7 @@ fn tend(draft: &mut Draft, repository: &mut Repository) -> Result<(), Wait> {
                 return verdict(repository, &settings, wait);
             }
             Err(Halt::Fail(cause)) => {
+                let cause = naming_lost_worker(draft.view, repository, cause);
                 draft.warn(repository, "Failed", cause.message.clone());
                 repository.status.failure = Some(lasting(cause));
                 repository.status.failures = repository.status.failures.saturating_add(1);
@@ -114,6 +115,16 @@ fn follow_schedule(draft: &mut Draft, repository: &mut Repository) {
 fn other_workers<'a>(view: &'a View, repository: &Repository) -> impl Iterator<Item = &'a Allocation> + use<'a> {
     let all = view.workers_in_repository(&repository.key()).iter();
     all.map(AsRef::as_ref).filter(|worker| !worker.status.phase.is_finished())
+}
+
+/// A lock that a round could not clear may be that of a worker on a lost node.
+fn naming_lost_worker(view: &View, repository: &Repository, mut cause: Wait) -> Wait {
+    let lost = other_workers(view, repository).find(|worker| reach::absence(view, &worker.spec.node).is_some());
+    if let Some(worker) = lost.filter(|_| cause.reason == Reason::RepositoryLocked) {
+        let (worker, node) = (worker.reference(), &worker.spec.node);
+        cause.message += &format!("; that may be {worker}, whose node {node} is lost");
+    }
+    cause
 }
 
 /// Succeeds if a round may begin.
@@ -237,4 +248,42 @@ fn retire(draft: &mut Draft, repository: &mut Repository) -> Result<(), Wait> {
         }
     }
     Err(remaining.unwrap_or_else(|| release(repository)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::{AllocationSpec, Key, Object, RepositoryAccess, RepositorySpec, Work};
+
+    #[test]
+    fn a_lock_is_put_down_to_a_lost_worker_only_while_there_is_one() {
+        let repository = Repository::new(&Key::global("offsite"), RepositorySpec::default());
+        let upkeep = Upkeep {
+            repository: RepositoryAccess {
+                name: "offsite".into(),
+                uid: repository.uid(),
+                url: "/offsite".into(),
+                secrets: Default::default(),
+            },
+            may_initialise: false,
+            is_read_only: false,
+            is_alone: true,
+            forget: Vec::new(),
+            prunes: true,
+            saves_records: false,
+            records_kept: None,
+            list_after: None,
+        };
+        let assignment = Assignment::Upkeep(upkeep.into());
+        let work = Some(Work { assignment, path: None, mode: Default::default(), borrowed: None }.into());
+        let spec = AllocationSpec { node: "a".into(), work, ..Default::default() };
+        let worker = Object::from(Allocation::new(&Key::new("default", "prune"), spec));
+        let said = |view: &View, reason| naming_lost_worker(view, &repository, Wait::new(reason, "no")).message;
+
+        let mut view = View::default();
+        assert_eq!(said(&view, Reason::RepositoryLocked), "no");
+        view.apply(&worker.reference(), Some(worker));
+        assert_eq!(said(&view, Reason::RepositoryLocked), "no; that may be allocation/prune, whose node a is lost");
+        assert_eq!(said(&view, Reason::WrongPassword), "no");
+    }
 }

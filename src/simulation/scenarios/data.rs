@@ -4,12 +4,15 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::{DISK, database, play, seconds};
-use crate::api::{AccessMode, BackupPhase, JobType, Kind, Name, Reason, Reclaim, TransferPhase};
+use crate::api::{
+    AccessMode, BackupPhase, ConditionType, JobType, Kind, Name, Reason, Reclaim, TransferPhase, WorkerRole,
+};
 use crate::simulation::faults::{Fault, Incident};
 use crate::simulation::manifests::{CONTROLLER_JOB, job_spec, record, repository, target, volume_spec};
 use crate::simulation::plugin::Fate;
 use crate::simulation::site::Site;
 use crate::simulation::storage::Traits;
+use crate::simulation::world::World;
 use crate::view::{View, global};
 
 impl Site {
@@ -169,6 +172,10 @@ fn a_live_backup_of_an_idle_volume_makes_way_for_a_job() {
     });
 }
 
+fn has_failed_backup(view: &View, _: &mut World) -> bool {
+    view.backups.iter().any(|backup| backup.status.phase == BackupPhase::Failed)
+}
+
 #[test]
 fn a_drain_moves_a_worker_that_has_yet_to_mount_its_volume() {
     play(Traits::PLAIN, async |site| {
@@ -190,11 +197,27 @@ fn a_backup_fails_if_its_volume_goes_before_its_worker_is_granted_it() {
     play(Traits::PLAIN, async |site| {
         site.open_repository().await;
         site.world.lock().weather.insert(Fault::TaskIgnoresStop, 1.0);
+        site.delete(Kind::Job, "db").await;
+        site.until(|view, _| view.allocations.iter().any(|it| it.is_deleting())).await;
+        site.back_up_live("v0").await;
+        site.until(|view, _| view.allocations.iter().any(|it| it.has_role(WorkerRole::Upload))).await;
+        site.delete(Kind::Volume, "v0").await;
+        site.until(has_failed_backup).await;
+    });
+}
+
+#[test]
+fn the_temporary_volume_of_a_move_is_not_backed_up() {
+    play(Traits::PLAIN, async |site| {
+        site.open_repository().await;
+        site.world.lock().weather.insert(Fault::TaskIgnoresStop, 1.0);
         site.begin_move().await;
         let temporary = |view: &View| Some(view.volumes.iter().find(|it| it.scratch_owner().is_some())?.name().clone());
         site.until(|view, _| temporary(view).is_some()).await;
         site.back_up_live(&site.read(|view, _| temporary(view)).await.unwrap()).await;
-        site.until(|view, _| view.backups.iter().any(|it| it.status.phase == BackupPhase::Failed)).await;
+        site.until(has_failed_backup).await;
+        let failure = site.read(|view, _| view.backups.iter().next().unwrap().status.failure.clone()).await;
+        assert!(failure.unwrap().message.contains("is a temporary volume of transfer/away"));
     });
 }
 
@@ -210,7 +233,10 @@ fn a_drain_does_not_forget_an_upload_that_is_cut_off_and_may_hold_a_lock() {
         site.until(|view, _| view.node(&node).unwrap().is_lost()).await;
         site.patch(Kind::Node, &node, json!({"drain": true})).await;
         sleep(seconds(30)).await;
-        assert!(site.read(|view, _| view.allocations_on_node(&global(&node)).iter().any(|it| it.is_worker())).await);
+        let worker = |view: &View| view.allocations_on_node(&global(&node)).iter().find(|it| it.is_worker()).cloned();
+        let worker = site.read(|view, _| worker(view)).await.unwrap();
+        let wait = worker.status.conditions.unmet(ConditionType::Ready).unwrap();
+        assert!(wait.message.ends_with("it may still have repository offsite locked"), "{}", wait.message);
         site.world.lock().data.is_repository_slow = false;
     });
 }
